@@ -1,0 +1,1 @@
+"""What a bundle may name as a `_target_`."""

@@ -1,0 +1,1 @@
+"""Cases: reading, checking and splitting them."""

@@ -1,0 +1,43 @@
+"""The failures that `bt` explains, each with its exit code."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BtError(Exception):
+    """A failure whose message names the cause and the remedy, so that it needs no traceback."""
+
+    exit_code = 1
+
+
+class TrainingError(BtError):
+    """Training started and failed."""
+
+
+class InputError(BtError):
+    """The options, the bundle, the data or the weights cannot be used as given."""
+
+    exit_code = 2
+
+
+class MetricMissed(BtError):
+    """The run finished, but its best score is worse than `--min-metric`."""
+
+    exit_code = 3
+
+
+class Interrupted(BaseException):
+    """A signal stopped the run. Like KeyboardInterrupt, it passes through a bundle's `except Exception`."""
+
+    def __init__(self, signal_number: int, message: str = "Interrupted.") -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+        self.exit_code = 128 + signal_number
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """Return a sentence with the valid names nearest to a wrong one, or with the first few if none is near."""
+    names = list(valid)
+    if near := difflib.get_close_matches(wrong, names, n=3):
+        return f"Did you mean {' or '.join(near)}?"
+    return f"Valid names: {', '.join(names[:12])}{', ...' if len(names) > 12 else ''}."
