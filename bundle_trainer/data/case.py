@@ -1,16 +1,23 @@
 """The values that describe data: a case, a finding about one, and a split."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class Case:
-    """One item of a dataset. `fields` is the JSON object that the bundle receives, with absolute paths."""
+    """One item of a dataset. `fields` is the JSON object that the bundle receives, with absolute paths.
+
+    `group` keeps cases on one side of a split, `origin` is the row that listed the case, and `category` is the name
+    of the class whose number is the case's `label`.
+    """
 
     name: str
     fields: Mapping[str, Any]
+    group: str | None = None
+    origin: str | None = field(default=None, compare=False)
+    category: str | None = None
 
 
 @dataclass(frozen=True)
@@ -24,8 +31,31 @@ class Finding:
 
 @dataclass(frozen=True)
 class Split:
-    """The cases on each side, with what was noticed while reading and dividing them."""
+    """The cases on each side, with what was noticed while reading and dividing them.
+
+    `classes` holds the name of each label value, where the data describes them.
+    """
 
     train: tuple[Case, ...] = ()
     val: tuple[Case, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    classes: Mapping[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sides:
+    """A division that the data itself prescribes, as positions in a listing."""
+
+    train: tuple[int, ...] = ()
+    val: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What one `--data` path holds. `held_out` are the positions of the cases in its own validation section."""
+
+    cases: tuple[Case, ...] = ()
+    held_out: frozenset[int] = frozenset()
+    folds: Mapping[int, Sides] = field(default_factory=dict)
+    classes: Mapping[int, str] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()

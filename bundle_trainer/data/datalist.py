@@ -1,0 +1,145 @@
+"""Read JSON datalists: plain lists, and those of the Decathlon, Auto3DSeg and MONAI's tutorials."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.data import limits
+from bundle_trainer.data.case import Case, Finding, Listing, Sides
+from bundle_trainer.data.names import new_case, resolve
+from bundle_trainer.errors import InputError
+
+TRAINING = ("training", "train")
+VALIDATION = ("validation", "val", "valid")
+TESTING = ("test", "testing")
+_FOLD_SECTION = re.compile(r"(train|training|val|validation)_fold_?(\d+)")
+
+
+def read_json(path: Path) -> Any:
+    def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(content := dict(pairs)) < len(pairs):
+            seen: set[str] = set()
+            twice = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+            raise InputError(f"{path} gives {twice!r} twice in one object. Keep one of them.")
+        return content
+
+    try:
+        return json.loads(limits.read_list(path), object_pairs_hook=once)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. Correct it there."
+        ) from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Correct it.") from None
+    except RecursionError:
+        raise _too_deep(str(path)) from None
+
+
+def lists_cases(content: Any) -> bool:
+    """Tell a datalist from the other JSON files that lie beside scans."""
+    if isinstance(content, list):
+        return bool(content) and isinstance(content[0], dict) and "image" in content[0]
+    return isinstance(content, dict) and any(
+        isinstance(value, list) and value and (key.lower() in TRAINING + VALIDATION or _FOLD_SECTION.fullmatch(key))
+        for key, value in content.items()
+    )
+
+
+def class_names(description: Any) -> dict[int, str]:
+    """Return the `labels` of a description, which the Decathlon keys by value and nnU-Net by name."""
+    labels = description.get("labels") if isinstance(description, dict) else None
+    names = {}
+    for key, value in labels.items() if isinstance(labels, dict) else ():
+        if key.isdecimal() and isinstance(value, str):
+            names[int(key)] = value
+        elif str(value).isdecimal():
+            names[int(value)] = key
+        else:
+            return {}  # nnU-Net's regions name unions of values, not values.
+    return dict(sorted(names.items()))
+
+
+def read_datalist(path: Path) -> Listing:
+    content = read_json(path)
+    if not isinstance(content, dict | list):
+        raise InputError(f'{path} holds no list of cases. Write it as [{{"image": ..., "label": ...}}, ...].')
+    sections = {"training": content} if isinstance(content, list) else {k.lower(): v for k, v in content.items()}
+    limits.limit_cases(sum(len(items) for items in sections.values() if isinstance(items, list)), path)
+
+    def section(*names: str) -> list[Case]:
+        return [case for name in names for case in _cases(sections.get(name) or [], path, name)]
+
+    train, val = section(*TRAINING), section(*VALIDATION)
+    cases, findings = train + val, []
+    folds = numbered_folds(cases)
+    if by_fold := [match for key in sections if (match := _FOLD_SECTION.fullmatch(key))]:
+        places = {json.dumps(case.fields, sort_keys=True): place for place, case in enumerate(cases)}
+        sides: dict[int, tuple[list[int], list[int]]] = {}
+        for match in by_fold:
+            for case in section(match[0]):
+                place = places.setdefault(json.dumps(case.fields, sort_keys=True), len(cases))
+                if place == len(cases):
+                    cases.append(case)
+                sides.setdefault(int(match[2]), ([], []))[match[1].startswith("val")].append(place)
+        folds = {number: Sides(tuple(one), tuple(other)) for number, (one, other) in sides.items()}
+    if not cases and (cases := section(*TESTING)):
+        findings.append(Finding("warning", None, f"{path} has only a test section, so those cases are used."))
+    if not cases:
+        keys = f" Its keys are: {', '.join(list(content)[:12])}." if isinstance(content, dict) and content else ""
+        raise InputError(f'{path} lists no cases.{keys} Put them in a list, at the top or under "training".')
+    held_out = frozenset(range(len(train), len(train) + len(val)))
+    return Listing(tuple(cases), held_out, folds, class_names(content), tuple(findings))
+
+
+def numbered_folds(cases: Sequence[Case]) -> dict[int, Sides]:
+    """Return the folds that cases carry in a `fold` field. A case without one, or with -1, always trains."""
+    numbers = [_fold(case) for case in cases]
+    return {
+        fold: Sides(
+            tuple(place for place, number in enumerate(numbers) if number != fold),
+            tuple(place for place, number in enumerate(numbers) if number == fold),
+        )
+        for fold in sorted({number for number in numbers if number >= 0})
+    }
+
+
+def _fold(case: Case) -> int:
+    value = case.fields.get("fold")
+    if value is None:
+        return -1
+    if not (match := re.fullmatch(r"(-1|\d{1,2})(\.0*)?", str(value).strip())):
+        raise InputError(f"{case.origin}: the fold is {value!r}. Give a whole number from 0 to 99.")
+    return int(match[1])
+
+
+def _cases(items: Any, path: Path, section: str) -> list[Case]:
+    if not isinstance(items, list):
+        raise InputError(f'{path}: "{section}" must be a list of cases, but it is {str(items)[:40]!r}. Put it in [ ].')
+    cases, folder = [], path.parent
+    for number, item in enumerate(items, 1):
+        origin = f"{path.name}, {section} entry {number}"
+        fields = {"image": item} if isinstance(item, str) else item
+        if not isinstance(fields, dict) or not fields:
+            raise InputError(f'{origin} is {str(item)[:40]}. Write a case as {{"image": ..., "label": ...}}.')
+        cases.append(new_case({key: _resolved(key, value, folder, origin) for key, value in fields.items()}, origin))
+    return cases
+
+
+def _resolved(key: str, value: Any, folder: Path, origin: str, depth: int = 0) -> Any:
+    if depth > limits.FIELD_DEPTH:
+        raise _too_deep(origin)
+    if isinstance(value, str):
+        return resolve(key, value, folder)
+    if isinstance(value, list):
+        return [_resolved(key, item, folder, origin, depth + 1) for item in value]
+    if isinstance(value, Mapping):
+        return {name: _resolved(name, item, folder, origin, depth + 1) for name, item in value.items()}
+    return value
+
+
+def _too_deep(where: str) -> InputError:
+    return InputError(f"{where} is nested more than {limits.FIELD_DEPTH} levels deep. Flatten its fields.")

@@ -1,0 +1,154 @@
+"""Read every source that the settings name, and divide the cases into training and validation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from bundle_trainer.data import splits
+from bundle_trainer.data.case import Case, Finding, Listing, Sides, Split
+from bundle_trainer.data.groups import assign_groups, name_apart
+from bundle_trainer.data.sources import read_source
+from bundle_trainer.errors import InputError
+from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
+
+
+def gather_split(settings: Settings, *, validate: bool = True) -> Split:
+    """Return the cases of `--data` and `--val-data` on their sides. Without `validate`, all of `--data` trains."""
+    given = _join(settings.data, settings)
+    apart = _join(settings.val_data, settings)
+    classes, findings = _merged_classes([given, apart])
+    cases, numbered = _number_categories([*given.cases, *apart.cases], classes)
+    cases, ungrouped = assign_groups(name_apart(cases), settings.group_by)
+    findings += [*given.findings, *apart.findings, *ungrouped]
+    count = len(given.cases)
+    given, apart = replace(given, cases=tuple(cases[:count])), replace(apart, cases=tuple(cases[count:]))
+
+    if not validate:
+        train, val = given.cases, ()
+        if settings.val_data or settings.fold is not None or settings.val_split not in (None, 0, "bundle"):
+            findings.append(Finding("warning", None, "The bundle does not validate, so no cases are held out."))
+    else:
+        train, val = _sides(given, apart, settings, findings)
+    findings += _leaks(train, val, settings)
+    if settings.limit:
+        seed, kept = settings.seed or 0, min(settings.limit / max(len(train), 1), 1)
+        val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)
+        train = splits.sample(train, settings.limit, seed)
+    return Split(_sorted(train), _sorted(val), tuple(findings), numbered)
+
+
+def _sides(
+    given: Listing, apart: Listing, settings: Settings, findings: list[Finding]
+) -> tuple[splits.Cases, splits.Cases]:
+    seed = settings.seed or 0
+    own_train, own_val = _sections(given)
+    if settings.val_data:
+        val = _sections(apart)[1] or apart.cases
+        if own_val and settings.val_data != settings.data:
+            message = f"--val-data replaces the {len(own_val)} validation cases of --data, so those are left out."
+            findings.append(Finding("warning", None, message))
+        return own_train, val
+    if not given.cases:
+        return (), ()
+    if settings.fold is not None or settings.folds:
+        return _fold(given, settings, findings)
+    if settings.val_split in (0, "bundle"):
+        return given.cases, ()
+    if settings.val_split is None and own_train and own_val:
+        return own_train, own_val
+    return splits.hold_out(given.cases, float(settings.val_split or DEFAULT_VAL_SPLIT), seed)
+
+
+def _sections(listing: Listing) -> tuple[splits.Cases, splits.Cases]:
+    train = tuple(case for place, case in enumerate(listing.cases) if place not in listing.held_out)
+    return train, tuple(listing.cases[place] for place in listing.held_out)
+
+
+def _fold(listing: Listing, settings: Settings, findings: list[Finding]) -> tuple[splits.Cases, splits.Cases]:
+    fold, numbers = settings.fold or 0, sorted(listing.folds)
+    if settings.folds and len(numbers) != settings.folds:
+        if numbers:
+            message = (
+                f"The data has {len(numbers)} folds of its own, but --folds is {settings.folds}, so it is divided anew."
+            )
+            findings.append(Finding("warning", None, message))
+        return splits.take_fold(listing.cases, fold, settings.folds, settings.seed or 0)
+    if not numbers:
+        raise InputError(f"--fold {fold} needs folds, but the data carries none. Add --folds N to make them.")
+    if settings.folds:
+        fold = numbers[fold]  # Some lists count their folds from 1.
+    if fold not in numbers:
+        raise InputError(f"--fold is {fold}, but the data's folds are {', '.join(map(str, numbers))}. Choose one.")
+    sides = listing.folds[fold]
+    if not sides.train or not sides.val:
+        raise InputError(
+            f"Fold {fold} has {len(sides.train)} training and {len(sides.val)} validation cases. "
+            "Correct the list, or use --val-split in place of --fold."
+        )
+    return tuple(listing.cases[place] for place in sides.train), tuple(listing.cases[place] for place in sides.val)
+
+
+def _join(paths: Sequence[Path], settings: Settings) -> Listing:
+    """Read several sources as one. A source that lacks a fold trains in it."""
+    listings = [read_source(path, settings) for path in dict.fromkeys(paths)]
+    cases: list[Case] = []
+    held_out: set[int] = set()
+    folds = {number: Sides() for listing in listings for number in listing.folds}
+    for listing in listings:
+        start = len(cases)
+        cases += listing.cases
+        held_out.update(start + place for place in listing.held_out)
+        for number, sides in folds.items():
+            own = listing.folds.get(number) or Sides(tuple(range(len(listing.cases))))
+            folds[number] = Sides(
+                sides.train + tuple(start + place for place in own.train),
+                sides.val + tuple(start + place for place in own.val),
+            )
+    classes, findings = _merged_classes(listings)
+    findings += [finding for listing in listings for finding in listing.findings]
+    return Listing(tuple(cases), frozenset(held_out), folds, classes, tuple(findings))
+
+
+def _merged_classes(listings: Sequence[Listing]) -> tuple[dict[int, str], list[Finding]]:
+    classes: dict[int, str] = {}
+    findings = []
+    for listing in listings:
+        for value, name in listing.classes.items():
+            if classes.setdefault(value, name).casefold() != name.casefold() and value:
+                message = f"Label {value} is {classes[value]} in one source and {name} in another. Make them agree."
+                findings.append(Finding("warning", None, message))
+    return classes, findings
+
+
+def _number_categories(cases: list[Case], classes: dict[int, str]) -> tuple[list[Case], dict[int, str]]:
+    """Number named classes over all sources at once, so that a class has one number on both sides."""
+    names = sorted({case.category for case in cases if case.category is not None})
+    if not names:
+        return cases, classes
+    if all(name.isdecimal() for name in names):
+        numbers = {name: int(name) for name in names}
+    else:
+        numbers = {name: number for number, name in enumerate(names)}
+    return [
+        case if case.category is None else replace(case, fields={**case.fields, "label": numbers[case.category]})
+        for case in cases
+    ], {number: name for name, number in numbers.items()}
+
+
+def _leaks(train: Sequence[Case], val: Sequence[Case], settings: Settings) -> list[Finding]:
+    """Report groups that a given division puts on both sides."""
+    trained = {case.group: case for case in train if case.group is not None}
+    return [
+        Finding(
+            "error" if settings.group_by else "warning",
+            case.name,
+            f"It validates, but {trained[group].name} of the same group, {group}, trains. "
+            "Move one of them, or let --val-split divide the cases.",
+        )
+        for group, case in {case.group: case for case in _sorted(val) if case.group is not None}.items()
+        if group in trained
+    ]
+
+
+def _sorted(cases: Sequence[Case]) -> splits.Cases:
+    return tuple(sorted(cases, key=lambda case: case.name))

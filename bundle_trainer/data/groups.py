@@ -1,0 +1,82 @@
+"""Give each case a name of its own, and the group that keeps a patient on one side of the split."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from bundle_trainer.data.case import Case, Finding
+from bundle_trainer.data.names import main_path, plain
+from bundle_trainer.errors import InputError
+
+_PATIENT_FIELDS = ("patient", "patientid", "subject", "subjectid", "participantid")
+
+
+def name_apart(cases: Sequence[Case]) -> list[Case]:
+    """Put folders before the names that several cases share, and a number after those that are still equal."""
+    names = [case.name for case in cases]
+    folders = [(main_path(case.fields) or "").split("/")[1:-1] for case in cases]
+    while True:
+        homes: dict[str, set[tuple[str, ...]]] = {}
+        for name, parts in zip(names, folders, strict=True):
+            homes.setdefault(name, set()).add(tuple(parts))
+        unclear = [place for place, name in enumerate(names) if len(homes[name]) > 1 and folders[place]]
+        if not unclear:
+            break
+        for place in unclear:
+            names[place] = f"{folders[place].pop()}/{names[place]}"
+    counts, seen = Counter(names), Counter[str]()
+    repeated = [place for place, name in enumerate(names) if counts[name] > 1]
+    for place in sorted(repeated, key=lambda place: json.dumps(cases[place].fields, sort_keys=True)):
+        seen[names[place]] += 1
+        if seen[names[place]] > 1:
+            names[place] += f" ({seen[names[place]]})"
+    return [case if case.name == name else replace(case, name=name) for case, name in zip(cases, names, strict=True)]
+
+
+def assign_groups(cases: Sequence[Case], group_by: str | None) -> tuple[list[Case], list[Finding]]:
+    """Group by a field or a regex. Without one, group by a patient field, and keep the cases of one image together."""
+    keys = list(dict.fromkeys(key for case in cases for key in case.fields))
+    if group_by is not None and group_by not in keys:
+        similar = [key for key in keys if plain(key) == plain(group_by) and re.fullmatch(r"[\w -]+", group_by)]
+        if not similar:
+            return _by_regex(cases, group_by, keys), []
+        group_by = similar[0]
+    key = group_by or next((key for key in keys if plain(key) in _PATIENT_FIELDS), None)
+    if key is None:
+        images = Counter(main_path(case.fields) for case in cases)
+        return [
+            replace(case, group=image) if (image := main_path(case.fields)) and images[image] > 1 else case
+            for case in cases
+        ], []
+    values = [str(value).strip() if (value := case.fields.get(key)) is not None else "" for case in cases]
+    findings = [
+        Finding(
+            "error" if group_by else "warning",
+            case.name,
+            f"Its {key} is empty, so it may be split from that patient's other cases. Fill it in.",
+        )
+        for case, value in zip(cases, values, strict=True)
+        if not value
+    ]
+    return [replace(case, group=value or None) for case, value in zip(cases, values, strict=True)], findings
+
+
+def _by_regex(cases: Sequence[Case], pattern: str, keys: list[str]) -> list[Case]:
+    fields = f"The fields are: {', '.join(keys)}."
+    try:
+        regex = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"--group-by {pattern} is neither a field nor a valid regex ({error}). {fields}") from None
+    grouped = []
+    for case in cases:
+        path = Path(main_path(case.fields) or case.name)
+        if not (match := regex.search(path.name) or regex.search(case.name) or regex.search(str(path))):
+            raise InputError(
+                f"--group-by {pattern} is no field, and as a regex it does not match {path.name}. {fields} "
+                "A regex captures the patient, as in '(.*)_slice'."
+            )
+        grouped.append(replace(case, group="/".join(filter(None, match.groups())) or match[0]))
+    return grouped

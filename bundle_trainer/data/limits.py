@@ -1,0 +1,42 @@
+"""The limits on input. Each lies above real use, and is tested before anything is allocated."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+from bundle_trainer.errors import InputError
+
+LIST_BYTES = 256 * 2**20
+CASES = 1_000_000
+FIELD_DEPTH = 16
+FOLDER_DEPTH = 12
+FOLDER_FILES = 2_000_000
+VOXELS = 2**32
+LABEL_VALUES = 4096
+
+
+def read_list(path: Path) -> bytes:
+    """Return the bytes of a datalist or table."""
+    try:
+        if (size := path.stat().st_size) > LIST_BYTES:
+            raise InputError(
+                f"{path} has {size / 2**20:,.0f} MiB, but a list of cases may have {LIST_BYTES // 2**20} MiB. "
+                "Divide it, and repeat --data."
+            )
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Correct the path or its permissions.") from None
+
+
+def limit_cases(count: int, source: Path) -> None:
+    if count > CASES:
+        raise InputError(f"{source} lists {count:,} cases, but the limit is {CASES:,}. Give a part of them.")
+
+
+def limit_voxels(shape: Iterable[int]) -> None:
+    sizes = [int(size) for size in shape]
+    if math.prod(sizes) > VOXELS:
+        raise InputError(
+            f"its header claims {'×'.join(map(str, sizes))} voxels, but the limit is {VOXELS:,}. "
+            "If the header is right, crop or tile the scan."
+        )

@@ -1,0 +1,119 @@
+"""What the names of files and fields say: the format, the case, and whether a text is a path."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.data.case import Case
+
+PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
+SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd", ".npy", ".dcm", *PICTURES)
+_JUNK = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir"}
+
+
+def scan_suffix(path: str | Path) -> str:
+    """Return the ending that tells a scan's format, in lower case, or nothing for another kind of file."""
+    text = os.fspath(path).lower()
+    return next((suffix for suffix in SUFFIXES if text.endswith(suffix)), "")
+
+
+def stem(path: str | Path) -> str:
+    """Return a scan's name without folder and format. macOS and Linux spell accents differently, so unify them."""
+    name = os.fspath(path).rpartition(os.sep)[2]
+    return unicodedata.normalize("NFC", name[: len(name) - len(scan_suffix(name))])
+
+
+def words(text: str) -> list[str]:
+    """Return the lower-case words and numbers of a name such as `labelsTr` or `CT_mask01`."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
+
+
+def plain(text: str) -> str:
+    """Return a name without case, spaces and punctuation, so that `Patient ID` equals `patient_id`."""
+    return "".join(words(text))
+
+
+def is_junk(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _JUNK
+
+
+def visible_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not is_junk(path.name) and path.is_file())
+
+
+def texts(value: Any) -> Iterator[str]:
+    """Yield every text within a field."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from texts(item)
+
+
+def paths(value: Any) -> list[str]:
+    """Return the paths within a field. Readers make paths absolute, and that tells them from other text."""
+    return [text for text in texts(value) if text.startswith(os.sep)]
+
+
+def case_files(fields: Mapping[str, Any]) -> list[Path]:
+    """Return every existing file that a case's fields name, with the files of a DICOM folder or detached header."""
+    files: list[Path] = []
+    for text in paths(fields):
+        path = Path(text)
+        if os.path.isdir(text):  # noqa: PTH112 - unlike Path.is_dir, it never raises
+            files += visible_files(path) if os.access(text, os.R_OK | os.X_OK) else []
+        elif os.path.isfile(text):  # noqa: PTH113
+            files += [path, *(_detached(path) if scan_suffix(text) in (".mhd", ".nhdr") else ())]
+    return list(dict.fromkeys(files))
+
+
+def _detached(header: Path) -> list[Path]:
+    if not os.access(header, os.R_OK):
+        return []
+    with header.open("rb") as file:
+        named = re.findall(rb"(?mi)^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", file.read(2**16))
+    return [path for name in named if (path := header.parent / os.fsdecode(name)).is_file()]
+
+
+def locate(text: str, folder: Path) -> str:
+    """Return the absolute form of a path as a list spells it, perhaps with backslashes or stray spaces."""
+    spellings = [text, text.strip().replace("\\", "/")]
+    spellings += [unicodedata.normalize(form, spellings[1]) for form in ("NFC", "NFD")]
+    places = [os.path.normpath(os.path.join(folder, name)) for name in dict.fromkeys(spellings)]  # noqa: PTH118
+    if len(places) == 1:
+        return places[0]
+    return next((place for place in places if os.path.exists(place)), places[1 if spellings[0] != spellings[1] else 0])  # noqa: PTH110
+
+
+def resolve(key: str, text: str, folder: Path) -> str:
+    """Return a field's text as an absolute path if it names a file, and unchanged otherwise."""
+    if not text.strip():
+        return text
+    if key == "image":
+        return locate(text, folder)
+    nested = "/" in text or "\\" in text
+    if scan_suffix(text.strip()) and (key == "label" or nested) and "://" not in text:
+        return locate(text, folder)
+    # A bare word stays text even where a folder has its name, as the folders of classes and patients do.
+    if (nested or "." in text) and text.strip("./\\ "):
+        place = locate(text, folder)
+        if os.path.isfile(place) or (nested and os.path.isdir(place)):  # noqa: PTH112, PTH113
+            return place
+    return text
+
+
+def main_path(fields: Mapping[str, Any]) -> str | None:
+    """Return the path after which a case is named."""
+    return next(iter(paths(fields.get("image")) or paths(fields)), None)
+
+
+def new_case(fields: Mapping[str, Any], origin: str | None = None, category: str | None = None) -> Case:
+    """Return a case that is named after its image, or after what the files of its modalities have in common."""
+    stems = [stem(path) for path in paths(fields.get("image"))] or [stem(main_path(fields) or origin or "case")]
+    name = stems[0]
+    if len(set(stems)) > 1:
+        name = re.sub(r"[_\-. ][^_\-. ]*$", "", os.path.commonprefix(stems)) or name  # noqa: RUF071
+    return Case(name, fields, origin=origin, category=category)
