@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import platformdirs
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
@@ -36,3 +38,9 @@ def write_json(path: Path, content: Any) -> None:
     """Write ASCII JSON, which MONAI reads correctly in any locale."""
     with atomic_write(path) as file:
         file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+
+def cache_dir() -> Path:
+    """Return the folder for what can be computed again. It may not exist yet."""
+    chosen = os.environ.get("BT_CACHE_DIR", "").strip()
+    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("bundle_trainer")
