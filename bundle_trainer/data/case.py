@@ -22,24 +22,30 @@ class Case:
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that the user should know about the data. `case` is None where it concerns no single case."""
+    """Something that the user should know about the data. `case` is None where it concerns no single case.
+
+    Findings of one `kind` say the same of different cases, so that a display may shorten them.
+    """
 
     severity: Literal["error", "warning"]
     case: str | None
     message: str
+    kind: str = ""
 
 
 @dataclass(frozen=True)
 class Split:
     """The cases on each side, with what was noticed while reading and dividing them.
 
-    `classes` holds the name of each label value, where the data describes them.
+    `classes` holds the name of each label value, where the data describes them. `segments` holds the value of
+    each name in masks that name their segments.
     """
 
     train: tuple[Case, ...] = ()
     val: tuple[Case, ...] = ()
     findings: tuple[Finding, ...] = ()
     classes: Mapping[int, str] = field(default_factory=dict)
+    segments: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides
 from bundle_trainer.data.names import new_case, resolve
-from bundle_trainer.errors import InputError
+from bundle_trainer.errors import InputError, suggest
 
 TRAINING = ("training", "train")
 VALIDATION = ("validation", "val", "valid")
@@ -63,7 +63,8 @@ def class_names(description: Any) -> dict[int, str]:
     return dict(sorted(names.items()))
 
 
-def read_datalist(path: Path) -> Listing:
+def read_datalist(path: Path, images: Sequence[str] = (), label: str | None = None) -> Listing:
+    """Read a list. `images` and `label` name the fields to use in place of `image` and `label`."""
     content = read_json(path)
     if not isinstance(content, dict | list):
         raise InputError(f'{path} holds no list of cases. Write it as [{{"image": ..., "label": ...}}, ...].')
@@ -71,7 +72,7 @@ def read_datalist(path: Path) -> Listing:
     limits.limit_cases(sum(len(items) for items in sections.values() if isinstance(items, list)), path)
 
     def section(*names: str) -> list[Case]:
-        return [case for name in names for case in _cases(sections.get(name) or [], path, name)]
+        return [case for name in names for case in _cases(sections.get(name) or [], path, name, images, label)]
 
     train, val = section(*TRAINING), section(*VALIDATION)
     cases, findings = train + val, []
@@ -116,7 +117,7 @@ def _fold(case: Case) -> int:
     return int(match[1])
 
 
-def _cases(items: Any, path: Path, section: str) -> list[Case]:
+def _cases(items: Any, path: Path, section: str, images: Sequence[str], label: str | None) -> list[Case]:
     if not isinstance(items, list):
         raise InputError(f'{path}: "{section}" must be a list of cases, but it is {str(items)[:40]!r}. Put it in [ ].')
     cases, folder = [], path.parent
@@ -125,6 +126,12 @@ def _cases(items: Any, path: Path, section: str) -> list[Case]:
         fields = {"image": item} if isinstance(item, str) else item
         if not isinstance(fields, dict) or not fields:
             raise InputError(f'{origin} is {str(item)[:40]}. Write a case as {{"image": ..., "label": ...}}.')
+        if absent := [name for name in (*images, label) if name and name not in fields]:
+            raise InputError(f"{origin} has no field {absent[0]!r}. {suggest(absent[0], fields)}")
+        if images:
+            fields = {**fields, "image": [fields[name] for name in images] if len(images) > 1 else fields[images[0]]}
+        if label:
+            fields = {**fields, "label": fields[label]}
         cases.append(new_case({key: _resolved(key, value, folder, origin) for key, value in fields.items()}, origin))
     return cases
 

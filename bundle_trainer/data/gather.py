@@ -7,6 +7,7 @@ from pathlib import Path
 from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides, Split
 from bundle_trainer.data.groups import assign_groups, name_apart
+from bundle_trainer.data.segments import number_segments
 from bundle_trainer.data.sources import read_source
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
@@ -20,8 +21,10 @@ def gather_split(settings: Settings, *, validate: bool = True) -> Split:
     cases, numbered = _number_categories([*given.cases, *apart.cases], classes)
     cases, ungrouped = assign_groups(name_apart(cases), settings.group_by)
     findings += [*given.findings, *apart.findings, *ungrouped]
+    segments = number_segments(cases, classes)
     count = len(given.cases)
     given, apart = replace(given, cases=tuple(cases[:count])), replace(apart, cases=tuple(cases[count:]))
+    classes = {value: name for name, value in segments.items() if value} | numbered
 
     if not validate:
         train, val = given.cases, ()
@@ -34,7 +37,7 @@ def gather_split(settings: Settings, *, validate: bool = True) -> Split:
         seed, kept = settings.seed or 0, min(settings.limit / max(len(train), 1), 1)
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)
         train = splits.sample(train, settings.limit, seed)
-    return Split(_sorted(train), _sorted(val), tuple(findings), numbered)
+    return Split(_sorted(train), _sorted(val), tuple(findings), classes, segments)
 
 
 def _sides(

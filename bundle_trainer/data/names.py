@@ -11,6 +11,16 @@ from bundle_trainer.data.case import Case
 
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
 SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd", ".npy", ".dcm", *PICTURES)
+IMAGE_WORDS = {"image", "images", "img", "imgs", "imaging", "volume", "volumes", "vol", "scan", "scans"}
+MASK_WORDS = {
+    *("label", "labels", "labelmap", "labelmaps", "lbl", "mask", "masks", "gt", "ground", "truth", "groundtruth"),
+    *("seg", "segs", "segmentation", "segmentations", "annotation", "annotations"),
+}
+_SIDES = {
+    **dict.fromkeys(("train", "training", "tr"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing", "ts"), "test"),
+}
 _JUNK = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir"}
 
 
@@ -34,6 +44,12 @@ def words(text: str) -> list[str]:
 def plain(text: str) -> str:
     """Return a name without case, spaces and punctuation, so that `Patient ID` equals `patient_id`."""
     return "".join(words(text))
+
+
+def side_of(name: str) -> str | None:
+    """Return `train`, `val` or `test` for a name such as `imagesTs` or `validation`."""
+    parts = [word for word in words(name) if word not in IMAGE_WORDS and word not in MASK_WORDS and word != "set"]
+    return _SIDES.get(parts[0]) if len(parts) == 1 else None
 
 
 def is_junk(name: str) -> bool:

@@ -1,0 +1,27 @@
+"""Import the libraries that only some formats need."""
+
+import importlib
+from typing import Any
+
+from bundle_trainer.errors import InputError
+
+_EXTRAS = {
+    "SimpleITK": "formats",
+    "nrrd": "formats",
+    "pydicom": "formats",
+    "highdicom": "formats",
+    "python_calamine": "excel",
+}
+
+
+class MissingExtra(InputError):
+    """A format's library is not installed. It concerns all such files, so it is not reported case by case."""
+
+
+def extra(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise MissingExtra(
+            f"Reading {purpose} needs {module}. Install it with: pip install 'bundle_trainer[{_EXTRAS[module]}]'"
+        ) from None
