@@ -1,0 +1,154 @@
+"""Merge a bundle's config files and the user's `--set` values into one config, with MONAI's parser."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import chdir
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bundle_trainer.bundle.config import Config, alias, literal, normal_id
+from bundle_trainer.errors import InputError, suggest
+from bundle_trainer.settings import TextLoader
+
+MAX_CONFIG_VALUES = 2_000_000
+_MACRO_DEPTH = 20
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_NUMBER = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Read a JSON or YAML file of a bundle. Keys become text, as they will be in `config.json`."""
+    try:
+        raw = path.read_bytes()
+        content = json.loads(raw) if path.suffix.lower() == ".json" else yaml.safe_load(raw)
+        if not isinstance(content, dict):
+            raise InputError(f"{path} must hold a mapping of ids to values, as a MONAI config does.")
+        return _plain(content, path, iter(range(MAX_CONFIG_VALUES)))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} cannot be parsed. Correct it and save it as UTF-8: {error}") from None
+
+
+def _plain(node: Any, path: Path, allowance: Any) -> Any:
+    """Copy `node` into what JSON can hold, so that a YAML anchor is no longer shared between ids."""
+    if next(allowance, None) is None:
+        raise InputError(f"{path} holds more than {MAX_CONFIG_VALUES:,} values. Pass long lists with --data.")
+    if isinstance(node, list):
+        return [_plain(item, path, allowance) for item in node]
+    if isinstance(node, dict):
+        if not all(isinstance(key, str) for key in node):
+            # JSON would turn the keys into text. An expression keeps the numbers.
+            if not re.search(r"['\"][$@%]|#|_target_", repr(node)):
+                return "$" + repr(node).replace("@", r"\x40")
+            if "_target_" not in node and path.stem != "metadata":
+                raise InputError(f"{path}: a mapping mixes numeric keys with references. Write it as a $ expression.")
+        return {str(key): _plain(item, path, allowance) for key, item in node.items()}
+    return node if node is None or isinstance(node, str | int | float) else str(node)
+
+
+def merge(files: Iterable[Path], overrides: Mapping[str, Any], root: Path) -> tuple[Config, list[str]]:
+    """Return the files merged in order with `overrides` last and macros expanded, and the ids overridden."""
+    from monai.bundle import ConfigParser
+    from monai.bundle.utils import merge_kv
+
+    parser = ConfigParser(config={}, globals=False)
+    for file in files:
+        for id, value in read_mapping(file).items():
+            try:
+                merge_kv(parser, id, value)
+            except (LookupError, ValueError):
+                raise InputError(f"{file} sets {id}, which the files before it lack. Check --config.") from None
+    config = Config(parser.get())
+    changed = [_override(config, normal_id(id), value) for id, value in overrides.items()]
+
+    parser = ConfigParser(config=config.content, globals=False)
+    for _ in range(_MACRO_DEPTH):
+        try:
+            with chdir(root):  # A macro may name another file, relative to the bundle.
+                parser.resolve_macro_and_relative_ids()
+        except (LookupError, ValueError, OSError) as error:
+            raise InputError(f"A %macro in the config of {root} leads nowhere: {error}. Correct it.") from None
+        config = Config(parser.get())
+        if not (macros := [id for id, node in config.walk() if isinstance(node, str) and node.startswith("%")]):
+            return config, changed
+    raise InputError(f"The %macro at {macros[0]} leads back to itself. Correct the config.")
+
+
+def _override(config: Config, wanted: str, value: Any) -> str:
+    """Set one id, passing through references and macros on the way to it, and return where it was written."""
+    id = ""
+    *parents, last = wanted.split("#")
+    for key in parents:
+        id = config.source(f"{id}#{key}" if id else key)
+        if isinstance(macro := config.get(id), str) and macro.startswith("%") and normal_id(macro[1:]) in config:
+            config[id] = config[config.source(normal_id(macro[1:]))]
+    # A component may be given an argument that the bundle left at its default.
+    new_argument = bool(config.kind(id)) and last.isidentifier()
+    parent, id = id, f"{id}#{last}" if id else last
+    if not wanted or (id not in config and not (new_argument and _takes(config[parent]["_target_"], last, wanted))):
+        ids = [known for known, _ in config.walk() if known]
+        same_name = [known for known in ids if known.endswith(f"#{last}")][:4]
+        hint = f"Did you mean {' or '.join(same_name)}?" if same_name else suggest(wanted, ids)
+        raise InputError(f"--set {wanted}: the bundle has no such id. {hint}")
+    config[id] = _typed(value, keep_text=isinstance(config.value(id), str))
+    return id
+
+
+def _takes(target: str, argument: str, wanted: str) -> bool:
+    """Tell whether a component accepts an argument. Only MONAI's and torch's own code is imported to find out."""
+    import inspect
+    from pydoc import locate
+
+    from monai.bundle import ConfigComponent
+
+    path = ConfigComponent({"_target_": target}).resolve_module_name()
+    if argument in ConfigComponent.non_arg_keys or not path.startswith(("monai.", "torch.", "ignite.")):
+        return True
+    component = locate(path)
+    names: list[str] = []
+    for owner in component.__mro__[:-1] if isinstance(component, type) else [component]:
+        parameters = inspect.signature(owner).parameters.values() if callable(owner) else []
+        names += [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        if parameters and not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            if argument not in names:
+                raise InputError(f"--set {wanted}: {target} has no such argument. {suggest(argument, names)}")
+            break
+    return True
+
+
+def _typed(value: Any, keep_text: bool = False, nested: bool = False) -> Any:
+    """Read a typed value. Where the bundle has text, as in a folder named 2024, the value stays text."""
+    if isinstance(value, list | tuple):
+        return [_typed(item, nested=True) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _typed(item, nested=True) for key, item in value.items()}
+    if isinstance(value, Path):
+        return literal(str(value))
+    if not isinstance(value, str) or value.startswith(("$", "%")) or alias(value):
+        return value
+    if value == "null" or (not keep_text and value.lower() in _WORDS):
+        return _WORDS[value.lower()]
+    if not keep_text and _NUMBER.fullmatch(value):
+        return int(value) if value.lstrip("-").isdecimal() else float(value)
+    if not nested and (value[:1], value[-1:]) in (("[", "]"), ("{", "}")):
+        try:
+            return _escaped(json.loads(value))
+        except ValueError:
+            try:
+                return _typed(yaml.load(value, TextLoader))
+            except yaml.YAMLError:
+                raise InputError(f"--set: {value} is no list or mapping. Write it as JSON, such as [96, 96].") from None
+    return literal(value)
+
+
+def _escaped(node: Any) -> Any:
+    """Protect the plain text inside a JSON value, whose quotes already tell text from numbers."""
+    if isinstance(node, list):
+        return [_escaped(item) for item in node]
+    if isinstance(node, dict):
+        return {key: _escaped(item) for key, item in node.items()}
+    return literal(node) if isinstance(node, str) and not (node.startswith(("$", "%")) or alias(node)) else node

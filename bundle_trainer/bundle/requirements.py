@@ -1,0 +1,97 @@
+"""Tell which packages a bundle needs and this environment lacks, importing none of them."""
+
+import ast
+import importlib.util
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from bundle_trainer.bundle.config import Config, is_import
+
+_DISTRIBUTIONS = {
+    "cv2": "opencv-python-headless",
+    "generative": "monai-generative",
+    "ignite": "pytorch-ignite",
+    "nrrd": "pynrrd",
+    "PIL": "Pillow",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "yaml": "PyYAML",
+}
+# MONAI imports these lazily, so nothing in the bundle's own files names them.
+_NEEDED_BY = {
+    "torchvision": r"TorchVision.*|RetinaNet.*|resnet_fpn_feature_extractor|PerceptualLoss",
+    "einops": r"SwinUNETR|UNETR|ViT.*|AutoencoderKL|DiffusionModelUNet",
+    "pandas": r"CSV.*Dataset",
+    "itk": r"ITKReader",
+    "skimage": r"(GenerateInstance|HoVerNet\w+PostProcessing|KeepLargestConnected|AddPointGuidanceSignal).*",
+}
+
+
+def imported_modules(statement: str) -> list[str]:
+    """Return the modules that a config's `$import` statement names."""
+    try:
+        return list(_imports(ast.parse(statement[1:])))
+    except SyntaxError:
+        return []
+
+
+def is_local(root: Path, module: str) -> bool:
+    """Tell whether a module is part of the bundle."""
+    top = module.partition(".")[0]
+    return (root / f"{top}.py").is_file() or any((root / top).rglob("*.py"))
+
+
+def missing_packages(root: Path, config: Config, *ids: str) -> list[str]:
+    """Return the names, as pip knows them, of absent packages that building `ids` needs.
+
+    `metadata.json` is not asked, because it both omits needed packages and lists unneeded ones.
+    """
+    reachable = config.reachable(*ids)
+    code = " ".join(config[id] for id in reachable if isinstance(config[id], str) and config[id].startswith("$"))
+    modules = []
+    for _, node in config.walk():
+        # MONAI defers a failed import until its name is used.
+        if is_import(node) and any(re.search(rf"\b{name}\b", code) for name in re.findall(r"\w+", node)[1:]):
+            modules += imported_modules(node)
+    for id in config.components(*ids):
+        module, _, name = str(config[id]["_target_"]).rpartition(".")
+        modules += [module] if module else []
+        names = [name, str(config.value(f"{id}#reader"))] if not is_local(root, module or "monai") else []
+        modules += [needed for needed, users in _NEEDED_BY.items() if any(re.fullmatch(users, n, re.I) for n in names)]
+
+    seen: set[str] = set()
+    missing = set()
+    while modules:
+        if (module := modules.pop()) in seen:
+            continue
+        seen.add(module)
+        top = module.partition(".")[0]
+        if is_local(root, module):
+            modules += _local_imports(root, module)
+        elif top.isidentifier() and top not in sys.modules and importlib.util.find_spec(top) is None:
+            missing.add(_DISTRIBUTIONS.get(top, top))
+    return sorted(missing)
+
+
+def _local_imports(root: Path, module: str) -> Iterator[str]:
+    parts = module.split(".")
+    if len(parts) > 1:
+        yield ".".join(parts[:-1])
+    for file, package in ((root.joinpath(*parts, "__init__.py"), parts), (root / f"{'/'.join(parts)}.py", parts[:-1])):
+        try:
+            yield from _imports(ast.parse(file.read_bytes()), package)
+        except (OSError, SyntaxError, ValueError):
+            continue
+
+
+def _imports(tree: ast.Module, package: list[str] | None = None) -> Iterator[str]:
+    """Yield unconditional imports only: one inside `try` or a function may never run."""
+    for node in tree.body:
+        if isinstance(node, ast.Import):
+            yield from (name.name for name in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parents = (package or [])[: len(package or []) + 1 - node.level] if node.level else []
+            for name in node.names:
+                yield ".".join([*parents, *filter(None, [node.module]), name.name])
