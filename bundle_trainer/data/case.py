@@ -38,7 +38,7 @@ class Split:
     """The cases on each side, with what was noticed while reading and dividing them.
 
     `classes` holds the name of each label value, where the data describes them. `segments` holds the value of
-    each name in masks that name their segments.
+    each name in masks that name their segments. `fits_patch` tells that a check found no image below the patch size.
     """
 
     train: tuple[Case, ...] = ()
@@ -46,6 +46,7 @@ class Split:
     findings: tuple[Finding, ...] = ()
     classes: Mapping[int, str] = field(default_factory=dict)
     segments: Mapping[str, int] = field(default_factory=dict)
+    fits_patch: bool = False
 
 
 @dataclass(frozen=True)

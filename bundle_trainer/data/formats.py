@@ -25,7 +25,7 @@ def read_nifti(path: Path) -> Scan:
         kind = nibabel.Nifti1Image if start[344:347] == b"n+1" else nibabel.Nifti2Image
         if kind is nibabel.Nifti2Image and start[4:7] != b"n+2":
             raise InputError("it has no NIfTI header. Copy or export it again.")
-        image: Any = kind.from_file_map(kind.make_file_map({"image": file}), mmap=False)  # type: ignore[dict-item]
+        image: Any = kind.from_file_map(kind.make_file_map({"image": file}), mmap=False)
         _fits(path, image.shape, image.get_data_dtype().itemsize, packed)
         array = np.asanyarray(image.dataobj)
         file.read(2**16)  # gzip tests its checksum only at the end of the stream.

@@ -19,6 +19,7 @@ def gather_split(settings: Settings, *, validate: bool = True) -> Split:
     apart = _join(settings.val_data, settings)
     classes, findings = _merged_classes([given, apart])
     cases, numbered = _number_categories([*given.cases, *apart.cases], classes)
+    cases = [_mapped(case, settings.label_map) for case in cases]
     cases, ungrouped = assign_groups(name_apart(cases), settings.group_by)
     findings += [*given.findings, *apart.findings, *ungrouped]
     segments = number_segments(cases, classes)
@@ -27,9 +28,7 @@ def gather_split(settings: Settings, *, validate: bool = True) -> Split:
     classes = {value: name for name, value in segments.items() if value} | numbered
 
     if not validate:
-        train, val = given.cases, ()
-        if settings.val_data or settings.fold is not None or settings.val_split not in (None, 0, "bundle"):
-            findings.append(Finding("warning", None, "The bundle does not validate, so no cases are held out."))
+        train, val = given.cases, tuple[Case, ...]()
     else:
         train, val = _sides(given, apart, settings, findings)
     findings += _leaks(train, val, settings)
@@ -136,6 +135,14 @@ def _number_categories(cases: list[Case], classes: dict[int, str]) -> tuple[list
         case if case.category is None else replace(case, fields={**case.fields, "label": numbers[case.category]})
         for case in cases
     ], {number: name for name, number in numbers.items()}
+
+
+def _mapped(case: Case, label_map: dict[int, int]) -> Case:
+    """Apply `--label-map` to the class of a whole image. A mask is mapped when it is loaded."""
+    label = case.fields.get("label")
+    if isinstance(label, int) and label in label_map:
+        return replace(case, fields={**case.fields, "label": label_map[label]})
+    return case
 
 
 def _leaks(train: Sequence[Case], val: Sequence[Case], settings: Settings) -> list[Finding]:

@@ -57,7 +57,7 @@ def mismatch(scan: Scan, image: Scan, name: str = "the label", other: str = "the
         return None
     from nibabel.orientations import aff2axcodes
 
-    facing = ["".join(aff2axcodes(one.affine)) for one in (scan, image)]  # type: ignore[no-untyped-call]
+    facing = ["".join(aff2axcodes(one.affine)) for one in (scan, image)]
     if facing[0] != facing[1]:
         return f"{name} is oriented {facing[0]} but {other} is oriented {facing[1]}"
     if scan.spacing and image.spacing and not np.allclose(scan.spacing, image.spacing, rtol=1e-3):

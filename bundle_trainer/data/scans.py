@@ -63,16 +63,6 @@ def is_grey(picture: Scan) -> bool:
     return all(np.array_equal(colours[0], colour) for colour in colours[1:])
 
 
-def map_labels(array: np.ndarray, label_map: Mapping[int, int]) -> np.ndarray:
-    """Replace all values at once, so that `1=2,2=1` swaps them."""
-    if not label_map:
-        return array
-    mapped = array.astype(np.result_type(array, *map(np.min_scalar_type, label_map.values())))
-    for old, new in label_map.items():
-        mapped[array == old] = new
-    return mapped
-
-
 def _files(source: Source) -> list[Path]:
     return [Path(source)] if isinstance(source, str | Path) else [Path(item) for item in source]
 

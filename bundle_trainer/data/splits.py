@@ -11,11 +11,15 @@ from bundle_trainer.errors import InputError
 Cases = tuple[Case, ...]
 
 
+class TooFewCases(InputError):
+    """There are not enough cases or groups for two sides."""
+
+
 def hold_out(cases: Sequence[Case], share: float, seed: int) -> tuple[Cases, Cases]:
     """Return the training and validation cases, with about `share` in validation and neither side empty."""
     groups = _interleaved(cases, seed)
     if len(groups) < 2:
-        raise InputError(f"{_count(cases, groups)} cannot be split. Add cases, or give --val-data or --val-split 0.")
+        raise TooFewCases(f"{_count(cases, groups)} cannot be split. Add cases, or give --val-data or --val-split 0.")
     sizes = list(accumulate(len(group) for group in groups[:-1]))
     cut = 1 + min(range(len(sizes)), key=lambda place: abs(sizes[place] - share * len(cases)))
     return _flat(groups[cut:]), _flat(groups[:cut])

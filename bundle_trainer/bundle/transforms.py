@@ -1,0 +1,53 @@
+"""List the transforms that a data loader applies, as the config writes them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from bundle_trainer.bundle.config import Config
+
+_CONTAINERS = ("Compose", "OneOf", "SomeOf", "RandomOrder")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One transform. `kind` is a MONAI class without its ending `d`, and empty for any other code.
+
+    `keys` is None where the config does not tell which fields it changes.
+    """
+
+    config: Config
+    id: str
+    kind: str
+    keys: tuple[str, ...] | None
+
+    def argument(self, *names: str, default: Any = None) -> Any:
+        """Return the first of these arguments that is written: its value if that is static, else None."""
+        written = [id for name in names if (id := f"{self.id}#{name}") in self.config]
+        return self.config.value(written[0]) if written else default
+
+    def changes(self, key: str) -> bool:
+        return self.keys is None or key in self.keys
+
+
+def loader_steps(config: Config, loader: str | None) -> list[Step]:
+    """Return a loader's transforms in the order in which they run."""
+    datasets = [id for id in config.components(loader) if "transform" in config[id]] if loader else []
+    steps: list[Step] = []
+    for id in config.reachable(*(f"{dataset}#transform" for dataset in reversed(datasets))):
+        if any(id.startswith(f"{step.id}#") for step in steps):
+            continue
+        if (kind := config.kind(id)) and kind not in _CONTAINERS:
+            steps.append(_step(config, id, kind))
+        elif isinstance(config[id], str) and re.match(r"\$.*\b[A-Z]\w+\(", config[id]):
+            steps.append(Step(config, id, "", None))
+    return [step for step in steps if str(step.argument("_disabled_")).lower() != "true"]
+
+
+def _step(config: Config, id: str, kind: str) -> Step:
+    target = config[id]["_target_"]
+    match = re.fullmatch(r"(\w+?)(d|D|Dict)", kind) if target == kind or target.startswith("monai.") else None
+    keys = config.value(f"{id}#keys")
+    keys = [keys] if isinstance(keys, str) else keys
+    known = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
+    return Step(config, id, match[1] if match else "", tuple(keys) if known else None)
