@@ -34,6 +34,39 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """The least, median and greatest value along each axis."""
+
+    least: tuple[float, ...]
+    median: tuple[float, ...]
+    most: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class ClassShare:
+    """A label value after `--label-map`. `voxels` is None for the class of a whole image."""
+
+    value: int
+    name: str | None
+    cases: int
+    voxels: int | None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`intensity` has two axes: each image's minimum and its maximum. `groups` is None where nothing is grouped."""
+
+    train: int
+    val: int
+    groups: int | None
+    channels: tuple[int, ...]
+    shape: Spread | None
+    spacing: Spread | None
+    intensity: Spread | None
+    classes: tuple[ClassShare, ...]
+
+
+@dataclass(frozen=True)
 class Split:
     """The cases on each side, with what was noticed while reading and dividing them.
 
@@ -47,6 +80,7 @@ class Split:
     classes: Mapping[int, str] = field(default_factory=dict)
     segments: Mapping[str, int] = field(default_factory=dict)
     fits_patch: bool = False
+    profile: Profile | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.facts import ImageFacts, MaskFacts
-from bundle_trainer.data.grid import times
+from bundle_trainer.data.wording import listed, plural, times
 
 _FAR_SPACING = 4.5
 _WORLD_AXES = {"L": 0, "R": 0, "P": 1, "A": 1, "I": 2, "S": 2}
@@ -16,16 +16,6 @@ _WORLD_AXES = {"L": 0, "R": 0, "P": 1, "A": 1, "I": 2, "S": 2}
 def finding(case: Case, kind: str, message: str, *, error: bool) -> Finding:
     text = f"{case.origin}: {message}" if case.origin and error else message[0].upper() + message[1:]
     return Finding("error" if error else "warning", case.name, text, kind)
-
-
-def listed(values: Iterable[int], names: Mapping[int, str]) -> str:
-    """Return `1 (liver), 2`, shortened where there are many."""
-    texts = [f"{value} ({names[value]})" if value in names else str(value) for value in sorted(values)]
-    return ", ".join(texts) if len(texts) <= 10 else f"{', '.join(texts[:6])}, ... {texts[-1]} ({len(texts)} values)"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def as_taken(image: ImageFacts, expected: Expectations) -> ImageFacts:

@@ -8,13 +8,14 @@ from typing import Any
 
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import case_checks, set_checks
-from bundle_trainer.data.case import Case, Finding, Split
+from bundle_trainer.data.case import Case, Finding, Profile, Split
 from bundle_trainer.data.dicom import is_dicom
 from bundle_trainer.data.facts import ImageFacts
 from bundle_trainer.data.names import paths, scan_suffix
-from bundle_trainer.data.profile import Profile, profile
+from bundle_trainer.data.profile import profile
 from bundle_trainer.data.segments import match_segments
 from bundle_trainer.data.survey import Progress, Request, survey
+from bundle_trainer.data.wording import listed
 from bundle_trainer.settings import Settings
 
 
@@ -76,7 +77,7 @@ def check_split(
     findings += set_checks.check_alike(cases, images, expected)
     findings += set_checks.check_classes(split, counts, expected, names)
     if seen and (idle := settings.label_map.keys() - seen):
-        message = f"--label-map maps {case_checks.listed(idle, {})}, but the masks hold {case_checks.listed(seen, {})}."
+        message = f"--label-map maps {listed(idle, {})}, but the masks hold {listed(seen, {})}."
         findings.append(Finding("warning", None, f"{message} Check the map."))
 
     # Resampling rounds, so an image within a voxel of the patch may or may not fit.
@@ -86,7 +87,7 @@ def check_split(
     )
     ordered = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
     summary = profile(split, list(images.values()), counts, {**expected.classes, **names})
-    return Check(replace(split, findings=ordered, fits_patch=fits), summary)
+    return Check(replace(split, findings=ordered, fits_patch=fits, profile=summary), summary)
 
 
 def _request(case: Case, expected: Expectations) -> Request:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from bundle_trainer.data.extras import extra
-from bundle_trainer.data.grid import LPS_TO_RAS, Scan, lps_affine, times
+from bundle_trainer.data.grid import LPS_TO_RAS, Scan, lps_affine
 from bundle_trainer.data.limits import limit_voxels
+from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
 
 _BEST_DEFLATE = 1032  # No gzip stream expands by more than this factor.

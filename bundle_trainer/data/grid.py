@@ -1,10 +1,12 @@
 """Voxels and their place in the world."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from bundle_trainer.data.wording import times
 
 # Headers round positions to a few digits. That moves a corner by far less than this share of a voxel.
 TOLERANCE = 0.1
@@ -30,10 +32,6 @@ class Scan:
         if self.affine is None:
             return None
         return tuple(np.linalg.norm(self.affine[:3, : len(self.shape)], axis=0).tolist())
-
-
-def times(values: Iterable[float]) -> str:
-    return "×".join(f"{value:.4g}" if isinstance(value, float) else str(value) for value in values)
 
 
 def lps_affine(axes: Sequence[Sequence[float]] | np.ndarray, origin: Sequence[float] | np.ndarray) -> np.ndarray:

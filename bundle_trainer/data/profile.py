@@ -2,44 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from statistics import median_low
 
-from bundle_trainer.data.case import Split
+from bundle_trainer.data.case import ClassShare, Profile, Split, Spread
 from bundle_trainer.data.facts import ImageFacts
-
-
-@dataclass(frozen=True)
-class Spread:
-    """The least, median and greatest value along each axis."""
-
-    least: tuple[float, ...]
-    median: tuple[float, ...]
-    most: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class ClassShare:
-    """A label value after `--label-map`. `voxels` is None for the class of a whole image."""
-
-    value: int
-    name: str | None
-    cases: int
-    voxels: int | None
-
-
-@dataclass(frozen=True)
-class Profile:
-    """`intensity` has two axes: each image's minimum and its maximum. `groups` is None where nothing is grouped."""
-
-    train: int
-    val: int
-    groups: int | None
-    channels: tuple[int, ...]
-    shape: Spread | None
-    spacing: Spread | None
-    intensity: Spread | None
-    classes: tuple[ClassShare, ...]
 
 
 def profile(

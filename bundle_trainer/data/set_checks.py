@@ -6,10 +6,10 @@ from statistics import median
 
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Case, Finding, Split
-from bundle_trainer.data.case_checks import far, finding, listed, plural
+from bundle_trainer.data.case_checks import far, finding
 from bundle_trainer.data.facts import ImageFacts
-from bundle_trainer.data.grid import times
 from bundle_trainer.data.names import main_path
+from bundle_trainer.data.wording import listed, plural, times
 
 _FAR_SPACING = 4
 _FAR_INTENSITY = 8

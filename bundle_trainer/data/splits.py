@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from bundle_trainer.data.case import Case
+from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 
 Cases = tuple[Case, ...]
@@ -88,5 +89,4 @@ def _flat(groups: Sequence[Cases]) -> Cases:
 
 
 def _count(cases: Sequence[Case], groups: Sequence[Cases]) -> str:
-    text = f"{len(cases)} case{'s' * (len(cases) != 1)}"
-    return text if len(groups) == len(cases) else f"{text} in {len(groups)} group{'s' * (len(groups) != 1)}"
+    return plural(len(cases), "case") + f" in {plural(len(groups), 'group')}" * (len(groups) != len(cases))

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from bundle_trainer.data.facts import Facts, measure
 from bundle_trainer.data.names import case_files
 from bundle_trainer.files import cache_dir
+from bundle_trainer.machine import usable_cores
 
 Progress = Callable[[int, int], None]
 _FORMAT = 1  # Raise it when the same files would give other facts.
@@ -44,7 +45,7 @@ def survey(
         return {place: measure(requests[place].images, requests[place].mask, segments, align) for place in batch}
 
     batches = _batches([place for place in range(len(requests)) if place not in facts], sizes)
-    workers = min(_cores(), _MOST_WORKERS)
+    workers = min(usable_cores(), _MOST_WORKERS)
     try:
         with ThreadPoolExecutor(workers) as pool:
             running: set[Future[dict[int, Facts]]] = set()
@@ -72,10 +73,6 @@ def _batches(places: list[int], sizes: Sequence[int]) -> Iterator[list[int]]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _digest(content: object) -> bytes:

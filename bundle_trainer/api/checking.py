@@ -1,0 +1,82 @@
+"""Check cases, by themselves or before a run."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle.expectations import expectations
+from bundle_trainer.data import gather_split
+from bundle_trainer.data.case import Finding, Split
+from bundle_trainer.data.check import Check, check_split
+from bundle_trainer.data.splits import TooFewCases
+from bundle_trainer.data.wording import lines, plural
+from bundle_trainer.errors import InputError
+from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.settings import Settings
+
+_REDRAW_SECONDS = 0.1
+
+
+class DataError(InputError):
+    """The check found errors. `check` holds every finding."""
+
+    def __init__(self, check: Check) -> None:
+        listing = "".join(f"\n  {line}" for line in lines(check.findings, "error"))
+        found = plural(len(check.errors), "error")
+        super().__init__(f"The data has {found}:{listing}\nMend that, or pass --no-check to train regardless.")
+        self.check = check
+        self.details = check.to_json()
+
+
+def check(
+    bundle: Path | str | None = None,
+    settings: Settings | Path | str | None = None,
+    *,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Check:
+    """Read and check cases, against a bundle if one is given. Faulty cases are returned as findings, not raised."""
+    chosen = settings.replace(**options) if isinstance(settings, Settings) else Settings.gather(settings, **options)
+    if not chosen.data and not chosen.val_data:
+        raise InputError("There is nothing to check. Name the cases with --data PATH.")
+    found = Bundle.read(bundle, chosen) if bundle is not None else None
+    try:
+        split = gather_split(chosen, validate=found is None or found.ids.evaluator is not None)
+    except TooFewCases:  # One case can be checked, though not trained on.
+        split = gather_split(chosen, validate=False)
+    with listening(on_event):
+        return _checked(split, chosen, found)
+
+
+def checked_split(bundle: Bundle, settings: Settings) -> Split:
+    """Return the cases for a run, after telling the warnings. Errors raise DataError."""
+    split = gather_split(settings, validate=bundle.ids.evaluator is not None)
+    if not settings.check:
+        findings = (Finding("warning", one.case, one.message, one.kind) for one in split.findings)
+        split = replace(split, findings=tuple(findings))
+        _warn(split)
+        return split
+    result = _checked(split, settings, bundle)
+    _warn(result.split)
+    if result.errors:
+        raise DataError(result)
+    return result.split
+
+
+def _warn(split: Split) -> None:
+    for line in lines(split.findings, "warning"):
+        emit("warning", line)
+
+
+def _checked(split: Split, settings: Settings, bundle: Bundle | None) -> Check:
+    drawn = 0.0
+
+    def progress(done: int, total: int) -> None:
+        nonlocal drawn
+        if done == total or time.monotonic() - drawn > _REDRAW_SECONDS:
+            emit("progress", "Checking", done=done, total=total)
+            drawn = time.monotonic()
+
+    return check_split(split, settings, expectations(bundle) if bundle else None, progress)

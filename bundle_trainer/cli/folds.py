@@ -1,0 +1,21 @@
+"""Show a cross-validation."""
+
+from bundle_trainer.api import CrossValidation
+from bundle_trainer.cli.output import Output
+from bundle_trainer.runs import Run
+
+
+def show_folds(output: Output, folds: CrossValidation) -> None:
+    summary = folds.summary()
+    output.document(summary)
+    if summary["status"] == "planned":
+        command = Run(folds.folder).command("resume")
+        output.say(f"Planned {len(summary['folds'])} folds in {folds.folder}. To train them here: {command}")
+        return
+    rows = {
+        f"Fold {fold['fold']}": f"{best['value']:.4f}, at epoch {best['epoch']}" if (best := fold["best"]) else None
+        for fold in summary["folds"]
+    }
+    if summary["mean"] is not None:
+        rows["Mean"] = f"{summary['mean']:.4f} ± {summary['std']:.4f} (standard deviation)"
+    output.facts(rows | {"Runs": str(folds.folder)}, f"Best {summary['metric'] or 'score'}")

@@ -1,0 +1,36 @@
+"""What a run keeps about its cases in `findings.json`, beside their fields in `split.json`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from bundle_trainer.data.case import Case, Finding, Split
+
+
+def describe(split: Split) -> dict[str, Any]:
+    """Return the content of `findings.json`. `train` and `val` are in the order of `split.json`."""
+    sides = {"train": split.train, "val": split.val}
+    return {
+        "findings": [asdict(finding) for finding in split.findings],
+        "profile": split.profile and asdict(split.profile),
+        "classes": dict(split.classes),
+        "segments": dict(split.segments),
+        "fits_patch": split.fits_patch,
+        **{side: [{"name": case.name, "group": case.group} for case in cases] for side, cases in sides.items()},
+    }
+
+
+def restore(fields: Mapping[str, Sequence[Mapping[str, Any]]], described: Mapping[str, Any]) -> Split:
+    """Return the split that was planned, less its profile. Cases that the bundle found for itself are left out."""
+    train, val = (
+        tuple(Case(one["name"], own, one["group"]) for one, own in zip(described[side], fields[side], strict=False))
+        for side in ("train", "val")
+    )
+    return Split(
+        train,
+        val,
+        findings=tuple(Finding(**finding) for finding in described["findings"]),
+        classes={int(value): name for value, name in described["classes"].items()},
+        segments=described["segments"],
+        fits_patch=described["fits_patch"],
+    )

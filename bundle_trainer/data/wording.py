@@ -1,0 +1,38 @@
+"""Put numbers and findings into words."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from bundle_trainer.data.case import Finding
+
+_SHOWN = {"error": 20, "warning": 3}
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def times(values: Iterable[float]) -> str:
+    return "×".join(f"{value:.4g}" if isinstance(value, float) else str(value) for value in values)
+
+
+def listed(values: Iterable[int], names: Mapping[int, str]) -> str:
+    """Return `1 (liver), 2`, shortened where there are many."""
+    texts = [f"{value} ({names[value]})" if value in names else str(value) for value in sorted(values)]
+    return ", ".join(texts) if len(texts) <= 10 else f"{', '.join(texts[:6])}, ... {texts[-1]} ({len(texts)} values)"
+
+
+def lines(findings: Iterable[Finding], severity: str) -> list[str]:
+    """Return a line for each finding of one severity. Past the first few of a kind, only the cases are named."""
+    kinds = defaultdict(list)
+    for finding in findings:
+        if finding.severity == severity:
+            kinds[finding.kind or finding.message].append(finding)
+    texts, shown = [], _SHOWN[severity]
+    for alike in kinds.values():
+        count = shown if len(alike) > shown + 1 and alike[0].case else len(alike)
+        texts += [f"{one.case}: {one.message}" if one.case else one.message for one in alike[:count]]
+        if rest := list(dict.fromkeys(str(one.case) for one in alike[count:])):
+            named = ", ".join(rest[: 5 * shown]) + ", ... (`bt check --json` lists all)" * (len(rest) > 5 * shown)
+            texts.append(f"The like in {plural(len(rest), 'more case')}: {named}")
+    return texts

@@ -1,0 +1,157 @@
+"""Fit the data to the bundle as it is loaded, so that no file of the user's changes."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.expectations import Expectations, channel_axis, expectations, patch_of
+from bundle_trainer.bundle.transforms import Step, loader_steps
+from bundle_trainer.data.case import Case
+from bundle_trainer.data.dicom import is_dicom
+from bundle_trainer.data.names import PICTURES, paths, scan_suffix
+from bundle_trainer.data.segments import match_segments, segment_key
+from bundle_trainer.data.wording import times
+from bundle_trainer.errors import InputError
+from bundle_trainer.plan.draft import Change, Draft, warning
+
+_LOADER = "bundle_trainer.components.loading.LoadScansd"
+_MONAI_READS = (".nii", ".nii.gz", ".npy", ".png", ".jpg", ".jpeg", ".bmp")
+
+
+def repair_loading(draft: Draft) -> Iterator[Change]:
+    """Swap `LoadImaged` for our subclass where a format or an option needs it, and only there."""
+    settings, split = draft.settings, draft.split
+    cases, expected = (*split.train, *split.val), expectations(draft.bundle)
+    segments = match_segments(split.segments, expected.classes)
+    loads = {
+        step.id: (step, steps)
+        for steps in _pipelines(draft)
+        for step in steps
+        if step.kind == "LoadImage" and step.keys is not None
+    }
+    whole_images = any(isinstance(case.fields.get("label"), int) for case in cases)
+    loads_label = any("label" in (step.keys or ()) for step, _ in loads.values())
+    if not loads_label and (settings.align_labels or (settings.label_map and not whole_images)):
+        raise InputError(
+            f"{'--align-labels' if settings.align_labels else '--label-map'} works only where the bundle loads the "
+            "field `label` with LoadImaged, and this one does not. Drop it, and convert the masks beforehand."
+        )
+
+    for step, steps in loads.values():
+        keys = step.keys or ()
+        reasons = {key: reason for key in keys if (reason := _why_read(key, step, cases, expected, draft))}
+        options: dict[str, Any] = {}
+        if reasons:
+            axes = {key: channel_axis([one for one in steps if one.changes(key)]) for key in reasons}
+            options = {"read": axes, "channels": expected.channels, "label_is_mask": expected.label_is_mask}
+        said = [f"read each {key} {reason}" for key, reason in reasons.items()]
+        if "label" in reasons:
+            image_key = "image" if "image" in (expected.loaded or ()) else (expected.loaded or keys)[0]
+            # As keys, the names cannot be taken for config syntax.
+            named = {segment_key(name): value for name, value in segments.items()}
+            options |= {"image_key": image_key, "segments": named, "align": settings.align_labels}
+        if "label" in keys and settings.label_map:
+            options["label_map"] = [list(pair) for pair in settings.label_map.items()]
+            said.append(f"map the labels {', '.join(f'{old}={new}' for old, new in settings.label_map.items())}")
+        if options:
+            own = dict(draft.config[step.id])
+            if reasons.keys() == set(keys):
+                own.pop("reader", None)
+            yield Change(" and ".join(said), {step.id: own | options | {"_target_": _LOADER}})
+
+
+def pad_small_images(draft: Draft) -> Iterator[Change]:
+    """Pad before a crop that an image may not fill. Padding leaves a large enough image as it is."""
+    dimensions, done = expectations(draft.bundle).dimensions or 3, set()
+    for steps in _pipelines(draft):
+        crop, patch = next(((one, size) for one in steps if (size := patch_of(one, steps, dimensions))), (None, None))
+        if not crop or not patch or patch.padded or not crop.keys or crop.id in done:
+            continue
+        if draft.split.fits_patch and not patch.trimmed_first:
+            continue
+        guides = [crop.argument(name) for name in ("label_key", "image_key", "w_key")]
+        keys = list(dict.fromkeys([*crop.keys, *filter(None, guides)]))
+        size = crop.argument("spatial_size", "roi_size")
+        pad = {"_target_": "SpatialPadd", "keys": keys, "spatial_size": size, "allow_missing_keys": True}
+        # Places to crop at may be listed ahead of the crop, and padding would move them.
+        first = next(one for one in steps if one is crop or one.kind.endswith("ToIndices"))
+        done.add(crop.id)
+        reason = f"pad the images that are smaller than the patch of {times(patch.size)}"
+        edits = _inserted(draft.config, first.id, pad)
+        if draft.settings.check:  # The check has named each such image.
+            yield Change(reason, edits)
+        else:
+            yield warning(f"Any image smaller than the patch of {times(patch.size)} is padded.", edits)
+
+
+def _pipelines(draft: Draft) -> Iterator[list[Step]]:
+    """Yield the transforms of each side that gets the user's cases, or of both if the bundle keeps its own."""
+    split, ids = draft.split, draft.ids
+    mends_own = not (split.train or split.val) and (draft.settings.label_map or draft.settings.align_labels)
+    for cases, loader in ((split.train, ids.train_loader), (split.val, ids.val_loader)):
+        if cases or mends_own or (draft.settings.val_split == "bundle" and draft.settings.label_map):
+            yield loader_steps(draft.config, loader)
+
+
+def _why_read(key: str, load: Step, cases: Sequence[Case], expected: Expectations, draft: Draft) -> str | None:
+    """Say why MONAI's own readers would not give the bundle what it takes from this field."""
+    is_mask = key == "label" and expected.label_is_mask
+    if is_mask and draft.settings.align_labels:
+        return "onto its image's grid"
+    if is_mask and draft.split.segments:
+        return "by the names of its segments"
+    reader = load.config.get(f"{load.id}#reader")
+    if reader and not (str(reader).lower() == "itkreader" and find_spec("itk") is None):
+        return None  # The bundle chose its reader, and knows what that returns.
+    fields = [paths(case.fields.get(key)) for case in cases]
+    files = [file for field in fields for file in field]
+    suffixes = {scan_suffix(file) or ".dcm" * (Path(file).is_dir() or is_dicom(Path(file))) for file in files}
+    if "" in suffixes:
+        return None
+    if foreign := suffixes.difference(_MONAI_READS):
+        return f"from {', '.join(sorted(foreign))} files"
+    if any(len(field) > 1 for field in fields) and ".npy" not in suffixes:
+        return "from one file for each modality"
+    if suffixes and suffixes <= set(PICTURES) and "converter" not in load.config[load.id]:
+        wanted = 1 if is_mask and _axis(draft, key) != -1 else expected.channels if key == "image" else None
+        if wanted in (1, 3) and any(_bands(file) > wanted for file in files):
+            return "without repeated colours or transparency"
+    stacked = key == "image" and (expected.channels or 1) > 1 and expected.dimensions == 3
+    nifti = bool(files) and suffixes <= {".nii", ".nii.gz"}
+    if stacked and nifti and (expected.channel_axis == 0 or _nifti_rank(files[0]) > 4):
+        return "with its channels first"
+    return None
+
+
+def _axis(draft: Draft, key: str) -> int | None:
+    return channel_axis([step for step in loader_steps(draft.config, draft.ids.train_loader) if step.changes(key)])
+
+
+def _bands(file: str) -> int:
+    from PIL import Image
+
+    with suppress(OSError, Image.DecompressionBombError), Image.open(file) as picture:
+        return len(picture.getbands())
+    return 0  # Only with --no-check, and then loading names the file.
+
+
+def _nifti_rank(file: str) -> int:
+    import nibabel
+
+    with suppress(OSError, EOFError, nibabel.filebasedimages.ImageFileError):
+        return len(nibabel.load(file).shape)  # type: ignore[attr-defined]
+    return 0
+
+
+def _inserted(config: Config, id: str, transform: dict[str, Any]) -> dict[str, Any]:
+    """Put a transform before another: in its list, where it can be cached, unless something counts places there."""
+    parent, _, place = id.rpartition("#")
+    by_place = re.compile(rf"@{re.escape(parent).replace(re.escape('#'), '(?:#|::)')}(?:#|::|\[)")
+    counted = any(isinstance(node, str) and by_place.search(node) for _, node in config.walk())
+    if isinstance(config[parent], list) and not counted:
+        return {parent: [*config[parent][: int(place)], transform, *config[parent][int(place) :]]}
+    return {id: {"_target_": "Compose", "transforms": [transform, config[id]]}}
