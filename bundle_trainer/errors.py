@@ -8,10 +8,16 @@ class BtError(Exception):
     """A failure whose message names the cause and the remedy, so that it needs no traceback."""
 
     exit_code = 1
+    # What `--json` prints for this failure, where there is more to tell than the message.
+    details: dict[str, object] | None = None
 
 
 class TrainingError(BtError):
     """Training started and failed."""
+
+
+class RankLost(TrainingError):
+    """This rank is sound, but another one has gone."""
 
 
 class InputError(BtError):

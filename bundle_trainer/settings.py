@@ -124,6 +124,9 @@ class Settings(BaseModel):
     min_metric: float | None = None
     checkpoint_every: PositiveInt | None = None
     tracking: Literal["mlflow"] | None = None
+    tracking_uri: str | None = None
+    experiment: str | None = None
+    run_name: str | None = None
     out: Location | None = None
 
     @field_validator("val_split", mode="before")
@@ -181,6 +184,9 @@ class Settings(BaseModel):
             ),
             "--rendezvous is for several nodes without --slurm. Add --nodes N, or drop it.": (
                 self.rendezvous and (self.nodes == 1 or self.slurm)
+            ),
+            "--tracking-uri, --experiment and --run-name belong to a tracker. Add --tracking mlflow.": (
+                (self.tracking_uri or self.experiment or self.run_name) and not self.tracking
             ),
         }
         if found := [message for message, applies in conflicts.items() if applies]:

@@ -123,7 +123,9 @@ def _network(config: Config, trainer: str, savers: tuple[str, ...]) -> str:
 
 def _optimizers(config: Config, trainer: str) -> tuple[str, ...]:
     arguments = config[trainer] if config.kind(trainer) else {}
-    return tuple(dict.fromkeys(id for key in arguments if "optimizer" in key if (id := _argument(config, trainer, key))))
+    return tuple(
+        dict.fromkeys(id for key in arguments if "optimizer" in key if (id := _argument(config, trainer, key)))
+    )
 
 
 def _data_slot(config: Config, loader: str | None) -> str | None:

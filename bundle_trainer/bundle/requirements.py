@@ -29,6 +29,11 @@ _NEEDED_BY = {
 }
 
 
+def distribution_of(module: str) -> str:
+    """Return the name under which pip installs a top-level module."""
+    return _DISTRIBUTIONS.get(module, module)
+
+
 def imported_modules(statement: str) -> list[str]:
     """Return the modules that a config's `$import` statement names."""
     try:
@@ -71,7 +76,7 @@ def missing_packages(root: Path, config: Config, *ids: str) -> list[str]:
         if is_local(root, module):
             modules += _local_imports(root, module)
         elif top.isidentifier() and top not in sys.modules and importlib.util.find_spec(top) is None:
-            missing.add(_DISTRIBUTIONS.get(top, top))
+            missing.add(distribution_of(top))
     return sorted(missing)
 
 

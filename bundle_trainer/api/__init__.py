@@ -1,0 +1,25 @@
+"""Each command of `bt` as a Python function. Failures raise the errors of `bundle_trainer.errors`."""
+
+from bundle_trainer.api.checking import DataError, check
+from bundle_trainer.api.describe import Description, env, inspect
+from bundle_trainer.api.folds import CrossValidation, cross_validate, prepare_folds, resume_folds
+from bundle_trainer.api.resuming import resume
+from bundle_trainer.api.starters import new
+from bundle_trainer.api.training import plan, prepare, train
+
+__all__ = [
+    "CrossValidation",
+    "DataError",
+    "Description",
+    "check",
+    "cross_validate",
+    "env",
+    "inspect",
+    "new",
+    "plan",
+    "prepare",
+    "prepare_folds",
+    "resume",
+    "resume_folds",
+    "train",
+]

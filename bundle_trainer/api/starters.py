@@ -1,0 +1,28 @@
+"""Copy a starter bundle."""
+
+import shutil
+from pathlib import Path
+
+from bundle_trainer.errors import InputError, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the starters inside the package; a checkout has them beside it.
+_FOLDER = _PACKAGE / "starters" if (_PACKAGE / "starters").is_dir() else _PACKAGE.parent / "bundles"
+
+
+def new(starter: str, folder: Path | str) -> Path:
+    """Copy a starter into `folder`, which must be new or empty, and return that folder."""
+    names = sorted(path.parent.name for path in _FOLDER.glob("*/configs"))
+    if starter not in names:
+        raise InputError(f"There is no starter named {starter}. {suggest(starter, names)}")
+    target = Path(folder).expanduser()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} already exists and is not an empty folder. Choose a new one.")
+    try:
+        for file in (path for path in (_FOLDER / starter).rglob("*") if path.is_file()):
+            copy = target / file.relative_to(_FOLDER / starter)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)  # Without the permissions, which may be read-only in an installation.
+    except OSError as error:
+        raise InputError(f"Cannot create {target}: {error.strerror}. Choose another folder.") from None
+    return target

@@ -1,0 +1,120 @@
+"""Plan a run, write its folder, and train it."""
+
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.api.checking import checked_split
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.data.case import Split
+from bundle_trainer.errors import InputError, MetricMissed
+from bundle_trainer.launch import launch
+from bundle_trainer.launch.devices import choose_compute
+from bundle_trainer.launch.slurm import write_script
+from bundle_trainer.plan import Plan, make_plan
+from bundle_trainer.plan.folder import choose_folder, write_plan
+from bundle_trainer.runs import Run
+from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.settings import Settings, flag
+
+
+def settle(settings: Settings | Path | str | None, options: dict[str, Any]) -> Settings:
+    """Return the settings of a call: `options` over a `Settings` or a settings file."""
+    return settings.replace(**options) if isinstance(settings, Settings) else Settings.gather(settings, **options)
+
+
+def plan(
+    bundle: Path | str,
+    settings: Settings | Path | str | None = None,
+    *,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Plan:
+    """Check and plan a run, as `--dry-run` does. Writes no run folder, and runs none of the bundle's code."""
+    settings = settle(settings, options)
+    with listening(on_event):
+        compute = choose_compute(settings)
+        found = Bundle.read(bundle, settings, distributed=compute.world_size > 1)
+        folder = choose_folder(found, settings.out)
+        if settings.weights:
+            from bundle_trainer.runtime.weights import read_weights
+
+            read_weights(settings.weights)
+        planned = make_plan(found, _cases(found, settings), settings, compute, folder)
+        for text in planned.warnings:
+            emit("warning", text)
+        return planned
+
+
+def _cases(bundle: Bundle, settings: Settings) -> Split:
+    if not settings.data:
+        for name in ("val_split", "fold", "folds", "group_by", "limit"):
+            if getattr(settings, name) is not None and not (
+                name == "val_split" and settings.val_split in (0, "bundle")
+            ):
+                raise InputError(f"{flag(name)} works on the cases of --data. Add --data, or drop {flag(name)}.")
+        if not settings.val_data:
+            return Split()
+    if settings.folds and settings.fold is None:
+        emit("notice", f"This is fold 0 of {settings.folds}. `bt train` and `api.cross_validate` train them all.")
+    return checked_split(bundle, settings)
+
+
+def prepare(
+    bundle: Path | str,
+    settings: Settings | Path | str | None = None,
+    *,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Run:
+    """Write the run folder and stop, as `--plan-only` and `--slurm` do. `resume` starts it."""
+    with listening(on_event):
+        planned = plan(bundle, settings, **options)
+        run = write_plan(planned)
+        train, val = len(planned.split.train), len(planned.split.val)
+        cases = f"{train} cases, with {val} more for validation," if train else "its own data,"
+        emit("notice", f"Plan: {planned.bundle.name} on {cases} using {planned.record.compute}.")
+        if planned.record.settings.slurm:
+            emit("notice", f"Submit it with: sbatch {shlex.quote(str(write_script(run)))}")
+        return run
+
+
+def train(
+    bundle: Path | str,
+    settings: Settings | Path | str | None = None,
+    *,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Run:
+    """Train a bundle and return the finished run.
+
+    `options` are the fields of `Settings`, as in `train("spleen", data="dataset.json", epochs=50, gpus=[0, 1])`.
+    `settings` may be a `Settings` or a YAML file. `on_event` receives the progress.
+    """
+    started, chosen = time.time(), settle(settings, options)
+    if chosen.slurm:
+        return prepare(bundle, chosen, on_event=on_event)
+
+    @contextmanager
+    def claim() -> Iterator[Run]:
+        run = prepare(bundle, chosen)
+        with run.lock():
+            yield run
+
+    with listening(on_event):
+        return require_min_metric(launch(claim, chosen, started))
+
+
+def require_min_metric(run: Run) -> Run:
+    record = run.record
+    best, least = record.best, record.settings.min_metric
+    if least is None:
+        return run
+    if best is None:
+        raise MetricMissed(f"Validation gave no score to hold against --min-metric {least:g}.")
+    if best.is_worse_than(least):
+        raise MetricMissed(f"The best {best.metric}, {best.value:.4f}, misses --min-metric {least:g}.")
+    return run

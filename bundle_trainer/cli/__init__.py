@@ -1,0 +1,36 @@
+"""The `bt` command. Each command imports its work only when it runs, so that help is instant."""
+
+from typing import Annotated
+
+import typer
+
+from bundle_trainer import __version__
+from bundle_trainer.cli import check, env, inspect, new, resume, train
+
+app = typer.Typer(
+    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+for command in (train.train, resume.resume, new.new, check.check, inspect.inspect, env.env):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"bt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Train and fine-tune MONAI bundles.
+
+    Example: bt new seg3d my_bundle && bt train my_bundle --data dataset.json --epochs 50
+    """
+
+
+def main() -> None:
+    app(prog_name="bt")

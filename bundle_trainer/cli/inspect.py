@@ -1,0 +1,50 @@
+"""`bt inspect`."""
+
+from dataclasses import asdict
+from typing import Any
+
+import typer
+
+from bundle_trainer.cli import options as o
+
+
+def inspect(
+    context: typer.Context,
+    bundle: o.BundleFolder,
+    config: o.Config = None,
+    set: o.Set = None,
+    id: o.Id = None,
+    json: o.Json = False,
+) -> None:
+    """Show what a bundle expects and what was discovered in it. Runs none of its code.
+
+    Example: bt inspect ./spleen
+    """
+    from bundle_trainer.cli.output import Output
+
+    with Output(json) as output:
+        from bundle_trainer import api
+
+        found = api.inspect(bundle, **o.given(context, "bundle", "json"))
+        output.document(asdict(found))
+        missing = " ".join(found.missing_packages)
+        output.facts(
+            {
+                "Bundle": f"{found.name} {found.version or ''}",
+                "Description": found.description,
+                "Config": [file.name for file in found.configs],
+                "Multi-GPU config": found.multi_gpu_config and found.multi_gpu_config.name,
+                "Inputs": [f"{name}: {_input(described)}" for name, described in found.inputs.items()],
+                "Classes": ", ".join(f"{number} {name}" for number, name in enumerate(found.classes)),
+                "Epochs": found.epochs,
+                "Weights": found.weights,
+                "Missing packages": missing and f"pip install {missing}",
+                "Listed, not installed": ", ".join(found.listed_packages),
+            }
+        )
+        output.facts(asdict(found.ids), title="Discovered ids (correct one with --id PART=ID)")
+
+
+def _input(described: dict[str, Any]) -> str:
+    keys = ("modality", "num_channels", "spatial_shape", "value_range")
+    return ", ".join(f"{key.replace('_', ' ')} {described[key]}" for key in keys if described.get(key))

@@ -1,0 +1,23 @@
+"""`bt new`."""
+
+import shlex
+from typing import Annotated
+
+import typer
+
+
+def new(
+    starter: Annotated[str, typer.Argument(metavar="STARTER", help="seg3d", show_default=False)],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.", show_default=False)],
+) -> None:
+    """Copy a starter bundle.
+
+    Example: bt new seg3d my_bundle
+    """
+    from bundle_trainer.cli.output import Output
+
+    with Output() as output:
+        from bundle_trainer import api
+
+        target = api.new(starter, folder)
+        output.say(f"Created {target}. Next: bt train {shlex.quote(str(target))} --data dataset.json")

@@ -1,0 +1,105 @@
+"""What every command shares: results on standard output, progress and errors on standard error, and exit codes."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from bundle_trainer.cli.progress import Display
+from bundle_trainer.errors import BtError, Interrupted, MetricMissed, TrainingError
+from bundle_trainer.runs import Run
+from bundle_trainer.runs.events import Event, listening
+
+
+class Output:
+    """The frame around a command's work. It shows the events, and turns an error into a message and an exit code."""
+
+    def __init__(self, as_json: bool = False) -> None:
+        self.as_json = as_json
+        # Under torchrun or srun, rank 0 speaks for all.
+        several = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1
+        self._silent = several and int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0) > 0
+        self._run: Run | None = None
+        self._printed = False
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        # Whatever a library or a child process prints must not land between the results.
+        self._stdout = self._stack.enter_context(os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace"))
+        os.dup2(2, 1)
+        self._stack.callback(os.dup2, self._stdout.fileno(), 1)
+        self._stack.callback(sys.stdout.flush)
+        # Markup is off, because file names may hold brackets and colons.
+        plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "soft_wrap": True}
+        self.results = Console(file=self._stdout, quiet=self.as_json or self._silent, **plain)
+        self._errors = Console(file=sys.stderr, **plain)
+        self._display = Display(Console(file=sys.stderr, quiet=self._silent, **plain))
+        self._stack.enter_context(listening(self._listen))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        with self._stack:
+            self._display.close()
+            if isinstance(error, KeyboardInterrupt):
+                error = Interrupted(signal.SIGINT)
+            elif isinstance(error, OSError):
+                error = TrainingError(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+            if isinstance(error, BtError | Interrupted):
+                self._fail(error)
+                raise typer.Exit(error.exit_code)
+
+    def _listen(self, event: Event) -> None:
+        if event.kind == "run":
+            self._run = Run(Path(event.text))
+        self._display.show(event)
+
+    def _fail(self, error: BtError | Interrupted) -> None:
+        if isinstance(error, Interrupted):
+            self._display.console.print(str(error), style="yellow")
+        else:
+            self._errors.print(f"Error: {error}", style="red")
+            if self._run and not isinstance(error, MetricMissed):
+                self._errors.print(f"The full log is in {self._run.log}")
+                if self._run.checkpoints:
+                    self._errors.print(f"Once that is mended, continue with: {self._run.command('resume')}")
+        if isinstance(error, BtError) and error.details:
+            self.document(error.details | {"error": str(error)})
+        self.document(self._run.record.model_dump(mode="json") if self._run else {"error": str(error)})
+
+    def document(self, content: Any) -> None:
+        """With `--json`, print the command's one JSON document."""
+        if self.as_json and not self._printed and not self._silent:
+            self._printed = True
+            print(json.dumps(content, indent=2, default=str), file=self._stdout, flush=True)
+
+    def clear_progress(self) -> None:
+        self._display.close()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        """Print a line of progress."""
+        self._display.close()
+        self._display.console.print(text, style=style)
+
+    def facts(self, rows: Mapping[str, Any], title: str | None = None) -> None:
+        """Print named values as a result. A list takes a line for each item."""
+        self._display.close()
+        if title:
+            self.results.print(f"\n{title}", style="bold")
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="cyan", no_wrap=True)
+        table.add_column(overflow="fold")
+        for name, value in rows.items():
+            text = (
+                "\n".join(map(str, value)) if isinstance(value, list | tuple) else "" if value is None else str(value)
+            )
+            table.add_row(name, text or "none")
+        self.results.print(table, soft_wrap=False, width=None if self.results.is_terminal else 200)

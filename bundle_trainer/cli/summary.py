@@ -1,0 +1,62 @@
+"""Show a plan before training, and a run after it."""
+
+import json
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+
+from bundle_trainer.cli.output import Output
+from bundle_trainer.cli.progress import duration
+from bundle_trainer.launch import torchrun
+from bundle_trainer.plan import Plan
+from bundle_trainer.runs import Run
+
+
+def show_plan(output: Output, plan: Plan) -> None:
+    record, split = plan.record, plan.split
+    launcher = torchrun.command(record.compute.procs, record.settings, Path("TEMP")) if record.world_size > 1 else None
+    cases = {"train": len(split.train), "val": len(split.val)}
+    changes = [asdict(change) for change in plan.changes]
+    output.document(record.model_dump(mode="json") | {"cases": cases, "launcher": launcher, "changes": changes})
+    output.facts(
+        {
+            "Bundle": record.bundle,
+            "Config": ", ".join(file.name for file in plan.bundle.files),
+            "Cases": f"{cases['train']} to train, {cases['val']} to validate" if split.train else "the bundle's own",
+            "Epochs": record.epochs or "as the bundle computes them",
+            "Weights": record.weights.source,
+            "Seed": record.seed,
+            "Compute": record.compute,
+            "Launch": shlex.join(launcher) if launcher else "in this process",
+            "Run folder": record.folder,
+        }
+    )
+    output.results.print("\nChanges to the config", style="bold")
+    for id in plan.bundle.overridden:
+        output.results.print(f"--set\n    {id} = {_short(plan.bundle.config.get(id))}")
+    for change in plan.changes:
+        output.results.print(change.reason, style="yellow" if change.warning else None)
+        for id, value in change.edits.items():
+            output.results.print(f"    {id} = {_short(value)}", style="dim")
+    output.say("\nDry run: nothing was written.")
+
+
+def _short(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 100 else f"{text[:97]}..."
+
+
+def show_run(output: Output, run: Run) -> None:
+    record = run.record
+    output.document(record.model_dump(mode="json"))
+    if record.status == "planned":
+        if not record.settings.slurm:
+            output.say(f"Planned {run.folder}. Start it with: {run.command('resume')}")
+        return
+    early = f", stopped by {record.stopped_by}" if record.stopped_by else ""
+    seconds = duration(sum(row["seconds"] for row in run.metrics))
+    output.say(f"Finished {record.epochs_done} epoch{'s' * (record.epochs_done != 1)} in {seconds}{early}.", "green")
+    best = record.best
+    score = f"Best {best.metric} {best.value:.4f}, at epoch {best.epoch}." if best else "Kept the last epoch's weights."
+    output.results.print(f"{score}\nModel: {run.model}")
+    output.say(f"Next, to train longer: {run.command('resume')} --epochs {2 * record.epochs_done}")

@@ -1,0 +1,135 @@
+"""Start a run's ranks with torchrun, relay what they say, and leave none of them behind."""
+
+import ctypes
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from bundle_trainer.errors import BtError, InputError, Interrupted, TrainingError
+from bundle_trainer.machine import usable_cores
+from bundle_trainer.runs import Run
+from bundle_trainer.runs.events import Event, Tail, forward
+from bundle_trainer.runtime import signals
+from bundle_trainer.settings import Settings
+
+_PR_SET_PDEATHSIG = 1
+# How long the other ranks get to leave by themselves: after a rank has named the cause, and while none has.
+_GRACE, _LONG_GRACE = 3, 40
+
+
+def command(procs: int, settings: Settings, scratch: Path) -> list[str]:
+    """Return the launcher's command line, up to the program that it starts."""
+    # A `torchrun` on the PATH may belong to another environment.
+    start = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={settings.nodes}", f"--nproc-per-node={procs}"]
+    start.append(f"--log-dir={scratch}")
+    if settings.rendezvous is None:
+        # Every TCP store listens on all interfaces, so one machine meets through files.
+        meeting = [f"--rdzv-endpoint={scratch / 'rendezvous'}", "--rdzv-conf=store_type=file"]
+        return [*start, "--rdzv-backend=c10d", "--local-addr=127.0.0.1", *meeting]
+    host, _, port = settings.rendezvous.rpartition(":")
+    timeout = f"--rdzv-conf=timeout={max(60, round(settings.rank_timeout))}"
+    return [*start, f"--node-rank={settings.node_rank}", f"--master-addr={host}", f"--master-port={port}", timeout]
+
+
+def environment(procs: int, settings: Settings, scratch: Path) -> dict[str, str]:
+    # Left alone, torchrun gives each rank one thread.
+    defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // procs)), "PYTHONSAFEPATH": "1"}
+    if settings.rendezvous is None:
+        loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+        defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        return defaults | os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "BT_STORE_FILE": f"{scratch}/store"}
+    return defaults | os.environ
+
+
+def run_ranks(run: Run, procs: int, settings: Settings, started: float) -> None:
+    """Run this machine's ranks to their end. Raises the error of the rank that failed first."""
+    events = run.folder / ".events"
+    events.mkdir(exist_ok=True)
+    tail = Tail(events)
+    with tempfile.TemporaryDirectory(prefix="bt-") as name, run.log.open("ab") as log:
+        scratch, log_start = Path(name), log.tell()
+        rank = ["-m", "bundle_trainer.runtime.rank", run.folder, events, scratch / "stop", os.getpid(), started]
+        agent = subprocess.Popen(
+            [*command(procs, settings, scratch), *map(str, rank)],
+            env=environment(procs, settings, scratch),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C must not reach torchrun, which would kill the ranks mid-step.
+            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+        )
+        try:
+            failures, stop_signal = _watch(agent, tail, scratch / "stop")
+        finally:
+            if agent.poll() is None:
+                signals.kill_tree(agent.pid)
+            agent.wait()
+            if settings.nodes == 1:
+                shutil.rmtree(events, ignore_errors=True)
+    if agent.returncode:
+        with run.log.open("rb") as log:
+            log.seek(log_start)
+            raise _cause(failures, stop_signal, log.read().decode(errors="replace"))
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _watch(agent: subprocess.Popen[bytes], tail: Tail, stop_file: Path) -> tuple[list[Event], int]:
+    failures: list[Event] = []
+    deadline = float("inf")
+    with signals.stop_requests():
+        signals.request.deferred = True
+        while time.monotonic() < deadline:
+            ended = agent.poll() is not None
+            if signals.request.number:
+                stop_file.touch()
+            for event in tail.read():
+                if event.kind == "failure":
+                    failures.append(event)
+                    grace = _GRACE if _is_own(event) or signals.request.number else _LONG_GRACE
+                    deadline = min(deadline, time.monotonic() + grace)
+                else:
+                    forward(event)
+            if ended:
+                break
+            time.sleep(0.05)
+        return failures, signals.request.number
+
+
+def _is_own(failure: Event) -> bool:
+    """Tell a rank's own fault from its reaction to the loss of another rank, or to torchrun's SIGTERM after it."""
+    return failure.values["own"]
+
+
+def _cause(failures: list[Event], stop_signal: int, log: str) -> BtError | Interrupted:
+    if own := next(filter(_is_own, failures), None):
+        if own.values["exit_code"] == InputError.exit_code:
+            return InputError(own.text)
+        return TrainingError(f"Rank {own.values['rank']}: {own.text}")
+    if stop_signal:
+        return Interrupted(stop_signal)
+    killed = re.search(r"failed \(exitcode: -(\d+)\) local_rank: (\d+)", log)
+    if killed and int(killed[1]) not in signals.STOP_SIGNALS:
+        name = signal.Signals(int(killed[1])).name
+        hints = {
+            "SIGKILL": " The system does that when memory runs out: lower --batch-size or --workers, or ask for more.",
+            "SIGABRT": " NCCL does that when a rank hangs. If a step may really take that long, raise --rank-timeout.",
+        }
+        return TrainingError(f"Local rank {killed[2]} was killed by {name}.{hints.get(name, '')}")
+    if stopped := next((each for each in failures if each.values["exit_code"] > 128), None):
+        return Interrupted(stopped.values["exit_code"] - 128)
+    if failures:
+        return TrainingError(f"Rank {failures[0].values['rank']}: {failures[0].text}")
+    if exited := re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", log):
+        return TrainingError(f"Local rank {exited[2]} ended with exit code {exited[1]} and gave no reason.")
+    last_error = (re.findall(r"^\S*(?:Error|Exception): .*", log, re.MULTILINE) or ["it gave no reason"])[-1]
+    return TrainingError(f"torchrun failed: {last_error[:400]}\nWith several nodes, check --rendezvous on each.")

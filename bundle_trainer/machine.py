@@ -1,0 +1,8 @@
+"""What this process may use of the machine."""
+
+import os
+
+
+def usable_cores() -> int:
+    """Return the cores that a scheduler or container has left to this process."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,92 @@
+"""Turn a bundle, cases and settings into a plan, running none of the bundle's code."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.data.case import Split
+from bundle_trainer.plan import cases, overrides, paths, ranks, repairs, steps
+from bundle_trainer.plan.draft import Change, Draft, Pass, warning
+from bundle_trainer.runs.record import Compute, Record, Weights, versions
+from bundle_trainer.settings import Settings
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a run folder will hold before training, and the reason for each change to the bundle's config."""
+
+    bundle: Bundle
+    record: Record
+    split: Split
+    config: dict[str, Any]
+    changes: tuple[Change, ...]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [change.reason for change in self.changes if change.warning]
+
+
+def _check_leftovers(draft: Draft) -> Iterator[Change]:
+    used = set(draft.used())
+    for id in draft.bundle.overridden:
+        if draft.config.get(id) != draft.bundle.config.get(id) and not draft.config.kind(id) and id in used:
+            if not isinstance(draft.config[id], list | dict):
+                yield warning(f"--set {id} has no effect: another option, or `bt` itself, decides that value.")
+        elif id not in used and id != "bundle_root":
+            yield warning(f"--set {id} has no effect: nothing in this run uses it.")
+    if missing := draft.bundle.missing_packages():
+        yield warning(f"The bundle seems to need packages that are missing: pip install {shlex.join(missing)}")
+
+
+PASSES: tuple[Pass, ...] = (
+    paths.anchor_inputs,
+    cases.inject_cases,
+    repairs.repair_loading,
+    repairs.pad_small_images,
+    overrides.set_epochs,
+    overrides.set_batch_size,
+    overrides.set_lr,
+    overrides.forgo_pretraining,
+    paths.redirect_outputs,
+    ranks.set_device,
+    ranks.distribute,
+    ranks.check_precision,
+    steps.add_steps,
+    _check_leftovers,
+)
+
+
+def seed_of(bundle: Bundle, settings: Settings) -> int:
+    return steps.bundle_seed(bundle.config, bundle.ids.run) if settings.seed is None else settings.seed
+
+
+def make_plan(bundle: Bundle, split: Split, settings: Settings, compute: Compute, folder: Path) -> Plan:
+    """Apply each pass in turn. A pass sees the edits of those before it."""
+    draft = Draft(bundle, settings, compute, split, folder, Config(bundle.config.content))
+    changes = []
+    for apply in PASSES:
+        for change in apply(draft):
+            changes.append(change)
+            for id, value in change.edits.items():
+                draft.config[id] = value
+    epochs = draft.config.value(bundle.ids.epochs) if bundle.ids.epochs else None
+    record = Record(
+        folder=folder,
+        bundle=bundle.root,
+        created=datetime.now().astimezone().isoformat(timespec="seconds"),
+        epochs=epochs if isinstance(epochs, int) else None,
+        world_size=compute.world_size,
+        weights=Weights(source=settings.weights or (bundle.weights if settings.pretrained else None)),
+        seed=seed_of(bundle, settings),
+        compute=compute,
+        working_dir=Path.cwd(),
+        ids=bundle.ids,
+        settings=settings,
+        versions=versions(),
+    )
+    return Plan(bundle, record, split, draft.config.content, tuple(changes))

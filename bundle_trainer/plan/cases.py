@@ -1,0 +1,78 @@
+"""Put the user's cases where the bundle expects its own."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.errors import InputError
+from bundle_trainer.plan.draft import RUN_FOLDER, Change, Draft, warning
+
+_READS_FILES = re.compile(r"glob\(|open\(|listdir\(|load\w*\(|read_\w+\(")
+
+
+def inject_cases(draft: Draft) -> Iterator[Change]:
+    """Point the data slots at `split.json`. Inside the config, a `#` or `$` in a file name would be syntax."""
+    config, ids, settings = draft.config, draft.ids, draft.settings
+    slots: dict[str, str | None] = {}
+    if draft.split.train:
+        slots["train"] = ids.train_data
+    if ids.evaluator and (draft.split.val or not draft.validates):
+        slots["val"] = ids.val_data
+    elif not ids.evaluator and (settings.val_data or settings.val_split or settings.fold is not None):
+        yield warning(
+            "The bundle has no evaluator, so nothing is validated: all cases train and the last epoch is kept."
+        )
+
+    displaced = config.reachable(*filter(None, slots.values()))
+    sources = [id for id in displaced if _reads_files(config, id)]
+    kept = [slot for side, slot in (("train", ids.train_data), ("val", ids.val_data)) if slot and side not in slots]
+    shared = len({config.source(slot) for slot in slots.values() if slot}) < len(slots)
+    if len(slots) == 2 and ids.train_data and ids.train_data == ids.val_data:
+        raise InputError(
+            f"The bundle trains and validates on one dataset, `{ids.train_data}`, so the cases cannot be split. "
+            "Give the evaluator's loader a dataset of its own with --set."
+        )
+    for side, slot in slots.items():
+        if slot is None:
+            raise InputError(f"The bundle's {side} dataset was not found. Name its case list with --id {side}_data=ID.")
+        # Other ids, such as the length of an epoch, may be computed from the list behind the slot.
+        source = config.source(slot)
+        target = slot if shared or source in config.reachable(*kept) else source
+        count = len(getattr(draft.split, side))
+        edits = {target: _replacement(config, target, side)}
+        if not count and config.get(f"{ids.val_loader}#shuffle"):
+            edits[f"{ids.val_loader}#shuffle"] = False  # A shuffling loader refuses an empty dataset.
+        yield Change(f"{count} cases for {'training' if side == 'train' else 'validation'}", edits)
+
+    needed = set(config.reachable("initialize", ids.run, *ids.engines))
+    unused = set(displaced) - needed
+    if stale := [step for step in config.steps("finalize") if unused.intersection(config.reachable(step))]:
+        yield Change("skip the closing of data that is no longer opened", dict.fromkeys(stale, "$None"))
+    if not kept and (left := [id for id in sources if id in needed and config[id] == draft.bundle.config[id]]):
+        yield warning(
+            f"Besides your cases, the bundle still reads its own data through `{left[0]}`. "
+            "If that data is absent, give the ids that use it a value with --set."
+        )
+    if (
+        not draft.validates
+        and any(config.kind(id) == "ReduceLROnPlateau" for id in draft.components())
+        and ids.evaluator
+    ):
+        raise InputError("The bundle's learning rate follows its validation score. Drop --val-split 0.")
+
+
+def _replacement(config: Config, slot: str, side: str) -> Any:
+    cases = f"$json.loads(pathlib.Path(@{RUN_FOLDER}, 'split.json').read_bytes())['{side}']"
+    if not config.kind(slot):
+        return cases
+    # A dataset that finds its own files, such as DecathlonDataset, gives way and leaves its transform.
+    kept = {key: value for key, value in config[slot].items() if key in ("transform", "cache_rate", "cache_num")}
+    return {"_target_": "CacheDataset" if kept.keys() - {"transform"} else "Dataset", "data": cases, **kept}
+
+
+def _reads_files(config: Config, id: str) -> bool:
+    node = config[id]
+    if isinstance(node, str):
+        return node.startswith("$") and bool(_READS_FILES.search(node))
+    return (config.kind(id) or "").endswith("Dataset") and "data" not in node

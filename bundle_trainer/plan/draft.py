@@ -1,0 +1,60 @@
+"""What a planner pass receives, and what it returns."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.discovery import Ids
+from bundle_trainer.data.case import Split
+from bundle_trainer.runs.record import Compute
+from bundle_trainer.settings import Settings
+
+# Ids that the planner adds to every config.
+RUN_FOLDER = "bt_run"
+DEVICE = "bt_device"
+
+
+@dataclass(frozen=True)
+class Change:
+    """Edits to the config, by id, and their reason. A warning is shown on every run, not only in `--dry-run`."""
+
+    reason: str
+    edits: Mapping[str, Any] = field(default_factory=dict)
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A plan in the making. `config` holds the changes so far; `bundle.config` is as the bundle has it."""
+
+    bundle: Bundle
+    settings: Settings
+    compute: Compute
+    split: Split
+    folder: Path
+    config: Config
+
+    @property
+    def ids(self) -> Ids:
+        return self.bundle.ids
+
+    @property
+    def validates(self) -> bool:
+        return self.ids.evaluator is not None and self.settings.val_split != 0
+
+    def used(self) -> list[str]:
+        """Return every id that the run will build."""
+        return self.config.reachable("initialize", self.ids.run, "finalize", *self.ids.engines)
+
+    def components(self) -> list[str]:
+        return [id for id in self.used() if self.config.kind(id)]
+
+
+Pass = Callable[[Draft], Iterable[Change]]
+
+
+def warning(reason: str, edits: Mapping[str, Any] | None = None) -> Change:
+    return Change(reason, edits or {}, warning=True)

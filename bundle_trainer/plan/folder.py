@@ -1,0 +1,77 @@
+"""Choose a run folder, and write a plan into it."""
+
+import os
+import shutil
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.data import case_files
+from bundle_trainer.data.saved import describe
+from bundle_trainer.errors import InputError
+from bundle_trainer.files import durable_rename, write_json
+from bundle_trainer.plan import Plan
+from bundle_trainer.runs import Run
+from bundle_trainer.runs.sources import code_files, fingerprints
+
+
+def choose_folder(bundle: Bundle, out: Path | None) -> Path:
+    """Return `out` if it is free, or a new name under `runs/`."""
+    if out is None:
+        here = Path.cwd().resolve()
+        parent = (bundle.root.parent if here.is_relative_to(bundle.root) else here) / "runs"
+        name = f"{bundle.name}-{datetime.now():%Y%m%d-%H%M%S}"
+        return next(path for n in count(1) if not (path := parent / (name if n == 1 else f"{name}-{n}")).exists())
+    out = out.resolve()
+    if out.is_relative_to(bundle.root):
+        raise InputError(f"--out {out} lies inside the bundle, which `bt` never changes. Choose a folder outside it.")
+    refuse_taken(out)
+    return out
+
+
+def refuse_taken(folder: Path) -> None:
+    if (folder / "run.json").exists():
+        resume = Run(folder).command("resume")
+        raise InputError(f"{folder} already holds a run. Choose another --out, or continue it with: {resume}")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not an empty folder. Choose another --out.")
+
+
+def write_plan(plan: Plan) -> Run:
+    """Create the run folder. It appears whole or not at all, so whatever exists can be resumed."""
+    folder = plan.record.folder
+    # An empty folder that the user made may be a mount point, or their shell's own: it is filled, not replaced.
+    in_place = folder.is_dir()
+    staging = folder if in_place else folder.with_name(f".{folder.name[:200]}.{os.getpid()}.partial")
+    try:
+        refuse_taken(folder)
+        (staging / "models").mkdir(parents=True)
+        _write_files(plan, staging)
+        if not in_place:
+            durable_rename(staging, folder)
+    except OSError as error:
+        raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another --out.") from None
+    finally:
+        if not in_place:
+            shutil.rmtree(staging, ignore_errors=True)
+    return Run(folder)
+
+
+def _write_files(plan: Plan, folder: Path) -> None:
+    for name in ("checkpoints", "outputs"):
+        (folder / name).mkdir()
+    sides = {"train": plan.split.train, "val": plan.split.val}
+    write_json(folder / "split.json", {side: [dict(case.fields) for case in cases] for side, cases in sides.items()})
+    write_json(folder / "findings.json", describe(plan.split))
+    write_json(folder / "config.json", plan.config)
+    write_json(folder / "metadata.json", plan.bundle.metadata)
+    write_sources(plan, folder)
+    write_json(folder / "run.json", plan.record.model_dump(mode="json"))
+
+
+def write_sources(plan: Plan, folder: Path) -> None:
+    bundle = plan.bundle
+    data = (file for case in plan.split.train + plan.split.val for file in case_files(case.fields))
+    configs = [*bundle.files, *filter(None, [bundle.overlay])]
+    write_json(folder / "sources.json", fingerprints([*configs, *code_files(bundle.root), *data]))

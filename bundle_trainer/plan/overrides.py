@@ -1,0 +1,86 @@
+"""Apply `--epochs`, `--batch-size`, `--lr` and `--no-pretrained` where the bundle defines each."""
+
+import re
+from collections.abc import Iterator
+
+from bundle_trainer.bundle.config import references
+from bundle_trainer.errors import InputError
+from bundle_trainer.plan.draft import Change, Draft, warning
+
+_SCHEDULE_LENGTHS = ("T_max", "total_iters", "t_total", "total_steps", "max_epochs", "epochs")
+
+
+def schedulers(draft: Draft) -> list[str]:
+    """Return the components that steer one of the trainer's optimizers."""
+    config = draft.config
+    return [
+        id
+        for id in draft.components()
+        if id != draft.ids.trainer and config.source(f"{id}#optimizer") in draft.ids.optimizers
+    ]
+
+
+def set_epochs(draft: Draft) -> Iterator[Change]:
+    """Set the variable behind `max_epochs`, so that a schedule that shares it follows."""
+    config, source, epochs = draft.config, draft.ids.epochs, draft.settings.epochs
+    if not (epochs or draft.settings.time_limit):
+        return
+    if source is None:
+        raise InputError("The trainer has no max_epochs. Name the id that holds the epochs with --id epochs=ID.")
+    before = config.value(source)
+    for scheduler in schedulers(draft):
+        if source in config.reachable(scheduler, stop=draft.ids.optimizers):
+            continue
+        lengths = [f"{scheduler}#{name}" for name in _SCHEDULE_LENGTHS if name in config[scheduler]]
+        if same := [id for id in lengths if before is not None and config.value(id) == before]:
+            yield Change("the schedule is as long as the run", dict.fromkeys(same, f"@{source}"))
+        elif lengths and epochs != before:
+            yield warning(
+                f"The schedule `{scheduler}` has a length of its own, which does not follow the number of epochs. "
+                f"Change it with --set '{lengths[0]}=N'."
+            )
+    if epochs:
+        yield Change(f"--epochs {epochs}", {source: epochs})
+
+
+def set_batch_size(draft: Draft) -> Iterator[Change]:
+    config, loader, size = draft.config, draft.ids.train_loader, draft.settings.batch_size
+    if size is None:
+        return
+    sampler = config.source(f"{loader}#batch_sampler")
+    owner = sampler if config.get(sampler) else loader
+    if not (owner and config.kind(owner)) or (owner == sampler and "batch_size" not in config[owner]):
+        raise InputError(
+            f"--batch-size cannot be applied, because `{owner}` forms the batches in its own way. "
+            "Set the id that it takes its size from with --set."
+        )
+    yield Change(f"--batch-size {size}", {config.source(f"{owner}#batch_size"): size})
+
+
+def set_lr(draft: Draft) -> Iterator[Change]:
+    config, lr, optimizers = draft.config, draft.settings.lr, draft.ids.optimizers
+    if lr is None:
+        return
+    if not optimizers or not all(config.kind(id) for id in optimizers):
+        raise InputError(
+            "--lr cannot be applied, because the trainer's optimizer is not a component with a `_target_`. "
+            "Set the id that it takes its rate from with --set."
+        )
+    rates = [config.source(f"{id}#lr") for id in optimizers]
+    # A one-cycle or cyclic schedule ignores the optimizer's rate.
+    rates += [config.source(f"{id}#max_lr") for id in schedulers(draft) if "max_lr" in config[id]]
+    yield Change(f"--lr {lr:g}", dict.fromkeys(rates, lr))
+    if len(optimizers) > 1:
+        yield warning(f"--lr sets all of {', '.join(optimizers)}. To give each its own rate, use --set.")
+    for id in optimizers:
+        groups = config.get(config.source(f"{id}#params"))
+        if re.search(r"""\blr\\?['"=]""", repr(groups)) and not set(rates) & set(references(f"${groups}")):
+            yield warning(f"Parameter groups of `{id}` have rates of their own, which --lr does not change.")
+
+
+def forgo_pretraining(draft: Draft) -> Iterator[Change]:
+    """With `--no-pretrained`, keep a network from downloading weights of its own."""
+    if not draft.settings.pretrained:
+        flags = [f"{id}#pretrained" for id in draft.config.components(draft.ids.network)]
+        if flags := [id for id in flags if draft.config.value(id) is True]:
+            yield Change("--no-pretrained", dict.fromkeys(flags, False))

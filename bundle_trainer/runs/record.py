@@ -1,0 +1,102 @@
+"""The content of `run.json`."""
+
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from bundle_trainer import __version__
+from bundle_trainer.bundle.discovery import Ids
+from bundle_trainer.settings import Settings
+
+FORMAT = 1
+Status = Literal["planned", "running", "finished", "interrupted", "failed"]
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Compute(_Frozen):
+    """Where a run trains: `procs` processes on each of `nodes` machines."""
+
+    device: Literal["cpu", "cuda", "mps"] = "cpu"
+    gpus: tuple[int, ...] = ()
+    procs: int = 1
+    nodes: int = 1
+
+    @property
+    def world_size(self) -> int:
+        return self.procs * self.nodes
+
+    def __str__(self) -> str:
+        if self.device == "cuda":
+            local = f"GPU{'s' * (len(self.gpus) > 1)} {','.join(map(str, self.gpus))}"
+        else:
+            local = f"the {self.device.upper()}" if self.procs == 1 else f"{self.procs} CPU processes"
+        return local if self.nodes == 1 else f"{local} on each of {self.nodes} nodes"
+
+
+class Best(_Frozen):
+    """The validation that chose `models/model.pt`."""
+
+    epoch: int
+    metric: str
+    value: float
+    lower_is_better: bool = False
+
+    def is_worse_than(self, value: float) -> bool:
+        return value < self.value if self.lower_is_better else value > self.value
+
+
+class Weights(_Frozen):
+    """The weights that training started from. `source` is None for a start from scratch."""
+
+    source: Path | None = None
+    loaded: int = 0
+    total: int = 0
+
+
+class Record(_Frozen):
+    """What a run is, and how far it has come."""
+
+    format: int = FORMAT
+    status: Status = "planned"
+    folder: Path
+    bundle: Path
+    created: str
+    epochs: int | None = None
+    epochs_done: int = 0
+    world_size: int = 1
+    best: Best | None = None
+    weights: Weights = Weights()
+    # Why the run ended before its last epoch, and why it failed.
+    stopped_by: str | None = None
+    error: str | None = None
+    # Counts the extensions, each of which gets a new time limit and new patience.
+    leg: int = 0
+    mlflow_run: str | None = None
+    seed: int
+    compute: Compute
+    # Relative paths in the bundle's config start here.
+    working_dir: Path
+    ids: Ids
+    settings: Settings
+    versions: dict[str, str | None]
+
+
+def versions() -> dict[str, str | None]:
+    """Return the versions that decide a result, without importing the libraries."""
+    found: dict[str, str | None] = {"bundle_trainer": __version__, "python": platform.python_version()}
+    for name in ("monai", "torch", "pytorch-ignite", "numpy", "nibabel"):
+        found[name] = installed_version(name)
+    return found
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except (metadata.PackageNotFoundError, ValueError):
+        return None

@@ -1,0 +1,43 @@
+"""Fingerprints of the files that a run was planned on, so that a resume notices a change."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+_HASHED_WHOLE = 4 * 2**20
+_ENDS = 2**16
+
+
+def fingerprint(path: Path) -> str | None:
+    """Identify a file by its content where that is cheap, so that copying it changes nothing. None if it is gone."""
+    try:
+        stat = path.stat()
+        if stat.st_size <= _HASHED_WHOLE:
+            return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+        if path.suffix != ".gz":
+            return f"{stat.st_size}@{stat.st_mtime_ns}"
+        with path.open("rb") as file:  # The end of a gzip file holds a checksum of all its content.
+            file.seek(-_ENDS, os.SEEK_END)
+            return f"{stat.st_size}:{hashlib.sha256(file.read()).hexdigest()[:32]}"
+    except OSError:
+        return None
+
+
+def fingerprints(paths: Iterable[Path]) -> dict[str, str | None]:
+    return {str(path): fingerprint(path) for path in paths}
+
+
+def changes(saved: Mapping[str, str | None]) -> list[str]:
+    """Describe each file that is no longer as it was."""
+    now = fingerprints(map(Path, saved))
+    return [f"{path} {'has changed' if now[path] else 'is gone'}" for path in saved if now[path] != saved[path]]
+
+
+def code_files(root: Path) -> list[Path]:
+    """Return a bundle's Python files, leaving out hidden folders and environments."""
+    found = []
+    for folder, children, files in os.walk(root):
+        children[:] = [name for name in children if name[0] != "." and not Path(folder, name, "pyvenv.cfg").exists()]
+        found += [Path(folder, name) for name in files if name.endswith(".py")]
+    return sorted(found)

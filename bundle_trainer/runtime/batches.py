@@ -1,0 +1,244 @@
+"""Serve an engine the batches of its loader, as a function of the seed and the step alone.
+
+Training reads one endless sequence of passes over the data. Step `s` always gets the same cases with the same
+augmentation, whatever the number of workers and wherever the run was last resumed.
+"""
+
+import os
+import signal
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from monai.data import ThreadDataLoader
+from monai.data.utils import set_rnd
+from monai.transforms import Randomizable
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from bundle_trainer.errors import InputError, TrainingError
+from bundle_trainer.runtime import failures, signals
+from bundle_trainer.runtime.ranks import Ranks
+from bundle_trainer.runtime.seeding import derive, own_generators, seed_host
+
+# A batch to load: each item's index in the dataset, and the seed of its augmentation.
+Order = list[tuple[Any, int]]
+
+
+def is_supported(loader: Any) -> bool:
+    """Tell whether a loader draws batches by index in torch's way. Any other is left to run as it is."""
+    return (
+        isinstance(loader, DataLoader)
+        and type(loader).__iter__ in (DataLoader.__iter__, ThreadDataLoader.__iter__)
+        and not isinstance(loader.dataset, IterableDataset)
+    )
+
+
+@dataclass(frozen=True)
+class _Failed:
+    """An error as plain text. Raised inside a worker, it would come back buried in torch's own."""
+
+    message: str
+    trace: str
+
+
+class _Loading(Dataset):
+    """Loads one whole batch for an `Order`, in a worker or in this process."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self.dataset, self.collate, self.batched = loader.dataset, loader.collate_fn, loader.batch_sampler is not None
+        self.own_init = loader.worker_init_fn
+        self.random = _random_parts(self.dataset)
+        self.parent = os.getpid()
+
+    def start_worker(self, number: int) -> None:
+        for stop in signals.STOP_SIGNALS:  # The training process decides when to stop.
+            signal.signal(stop, signal.SIG_IGN)
+        signals.die_with(self.parent)
+        if self.own_init and not getattr(self.own_init, "__module__", "").startswith("monai."):
+            self.own_init(number)
+
+    def __getitem__(self, order: Order) -> Any:
+        items, suspects = [], []
+        try:
+            with own_generators():
+                for index, seed in order:
+                    suspects = [index]
+                    seed_host(seed)
+                    for number, part in enumerate(self.random):
+                        part.set_random_state(seed=derive(seed, number))
+                    items.append(self.dataset[index])
+                suspects = [index for index, _ in order]
+                return self.collate(items if self.batched else items[0])
+        except Exception as error:
+            cases = [failures.case_name(self.dataset, index) for index in suspects]
+            return _Failed(failures.loading_failure(error, cases), traceback.format_exc())
+
+
+def _random_parts(dataset: Any) -> list[Randomizable]:
+    """Return what holds random state in a dataset and in those that it wraps."""
+    found = []
+    for name, part in getattr(dataset, "__dict__", {}).items():
+        for each in part if isinstance(part, list | tuple) and name != "_cache" else [part]:
+            if isinstance(each, Dataset):
+                found += _random_parts(each)
+            if hasattr(type(each), "set_random_state") and not isinstance(each, Dataset):
+                found.append(each)
+    return [dataset, *found] if hasattr(type(dataset), "set_random_state") else found
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+class Batches:
+    """Stands in for an engine's loader, and passes on its attributes."""
+
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, workers: int | None) -> None:
+        self.loader, self.seed, self.ranks = loader, seed, ranks
+        self.current: Order = []
+        self._orders: list[Order] = []
+        self._running: Any = None
+        context = loader.multiprocessing_context
+        if getattr(context, "_name", "") == "processthread":
+            # Threads would share the transforms' random state.
+            workers, context = 0, None
+        workers = loader.num_workers if workers is None else workers
+        loading = _Loading(loader)
+        parallel: dict[str, Any] = {
+            "prefetch_factor": loader.prefetch_factor,
+            "persistent_workers": loader.persistent_workers,
+            "multiprocessing_context": context,
+            "timeout": loader.timeout,
+        }
+        self.source = DataLoader(
+            loading,
+            batch_size=None,
+            sampler=self._orders,
+            collate_fn=_as_it_is,
+            num_workers=workers,
+            worker_init_fn=loading.start_worker,
+            pin_memory=loader.pin_memory and torch.cuda.is_available(),
+            generator=torch.Generator(),
+            **(parallel if workers else {}),
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("loader"), name)
+
+    def current_cases(self) -> list[str]:
+        return [failures.case_name(self.loader.dataset, index) for index, _ in self.current]
+
+    def close(self) -> None:
+        """End the workers now. They ignore SIGTERM, which is how Python would end them at exit."""
+        running, self._running = self._running, None
+        if hasattr(running, "_shutdown_workers"):
+            if running._worker_pids_set:  # Otherwise torch would report the deaths as a failure.
+                torch.utils.data._utils.signal_handling._remove_worker_pids(id(running))
+                running._worker_pids_set = False
+            for worker in running._workers:
+                worker.kill()
+            running._shutdown_workers()
+
+    def _indices(self, *position: object) -> list[list[Any]]:
+        """Draw one pass from the bundle's own sampler."""
+        loader, seed = self.loader, derive(self.seed, "order", *position)
+        for sampler in (loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler):
+            if isinstance(sampler, DistributedSampler):
+                sampler.set_epoch(seed)  # It shuffles with the sum of its epoch and its own fixed seed.
+            elif hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(position[-1])
+            if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+                generator.manual_seed(seed)
+        with own_generators():
+            seed_host(seed)
+            if loader.batch_sampler is None:
+                return [[index] for index in loader.sampler]
+            return [list(batch) for batch in loader.batch_sampler]
+
+    def _seeded(self, batches: list[list[Any]], *position: object) -> list[Order]:
+        drawn: Counter[Any] = Counter()  # A sampler may draw a case twice, which must not give twins.
+
+        def seed(index: Any) -> int:
+            name = str(index)
+            drawn[name] += 1
+            return derive(self.seed, *position, name, drawn[name])
+
+        return [[(index, seed(index)) for index in batch] for batch in batches]
+
+    def _load(self, orders: Sequence[Order]) -> Iterator[Any]:
+        self._orders[:] = orders
+        self._running = iter(self.source)
+        for order, batch in zip(orders, self._running, strict=True):
+            self.current = order
+            if isinstance(batch, _Failed):
+                raise TrainingError(batch.message) from RuntimeError(batch.trace)
+            yield batch
+
+
+class TrainingBatches(Batches):
+    """The rest of the current epoch, each time that it is iterated."""
+
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, workers: int | None, state: Any) -> None:
+        super().__init__(loader, seed, ranks, workers)
+        self._state = state
+        self._repeats = getattr(loader, "repeats", 1)
+        samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+        self._divided = ranks.size == 1 or any(hasattr(each, "num_replicas") for each in samplers)
+        if not min(lengths := ranks.gather(len(self._pass(0)))):
+            cases = len(loader.dataset)  # type: ignore[arg-type]
+            raise InputError(
+                f"The loader drops a batch that is not full, so its {cases} cases give none. Lower --batch-size."
+                if cases
+                else "The bundle found no cases to train on. Give them with --data, or name its folder with --set."
+            )
+        self._length = max(lengths)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _pass(self, number: int) -> list[Order]:
+        orders = self._seeded(self._indices("train", number), "train", number)
+        if self._divided or not orders:
+            return orders
+        share = -(-len(orders) // self.ranks.size)
+        return [orders[(self.ranks.rank + i * self.ranks.size) % len(orders)] for i in range(share)]
+
+    def __iter__(self) -> Iterator[Any]:
+        first, length = self._state.iteration, self._state.epoch_length
+        steps = Counter(step // self._repeats for step in range(first, first - first % length + length))
+        passes = {number: self._pass(number) for number in {place // self._length for place in steps}}
+        chosen = [(passes[place // self._length], place % self._length) for place in steps]
+        batches = self._load([orders[place % len(orders)] for orders, place in chosen])
+        for batch, repeats in zip(batches, steps.values(), strict=True):
+            for _ in range(repeats):
+                yield batch
+
+
+class ValidationBatches(Batches):
+    """This rank's share of the validation cases. Random transforms repeat themselves, so scores can be compared."""
+
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, workers: int | None) -> None:
+        super().__init__(loader, seed, ranks, workers)
+        orders = self._seeded(self._indices("val", 0), "val")
+        # With fewer batches than ranks, every rank validates all of them by itself.
+        self.shared = len(orders) >= ranks.size
+        self._share = orders[ranks.rank :: ranks.size] if self.shared else orders
+
+    def __len__(self) -> int:
+        return len(self._share)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._load(self._share)
+
+
+def seed_stream(loader: Any, seed: int) -> Callable[[Any], None]:
+    """Return a handler that reseeds an unsupported loader at the start of each epoch, which is all that can be done."""
+
+    def reseed(engine: Any) -> None:
+        seed_host(epoch_seed := derive(seed, "stream", engine.state.epoch))
+        set_rnd(getattr(loader, "dataset", None), epoch_seed)
+
+    return reseed

@@ -1,0 +1,67 @@
+"""Keep `models/model.pt` at the best validation so far, or at the latest epoch where there is no score."""
+
+import time
+from pathlib import Path
+
+from bundle_trainer.files import durable_rename
+from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.record import Best
+from bundle_trainer.runtime.callbacks.checkpoints import SAVING_SHARE
+from bundle_trainer.runtime.training import Training
+from bundle_trainer.runtime.weights import require_finite, save_weights
+
+
+class BestWeights:
+    """Writes new weights aside, records them in `run.json`, and only then renames them.
+
+    Wherever a crash falls, the next start can make the file and the record agree.
+    """
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def on_train_begin(self, training: Training) -> None:
+        training.best = training.record.best
+        if training.ranks.first:
+            if training.best and (aside := _aside(training, training.best)).exists():
+                durable_rename(aside, training.run.model)
+            for leftover in training.run.model.parent.glob(".*"):
+                leftover.unlink()
+            if not training.run.model.exists():
+                training.best = None
+        training.best = training.ranks.of_first(training.best)
+
+    def on_validation_end(self, training: Training) -> None:
+        require_finite(training.network)
+        value = training.tally.scores.get(training.metric or "")
+        if training.metric is None or not isinstance(value, int | float):
+            return
+        if training.best is None or training.best.is_worse_than(value):
+            epoch, lower = training.trainer.state.epoch, training.lower_is_better
+            training.best = Best(epoch=epoch, metric=training.metric, value=value, lower_is_better=lower)
+            training.improved = True
+            if training.ranks.first:
+                save_weights(training.network, aside := _aside(training, training.best))
+                training.run.update(best=training.best)
+                durable_rename(aside, training.run.model)
+                training.lap("saving")
+
+    def on_epoch_end(self, training: Training) -> None:
+        if training.ranks.first and training.best is None and (training.last or time.monotonic() >= self._due):
+            start = time.monotonic()
+            save_weights(training.network, training.run.model)
+            self._due = start + (time.monotonic() - start) / SAVING_SHARE
+
+    def on_train_end(self, training: Training) -> None:
+        if training.ranks.first and not training.run.model.exists():
+            save_weights(training.network, training.run.model)
+        if training.evaluator and training.best is None:
+            emit(
+                "warning",
+                f"Validation gave no finite value for {training.metric or 'a key metric'}, so the last epoch's weights "
+                "were kept. Check that the validation cases hold the classes that it scores.",
+            )
+
+
+def _aside(training: Training, best: Best) -> Path:
+    return training.run.model.with_name(f".best-{best.epoch}-{best.value!r}.pt")

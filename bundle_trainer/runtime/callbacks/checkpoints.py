@@ -1,0 +1,151 @@
+"""Save all that a resume needs, and restore it."""
+
+import time
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bundle_trainer.errors import InputError
+from bundle_trainer.runs.events import emit
+from bundle_trainer.runtime.state import capture, plain, restore
+from bundle_trainer.runtime.training import Tally, Training
+from bundle_trainer.runtime.weights import require_finite, save_tensors
+
+SAVING_SHARE = 0.03
+_KEPT = 2
+
+
+def _stateful_callbacks(training: Training) -> dict[str, Any]:
+    return {type(each).__name__: each for each in training.callbacks if hasattr(each, "state_dict")}
+
+
+class Checkpoints:
+    """Saves after each epoch, or less often where that would cost more than `SAVING_SHARE` of the time."""
+
+    def __init__(self, parts: Mapping[str, Any], every: int | None) -> None:
+        self._parts, self._every = parts, every
+        self._due = 0.0
+        self._saved_at = -1
+
+    def on_train_begin(self, training: Training) -> None:
+        self._saved_at = training.trainer.state.iteration
+        for leftover in training.run.folder.glob("checkpoints/.*.partial"):
+            leftover.unlink()
+
+    def on_epoch_end(self, training: Training) -> None:
+        due = training.row["epoch"] % self._every == 0 if self._every else time.monotonic() >= self._due
+        # The first two are never skipped, so that there is one to fall back on.
+        if due or training.last or (not self._every and len(training.run.checkpoints) < _KEPT):
+            self._save(training)
+
+    def on_interrupt(self, training: Training) -> None:
+        if self._saved_at != training.trainer.state.iteration:
+            self._save(training)
+
+    def _save(self, training: Training) -> None:
+        start, state, scaler = time.monotonic(), training.trainer.state, training.trainer.scaler
+        for part in self._parts.values():
+            if isinstance(part, torch.nn.Module):
+                require_finite(part)
+        engines = [engine.state for engine in (training.trainer, training.evaluator) if engine]
+        content = {
+            "epoch": state.epoch,
+            "iteration": state.iteration,
+            "epoch_length": state.epoch_length,
+            "max_epochs": state.max_epochs,
+            "leg": training.record.leg,
+            "last": training.last,
+            "stopped_by": training.stopped_by,
+            "best": training.best.model_dump() if training.best else None,
+            "tally": asdict(training.tally),
+            "engines": [
+                plain({name: getattr(each, name) for name in ("best_metric", "best_metric_epoch", "metrics")})
+                for each in engines
+            ],
+            "scaler": scaler.state_dict() if scaler else {},
+            "parts": capture(self._parts),
+            "callbacks": capture(_stateful_callbacks(training)),
+        }
+        earlier = training.run.checkpoints
+        number = int(earlier[0].stem.partition("-")[0]) + 1 if earlier else 1
+        save_tensors(content, training.run.folder / "checkpoints" / f"{number:08}-epoch-{state.epoch}.pt")
+        for old in earlier[_KEPT - 1 :]:
+            old.unlink()
+        self._saved_at = state.iteration
+        self._due = start + (time.monotonic() - start) / SAVING_SHARE
+
+
+class Resume:
+    """Restores the newest sound checkpoint. It waits for the engine to start, which resets the counters and scaler."""
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        self._parts = parts
+
+    def on_train_begin(self, training: Training) -> None:
+        name = training.ranks.of_first(_newest_sound(training.run.checkpoints) if training.ranks.first else None)
+        if name is None:
+            return
+        saved = torch.load(training.run.folder / "checkpoints" / name, map_location="cpu", weights_only=True)
+        trainer, state = training.trainer, training.trainer.state
+        restore(self._parts, saved["parts"])
+        if trainer.scaler and saved["scaler"]:
+            trainer.scaler.load_state_dict(saved["scaler"])
+        for engine, values in zip(filter(None, (trainer, training.evaluator)), saved["engines"], strict=False):
+            vars(engine.state).update(values)
+        training.tally = Tally(**saved["tally"])
+        same_leg = saved["leg"] == training.record.leg
+        callbacks = _stateful_callbacks(training)
+        kept = {name: each for name, each in callbacks.items() if same_leg or not getattr(each, "per_leg", False)}
+        restore(kept, saved["callbacks"])
+        if same_leg:
+            training.last, training.stopped_by = saved["last"], saved["stopped_by"]
+            state.max_epochs = saved["max_epochs"]
+
+        # With another number of ranks, an epoch has another number of steps.
+        state.epoch_length = state.epoch_length or saved["epoch_length"]
+        state.iteration = saved["iteration"] * state.epoch_length // saved["epoch_length"]
+        state.epoch = state.iteration // state.epoch_length
+        resized = state.epoch_length != saved["epoch_length"]
+        if resized or state.max_epochs != saved["max_epochs"] or training.record.settings.time_limit:
+            training.schedules.rebuild(state.max_epochs, {saved["iteration"]: state.iteration} if resized else None)
+        step = state.iteration % state.epoch_length
+        place = f"in epoch {state.epoch + 1}, after step {step}" if step else f"after epoch {state.epoch}"
+        emit("notice", f"Resuming {place}.")
+        if state.max_epochs != saved["max_epochs"] and training.schedules.exist:
+            emit(
+                "notice",
+                f"The learning-rate schedule now spans {state.max_epochs} epochs instead of {saved['max_epochs']}. "
+                "The rate moves to where that schedule has it by now."
+                if training.schedules.follow_epochs
+                else "The learning-rate schedule does not depend on the number of epochs, and goes on where it was.",
+            )
+
+
+def _newest_sound(paths: list[Path]) -> str | None:
+    damaged = []
+    for path in paths:
+        if _is_sound(path):
+            for each in damaged:
+                emit("warning", f"The checkpoint {each.name} is damaged. Falling back to {path.name}, the one before.")
+                each.rename(each.with_suffix(".damaged"))
+            return path.name
+        damaged.append(path)
+    if damaged:
+        raise InputError(
+            f"Every checkpoint in {damaged[0].parent} is damaged. Restore one from a backup, "
+            "or start a new run with --weights from this run's models/model.pt."
+        )
+    return None
+
+
+def _is_sound(path: Path) -> bool:
+    """Compare the archive's checksums, which torch writes but does not check."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        return False

@@ -1,0 +1,47 @@
+"""Look inside built engines and networks."""
+
+import inspect
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+
+
+def unwrap(network: torch.nn.Module) -> torch.nn.Module:
+    """Return the network inside DDP and `torch.compile`, whose keys have no prefix."""
+    while True:
+        if isinstance(network, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            network = network.module
+        elif "_orig_mod" in network._modules:
+            network = network.get_submodule("_orig_mod")
+        else:
+            return network
+
+
+def _owner(function: Any) -> Any:
+    function = inspect.unwrap(function)  # Ignite wraps a handler whose event has a filter.
+    return getattr(function, "__self__", function)
+
+
+def handlers_of(engine: Engine) -> list[Any]:
+    """Return the objects that listen to an engine. Ignite has no public way to list them."""
+    owners = [_owner(function) for entries in engine._event_handlers.values() for function, *_ in entries]
+    return list({id(owner): owner for owner in owners}.values())
+
+
+def detach(engine: Engine, handler: Any) -> None:
+    for entries in engine._event_handlers.values():
+        entries[:] = [entry for entry in entries if _owner(entry[0]) is not handler]
+
+
+def losses_of(output: Any) -> dict[str, float]:
+    """Return the losses in a step's output, the main one first."""
+    if isinstance(output, list | tuple) and output and isinstance(output[0], dict):
+        output = output[0]  # Decollating repeats the batch's loss for each item.
+    named = output if isinstance(output, dict) else {"loss": output}
+    losses = {}
+    for key in sorted(named, key=lambda key: key != "loss"):
+        value = named[key]
+        if "loss" in str(key).lower() and isinstance(value, torch.Tensor | float | int):
+            losses[str(key)] = float(value.detach().float().mean() if isinstance(value, torch.Tensor) else value)
+    return losses

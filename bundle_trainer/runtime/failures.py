@@ -1,0 +1,128 @@
+"""Find the real cause under MONAI's layers of exceptions, and say what to change."""
+
+import errno
+import re
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import Subset
+
+from bundle_trainer.bundle.requirements import distribution_of
+from bundle_trainer.errors import BtError, InputError, RankLost, TrainingError
+from bundle_trainer.runs import Run
+
+HOST_MEMORY = (
+    "The machine ran out of memory. Lower --batch-size or --workers, or the dataset's cache_rate with --set, "
+    "or ask for more memory."
+)
+_SHARED_MEMORY = (
+    "/dev/shm is too small for the loader workers to pass batches through. "
+    "Enlarge it (in Docker: --shm-size 8g), or pass --workers 0."
+)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _brief(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: " + "\n".join(line[:400] for line in lines[:4])
+
+
+def case_name(dataset: Any, index: Any) -> str:
+    """Name an item by its image, or else by its first text."""
+    try:
+        while isinstance(dataset, Subset) or isinstance(dataset.data, torch.utils.data.Dataset):
+            subset = isinstance(dataset, Subset)
+            dataset, index = (dataset.dataset, dataset.indices[index]) if subset else (dataset.data, index)
+        item = dataset.data[index]
+    except (AttributeError, LookupError, TypeError):
+        return f"item {index}"
+    values = [item.get("image"), *item.values()] if isinstance(item, Mapping) else [item]
+    texts = [each for value in values for each in (value if isinstance(value, list) else [value])]
+    return next((text for text in texts if isinstance(text, str)), f"item {index}")
+
+
+def loading_failure(error: BaseException, cases: Sequence[str]) -> str:
+    """Explain why cases could not be loaded, transformed or stacked into a batch."""
+    chain = list(_chain(error))
+    if known := _resource(chain):
+        return known
+    transforms = re.findall(r"applying transform <(?:\w+\.)*(\w+)", " ".join(map(str, chain)))
+    if not transforms and len(cases) > 1:
+        return (
+            f"These cases cannot be stacked into one batch: {', '.join(cases)}.\n{_brief(chain[-1])}\n"
+            "Crop or pad them to one size, or pass --batch-size 1."
+        )
+    return (
+        f"{transforms[-1] if transforms else 'Loading'} failed on {', '.join(cases)}.\n{_brief(chain[-1])}\n"
+        "Mend or remove that case (`bt check` finds most faults), or change the transform with --set."
+    )
+
+
+def _resource(chain: Sequence[BaseException]) -> str | None:
+    """Recognise a lack of memory or disk, which torch mostly reports as a RuntimeError with a telling text."""
+    text = " ".join(map(str, chain))
+    if re.search(r"shared memory|/torch_\w+|signal: Bus error", text):
+        return _SHARED_MEMORY
+    if any(isinstance(each, torch.OutOfMemoryError) for each in chain) or re.search("(CUDA|MPS).*out of memory", text):
+        return "The GPU ran out of memory. Lower --batch-size, pass --amp, or shrink the patches with --set."
+    if any(isinstance(each, MemoryError) for each in chain) or re.search(
+        "can.?n?o?t allocate mem|: Killed", text, re.I
+    ):
+        return HOST_MEMORY
+    for each in chain:
+        if isinstance(each, OSError) and each.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return (
+                f"The disk is full ({each.strerror}). The best weights and checkpoints saved earlier are intact. "
+                "Free some space, or move the run folder to a larger disk."
+            )
+    return None
+
+
+def _case_being_cached(chain: Sequence[BaseException]) -> str | None:
+    """A CacheDataset fails while it is built, and only its stack frame knows the case."""
+    for each in chain:
+        for frame, _ in traceback.walk_tb(each.__traceback__):
+            if frame.f_code.co_name == "_load_cache_item" and "idx" in frame.f_locals:
+                return case_name(frame.f_locals["self"], frame.f_locals["idx"])
+    return None
+
+
+def explain(error: BaseException, run: Run, training: bool) -> BtError:
+    """Return the error to show. `training` tells whether the bundle was built and had begun to train."""
+    chain = list(_chain(error))
+    if ours := next((each for each in chain if isinstance(each, BtError)), None):
+        return type(ours)(str(ours))
+    if known := _resource(chain):
+        return TrainingError(known)
+    text = " ".join(map(str, chain))
+    if run.record.world_size > 1 and re.search(r"Timed out waiting|collective operation timeout|Read timeout", text):
+        return TrainingError(
+            f"Another rank did not answer for {run.record.settings.rank_timeout:g} s, so it probably hangs. "
+            "If a step or a validation may really take that long, raise --rank-timeout."
+        )
+    if run.record.world_size > 1 and re.search("Connection (closed|reset) by peer|remote process exited", text):
+        return RankLost("Another rank ended unexpectedly. Its own error is in the log.")
+    module = next((each.name for each in reversed(chain) if isinstance(each, ModuleNotFoundError)), None)
+    if module := module or next(iter(re.findall(r"No module named '([\w.]+)'", text)), None):
+        top = module.partition(".")[0]
+        if top not in ("scripts", "monai", "torch", "numpy"):
+            return InputError(f"The bundle needs a package that is missing: pip install {distribution_of(top)}")
+    if case := _case_being_cached(chain):
+        return TrainingError(loading_failure(error, [case]))
+    built = re.findall(r"Failed to instantiate component '([^']+)'", text)
+    if not training:
+        return TrainingError(
+            f"The bundle failed{f' to build {built[-1]}' if built else ' before training'}.\n{_brief(chain[-1])}\n"
+            "Correct the value with --set; `bt inspect` shows the bundle's ids."
+        )
+    frames = traceback.extract_tb(chain[-1].__traceback__)
+    return TrainingError(_brief(chain[-1]) + (f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""))

@@ -1,0 +1,62 @@
+"""Apply `--amp`, `--channels-last` and `--non-blocking` to built engines."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+
+from bundle_trainer.errors import InputError
+from bundle_trainer.runs.events import emit
+from bundle_trainer.settings import Settings
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def set_precision(engines: Sequence[Engine], settings: Settings, device: torch.device) -> None:
+    wanted = True if settings.amp_dtype else settings.amp
+    bfloat16 = settings.amp_dtype == "bfloat16"
+    if bfloat16 and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise InputError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Use --amp-dtype float16.")
+    for engine in engines:
+        if settings.non_blocking is not None:
+            engine.non_blocking = settings.non_blocking
+        if device.type != "cuda":
+            engine.amp = False  # MONAI's `amp` means CUDA, whatever the device.
+            if bfloat16 and device.type == "cpu":
+                _autocast_on_cpu(engine)
+        elif wanted is not None:
+            engine.amp = wanted
+            if settings.amp_dtype:
+                engine.amp_kwargs = {**engine.amp_kwargs, "dtype": getattr(torch, settings.amp_dtype)}
+    if bfloat16 and device.type == "cuda":
+        # bfloat16 does not overflow, but MONAI only autocasts when the trainer has a scaler.
+        trainer = engines[0]
+        trainer.on(Events.STARTED)(lambda: setattr(trainer, "scaler", torch.GradScaler("cuda", enabled=False)))
+
+
+def _autocast_on_cpu(engine: Engine) -> None:
+    if not hasattr(engine, "inferer"):
+        emit("warning", f"--amp-dtype has no effect on {type(engine).__name__}, which has no inferer.")
+        return
+    inferer = engine.inferer
+
+    def infer(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast("cpu", torch.bfloat16):
+            output = inferer(*args, **kwargs)
+        return torch.utils._pytree.tree_map_only(torch.Tensor, _widen, output)
+
+    engine.inferer = infer
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
+def use_channels_last(network: torch.nn.Module) -> None:
+    """Lay out 2D and 3D kernels channels-last. A convolution's output follows its kernel."""
+    kernels = [parameter for parameter in network.parameters() if parameter.ndim in _CHANNELS_LAST]
+    for kernel in kernels:
+        kernel.data = kernel.data.to(memory_format=_CHANNELS_LAST[kernel.ndim])
+    if not kernels:
+        emit("warning", "--channels-last has no effect: the network has no 2D or 3D convolution.")

@@ -1,0 +1,36 @@
+"""What torchrun starts: one rank of a run, which reports to `bt` through files."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from bundle_trainer.errors import BtError, Interrupted, RankLost
+from bundle_trainer.runs import Run
+from bundle_trainer.runs.events import emit, file_listener, listening
+from bundle_trainer.runtime import signals
+from bundle_trainer.runtime.worker import execute
+
+
+def main(folder: str, events: str, stop_file: str, launcher: str, started: str) -> int:
+    def relay_stop() -> None:
+        if Path(stop_file).exists() and not signals.request.number:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    signals.die_with(int(launcher), relay_stop)
+    rank = int(os.environ["RANK"])
+    with listening(file_listener(Path(events), rank)):
+        try:
+            execute(Run(Path(folder)), float(started))
+        except (BtError, Interrupted) as error:
+            # torchrun reduces every exit code to 1, so the real one travels with the message.
+            own = not isinstance(error, Interrupted | RankLost)
+            emit("failure", str(error), rank=rank, exit_code=error.exit_code, own=own)
+            return error.exit_code
+    return 0
+
+
+if __name__ == "__main__":
+    code = main(*sys.argv[1:])
+    if code:
+        os._exit(code)  # An orderly exit would wait for ranks that may never answer.

@@ -1,0 +1,91 @@
+"""Turn signals into a stop at a safe point, and tie a process's life to its parent's."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+import psutil
+
+from bundle_trainer.errors import Interrupted
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass
+class _Request:
+    number: int = 0
+    # Until training starts there is nothing to save, and so nothing to wait for.
+    deferred: bool = False
+
+
+request = _Request()
+
+
+@contextmanager
+def handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Handle Ctrl-C and SIGTERM. Only the main thread can; in another one this does nothing."""
+    main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in STOP_SIGNALS if main}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+def raise_interrupted(number: int, frame: FrameType | None) -> None:
+    raise Interrupted(number)
+
+
+@contextmanager
+def stop_requests() -> Iterator[None]:
+    """Note signals in `request`. A scheduler may send SIGTERM by several routes, so only Ctrl-C counts twice."""
+    owner = os.getpid()
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if os.getpid() != owner:  # A loader worker that has only just been forked.
+            return
+        again = bool(request.number) and number == signal.SIGINT
+        request.number = request.number or number
+        if again or not request.deferred:
+            raise Interrupted(request.number)
+
+    request.number, request.deferred = 0, False
+    with handling(note):
+        yield
+
+
+def die_with(pid: int, each_turn: Callable[[], None] | None = None) -> None:
+    """End this process as soon as process `pid` has ended, even if that one was killed and could tell nobody."""
+
+    def watch() -> None:
+        try:
+            parent = psutil.Process(pid)
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+                if each_turn:
+                    each_turn()
+                time.sleep(0.2)
+        except psutil.NoSuchProcess:
+            pass
+        kill_tree(os.getpid())
+
+    threading.Thread(target=watch, name="die-with-parent", daemon=True).start()
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a process and its descendants, whatever sessions they have started."""
+    try:
+        root = psutil.Process(pid)
+        processes = [*root.children(recursive=True), root]
+    except psutil.NoSuchProcess:
+        return
+    for process in processes:
+        try:
+            process.kill()
+        except psutil.NoSuchProcess:
+            continue

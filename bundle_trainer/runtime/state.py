@@ -1,0 +1,92 @@
+"""Capture and restore every object of a run that has state, as data that `weights_only` can read."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from ignite.metrics import Metric
+
+from bundle_trainer.errors import InputError
+from bundle_trainer.runtime.engines import unwrap
+
+_KEEP = "<as built>"
+
+
+def _has_state(part: Any) -> bool:
+    # Metrics start afresh in each epoch, and the engines' counters are restored apart.
+    methods = hasattr(type(part), "state_dict") and hasattr(type(part), "load_state_dict")
+    return methods and not isinstance(part, Engine | Metric)
+
+
+def stateful_parts(built: Mapping[str, Any], trainer: Engine, network: torch.nn.Module) -> dict[str, Any]:
+    """Return the networks, optimizers, schedulers and stateful handlers, under names that survive a resume."""
+    candidates: dict[str, Any] = {"network": network}
+    candidates |= {f"trainer.{name}": part for name, part in vars(trainer).items() if name != "scaler"}
+    candidates |= dict(sorted(built.items()))
+    for name, part in sorted(built.items()):
+        if hasattr(type(part), "attach") and not isinstance(part, Metric):  # A handler may keep its own scheduler.
+            candidates |= {f"{name}.{key}": value for key, value in getattr(part, "__dict__", {}).items()}
+
+    parts: dict[str, Any] = {}
+    seen: set[int] = set()
+    for name, part in candidates.items():
+        part = unwrap(part) if isinstance(part, torch.nn.Module) else part
+        if id(part) not in seen and _has_state(part):
+            seen |= {id(inner) for inner in part.modules()} if isinstance(part, torch.nn.Module) else {id(part)}
+            if not isinstance(part, torch.nn.Module) or part.state_dict():
+                parts[name] = part
+    return parts
+
+
+def capture(parts: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: plain(part.state_dict()) for name, part in parts.items()}
+
+
+def restore(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    for name, part in parts.items():
+        essential = isinstance(part, torch.nn.Module | torch.optim.Optimizer)
+        try:
+            if name in saved or essential:
+                part.load_state_dict(_refill(saved[name], part.state_dict()))
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"The checkpoint does not fit the bundle's `{name}` any more: {str(error)[:300]}\n"
+                "Put the bundle back as it was, or start a new run with --weights."
+            ) from None
+
+
+def plain(value: Any) -> Any:
+    """Return `value` as tensors and built-in types. A function or other object is marked to be kept as built."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().as_subclass(torch.Tensor)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return torch.from_numpy(value.copy())
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(plain(item) for item in value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    return value if value is None or type(value) in (bool, int, float, bytes) else _KEEP
+
+
+def _refill(saved: Any, fresh: Any) -> Any:
+    if isinstance(saved, str) and saved == _KEEP:
+        return fresh
+    if isinstance(fresh, np.ndarray) and isinstance(saved, torch.Tensor):
+        return saved.numpy()
+    if isinstance(saved, dict) and isinstance(fresh, dict):
+        # A copy keeps the type, such as MultiStepLR's Counter, and a module's record of its layers' versions.
+        merged = copy.copy(fresh)
+        merged.clear()
+        for key, item in saved.items():
+            merged[key] = _refill(item, fresh.get(key))
+        return merged
+    if isinstance(saved, list | tuple) and isinstance(fresh, list | tuple) and len(saved) == len(fresh):
+        return type(saved)(map(_refill, saved, fresh))
+    return saved

@@ -1,0 +1,70 @@
+"""Run the bundle's evaluator, and read a score from it."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from monai.inferers import SlidingWindowInferer
+
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.discovery import Ids
+from bundle_trainer.runs.events import emit
+from bundle_trainer.runtime.ranks import alone
+
+_ERRORS = re.compile(r"loss|error|distance|hausdorff|(^|_)(r?mse|mae|hd(95)?|dist)($|_)", re.IGNORECASE)
+
+
+def key_metric(config: Config, ids: Ids, evaluator: Engine) -> tuple[str | None, bool]:
+    """Return the metric that picks the best weights, as the bundle's saver would, and whether lower is better."""
+    own = config.reachable(ids.evaluator or "", stop=[ids.trainer])
+    saver = next((id for id in ids.savers if id in own), "")
+    name = config.value(f"{saver}#key_metric_name") or evaluator.state.key_metric_name
+    declared = bool(config.value(f"{saver}#key_metric_negative_sign")) or bool(evaluator.metric_cmp_fn(0.0, 1.0))
+    if name and not declared and _ERRORS.search(name) and "neg" not in name:
+        emit("notice", f"{name} looks like an error, so its lowest value counts as the best.")
+        return name, True
+    return name, declared
+
+
+def numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an engine's metrics as JSON values, with null for what is not a finite number."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, list):
+            return [clean(item) for item in value]
+        return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+    arrays = (torch.Tensor, np.ndarray, np.generic)
+    return {
+        str(name): clean(value.squeeze().tolist() if isinstance(value, arrays) else value)
+        for name, value in metrics.items()
+        if not isinstance(value, Mapping)  # Ignite also lists a mapping's entries by their own names.
+    }
+
+
+def run_evaluator(evaluator: Engine, run: Callable[[int], None], epoch: int) -> None:
+    """Validate. If whole volumes do not fit on the GPU, begin again and stitch them on the CPU from now on."""
+    with nullcontext() if getattr(evaluator.data_loader, "shared", True) else alone():
+        try:
+            run(epoch)
+            return
+        except Exception as error:
+            inferer = getattr(evaluator, "inferer", None)
+            causes = (error, error.__cause__, getattr(error.__cause__, "__cause__", None))
+            out_of_memory = any(isinstance(cause, torch.OutOfMemoryError) for cause in causes)
+            if not out_of_memory or not isinstance(inferer, SlidingWindowInferer) or inferer.device == "cpu":
+                raise
+        emit(
+            "warning", "Validation ran out of GPU memory, so its windows are now stitched on the CPU, which is slower."
+        )
+        inferer.sw_device, inferer.device = evaluator.state.device, "cpu"
+        evaluator.state.device = torch.device("cpu")
+        evaluator.state.output = evaluator.state.batch = None
+        evaluator._internal_run_generator = None  # Ignite would go on with the generator that has just failed.
+        torch.cuda.empty_cache()
+        run(epoch)
