@@ -14,11 +14,14 @@ from bundle_trainer.errors import InputError
 Row = tuple[int, list[str]]
 
 
-def text_rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
-    """Yield the rows that are not empty, each with the number that a spreadsheet shows for it."""
+def text_rows(text: str, delimiter: str, path: Path, strict: bool = False) -> Iterator[Row]:
+    """Yield the rows that are not empty, each with the number that a spreadsheet shows for it.
+
+    Unless `strict`, a quote that is never closed swallows the rows below it.
+    """
     number = 0
     try:
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=strict)
         for number, cells in enumerate(reader, 1):
             if any(row := [cell.strip() for cell in cells]):
                 yield number, row

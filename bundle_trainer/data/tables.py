@@ -105,8 +105,11 @@ def _table(path: Path, wanted: Sequence[str]) -> tuple[list[str], list[Row]]:
     else:
         text = read_text(path)
         headers = {mark: top for mark in ",;\t|" if (top := _header(text_rows(text, mark, path), wanted))}
-        mark = max(headers, key=lambda mark: _weight(headers[mark]), default=",")
-        header, rows = headers.get(mark), list(islice(text_rows(text, mark, path), limits.CASES + _HEADER_ROWS))
+        mark = max(headers, key=lambda mark: _columns(headers[mark], text_rows(text, mark, path)), default=",")
+        header, rows = (
+            headers.get(mark),
+            list(islice(text_rows(text, mark, path, strict=True), limits.CASES + _HEADER_ROWS)),
+        )
     if header is None:
         raise NoHeader(
             f"{path} has no header with an image column in its first {_HEADER_ROWS} rows. "
@@ -125,6 +128,12 @@ def _header(rows: Iterable[Row], wanted: Sequence[str]) -> Row | None:
     names = {plain(name) for name in wanted}
     named = [row for row in above if any(plain(cell) in names or _names(cell, IMAGE_WORDS) for cell in row[1])]
     return max(reversed(named or (above[-1:] if scans else [])), key=_weight, default=None)
+
+
+def _columns(header: Row, rows: Iterable[Row]) -> int:
+    """Count the columns that the header shares with the next row. Commas in a title make none."""
+    below = next((row for row in rows if row[0] > header[0]), header)
+    return min(len(header[1]), len(below[1]))
 
 
 def _weight(row: Row) -> int:
