@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.expectations import expectations
+from bundle_trainer.bundle.expectations import Expectations, expectations
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Finding, Split
 from bundle_trainer.data.check import Check, check_split
@@ -42,23 +42,25 @@ def check(
     if not chosen.data and not chosen.val_data:
         raise InputError("There is nothing to check. Name the cases with --data PATH.")
     found = Bundle.read(bundle, chosen) if bundle is not None else None
+    expected = expectations(found) if found else Expectations()
     try:
-        split = gather_split(chosen, validate=found is None or found.ids.evaluator is not None)
+        split = gather_split(chosen, validate=not found or bool(found.ids.evaluator), known=expected.classes)
     except TooFewCases:  # One case can be checked, though not trained on.
-        split = gather_split(chosen, validate=False)
+        split = gather_split(chosen, validate=False, known=expected.classes)
     with listening(on_event):
-        return _checked(split, chosen, found)
+        return _checked(split, chosen, expected)
 
 
 def checked_split(bundle: Bundle, settings: Settings) -> Split:
     """Return the cases for a run, after telling the warnings. Errors raise DataError."""
-    split = gather_split(settings, validate=bundle.ids.evaluator is not None)
+    expected = expectations(bundle)
+    split = gather_split(settings, validate=bundle.ids.evaluator is not None, known=expected.classes)
     if not settings.check:
         findings = (Finding("warning", one.case, one.message, one.kind) for one in split.findings)
         split = replace(split, findings=tuple(findings))
         _warn(split)
         return split
-    result = _checked(split, settings, bundle)
+    result = _checked(split, settings, expected)
     _warn(result.split)
     if result.errors:
         raise DataError(result)
@@ -70,7 +72,7 @@ def _warn(split: Split) -> None:
         emit("warning", line)
 
 
-def _checked(split: Split, settings: Settings, bundle: Bundle | None) -> Check:
+def _checked(split: Split, settings: Settings, expected: Expectations) -> Check:
     drawn = 0.0
 
     def progress(done: int, total: int) -> None:
@@ -79,4 +81,4 @@ def _checked(split: Split, settings: Settings, bundle: Bundle | None) -> Check:
             emit("progress", "Checking", done=done, total=total)
             drawn = time.monotonic()
 
-    return check_split(split, settings, expectations(bundle) if bundle else None, progress)
+    return check_split(split, settings, expected, progress)

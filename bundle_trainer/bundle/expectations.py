@@ -33,6 +33,7 @@ class Patch:
 class Expectations:
     """The defaults describe no bundle at all, for a check of the data alone.
 
+    `fields` must be in every case, and `loaded` are those that `LoadImaged` reads.
     `values` are the label values that the bundle takes. Unless `values_certain`, its own code may accept others.
     `channel_axis` is where the bundle looks for an image's channels, if it does not ask the file.
     """
@@ -52,6 +53,10 @@ class Expectations:
     patch: Patch | None = None
     window: tuple[float, float] | None = None
     scales_each_image: bool = False
+
+    @property
+    def no_bundle(self) -> bool:
+        return self.loaded is None
 
 
 def expectations(bundle: Bundle) -> Expectations:
@@ -84,7 +89,7 @@ def expectations(bundle: Bundle) -> Expectations:
     scaling = next((step for step in on_image if "Intensity" in step.kind and not step.kind.startswith("Rand")), None)
     return Expectations(
         fields=tuple(required),
-        loaded=loaded or None,
+        loaded=loaded,
         label_is_mask=is_mask or not loaded,
         classes=dict(enumerate(bundle.classes)) if named else {},
         values=values,

@@ -108,7 +108,7 @@ def check_mask(case: Case, mask: MaskFacts, counts: Counter[int], expected: Expe
     if mask.not_finite:
         message = f"the label has {plural(mask.not_finite, 'NaN or infinite voxel')}. Set them to 0, or to a class."
         yield finding(case, "not finite", message, error=True)
-    strict = expected.values_certain or not expected.loaded
+    strict = expected.values_certain or expected.no_bundle
     if mask.fraction is not None:
         message = f"the label has fractional values such as {mask.fraction:.7g}, but classes are whole numbers."
         yield finding(case, "fraction", f"{message} Export it with nearest-neighbour interpolation.", error=strict)
@@ -129,7 +129,7 @@ def check_values(
     case: Case, counts: Counter[int], expected: Expectations, names: Mapping[int, str]
 ) -> Iterator[Finding]:
     """Compare label values with the bundle's classes, or without a bundle with those that the data describes."""
-    known = expected.values or (not expected.loaded and names and {0, *names})
+    known = expected.values or (expected.no_bundle and names and {0, *names})
     if not known or not (outside := counts.keys() - known):
         return
     free = min(set(known) - counts.keys() - {0}, default=0)

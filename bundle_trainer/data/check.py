@@ -52,7 +52,9 @@ def check_split(
     names = {value: name for name, value in segments.items() if value} or dict(split.classes)
     names = {new: name for old, name in names.items() if (new := settings.label_map.get(old, old)) == old}
     requests = [_request(case, expected) for case in cases]
-    usual = [key for key in ("image", "label") if not expected.loaded and any(key in case.fields for case in cases)]
+    usual = [key for key in ("image", "label") if expected.no_bundle and any(key in case.fields for case in cases)]
+
+    has_masks = any(request.mask for request in requests)
 
     findings = [*split.findings, *_unused(segments)]
     images: dict[str, ImageFacts] = {}
@@ -61,7 +63,7 @@ def check_split(
         cases, requests, survey(requests, segments, settings.align_labels, progress), strict=True
     ):
         findings += case_checks.check_fields(case, expected, usual)
-        findings += _unread(case, request, expected)
+        findings += _unread(case, request, expected, has_masks)
         findings += [case_checks.finding(case, "unreadable", fault, error=True) for fault in facts.faults]
         for key, image in facts.images.items():
             image = case_checks.as_taken(image, expected)
@@ -75,6 +77,7 @@ def check_split(
             findings += case_checks.check_values(case, counts[case.name], expected, names)
     findings += set_checks.check_repeats(split, images)
     findings += set_checks.check_alike(cases, images, expected)
+    findings += set_checks.check_names(names, expected)
     findings += set_checks.check_classes(split, counts, expected, names)
     if seen and (idle := settings.label_map.keys() - seen):
         message = f"--label-map maps {listed(idle, {})}, but the masks hold {listed(seen, {})}."
@@ -96,6 +99,9 @@ def _request(case: Case, expected: Expectations) -> Request:
     for key in sorted(expected.loaded or case.fields, key=lambda key: key != "image"):
         files = paths(case.fields.get(key))
         named = key in ("image", "label") or expected.loaded
+        # A TIFF that the bundle's own code opens may be a whole slide.
+        if expected.loaded == () and any(scan_suffix(file).startswith(".tif") for file in files):
+            continue
         if files and all(scan_suffix(file) or (named and _is_series(Path(file))) for file in files):
             fields[key] = files
     return Request(fields, fields.pop("label", []) if expected.label_is_mask else [])
@@ -105,20 +111,20 @@ def _is_series(path: Path) -> bool:
     return os.path.isdir(path) or (os.path.isfile(path) and is_dicom(path))  # noqa: PTH112, PTH113
 
 
-def _unread(case: Case, request: Request, expected: Expectations) -> Iterator[Finding]:
+def _unread(case: Case, request: Request, expected: Expectations, has_masks: bool) -> Iterator[Finding]:
     """Report the files that should be read and were not."""
     read = {*request.images, *["label"] * bool(request.mask)}
     for key in [key for key in dict.fromkeys((*(expected.loaded or ()), "image", "label")) if key not in read]:
         value = case.fields.get(key)
-        files, needed = paths(value), key in (expected.loaded or ("image",))
+        files, needed = paths(value), key in (expected.loaded or ("image", *["label"] * has_masks))
         if missing := [file for file in files if not os.path.exists(file)]:  # noqa: PTH110
             message = f"{missing[0]} is missing. Restore it, or correct its path."
             yield case_checks.finding(case, "unreadable", message, error=True)
         elif files and needed:
-            message = f"its {key}, {Path(files[0]).name}, is not checked: only the bundle can read that format."
+            message = f"its {key}, {Path(files[0]).name}, is not checked: a bundle must read that format itself."
             yield case_checks.finding(case, "unchecked", message, error=False)
-        elif needed and value not in (None, "", []) and key in expected.fields:
-            message = f"its {key} is {value!r}, but the bundle loads it as a file. Give a path, or another bundle."
+        elif needed and value not in (None, "", []) and (key in expected.fields or expected.no_bundle):
+            message = f"its {key} is {str(value)[:80]!r}, but a file is needed. Give the path of one."
             yield case_checks.finding(case, "no file", message, error=True)
         elif key == "label" and key in expected.fields and not needed and isinstance(value, str) and value:
             message = (

@@ -58,7 +58,7 @@ def class_names(description: Any) -> dict[int, str]:
             names[int(key)] = value
         elif str(value).isdecimal():
             names[int(value)] = key
-        else:
+        elif isinstance(value, list):
             return {}  # nnU-Net's regions name unions of values, not values.
     return dict(sorted(names.items()))
 

@@ -1,11 +1,12 @@
 """Read every source that the settings name, and divide the cases into training and validation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides, Split
+from bundle_trainer.data.categories import map_category, number_categories
 from bundle_trainer.data.groups import assign_groups, name_apart
 from bundle_trainer.data.segments import number_segments
 from bundle_trainer.data.sources import read_source
@@ -13,19 +14,22 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
 
 
-def gather_split(settings: Settings, *, validate: bool = True) -> Split:
-    """Return the cases of `--data` and `--val-data` on their sides. Without `validate`, all of `--data` trains."""
+def gather_split(settings: Settings, *, validate: bool = True, known: Mapping[int, str] | None = None) -> Split:
+    """Return the cases of `--data` and `--val-data` on their sides. Without `validate`, all of `--data` trains.
+
+    `known` are the bundle's classes. Where the data names the same ones, they keep the bundle's numbers.
+    """
     given = _join(settings.data, settings)
     apart = _join(settings.val_data, settings)
     classes, findings = _merged_classes([given, apart])
-    cases, numbered = _number_categories([*given.cases, *apart.cases], classes)
-    cases = [_mapped(case, settings.label_map) for case in cases]
+    cases, categories, respelled = number_categories([*given.cases, *apart.cases], known or classes)
+    cases = [map_category(case, settings.label_map) for case in cases]
     cases, ungrouped = assign_groups(name_apart(cases), settings.group_by)
-    findings += [*given.findings, *apart.findings, *ungrouped]
+    findings += [*given.findings, *apart.findings, *respelled, *ungrouped]
     segments = number_segments(cases, classes)
     count = len(given.cases)
     given, apart = replace(given, cases=tuple(cases[:count])), replace(apart, cases=tuple(cases[count:]))
-    classes = {value: name for name, value in segments.items() if value} | numbered
+    classes = {value: name for name, value in segments.items() if value} | (categories or classes)
 
     if not validate:
         train, val = given.cases, tuple[Case, ...]()
@@ -81,6 +85,11 @@ def _fold(listing: Listing, settings: Settings, findings: list[Finding]) -> tupl
         fold = numbers[fold]  # Some lists count their folds from 1.
     if fold not in numbers:
         raise InputError(f"--fold is {fold}, but the data's folds are {', '.join(map(str, numbers))}. Choose one.")
+    findings += [
+        Finding("warning", case.name, "Its fold is empty, so it is never validated. Fill it in.", "no fold")
+        for case in listing.cases
+        if case.fields.get("fold", 0) is None
+    ]
     sides = listing.folds[fold]
     if not sides.train or not sides.val:
         raise InputError(
@@ -120,29 +129,6 @@ def _merged_classes(listings: Sequence[Listing]) -> tuple[dict[int, str], list[F
                 message = f"Label {value} is {classes[value]} in one source and {name} in another. Make them agree."
                 findings.append(Finding("warning", None, message))
     return classes, findings
-
-
-def _number_categories(cases: list[Case], classes: dict[int, str]) -> tuple[list[Case], dict[int, str]]:
-    """Number named classes over all sources at once, so that a class has one number on both sides."""
-    names = sorted({case.category for case in cases if case.category is not None})
-    if not names:
-        return cases, classes
-    if all(name.isdecimal() for name in names):
-        numbers = {name: int(name) for name in names}
-    else:
-        numbers = {name: number for number, name in enumerate(names)}
-    return [
-        case if case.category is None else replace(case, fields={**case.fields, "label": numbers[case.category]})
-        for case in cases
-    ], {number: name for name, number in numbers.items()}
-
-
-def _mapped(case: Case, label_map: dict[int, int]) -> Case:
-    """Apply `--label-map` to the class of a whole image. A mask is mapped when it is loaded."""
-    label = case.fields.get("label")
-    if isinstance(label, int) and label in label_map:
-        return replace(case, fields={**case.fields, "label": label_map[label]})
-    return case
 
 
 def _leaks(train: Sequence[Case], val: Sequence[Case], settings: Settings) -> list[Finding]:

@@ -113,7 +113,9 @@ def resolve(key: str, text: str, folder: Path) -> str:
     nested = "/" in text or "\\" in text
     if scan_suffix(text.strip()) and (key == "label" or nested) and "://" not in text:
         return locate(text, folder)
-    # A bare word stays text even where a folder has its name, as the folders of classes and patients do.
+    # A bare word stays text even where a folder has its name, as the folders of classes and patients do, unless
+    # it is a label that calls itself a mask.
+    nested = nested or (key == "label" and not MASK_WORDS.isdisjoint(words(text)))
     if (nested or "." in text) and text.strip("./\\ "):
         place = locate(text, folder)
         if os.path.isfile(place) or (nested and os.path.isdir(place)):  # noqa: PTH112, PTH113

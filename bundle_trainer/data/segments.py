@@ -39,7 +39,7 @@ def segment_names(file: Path) -> dict[str, int] | None:
     """Return each segment's own number, from the header alone. None stands for a plain mask."""
     if scan_suffix(file).endswith(".nrrd"):
         with file.open("rb") as stream:
-            if b"\nSegment0_" not in stream.read(2**16):
+            if not re.search(rb"\nSegment(0|ation)_", stream.read(2**16)):
                 return None
         segments = _slicer_segments(extra("nrrd", "NRRD files").read_header(str(file)))
         distinct = len({value for _, _, value in segments}) == len(segments)

@@ -8,7 +8,7 @@ from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Case, Finding, Split
 from bundle_trainer.data.case_checks import far, finding
 from bundle_trainer.data.facts import ImageFacts
-from bundle_trainer.data.names import main_path
+from bundle_trainer.data.names import main_path, plain
 from bundle_trainer.data.wording import listed, plural, times
 
 _FAR_SPACING = 4
@@ -43,7 +43,7 @@ def check_alike(cases: list[Case], images: Mapping[str, ImageFacts], expected: E
                 f"the image is {len(image.shape)}D with {plural(image.channels, 'channel')}, but most are {rank}D "
                 f"with {channels}. Convert it, or leave it out."
             )
-            yield finding(case, "unlike", message, error=not expected.loaded and not image.picture)
+            yield finding(case, "unlike", message, error=expected.no_bundle and not image.picture)
 
     spacings = [(case, image.spacing) for case, image in seen if image.spacing and len(image.spacing) == rank]
     usual = [median(axis) for axis in zip(*(sorted(spacing) for _, spacing in spacings), strict=True)]
@@ -65,6 +65,18 @@ def check_alike(cases: list[Case], images: Mapping[str, ImageFacts], expected: E
             yield finding(case, "odd intensity", message, error=False)
 
 
+def check_names(names: Mapping[int, str], expected: Expectations) -> Iterator[Finding]:
+    """Notice a class that the data and the bundle both name, but number differently."""
+    theirs = {plain(name): value for value, name in expected.classes.items()}
+    if moved := {
+        value: theirs[plain(name)] for value, name in names.items() if theirs.get(plain(name), value) != value
+    }:
+        first = next(iter(moved))
+        pairs = ",".join(f"{old}={new}" for old, new in moved.items())
+        message = f"{names[first]} is {first} in the data but {moved[first]} in the bundle. Use --label-map {pairs}."
+        yield Finding("warning", None, message, "names")
+
+
 def check_classes(
     split: Split, counts: Mapping[str, Counter[int]], expected: Expectations, names: Mapping[int, str]
 ) -> Iterator[Finding]:
@@ -74,7 +86,7 @@ def check_classes(
             if counts[case.name]:
                 sides[side].update(counts[case.name])
     anywhere = set().union(*sides.values())
-    wanted = set(expected.classes if expected.values_certain else () if expected.loaded else names) - {0}
+    wanted = set(expected.classes if expected.values_certain else names if expected.no_bundle else ()) - {0}
     if sides and (nowhere := wanted - anywhere):
         message = f"No case has class {listed(nowhere, expected.classes or names)}, so it cannot be learned."
         yield Finding("warning", None, f"{message} Add cases that have it, or check --label-map.", "absent")

@@ -17,6 +17,7 @@ TABLES = (".csv", ".tsv", ".xlsx", ".txt")
 _HEADER_ROWS = 50
 _FILE_WORDS = {"path", "paths", "file", "files", "filename", "filepath", "name", "dir", "folder"}
 _CLASS_WORDS = MASK_WORDS | {"class", "category"}
+_NUMBER = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d{1,2})?")
 _NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 
 
@@ -50,6 +51,9 @@ def read_table(path: Path, image_columns: Sequence[str] = (), label_column: str 
             findings.append(
                 Finding("error", origin, f"Its {empty[0]} cell is empty. Fill it, or remove the row.", "row")
             )
+        elif images[0] in files and _is_remark(record, images[0], label, path.parent):
+            message = f"{record[images[0]]!r} is no scan and has no label, so the row is left out. Remove it."
+            findings.append(Finding("warning", origin, message, "remark"))
         elif not side or side_of(record[side]) != "test":
             cases.append(_case(record, images, label, path.parent, origin))
             sides.append(side and side_of(record[side]))
@@ -59,6 +63,14 @@ def read_table(path: Path, image_columns: Sequence[str] = (), label_column: str 
     return Listing(tuple(_typed_labels(cases)), held_out, numbered_folds(cases), findings=tuple(findings))
 
 
+def _is_remark(record: dict[str, str], image: str, label: str | None, folder: Path) -> bool:
+    """Tell a line such as `Total` below the cases from a case whose file is missing."""
+    text = record[image]
+    return (
+        not (label and record[label]) and bool(re.fullmatch(r"[^./\\]+", text)) and not (folder / text[:200]).exists()
+    )
+
+
 def _case(record: dict[str, str], images: list[str], label: str | None, folder: Path, origin: str) -> Case:
     files = [resolve("image", record[name], folder) for name in images]
     fields: dict[str, Any] = {"image": files if len(files) > 1 else files[0]}
@@ -66,7 +78,7 @@ def _case(record: dict[str, str], images: list[str], label: str | None, folder: 
         fields["label"] = resolve("label", record[label], folder)
     for name, text in record.items():
         if name == "fold":
-            fields[name] = int(float(text)) if re.fullmatch(r"-?\d{1,9}(\.0*)?", text) else text or -1
+            fields[name] = int(float(text)) if _NUMBER.fullmatch(text) and float(text).is_integer() else text or None
         elif name and name not in (*images, label):
             fields[f"{name}_column" if name in ("image", "label") else name] = resolve(name, text, folder)
     return new_case(fields, origin)
@@ -75,7 +87,7 @@ def _case(record: dict[str, str], images: list[str], label: str | None, folder: 
 def _typed_labels(cases: list[Case]) -> list[Case]:
     """Labels that are no files are classes, unless some are fractions: then all are measurements."""
     texts = {case.origin: text for case in cases if (text := case.fields.get("label", "/"))[0] != "/"}
-    numbers = {origin: text for origin, text in texts.items() if re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", text)}
+    numbers = {origin: text for origin, text in texts.items() if _NUMBER.fullmatch(text)}
     masks = sum("label" in case.fields for case in cases) - len(texts)
     for origin, text in texts.items():
         if re.fullmatch(r"-?\d+,\d+", text):
@@ -127,7 +139,8 @@ def _header(rows: Iterable[Row], wanted: Sequence[str]) -> Row | None:
         above.append(row)
     names = {plain(name) for name in wanted}
     named = [row for row in above if any(plain(cell) in names or _names(cell, IMAGE_WORDS) for cell in row[1])]
-    return max(reversed(named or (above[-1:] if scans else [])), key=_weight, default=None)
+    fullest = max(named or (above[-1:] if scans else []), key=_weight, default=None)
+    return named[-1] if named and fullest and _weight(fullest) == 1 else fullest  # One column, perhaps with a title.
 
 
 def _columns(header: Row, rows: Iterable[Row]) -> int:

@@ -159,6 +159,17 @@ def test_a_segment_that_the_bundle_lacks_is_named(nested):
     assert "has 2 (table)" in found(nested)[0][2]
 
 
+def test_a_class_that_the_bundle_numbers_differently_is_a_warning(nested):
+    Path("d/dataset.json").write_text('{"labels": {"background": 0, "lid": 1, "Box": 2}}')
+    assert found(nested) == [("warning", None, "Box is 2 in the data but 1 in the bundle. Use --label-map 2=1.")]
+
+
+def test_a_label_that_is_no_file_among_masks_is_an_error():
+    cases = [{"image": f"images/c{n}.nii.gz", "label": label} for n, label in enumerate(["labels/c0.nii.gz", "x/rs"])]
+    Path("d/list.json").write_text(json.dumps(cases))
+    assert [finding[:2] for finding in found()] == [("error", "c1")]
+
+
 def test_a_missing_extra_stops_the_check_once(monkeypatch):
     save_pairs("e", image="images/c{}.mha")
     monkeypatch.setitem(sys.modules, "SimpleITK", None)

@@ -95,6 +95,29 @@ def test_class_names_get_one_number_on_both_sides():
     assert split.classes == {0: "cat", 1: "dog"}
 
 
+def test_spellings_of_one_class_are_one_class_with_a_warning():
+    split = read("t.csv", "file,class\na.png,dog\nb.png,Dog.\nc.png,dog\nd.png,ER+\ne.png,ER-\n")
+    assert [case.fields["label"] for case in split.train] == [2, 2, 2, 0, 1]
+    assert "'dog' and 'Dog.'" in split.findings[0].message
+
+
+def test_classes_that_the_bundle_names_keep_its_numbers():
+    Path("t.csv").write_text("file,class\na.png,Cat\nb.png,dog\n")
+    split = gather_split(Settings(data="t.csv", val_split=0), known={0: "dog", 1: "fox", 2: "cat"})
+    assert [case.fields["label"] for case in split.train] == [2, 0]
+
+
+def test_a_total_row_is_left_out_and_an_empty_fold_is_named():
+    split = read("t.csv", "image,label,fold\na.png,0,0\nb.png,1,1E+00\nc.png,1,\nTotal,,1\n", val_split=None, fold=1)
+    assert [case.name for case in split.train + split.val] == ["a", "c", "b"]
+    assert [(one.severity, one.case) for one in split.findings] == [("warning", "t.csv row 5"), ("warning", "c")]
+
+
+def test_a_label_that_names_a_mask_folder_is_a_path():
+    root = touch(".", "image/1.dcm", "mask/RS.dcm")
+    assert fields("t.csv", "image,label\nimage,mask\n") == [{"image": f"{root}/image", "label": f"{root}/mask"}]
+
+
 def test_split_and_fold_columns_divide_the_cases():
     text = "image,split,Fold\na.png,train,0\nb.png,Validation,1\nc.png,test,1\n"
     split = read("t.csv", text, val_split=None)

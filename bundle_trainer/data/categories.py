@@ -1,0 +1,42 @@
+"""Turn the named classes of whole images into numbers."""
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from bundle_trainer.data.case import Case, Finding
+
+
+def number_categories(cases: list[Case], known: Mapping[int, str]) -> tuple[list[Case], dict[int, str], list[Finding]]:
+    """Number the classes of all sources at once: as `known` does if it has them all, else by the alphabet."""
+    spellings = defaultdict(list)
+    for name, _ in Counter(sorted(case.category for case in cases if case.category is not None)).most_common():
+        spellings[_key(name)].append(name)
+    numbers = {_key(name): value for value, name in known.items()}
+    if all(key.isdecimal() for key in spellings):
+        numbers = {key: int(key) for key in spellings}
+    elif not spellings.keys() <= numbers.keys():
+        numbers = {key: value for value, key in enumerate(sorted(spellings, key=lambda key: spellings[key][0]))}
+    numbered = [
+        case if case.category is None else replace(case, fields={**case.fields, "label": numbers[_key(case.category)]})
+        for case in cases
+    ]
+    findings = [
+        Finding("warning", None, f"{' and '.join(map(repr, names))} count as one class. Rename one if they differ.")
+        for names in spellings.values()
+        if len(names) > 1
+    ]
+    return numbered, dict(sorted((numbers[key], names[0]) for key, names in spellings.items())), findings
+
+
+def map_category(case: Case, label_map: Mapping[int, int]) -> Case:
+    """Apply `--label-map` to the class of a whole image. A mask is mapped when it is loaded."""
+    label = case.fields.get("label")
+    if isinstance(label, int) and label in label_map:
+        return replace(case, fields={**case.fields, "label": label_map[label]})
+    return case
+
+
+def _key(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()).rstrip(".")
