@@ -52,7 +52,11 @@ def current_scope() -> Scope:
 def import_from(root: str) -> None:
     """Make the bundle's `scripts` importable, without a `__pycache__` appearing in it."""
     sys.dont_write_bytecode = True
-    sys.path.insert(0, root)
+    if sys.path[0] != root:
+        sys.path.insert(0, root)
+        # Stock MONAI has tried the config's imports by now, and may have found the working folder's `scripts`.
+        for name in [name for name in sys.modules if name.partition(".")[0] == "scripts"]:
+            del sys.modules[name]
 
 
 def prepare(folder: str, process_group: bool) -> torch.device:

@@ -24,6 +24,7 @@ def execute(run: Run, started: float) -> None:
 
         from bundle_trainer.runtime import failures, process
 
+        process.import_from(str(record.bundle))
         try:
             with process.scope(started):
                 monai.bundle.run(
