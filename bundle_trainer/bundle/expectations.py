@@ -81,6 +81,8 @@ def expectations(bundle: Bundle) -> Expectations:
     count = _network_number(bundle, "out_channels", "num_classes", "n_classes")
     described = max(_whole(outputs.get("num_channels")) or 0, len(bundle.classes))
     values, certain, remapped = _values(on_label, count or described) if is_mask or is_class else (None, False, False)
+    if is_mask and not certain and outputs.get("format") == "classes":
+        values = None  # The mask only guides a classifier.
     named = not remapped and len(bundle.classes) == (count or described) > 1
     one_hot = any(config.value(f"{id}#to_onehot_y") is True for id in losses)
     shape = inputs.get("spatial_shape")
@@ -143,6 +145,8 @@ def _values(steps: list[Step], count: int) -> tuple[frozenset[int] | None, bool,
     if first.kind == "ConvertToMultiChannelBasedOnBratsClasses":
         enhancing = _whole(first.argument("et_label", default=4))
         return frozenset({0, 1, 2, enhancing or 4}), bool(enhancing), True
+    if first.kind == "ScaleIntensity" and values:
+        return values | {255}, False, True
     if first.kind == "MapLabelValue" and (mapped := _numbers(first.argument("orig_labels"), 1)) and values:
         return values | set(map(int, mapped)), len(changing) == 1, True
     return values, False, False

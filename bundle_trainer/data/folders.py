@@ -9,7 +9,7 @@ from pathlib import Path
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.names import SUFFIXES, new_case, plain, side_of, stem, words
-from bundle_trainer.data.pairing import SETTLE, Pairs, is_mask, modalities, names_role, pair
+from bundle_trainer.data.pairing import SETTLE, Pairs, find_masks, modalities, names_role, pair
 from bundle_trainer.data.tree import Entry, find_scans
 from bundle_trainer.errors import InputError
 
@@ -25,8 +25,9 @@ def read_folder(root: Path, image_patterns: Sequence[str] = (), label_pattern: s
     outlines = _matches(root, entries, label_pattern) if label_pattern else {}
     series = [_matches(root, [one for one in entries if one not in outlines], text) for text in image_patterns]
     chosen = {entry for matches in series for entry in matches}
-    masks = list(outlines) or [entry for entry in entries if is_mask(entry) and entry not in chosen]
-    rest = [entry for entry in entries if not is_mask(entry) and entry not in outlines]
+    named = find_masks(entries)
+    masks = list(outlines) or [entry for entry in entries if entry in named and entry not in chosen]
+    rest = [entry for entry in entries if entry not in named and entry not in outlines]
     images = [list(matches) for matches in series] or [rest]
     limits.limit_cases(len(images[0]), root)
     if not images[0]:

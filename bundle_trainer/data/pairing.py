@@ -14,11 +14,15 @@ SETTLE = "Choose them with --images and --labels, as in --images '*/ct.nii.gz' -
 _ROLE_WORDS = IMAGE_WORDS | MASK_WORDS
 
 
-def is_mask(entry: Entry) -> bool:
-    if entry.segments or not MASK_WORDS.isdisjoint(words(entry.stem)):
-        return True
-    nearest = next((folder for folder in reversed(entry.folders) if names_role(folder)), "")
-    return not MASK_WORDS.isdisjoint(words(nearest))
+def find_masks(entries: Sequence[Entry]) -> set[Entry]:
+    """Where masks have folders of their own, a file's folder outweighs its name, as for `images/seg_01.png`."""
+    nearest = {entry: next(filter(names_role, reversed(entry.folders)), "") for entry in entries}
+    by_folder = {entry for entry, folder in nearest.items() if not MASK_WORDS.isdisjoint(words(folder))}
+    return by_folder | {
+        entry
+        for entry, folder in nearest.items()
+        if entry.segments or (not (folder and by_folder) and not MASK_WORDS.isdisjoint(words(entry.stem)))
+    }
 
 
 @lru_cache(maxsize=4096)

@@ -48,6 +48,8 @@ def read_mask(
             if not is_grey(mask):
                 raise InputError(f"{path} is in colour, but a mask holds one number a pixel. Save it in grey.")
             mask = Scan(mask.array[:1])
+        if scan_suffix(path) == ".nrrd" and image is not None and mask.shape == (*image.shape, 1):
+            mask = Scan(mask.array[..., 0], mask.affine)  # Slicer saves the mask of a picture as a volume.
         if align and image is not None:
             placed = resample(mask, image)
             if mask.array.any() and not placed.array.any():
@@ -111,6 +113,8 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot read {path}: {error}") from None
     except FileNotFoundError as error:
         raise InputError(f"{error.filename or path} is missing. Restore it, or correct its path.") from None
+    except UnicodeEncodeError:
+        raise InputError(f"This locale cannot spell {path}. Set PYTHONUTF8=1.") from None
     except PermissionError:
         raise InputError(f"Cannot read {path}: permission is denied. Allow it to be read.") from None
     except Exception as error:

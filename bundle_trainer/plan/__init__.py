@@ -47,7 +47,6 @@ PASSES: tuple[Pass, ...] = (
     paths.anchor_inputs,
     cases.inject_cases,
     repairs.repair_loading,
-    repairs.pad_small_images,
     overrides.set_epochs,
     overrides.set_batch_size,
     overrides.set_lr,
@@ -58,6 +57,7 @@ PASSES: tuple[Pass, ...] = (
     ranks.check_precision,
     steps.add_steps,
     _check_leftovers,
+    repairs.pad_small_images,  # Last, because it moves the ids of the transforms that follow it.
 )
 
 

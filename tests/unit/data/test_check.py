@@ -129,6 +129,11 @@ def test_values_that_unknown_code_may_accept_are_a_warning():
     assert [finding[:2] for finding in found(bundle, val_split=0)] == [("warning", "c2")]
 
 
+def test_a_bundle_that_scales_its_masks_takes_255():
+    save("d/labels/c2.nii.gz", MASK * 255)
+    assert found(bundle_with({"_target_": "ScaleIntensityd", "keys": BOTH}), val_split=0) == []
+
+
 def test_a_2d_bundle_refuses_volumes():
     assert "3D (12×14×10) but the bundle takes 2D" in found(bundle_with(network_def=network(spatial_dims=2)))[0][2]
 

@@ -37,6 +37,8 @@ def lay(*patterns):
         ("scans/site/c{}.mha", "masks/site/c{}.seg.nrrd"),
         ("site/images/p{}/s.npy", "site/masks/p{}/s.npy"),
         ("images/image_{}.png", "ground_truth/image_{}.png"),
+        ("images/seg_{}.png", "masks/seg_{}.png"),
+        ("images/{}.png", "images/{}_mask.png"),
         ("ct_images/{}.nii", "liver_masks/{}.nii"),
         ("c{}.nii", "masks/c{}.nii"),
         ("volume-{}.nii", "segmentation-{}.nii"),
@@ -69,7 +71,7 @@ def test_a_missing_mask_shifts_no_pair_and_is_named():
     ]
 
 
-def test_numbers_that_differ_only_in_zeros_or_owner_are_not_paired():
+def test_another_slice_or_another_patients_slice_is_not_paired():
     touch("d", "images/p1/s1.png", "labels/p1/s1.png", "images/p2/s5.png", "labels/p2/s6.png", "labels/p3/s5.png")
     assert files(read()) == {("images/p1/s1.png", "labels/p1/s1.png")}
 

@@ -111,6 +111,13 @@ def test_an_image_smaller_than_the_crop_is_padded_with_a_notice(heard, options):
     assert "padded" in heard.text
 
 
+def test_padding_takes_the_size_that_set_gives_and_does_not_call_it_unused(nested, heard):
+    write(".nii")
+    case = loaded(nested, "train#preprocessing", on_event=heard, set={"train#augment#0#roi_size": [16, 8, 8]})
+    assert case["image"].shape == (1, 16, 8, 8)
+    assert "no effect" not in heard.text
+
+
 def test_a_label_map_that_cannot_be_applied_is_an_error():
     bundle = bundle_with([{"_target_": "scripts.Loadd", "keys": BOTH}])
     with pytest.raises(InputError, match="--label-map works only"):

@@ -109,6 +109,11 @@ def test_a_grey_mask_saved_as_rgb_is_a_mask_and_a_coloured_one_is_not():
         read_mask(save("m.png", np.stack([grey, grey, 0 * grey], -1)))
 
 
+def test_the_mask_that_slicer_saves_for_a_picture_has_two_dimensions():
+    mask, _ = read_mask(save("m.nrrd", MASK[..., 2:3]), read_image(save("a.png", IMAGE[..., 2])))
+    np.testing.assert_array_equal(mask.array[0], MASK[..., 2])
+
+
 def test_modalities_stack_in_order_unless_their_grids_differ():
     files = [save("a.nii", IMAGE), save("b.mha", IMAGE + 1)]
     np.testing.assert_array_equal(read_image(files).array, [IMAGE, IMAGE + 1])
