@@ -60,6 +60,24 @@ def _label_map(value: Any) -> Any:
     return mapping
 
 
+def _classes(value: Any) -> Any:
+    if isinstance(value, str) and value.strip() != "auto":
+        value = int(value) if value.strip().isdecimal() else value.split(",")
+    if isinstance(value, list | tuple):
+        value = tuple(str(name).strip() for name in value)
+        if not value or not all(value) or len({name.casefold() for name in value}) < len(value):
+            raise ValueError("name each class once, such as liver,tumour")
+    elif value not in (None, "auto") and not (isinstance(value, int) and value >= 2):
+        raise ValueError("give `auto`, the names, or a number of at least 2, which counts the background")
+    return value
+
+
+def _channels(value: Any) -> Any:
+    if value not in (None, "auto") and not (str(value).isdecimal() and int(value)):
+        raise ValueError("give `auto` or a number of at least 1")
+    return value
+
+
 Seconds = Annotated[PositiveFloat, BeforeValidator(_seconds)]
 Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.normpath(path.expanduser().absolute())))]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
@@ -98,6 +116,10 @@ class Settings(BaseModel):
     weights: Location | None = None
     pretrained: bool = True
     min_weights_match: Annotated[float, Field(gt=0, le=1)] = 0.5
+    classes: Annotated[Literal["auto"] | int | tuple[str, ...] | None, BeforeValidator(_classes)] = None
+    channels: Annotated[Literal["auto"] | int | None, BeforeValidator(_channels)] = None
+    freeze: Texts = ()
+    freeze_epochs: PositiveInt | None = None
 
     # Compute
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
@@ -163,6 +185,7 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _agree(self) -> Self:
         conflicts = {
+            "--freeze-epochs needs something to freeze. Add --freeze PATTERN.": self.freeze_epochs and not self.freeze,
             "--weights and --no-pretrained contradict each other. Drop one.": self.weights and not self.pretrained,
             f"--gpus needs CUDA, but --device is {self.device}. Drop one.": self.gpus and self.device in ("cpu", "mps"),
             "--procs counts CPU processes. Use it with --device cpu, or choose GPUs with --gpus.": (

@@ -2,7 +2,11 @@
 
 from bundle_trainer.api.checking import DataError, check
 from bundle_trainer.api.describe import Description, env, inspect
+from bundle_trainer.api.evaluating import Evaluation, evaluate
+from bundle_trainer.api.exporting import export
 from bundle_trainer.api.folds import CrossValidation, cross_validate, prepare_folds, resume_folds
+from bundle_trainer.api.predicting import Predictions, predict
+from bundle_trainer.api.reporting import report, runs
 from bundle_trainer.api.resuming import resume
 from bundle_trainer.api.starters import new
 from bundle_trainer.api.training import plan, prepare, train
@@ -11,15 +15,22 @@ __all__ = [
     "CrossValidation",
     "DataError",
     "Description",
+    "Evaluation",
+    "Predictions",
     "check",
     "cross_validate",
     "env",
+    "evaluate",
+    "export",
     "inspect",
     "new",
     "plan",
+    "predict",
     "prepare",
     "prepare_folds",
+    "report",
     "resume",
     "resume_folds",
+    "runs",
     "train",
 ]

@@ -13,7 +13,10 @@ from bundle_trainer.data.check import Check, check_split
 from bundle_trainer.data.splits import TooFewCases
 from bundle_trainer.data.wording import lines, plural
 from bundle_trainer.errors import InputError
+from bundle_trainer.plan.adapt import adapt
+from bundle_trainer.plan.classes import choose_adaptation
 from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings
 
 _REDRAW_SECONDS = 0.1
@@ -22,10 +25,10 @@ _REDRAW_SECONDS = 0.1
 class DataError(InputError):
     """The check found errors. `check` holds every finding."""
 
-    def __init__(self, check: Check) -> None:
+    def __init__(self, check: Check, verb: str = "train") -> None:
         listing = "".join(f"\n  {line}" for line in lines(check.findings, "error"))
         found = plural(len(check.errors), "error")
-        super().__init__(f"The data has {found}:{listing}\nMend that, or pass --no-check to train regardless.")
+        super().__init__(f"The data has {found}:{listing}\nMend that, or pass --no-check to {verb} regardless.")
         self.check = check
         self.details = check.to_json()
 
@@ -42,13 +45,24 @@ def check(
     if not chosen.data and not chosen.val_data:
         raise InputError("There is nothing to check. Name the cases with --data PATH.")
     found = Bundle.read(bundle, chosen) if bundle is not None else None
-    expected = expectations(found) if found else Expectations()
+    expected = expectations(adapt(found, adaptation_for(found, chosen))[0]) if found else Expectations()
     try:
         split = gather_split(chosen, validate=not found or bool(found.ids.evaluator), known=expected.classes)
     except TooFewCases:  # One case can be checked, though not trained on.
         split = gather_split(chosen, validate=False, known=expected.classes)
     with listening(on_event):
         return _checked(split, chosen, expected)
+
+
+def adaptation_for(bundle: Bundle, settings: Settings) -> Adaptation | None:
+    """Look at what the cases hold, for `--classes` and `--channels`. The check proper finds those facts cached."""
+    if settings.classes is None and settings.channels is None:
+        return None
+    split = Split()
+    if settings.data or settings.val_data:
+        whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)
+        split = _checked(gather_split(whole, validate=False), settings, replace(expectations(bundle), classes={})).split
+    return choose_adaptation(bundle, split, settings)
 
 
 def checked_split(bundle: Bundle, settings: Settings) -> Split:

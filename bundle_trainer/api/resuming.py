@@ -148,7 +148,7 @@ def _replan(run: Run, record: Record, settings: Settings, compute: Compute) -> R
     split = restore(run.read("split.json"), run.read("findings.json"))
     with chdir(record.working_dir if record.working_dir.is_dir() else "."):
         bundle = Bundle.read(record.bundle, settings, distributed=compute.world_size > 1)
-    planned = make_plan(bundle, split, settings, compute, run.folder)
+    planned = make_plan(bundle, split, settings, compute, run.folder, record.adaptation)
     for text in planned.warnings:
         emit("warning", text)
     write_json(run.config_file, planned.config)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.api.checking import checked_split
+from bundle_trainer.api.checking import adaptation_for, checked_split
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.case import Split
 from bundle_trainer.errors import InputError, MetricMissed
@@ -15,6 +15,7 @@ from bundle_trainer.launch import launch
 from bundle_trainer.launch.devices import choose_compute
 from bundle_trainer.launch.slurm import write_script
 from bundle_trainer.plan import Plan, make_plan
+from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.folder import choose_folder, write_plan
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
@@ -43,7 +44,9 @@ def plan(
             from bundle_trainer.runtime.weights import read_weights
 
             read_weights(settings.weights)
-        planned = make_plan(found, _cases(found, settings), settings, compute, folder)
+        adaptation = adaptation_for(found, settings)
+        split = _cases(adapt(found, adaptation)[0], settings)
+        planned = make_plan(found, split, settings, compute, folder, adaptation)
         for text in planned.warnings:
             emit("warning", text)
         return planned

@@ -4,7 +4,7 @@ import ast
 import copy
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 _REFERENCE = re.compile(r"@(\w+(?:(?:#|::)\w+)*)")
@@ -70,6 +70,10 @@ class Config:
         parent, _, key = id.rpartition("#")
         node = self[parent]
         node[int(key) if isinstance(node, list) else key] = copy.deepcopy(value)
+
+    def update(self, edits: Mapping[str, Any]) -> None:
+        for id, value in edits.items():
+            self[id] = value
 
     def __contains__(self, id: str) -> bool:
         try:

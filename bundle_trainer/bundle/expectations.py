@@ -84,6 +84,11 @@ def expectations(bundle: Bundle) -> Expectations:
     if is_mask and not certain and outputs.get("format") == "classes":
         values = None  # The mask only guides a classifier.
     named = not remapped and len(bundle.classes) == (count or described) > 1
+    classes = dict(enumerate(bundle.classes)) if named else {}
+    # Written by `--classes` and `bt export`: the label value behind each output.
+    if values and isinstance(own := outputs.get("label_values"), list) and len(own) == len(bundle.classes) == count:
+        values, certain = frozenset([*own, *[0] * is_mask]), True
+        classes = dict(zip(own, bundle.classes, strict=True))
     one_hot = any(config.value(f"{id}#to_onehot_y") is True for id in losses)
     shape = inputs.get("spatial_shape")
     dimensions = _network_number(bundle, "spatial_dims") or (len(shape) if isinstance(shape, list) else None)
@@ -93,7 +98,7 @@ def expectations(bundle: Bundle) -> Expectations:
         fields=tuple(required),
         loaded=loaded,
         label_is_mask=is_mask or not loaded,
-        classes=dict(enumerate(bundle.classes)) if named else {},
+        classes=classes,
         values=values,
         values_certain=certain and plain_batches and bool(count or one_hot),
         mask_channels=1 if one_hot and certain and not remapped else None,

@@ -1,6 +1,7 @@
 """List the transforms that a data loader applies, as the config writes them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +33,18 @@ class Step:
 
 def loader_steps(config: Config, loader: str | None) -> list[Step]:
     """Return a loader's transforms in the order in which they run."""
+    return steps_of(config, *loader_transforms(config, loader))
+
+
+def loader_transforms(config: Config, loader: str | None) -> list[str]:
+    """Return the id of each of a loader's datasets' `transform`, the innermost first."""
     datasets = [id for id in config.components(loader) if "transform" in config[id]] if loader else []
+    return [f"{dataset}#transform" for dataset in reversed(datasets)]
+
+
+def steps_of(config: Config, *ids: str, stop: Iterable[str] = ()) -> list[Step]:
     steps: list[Step] = []
-    for id in config.reachable(*(f"{dataset}#transform" for dataset in reversed(datasets))):
+    for id in config.reachable(*ids, stop=stop):
         if any(id.startswith(f"{step.id}#") for step in steps):
             continue
         if (kind := config.kind(id)) and kind not in _CONTAINERS:

@@ -5,13 +5,15 @@ from typing import Annotated
 import typer
 
 from bundle_trainer import __version__
-from bundle_trainer.cli import check, env, inspect, new, resume, train
+from bundle_trainer.cli import check, env, evaluate, export, inspect, new, predict, report, resume, runs, train
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
 for command in (train.train, resume.resume, new.new, check.check, inspect.inspect, env.env):
     app.command()(command)
+for command in (evaluate.evaluate, predict.predict, export.export, report.report, runs.runs):
+    app.command(rich_help_panel="After training")(command)
 
 
 def _print_version(asked: bool) -> None:

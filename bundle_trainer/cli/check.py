@@ -26,6 +26,8 @@ def check(
     labels: o.Labels = None,
     label_map: o.LabelMap = None,
     align_labels: o.AlignLabels = None,
+    classes: o.Classes = None,
+    channels: o.Channels = None,
     seed: Annotated[o.Text, o.option(o.CASES, "N", "The seed of the split. Default: BT_SEED, else 0.")] = None,
     config: o.Config = None,
     set: o.Set = None,

@@ -7,7 +7,7 @@ import typer
 
 
 def new(
-    starter: Annotated[str, typer.Argument(metavar="STARTER", help="seg3d", show_default=False)],
+    starter: Annotated[str, typer.Argument(metavar="STARTER", help="seg3d or classify2d", show_default=False)],
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.", show_default=False)],
 ) -> None:
     """Copy a starter bundle.

@@ -41,6 +41,15 @@ Config = Annotated[Texts, option(BUNDLE, "FILE", "Another config than train.json
 Set = Annotated[Texts, option(BUNDLE, "ID=VALUE", "Set any id of the config. May repeat.")]
 Id = Annotated[Texts, option(BUNDLE, "PART=ID", "Name a part that was not found, as in trainer=my#trainer.")]
 
+Classes = Annotated[Text, option(WEIGHTS, "auto|N|NAME,...", "Other classes. N counts the background, names do not.")]
+Channels = Annotated[Text, option(WEIGHTS, "auto|N", "Other input channels. --classes implies auto.")]
+Target = Annotated[
+    str, typer.Argument(metavar="RUN_OR_BUNDLE", help="A run, a cross-validation or a bundle.", show_default=False)
+]
+RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder.", show_default=False)]
+Mirror = Annotated[bool, option(MAIN, None, "Average over all flips. Not for left and right classes.", "--mirror")]
+BundleWeights = Annotated[Text, option(BUNDLE, "FILE", "Other weights than the bundle's models/model.pt.")]
+
 Device = Annotated[Text, option(COMPUTE, "auto|cpu|cuda|mps", "Default: the GPUs, else the CPU.")]
 Procs = Annotated[Text, option(COMPUTE, "N", "Train with N processes on the CPU.")]
 Workers = Annotated[Text, option(COMPUTE, "N", "Loader workers of each process. They do not change the result.")]

@@ -4,13 +4,14 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 import typer
+from rich import box
 from rich.console import Console
 from rich.table import Table
 
@@ -88,6 +89,17 @@ class Output:
         """Print a line of progress."""
         self._display.close()
         self._display.console.print(text, style=style)
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[Any]], texts: int = 1) -> None:
+        """Print a table as a result. The columns after the first `texts` are numbers."""
+        self._display.close()
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        for place, name in enumerate(header):
+            table.add_column(name, justify="left" if place < texts else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*map(str, row))
+        self.results.width = self.results.width if self.results.is_terminal else 240
+        self.results.print(table, soft_wrap=False)
 
     def facts(self, rows: Mapping[str, Any], title: str | None = None) -> None:
         """Print named values as a result. A list takes a line for each item."""

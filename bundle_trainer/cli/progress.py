@@ -6,17 +6,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
+from bundle_trainer.data.wording import duration
 from bundle_trainer.runs.events import Event
 
 # In a log, a long epoch shows a sign of life this often.
 _HEARTBEAT = 60
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}h {minutes % 60:02}m" if minutes >= 60 else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
-    )
 
 
 def _details(values: dict[str, Any], *parts: str) -> str:

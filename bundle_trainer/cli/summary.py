@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from bundle_trainer.cli.output import Output
-from bundle_trainer.cli.progress import duration
+from bundle_trainer.data.wording import duration
 from bundle_trainer.launch import torchrun
 from bundle_trainer.plan import Plan
 from bundle_trainer.runs import Run
@@ -58,5 +58,7 @@ def show_run(output: Output, run: Run) -> None:
     output.say(f"Finished {record.epochs_done} epoch{'s' * (record.epochs_done != 1)} in {seconds}{early}.", "green")
     best = record.best
     score = f"Best {best.metric} {best.value:.4f}, at epoch {best.epoch}." if best else "Kept the last epoch's weights."
-    output.results.print(f"{score}\nModel: {run.model}")
+    if best and record.before is not None:
+        score += f" Before training: {record.before:.4f}{', which is better' * best.is_worse_than(record.before)}."
+    output.results.print(f"{score}\nModel: {run.model}" + f"\nReport: {run.report}" * run.report.exists())
     output.say(f"Next, to train longer: {run.command('resume')} --epochs {2 * record.epochs_done}")

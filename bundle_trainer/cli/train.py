@@ -34,6 +34,10 @@ def train(
     set: o.Set = None,
     id: o.Id = None,
     settings: Annotated[o.Text, o.option(o.BUNDLE, "FILE", "These options as YAML. Flags win over it.")] = None,
+    classes: o.Classes = None,
+    channels: o.Channels = None,
+    freeze: Annotated[o.Texts, o.option(o.WEIGHTS, "PATTERN", "Layers not to train, by glob. May repeat.")] = None,
+    freeze_epochs: Annotated[o.Text, o.option(o.WEIGHTS, "N", "Freeze for the first N epochs only.")] = None,
     pretrained: Annotated[
         o.Switch, o.option(o.WEIGHTS, None, "Start from the bundle's weights.", "--pretrained/--no-pretrained")
     ] = None,

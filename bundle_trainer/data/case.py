@@ -64,6 +64,8 @@ class Profile:
     spacing: Spread | None
     intensity: Spread | None
     classes: tuple[ClassShare, ...]
+    # What the masks hold before `--label-map`.
+    raw_values: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def check_image(case: Case, key: str, image: ImageFacts, expected: Expectations)
         return
     if expected.channels not in (None, image.channels):
         message = f"the image has {plural(image.channels, 'channel')} but the bundle takes {expected.channels}."
-        remedy = "Give one file for each modality that the bundle takes, or choose a bundle that fits."
+        remedy = "Give one file for each modality that the bundle takes, or adapt it with --channels auto."
         yield finding(case, "channels", f"{message} {remedy}", error=True)
     if image.low == image.high and not image.not_finite:
         message = f"every voxel of the image is {image.low:g}, so it shows nothing. Export it again, or leave it out."
@@ -139,8 +139,10 @@ def check_values(
     have = f"the label has {listed(outside, names)}"
     if expected.values_certain:
         message = f"{have}, but the bundle takes {listed(known, expected.classes)}. {remedy}, or correct the label."
+        message += " To learn these classes, pass --classes auto."
     elif expected.values:
         message = f"{have}, but the bundle has {listed(known, expected.classes)}. {remedy}, unless its own code does."
+        message += " To learn these classes, pass --classes auto."
     else:
         message = f"{have}, but the data describes {listed(known, names)}. {remedy}, or correct the description."
     yield finding(case, "values", message, error=expected.values_certain)

@@ -90,6 +90,7 @@ def check_split(
     )
     ordered = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
     summary = profile(split, list(images.values()), counts, {**expected.classes, **names})
+    summary = replace(summary, raw_values=tuple(sorted(seen)))
     return Check(replace(split, findings=ordered, fits_patch=fits, profile=summary), summary)
 
 

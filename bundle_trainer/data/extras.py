@@ -11,6 +11,9 @@ _EXTRAS = {
     "pydicom": "formats",
     "highdicom": "formats",
     "python_calamine": "excel",
+    "onnx": "onnx",
+    "onnxscript": "onnx",
+    "onnxruntime": "onnx",
 }
 
 
@@ -18,10 +21,10 @@ class MissingExtra(InputError):
     """A format's library is not installed. It concerns all such files, so it is not reported case by case."""
 
 
-def extra(module: str, purpose: str) -> Any:
+def extra(module: str, purpose: str, verb: str = "Reading") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
         raise MissingExtra(
-            f"Reading {purpose} needs {module}. Install it with: pip install 'bundle_trainer[{_EXTRAS[module]}]'"
+            f"{verb} {purpose} needs {module}. Install it with: pip install 'bundle_trainer[{_EXTRAS[module]}]'"
         ) from None

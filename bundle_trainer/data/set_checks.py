@@ -89,7 +89,8 @@ def check_classes(
     wanted = set(expected.classes if expected.values_certain else names if expected.no_bundle else ()) - {0}
     if sides and (nowhere := wanted - anywhere):
         message = f"No case has class {listed(nowhere, expected.classes or names)}, so it cannot be learned."
-        yield Finding("warning", None, f"{message} Add cases that have it, or check --label-map.", "absent")
+        remedy = "Add cases that have it, check --label-map, or pass --classes auto."
+        yield Finding("warning", None, f"{message} {remedy}", "absent")
     for side, present in sides.items():
         if absent := (anywhere - present) & (expected.values or anywhere):
             outcome = "learned" if side == "training" else "scored"

@@ -36,3 +36,10 @@ def lines(findings: Iterable[Finding], severity: str) -> list[str]:
             named = ", ".join(rest[: 5 * shown]) + ", ... (`bt check --json` lists all)" * (len(rest) > 5 * shown)
             texts.append(f"The like in {plural(len(rest), 'more case')}: {named}")
     return texts
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}h {minutes % 60:02}m" if minutes >= 60 else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+    )

@@ -8,6 +8,7 @@ from bundle_trainer.errors import BtError, InputError, Interrupted
 from bundle_trainer.launch.devices import choose_compute
 from bundle_trainer.launch.joined import Meeting, outer_launch
 from bundle_trainer.launch.torchrun import run_ranks
+from bundle_trainer.report import refresh_report
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runtime import signals
@@ -63,6 +64,7 @@ def launch(claim: Claim, settings: Settings, started: float) -> Run:
             with suppress(OSError):
                 run.update(status="failed", error=str(error))
             raise
+        refresh_report(run)
         return run
 
 

@@ -11,8 +11,9 @@ from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import Split
 from bundle_trainer.plan import cases, overrides, paths, ranks, repairs, steps
+from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.draft import Change, Draft, Pass, warning
-from bundle_trainer.runs.record import Compute, Record, Weights, versions
+from bundle_trainer.runs.record import Adaptation, Compute, Record, Weights, versions
 from bundle_trainer.settings import Settings
 
 
@@ -65,15 +66,21 @@ def seed_of(bundle: Bundle, settings: Settings) -> int:
     return steps.bundle_seed(bundle.config, bundle.ids.run) if settings.seed is None else settings.seed
 
 
-def make_plan(bundle: Bundle, split: Split, settings: Settings, compute: Compute, folder: Path) -> Plan:
+def make_plan(
+    bundle: Bundle,
+    split: Split,
+    settings: Settings,
+    compute: Compute,
+    folder: Path,
+    adaptation: Adaptation | None = None,
+) -> Plan:
     """Apply each pass in turn. A pass sees the edits of those before it."""
+    bundle, changes = adapt(bundle, adaptation)
     draft = Draft(bundle, settings, compute, split, folder, Config(bundle.config.content))
-    changes = []
     for apply in PASSES:
         for change in apply(draft):
             changes.append(change)
-            for id, value in change.edits.items():
-                draft.config[id] = value
+            draft.config.update(change.edits)
     epochs = draft.config.value(bundle.ids.epochs) if bundle.ids.epochs else None
     record = Record(
         folder=folder,
@@ -82,6 +89,7 @@ def make_plan(bundle: Bundle, split: Split, settings: Settings, compute: Compute
         epochs=epochs if isinstance(epochs, int) else None,
         world_size=compute.world_size,
         weights=Weights(source=settings.weights or (bundle.weights if settings.pretrained else None)),
+        adaptation=adaptation,
         seed=seed_of(bundle, settings),
         compute=compute,
         working_dir=Path.cwd(),

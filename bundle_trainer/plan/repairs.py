@@ -81,7 +81,7 @@ def pad_small_images(draft: Draft) -> Iterator[Change]:
         first = next(one for one in steps if one is crop or one.kind.endswith("ToIndices"))
         done.add(crop.id)
         reason = f"pad the images that are smaller than the patch of {times(patch.size)}"
-        edits = _inserted(draft.config, first.id, pad)
+        edits = inserted(draft.config, first.id, pad)
         if draft.settings.check:  # The check has named each such image.
             yield Change(reason, edits)
         else:
@@ -147,11 +147,11 @@ def _nifti_rank(file: str) -> int:
     return 0
 
 
-def _inserted(config: Config, id: str, transform: dict[str, Any]) -> dict[str, Any]:
-    """Put a transform before another: in its list, where it can be cached, unless something counts places there."""
+def inserted(config: Config, id: str, transform: dict[str, Any], after: bool = False) -> dict[str, Any]:
+    """Put a transform beside another: in its list, where it can be cached, unless something counts places there."""
     parent, _, place = id.rpartition("#")
     by_place = re.compile(rf"@{re.escape(parent).replace(re.escape('#'), '(?:#|::)')}(?:#|::|\[)")
     counted = any(isinstance(node, str) and by_place.search(node) for _, node in config.walk())
     if isinstance(config[parent], list) and not counted:
-        return {parent: [*config[parent][: int(place)], transform, *config[parent][int(place) :]]}
-    return {id: {"_target_": "Compose", "transforms": [transform, config[id]]}}
+        return {parent: [*config[parent][: int(place) + after], transform, *config[parent][int(place) + after :]]}
+    return {id: {"_target_": "Compose", "transforms": [config[id], transform] if after else [transform, config[id]]}}

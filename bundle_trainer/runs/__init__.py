@@ -16,6 +16,9 @@ from bundle_trainer.runs.record import FORMAT, Record, Status
 
 # Long enough for the loader workers of a killed run, which share its lock, to notice and leave.
 _LOCK_PATIENCE = 3
+# Scores per case and class: of the starting weights, and of the best validation.
+BEFORE, VALIDATION = "before.json", "validation.json"
+EVALUATIONS = "evaluations"
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,21 @@ class Run:
     @property
     def model(self) -> Path:
         return self.folder / "models" / "model.pt"
+
+    @property
+    def weights_epoch(self) -> int:
+        """The epoch that `model` is from."""
+        record = self.record
+        return record.best.epoch if record.best else record.epochs_done
+
+    def scores(self, name: str) -> dict[str, Any] | None:
+        """Return a file of scores, unless it is absent or later training has replaced the weights that it scored."""
+        content = self.read(name) if (self.folder / name).exists() else None
+        return content if content and content["epoch"] == self.weights_epoch else None
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
 
     @property
     def log(self) -> Path:

@@ -59,6 +59,20 @@ class Weights(_Frozen):
     total: int = 0
 
 
+class Adaptation(_Frozen):
+    """What `--classes` and `--channels` came to. What is empty stays as the bundle has it.
+
+    `names` and `values` give each new output its class and its label value; `before` names the bundle's own outputs.
+    """
+
+    names: tuple[str, ...] = ()
+    values: tuple[int, ...] = ()
+    before: tuple[str, ...] = ()
+    masks: bool = True
+    overlap: bool = False
+    channels: int | None = None
+
+
 class Record(_Frozen):
     """What a run is, and how far it has come."""
 
@@ -72,6 +86,9 @@ class Record(_Frozen):
     world_size: int = 1
     best: Best | None = None
     weights: Weights = Weights()
+    # The starting weights' value of the metric that `best` names.
+    before: float | None = None
+    adaptation: Adaptation | None = None
     # Why the run ended before its last epoch, and why it failed.
     stopped_by: str | None = None
     error: str | None = None

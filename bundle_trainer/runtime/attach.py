@@ -17,6 +17,7 @@ from bundle_trainer.runs.record import Record, Weights
 from bundle_trainer.runtime import batches, precision, ranks, seeding
 from bundle_trainer.runtime.callbacks import built_in
 from bundle_trainer.runtime.engines import detach, handlers_of, unwrap
+from bundle_trainer.runtime.heads import transfer
 from bundle_trainer.runtime.process import current_scope
 from bundle_trainer.runtime.schedules import Schedules
 from bundle_trainer.runtime.state import stateful_parts
@@ -83,10 +84,11 @@ def _start_from_weights(
         return
     weights = Weights(total=len(network.state_dict()))
     if source:
-        match = load_weights(source, network, record.settings.min_weights_match)
+        fit = transfer(record, Config(run.read("config.json")), network, source)
+        match = load_weights(source, network, record.settings.min_weights_match, fit)
         weights = Weights(source=source, loaded=len(match.tensors), total=match.total)
         summary = f"Weights: loaded {weights.loaded} of {weights.total} tensors from {source}{match.describe_gaps()}"
-        emit("warning" if match.skipped else "notice", summary)
+        emit("warning" if match.skipped else "notice", summary + (fit.describe() if fit else ""))
     else:
         emit("notice", "Weights: none loaded, so training starts from the network as the bundle builds it.")
     if group.first:

@@ -1,10 +1,13 @@
 """Look inside built engines and networks."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
+from ignite.metrics import Metric
 
 
 def unwrap(network: torch.nn.Module) -> torch.nn.Module:
@@ -45,3 +48,16 @@ def losses_of(output: Any) -> dict[str, float]:
         if "loss" in str(key).lower() and isinstance(value, torch.Tensor | float | int):
             losses[str(key)] = float(value.detach().float().mean() if isinstance(value, torch.Tensor) else value)
     return losses
+
+
+@contextmanager
+def muted(evaluator: Engine) -> Iterator[None]:
+    """Let an evaluator compute its metrics without its handlers acting on them, as a scheduler or early stop would."""
+    ends = (Events.EPOCH_COMPLETED, Events.COMPLETED)
+    before = {event: list(evaluator._event_handlers[event]) for event in ends}
+    for event, entries in before.items():
+        evaluator._event_handlers[event] = [entry for entry in entries if isinstance(_owner(entry[0]), Metric)]
+    try:
+        yield
+    finally:
+        evaluator._event_handlers.update(before)

@@ -36,6 +36,13 @@ def _brief(error: BaseException) -> str:
     return f"{type(error).__name__}: " + "\n".join(line[:400] for line in lines[:4])
 
 
+def cause(error: BaseException) -> str:
+    """Return in a line what lies under the layers."""
+    chain = list(_chain(error))
+    ours = next((each for each in chain if isinstance(each, BtError)), None)
+    return str(ours) if ours else _resource(chain) or _brief(chain[-1])
+
+
 def case_name(dataset: Any, index: Any) -> str:
     """Name an item by its image, or else by its first text."""
     try:

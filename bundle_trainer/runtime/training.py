@@ -39,6 +39,7 @@ class Training:
     """What a callback sees. Each hook is called with it, on every rank, in the order of `callbacks`.
 
     on_train_begin     the engine has started; a checkpoint is restored by the first callback
+    on_baseline_end    the starting weights have been scored
     on_batch_end       after each step
     on_validation_end  after each validation, with `tally.scores`
     on_epoch_trained   after an epoch's last step and any validation that was due, before `last` is decided

@@ -3,7 +3,7 @@
 import argparse
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from bundle_trainer.errors import InputError, TrainingError
 from bundle_trainer.files import atomic_write
 
 State = dict[str, torch.Tensor]
+# Given a name, the file's tensor and the network's, returns the tensor to load.
+Fit = Callable[[str, torch.Tensor, torch.Tensor], torch.Tensor]
 _WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])_orig_mod\.")
 _NESTING = 3
 
@@ -75,7 +77,7 @@ def _candidates(content: Any, depth: int = 0) -> list[State]:
     return [own] * bool(own) + [state for value in content.values() for state in _candidates(value, depth + 1)]
 
 
-def match_weights(content: Any, network: torch.nn.Module) -> Match:
+def match_weights(content: Any, network: torch.nn.Module, fit: Fit | None = None) -> Match:
     """Return the best fit among the file's state dicts and their prefixes. Of equal fits, the first wins."""
     wanted = {name: value for name, value in network.state_dict().items() if isinstance(value, torch.Tensor)}
     options = []
@@ -87,14 +89,16 @@ def match_weights(content: Any, network: torch.nn.Module) -> Match:
                 {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
                 for prefix in list(prefixes)[:32]
             ]
-    return max((_match(state, wanted) for state in options), key=lambda match: len(match.tensors))
+    return max((_match(state, wanted, fit) for state in options), key=lambda match: len(match.tensors))
 
 
-def _match(state: State, wanted: State) -> Match:
+def _match(state: State, wanted: State, fit: Fit | None) -> Match:
     tensors, skipped = {}, {}
     plain = {name: _WRAPPERS.sub("", name) for name in wanted}
     for name, target in wanted.items():
         found = state.get(plain[name])
+        if found is not None and fit:
+            found = fit(name, found, target)
         if found is None:
             skipped[name] = "not in the file"
         elif found.shape != target.shape:
@@ -107,8 +111,8 @@ def _match(state: State, wanted: State) -> Match:
     return Match(tensors, skipped, unused, min(len(tensors) / max(1, len(wanted)), values))
 
 
-def load_weights(path: Path, network: torch.nn.Module, least: float) -> Match:
-    match = match_weights(read_weights(path), network)
+def load_weights(path: Path, network: torch.nn.Module, least: float, fit: Fit | None = None) -> Match:
+    match = match_weights(read_weights(path), network, fit)
     if match.share < least:
         raise InputError(
             f"{path} fits the network poorly: {len(match.tensors)} of {match.total} tensors match, "

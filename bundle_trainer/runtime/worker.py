@@ -19,7 +19,7 @@ def execute(run: Run, started: float) -> None:
     record = run.record
     rank = int(os.environ["RANK"]) if record.world_size > 1 else 0
     directory = record.working_dir if record.working_dir.is_dir() else Path.cwd()
-    with signals.stop_requests(), logging_to(run.log, rank), chdir(directory), _one_bundle(record.bundle):
+    with signals.stop_requests(), logging_to(run.log, rank), chdir(directory), one_bundle(record.bundle):
         import monai.bundle
 
         from bundle_trainer.runtime import failures, process
@@ -38,7 +38,7 @@ def execute(run: Run, started: float) -> None:
 
 
 @contextmanager
-def _one_bundle(root: Path) -> Iterator[None]:
+def one_bundle(root: Path) -> Iterator[None]:
     """Leave nothing of the bundle behind: the next one calls its package `scripts` too."""
     hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "scripts"}
     path, bytecode, modules = list(sys.path), sys.dont_write_bytecode, set(sys.modules)

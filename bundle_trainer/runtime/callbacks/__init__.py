@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from bundle_trainer.runtime.callbacks.baseline import Baseline
 from bundle_trainer.runtime.callbacks.best import BestWeights
 from bundle_trainer.runtime.callbacks.checkpoints import Checkpoints, Resume
+from bundle_trainer.runtime.callbacks.examples import Examples
+from bundle_trainer.runtime.callbacks.freeze import Freeze
 from bundle_trainer.runtime.callbacks.history import History
 from bundle_trainer.runtime.callbacks.limits import IterationLimit, Patience, TimeLimit
 from bundle_trainer.runtime.callbacks.progress import Progress
 from bundle_trainer.runtime.callbacks.tracking import MLflow, TensorBoard
+from bundle_trainer.runtime.callbacks.trial import Trial
 from bundle_trainer.runtime.training import Training
 
 
@@ -16,6 +20,12 @@ def built_in(training: Training, parts: Mapping[str, Any]) -> list[Any]:
     """Return the callbacks in the order in which they must run. `parts` is what a checkpoint holds."""
     settings = training.record.settings
     callbacks: list[Any] = [Resume(parts), BestWeights()]
+    if settings.freeze:
+        callbacks.append(Freeze(training.network, settings.freeze, settings.freeze_epochs))
+    if training.record.adaptation:
+        callbacks.append(Trial())
+    if training.evaluator:
+        callbacks += [Baseline(), Examples(training)]
     if settings.max_iterations:
         callbacks.append(IterationLimit(settings.max_iterations))
     if settings.patience:

@@ -1,0 +1,173 @@
+"""Score a run, a cross-validation or a bundle."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.api.checking import DataError
+from bundle_trainer.api.models import Target, choose_device, folder_of, make_folder, open_models
+from bundle_trainer.bundle.expectations import Expectations, expectations
+from bundle_trainer.data import gather_split
+from bundle_trainer.data.case import Split
+from bundle_trainer.data.check import Check, check_split
+from bundle_trainer.data.names import main_path, new_case
+from bundle_trainer.data.saved import restore
+from bundle_trainer.data.segments import segment_key
+from bundle_trainer.data.wording import plural
+from bundle_trainer.errors import InputError
+from bundle_trainer.files import write_json
+from bundle_trainer.inference.model import Model
+from bundle_trainer.report import refresh_report
+from bundle_trainer.runs import EVALUATIONS
+from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.scores.tables import flatten, write_row
+from bundle_trainer.settings import Settings
+
+# How a run's cases were read, which holds for other cases of its kind too.
+_INHERITED = ("label_map", "group_by", "align_labels")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`scores` is the content of `scores.json` in `folder`."""
+
+    folder: Path
+    scores: dict[str, Any]
+
+
+def evaluate(
+    target: Target, *, mirror: bool = False, tolerance: float = 1.0, on_event: Listener | None = None, **options: Any
+) -> Evaluation:
+    """Score a run's validation cases, or the cases of `data`. `tolerance` is that of the surface Dice, in mm.
+
+    Each fold of a cross-validation scores its own validation cases. On `data`, the folds act as an ensemble.
+    """
+    from bundle_trainer.inference.evaluation import Scorer
+    from bundle_trainer.inference.predictor import Predictor, inside
+    from bundle_trainer.scores.sheet import Sheet
+    from bundle_trainer.scores.summary import summarise
+
+    if not 0 <= tolerance < float("inf"):
+        raise InputError(f"--tolerance cannot be {tolerance}: give a distance of 0 mm or more.")
+    settings = Settings.gather(**options)
+    with listening(on_event):
+        models = open_models(target, settings)
+        model, run, notes = models[0], models[0].run, list[str]()
+        if run:
+            saved = run.record.settings
+            settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options})
+        if settings.data:
+            split = _given_cases(model, settings)
+            jobs, notes = [(models, split)], _leaks(models, split)
+        else:
+            jobs = [([each], _validation_cases(each)) for each in models]
+        folder, device = _folder(target, model, settings, mirror), choose_device(settings)
+        total = sum(len(split.val) for _, split in jobs)
+        sheet, own = Sheet(model.names, model.overlap, total), []
+        with inside(model):
+            for members, split in jobs:
+                scorer = Scorer(Predictor(members, device, mirror), sheet, settings, tolerance)
+                own.append((len(split.val), scorer.score(split, total)))
+        scores = summarise(sheet, intervals=True)
+        pooled = {name: _pooled(own, name) for name in own[0][1]}
+        scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
+        if run and (best := run.record.best) and not settings.data and len(models) == 1:
+            notes.append(scorer.compare(best, pooled.get(best.metric), scores))
+        scores |= {
+            "data": [str(path) for path in settings.data],
+            "epoch": run and run.weights_epoch,
+            "mirror": mirror,
+            "models": len(models),
+            "units": _units(sheet.rows[0], scorer.in_mm),
+            "tolerance": tolerance,
+            "bundle_metrics": pooled,
+            "notes": notes,
+        }
+        _write(folder, scores, sheet.gallery.draw())
+        if run and len(models) == 1:
+            refresh_report(run)
+        return Evaluation(folder, scores)
+
+
+def _validation_cases(model: Model) -> Split:
+    if not model.run:
+        raise InputError("A bundle has no cases of its own to score. Name them with --data PATH.")
+    fields = model.run.read("split.json")
+    split = restore(fields, model.run.read("findings.json"))
+    if not fields["val"]:
+        raise InputError("The run has no validation cases. Name cases to score with --data PATH.")
+    return replace(split, train=(), val=split.val or tuple(map(new_case, fields["val"])))
+
+
+def _given_cases(model: Model, settings: Settings) -> Split:
+    expected = expectations(model.bundle) if model.bundle else Expectations()
+    # A run's data may have named the classes better than its bundle does.
+    known = dict(zip(model.values, model.names, strict=True))
+    found = gather_split(settings, validate=False, known=known)
+    _refuse_other_classes(found, known)
+    checked = check_split(replace(found, train=(), val=found.train), settings, expected)
+    if checked.errors and settings.check:
+        raise DataError(Check(replace(checked.split, findings=checked.errors), checked.profile), "score")
+    return checked.split
+
+
+def _refuse_other_classes(split: Split, known: dict[int, str]) -> None:
+    """Folders of classes are numbered by their names. Names that the model lacks would get its classes' numbers."""
+    named = {segment_key(part) for name in known.values() for part in (name, *name.split(" + "))}
+    found = sorted({case.category for case in split.train if case.category and not case.category.isdecimal()})
+    if absent := [name for name in found if segment_key(name) not in named]:
+        raise InputError(
+            f"The model does not know {', '.join(absent)}. Its classes are {', '.join(known.values())}. "
+            "Rename those classes, or leave them out."
+        )
+
+
+def _leaks(models: Sequence[Model], split: Split) -> list[str]:
+    runs = [model.run for model in models if model.run]
+    trained = [case for run in runs for case in restore(run.read("split.json"), run.read("findings.json")).train]
+    seen = {main_path(case.fields) for case in trained} | {case.group for case in trained if case.group}
+    if leaked := [case for case in split.val if {main_path(case.fields), case.group} & seen]:
+        text = (
+            f"The model was trained on {plural(len(leaked), 'case')} among these, or on the same patient, such as "
+            f"{leaked[0].name}, so the scores flatter."
+        )
+        emit("warning", text)
+        return [text]
+    return []
+
+
+def _pooled(results: Sequence[tuple[int, dict[str, Any]]], name: str) -> float | None:
+    if not all(isinstance(metrics.get(name), int | float) for _, metrics in results):
+        return None
+    return float(sum(count * metrics[name] for count, metrics in results) / sum(count for count, _ in results))
+
+
+def _units(row: dict[str, Any], in_mm: bool) -> dict[str, str]:
+    if "dice" not in row:
+        return {}
+    length, volume = ("mm", "ml") if in_mm else ("px", "px")
+    return {"hd95": length, "volume": volume, "true_volume": volume}
+
+
+def _folder(target: Target, model: Model, settings: Settings, mirror: bool) -> Path:
+    if settings.out:
+        folder = settings.out
+    elif model.run:
+        names = [path.parent.name if path.stem == "dataset" else path.stem for path in settings.data]
+        folder = folder_of(target) / EVALUATIONS / (("+".join(names)[:200] or "validation") + "-mirrored" * mirror)
+    else:
+        folder = Path.cwd() / EVALUATIONS / f"{model.root.name}-{datetime.now():%Y%m%d-%H%M%S}"
+    make_folder(folder)
+    return folder
+
+
+def _write(folder: Path, scores: dict[str, Any], examples: list[dict[str, Any]]) -> None:
+    write_json(folder / "examples.json", examples)
+    write_json(folder / "scores.json", scores)
+    rows = [flatten(row) for row in scores["cases"]]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    with (folder / "scores.csv").open("w", encoding="utf-8", newline="") as file:
+        for cells in [columns, *([row.get(column) for column in columns] for row in rows)]:
+            write_row(file, cells)

@@ -1,0 +1,46 @@
+"""Find the models behind a `RUN_OR_BUNDLE` argument."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bundle_trainer.api.folds import CrossValidation
+from bundle_trainer.errors import InputError
+from bundle_trainer.inference.model import Model
+from bundle_trainer.launch.devices import choose_compute
+from bundle_trainer.runs import Run
+from bundle_trainer.settings import Settings, flag
+
+if TYPE_CHECKING:
+    import torch
+
+Target = Run | CrossValidation | Path | str
+
+
+def folder_of(target: Target) -> Path:
+    return target.folder if isinstance(target, Run | CrossValidation) else Path(target).expanduser().resolve()
+
+
+def open_models(target: Target, settings: Settings) -> list[Model]:
+    """Return the model of a run or a bundle, or those of a cross-validation's folds."""
+    folder = folder_of(target)
+    folds = CrossValidation.find(folder)
+    if not folds and not (folder / "run.json").exists():
+        return [Model.of_bundle(folder, settings)]
+    for name in ("weights", "set", "config", "id"):
+        if getattr(settings, name):
+            raise InputError(f"{flag(name)} is for a bundle. A run has its own weights and config, so drop it.")
+    return [Model.of_run(run) for run in (folds.runs if folds else [Run.open(folder)])]
+
+
+def choose_device(settings: Settings) -> "torch.device":
+    import torch
+
+    compute = choose_compute(settings)
+    return torch.device("cuda", compute.gpus[0]) if compute.gpus else torch.device(compute.device)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another --out.") from None

@@ -1,0 +1,57 @@
+"""Show one run as a page, or many in a table."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.api.folds import CrossValidation
+from bundle_trainer.api.models import folder_of
+from bundle_trainer.errors import InputError
+from bundle_trainer.report import write_report
+from bundle_trainer.report.command import options_of
+from bundle_trainer.runs import Run
+from bundle_trainer.runs.events import emit
+
+
+def report(run: Run | Path | str) -> Path:
+    """Write `report.html` in the run's folder, and return its path."""
+    if folds := CrossValidation.find(folder_of(run)):
+        raise InputError(f"Each fold has a report of its own. Give one, such as {folds.runs[0].folder}.")
+    return write_report(Run.open(folder_of(run)))
+
+
+def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
+    """Describe each run below a folder, oldest first. `options` are the settings in which the runs differ."""
+    root = folder_of(folder)
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Give the folder that holds your runs.")
+    rows = []
+    for place, children, files in os.walk(root):
+        children[:] = [] if "run.json" in files else [name for name in children if not name.startswith(".")]
+        try:
+            rows += [_row(Run(Path(place)), root)] if "run.json" in files else []
+        except InputError as error:
+            emit("warning", str(error).splitlines()[0])
+    every = [row["options"] for row in rows]
+    for row in rows:
+        row["options"] = {
+            name: value for name, value in row["options"].items() if any(other.get(name) != value for other in every)
+        }
+    return sorted(rows, key=lambda row: (row["created"], row["run"]))
+
+
+def _row(run: Run, root: Path) -> dict[str, Any]:
+    record = run.record
+    return {
+        "run": str(run.folder.relative_to(root)) if run.folder != root else root.name,
+        "folder": str(run.folder),
+        "bundle": record.bundle.name,
+        "created": record.created,
+        "status": run.status,
+        "epochs_done": record.epochs_done,
+        "epochs": record.epochs,
+        "before": record.before,
+        "best": record.best and record.best.model_dump(),
+        "seconds": sum(row["seconds"] for row in run.metrics),
+        "options": {name: words for name, words in options_of(record).items() if name != "epochs"},
+    }

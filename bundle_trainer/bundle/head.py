@@ -1,0 +1,60 @@
+"""Find where a config sizes its network's two ends, and how its outputs are to be read."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bundle_trainer.bundle.config import Config
+
+OUTPUTS = ("out_channels", "num_classes", "n_classes", "out_classes")
+INPUTS = ("in_channels", "n_input_channels")
+
+
+def size_id(config: Config, network: str, names: Sequence[str]) -> str | None:
+    """Return the id of the outermost argument with one of these names."""
+    return next((f"{id}#{name}" for id in config.components(network) for name in names if name in config[id]), None)
+
+
+def size(config: Config, network: str, names: Sequence[str]) -> int | None:
+    value = config.value(id) if (id := size_id(config, network, names)) else None
+    return value if isinstance(value, int) else None
+
+
+def definition(config: Config, network: str) -> str | None:
+    """Return the component that builds the network, inside any wrapper for several GPUs."""
+    return next((id for id in config.components(network) if not str(config.kind(id)).endswith("DataParallel")), None)
+
+
+def overlaps(config: Config) -> bool:
+    """Tell whether each output answers yes or no by itself, so that classes may overlap and none is the background."""
+    components = [id for id, _ in config.walk() if config.kind(id)]
+
+    def says(name: str) -> bool:
+        return any(config.value(f"{id}#{name}") is True for id in components)
+
+    binary = says("sigmoid") or any(config.kind(id) == "BCEWithLogitsLoss" for id in components)
+    return binary and not says("to_onehot_y") and not says("softmax")
+
+
+def described(metadata: Mapping[str, Any], side: str) -> dict[str, Any]:
+    """Return what the metadata says of the first of the network's `inputs` or `outputs`."""
+    formats = metadata.get("network_data_format")
+    items = formats.get(side) if isinstance(formats, dict) else None
+    return next((item for item in items.values() if isinstance(item, dict)), {}) if isinstance(items, dict) else {}
+
+
+def output_names(metadata: Mapping[str, Any], count: int | None) -> tuple[str, ...]:
+    """Return a distinct name for each of `count` outputs. Those of the metadata count only if they are as many."""
+    given = described(metadata, "outputs").get("channel_def")
+    names = [str(name).strip() for name in given.values()] if isinstance(given, dict) else []
+    if count is not None and len(names) != count:
+        names = [f"class_{number}" for number in range(count)]
+    return distinct(names)
+
+
+def channel_def(names: Sequence[str]) -> dict[str, str]:
+    """MONAI parses the metadata as a config, where a leading `$`, `@` or `%` is syntax. A space keeps it text."""
+    return {str(place): " " * name.startswith(("$", "@", "%")) + name for place, name in enumerate(names)}
+
+
+def distinct(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name if name not in names[:place] else f"{name} ({place})" for place, name in enumerate(names))

@@ -1,0 +1,18 @@
+"""`bt report`."""
+
+from bundle_trainer.cli import options as o
+
+
+def report(run: o.RunFolder, json: o.Json = False) -> None:
+    """Write a run's report: one HTML page that needs no other file.
+
+    Example: bt report runs/spleen-20260101-120000
+    """
+    from bundle_trainer.cli.output import Output
+
+    with Output(json) as output:
+        from bundle_trainer import api
+
+        page = api.report(run)
+        output.document({"report": page})
+        output.results.print(str(page))

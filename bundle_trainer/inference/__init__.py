@@ -1,0 +1,1 @@
+"""Use a trained model: predict with it and score it."""

@@ -1,0 +1,166 @@
+"""Bring a bundle's inference config up to date with its training, or make one from its validation."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.bundle import Bundle, head
+from bundle_trainer.bundle.config import Config, is_import, references
+from bundle_trainer.bundle.merge import merge
+from bundle_trainer.bundle.transforms import Step, loader_steps, steps_of
+from bundle_trainer.errors import InputError
+from bundle_trainer.plan.labels import painting
+
+# Ids that belong to the place where a config runs.
+_OWN = ("bundle_root", "device", "dataset_dir", "output_dir")
+_SKELETON: dict[str, Any] = {
+    "imports": ["$import pathlib"],
+    "bundle_root": ".",
+    "dataset_dir": "$@bundle_root + '/data'",
+    "output_dir": "$@bundle_root + '/eval'",
+    "device": "$torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')",
+    "datalist": "$sorted(str(path) for path in pathlib.Path(@dataset_dir).glob('[!.]*.*'))",
+    "network_def": None,
+    "network": "$@network_def.to(@device)",
+    "preprocessing": None,
+    "dataset": {
+        "_target_": "Dataset",
+        "data": "$[{'image': path} for path in @datalist]",
+        "transform": "@preprocessing",
+    },
+    "dataloader": {"_target_": "DataLoader", "dataset": "@dataset", "batch_size": 1},
+    "inferer": {"_target_": "SimpleInferer"},
+    "postprocessing": None,
+    "evaluator": {
+        "_target_": "SupervisedEvaluator",
+        "device": "@device",
+        "val_data_loader": "@dataloader",
+        "network": "@network",
+        "inferer": "@inferer",
+        "postprocessing": "@postprocessing",
+        "val_handlers": [
+            {
+                "_target_": "CheckpointLoader",
+                "load_path": "$@bundle_root + '/models/model.pt'",
+                "load_dict": {"model": "@network"},
+                "map_location": "@device",
+            }
+        ],
+    },
+    "run": ["$@evaluator.run()"],
+}
+_CLASS_SAVER = {
+    "_target_": "ClassificationSaver",
+    "output_dir": "@output_dir",
+    "batch_transform": "$lambda batch: [item['image'].meta for item in batch]",
+    "output_transform": "$monai.handlers.from_engine('pred')",
+}
+
+
+def config_file(root: Path, stem: str) -> Path | None:
+    files = (root / "configs" / f"{stem}{suffix}" for suffix in (".json", ".yaml", ".yml"))
+    return next((file for file in files if file.is_file()), None)
+
+
+def network_id(config: Config) -> str:
+    return "network_def" if "network_def" in config else "network"
+
+
+def for_training(original: Bundle, trained: Bundle, masks: bool | None) -> Config:
+    """Return the inference config for weights from `trained`, which is `original` with the user's `--set`."""
+    file = config_file(trained.root, "inference")
+    own = merge([file], {}, trained.root)[0] if file else Config({})
+    complete = "preprocessing" in own and network_id(own) in own
+    if masks is None and not complete:
+        return own
+    config, ids, source = own if complete else Config(_SKELETON), trained.ids, trained.config
+
+    def changed(*parts: str) -> bool:
+        return not complete or any(
+            source[id] != original.config.get(id) for id in source.reachable(*parts, stop=_OWN) if id in source
+        )
+
+    mine, theirs = head.definition(source, ids.network), head.definition(config, network_id(config))
+    if mine and (changed(mine) or (theirs and _disagree(source, mine, config, theirs))):
+        offline = {"pretrained": False} if "pretrained" in source[mine] else {}
+        _transplant(config, theirs or "network_def", source[mine] | offline, source)
+    if masks is None:
+        return config
+    steps = loader_steps(source, ids.val_loader or ids.train_loader)
+    if not ids.val_loader:
+        steps = [step for step in steps if not step.kind.startswith("Rand")]
+    steps = [step for step in steps if step.keys != ("label",)]
+    if changed(*(step.id for step in steps)):
+        _transplant(config, "preprocessing", {"_target_": "Compose", "transforms": [*map(_unlabelled, steps)]}, source)
+    if source.get(inferer := source.source(f"{ids.evaluator}#inferer")) and changed(inferer):
+        _transplant(config, "inferer", source[inferer], source)
+    if masks:
+        require_masks(config, head.overlaps(source))
+    elif not complete:
+        decide = {"_target_": "AsDiscreted", "keys": "pred", "argmax": True}
+        config["postprocessing"] = {"_target_": "Compose", "transforms": [decide]}
+        config["evaluator#val_handlers"].append(_CLASS_SAVER)
+    return config
+
+
+def require_masks(config: Config, overlap: bool) -> None:
+    """Give a config the usual postprocessing, unless its own ends in a mask."""
+    steps = steps_of(config, "postprocessing", stop=["preprocessing"])
+    if any(step.kind == "AsDiscrete" and not step.argument("to_onehot") for step in steps):
+        return
+    count = head.size(config, network_id(config), head.OUTPUTS) or 1
+    deciding: list[dict[str, Any]] = [{"_target_": "AsDiscreted", "argmax": True}]
+    if overlap:
+        deciding = [
+            {"_target_": "Activationsd", "sigmoid": True},
+            {"_target_": "AsDiscreted", "threshold": 0.5},
+            {"_target_": "Lambdad", "func": painting(range(1, count + 1))},
+        ]
+    config.content.setdefault("output_dir", _SKELETON["output_dir"])
+    saving = {"output_dir": "@output_dir", "output_postfix": "seg", "output_dtype": "uint8", "separate_folder": False}
+    transforms = [
+        {"_target_": "Invertd", "transform": "@preprocessing", "orig_keys": "image", "nearest_interp": False},
+        *deciding,
+        {"_target_": "SaveImaged", **saving},
+    ]
+    config["postprocessing"] = {"_target_": "Compose", "transforms": [each | {"keys": "pred"} for each in transforms]}
+
+
+def _disagree(one: Config, id: str, other: Config, other_id: str) -> bool:
+    """Tell whether the network was edited for training alone. Switches such as `pretrained` may differ by design."""
+    values = [(one.value(f"{id}#{name}"), other.value(f"{other_id}#{name}")) for name in one[id] if name != "_target_"]
+    return any(None not in pair and not isinstance(pair[0], bool) and pair[0] != pair[1] for pair in values)
+
+
+def _unlabelled(step: Step) -> Any:
+    """Return a validation transform as it applies to the image alone."""
+    node, keys = copy.deepcopy(step.config[step.id]), step.keys
+    if not isinstance(node, dict):
+        return node
+    if "label" in (step.argument("source_key"), step.argument("label_key")):
+        raise InputError(
+            f"Validation's `{step.id}` needs the label, which a new image lacks. "
+            "Give the bundle a configs/inference.json."
+        )
+    if keys and "label" in keys:
+        for name in node.keys() - {"keys", "spatial_size", "roi_size", "pixdim", "spatial_axis", "indices"}:
+            if isinstance(values := step.argument(name), list) and len(values) == len(keys):
+                node[name] = [value for key, value in zip(keys, values, strict=True) if key != "label"]
+        node["keys"] = [key for key in keys if key != "label"]
+    return node
+
+
+def _transplant(config: Config, id: str, node: Any, source: Config) -> None:
+    """Write a part of the training config into `config`, with all that it refers to."""
+    wanted = [target for _, text in Config({"node": node}).walk() for target in references(text)]
+    for needed in source.reachable(*wanted, stop=[own for own in _OWN if own in config]):
+        if needed in wanted or not any(needed.startswith(f"{other}#") for other in wanted):
+            wanted.append(needed)
+            parts = needed.split("#")
+            for parent in ("#".join(parts[:depth]) for depth in range(1, len(parts))):
+                config.update({} if parent in config else {parent: {}})
+            config[needed] = source[needed]
+    config[id] = node
+    present = [text for _, text in config.walk() if is_import(text)]
+    if imports := [text for text in source.get("imports", []) if text not in present]:
+        config["imports"] = [*config.get("imports", []), *imports]

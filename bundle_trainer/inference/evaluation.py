@@ -1,0 +1,118 @@
+"""Score a model's predictions against labels on each image's own grid."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from bundle_trainer.data.case import Case, Split
+from bundle_trainer.data.grid import Scan, mismatch
+from bundle_trainer.data.names import paths
+from bundle_trainer.data.scans import read_image, read_mask
+from bundle_trainer.data.segments import match_segments
+from bundle_trainer.errors import InputError
+from bundle_trainer.inference.predictor import Predictor, plain
+from bundle_trainer.inference.validation import can_validate, label_converters, validate
+from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.record import Best
+from bundle_trainer.runtime import failures
+from bundle_trainer.scores.sheet import Sheet
+from bundle_trainer.settings import Settings
+
+# Scores that differ by less are the same but for rounding.
+_AGREEMENT = 1e-3
+
+
+class Scorer:
+    """Adds a row to the sheet for each case, and notes what sets its scores apart from the bundle's own."""
+
+    def __init__(self, predictor: Predictor, sheet: Sheet, settings: Settings, tolerance: float) -> None:
+        self.predictor, self.sheet, self.settings, self.tolerance = predictor, sheet, settings, tolerance
+        self.resampled = self.other_pipeline = False
+        self.in_mm = True
+        self._converters = label_converters(predictor)
+        self._segments: Mapping[str, int] = {}
+
+    def score(self, split: Split, total: int) -> dict[str, Any]:
+        """Score `split.val`, and return the bundle's own metrics and loss on it."""
+        model = self.predictor.model
+        self._segments = match_segments(split.segments, dict(zip(model.values, model.names, strict=True)))
+
+        def watch(case: Case, known: tuple[torch.Tensor, torch.Tensor] | None) -> None:
+            try:
+                self._add(case, known)
+            except Exception as error:
+                raise InputError(f"Cannot score {case.name}: {failures.cause(error)}") from error
+            self.sheet.rows[-1].update({"group": case.group} if case.group else {})
+            emit("progress", "Evaluating", done=len(self.sheet.rows), total=total)
+
+        if can_validate(model.bundle):
+            return validate(self.predictor, split, self.settings, watch)
+        for case in split.val:
+            watch(case, None)
+        return {}
+
+    def _add(self, case: Case, known: tuple[torch.Tensor, torch.Tensor] | None) -> None:
+        predictor = self.predictor
+        prediction = predictor(case.fields, known)
+        image = read_image(paths(case.fields[predictor.fields[0]])[0])
+        voxels = torch.from_numpy(image.array[:1].astype(np.float32))
+        if prediction.probabilities is not None:
+            if (label := case.fields.get("label")) not in (values := predictor.model.values):
+                raise InputError(f"its class is {label!r}, but the model knows {', '.join(predictor.model.names)}.")
+            chances = prediction.probabilities
+            chances = [1 - chances[0], chances[0]] if len(chances) == 1 else chances
+            self.sheet.add_class(case.name, voxels, chances, values.index(label))
+            return
+        truth = self._truth(case, image)
+        self.other_pipeline |= known is None
+        self.resampled |= known is not None and sorted(known[0].shape[1:]) != sorted(image.shape)
+        self.in_mm &= image.affine is not None
+        predicted = torch.from_numpy(np.ascontiguousarray(prediction.outputs))
+        self.sheet.add_mask(case.name, voxels, predicted, truth, image.affine, self.tolerance)
+
+    def _truth(self, case: Case, image: Scan) -> torch.Tensor:
+        if not (files := paths(case.fields.get("label"))):
+            raise InputError("it has no mask to compare with. Give labelled cases, or use `bt predict`.")
+        mask, _ = read_mask(files, image, segments=self._segments, align=self.settings.align_labels)
+        if difference := mismatch(mask, image):
+            raise InputError(f"{difference}. Export the label again, or pass --align-labels.")
+        values = mask.array.astype(np.float32)
+        for old, new in self.settings.label_map.items():
+            values[mask.array == old] = new
+        data = {"label": torch.from_numpy(values)}
+        for convert in self._converters:
+            data = convert(data)
+        return plain(data["label"])
+
+    def compare(self, best: Best, own: float | None, scores: Mapping[str, Any]) -> str:
+        """Say whether these scores of a run's validation cases agree with its best value, and if not, why."""
+        name = "dice" if "dice" in scores["mean"] else "accuracy"
+        value, claim = scores["mean"][name], f"the run's best {best.metric}, {best.value:.4f}"
+        if value is not None and abs(value - best.value) < _AGREEMENT:
+            return f"The {name} agrees with {claim}."
+        if own is None:
+            return (
+                f"The {name} is not comparable with {claim}, which comes from an evaluator of the bundle's own making."
+            )
+        if abs(own - best.value) >= _AGREEMENT:
+            why = (
+                "Training did not mirror."
+                if self.predictor.mirror
+                else "The weights, the files, the device or the precision have changed, or its validation is random."
+            )
+            return f"The bundle's own validation now gives {own:.4f}, not {claim}. {why}"
+        if name[:3] not in best.metric.lower():
+            return f"The bundle's own validation repeats {claim}. That is another measure than the {name}."
+        rows = scores["cases"]
+        spurious = any(row["volume"][at] and not row["true_volume"][at] for row in rows for at in row.get("volume", ()))
+        reasons = {
+            "it is scored on each image's own grid, not on the one that the network sees": self.resampled,
+            "a class that is predicted but absent scores 0 here, where MONAI leaves it out": spurious,
+            "the inference config's inferer is not validation's": self.other_pipeline,
+        }
+        why = "; ".join(reason for reason, applies in reasons.items() if applies) or (
+            "the inference config's transforms are not validation's, or the bundle averages other classes"
+        )
+        return f"The bundle's own validation repeats {claim}. The {name} here differs because {why}."

@@ -1,0 +1,95 @@
+"""Translate between the user's label values and the network's outputs, with MONAI's own transforms.
+
+An exported bundle holds these steps, so none of them may name `bundle_trainer`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.transforms import Step, steps_of
+from bundle_trainer.plan.draft import Change
+from bundle_trainer.plan.repairs import inserted
+from bundle_trainer.runs.record import Adaptation
+
+CONVERTERS = ("MapLabelValue", "ConvertToMultiChannelBasedOnBratsClasses", "LabelToMask")
+
+
+def mapping(key: str, values: Mapping[int, int], masks: bool = True) -> dict[str, Any]:
+    return {
+        "_target_": "MapLabelValued",
+        "keys": key,
+        "orig_labels": list(values),
+        "target_labels": list(values.values()),
+        "dtype": "$torch.float32" if masks else "$torch.int64",
+    }
+
+
+def painting(values: Sequence[int]) -> str:
+    """Return the function that makes one mask of overlapping outputs. The highest value wins."""
+    return f"$lambda x: torch.stack([(x[at] > 0) * value for at, value in enumerate({list(values)})]).amax(0)[None]"
+
+
+def converters(steps: Sequence[Step], overlapping: bool) -> list[Step]:
+    """Return the steps that turn a mask's values into the network's classes."""
+    kinds = (*CONVERTERS, "Lambda") if overlapping else CONVERTERS
+    return [step for step in steps if step.kind in kinds and step.keys == ("label",)]
+
+
+def encode(config: Config, adaptation: Adaptation, pipeline: Sequence[str]) -> Iterator[Change]:
+    """Replace the bundle's conversion of its own labels with one of the user's."""
+    steps, values, overlapping = steps_of(config, *pipeline), adaptation.values, adaptation.overlap
+    new = None
+    if overlapping:
+        func = f"$lambda x: torch.stack([x.squeeze(0) == value for value in {list(values)}]).float()"
+        new = {"_target_": "Lambdad", "keys": "label", "func": func, "track_meta": False}
+    elif values != tuple(range(len(values))):
+        new = mapping("label", {value: place for place, value in enumerate(values)}, adaptation.masks)
+    old = converters(steps, overlapping)
+    if [config[step.id] for step in old] == [new] or not steps:
+        return  # Training and validation share these steps.
+    if stale := old[1:] if new else old:
+        yield Change("skip the conversion of the old labels", {f"{step.id}#_disabled_": True for step in stale})
+    if new:
+        on_label = [
+            step for step in steps if step.kind in ("LoadImage", "EnsureChannelFirst") and step.changes("label")
+        ]
+        edits = {old[0].id: new} if old else inserted(config, (on_label or steps[:1])[-1].id, new, after=True)
+        yield Change(f"the label values {', '.join(map(str, values))} become the outputs, in that order", edits)
+
+
+def decode(config: Config, adaptation: Adaptation, postprocessing: str, stop: Sequence[str]) -> None:
+    """Make a postprocessing write the user's label values."""
+    steps, values = steps_of(config, postprocessing, stop=stop), adaptation.values
+    predicted = [step for step in steps if any(key.startswith("pred") for key in step.keys or ())]
+    config.update({f"{step.id}#_disabled_": True for step in predicted if step.kind == "MapLabelValue"})
+    if not adaptation.overlap:
+        relabel(config, dict(enumerate(values)), postprocessing, stop)
+    elif not repaint(config, adaptation):
+        _before_saving(config, {"_target_": "Lambdad", "keys": "pred", "func": painting(values)}, steps)
+
+
+def repaint(config: Config, adaptation: Adaptation) -> bool:
+    """Rewrite the lambdas that make one mask of the old overlapping outputs. Tell whether there were any."""
+    lambdas = [
+        id for id, _ in config.walk() if config.kind(id) == "Lambdad" and "pred" in str(config.value(f"{id}#keys"))
+    ]
+    painters = lambdas if adaptation.overlap else []
+    config.update({f"{id}#func": painting(adaptation.values) for id in painters})
+    return bool(painters)
+
+
+def relabel(config: Config, values: Mapping[int, int], postprocessing: str, stop: Sequence[str]) -> None:
+    """Change a predicted mask's values, last of all."""
+    if changed := {old: new for old, new in values.items() if old != new}:
+        steps = steps_of(config, postprocessing, stop=stop)
+        if not 0 <= min(changed.values()) <= max(changed.values()) <= 255:
+            config.update({f"{step.id}#output_dtype": "int32" for step in steps if step.kind == "SaveImage"})
+        _before_saving(config, mapping("pred", changed), steps)
+
+
+def _before_saving(config: Config, transform: dict[str, Any], steps: Sequence[Step]) -> None:
+    if saver := next((step for step in steps if step.kind.startswith("Save")), None):
+        config.update(inserted(config, saver.id, transform))
+    elif steps:
+        config.update(inserted(config, steps[-1].id, transform, after=True))

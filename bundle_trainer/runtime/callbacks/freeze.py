@@ -1,0 +1,93 @@
+"""Hold parts of the network still, with their normalisation statistics."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from ignite.engine import Events
+
+from bundle_trainer.errors import InputError, suggest
+from bundle_trainer.runs.events import emit
+from bundle_trainer.runtime.training import Training
+
+
+def select(network: torch.nn.Module, patterns: Sequence[str]) -> tuple[list[torch.Tensor], list[torch.nn.Module]]:
+    """Return the parameters, and the layers with running statistics, that the patterns name.
+
+    A pattern is a glob on a name or on a module above it. With a leading `!` it takes matches back out.
+    """
+    parts: dict[str, Any] = dict(network.named_parameters(remove_duplicate=False))
+    layers = network.named_modules(remove_duplicate=False)
+    parts |= {f"{name}.running_mean": layer for name, layer in layers if getattr(layer, "track_running_stats", False)}
+    chosen: dict[int, Any] = {}
+    for pattern in patterns:
+        glob = pattern.removeprefix("!")
+        found = {
+            id(part): part for name, part in parts.items() if fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
+        }
+        if not found:
+            names = sorted({".".join(name.split(".")[:depth]) for name in parts for depth in (1, 2, 3)}, key=_depth)
+            raise InputError(f"--freeze {pattern} matches nothing in the network. {suggest(glob, names)}")
+        chosen = chosen | found if pattern == glob else {key: chosen[key] for key in chosen if key not in found}
+    return (
+        [part for part in chosen.values() if isinstance(part, torch.Tensor) and part.requires_grad],
+        [part for part in chosen.values() if isinstance(part, torch.nn.Module)],
+    )
+
+
+def _depth(name: str) -> tuple[int, str]:
+    return name.count("."), name
+
+
+class Freeze:
+    """Freezes for `epochs`, or throughout. The epoch alone decides, so a resume needs no saved state."""
+
+    def __init__(self, network: torch.nn.Module, patterns: Sequence[str], epochs: int | None) -> None:
+        self._parameters, self._layers = select(network, patterns)
+        self._epochs = epochs
+        self._total = sum(each.numel() for each in network.parameters() if each.requires_grad)
+        self._trainable = self._total - sum(each.numel() for each in self._parameters)
+        if not self._trainable:
+            raise InputError("--freeze leaves nothing to train. Take the head back out, as in --freeze '!NAME'.")
+        if not self._parameters and not self._layers:
+            raise InputError("--freeze freezes nothing: `!NAME` only takes back. Put --freeze '*' before it.")
+        self._thaw: ExitStack | None = None
+
+    def on_train_begin(self, training: Training) -> None:
+        training.trainer.add_event_handler(Events.EPOCH_STARTED, lambda: self._begin_epoch(training))
+
+    def _begin_epoch(self, training: Training) -> None:
+        wanted = self._epochs is None or training.trainer.state.epoch <= self._epochs
+        if wanted and self._thaw is None:
+            self._thaw = self._freeze(training)
+            until = f", until the end of epoch {self._epochs}" if self._epochs else ""
+            frozen = self._total - self._trainable
+            emit("notice", f"Training {self._trainable:,} of {self._total:,} parameters; {frozen:,} are frozen{until}.")
+        elif not wanted and self._thaw is not None:
+            self._thaw.close()
+            self._thaw = None
+            emit("notice", f"Training all {self._total:,} parameters from here on.")
+
+    def _freeze(self, training: Training) -> ExitStack:
+        thaw = ExitStack()
+        for layer in self._layers:  # The trainer calls train() on the whole network before every step.
+            thaw.enter_context(layer.register_forward_pre_hook(_keep_statistics))
+        if training.ranks.size == 1:
+            for parameter in self._parameters:
+                parameter.requires_grad_(False)
+                thaw.callback(parameter.requires_grad_, True)
+        else:  # DDP waits for a gradient of every parameter that it was built with.
+            for part in vars(training.trainer).values():
+                if isinstance(part, torch.optim.Optimizer):
+                    thaw.enter_context(part.register_step_pre_hook(self._drop_gradients))
+        return thaw
+
+    def _drop_gradients(self, *_: Any) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+
+def _keep_statistics(layer: torch.nn.Module, _: Any) -> None:
+    layer.training = False

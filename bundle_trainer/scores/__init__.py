@@ -1,0 +1,1 @@
+"""Scores per case and class, their means, and pictures of telling cases."""
