@@ -20,6 +20,7 @@ def resampling_config():
         *LOAD,
         {"_target_": "Orientationd", "keys": BOTH, "axcodes": "RAS"},
         {"_target_": "Spacingd", "keys": BOTH, "pixdim": [1.2, 1.2, 1.6], "mode": ["bilinear", "nearest"]},
+        {"_target_": "NormalizeIntensityd", "keys": "image", "channel_wise": True},
     ]
     return config
 

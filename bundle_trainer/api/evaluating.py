@@ -169,5 +169,6 @@ def _write(folder: Path, scores: dict[str, Any], examples: list[dict[str, Any]])
     rows = [flatten(row) for row in scores["cases"]]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     with (folder / "scores.csv").open("w", encoding="utf-8", newline="") as file:
-        for cells in [columns, *([row.get(column) for column in columns] for row in rows)]:
-            write_row(file, cells)
+        write_row(file, columns)
+        for row in rows:
+            write_row(file, map(row.get, columns))

@@ -15,7 +15,7 @@ def size_id(config: Config, network: str, names: Sequence[str]) -> str | None:
 
 
 def size(config: Config, network: str, names: Sequence[str]) -> int | None:
-    value = config.value(id) if (id := size_id(config, network, names)) else None
+    value = config.value(found) if (found := size_id(config, network, names)) else None
     return value if isinstance(value, int) else None
 
 

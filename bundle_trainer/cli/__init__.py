@@ -12,8 +12,8 @@ app = typer.Typer(
 )
 for command in (train.train, resume.resume, new.new, check.check, inspect.inspect, env.env):
     app.command()(command)
-for command in (evaluate.evaluate, predict.predict, export.export, report.report, runs.runs):
-    app.command(rich_help_panel="After training")(command)
+for later in (evaluate.evaluate, predict.predict, export.export, report.report, runs.runs):
+    app.command(rich_help_panel="After training")(later)
 
 
 def _print_version(asked: bool) -> None:

@@ -106,8 +106,24 @@ def for_training(original: Bundle, trained: Bundle, masks: bool | None) -> Confi
 def require_masks(config: Config, overlap: bool) -> None:
     """Give a config the usual postprocessing, unless its own ends in a mask."""
     steps = steps_of(config, "postprocessing", stop=["preprocessing"])
-    if any(step.kind == "AsDiscrete" and not step.argument("to_onehot") for step in steps):
-        return
+    if not any(step.kind == "AsDiscrete" and not step.argument("to_onehot") for step in steps):
+        _write_masks(config, overlap)
+    if any(config.kind(id) == "Invertd" for id in config.components("postprocessing")):
+        _hide_normalisation(config)
+
+
+def _hide_normalisation(config: Config) -> None:
+    """MONAI 1.6 inverts `NormalizeIntensityd` too, and would scale the prediction as if it were the image."""
+    steps = [step for step in steps_of(config, "preprocessing") if step.kind == "NormalizeIntensity"]
+    for number, step in enumerate(steps):
+        name, node = f"normalize_{number}", config[step.id]
+        own = {key: node[key] for key in ("keys", "allow_missing_keys") if key in node}
+        config[name] = {key: node[key] for key in node if key not in own} | {"_target_": "NormalizeIntensity"}
+        func = f"$lambda image: monai.data.MetaTensor(@{name}(image.as_tensor())).copy_meta_from(image)"
+        config[step.id] = {"_target_": "Lambdad", **own, "func": func}
+
+
+def _write_masks(config: Config, overlap: bool) -> None:
     count = head.size(config, network_id(config), head.OUTPUTS) or 1
     deciding: list[dict[str, Any]] = [{"_target_": "AsDiscreted", "argmax": True}]
     if overlap:

@@ -30,7 +30,7 @@ def class_table(scores: dict[str, Any], before: dict[str, Any] | None = None) ->
 
     def row(name: str, cases: int, own: dict[str, Any], earlier: dict[str, Any] | None) -> list[Cell]:
         cells = [Cell(name), Cell(f"{cases:,}")]
-        cells += [Cell(number(earlier and earlier["mean"].get(metrics[0])))] if before else []
+        cells += [Cell(number(earlier["mean"].get(metrics[0]) if earlier else None))] if before else []
         for metric in metrics:
             digits, ends = 2 if metric in units else 3, own["interval"].get(metric)
             detail = (

@@ -62,8 +62,9 @@ def _of_masks(rows: Sequence[dict[str, Any]]) -> Statistic:
     return statistic
 
 
-def _numbered(rows: Sequence[dict[str, Any]], names: list[str]) -> list[np.ndarray]:
-    return [np.array([names.index(row[key]) for row in rows]) for key in ("truth", "predicted")]
+def _numbered(rows: Sequence[dict[str, Any]], names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    truth, predicted = (np.array([names.index(row[key]) for row in rows]) for key in ("truth", "predicted"))
+    return truth, predicted
 
 
 def _confusion(truth: np.ndarray, predicted: np.ndarray, count: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 def flatten(row: Mapping[str, Any]) -> dict[str, Any]:
     """Give each class of a metric a column, such as `dice_liver`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in row.items():
         flat |= {f"{key}_{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
     return flat

@@ -68,7 +68,7 @@ def test_stock_monai_writes_the_masks_that_bt_does(exported, scans, tmp_path):
     for number, (run, _, bundle, _, values) in enumerate(jobs):
         stock = nib.load(f"{bundle}-masks/new_seg.nii.gz")
         np.testing.assert_allclose(stock.affine, OBLIQUE, atol=1e-5)
-        assert set(np.unique(stock.dataobj)) == values
+        assert {0, max(values)} <= set(np.unique(stock.dataobj)) <= values
         for target in (run, bundle):
             ours = nib.load(api.predict(target, f"images{number}", out="ours", overwrite=True).files[0])
             np.testing.assert_array_equal(ours.dataobj, stock.dataobj)

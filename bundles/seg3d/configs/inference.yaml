@@ -25,13 +25,17 @@ network_def:
   norm_name: batch
 network: $@network_def.to(@device)
 
+normalize: {_target_: NormalizeIntensity, channel_wise: true}
 preprocessing:
   _target_: Compose
   transforms:
     - {_target_: LoadImaged, keys: image}
     - {_target_: EnsureChannelFirstd, keys: image}
     - {_target_: Orientationd, keys: image, axcodes: RAS}
-    - {_target_: NormalizeIntensityd, keys: image, channel_wise: true}
+    # Not NormalizeIntensityd, which Invertd would undo on the prediction.
+    - _target_: Lambdad
+      keys: image
+      func: "$lambda image: monai.data.MetaTensor(@normalize(image.as_tensor())).copy_meta_from(image)"
 dataset:
   _target_: Dataset
   data: "$[{'image': path} for path in @datalist]"
