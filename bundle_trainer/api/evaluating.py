@@ -13,7 +13,6 @@ from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.check import Check, check_split
 from bundle_trainer.data.names import main_path, new_case
-from bundle_trainer.data.saved import restore
 from bundle_trainer.data.segments import segment_key
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
@@ -80,7 +79,7 @@ def evaluate(
             "epoch": run and run.weights_epoch,
             "mirror": mirror,
             "models": len(models),
-            "units": _units(sheet.rows[0], scorer.in_mm),
+            "units": scorer.units,
             "tolerance": tolerance,
             "bundle_metrics": pooled,
             "notes": notes,
@@ -94,8 +93,7 @@ def evaluate(
 def _validation_cases(model: Model) -> Split:
     if not model.run:
         raise InputError("A bundle has no cases of its own to score. Name them with --data PATH.")
-    fields = model.run.read("split.json")
-    split = restore(fields, model.run.read("findings.json"))
+    fields, split = model.run.read("split.json"), model.run.split
     if not fields["val"]:
         raise InputError("The run has no validation cases. Name cases to score with --data PATH.")
     return replace(split, train=(), val=split.val or tuple(map(new_case, fields["val"])))
@@ -103,8 +101,9 @@ def _validation_cases(model: Model) -> Split:
 
 def _given_cases(model: Model, settings: Settings) -> Split:
     expected = expectations(model.bundle) if model.bundle else Expectations()
-    # A run's data may have named the classes better than its bundle does.
     known = dict(zip(model.values, model.names, strict=True))
+    if model.run and not model.masks:  # As its own data numbered them, before `--label-map`.
+        known = dict(model.run.split.classes) or known
     found = gather_split(settings, validate=False, known=known)
     _refuse_other_classes(found, known)
     checked = check_split(replace(found, train=(), val=found.train), settings, expected)
@@ -115,7 +114,7 @@ def _given_cases(model: Model, settings: Settings) -> Split:
 
 def _refuse_other_classes(split: Split, known: dict[int, str]) -> None:
     """Folders of classes are numbered by their names. Names that the model lacks would get its classes' numbers."""
-    named = {segment_key(part) for name in known.values() for part in (name, *name.split(" + "))}
+    named = {segment_key(name) for name in known.values()}
     found = sorted({case.category for case in split.train if case.category and not case.category.isdecimal()})
     if absent := [name for name in found if segment_key(name) not in named]:
         raise InputError(
@@ -126,7 +125,7 @@ def _refuse_other_classes(split: Split, known: dict[int, str]) -> None:
 
 def _leaks(models: Sequence[Model], split: Split) -> list[str]:
     runs = [model.run for model in models if model.run]
-    trained = [case for run in runs for case in restore(run.read("split.json"), run.read("findings.json")).train]
+    trained = [case for run in runs for case in run.split.train]
     seen = {main_path(case.fields) for case in trained} | {case.group for case in trained if case.group}
     if leaked := [case for case in split.val if {main_path(case.fields), case.group} & seen]:
         text = (
@@ -142,13 +141,6 @@ def _pooled(results: Sequence[tuple[int, dict[str, Any]]], name: str) -> float |
     if not all(isinstance(metrics.get(name), int | float) for _, metrics in results):
         return None
     return float(sum(count * metrics[name] for count, metrics in results) / sum(count for count, _ in results))
-
-
-def _units(row: dict[str, Any], in_mm: bool) -> dict[str, str]:
-    if "dice" not in row:
-        return {}
-    length, volume = ("mm", "ml") if in_mm else ("px", "px")
-    return {"hd95": length, "volume": volume, "true_volume": volume}
 
 
 def _folder(target: Target, model: Model, settings: Settings, mirror: bool) -> Path:

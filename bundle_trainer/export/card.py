@@ -21,6 +21,8 @@ def new_metadata(model: Model, run: Run, name: str, version: str | None) -> dict
     record, split = run.record, run.read("split.json")
     metadata = {key: value for key, value in copy.deepcopy(model.metadata).items() if key not in _STALE}
     parent = {"name": str(metadata.get("name") or model.root.name), "version": metadata.get("version")}
+    if record.weights.source:  # The data behind the starting weights keeps its credit.
+        parent |= {key: model.metadata[key] for key in ("data_source", "provenance") if key in model.metadata}
     outputs = head.described(metadata, "outputs")
     if model.masks is not None and model.names:
         outputs.update(num_channels=len(model.names), channel_def=head.channel_def(model.names))

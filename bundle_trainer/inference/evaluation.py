@@ -30,7 +30,7 @@ class Scorer:
     def __init__(self, predictor: Predictor, sheet: Sheet, settings: Settings, tolerance: float) -> None:
         self.predictor, self.sheet, self.settings, self.tolerance = predictor, sheet, settings, tolerance
         self.resampled = self.other_pipeline = False
-        self.in_mm = True
+        self.units: dict[str, str] = {}
         self._converters = label_converters(predictor)
         self._segments: Mapping[str, int] = {}
 
@@ -61,14 +61,15 @@ class Scorer:
         if prediction.probabilities is not None:
             if (label := case.fields.get("label")) not in (values := predictor.model.values):
                 raise InputError(f"its class is {label!r}, but the model knows {', '.join(predictor.model.names)}.")
-            chances = prediction.probabilities
-            chances = [1 - chances[0], chances[0]] if len(chances) == 1 else chances
-            self.sheet.add_class(case.name, voxels, chances, values.index(label))
+            if self.sheet.overlap:
+                raise InputError("`bt` scores only classifiers that choose one of several classes. Use `bt predict`.")
+            self.sheet.add_class(case.name, voxels, prediction.probabilities, values.index(label))
             return
         truth = self._truth(case, image)
         self.other_pipeline |= known is None
         self.resampled |= known is not None and sorted(known[0].shape[1:]) != sorted(image.shape)
-        self.in_mm &= image.affine is not None
+        length, size = ("px", "px") if image.affine is None else ("mm", "ml" if len(image.shape) == 3 else "mm²")
+        self.units = {"hd95": length, "volume": size, "true_volume": size}
         predicted = torch.from_numpy(np.ascontiguousarray(prediction.outputs))
         self.sheet.add_mask(case.name, voxels, predicted, truth, image.affine, self.tolerance)
 
@@ -105,12 +106,14 @@ class Scorer:
             return f"The bundle's own validation now gives {own:.4f}, not {claim}. {why}"
         if name[:3] not in best.metric.lower():
             return f"The bundle's own validation repeats {claim}. That is another measure than the {name}."
-        rows = scores["cases"]
+        rows, count = scores["cases"], len(scores["classes"])
+        by_entry = name == "accuracy" and abs(own - (1 - 2 * (1 - value) / count)) < _AGREEMENT
         spurious = any(row["volume"][at] and not row["true_volume"][at] for row in rows for at in row.get("volume", ()))
         reasons = {
             "it is scored on each image's own grid, not on the one that the network sees": self.resampled,
             "a class that is predicted but absent scores 0 here, where MONAI leaves it out": spurious,
             "the inference config's inferer is not validation's": self.other_pipeline,
+            "it counts cases, where the bundle counts each entry of their one-hot vectors": by_entry,
         }
         why = "; ".join(reason for reason, applies in reasons.items() if applies) or (
             "the inference config's transforms are not validation's, or the bundle averages other classes"

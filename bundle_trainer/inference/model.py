@@ -10,7 +10,6 @@ from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import expectations
 from bundle_trainer.bundle.merge import merge, read_mapping
-from bundle_trainer.data.saved import restore
 from bundle_trainer.errors import InputError
 from bundle_trainer.inference import config as inference_config
 from bundle_trainer.plan import labels
@@ -68,12 +67,12 @@ class Model:
             )
             if adaptation.names and masks:
                 labels.decode(inference, adaptation, "postprocessing", ["preprocessing"])
-        described = run.read("findings.json")
-        restored = _restored(record.settings.label_map, (described["profile"] or {}).get("raw_values"))
+        profile = run.read("findings.json")["profile"] or {}
+        restored = _restored(record.settings.label_map, profile.get("raw_values"))
         if masks:
             labels.relabel(inference, restored, "postprocessing", ["preprocessing"])
         count = head.size(adapted.config, adapted.ids.network, head.OUTPUTS)
-        names = class_names(record, adapted.metadata, restore(run.read("split.json"), described), adapted.config, count)
+        names = class_names(record, adapted.metadata, run.split, adapted.config, count)
         overlap = head.overlaps(adapted.config)
         return cls(record.bundle, run.model, adapted.metadata, inference, names, masks, overlap, adapted, run, restored)
 

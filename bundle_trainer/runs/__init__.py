@@ -10,6 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from bundle_trainer.data.case import Split
+from bundle_trainer.data.saved import restore
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import atomic_write, write_json
 from bundle_trainer.runs.record import FORMAT, Record, Status
@@ -67,6 +69,11 @@ class Run:
     @property
     def model(self) -> Path:
         return self.folder / "models" / "model.pt"
+
+    @property
+    def split(self) -> Split:
+        """The cases that `--data` gave. Those that the bundle found for itself are left out."""
+        return restore(self.read("split.json"), self.read("findings.json"))
 
     @property
     def weights_epoch(self) -> int:

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import nested_config, write_bundle
+from support import bt, nested_config, write_bundle
 from tuned import OBLIQUE, relabel, resampling_config, write_pictures
 
 from bundle_trainer import api
+from bundle_trainer.data.scans import read_image
+from bundle_trainer.data.tree import find_scans
 from bundle_trainer.errors import InputError
 
 
@@ -180,3 +182,49 @@ def test_the_starter_passes_on_mednist(real_data):
     run = api.train(api.new("classify2d", "b"), data=real_data / "mednist", epochs=4)
     assert run.record.best.value > 0.97
     assert "HeadCT" in run.read("validation.json")["classes"]
+
+
+def test_a_dicom_series_gets_a_mask_on_its_grid(nested, scans, real_data):
+    source = real_data / "formats" / "dicom_seg_dcmqi"
+    run = api.train(nested, data=scans, max_iterations=1, set={"validate#evaluator#inferer#roi_size": [-1, -1, 8]})
+    series = next(entry.path for entry in find_scans(source) if entry.series and not entry.segments)
+    mask, image = nib.load(api.predict(run, series, out="out").files[0]), read_image(series)
+    assert mask.shape == image.shape
+    np.testing.assert_allclose(mask.affine, image.affine, atol=1e-4)
+
+
+def test_one_file_for_each_modality_makes_one_case(nested, scans, tmp_path):
+    run = api.train(nested, data=relabel(scans, tmp_path / "data", channels=2), classes="auto", epochs=2)
+    whole = nib.load(tmp_path / "data" / "case0_image.nii.gz")
+    (tmp_path / "new").mkdir()
+    for channel in range(2):
+        nib.save(whole.slicer[..., channel], tmp_path / "new" / f"apart_000{channel}.nii.gz")
+    nib.save(whole, tmp_path / "new" / "whole.nii.gz")
+    result = api.predict(run, "new", out="out")
+    assert result.done == ["apart", "whole"]
+    np.testing.assert_array_equal(*map(voxels, result.files))
+
+
+def test_a_bundle_for_inference_only_is_scored_without_a_loss(tuned, tmp_path):
+    run, data = tuned
+    (api.export(run, "shipped") / "configs" / "train.json").unlink()
+    shipped, own = (api.evaluate(target, data=data, out="out").scores["mean"] for target in ("shipped", run))
+    assert shipped == {name: value for name, value in own.items() if name != "loss"}
+
+
+def test_numbered_classes_are_packed_and_come_back(classifier, tmp_path):
+    _, pictures = classifier
+    for name, number in (("=rows", "3"), ("columns", "7")):
+        shutil.copytree(pictures / name, tmp_path / "data" / number)
+    run = api.train(api.new("classify2d", "b"), data="data", classes="auto", epochs=10, batch_size=4)
+    assert run.record.adaptation.values == (3, 7)
+    assert api.evaluate(run).scores["confusion"] == [[2, 0], [0, 2]]
+    assert {row["predicted"] for row in table(api.predict(run, "data/7", out="out").files[0])} == {"7"}
+
+
+def test_a_failed_image_shows_in_the_exit_code(tuned, tmp_path):
+    run, data = tuned
+    (tmp_path / "empty.nii.gz").touch()
+    done = bt("predict", run.folder, "empty.nii.gz", data / "case0_image.nii.gz", "--out", "m", "--json", code=2)
+    assert json.loads(done.stdout)["done"] == ["case0_image"]
+    assert "it is empty" in done.stderr

@@ -11,7 +11,6 @@ from monai.engines.utils import IterationEvents
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.names import main_path, stem
-from bundle_trainer.data.saved import restore
 from bundle_trainer.files import write_json
 from bundle_trainer.plan.classes import class_names
 from bundle_trainer.runs import BEFORE, VALIDATION
@@ -27,7 +26,7 @@ class Examples:
 
     def __init__(self, training: Training) -> None:
         run, config = training.run, Config(training.run.read("config.json"))
-        split = restore(run.read("split.json"), run.read("findings.json"))
+        split = run.split
         self._cases = {main_path(case.fields): case.name for case in split.val}
         self._overlap = head.overlaps(config)
         self._names = lambda count: class_names(training.record, run.read("metadata.json"), split, config, count)
