@@ -93,7 +93,7 @@ class Output:
     def table(self, header: Sequence[str], rows: Sequence[Sequence[Any]], texts: int = 1) -> None:
         """Print a table as a result. The columns after the first `texts` are numbers."""
         self._display.close()
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
         for place, name in enumerate(header):
             table.add_column(name, justify="left" if place < texts else "right", overflow="fold")
         for row in rows:

@@ -31,7 +31,7 @@ class Scorer:
         self.predictor, self.sheet, self.settings, self.tolerance = predictor, sheet, settings, tolerance
         self.resampled = self.other_pipeline = False
         self.units: dict[str, str] = {}
-        self._converters = label_converters(predictor)
+        self._converters = label_converters(predictor) if predictor.model.masks else []
         self._segments: Mapping[str, int] = {}
 
     def score(self, split: Split, total: int) -> dict[str, Any]:

@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine
+from monai.bundle import ConfigParser
 from monai.data import MetaTensor
 from monai.engines.utils import IterationEvents
 
-from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import loader_steps, loader_transforms
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.errors import InputError
 from bundle_trainer.inference.predictor import Predictor, parser_for, plain
 from bundle_trainer.plan.draft import Draft
-from bundle_trainer.plan.labels import converters
+from bundle_trainer.plan.labels import converters, encoder
 from bundle_trainer.plan.repairs import repair_loading
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.runtime.validation import numbers
@@ -102,7 +103,11 @@ def label_converters(predictor: Predictor) -> Sequence[Callable[[dict[str, Any]]
     """Return the transforms with which training turns a mask's values into the network's classes."""
     model = predictor.model
     if not (bundle := model.bundle):
-        return []
+        values = head.described(model.metadata, "outputs").get("label_values")
+        if not values and model.overlap and len(model.names) > 1:
+            raise InputError("The bundle's outputs overlap, and it has no training config to derive them from a mask.")
+        step = encoder(values, model.overlap) if values else None
+        return [ConfigParser({"step": step}).get_parsed_content("step")] if step else []
     steps = converters(loader_steps(bundle.config, bundle.ids.val_loader or bundle.ids.train_loader), model.overlap)
     parser = parser_for(bundle.config, model, predictor.device)
     return [parser.get_parsed_content(step.id) for step in steps]

@@ -104,8 +104,12 @@ def class_names(
 ) -> tuple[str, ...]:
     """Return the names of a run's outputs. Where its data names a class, that is truer than the bundle's name."""
     names = head.output_names(metadata, count)
-    converted = head.overlaps(config) or converters(loader_steps(config, record.ids.train_loader), False)
-    if converted or (record.adaptation and record.adaptation.names):
+    converted = head.overlaps(config) or converters(loader_steps(config, record.ids.train_loader), lambdas=False)
+    if (
+        converted
+        or "label_values" in head.described(metadata, "outputs")
+        or (record.adaptation and record.adaptation.names)
+    ):
         return names
     named = mapped_names(split.classes, record.settings.label_map) if not split.segments else {}
     return head.distinct([named.get(value, name) for value, name in enumerate(names)])

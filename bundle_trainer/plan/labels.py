@@ -15,13 +15,13 @@ from bundle_trainer.runs.record import Adaptation
 CONVERTERS = ("MapLabelValue", "ConvertToMultiChannelBasedOnBratsClasses", "LabelToMask")
 
 
-def mapping(key: str, values: Mapping[int, int], masks: bool = True) -> dict[str, Any]:
+def mapping(key: str, values: Mapping[int, int]) -> dict[str, Any]:
     return {
         "_target_": "MapLabelValued",
         "keys": key,
         "orig_labels": list(values),
         "target_labels": list(values.values()),
-        "dtype": "$torch.float32" if masks else "$torch.int64",
+        "dtype": "$torch.float32",
     }
 
 
@@ -30,22 +30,30 @@ def painting(values: Sequence[int]) -> str:
     return f"$lambda x: torch.stack([(x[at] > 0) * value for at, value in enumerate({list(values)})]).amax(0)[None]"
 
 
-def converters(steps: Sequence[Step], overlapping: bool) -> list[Step]:
+def encoder(values: Sequence[int], overlap: bool, masks: bool = True) -> dict[str, Any] | None:
+    """Return the transform from label values to outputs, unless the values are the outputs' numbers already."""
+    if overlap:
+        func = f"$lambda x: torch.stack([x.squeeze(0) == value for value in {list(values)}]).float()"
+    elif list(values) == list(range(len(values))):
+        return None
+    elif masks:
+        return mapping("label", {value: place for place, value in enumerate(values)})
+    else:
+        func = f"$lambda label: {list(values)}.index(label)"
+    return {"_target_": "Lambdad", "keys": "label", "func": func, "track_meta": False}
+
+
+def converters(steps: Sequence[Step], lambdas: bool) -> list[Step]:
     """Return the steps that turn a mask's values into the network's classes."""
-    kinds = (*CONVERTERS, "Lambda") if overlapping else CONVERTERS
+    kinds = (*CONVERTERS, "Lambda") if lambdas else CONVERTERS
     return [step for step in steps if step.kind in kinds and step.keys == ("label",)]
 
 
 def encode(config: Config, adaptation: Adaptation, pipeline: Sequence[str]) -> Iterator[Change]:
     """Replace the bundle's conversion of its own labels with one of the user's."""
-    steps, values, overlapping = steps_of(config, *pipeline), adaptation.values, adaptation.overlap
-    new = None
-    if overlapping:
-        func = f"$lambda x: torch.stack([x.squeeze(0) == value for value in {list(values)}]).float()"
-        new = {"_target_": "Lambdad", "keys": "label", "func": func, "track_meta": False}
-    elif values != tuple(range(len(values))):
-        new = mapping("label", {value: place for place, value in enumerate(values)}, adaptation.masks)
-    old = converters(steps, overlapping)
+    steps, values = steps_of(config, *pipeline), adaptation.values
+    new = encoder(values, adaptation.overlap, adaptation.masks)
+    old = converters(steps, lambdas=adaptation.overlap or not adaptation.masks)
     if [config[step.id] for step in old] == [new] or not steps:
         return  # Training and validation share these steps.
     if stale := old[1:] if new else old:
