@@ -72,6 +72,11 @@ class Adaptation(_Frozen):
     overlap: bool = False
     channels: int | None = None
 
+    @property
+    def reshapes(self) -> bool:
+        """Tell whether more than names change."""
+        return bool(self.channels) or self.values != tuple(range(len(self.before)))
+
 
 class Record(_Frozen):
     """What a run is, and how far it has come."""
@@ -94,6 +99,8 @@ class Record(_Frozen):
     error: str | None = None
     # Counts the extensions, each of which gets a new time limit and new patience.
     leg: int = 0
+    # Where the time went, by activity.
+    seconds: dict[str, float] = {}
     mlflow_run: str | None = None
     seed: int
     compute: Compute

@@ -22,7 +22,7 @@ def built_in(training: Training, parts: Mapping[str, Any]) -> list[Any]:
     callbacks: list[Any] = [Resume(parts), BestWeights()]
     if settings.freeze:
         callbacks.append(Freeze(training.network, settings.freeze, settings.freeze_epochs))
-    if training.record.adaptation:
+    if training.record.adaptation and training.record.adaptation.reshapes:
         callbacks.append(Trial())
     if training.evaluator:
         callbacks += [Baseline(), Examples(training)]
