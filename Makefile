@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test lint demo
+.PHONY: install test lint demo bench
 
 install: .venv/.installed
 
@@ -23,3 +23,7 @@ demo: install
 	test -d demo/scans || $(BIN)/python scripts/phantoms.py demo/scans
 	test -d demo/bundle || $(BIN)/bt new seg3d demo/bundle
 	cd demo && ../$(BIN)/bt train bundle --data scans --epochs 6
+
+# make bench SPLEEN=model-zoo/models/spleen_ct_segmentation
+bench: install
+	$(BIN)/python scripts/bench.py $(if $(SPLEEN),--spleen '$(SPLEEN)') $(BENCH)

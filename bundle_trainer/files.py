@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,15 +12,16 @@ import platformdirs
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` once it is complete and on the disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` once it is complete and, if `durable`, on the disk."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        durable_rename(partial, path)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        (durable_rename if durable else Path.replace)(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -131,6 +131,7 @@ class Settings(BaseModel):
     amp_dtype: Literal["float16", "bfloat16"] | None = None
     channels_last: bool | None = None
     non_blocking: bool | None = None
+    speed: Literal["off", "safe", "max"] = "safe"
 
     # Clusters
     nodes: PositiveInt = 1

@@ -1,5 +1,6 @@
 """Each command of `bt` as a Python function. Failures raise the errors of `bundle_trainer.errors`."""
 
+from bundle_trainer.api.caching import CacheUse, cache
 from bundle_trainer.api.checking import DataError, check
 from bundle_trainer.api.describe import Description, env, inspect
 from bundle_trainer.api.evaluating import Evaluation, evaluate
@@ -12,11 +13,13 @@ from bundle_trainer.api.starters import new
 from bundle_trainer.api.training import plan, prepare, train
 
 __all__ = [
+    "CacheUse",
     "CrossValidation",
     "DataError",
     "Description",
     "Evaluation",
     "Predictions",
+    "cache",
     "check",
     "cross_validate",
     "env",

@@ -1,6 +1,5 @@
 """Start a planned run, continue a broken one, or extend a finished one."""
 
-import time
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.files import write_json
 from bundle_trainer.launch import launch
 from bundle_trainer.launch.devices import choose_compute
+from bundle_trainer.machine import take_start
 from bundle_trainer.plan import make_plan
 from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run, sources
@@ -37,7 +37,7 @@ def resume(run: Run | Path | str, *, force: bool = False, on_event: Listener | N
 
     `options` may change the settings in `CHANGEABLE`. `force` accepts data or a bundle that has changed.
     """
-    started = time.time()
+    started = take_start()
     opened = Run.open(run.folder if isinstance(run, Run) else run)
     given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() - CHANGEABLE:

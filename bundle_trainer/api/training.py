@@ -1,7 +1,6 @@
 """Plan a run, write its folder, and train it."""
 
 import shlex
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from bundle_trainer.errors import InputError, MetricMissed
 from bundle_trainer.launch import launch
 from bundle_trainer.launch.devices import choose_compute
 from bundle_trainer.launch.slurm import write_script
+from bundle_trainer.machine import take_start
 from bundle_trainer.plan import Plan, make_plan
 from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.folder import choose_folder, write_plan
@@ -97,7 +97,7 @@ def train(
     `options` are the fields of `Settings`, as in `train("spleen", data="dataset.json", epochs=50, gpus=[0, 1])`.
     `settings` may be a `Settings` or a YAML file. `on_event` receives the progress.
     """
-    started, chosen = time.time(), settle(settings, options)
+    started, chosen = take_start(), settle(settings, options)
     if chosen.slurm:
         return prepare(bundle, chosen, on_event=on_event)
 

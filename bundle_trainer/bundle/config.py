@@ -24,11 +24,11 @@ def normal_id(id: str) -> str:
 def literal(text: str) -> str:
     """Return a config value that MONAI reads back as exactly `text`.
 
-    MONAI rewrites `#` in every string, and takes a leading `$`, `@` or `%` for syntax.
+    MONAI rewrites `#` and relative ids in every string, and takes a leading `$`, `@` or `%` for syntax.
     """
-    if "#" not in text and not text.startswith(("$", "@", "%")):
+    if "#" not in text and "::" not in text and not text.startswith(("$", "@", "%")):
         return text
-    return "$" + repr(text).replace("#", r"\x23").replace("@", r"\x40")
+    return "$" + repr(text).replace("#", r"\x23").replace("@", r"\x40").replace("%", r"\x25")
 
 
 def references(value: Any) -> list[str]:

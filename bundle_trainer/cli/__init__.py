@@ -1,16 +1,17 @@
 """The `bt` command. Each command imports its work only when it runs, so that help is instant."""
 
+import gc
 from typing import Annotated
 
 import typer
 
 from bundle_trainer import __version__
-from bundle_trainer.cli import check, env, evaluate, export, inspect, new, predict, report, resume, runs, train
+from bundle_trainer.cli import cache, check, env, evaluate, export, inspect, new, predict, report, resume, runs, train
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for command in (train.train, resume.resume, new.new, check.check, inspect.inspect, env.env):
+for command in (train.train, resume.resume, new.new, check.check, inspect.inspect, cache.cache, env.env):
     app.command()(command)
 for later in (evaluate.evaluate, predict.predict, export.export, report.report, runs.runs):
     app.command(rich_help_panel="After training")(later)
@@ -35,4 +36,7 @@ def _options(
 
 
 def main() -> None:
-    app(prog_name="bt")
+    try:
+        app(prog_name="bt")
+    finally:
+        gc.freeze()  # Spares the exit a last search for garbage among torch's and MONAI's objects.

@@ -35,8 +35,12 @@ def resume(
     Example: bt resume runs/spleen-20260101-120000 --epochs 100
     """
     from bundle_trainer.cli.output import Output
+    from bundle_trainer.cli.startup import suit_process
+    from bundle_trainer.runs import Run
 
+    begin = suit_process(run, lambda: Run.open(run).record.settings)
     with Output(json) as output:
+        begin()
         from bundle_trainer import api
         from bundle_trainer.cli.folds import show_folds
         from bundle_trainer.cli.summary import show_run

@@ -5,11 +5,12 @@ import shlex
 from dataclasses import asdict
 from pathlib import Path
 
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.cli.output import Output
 from bundle_trainer.data.wording import duration
 from bundle_trainer.launch import torchrun
 from bundle_trainer.plan import Plan
-from bundle_trainer.runs import Run
+from bundle_trainer.runs import Run, advice
 
 
 def show_plan(output: Output, plan: Plan) -> None:
@@ -61,4 +62,13 @@ def show_run(output: Output, run: Run) -> None:
     if best and record.before is not None:
         score += f" Before training: {record.before:.4f}{', which is better' * best.is_worse_than(record.before)}."
     output.results.print(f"{score}\nModel: {run.model}" + f"\nReport: {run.report}" * run.report.exists())
+    if spent := advice.shares(record):
+        where = ", ".join(f"{activity} {share:.0%}" for activity, share in spent.items())
+        output.say(f"Time: {where}.\nThe setting most worth changing: {advice.advice(record, _interval_id(run))}")
     output.say(f"Next, to train longer: {run.command('resume')} --epochs {2 * record.epochs_done}")
+
+
+def _interval_id(run: Run) -> str | None:
+    config = Config(run.read("config.json"))
+    handlers = (id for id in config.components(run.record.ids.trainer) if config.kind(id) == "ValidationHandler")
+    return next((config.source(f"{id}#interval") for id in handlers), None)

@@ -44,6 +44,9 @@ def train(
     min_weights_match: Annotated[o.Text, o.option(o.WEIGHTS, "F", "Share of the network they must fill: 0.5.")] = None,
     device: o.Device = None,
     procs: o.Procs = None,
+    speed: Annotated[
+        o.Text, o.option(o.COMPUTE, "off|safe|max", "Default: safe, the same mathematics up to rounding.")
+    ] = None,
     workers: o.Workers = None,
     seed: Annotated[o.Text, o.option(o.COMPUTE, "N", "Default: BT_SEED, else the bundle's, else 0.")] = None,
     deterministic: Annotated[
@@ -80,15 +83,20 @@ def train(
 
     Example: bt train ./spleen --data dataset.json --epochs 50 --gpus 0,1
     """
+    from bundle_trainer.cli.startup import suit_process
+    from bundle_trainer.settings import Settings
+
+    typed = o.given(context, "bundle", "settings", "dry_run", "plan_only", "json")
+    begin = suit_process(bundle, lambda: Settings.gather(settings, **typed))
     from bundle_trainer.cli.output import Output
 
     with Output(json) as output:
+        begin()
         from bundle_trainer import api
         from bundle_trainer.cli.folds import show_folds
         from bundle_trainer.cli.summary import show_plan, show_run
-        from bundle_trainer.settings import Settings
 
-        chosen = Settings.gather(settings, **o.given(context, "bundle", "settings", "dry_run", "plan_only", "json"))
+        chosen = Settings.gather(settings, **typed)
         if dry_run:
             show_plan(output, api.plan(bundle, chosen))
         elif chosen.folds and chosen.fold is None:

@@ -1,6 +1,7 @@
 """Write a run as a complete bundle that needs nothing of `bt` and tells nothing of the cases."""
 
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.sources import code_files
 
 _CPU = torch.device("cpu")
+# The slash in `@bundle_root + '/data'` starts no absolute path.
+_APPENDED = re.compile(r"""(?<=\+)\s*['"]+/""")
 
 
 def write_bundle(run: Run, folder: Path, version: str | None, formats: Sequence[str]) -> None:
@@ -83,7 +86,7 @@ def _refuse_private(run: Run, staging: Path) -> None:
     private |= {name for name, count in names.items() if len(name) > 8 and count <= 2}
     for file in staging.rglob("*"):
         if file.is_file() and file.parent.name != "models":
-            text = file.read_text(encoding="utf-8", errors="replace")
+            text = _APPENDED.sub("", file.read_text(encoding="utf-8", errors="replace"))
             if found := next((each for each in private if each in text), None):
                 raise InputError(
                     f"{file.relative_to(staging)} would give away {found}. "

@@ -17,6 +17,7 @@ from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event, Tail, forward
 from bundle_trainer.runtime import signals
+from bundle_trainer.runtime.speed.process import cpu_environment
 from bundle_trainer.settings import Settings
 
 _PR_SET_PDEATHSIG = 1
@@ -38,9 +39,11 @@ def command(procs: int, settings: Settings, scratch: Path) -> list[str]:
     return [*start, f"--node-rank={settings.node_rank}", f"--master-addr={host}", f"--master-port={port}", timeout]
 
 
-def environment(procs: int, settings: Settings, scratch: Path) -> dict[str, str]:
+def environment(procs: int, settings: Settings, scratch: Path, device: str) -> dict[str, str]:
     # Left alone, torchrun gives each rank one thread.
     defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // procs)), "PYTHONSAFEPATH": "1"}
+    if device == "cpu" and settings.speed != "off":
+        defaults |= cpu_environment(os.environ)
     if settings.rendezvous is None:
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
@@ -58,7 +61,7 @@ def run_ranks(run: Run, procs: int, settings: Settings, started: float) -> None:
         rank = ["-m", "bundle_trainer.runtime.rank", run.folder, events, scratch / "stop", os.getpid(), started]
         agent = subprocess.Popen(
             [*command(procs, settings, scratch), *map(str, rank)],
-            env=environment(procs, settings, scratch),
+            env=environment(procs, settings, scratch, run.record.compute.device),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -10,7 +10,7 @@ from typing import Any
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import Split
-from bundle_trainer.plan import cases, overrides, paths, ranks, repairs, steps
+from bundle_trainer.plan import cases, overrides, paths, ranks, repairs, speed, steps
 from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.draft import Change, Draft, Pass, warning
 from bundle_trainer.runs.record import Adaptation, Compute, Record, Weights, versions
@@ -56,6 +56,7 @@ PASSES: tuple[Pass, ...] = (
     ranks.set_device,
     ranks.distribute,
     ranks.check_precision,
+    speed.defer_caches,
     steps.add_steps,
     _check_leftovers,
     repairs.pad_small_images,  # Last, because it moves the ids of the transforms that follow it.

@@ -51,13 +51,14 @@ def add_steps(draft: Draft) -> Iterator[Change]:
     seeded = False
     calls = [step for step in config.steps(ids.run) if ids.trainer in config.reachable(step)]
     start = next((step for step in calls if any(".run(" in str(config[id]) for id in _own(config, step, draft))), None)
+    start = start or next(reversed(calls), None)
     for name, id in (("initialize", "initialize"), ("run", ids.run)):
         for step in config.steps(id):
             if not seeded and modules.intersection(config.reachable(step)):
                 # Building a loader disturbs torch's generator, so the networks are built first.
                 lists[name] += [seed, *(f"@{network}" for network in networks)]
                 seeded = True
-            if step == (start or (calls or [None])[-1]):
+            if step == start:
                 lists[name].append(attach)
             if config[step] != "$None":
                 lists[name].append(config[step])

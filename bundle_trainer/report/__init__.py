@@ -41,7 +41,6 @@ def _content(run: Run) -> dict[str, Any]:
 
     record, rows, described = run.record, run.metrics, run.read("findings.json")
     findings = [Finding(**finding) for finding in described["findings"]]
-    spent = run.read("run.json").get("seconds") or {}
     return {
         "name": run.folder.name,
         "record": record,
@@ -57,7 +56,7 @@ def _content(run: Run) -> dict[str, Any]:
         "findings": [(severity, line) for severity in ("error", "warning") for line in lines(findings, severity)],
         "spent": {
             _ACTIVITIES.get(name, name.capitalize()): seconds
-            for name, seconds in sorted(spent.items(), key=lambda item: -item[1])
+            for name, seconds in sorted(record.seconds.items(), key=lambda item: -item[1])
             if seconds > 0
         },
         "command": command_of(record),

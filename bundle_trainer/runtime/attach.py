@@ -16,10 +16,13 @@ from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Record, Weights
 from bundle_trainer.runtime import batches, precision, ranks, seeding
 from bundle_trainer.runtime.callbacks import built_in
+from bundle_trainer.runtime.callbacks.timing import Timing
 from bundle_trainer.runtime.engines import detach, handlers_of, unwrap
 from bundle_trainer.runtime.heads import transfer
 from bundle_trainer.runtime.process import current_scope
 from bundle_trainer.runtime.schedules import Schedules
+from bundle_trainer.runtime.speed.caching import fill_in_memory
+from bundle_trainer.runtime.speed.tuning import Tuning
 from bundle_trainer.runtime.state import stateful_parts
 from bundle_trainer.runtime.training import Training
 from bundle_trainer.runtime.validation import key_metric
@@ -45,6 +48,8 @@ def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_ra
 
     group = ranks.Ranks(settings.rank_timeout)
     _start_from_weights(run, record, trainer, network, group)
+    tuning = Tuning(record, device, group, built)
+    settings = tuning.settings
     if settings.channels_last:
         precision.use_channels_last(network)
     if group.size > 1:
@@ -52,10 +57,11 @@ def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_ra
         ranks.restore_handlers(group, engines, every_rank)
     precision.set_precision(engines, settings, device)
     seeding.choose_algorithms(settings.deterministic)
+    tuning.networks(trainer)
     if group.first:
         _record_own_cases(run, engines)
     for engine in engines:
-        _replace_loader(engine, engine is trainer, record, group)
+        _replace_loader(engine, engine is trainer, record, group, tuning)
 
     training = Training(run, record, group, device, trainer, evaluator, network, Schedules(config, ids, built))
     if evaluator:
@@ -63,6 +69,9 @@ def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_ra
     if not training.metric and (settings.patience or settings.min_metric is not None):
         raise InputError("--patience and --min-metric need a score, but the evaluator has no key_val_metric.")
     training.callbacks = built_in(training, stateful_parts(built, trainer, network))
+    if group.first:
+        training.callbacks.append(Timing(tuning.caching_seconds))
+    tuning.loop(training)
     training.attach()
 
 
@@ -108,18 +117,21 @@ def _record_own_cases(run: Run, engines: Sequence[Engine]) -> None:
                 continue  # The cases are arrays, not files.
 
 
-def _replace_loader(engine: Engine, trains: bool, record: Record, group: ranks.Ranks) -> None:
-    loader, workers = engine.data_loader, record.settings.workers
+def _replace_loader(engine: Engine, trains: bool, record: Record, group: ranks.Ranks, tuning: Tuning) -> None:
+    loader = engine.data_loader
     if not batches.is_supported(loader):
         if group.size > 1:
             raise InputError(f"`bt` cannot divide the stream of a {type(loader).__name__} among ranks. Use one device.")
         emit("warning", "The bundle streams its data, so a resume is not exact and --workers has no effect.")
+        fill_in_memory(getattr(loader, "dataset", None))
         engine.add_event_handler(Events.EPOCH_STARTED, batches.seed_stream(loader, record.seed))
         return
     if trains:
-        engine.data_loader = batches.TrainingBatches(loader, record.seed, group, workers, engine.state)
+        engine.data_loader = batches.TrainingBatches(
+            loader, record.seed, group, tuning.supply(engine, "training"), engine.state
+        )
     else:
-        engine.data_loader = batches.ValidationBatches(loader, record.seed, group, workers)
+        engine.data_loader = batches.ValidationBatches(loader, record.seed, group, tuning.supply(engine, "validation"))
         if not len(engine.data_loader):
             raise InputError("The bundle found no cases to validate on. Give --val-data, or pass --val-split 0.")
     current_scope().cleanup.callback(engine.data_loader.close)

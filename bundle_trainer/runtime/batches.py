@@ -22,6 +22,7 @@ from bundle_trainer.errors import InputError, TrainingError
 from bundle_trainer.runtime import failures, signals
 from bundle_trainer.runtime.ranks import Ranks
 from bundle_trainer.runtime.seeding import derive, own_generators, seed_host
+from bundle_trainer.runtime.speed.loading import sent_ahead
 
 # A batch to load: each item's index in the dataset, and the seed of its augmentation.
 Order = list[tuple[Any, int]]
@@ -37,6 +38,16 @@ def is_supported(loader: Any) -> bool:
 
 
 @dataclass(frozen=True)
+class Supply:
+    """How batches are made. `dataset` gives the items of the loader's own; `workers` of None keeps the loader's."""
+
+    dataset: Any
+    workers: int | None = None
+    pinned: bool = False
+    ahead_to: torch.device | None = None
+
+
+@dataclass(frozen=True)
 class _Failed:
     """An error as plain text. Raised inside a worker, it would come back buried in torch's own."""
 
@@ -47,10 +58,10 @@ class _Failed:
 class _Loading(Dataset):
     """Loads one whole batch for an `Order`, in a worker or in this process."""
 
-    def __init__(self, loader: DataLoader) -> None:
-        self.dataset, self.collate, self.batched = loader.dataset, loader.collate_fn, loader.batch_sampler is not None
+    def __init__(self, loader: DataLoader, dataset: Any) -> None:
+        self.dataset, self.collate, self.batched = dataset, loader.collate_fn, loader.batch_sampler is not None
         self.own_init = loader.worker_init_fn
-        self.random = _random_parts(self.dataset)
+        self.random = _random_parts(loader.dataset)
         self.parent = os.getpid()
 
     def start_worker(self, number: int) -> None:
@@ -96,17 +107,18 @@ def _as_it_is(batch: Any) -> Any:
 class Batches:
     """Stands in for an engine's loader, and passes on its attributes."""
 
-    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, workers: int | None) -> None:
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply) -> None:
         self.loader, self.seed, self.ranks = loader, seed, ranks
         self.current: Order = []
         self._orders: list[Order] = []
         self._running: Any = None
-        context = loader.multiprocessing_context
+        self._ahead_to = supply.ahead_to
+        workers, context = supply.workers, loader.multiprocessing_context
         if getattr(context, "_name", "") == "processthread":
             # Threads would share the transforms' random state.
             workers, context = 0, None
-        workers = loader.num_workers if workers is None else workers
-        loading = _Loading(loader)
+        self.workers = workers = loader.num_workers if workers is None else workers
+        loading = _Loading(loader, supply.dataset)
         parallel: dict[str, Any] = {
             "prefetch_factor": loader.prefetch_factor,
             "persistent_workers": loader.persistent_workers,
@@ -120,7 +132,7 @@ class Batches:
             collate_fn=_as_it_is,
             num_workers=workers,
             worker_init_fn=loading.start_worker,
-            pin_memory=loader.pin_memory and torch.cuda.is_available(),
+            pin_memory=supply.pinned and torch.cuda.is_available(),
             generator=torch.Generator(),
             **(parallel if workers else {}),
         )
@@ -128,8 +140,11 @@ class Batches:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("loader"), name)
 
+    def cases_of(self, order: Order) -> list[str]:
+        return [failures.case_name(self.loader.dataset, index) for index, _ in order]
+
     def current_cases(self) -> list[str]:
-        return [failures.case_name(self.loader.dataset, index) for index, _ in self.current]
+        return self.cases_of(self.current)
 
     def close(self) -> None:
         """End the workers now. They ignore SIGTERM, which is how Python would end them at exit."""
@@ -148,8 +163,8 @@ class Batches:
         for sampler in (loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler):
             if isinstance(sampler, DistributedSampler):
                 sampler.set_epoch(seed)  # It shuffles with the sum of its epoch and its own fixed seed.
-            elif hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(position[-1])
+            elif set_epoch := getattr(sampler, "set_epoch", None):
+                set_epoch(position[-1])
             if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
                 generator.manual_seed(seed)
         with own_generators():
@@ -171,7 +186,8 @@ class Batches:
     def _load(self, orders: Sequence[Order]) -> Iterator[Any]:
         self._orders[:] = orders
         self._running = iter(self.source)
-        for order, batch in zip(orders, self._running, strict=True):
+        loaded = zip(orders, self._running, strict=True)
+        for order, batch in sent_ahead(loaded, self._ahead_to) if self._ahead_to else loaded:
             self.current = order
             if isinstance(batch, _Failed):
                 raise TrainingError(batch.message) from RuntimeError(batch.trace)
@@ -181,8 +197,8 @@ class Batches:
 class TrainingBatches(Batches):
     """The rest of the current epoch, each time that it is iterated."""
 
-    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, workers: int | None, state: Any) -> None:
-        super().__init__(loader, seed, ranks, workers)
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply, state: Any) -> None:
+        super().__init__(loader, seed, ranks, supply)
         self._state = state
         self._repeats = getattr(loader, "repeats", 1)
         samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
@@ -220,8 +236,8 @@ class TrainingBatches(Batches):
 class ValidationBatches(Batches):
     """This rank's share of the validation cases. Random transforms repeat themselves, so scores can be compared."""
 
-    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, workers: int | None) -> None:
-        super().__init__(loader, seed, ranks, workers)
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply) -> None:
+        super().__init__(loader, seed, ranks, supply)
         orders = self._seeded(self._indices("val", 0), "val")
         # With fewer batches than ranks, every rank validates all of them by itself.
         self.shared = len(orders) >= ranks.size

@@ -37,19 +37,6 @@ def detach(engine: Engine, handler: Any) -> None:
         entries[:] = [entry for entry in entries if _owner(entry[0]) is not handler]
 
 
-def losses_of(output: Any) -> dict[str, float]:
-    """Return the losses in a step's output, the main one first."""
-    if isinstance(output, list | tuple) and output and isinstance(output[0], dict):
-        output = output[0]  # Decollating repeats the batch's loss for each item.
-    named = output if isinstance(output, dict) else {"loss": output}
-    losses = {}
-    for key in sorted(named, key=lambda key: key != "loss"):
-        value = named[key]
-        if "loss" in str(key).lower() and isinstance(value, torch.Tensor | float | int):
-            losses[str(key)] = float(value.detach().float().mean() if isinstance(value, torch.Tensor) else value)
-    return losses
-
-
 @contextmanager
 def muted(evaluator: Engine) -> Iterator[None]:
     """Let an evaluator compute its metrics without its handlers acting on them, as a scheduler or early stop would."""

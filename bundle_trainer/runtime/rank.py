@@ -9,6 +9,7 @@ from bundle_trainer.errors import BtError, Interrupted, RankLost
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit, file_listener, listening
 from bundle_trainer.runtime import signals
+from bundle_trainer.runtime.speed.process import import_quickly
 from bundle_trainer.runtime.worker import execute
 
 
@@ -18,6 +19,8 @@ def main(folder: str, events: str, stop_file: str, launcher: str, started: str) 
             os.kill(os.getpid(), signal.SIGTERM)
 
     signals.die_with(int(launcher), relay_stop)
+    if Run(Path(folder)).record.settings.speed != "off":
+        import_quickly()
     rank = int(os.environ["RANK"])
     with listening(file_listener(Path(events), rank)):
         try:

@@ -1,6 +1,5 @@
 """Follow the bundle's engines, call the callbacks, and bring all ranks to the same stop."""
 
-import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -13,14 +12,11 @@ from bundle_trainer.errors import Interrupted, TrainingError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.record import Best, Record
 from bundle_trainer.runtime import signals
-from bundle_trainer.runtime.engines import losses_of
+from bundle_trainer.runtime.losses import Losses
 from bundle_trainer.runtime.ranks import Ranks
 from bundle_trainer.runtime.schedules import Schedules
 from bundle_trainer.runtime.seeding import derive, seed_all
 from bundle_trainer.runtime.validation import numbers, run_evaluator
-
-# A scaler skips the odd step that overflows. This many in a row is no longer that.
-_OVERFLOWS = 20
 
 
 @dataclass
@@ -59,6 +55,7 @@ class Training:
     metric: str | None = None
     lower_is_better: bool = False
     callbacks: list[Any] = field(default_factory=list)
+    losses: Losses = field(default_factory=Losses)
     tally: Tally = field(default_factory=Tally)
     row: dict[str, Any] = field(default_factory=dict)
     best: Best | None = None
@@ -70,7 +67,6 @@ class Training:
     steps: int = 0
     validations: int = 0
     _wish: str | None = None
-    _overflows: int = 0
     _validated_at: int = -1
     _clock: float = 0.0
 
@@ -135,9 +131,9 @@ class Training:
 
     def _after_batch(self) -> None:
         state = self.trainer.state
-        loss = self._checked_loss()
+        self.losses.note(self.trainer)
         self.fire("on_batch_end")
-        signal_number = self._agree(loss)
+        signal_number = self._agree(read_losses=False)
         self.lap("compute")
         step = state.iteration % state.epoch_length if state.epoch_length else state.iteration
         if step == 0:
@@ -147,28 +143,13 @@ class Training:
         elif signal_number and step % getattr(self.trainer, "accumulation_steps", 1) == 0:
             self._interrupt(signal_number)
 
-    def _checked_loss(self) -> float | None:
-        losses = losses_of(self.trainer.state.output)
-        broken = [name for name, value in losses.items() if not math.isfinite(value)]
-        self._overflows = self._overflows + 1 if broken else 0
-        scaled = self.trainer.scaler is not None and self.trainer.scaler.is_enabled()
-        if broken and not (scaled and self._overflows < _OVERFLOWS):
-            state, loader = self.trainer.state, self.trainer.data_loader
-            cases = f", on {', '.join(loader.current_cases())}" if hasattr(loader, "current_cases") else ""
-            raise TrainingError(
-                f"The {broken[0]} is non-finite ({losses[broken[0]]}) in epoch {state.epoch}, step {state.iteration}"
-                f"{cases}.\nLook for NaN voxels in these cases with `bt check`. If they are sound, lower --lr"
-                f"{' or pass --no-amp' if scaled else ''}."
-            )
-        return None if broken else next(iter(losses.values()), None)
-
-    def _agree(self, loss: float | None = None) -> int:
+    def _agree(self, read_losses: bool = True) -> int:
         """Pool the loss and any wish to stop, in one exchange. Return the number of a signal that some rank got."""
         if self.trainer.should_terminate:  # One of the bundle's handlers, perhaps on this rank alone.
             self.trainer.should_terminate = False
             self.stop("the bundle's own stopping rule")
-        number = signals.request.number
-        total, count, wishes, signalled = self.ranks.sum(loss or 0.0, loss is not None, bool(self._wish), bool(number))
+        number, losses = signals.request.number, self.losses.read(self.trainer, now=read_losses)
+        total, count, wishes, signalled = self.ranks.sum(sum(losses), len(losses), bool(self._wish), bool(number))
         self.tally.loss_sum += total
         self.tally.losses += int(count)
         if wishes and not self.stopped_by:
@@ -203,6 +184,7 @@ class Training:
             self._interrupt(signal_number)
 
     def _interrupt(self, number: int) -> None:
+        self._agree()
         self.fire("on_interrupt")
         self.ranks.sum(0)  # No rank leaves before the checkpoint is written.
         raise Interrupted(number)

@@ -33,7 +33,13 @@ def test_a_run_ends_with_one_page_that_holds_all_and_escapes_names(run):
     assert "&lt;script&gt;" in page
     assert page.count('src="data:image/png;base64,iVBOR') == 3
     assert page.count("<polyline") == 2
-    for text in (f"{run.record.before:.3f}", f"{run.record.best.value:.3f}", "Dice before", "--label-map maps 7"):
+    for text in (
+        f"{run.record.before:.3f}",
+        f"{run.record.best.value:.3f}",
+        "Dice before",
+        "Training steps",
+        "--label-map maps 7",
+    ):
         assert text in page
 
 

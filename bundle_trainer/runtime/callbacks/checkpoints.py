@@ -126,7 +126,7 @@ class Resume:
 
 
 def _newest_sound(paths: list[Path]) -> str | None:
-    damaged = []
+    damaged: list[Path] = []
     for path in paths:
         if _is_sound(path):
             for each in damaged:

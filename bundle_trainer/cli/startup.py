@@ -1,0 +1,32 @@
+"""Start a training process quickly. Only the `bt` program does this: a caller of the API owns its process."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from bundle_trainer import machine
+from bundle_trainer.errors import BtError
+from bundle_trainer.runtime.speed import process
+from bundle_trainer.settings import Settings
+
+
+def suit_process(folder: str, read_settings: Callable[[], Settings]) -> Callable[[], None]:
+    """Restart under the CPU's environment where that applies, and return what the command should do first.
+
+    Bad input is left for the command to report.
+    """
+    machine.note_start()
+    # A pipe, as in `--settings <(...)`, could not be read a second time.
+    piped = any("/dev/fd" in each or "/dev/stdin" in each or "/proc/" in each for each in sys.argv)
+    if Path(folder).is_dir() and not piped and "bundle_trainer.api" not in sys.modules:
+        with suppress(BtError):
+            if (settings := read_settings()).speed != "off":
+                if (
+                    settings.device == "cpu"
+                    or settings.procs
+                    or (settings.device == "auto" and not process.may_have_gpu())
+                ):
+                    process.restart_for_cpu()
+                return process.import_quickly
+    return lambda: None

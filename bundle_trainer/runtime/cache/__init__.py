@@ -1,0 +1,1 @@
+"""The cache of deterministic transforms, shared by runs, folds and ranks."""

@@ -1,0 +1,135 @@
+"""One cache entry as a file: a checksum, a JSON description and raw arrays. It holds no pickles."""
+
+import json
+import mmap
+import struct
+from collections.abc import Sequence
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import monai.utils.enums
+import numpy as np
+import torch
+from isal.isal_zlib import crc32
+from monai.data import MetaTensor
+
+_HEAD = struct.Struct("<8sIQ")
+_MAGIC = b"btcase01"
+_ALIGN = 64
+# Smaller arrays, such as affines, are copied out: each would otherwise keep the whole file mapped.
+_MAPPED_FROM = 4096
+
+
+class Unstorable(Exception):
+    """A value of a type that an entry cannot hold."""
+
+
+class Damaged(Exception):
+    """A file that is not the entry that was written."""
+
+
+def encode(item: Any) -> list[Any]:
+    """Return the buffers that make up the file."""
+    blocks: list[Any] = []
+    end = 0
+
+    def array(value: np.ndarray) -> list[Any]:
+        nonlocal end
+        if value.dtype.kind not in "biufcSU":
+            raise Unstorable(f"an array of {value.dtype}")
+        start, data = end, np.frombuffer(np.ascontiguousarray(value).data, np.uint8) if value.size else b""
+        blocks.extend([data, bytes(-value.nbytes % _ALIGN)])
+        end += value.nbytes + len(blocks[-1])
+        return [value.dtype.str, value.shape, start]
+
+    def describe(value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, float, str):
+            return value
+        if kind is dict:
+            return ["dict", [[describe(key), describe(each)] for key, each in value.items()]]
+        if kind in (list, tuple, torch.Size):
+            return [kind.__name__, [describe(each) for each in value]]
+        if isinstance(value, Enum) and getattr(monai.utils.enums, kind.__name__, None) is kind:
+            return ["enum", kind.__name__, value.name]
+        if kind is torch.dtype:
+            return ["dtype", str(value).removeprefix("torch.")]
+        if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+            return ["scalar" if isinstance(value, np.generic) else "array", *array(np.asarray(value))]
+        if kind in (torch.Tensor, MetaTensor) and value.is_cpu and value.dtype != torch.bfloat16:
+            tensor = ["tensor", *array(value.detach().as_subclass(torch.Tensor).numpy())]
+            if kind is torch.Tensor:
+                return tensor
+            # An operation names its transform by address. Without one, MONAI inverts it by the transform's class.
+            facts = vars(value) | {"_applied_operations": _without_addresses(value.applied_operations)}
+            return ["meta", tensor, describe(facts)]
+        raise Unstorable(f"a {kind.__name__}")
+
+    description = json.dumps(describe(item)).encode()
+    description += b" " * (-(_HEAD.size + len(description)) % _ALIGN)
+    checksum = 0
+    for block in (description, *blocks):
+        checksum = crc32(block, checksum)
+    return [_HEAD.pack(_MAGIC, checksum, len(description)), description, *blocks]
+
+
+def _without_addresses(value: Any) -> Any:
+    if type(value) is list:
+        return [_without_addresses(each) for each in value]
+    if type(value) is dict:
+        return {key: "none" if key == "id" else _without_addresses(each) for key, each in value.items()}
+    return value
+
+
+def read(path: Path, verify: bool) -> Any:
+    """Map an entry. The mapping is private, so a transform that writes in place cannot reach the file."""
+    with path.open("rb") as file:
+        try:
+            return _decode(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), verify)
+        except (ValueError, LookupError, TypeError, struct.error) as error:
+            raise Damaged(str(error)) from None
+
+
+def decode(buffers: Sequence[Any]) -> Any:
+    """Return what reading the file would, for an entry that could not be written."""
+    return _decode(bytearray().join(buffers), verify=False)
+
+
+def _decode(data: Any, verify: bool) -> Any:
+    magic, checksum, length = _HEAD.unpack_from(data)
+    if magic != _MAGIC or (verify and crc32(memoryview(data)[_HEAD.size :]) != checksum):
+        raise Damaged("its checksum is wrong")
+
+    def array(dtype: str, shape: list[int], start: int) -> np.ndarray:
+        if np.dtype(dtype).hasobject:
+            raise Damaged("it describes objects")
+        view = np.ndarray(shape, dtype, data, _HEAD.size + length + start)
+        return view if view.nbytes >= _MAPPED_FROM else view.copy()
+
+    def build(node: Any) -> Any:
+        if type(node) is not list:
+            return node
+        kind, *rest = node
+        match kind:
+            case "dict":
+                return {build(key): build(each) for key, each in rest[0]}
+            case "list" | "tuple" | "Size":
+                return {"list": list, "tuple": tuple, "Size": torch.Size}[kind]([build(each) for each in rest[0]])
+            case "enum":
+                return vars(monai.utils.enums)[rest[0]][rest[1]]
+            case "dtype":
+                return vars(torch)[rest[0]]
+            case "array":
+                return array(*rest)
+            case "scalar":
+                return array(*rest)[()]
+            case "tensor":
+                return torch.from_numpy(array(*rest))
+            case "meta":
+                tensor = build(rest[0]).as_subclass(MetaTensor)
+                tensor.__dict__ = build(rest[1])
+                return tensor
+        raise Damaged(f"it describes a {kind}")
+
+    return build(json.loads(bytes(data[_HEAD.size : _HEAD.size + length])))

@@ -1,0 +1,1 @@
+"""The optimisations of `--speed`. Each applies only where it recognises what it replaces."""

@@ -1,0 +1,130 @@
+"""Quicker ways to the results of MONAI's `Spacing` and `AsDiscrete`, and to nibabel's decompressed files."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import monai.transforms as mt
+import torch
+from isal import igzip
+from nibabel.openers import ImageOpener
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_ROUNDING = 1e-12
+_TIE = 1e-6
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """The arguments of `affine_grid`, in place of its three float64 coordinates for every voxel."""
+
+    theta: torch.Tensor
+    size: list[int]
+    align_corners: bool
+
+    def line(self, axis: int) -> torch.Tensor:
+        """Return one axis's coordinates from torch's own arithmetic, because rounding decides ties in a label."""
+        rank = len(self.size) - 2
+        thin = [1, 1, *(self.size[2 + each] if each == axis else 2 for each in range(rank))]
+        grid = functional.affine_grid(self.theta, thin, self.align_corners)[0, ..., rank - 1 - axis]
+        return grid.movedim(axis, 0).flatten(1)[:, 0]
+
+
+def _sample_by_axis(image: torch.Tensor, grid: _Grid, mode: str, padding_mode: str) -> torch.Tensor | None:
+    """Resample one axis at a time, or return None where that would not give `grid_sample`'s result."""
+    matrix = grid.theta[0, :, :-1]
+    shear = (matrix - matrix.diagonal().diag()).abs().max()
+    if shear > _ROUNDING or padding_mode != "border" or mode not in ("nearest", "bilinear") or min(grid.size[2:]) < 2:
+        return None
+    places = {}
+    for axis, size in enumerate(image.shape[2:]):
+        line = grid.line(axis)
+        place = (line + 1) / 2 * (size - 1) if grid.align_corners else ((line + 1) * size - 1) / 2
+        places[axis + 2] = place.clamp(0, size - 1)
+        if mode == "nearest" and ((place % 1 - 0.5).abs() < _TIE).any():
+            if shear or image.ndim != 5:  # torch's 2D kernel orders its arithmetic differently.
+                return None
+            ramp = torch.arange(size, dtype=line.dtype).view(1, 1, 1, 1, size)
+            at = functional.pad(line.view(1, 1, 1, -1, 1), (0, 2))
+            places[axis + 2] = functional.grid_sample(ramp, at, "nearest", "border", grid.align_corners).flatten()
+    for dim in sorted(places, key=lambda dim: len(places[dim]) / image.shape[dim]):  # Shrink first.
+        place = places[dim]
+        if mode == "nearest":
+            image = image.index_select(dim, place.round().long())
+        else:
+            low = place.floor().long()
+            above = image.index_select(dim, (low + 1).clamp(max=image.shape[dim] - 1))
+            image = image.index_select(dim, low).lerp_(above, (place - low).view(-1, *[1] * (image.ndim - 1 - dim)))
+    return image
+
+
+class _Separable(TorchFunctionMode):
+    """Within this thread and block, answer `affine_grid` and `grid_sample` together. All else stays MONAI's."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.affine_grid and args[0].dtype == torch.float64 and args[0].is_cpu and len(args[0]) == 1:
+            return _Grid(args[0], [int(size) for size in args[1]], bool(kwargs.get("align_corners")))
+        if func is functional.grid_sample and isinstance(grid := args[1], _Grid):
+            result = _sample_by_axis(args[0], grid, kwargs["mode"], kwargs["padding_mode"])
+            if result is not None:
+                return result
+            args = args[0], functional.affine_grid(grid.theta, grid.size, grid.align_corners)
+        return func(*args, **kwargs)
+
+
+class SpatialResample(mt.SpatialResample):
+    """Named as its parent, because the name goes into the record from which a transform is inverted."""
+
+    def __call__(self, img: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(kwargs.get("mode") or self.mode, int) or kwargs.get("mode") == 0:  # A spline, through scipy.
+            return super().__call__(img, *args, **kwargs)
+        with _Separable():
+            return super().__call__(img, *args, **kwargs)
+
+
+class AsDiscrete(mt.AsDiscrete):
+    """Takes the winning class from `max`, which on the CPU is ten times as fast as `argmax` along the first axis."""
+
+    def __call__(self, img: Any, argmax: bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        if (self.argmax if argmax is None else argmax) and isinstance(img, torch.Tensor) and not self.kwargs:
+            winners = img.detach().as_subclass(torch.Tensor).max(0, keepdim=True).indices
+            img, argmax = mt.utils.convert_to_dst_type(winners, img, dtype=torch.int64)[0], False
+        return super().__call__(img, argmax, *args, **kwargs)
+
+
+def _swap(parts: Iterable[Any], stock: type, ours: type) -> bool:
+    found = [part for part in parts if type(part) is stock]
+    for part in found:
+        part.__class__ = ours
+    return bool(found)
+
+
+def resample_by_axis(built: Iterable[Any]) -> bool:
+    spacings = (part.spacing_transform if type(part) is mt.Spacingd else part for part in built)
+    return _swap(
+        (each.sp_resample for each in spacings if type(each) is mt.Spacing), mt.SpatialResample, SpatialResample
+    )
+
+
+def argmax_by_max(built: Iterable[Any]) -> bool:
+    return _swap(
+        (part.converter if type(part) is mt.AsDiscreted else part for part in built), mt.AsDiscrete, AsDiscrete
+    )
+
+
+@contextmanager
+def quick_gzip() -> Iterator[None]:
+    """Register ISA-L with nibabel for reading `.gz` files."""
+    stock, arguments = before = ImageOpener.compress_ext_map[".gz"]
+
+    def open_gzip(filename: str, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
+        return igzip.IGzipFile(filename, "rb") if mode == "rb" else stock(filename, mode, *args, **kwargs)
+
+    ImageOpener.compress_ext_map[".gz"] = open_gzip, arguments
+    try:
+        yield
+    finally:
+        ImageOpener.compress_ext_map[".gz"] = before

@@ -1,0 +1,145 @@
+"""The benchmark's workloads: a bundle, its cases, and the same split for every contender."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+from scipy import ndimage
+
+EPOCHS = 3
+BOTH = ["image", "label"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    bundle: Path
+    train: list[dict[str, str]]
+    val: list[dict[str, str]]
+
+
+def paint_ct(mask_file: Path, folder: Path) -> dict[str, str]:
+    """Paint a synthetic CT around a real mask: air, a body of soft tissue, a brighter organ, and noise."""
+    target = folder / f"synthetic_{mask_file.name}"
+    if not target.exists():
+        mask = nib.load(mask_file)
+        organ, random = np.asarray(mask.dataobj) > 0, np.random.default_rng(0)
+        x, y = np.meshgrid(*(np.linspace(-1, 1, size) for size in organ.shape[:2]), indexing="ij")
+        body = ((x / 0.85) ** 2 + (y / 0.65) ** 2 < 1)[..., None] | organ
+        tissue = ndimage.zoom(
+            random.normal(0, 60, (16, 16, organ.shape[2])), (*(np.array(organ.shape[:2]) / 16), 1), order=1
+        )
+        voxels = np.where(body, np.where(organ, 110, tissue) + random.normal(0, 15, organ.shape), -1024)
+        folder.mkdir(parents=True, exist_ok=True)
+        nib.save(nib.Nifti1Image(voxels.round().astype(np.float32), mask.affine), target)
+    return {"image": str(target), "label": str(mask_file)}
+
+
+def spleen_on_synthetic(spleen: Path, data: Path, folder: Path) -> Workload:
+    masks = sorted((data / "spleen_labels" / "labelsTr").glob("spleen_*.nii.gz"))[:8]
+    cases = [paint_ct(mask, folder / "synthetic_ct") for mask in masks]
+    return Workload("A", spleen, cases[:6], cases[6:])
+
+
+def spleen_on_sarcoma(spleen: Path, data: Path, folder: Path) -> Workload:
+    patients = sorted(path for path in (data / "sarcoma_ct").iterdir() if path.is_dir())
+    cases = [{"image": str(each / "CT_image.nii.gz"), "label": str(each / "CT_mask.nii.gz")} for each in patients]
+    return Workload("C", spleen, cases[:4], cases[4:])
+
+
+def unet_on_hippocampus(spleen: Path | None, data: Path, folder: Path) -> Workload:
+    listed = json.loads((data / "hippocampus" / "dataset.json").read_bytes())["training"]
+    cases = [{key: str(data / "hippocampus" / case[key]) for key in BOTH} for case in listed]
+    configs = folder / "small_unet" / "configs"
+    configs.mkdir(parents=True, exist_ok=True)
+    (configs / "train.json").write_text(json.dumps(_small_unet(), indent=2))
+    (configs / "metadata.json").write_text("{}")
+    return Workload("B", configs.parent, cases[:208], cases[208:])
+
+
+def _small_unet() -> dict[str, object]:
+    """A config as the zoo writes them: CacheDataset, four workers, a metric and logs for every training step."""
+    patch, outputs = [32, 32, 32], "$monai.handlers.from_engine(['pred', 'label'])"
+    loss = "$monai.handlers.from_engine(['loss'], first=True)"
+    fixed = [
+        {"_target_": "LoadImaged", "keys": BOTH},
+        {"_target_": "EnsureChannelFirstd", "keys": BOTH},
+        {"_target_": "Orientationd", "keys": BOTH, "axcodes": "RAS"},
+        {"_target_": "Spacingd", "keys": BOTH, "pixdim": [1, 1, 1], "mode": ["bilinear", "nearest"]},
+        {"_target_": "NormalizeIntensityd", "keys": "image"},
+        {"_target_": "SpatialPadd", "keys": BOTH, "spatial_size": patch},
+    ]
+    random = [
+        {"_target_": "RandCropByPosNegLabeld", "keys": BOTH, "label_key": "label", "spatial_size": patch},
+        {"_target_": "RandFlipd", "keys": BOTH, "spatial_axis": 0, "prob": 0.5},
+        {"_target_": "RandShiftIntensityd", "keys": "image", "offsets": 0.1, "prob": 0.5},
+    ]
+    discrete = {"_target_": "AsDiscreted", "keys": ["pred", "label"], "argmax": [True, False], "to_onehot": 3}
+    after = {
+        "_target_": "Compose",
+        "transforms": [{"_target_": "Activationsd", "keys": "pred", "softmax": True}, discrete],
+    }
+
+    def side(name: str, transforms: list[dict[str, object]], batch_size: int) -> dict[str, object]:
+        compose = {"_target_": "Compose", "transforms": transforms}
+        loader = {"dataset": f"@{name}#dataset", "batch_size": batch_size, "shuffle": name == "train", "num_workers": 4}
+        return {
+            "dataset": {"_target_": "CacheDataset", "data": [], "transform": compose, "num_workers": 4},
+            "dataloader": {"_target_": "DataLoader", **loader},
+        }
+
+    saver = {"save_dir": "@ckpt_dir", "save_dict": {"model": "@network"}, "key_metric_filename": "model.pt"}
+    return {
+        "bundle_root": ".",
+        "ckpt_dir": "$@bundle_root + '/models'",
+        "output_dir": "$@bundle_root + '/eval'",
+        "epochs": EPOCHS,
+        "device": "$torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')",
+        "network_def": {
+            "_target_": "UNet",
+            **{"spatial_dims": 3, "in_channels": 1, "out_channels": 3, "norm": "batch"},
+            **{"channels": [16, 32, 64], "strides": [2, 2], "num_res_units": 2},
+        },
+        "network": "$@network_def.to(@device)",
+        "loss": {"_target_": "DiceCELoss", "to_onehot_y": True, "softmax": True},
+        "optimizer": {"_target_": "torch.optim.Adam", "params": "$@network.parameters()", "lr": 0.002},
+        "train": side("train", fixed + random, 4)
+        | {
+            "trainer": {
+                "_target_": "SupervisedTrainer",
+                **{"device": "@device", "max_epochs": "@epochs", "train_data_loader": "@train#dataloader"},
+                **{"network": "@network", "loss_function": "@loss", "optimizer": "@optimizer", "postprocessing": after},
+                "key_train_metric": {
+                    "train_accuracy": {"_target_": "ignite.metrics.Accuracy", "output_transform": outputs}
+                },
+                "train_handlers": [
+                    {"_target_": "ValidationHandler", "validator": "@validate#evaluator", "interval": 1},
+                    {"_target_": "StatsHandler", "output_transform": loss},
+                    {"_target_": "TensorBoardStatsHandler", "log_dir": "@output_dir", "output_transform": loss},
+                ],
+            }
+        },
+        "validate": side("validate", fixed, 1)
+        | {
+            "evaluator": {
+                "_target_": "SupervisedEvaluator",
+                **{"device": "@device", "val_data_loader": "@validate#dataloader", "network": "@network"},
+                "inferer": {"_target_": "SlidingWindowInferer", "roi_size": patch, "sw_batch_size": 4},
+                "postprocessing": after,
+                "key_val_metric": {
+                    "val_mean_dice": {"_target_": "MeanDice", "include_background": False, "output_transform": outputs}
+                },
+                "val_handlers": [
+                    {"_target_": "StatsHandler", "iteration_log": False},
+                    {"_target_": "CheckpointSaver", "save_key_metric": True, **saver},
+                ],
+            }
+        },
+        "initialize": ["$monai.utils.set_determinism(seed=123)"],
+        "run": ["$@train#trainer.run()"],
+    }
+
+
+WORKLOADS = {"A": spleen_on_synthetic, "B": unet_on_hippocampus, "C": spleen_on_sarcoma}

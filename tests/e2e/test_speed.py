@@ -1,0 +1,60 @@
+import pytest
+from support import BOTH, LOAD, last_weights, nested_config, rows, write_bundle, write_scans
+
+from bundle_trainer import api
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    """A bundle in which every optimisation for the CPU finds something to replace."""
+    config = nested_config()
+    spacing = {"_target_": "Spacingd", "keys": BOTH, "pixdim": [0.35, 0.35, 0.35], "mode": ["bilinear", "nearest"]}
+    crop = {"_target_": "RandCropByPosNegLabeld", "keys": BOTH, "label_key": "label", "spatial_size": [32, 32, 32]}
+    config["train"] |= {"load": [*LOAD, spacing], "augment": [crop]}
+    config["train"]["dataloader"]["num_workers"] = 1
+    config["validate"]["evaluator"]["inferer"]["roi_size"] = [32, 32, 32]
+    config["optimizer"]["_target_"] = "torch.optim.SGD"  # Adam would blow rounding up where a gradient is zero.
+    return write_bundle(tmp_path / "b", config)
+
+
+def units(run):
+    return [line.partition("Speed: ")[2] for line in run.log.read_text().splitlines() if "Speed: " in line]
+
+
+def test_safe_gives_the_losses_of_off_and_lists_what_it_did(bundle, scans):
+    off = api.train(bundle, data=scans, speed="off")
+    assert units(off) == [] and api.cache().entries == 0
+    cold, warm = (api.train(bundle, data=scans) for _ in range(2))
+    for unit in ("disk cache", "places to crop at", "axis by axis", "argmax", "quicker routes"):
+        assert any(unit in line for line in units(cold)), unit
+    assert rows(cold.folder) == rows(warm.folder) and last_weights(cold.folder) == last_weights(warm.folder)
+    for found, expected in zip(rows(cold.folder), rows(off.folder), strict=True):
+        assert found["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-5)
+        assert found["val_mean_dice"] == pytest.approx(expected["val_mean_dice"], abs=1e-3)
+    assert {"start-up", "data", "compute", "validation", "saving"} <= {
+        name for name, s in cold.record.seconds.items() if s
+    }
+
+
+def test_a_changed_scan_is_not_served_from_the_cache(nested, tmp_path):
+    datalist = write_scans(tmp_path / "scans")
+    before = api.train(nested, data=datalist, epochs=1, val_split=0)
+    write_scans(tmp_path / "scans", size=14)
+    after, uncached = (
+        api.train(nested, data=datalist, epochs=1, val_split=0, speed=speed) for speed in ("safe", "off")
+    )
+    assert rows(after.folder) == rows(uncached.folder) != rows(before.folder)
+
+
+@pytest.mark.parametrize("fault", [{"BT_CACHE_DIR": "/dev/null/cache"}, {"BT_CACHE_LIMIT": "1kB"}])
+def test_without_a_usable_cache_training_goes_on_with_a_notice(nested, scans, monkeypatch, heard, fault):
+    expected = rows(api.train(nested, data=scans, speed="off").folder)
+    for name, value in fault.items():
+        monkeypatch.setenv(name, value)
+    assert rows(api.train(nested, data=scans, on_event=heard).folder) == expected
+    assert heard.text.count("The cache in") == 1
+
+
+def test_max_trains_and_resumes_on_the_cpu(nested, scans):
+    run = api.resume(api.train(nested, data=scans, speed="max"), epochs=3)
+    assert "fused optimizers" in units(run) and run.metrics[-1]["train_loss"] < run.metrics[0]["train_loss"]
