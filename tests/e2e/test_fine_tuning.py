@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from monai.networks.nets import UNet
-from support import last_weights, nested_config, network, rows, weights, write_bundle
+from support import DICE, last_weights, nested_config, network, rows, weights, write_bundle
 from tuned import HEAD, KERNEL, pretrain, relabel
 
 from bundle_trainer import api
@@ -175,14 +175,14 @@ def test_overlapping_outputs_get_one_channel_for_each_class(scans, tmp_path):
         {"_target_": "ConvertToMultiChannelBasedOnBratsClassesd", "keys": "label"},
     ]
     validate = config["validate"]["evaluator"]
-    validate["postprocessing"] = [
+    steps = [
         {"_target_": "AsDiscreted", "keys": "pred", "threshold": 0},
         {"_target_": "SplitDimd", "keys": ["pred", "label"], "output_postfixes": ["tc", "wt", "et"]},
     ]
-    validate["postprocessing"] = {"_target_": "Compose", "transforms": validate["postprocessing"]}
+    validate["postprocessing"] = {"_target_": "Compose", "transforms": steps}
     dice = {"_target_": "MeanDice", "output_transform": "$monai.handlers.from_engine(['pred_et', 'label_et'])"}
     validate["additional_metrics"] = {"et": dice}
-    validate["key_val_metric"]["val_mean_dice"]["include_background"] = True
+    validate["key_val_metric"] = {"val_mean_dice": DICE | {"include_background": True}}
     data = relabel(scans, tmp_path / "data")
     run = api.train(write_bundle(tmp_path / "b", config), data=data, classes="auto", epochs=2)
     assert run.record.adaptation.names == ("box", "rim")
