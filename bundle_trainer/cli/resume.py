@@ -38,7 +38,7 @@ def resume(
     from bundle_trainer.cli.startup import suit_process
     from bundle_trainer.runs import Run
 
-    begin = suit_process(run, lambda: Run.open(run).record.settings)
+    begin = suit_process(run, lambda: Run.open(run).record.settings, plans=False)
     with Output(json) as output:
         begin()
         from bundle_trainer import api

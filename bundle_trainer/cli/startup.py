@@ -11,7 +11,7 @@ from bundle_trainer.runtime.speed import process
 from bundle_trainer.settings import Settings
 
 
-def suit_process(folder: str, read_settings: Callable[[], Settings]) -> Callable[[], None]:
+def suit_process(folder: str, read_settings: Callable[[], Settings], plans: bool = True) -> Callable[[], None]:
     """Restart under the CPU's environment where that applies, and return what the command should do first.
 
     Bad input is left for the command to report.
@@ -28,5 +28,6 @@ def suit_process(folder: str, read_settings: Callable[[], Settings]) -> Callable
                     or (settings.device == "auto" and not process.may_have_gpu())
                 ):
                     process.restart_for_cpu()
-                return process.import_quickly
+                if plans or (settings.procs or 1) == 1:  # Otherwise only the ranks need MONAI.
+                    return process.import_quickly
     return lambda: None
