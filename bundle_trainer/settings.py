@@ -295,4 +295,6 @@ def _read_file(path: Path) -> dict[str, Any]:
             values[name] = path.parent / Path(values[name]).expanduser()
         elif isinstance(values.get(name), list):
             values[name] = [path.parent / Path(str(item)).expanduser() for item in values[name]]
+    if isinstance(configs := _listed(values.get("config")), list):  # A name may also be that of one of the bundle's.
+        values["config"] = [beside if (beside := path.parent / str(name)).is_file() else name for name in configs]
     return values

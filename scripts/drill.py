@@ -10,8 +10,10 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -67,10 +69,11 @@ class Drill:
     def trial(self, out: Path, procs: int, phase: str, chance: random.Random, start_up: float, expected: object) -> str:
         process = self.start(out, procs)
         if phase == "start-up":  # Most of it is importing; the folder, the cache and the engines come late.
-            time.sleep(start_up * chance.random() ** 0.4)
+            moment = time.monotonic() + start_up * chance.random() ** 0.4
+            wait_until(process, lambda: time.monotonic() > moment or marks(out))
         else:
-            count = procs * chance.randint(1, EPOCHS * (4 // procs if phase == "step" else 1))
-            wait_until(process, lambda: marks(out).count(phase) >= count)
+            wanted = procs * chance.randint(1, EPOCHS * (4 // procs if phase == "step" else 1))
+            wait_until(process, lambda: marks(out).count(phase) >= wanted)
             if phase == "save":  # Aim at one of the files that are being written.
                 wait_until(process, lambda: any(out.glob(chance.choice(("checkpoints/.*", "models/.*", ".run*")))))
             else:
@@ -108,7 +111,7 @@ def marks(out: Path) -> list[str]:
 
 def wait_until(process: psutil.Popen, condition: Callable[[], object]) -> None:
     while process.poll() is None and not condition():
-        time.sleep(0.001)
+        time.sleep(0.003)
 
 
 def outcome(out: Path) -> object:
@@ -127,27 +130,30 @@ def outcome(out: Path) -> object:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--procs", type=int, nargs="+", default=[1, 2], help="the numbers of ranks to take in turn")
     arguments = parser.parse_args()
-    chance, tally = random.Random(arguments.seed), Counter[tuple[int, str, str]]()
-    with tempfile.TemporaryDirectory(prefix="bt-drill-") as name:
-        drill = Drill(Path(name))
+    with tempfile.TemporaryDirectory(prefix="bt-drill-") as name, ThreadPoolExecutor(arguments.jobs) as pool:
+        drill, ranks = Drill(Path(name)), arguments.procs
         api.new("seg3d", drill.folder / "bundle")
         write_phantoms(drill.folder / "scans", CASES, (16, 20, 16))
-        unbroken = {procs: drill.unbroken(procs) for procs in set(arguments.procs)}
-        attempt = 0
-        while (number := tally.total()) < arguments.kills:
-            procs = arguments.procs[number % len(arguments.procs)]
-            phase = PHASES[-1 - number // len(arguments.procs) % 4]
-            expected, start_up = unbroken[procs]
-            attempt += 1
-            result = drill.trial(drill.folder / f"run-{attempt}", procs, phase, chance, start_up, expected)
+        unbroken = dict(zip(set(ranks), pool.map(drill.unbroken, set(ranks)), strict=True))
+
+        def kill(number: int) -> tuple[int, str, str]:
+            procs, phase = ranks[number % len(ranks)], PHASES[-1 - number // len(ranks) % len(PHASES)]
+            (expected, start_up), chance = unbroken[procs], random.Random(f"{arguments.seed} {number}")
+            trials = (
+                drill.trial(drill.folder / f"run-{number}-{n}", procs, phase, chance, start_up, expected)
+                for n in count()
+            )
+            result = next(result for result in trials if result != "missed")
             print(f"{number + 1}: {procs} ranks, {phase}: {result}", file=sys.stderr, flush=True)
-            if result != "missed":
-                tally[procs, phase, result] += 1
-    for (procs, phase, result), count in sorted(tally.items()):
-        print(f"{count:3} × {procs} rank{'s' * (procs > 1)}, {phase}: {result}")
+            return procs, phase, result
+
+        tally = Counter(pool.map(kill, range(arguments.kills)))
+    for (procs, phase, result), times in sorted(tally.items()):
+        print(f"{times:3} × {procs} rank{'s' * (procs > 1)}, {phase}: {result}")
     sys.exit(any(result.startswith("FAILED") for _, _, result in tally))
 
 

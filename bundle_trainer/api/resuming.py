@@ -83,7 +83,7 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
             emit("notice", f"The run has already finished. To train longer: {run.command('resume')} --epochs N")
             run.update(settings=record.settings.replace(min_metric=settings.min_metric))
             return
-    extends = bool(changed) or record.status == "finished"
+    extends = bool(changed) or "time_limit" in given or record.status == "finished"
     whole_epochs = record.epochs_done - (record.stopped_by in ("--max-iterations", "--time-limit"))
     if (
         extends
@@ -94,7 +94,7 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
     if record.status == "running":
         emit("notice", "The run was killed without warning. If you did not do that, it may have run out of memory.")
 
-    _check_sources(run, record, force)
+    forced = _check_sources(run, record, force)
     compute = choose_compute(settings)
     if record.status != "planned" and compute.world_size != record.world_size:
         emit(
@@ -107,7 +107,7 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
     ]:
         emit("warning", f"Versions have changed since the run began: {', '.join(others)}.")
 
-    replan = any(getattr(settings, name) != getattr(record.settings, name) for name in _IN_CONFIG)
+    replan = forced or any(getattr(settings, name) != getattr(record.settings, name) for name in _IN_CONFIG)
     if replan or (compute.device, compute.world_size > 1) != (record.compute.device, record.world_size > 1):
         record = _replan(run, record, settings, compute)
     else:
@@ -125,12 +125,13 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
     )
 
 
-def _check_sources(run: Run, record: Record, force: bool) -> None:
+def _check_sources(run: Run, record: Record, force: bool) -> bool:
+    """Tell whether changed files were accepted."""
     if not record.bundle.is_dir():
         raise InputError(f"The run's bundle, {record.bundle}, is gone. Put it back, or link to it from there.")
     saved = run.read("sources.json")
     if not (changes := sources.changes(saved)):
-        return
+        return False
     listed = "".join(f"\n  {change}" for change in changes[:10]) + f"\n  and {len(changes) - 10} more" * (
         len(changes) > 10
     )
@@ -141,6 +142,7 @@ def _check_sources(run: Run, record: Record, force: bool) -> None:
         )
     emit("warning", f"Training on with changed files:{listed}")
     write_json(run.folder / "sources.json", sources.fingerprints(map(Path, saved)))
+    return True
 
 
 def _replan(run: Run, record: Record, settings: Settings, compute: Compute) -> Record:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -19,6 +19,13 @@ from bundle_trainer.cli.progress import Display
 from bundle_trainer.errors import BtError, Interrupted, MetricMissed, TrainingError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event, listening
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Fall silent. Ctrl-C also ends the `tee` that reads us, and the run must still get to save."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 class Output:
@@ -41,9 +48,9 @@ class Output:
         self._stack.callback(sys.stdout.flush)
         # Markup is off, because file names may hold brackets and colons.
         plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "soft_wrap": True}
-        self.results = Console(file=self._stdout, quiet=self.as_json or self._silent, **plain)
-        self._errors = Console(file=sys.stderr, **plain)
-        self._display = Display(Console(file=sys.stderr, quiet=self._silent, **plain))
+        self.results = _Console(file=self._stdout, quiet=self.as_json or self._silent, **plain)
+        self._errors = _Console(file=sys.stderr, **plain)
+        self._display = Display(_Console(file=sys.stderr, quiet=self._silent, **plain))
         self._stack.enter_context(listening(self._listen))
         return self
 
@@ -61,7 +68,8 @@ class Output:
     def _listen(self, event: Event) -> None:
         if event.kind == "run":
             self._run = Run(Path(event.text))
-        self._display.show(event)
+        with suppress(OSError):  # The terminal has gone, or the disk under the log is full.
+            self._display.show(event)
 
     def _fail(self, error: BtError | Interrupted) -> None:
         if isinstance(error, Interrupted):
@@ -71,7 +79,9 @@ class Output:
             if self._run and not isinstance(error, MetricMissed):
                 self._errors.print(f"The full log is in {self._run.log}")
                 if self._run.checkpoints:
-                    self._errors.print(f"Once that is mended, continue with: {self._run.command('resume')}")
+                    self._errors.print(
+                        f"If the options can stay, mend the cause and run: {self._run.command('resume')}"
+                    )
         if isinstance(error, BtError) and error.details:
             self.document(error.details | {"error": str(error)})
         self.document(self._run.record.model_dump(mode="json") if self._run else {"error": str(error)})

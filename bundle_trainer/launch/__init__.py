@@ -29,7 +29,7 @@ def launch(claim: Claim, settings: Settings, started: float) -> Run:
     """Train a run to its end. However it ends, short of SIGKILL, `run.json` says so."""
     outer = outer_launch(settings)
     with signals.handling(signals.raise_interrupted), ExitStack() as stack:
-        meeting = Meeting(outer) if outer else None
+        meeting = Meeting(outer, max(600, settings.rank_timeout)) if outer else None
         if not is_first(settings):
             run = Run(meeting.listen(outer.rank)) if meeting and outer else _await_first_node(settings)
             emit("run", str(run.folder))

@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from bundle_trainer.errors import InputError
+from bundle_trainer.runs.events import emit
 from bundle_trainer.settings import Settings
 
 # Planning includes checking every case, which the other ranks sit out.
@@ -29,7 +30,8 @@ def outer_launch(settings: Settings) -> OuterLaunch | None:
     if settings.nodes > 1 or settings.slurm:
         return None
     by_slurm = "LOCAL_WORLD_SIZE" not in env
-    if by_slurm and "SLURM_PROCID" in env:
+    # In the shell of `srun -n 4 --pty bash`, the other tasks are not running this command.
+    if by_slurm and "SLURM_PROCID" in env and "SLURM_PTY_PORT" not in env:
         rank, size, nodes = (
             int(env.get(f"SLURM_{name}", 1)) for name in ("PROCID", "STEP_NUM_TASKS", "STEP_NUM_NODES")
         )
@@ -46,12 +48,14 @@ def outer_launch(settings: Settings) -> OuterLaunch | None:
 class Meeting:
     """Where rank 0 tells the others which folder it has planned, or why it could not."""
 
-    def __init__(self, outer: OuterLaunch) -> None:
+    def __init__(self, outer: OuterLaunch, seconds: float) -> None:
         import torch.distributed as dist
 
         if outer.by_slurm:
             _describe_slurm_step(outer)
-        store, _, self._size = next(dist.rendezvous("env://", timeout=_PLANNING))
+        emit("notice", f"Joining a launch of {outer.procs * outer.nodes} processes.")
+        store, _, self._size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
+        store.set_timeout(_PLANNING)
         self._store = dist.PrefixStore(f"bt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
     def announce(self, folder: Path | None, error: str = "") -> None:

@@ -41,6 +41,11 @@ def inject_cases(draft: Draft) -> Iterator[Change]:
         target = slot if shared or source in config.reachable(*kept) else source
         count = len(getattr(draft.split, side))
         edits = {target: _replacement(config, target, side)}
+        for subset in config.components(str(ids.train_loader if side == "train" else ids.val_loader), stop=[slot]):
+            if "indices" in config[subset] and (inner := config[subset].get("dataset")):
+                if not isinstance(inner, str):
+                    raise InputError(f"`{subset}` picks the author's cases by number. Replace it with --set.")
+                edits[subset] = inner  # Its indices count the author's cases.
         if not count and config.get(f"{ids.val_loader}#shuffle"):
             edits[f"{ids.val_loader}#shuffle"] = False  # A shuffling loader refuses an empty dataset.
         yield Change(f"{count} cases for {'training' if side == 'train' else 'validation'}", edits)

@@ -2,16 +2,19 @@
 
 import os
 import shutil
+from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
 from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle.config import literal
 from bundle_trainer.data import case_files
 from bundle_trainer.data.saved import describe
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import durable_rename, write_json
 from bundle_trainer.plan import Plan
+from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.sources import code_files, fingerprints
 
@@ -40,6 +43,18 @@ def refuse_taken(folder: Path) -> None:
 
 def write_plan(plan: Plan) -> Run:
     """Create the run folder. It appears whole or not at all, so whatever exists can be resumed."""
+    try:
+        return _create(plan)
+    except InputError:
+        if plan.record.settings.out or not (plan.record.folder / "run.json").exists():
+            raise
+    # A command that started in the same second has taken the name.
+    folder = choose_folder(plan.bundle, None)
+    record, config = plan.record.model_copy(update={"folder": folder}), plan.config | {RUN_FOLDER: literal(str(folder))}
+    return write_plan(replace(plan, record=record, config=config))
+
+
+def _create(plan: Plan) -> Run:
     folder = plan.record.folder
     # An empty folder that the user made may be a mount point, or their shell's own: it is filled, not replaced.
     in_place = folder.is_dir()

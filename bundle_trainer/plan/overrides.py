@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from bundle_trainer.bundle.config import references
+from bundle_trainer.bundle.config import normal_id, references
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning
 
 _SCHEDULE_LENGTHS = ("T_max", "total_iters", "t_total", "total_steps", "max_epochs", "epochs")
+_SCHEDULE_POINTS = ("milestones", "step_size", "T_0", "warmup_epochs")
+_LOADS = re.compile(r"\$@([\w:]+)[\w.]*\.load_\w*state_dict\(")
 
 
 def schedulers(draft: Draft) -> list[str]:
@@ -34,13 +36,20 @@ def set_epochs(draft: Draft) -> Iterator[Change]:
         lengths = [f"{scheduler}#{name}" for name in _SCHEDULE_LENGTHS if name in config[scheduler]]
         if same := [id for id in lengths if before is not None and config.value(id) == before]:
             yield Change("the schedule is as long as the run", dict.fromkeys(same, f"@{source}"))
-        elif lengths and epochs != before:
+        elif (lengths := lengths or _points(draft, scheduler, before)) and epochs != before:
             yield warning(
                 f"The schedule `{scheduler}` has a length of its own, which does not follow the number of epochs. "
                 f"Change it with --set '{lengths[0]}=N'."
             )
     if epochs:
         yield Change(f"--epochs {epochs}", {source: epochs})
+
+
+def _points(draft: Draft, scheduler: str, epochs: object) -> list[str]:
+    """Return a schedule's fixed turning points. One beyond the bundle's own last epoch never comes, or counts steps."""
+    ids = [f"{scheduler}#{name}" for name in _SCHEDULE_POINTS if name in draft.config[scheduler]]
+    values = {id: value if isinstance(value := draft.config.value(id), list) else [value] for id in ids}
+    return [id for id in ids if any(isinstance(n, int) and isinstance(epochs, int) and n < epochs for n in values[id])]
 
 
 def set_batch_size(draft: Draft) -> Iterator[Change]:
@@ -84,3 +93,8 @@ def forgo_pretraining(draft: Draft) -> Iterator[Change]:
         flags = [f"{id}#pretrained" for id in draft.config.components(draft.ids.network)]
         if flags := [id for id in flags if draft.config.value(id) is True]:
             yield Change("--no-pretrained", dict.fromkeys(flags, False))
+        network = draft.config.reachable(draft.ids.network)
+        for id in draft.used():
+            call = _LOADS.match(text) if isinstance(text := draft.config[id], str) else None
+            if call and normal_id(call[1]) in network:
+                yield Change("--no-pretrained", {id: "$None"})

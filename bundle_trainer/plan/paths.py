@@ -1,12 +1,14 @@
 """Let the bundle read its own files from anywhere, and write only into the run folder."""
 
+import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
 from bundle_trainer.bundle.config import literal
-from bundle_trainer.plan.draft import RUN_FOLDER, Change, Draft
+from bundle_trainer.plan.draft import RUN_FOLDER, Change, Draft, warning
 
 _WRITTEN = ("output_dir", "results_dir", "log_dir", "save_dir", "cache_dir", "dirname")
+_SAVES = re.compile(r"\$(?!.*\.run\().*\b(save|savez|save_state|imsave)\(", re.DOTALL)
 
 
 def anchor_inputs(draft: Draft) -> Iterator[Change]:
@@ -16,7 +18,8 @@ def anchor_inputs(draft: Draft) -> Iterator[Change]:
         text = draft.config[id]
         if not isinstance(text, str) or text.startswith(("$", "@")) or id in draft.bundle.overridden:
             continue
-        is_path = len(text) < 256 and "\0" not in text and ("/" in text or PurePath(text).suffix)
+        named = "/" in text or PurePath(text).suffix or id.endswith(("dir", "path", "root"))
+        is_path = named and 0 < len(text) < 256 and "\0" not in text
         if is_path and not PurePath(text).is_absolute() and (draft.bundle.root / text).exists():
             edits[id] = literal(str(draft.bundle.root / text) + "/" * text.endswith("/"))
     if edits:
@@ -36,7 +39,9 @@ def redirect_outputs(draft: Draft) -> Iterator[Change]:
     chosen = set(draft.bundle.overridden) - {"bundle_root"}
     outputs: dict[str, object] = {}
     for id in variables + arguments:
-        if config[id] is not None and not chosen.intersection(config.reachable(id)):
+        used = config.reachable(id)
+        placed_by_user = config.source(id) in chosen or (chosen.intersection(used) and "bundle_root" not in used)
+        if config[id] is not None and not placed_by_user:
             # A cache is keyed by the case alone, so two datasets cannot share one.
             folder = f"outputs/cache/{len(outputs)}" if id.endswith("cache_dir") else "outputs"
             outputs[id] = f"$@{RUN_FOLDER} + '/{folder}'"
@@ -45,3 +50,9 @@ def redirect_outputs(draft: Draft) -> Iterator[Change]:
             outputs[id] = f"$'sqlite:///' + @{RUN_FOLDER} + '/outputs/mlflow.db'"
     if outputs:
         yield Change("the bundle writes into the run folder", outputs)
+    for step in (step for id in ("initialize", draft.ids.run, "finalize") for step in config.steps(id)):
+        statement = config.source(step)
+        if _SAVES.match(str(config[statement])) and "bundle_root" in config.reachable(
+            statement, stop=draft.ids.engines
+        ):
+            yield warning(f"`{statement}` would save into the bundle, and is skipped.", {statement: "$None"})

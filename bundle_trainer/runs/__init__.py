@@ -1,9 +1,10 @@
 """The run folder: its files, its status and its lock."""
 
 import json
+import os
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -101,13 +102,18 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """One row for each epoch. A last line that a crash cut short is left out."""
-        file = self.folder / "metrics.jsonl"
-        return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+        """One row for each epoch. A line that a crash has damaged is left out."""
+        file, rows = self.folder / "metrics.jsonl", []
+        for line in file.read_bytes().split(b"\n")[:-1] if file.exists() else ():
+            with suppress(ValueError):
+                rows.append(json.loads(line))
+        return rows
 
     def append_metrics(self, row: dict[str, Any]) -> None:
         with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
 
     def rewind_metrics(self, epoch: int) -> None:
         """Drop the rows after `epoch`, which a resume is about to train again."""

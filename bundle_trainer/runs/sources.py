@@ -36,8 +36,12 @@ def changes(saved: Mapping[str, str | None]) -> list[str]:
 
 def code_files(root: Path) -> list[Path]:
     """Return a bundle's Python files, leaving out hidden folders and environments."""
-    found = []
-    for folder, children, files in os.walk(root):
+    found, seen = [], set()
+    for folder, children, files in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            children.clear()
+            continue
+        seen.add(real)
         children[:] = [name for name in children if name[0] != "." and not Path(folder, name, "pyvenv.cfg").exists()]
         found += [Path(folder, name) for name in files if name.endswith(".py")]
     return sorted(found)

@@ -1,24 +1,26 @@
 """The statement in `config.json` that joins `bt` to the bundle's built engines, just before they run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
-from monai.handlers import CheckpointLoader
+from monai.data import SmartCacheDataset
+from monai.transforms import Randomizable
 
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
-from bundle_trainer.runs.record import Record, Weights
+from bundle_trainer.runs.record import Record
 from bundle_trainer.runtime import batches, precision, ranks, seeding
 from bundle_trainer.runtime.callbacks import built_in
 from bundle_trainer.runtime.callbacks.timing import Timing
-from bundle_trainer.runtime.engines import detach, handlers_of, unwrap
-from bundle_trainer.runtime.heads import transfer
+from bundle_trainer.runtime.engines import unwrap
+from bundle_trainer.runtime.pretrained import start_from_weights
 from bundle_trainer.runtime.process import current_scope
 from bundle_trainer.runtime.schedules import Schedules
 from bundle_trainer.runtime.speed.caching import fill_in_memory
@@ -26,7 +28,6 @@ from bundle_trainer.runtime.speed.tuning import Tuning
 from bundle_trainer.runtime.state import stateful_parts
 from bundle_trainer.runtime.training import Training
 from bundle_trainer.runtime.validation import key_metric
-from bundle_trainer.runtime.weights import load_weights
 
 
 def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_rank: Sequence[Any]) -> None:
@@ -47,7 +48,7 @@ def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_ra
     engines = [trainer, evaluator] if evaluator else [trainer]
 
     group = ranks.Ranks(settings.rank_timeout)
-    _start_from_weights(run, record, trainer, network, group)
+    start_from_weights(run, record, trainer, network, group)
     tuning = Tuning(record, device, group, built)
     settings = tuning.settings
     if settings.channels_last:
@@ -64,6 +65,9 @@ def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_ra
         _replace_loader(engine, engine is trainer, record, group, tuning)
 
     training = Training(run, record, group, device, trainer, evaluator, network, Schedules(config, ids, built))
+    in_engines = config.reachable(*ids.engines, stop=filter(None, (ids.train_loader, ids.val_loader)))
+    parts = (built.get(id.replace("#", "::")) for id in in_engines if config.source(id) == id)
+    training.random_parts = [part for part in parts if isinstance(part, Randomizable)]
     if evaluator:
         training.metric, training.lower_is_better = key_metric(config, ids, evaluator)
     if not training.metric and (settings.patience or settings.min_metric is not None):
@@ -75,39 +79,15 @@ def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_ra
     training.attach()
 
 
-def _start_from_weights(
-    run: Run, record: Record, trainer: Engine, network: torch.nn.Module, group: ranks.Ranks
-) -> None:
-    """Load the weights ourselves: MONAI's loader can load nothing and report success."""
-    source = record.weights.source
-    for loader in [each for each in handlers_of(trainer) if isinstance(each, CheckpointLoader)]:
-        modules = {key: part for key, part in loader.load_dict.items() if isinstance(part, torch.nn.Module)}
-        if keys := [key for key, part in modules.items() if unwrap(part) is network]:
-            if record.settings.pretrained and not record.settings.weights:
-                source = Path(loader.load_path).absolute()
-            # Whatever else it loads, such as an optimizer's state, belongs to its own file's weights.
-            loader.load_dict = {key: part for key, part in modules.items() if key not in keys}
-            if not loader.load_dict:
-                detach(trainer, loader)
-    if run.checkpoints:
-        return
-    weights = Weights(total=len(network.state_dict()))
-    if source:
-        fit = transfer(record, Config(run.read("config.json")), network, source)
-        match = load_weights(source, network, record.settings.min_weights_match, fit)
-        weights = Weights(source=source, loaded=len(match.tensors), total=match.total)
-        summary = f"Weights: loaded {weights.loaded} of {weights.total} tensors from {source}{match.describe_gaps()}"
-        emit("warning" if match.skipped else "notice", summary + (fit.describe() if fit else ""))
-    else:
-        emit("notice", "Weights: none loaded, so training starts from the network as the bundle builds it.")
-    if group.first:
-        run.update(weights=weights)
-
-
 def _record_own_cases(run: Run, engines: Sequence[Engine]) -> None:
-    """Where the bundle found its own cases, note them in `split.json` too."""
+    """Hold the built datasets against `split.json`, and note there the cases that the bundle found itself."""
     split = run.read("split.json")
     for side, engine in zip(("train", "val"), engines, strict=False):
+        dataset = getattr(engine.data_loader, "dataset", None)
+        if isinstance(dataset, Sized) and type(dataset) is not SmartCacheDataset:
+            with suppress(TypeError, NotImplementedError):
+                if len(dataset) < len(split[side]):
+                    emit("warning", f"The bundle's dataset uses only {len(dataset)} of your {len(split[side])} cases.")
         cases = getattr(getattr(engine.data_loader, "dataset", None), "data", None)
         if not split[side] and isinstance(cases, list) and all(isinstance(case, dict) for case in cases):
             try:

@@ -37,6 +37,15 @@ def is_supported(loader: Any) -> bool:
     )
 
 
+def _has_threads(loader: DataLoader) -> bool:
+    return getattr(loader.multiprocessing_context, "_name", "") == "processthread"
+
+
+def own_workers(loader: DataLoader) -> int:
+    """Return the loader's worker processes. Threads count as none: they would share the transforms' random state."""
+    return 0 if _has_threads(loader) else loader.num_workers
+
+
 @dataclass(frozen=True)
 class Supply:
     """How batches are made. `dataset` gives the items of the loader's own; `workers` of None keeps the loader's."""
@@ -112,12 +121,10 @@ class Batches:
         self.current: Order = []
         self._orders: list[Order] = []
         self._running: Any = None
-        self._ahead_to = supply.ahead_to
+        self.ahead_to = supply.ahead_to
         workers, context = supply.workers, loader.multiprocessing_context
-        if getattr(context, "_name", "") == "processthread":
-            # Threads would share the transforms' random state.
-            workers, context = 0, None
-        self.workers = workers = loader.num_workers if workers is None else workers
+        context = None if _has_threads(loader) else context
+        self.workers = workers = own_workers(loader) if workers is None else workers
         loading = _Loading(loader, supply.dataset)
         parallel: dict[str, Any] = {
             "prefetch_factor": loader.prefetch_factor,
@@ -187,7 +194,7 @@ class Batches:
         self._orders[:] = orders
         self._running = iter(self.source)
         loaded = zip(orders, self._running, strict=True)
-        for order, batch in sent_ahead(loaded, self._ahead_to) if self._ahead_to else loaded:
+        for order, batch in sent_ahead(loaded, self.ahead_to) if self.ahead_to else loaded:
             self.current = order
             if isinstance(batch, _Failed):
                 raise TrainingError(batch.message) from RuntimeError(batch.trace)

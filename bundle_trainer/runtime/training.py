@@ -55,6 +55,8 @@ class Training:
     metric: str | None = None
     lower_is_better: bool = False
     callbacks: list[Any] = field(default_factory=list)
+    # Random transforms that the engines apply themselves, as in `prepare_batch` or postprocessing.
+    random_parts: list[Any] = field(default_factory=list)
     losses: Losses = field(default_factory=Losses)
     tally: Tally = field(default_factory=Tally)
     row: dict[str, Any] = field(default_factory=dict)
@@ -68,7 +70,7 @@ class Training:
     validations: int = 0
     _wish: str | None = None
     _validated_at: int = -1
-    _clock: float = 0.0
+    _clock: float = field(default_factory=time.perf_counter)
 
     def stop(self, reason: str) -> None:
         """End the run as finished, validated and saved, on all ranks. Any rank may ask."""
@@ -105,7 +107,7 @@ class Training:
         assert self.evaluator
         self.lap("compute")
         self.ranks.share_buffers(self.network)
-        seed_all(derive(self.record.seed, "validation", self.ranks.rank), self.device)
+        self._seed("validation")
         run_evaluator(self.evaluator, self._run_evaluator, global_epoch)
         self.lap("validation")
         self.validations += 1
@@ -113,6 +115,11 @@ class Training:
             self._validated_at = self.trainer.state.iteration
             self.tally.scores = self.ranks.of_first(numbers(self.evaluator.state.metrics))
             self.fire("on_validation_end")
+
+    def _seed(self, *position: object) -> None:
+        seed_all(seed := derive(self.record.seed, *position, self.ranks.rank), self.device)
+        for number, part in enumerate(self.random_parts):
+            part.set_random_state(seed=derive(seed, number))
 
     def _begin(self) -> None:
         self._clock = time.perf_counter()
@@ -125,7 +132,7 @@ class Training:
     def _before_batch(self) -> None:
         self.lap("data")
         self.steps += 1
-        seed_all(derive(self.record.seed, "step", self.trainer.state.iteration, self.ranks.rank), self.device)
+        self._seed("step", self.trainer.state.iteration)
         optimizers = (part for part in vars(self.trainer).values() if isinstance(part, torch.optim.Optimizer))
         self.tally.lr = next((float(each.param_groups[0]["lr"]) for each in optimizers), None)
 

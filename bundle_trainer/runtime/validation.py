@@ -64,6 +64,8 @@ def run_evaluator(evaluator: Engine, run: Callable[[int], None], epoch: int) -> 
         )
         inferer.sw_device, inferer.device = evaluator.state.device, "cpu"
         evaluator.state.device = torch.device("cpu")
+        if hasattr(evaluator.data_loader, "ahead_to"):
+            evaluator.data_loader.ahead_to = None
         evaluator.state.output = evaluator.state.batch = None
         evaluator._internal_run_generator = None  # Ignite would go on with the generator that has just failed.
         torch.cuda.empty_cache()

@@ -111,8 +111,12 @@ def _match(state: State, wanted: State, fit: Fit | None) -> Match:
     return Match(tensors, skipped, unused, min(len(tensors) / max(1, len(wanted)), values))
 
 
-def load_weights(path: Path, network: torch.nn.Module, least: float, fit: Fit | None = None) -> Match:
-    match = match_weights(read_weights(path), network, fit)
+def load_weights(
+    path: Path, network: torch.nn.Module, least: float, fit: Fit | None = None, key: str = "model"
+) -> Match:
+    """Load a file into a network. Where it holds several that fit, as a teacher and a student, `key` goes first."""
+    content = read_weights(path)
+    match = match_weights({key: content[key], **content} if key in content else content, network, fit)
     if match.share < least:
         raise InputError(
             f"{path} fits the network poorly: {len(match.tensors)} of {match.total} tensors match, "

@@ -41,7 +41,7 @@ def fixed_prefix(dataset: Any) -> tuple[list[Any], list[Any], list[Any]]:
         raise Unkeyable("its transforms are lazy, or treat lists in their own way")
     # What the bundle would have cached itself is deterministic by its own word.
     vouched = 0
-    if type(dataset) is not monai.data.Dataset:
+    if type(dataset) is not monai.data.Dataset and getattr(dataset, "cache_num", None) != 0:
         vouched = next((i for i, each in enumerate(compose.transforms) if not _is_fixed(each)), len(compose.transforms))
     described = []
     for number, step in enumerate(steps):
@@ -147,7 +147,7 @@ class CachedDataset(torch.utils.data.Dataset):
     def _on_device(self, index: int) -> Any:
         if index not in self._held:
             item = self.prepared(index)
-            places = {key: item.pop(key) for key in _PLACES if isinstance(item, dict) and key in item}
+            places = {key: copy.deepcopy(item.pop(key)) for key in _PLACES if isinstance(item, dict) and key in item}
             self._held[index] = tree_map_only(torch.Tensor, lambda each: each.to(self._device), item), places
         item, places = self._held[index]
         return copy.deepcopy(item) | places if places else copy.deepcopy(item)

@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 import struct
 from collections.abc import Sequence
 from enum import Enum
@@ -19,6 +20,8 @@ _MAGIC = b"btcase01"
 _ALIGN = 64
 # Smaller arrays, such as affines, are copied out: each would otherwise keep the whole file mapped.
 _MAPPED_FROM = 4096
+# Smaller files are read. A mapping holds a file descriptor, and a batch may have hundreds of small cases.
+_MAPPED_FILE = 2 * 2**20
 
 
 class Unstorable(Exception):
@@ -86,6 +89,8 @@ def read(path: Path, verify: bool) -> Any:
     """Map an entry. The mapping is private, so a transform that writes in place cannot reach the file."""
     with path.open("rb") as file:
         try:
+            if os.fstat(file.fileno()).st_size < _MAPPED_FILE:
+                return _decode(bytearray(file.read()), verify)
             return _decode(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), verify)
         except (ValueError, LookupError, TypeError, struct.error) as error:
             raise Damaged(str(error)) from None

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import re
+import sys
 import threading
 import types
 from collections.abc import Mapping
@@ -50,6 +51,17 @@ def _identity(path: Path) -> tuple[Any, ...]:
     return str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
+def _source(module: str | None) -> Any:
+    """Identify the code of a package from outside the bundle, such as a laboratory's own, which has no version."""
+    top = (module or "").partition(".")[0]
+    if top in ("monai", "torch", "numpy", "bundle_trainer", *sys.stdlib_module_names):
+        return None
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    if file and "site-packages" not in file and (folders := getattr(sys.modules[top], "__path__", None)):
+        return [fingerprint(each) for folder in folders for each in code_files(Path(folder))]
+    return file and fingerprint(Path(file))
+
+
 def _files(value: Any) -> list[tuple[Any, ...]]:
     named = [os.path.abspath(text) for text in texts(value) if re.search(r"[^./][./]|/[^./]", text)]  # noqa: PTH100
     try:
@@ -94,7 +106,7 @@ def describe(value: Any, strict: bool = False, depth: int = 0) -> Any:
     if isinstance(value, logging.Logger | np.random.RandomState):
         return None
     if isinstance(value, type):
-        return value.__module__, value.__qualname__
+        return value.__module__, value.__qualname__, [_source(each.__module__) for each in value.__mro__]
     owner = getattr(value, "__module__", None) or type(value).__module__
     if strict and not owner.startswith(("monai.", "bundle_trainer.")):
         raise Unkeyable(f"it uses {owner}")
@@ -113,7 +125,12 @@ def _describe_code(value: Any, inner: Any) -> Any:
         code, table = _code(value.__code__), value.__globals__.get(ReferenceResolver._vars, {})
         used = [table[text] for text in texts(code) if text in table]
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return value.__module__, code, inner([used, cells, value.__defaults__, value.__kwdefaults__])
+        return (
+            value.__module__,
+            _source(value.__module__),
+            code,
+            inner([used, cells, value.__defaults__, value.__kwdefaults__]),
+        )
     if not hasattr(value, "__dict__") or type(value).__module__ in ("_io", "_thread"):
         raise Unkeyable(f"it holds a {type(value).__name__}")
     parts = {name: part for name, part in vars(value).items() if not isinstance(part, threading.local)}

@@ -25,7 +25,8 @@ class BestWeights:
         if training.ranks.first:
             if training.best and (aside := _aside(training, training.best)).exists():
                 durable_rename(aside, training.run.model)
-            for leftover in training.run.model.parent.glob(".*"):
+            folder = training.run.model.parent
+            for leftover in (*folder.glob(".best-*.pt"), *folder.glob(".*.partial")):
                 leftover.unlink()
             if not training.run.model.exists():
                 training.best = None

@@ -35,10 +35,13 @@ def allow_tf32_and_autotuning(deterministic: bool | None, cleanup: ExitStack) ->
 
 
 def fuse_optimizers(parts: Iterable[Any]) -> bool:
-    """Update all parameters in one kernel. With a scaler, that also spares the host a wait in each step."""
+    """Update all parameters in one kernel. With a scaler, that also spares the host a wait in each step.
+
+    Not SGD, whose fused momentum stays uninitialised when the scaler skips the first step.
+    """
     fused = False
     for optimizer in parts:
-        if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) or optimizer.state:
+        if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or optimizer.state:
             continue
         groups = optimizer.param_groups
         chosen = any(group["foreach"] or group["fused"] is not None or group["differentiable"] for group in groups)

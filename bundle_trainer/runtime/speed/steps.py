@@ -26,7 +26,7 @@ def stop_reading_each_loss(trainer: Engine) -> bool:
     present = handlers_of(trainer)
     reporters = [part for part in present if type(part) in _REPORTERS]
     # `from_engine` reads a batch whether or not it was split. A function of the bundle's may not.
-    readable = all(not each.iteration_log or "from_engine" in each.output_transform.__qualname__ for each in reporters)
+    readable = all(not each.iteration_log or "from_engine" in repr(each.output_transform) for each in reporters)
     if type(trainer) is not SupervisedTrainer or not all(map(is_known, present)) or not readable:
         return False
     trainer._event_handlers[IterationEvents.MODEL_COMPLETED].clear()

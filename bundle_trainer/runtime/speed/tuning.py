@@ -11,7 +11,7 @@ from monai.engines import default_prepare_batch
 
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs.record import Record
-from bundle_trainer.runtime.batches import Batches, Supply
+from bundle_trainer.runtime.batches import Batches, Supply, own_workers
 from bundle_trainer.runtime.cache.dataset import CachedDataset
 from bundle_trainer.runtime.cache.keys import code_key
 from bundle_trainer.runtime.process import current_scope
@@ -61,7 +61,9 @@ class Tuning:
             cached.hold_on(self.device)
             _note(f"{side} cases and their augmentation on the GPU")
             return Supply(cached, 0)
-        workers = loading.fitted_workers(loader.num_workers, self.device.type, self.cores) if chosen is None else chosen
+        workers = (
+            loading.fitted_workers(own_workers(loader), self.device.type, self.cores) if chosen is None else chosen
+        )
         _note(f"{workers} {side} workers in place of {loader.num_workers}", workers != loader.num_workers)
         # Pinning takes a thread beside the workers; without workers it would only add a copy.
         pinned = on_gpu and bool(workers or loader.pin_memory)

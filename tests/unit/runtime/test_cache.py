@@ -88,8 +88,9 @@ def test_cases_are_held_on_a_device_only_where_they_fit(cases, store):
     assert fits_on_device(cached, 10**9) and not fits_on_device(cached, 10**4)
 
 
-def test_writing_into_an_item_does_not_reach_the_cache(cases, store):
-    cached = CachedDataset(dataset(cases), store, "")
+@pytest.mark.parametrize("pixdim", [0.8, 0.15])
+def test_writing_into_an_item_does_not_reach_the_cache(cases, store, pixdim):
+    cached = CachedDataset(dataset(cases, pixdim=pixdim), store, "")
     cached[0]["image"].zero_()
     assert cached[0]["image"].any()
 
