@@ -4,9 +4,6 @@ Training reads one endless sequence of passes over the data. Step `s` always get
 augmentation, whatever the number of workers and wherever the run was last resumed.
 """
 
-import os
-import signal
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,17 +12,14 @@ from typing import Any
 import torch
 from monai.data import ThreadDataLoader
 from monai.data.utils import set_rnd
-from monai.transforms import Randomizable
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from bundle_trainer.errors import InputError, TrainingError
-from bundle_trainer.runtime import failures, signals
+from bundle_trainer.runtime import failures
+from bundle_trainer.runtime.loading import Failed, Loading, Order
 from bundle_trainer.runtime.ranks import Ranks
 from bundle_trainer.runtime.seeding import derive, own_generators, seed_host
 from bundle_trainer.runtime.speed.loading import sent_ahead
-
-# A batch to load: each item's index in the dataset, and the seed of its augmentation.
-Order = list[tuple[Any, int]]
 
 
 def is_supported(loader: Any) -> bool:
@@ -56,59 +50,6 @@ class Supply:
     ahead_to: torch.device | None = None
 
 
-@dataclass(frozen=True)
-class _Failed:
-    """An error as plain text. Raised inside a worker, it would come back buried in torch's own."""
-
-    message: str
-    trace: str
-
-
-class _Loading(Dataset):
-    """Loads one whole batch for an `Order`, in a worker or in this process."""
-
-    def __init__(self, loader: DataLoader, dataset: Any) -> None:
-        self.dataset, self.collate, self.batched = dataset, loader.collate_fn, loader.batch_sampler is not None
-        self.own_init = loader.worker_init_fn
-        self.random = _random_parts(loader.dataset)
-        self.parent = os.getpid()
-
-    def start_worker(self, number: int) -> None:
-        for stop in signals.STOP_SIGNALS:  # The training process decides when to stop.
-            signal.signal(stop, signal.SIG_IGN)
-        signals.die_with(self.parent)
-        if self.own_init and not getattr(self.own_init, "__module__", "").startswith("monai."):
-            self.own_init(number)
-
-    def __getitem__(self, order: Order) -> Any:
-        items, suspects = [], []
-        try:
-            with own_generators():
-                for index, seed in order:
-                    suspects = [index]
-                    seed_host(seed)
-                    for number, part in enumerate(self.random):
-                        part.set_random_state(seed=derive(seed, number))
-                    items.append(self.dataset[index])
-                suspects = [index for index, _ in order]
-                return self.collate(items if self.batched else items[0])
-        except Exception as error:
-            cases = [failures.case_name(self.dataset, index) for index in suspects]
-            return _Failed(failures.loading_failure(error, cases), traceback.format_exc())
-
-
-def _random_parts(dataset: Any) -> list[Randomizable]:
-    """Return what holds random state in a dataset and in those that it wraps."""
-    found = []
-    for name, part in getattr(dataset, "__dict__", {}).items():
-        for each in part if isinstance(part, list | tuple) and name != "_cache" else [part]:
-            if isinstance(each, Dataset):
-                found += _random_parts(each)
-            if hasattr(type(each), "set_random_state") and not isinstance(each, Dataset):
-                found.append(each)
-    return [dataset, *found] if hasattr(type(dataset), "set_random_state") else found
-
-
 def _as_it_is(batch: Any) -> Any:
     return batch
 
@@ -125,7 +66,7 @@ class Batches:
         workers, context = supply.workers, loader.multiprocessing_context
         context = None if _has_threads(loader) else context
         self.workers = workers = own_workers(loader) if workers is None else workers
-        loading = _Loading(loader, supply.dataset)
+        loading = Loading(loader, supply.dataset)
         parallel: dict[str, Any] = {
             "prefetch_factor": loader.prefetch_factor,
             "persistent_workers": loader.persistent_workers,
@@ -196,7 +137,7 @@ class Batches:
         loaded = zip(orders, self._running, strict=True)
         for order, batch in sent_ahead(loaded, self.ahead_to) if self.ahead_to else loaded:
             self.current = order
-            if isinstance(batch, _Failed):
+            if isinstance(batch, Failed):
                 raise TrainingError(batch.message) from RuntimeError(batch.trace)
             yield batch
 

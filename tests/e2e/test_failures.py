@@ -87,6 +87,11 @@ def test_a_failing_transform_names_itself_and_the_case(tmp_path, scans, stage, w
         api.train(spoiled(tmp_path, "raise", stage), data=scans, val_split=0, workers=workers)
 
 
+def test_a_batch_that_a_worker_cannot_pass_on_fails_instead_of_hanging(nested, scans):
+    with pytest.raises(TrainingError, match="pickle"):
+        api.train(nested, data=scans, workers=1, set={"train#dataloader#collate_fn": "$lambda items: lambda: items"})
+
+
 def test_a_thread_loader_does_not_swallow_the_failure(tmp_path, scans):
     threaded = {"train#dataloader#_target_": "ThreadDataLoader"}
     with pytest.raises(TrainingError, match="no liver here"):
