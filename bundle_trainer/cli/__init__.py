@@ -1,6 +1,7 @@
 """The `bt` command. Each command imports its work only when it runs, so that help is instant."""
 
 import gc
+import sys
 from typing import Annotated
 
 import typer
@@ -36,6 +37,8 @@ def _options(
 
 
 def main() -> None:
+    if sys.argv[1:] in (["--help"], ["-h"]):
+        app.rich_markup_mode = None  # A list of commands needs no panels, and importing them doubles the wait.
     try:
         app(prog_name="bt")
     finally:
