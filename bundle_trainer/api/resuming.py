@@ -102,9 +102,8 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
             f"The run had {record.world_size} and now has {compute.world_size} processes. Each keeps its batch size, "
             "so the total batch and the steps in an epoch change, and the result will differ from an unbroken run's.",
         )
-    if others := [
-        f"{name} {was} to {now}" for name, was in record.versions.items() if (now := versions().get(name)) != was
-    ]:
+    now = versions()
+    if others := [f"{name} {was} to {now.get(name)}" for name, was in record.versions.items() if now.get(name) != was]:
         emit("warning", f"Versions have changed since the run began: {', '.join(others)}.")
 
     replan = forced or any(getattr(settings, name) != getattr(record.settings, name) for name in _IN_CONFIG)

@@ -88,7 +88,7 @@ def _record_own_cases(run: Run, engines: Sequence[Engine]) -> None:
             with suppress(TypeError, NotImplementedError):
                 if len(dataset) < len(split[side]):
                     emit("warning", f"The bundle's dataset uses only {len(dataset)} of your {len(split[side])} cases.")
-        cases = getattr(getattr(engine.data_loader, "dataset", None), "data", None)
+        cases = getattr(dataset, "data", None)
         if not split[side] and isinstance(cases, list) and all(isinstance(case, dict) for case in cases):
             try:
                 write_json(run.folder / "split.json", split | {side: cases})
