@@ -111,6 +111,8 @@ class Settings(BaseModel):
     batch_size: PositiveInt | None = None
     lr: PositiveFloat | None = None
     workers: Annotated[int, Field(ge=0)] | None = None
+    boundary_loss: Annotated[float, Field(gt=0, lt=1)] | None = None
+    allow_pickle: bool = False
 
     # Weights
     weights: Location | None = None

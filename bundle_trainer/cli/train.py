@@ -77,6 +77,11 @@ def train(
     tracking_uri: Annotated[o.Text, o.option(o.OUTPUT, "URI", "Default: MLFLOW_TRACKING_URI, else SQLite.")] = None,
     experiment: Annotated[o.Text, o.option(o.OUTPUT, "NAME", "MLflow's experiment. Default: the bundle.")] = None,
     run_name: Annotated[o.Text, o.option(o.OUTPUT, "NAME", "MLflow's run name. Default: the folder.")] = None,
+    boundary_loss: Annotated[o.Text, o.option(o.BUNDLE, "WEIGHT", "Add the boundary loss, with this share.")] = None,
+    allow_pickle: Annotated[
+        o.Switch,
+        o.option(o.BUNDLE, None, "Let an old bundle unpickle its files, which can run code.", "--allow-pickle"),
+    ] = None,
     json: o.Json = False,
 ) -> None:
     """Check, plan and train. Training runs the bundle's code, so train only bundles that you trust.

@@ -10,7 +10,7 @@ from typing import Any
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import Split
-from bundle_trainer.plan import cases, overrides, paths, ranks, repairs, speed, steps
+from bundle_trainer.plan import boundary, cases, overrides, paths, ranks, repairs, speed, steps, updates
 from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.draft import Change, Draft, Pass, warning
 from bundle_trainer.runs.record import Adaptation, Compute, Record, Weights, versions
@@ -52,6 +52,8 @@ PASSES: tuple[Pass, ...] = (
     overrides.set_batch_size,
     overrides.set_lr,
     overrides.forgo_pretraining,
+    boundary.add_boundary_loss,
+    updates.set_updates,
     paths.redirect_outputs,
     ranks.set_device,
     ranks.distribute,
