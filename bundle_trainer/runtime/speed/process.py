@@ -8,6 +8,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from bundle_trainer.runtime.speed.imports import deferring
+
 _M_TRIM_THRESHOLD, _M_MXFAST, _M_MMAP_MAX = -1, 1, -4
 # glibc's per-thread cache pins small blocks between freed tensors, which then cannot be used again: a heap that is
 # never returned grows by a third. Huge pages make the first touch of the heap cheap.
@@ -53,10 +55,11 @@ def release_freed_memory() -> None:
 
 
 def import_quickly() -> None:
-    """Import MONAI without collecting garbage, and leave its million objects out of every later collection."""
+    """Import without collecting garbage, and leave the million objects out of every later collection."""
     gc.disable()
     try:
-        import monai.bundle  # noqa: F401
+        with deferring():
+            import monai.bundle  # noqa: F401
     finally:
         gc.freeze()
         gc.enable()
