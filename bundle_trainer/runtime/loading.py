@@ -2,9 +2,10 @@
 
 import os
 import pickle
-import signal
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -12,6 +13,7 @@ from monai.transforms import Randomizable
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from bundle_trainer.runtime import failures, signals
+from bundle_trainer.runtime.reseeding import reseeder
 from bundle_trainer.runtime.seeding import derive, own_generators, seed_host
 
 # A batch to load: each item's index in the dataset, and the seed of its augmentation.
@@ -48,10 +50,13 @@ class Loading(Dataset):
         self.random = _random_parts(loader.dataset)
         self.parent = os.getpid()
 
+    @cached_property
+    def _reseeders(self) -> list[Callable[[int], object]]:
+        """Made on first use, because a worker that is spawned could not be sent them."""
+        return [reseeder(part) for part in self.random]
+
     def start_worker(self, number: int) -> None:
-        for stop in signals.STOP_SIGNALS:  # The training process decides when to stop.
-            signal.signal(stop, signal.SIG_IGN)
-        signals.die_with(self.parent)
+        signals.serve(self.parent)
         if self.own_init and not getattr(self.own_init, "__module__", "").startswith("monai."):
             self.own_init(number)
 
@@ -62,8 +67,8 @@ class Loading(Dataset):
                 for index, seed in order:
                     suspects = [index]
                     seed_host(seed)
-                    for number, part in enumerate(self.random):
-                        part.set_random_state(seed=derive(seed, number))
+                    for number, reseed in enumerate(self._reseeders):
+                        reseed(derive(seed, number))
                     items.append(self.dataset[index])
                 suspects = [index for index, _ in order]
                 batch = self.collate(items if self.batched else items[0])

@@ -60,6 +60,13 @@ def stop_requests() -> Iterator[None]:
         yield
 
 
+def serve(parent: int) -> None:
+    """Make this process a worker: its parent decides when to stop, and it does not outlive that parent."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    die_with(parent)
+
+
 def die_with(pid: int, each_turn: Callable[[], None] | None = None) -> None:
     """End this process as soon as process `pid` has ended, even if that one was killed and could tell nobody."""
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import multiprocessing
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -118,6 +119,13 @@ class CachedDataset(torch.utils.data.Dataset):
     @property
     def lists_places(self) -> bool:
         return self._places is not None
+
+    @property
+    def may_fork(self) -> bool:
+        """A transform of the bundle's own may work on the GPU, which a forked process cannot."""
+        return sys.platform == "linux" and all(
+            type(each).__module__.startswith("monai.") for each in self._fixed.transforms
+        )
 
     def _places_key(self, key: str) -> str:
         return digest(key, self._places_settings)

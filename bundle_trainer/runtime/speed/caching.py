@@ -1,7 +1,14 @@
 """Put a loader's dataset on the disk cache, or leave it the bundle's own."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
+import multiprocessing
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,14 +17,18 @@ from monai.data import CacheDataset
 from bundle_trainer.errors import TrainingError
 from bundle_trainer.plan.speed import DEFERRED
 from bundle_trainer.runs.events import emit
-from bundle_trainer.runtime import failures
+from bundle_trainer.runtime import failures, signals
 from bundle_trainer.runtime.cache.dataset import CachedDataset
 from bundle_trainer.runtime.cache.keys import Unkeyable
 from bundle_trainer.runtime.cache.store import Store
+from bundle_trainer.runtime.loading import Failed
 from bundle_trainer.runtime.ranks import Ranks
 
-# Each thread holds a whole scan in float64.
-_MOST_THREADS = 8
+# Each job holds a whole scan in float64.
+_MOST_JOBS = 8
+# Cases for each job. Fewer do not repay a fork.
+_FORK_FROM = 8
+_Prepare = Callable[[list[int]], Iterator[Failed | None]]
 
 
 def open_store() -> Store | None:
@@ -53,22 +64,59 @@ def fill(cached: CachedDataset, original: Any, ranks: Ranks, cores: int) -> None
     ahead = original.cache_num if isinstance(original, CacheDataset) else 0
     share = [index for index in missing if index < ahead and index % ranks.size == ranks.rank]
 
-    def prepare(index: int) -> None:
-        if not cached.trouble.value:
-            try:
-                cached.prepared(index)
-            except Exception as error:
-                raise TrainingError(failures.loading_failure(error, [failures.case_name(cached, index)])) from error
-
-    threads, before = min(cores, _MOST_THREADS), torch.get_num_threads()
+    jobs = max(1, min(cores, _MOST_JOBS, len(share)))
     # Reading and most transforms use one core, so cases side by side beat threads within a case.
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(max(1, cores // threads),))
-    try:
-        for done, _ in enumerate(pool.map(prepare, share), 1):
+    forks = jobs > 1 and len(share) >= _FORK_FROM * jobs and cached.may_fork
+    with _processes(cached, jobs) if forks else _threads(cached, jobs, max(1, cores // jobs)) as prepare:
+        for done, failure in enumerate(prepare(share), 1):
+            if failure:
+                raise TrainingError(failure.message) from RuntimeError(failure.trace)
             emit("progress", "Caching", done=done, total=len(share))
+
+
+def _prepare(cached: CachedDataset, index: int) -> Failed | None:
+    try:
+        if not cached.trouble.value:
+            cached.prepared(index)
+    except Exception as error:
+        return Failed(failures.loading_failure(error, [failures.case_name(cached, index)]), traceback.format_exc())
+    return None
+
+
+@contextmanager
+def _threads(cached: CachedDataset, jobs: int, cores_each: int) -> Iterator[_Prepare]:
+    before = torch.get_num_threads()
+    pool = ThreadPoolExecutor(jobs, initializer=torch.set_num_threads, initargs=(cores_each,))
+    try:
+        yield partial(pool.map, partial(_prepare, cached))
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(before)
+
+
+_inherited: list[CachedDataset] = []
+
+
+def _start_process(cached: CachedDataset, parent: int) -> None:
+    signals.serve(parent)
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+    _inherited.append(cached)
+
+
+def _prepare_inherited(index: int) -> Failed | None:
+    return _prepare(_inherited[0], index)
+
+
+@contextmanager
+def _processes(cached: CachedDataset, jobs: int) -> Iterator[_Prepare]:
+    """Small cases are mostly Python's work, at which threads only take turns."""
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _start_process, (cached, os.getpid()))
+    try:
+        yield partial(pool.map, _prepare_inherited)
+    except BrokenProcessPool:
+        raise TrainingError(failures.HOST_MEMORY) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class TroubleWatch:

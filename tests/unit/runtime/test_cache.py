@@ -2,6 +2,8 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import monai.transforms as mt
 import numpy as np
@@ -12,9 +14,11 @@ from monai.data import CacheDataset, Dataset
 from support import BOTH, write_scans
 
 from bundle_trainer import api
+from bundle_trainer.errors import TrainingError
 from bundle_trainer.runtime.cache.dataset import CachedDataset
 from bundle_trainer.runtime.cache.keys import Unkeyable, code_key, describe
 from bundle_trainer.runtime.cache.store import Store
+from bundle_trainer.runtime.speed import caching
 from bundle_trainer.runtime.speed.numerics import fits_on_device
 
 
@@ -171,3 +175,18 @@ def test_the_cache_is_private_and_clearing_spares_other_files(cases, store):
     assert store.folder.stat().st_mode & 0o777 == 0o700
     assert (api.cache().entries, api.cache(clear=True).entries) == (1, 0)
     assert (store.folder / "notes.txt").exists()
+
+
+def test_many_cases_are_cached_by_processes_which_name_a_case_that_fails(cases, store):
+    many = [case | {"copy": number} for number in range(6) for case in cases]
+    waiting, alone = partial(CacheDataset, runtime_cache="threads"), SimpleNamespace(size=1, rank=0)
+    cached = CachedDataset(original := dataset(many, kind=waiting), store, "")
+    assert cached.may_fork
+    caching.fill(cached, original, alone, cores=2)
+    assert all(map(cached.is_stored, range(len(many))))
+    assert_same(cached[17], dataset(many)[17])
+
+    store.clear()
+    os.truncate(cases[1]["image"], 10)
+    with pytest.raises(TrainingError, match=f"LoadImaged failed on .*{cases[1]['image'].rpartition('/')[2]}"):
+        caching.fill(cached, original, alone, cores=2)
