@@ -25,7 +25,15 @@ def test_safe_gives_the_losses_of_off_and_lists_what_it_did(bundle, scans):
     off = api.train(bundle, data=scans, speed="off")
     assert units(off) == [] and api.cache().entries == 0
     cold, warm = (api.train(bundle, data=scans) for _ in range(2))
-    for unit in ("disk cache", "places to crop at", "axis by axis", "argmax", "quicker routes"):
+    for unit in (
+        "disk cache",
+        "places to crop at",
+        "axis by axis",
+        "argmax",
+        "quicker routes",
+        "no metadata",
+        "folded",
+    ):
         assert any(unit in line for line in units(cold)), unit
     assert rows(cold.folder) == rows(warm.folder) and last_weights(cold.folder) == last_weights(warm.folder)
     for found, expected in zip(rows(cold.folder), rows(off.folder), strict=True):

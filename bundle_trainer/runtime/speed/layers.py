@@ -9,14 +9,15 @@ from torch.nn import functional
 
 # Measured with AVX2: wider or smaller layers are already near the machine's peak.
 _WIDEST, _NARROW, _LEAST_VALUES = 32, 8, 2**17
+FEW_CHANNELS = 4
 _PART_BYTES = 8 * 2**20
 
 
-def _applies(layer: nn.Module, x: torch.Tensor) -> bool:
+def _applies(layer: nn.Module, x: torch.Tensor, any_layout: bool = False) -> bool:
     plain = type(x) in (torch.Tensor, MetaTensor) and x.is_cpu and x.dtype == torch.float32 and x.ndim == 5
     return (
         plain
-        and x.is_contiguous()
+        and (any_layout or x.is_contiguous())
         and layer.weight.is_contiguous()  # type: ignore[operator]
         and x.numel() >= _LEAST_VALUES
         and not torch.is_autocast_enabled("cpu")
@@ -24,11 +25,11 @@ def _applies(layer: nn.Module, x: torch.Tensor) -> bool:
     )
 
 
-def _bare(x: torch.Tensor) -> torch.Tensor:
+def bare(x: torch.Tensor) -> torch.Tensor:
     return x.as_subclass(torch.Tensor)
 
 
-def _like(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def like(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return result.as_subclass(MetaTensor).copy_meta_from(x, copy_attr=False) if isinstance(x, MetaTensor) else result
 
 
@@ -60,7 +61,7 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, weight), gradient = ctx.saved_tensors, _bare(gradient)
+        (x, weight), gradient = ctx.saved_tensors, bare(gradient)
         of_x = of_weight = of_bias = None
         if ctx.needs_input_grad[0]:
             of_x = _convolve(gradient.contiguous(), weight.flip(2, 3, 4).transpose(0, 1), None)
@@ -104,7 +105,7 @@ class Conv3d(nn.Conv3d):
         wide = max(self.in_channels, self.out_channels) > _WIDEST
         if not _applies(self, input) or input.shape[2] < 2 or (wide and len(input) > 1):
             return super().forward(input)
-        return _like(_Convolution.apply(_bare(input), self.weight, self.bias), input)
+        return like(_Convolution.apply(bare(input), self.weight, self.bias), input)
 
 
 class _Doubling(torch.autograd.Function):
@@ -133,7 +134,7 @@ class _Doubling(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, weight), gradient = ctx.saved_tensors, _bare(gradient)
+        (x, weight), gradient = ctx.saved_tensors, bare(gradient)
         layout = [2] * 3, [1] * 3, [1] * 3, True, [1] * 3, 1
         size = max(2, _part_size(x, gradient))
         of_x, of_weight, _ = zip(
@@ -152,9 +153,9 @@ class _Doubling(torch.autograd.Function):
 
 class ConvTranspose3d(nn.ConvTranspose3d):
     def forward(self, input: torch.Tensor, output_size: list[int] | None = None) -> torch.Tensor:
-        if not _applies(self, input) or output_size is not None:
+        if not _applies(self, input, any_layout=not torch.is_grad_enabled()) or output_size is not None:
             return super().forward(input, output_size)
-        return _like(_Doubling.apply(_bare(input), self.weight, self.bias), input)
+        return like(_Doubling.apply(bare(input), self.weight, self.bias), input)
 
 
 class _OneSlope(torch.autograd.Function):
@@ -167,7 +168,7 @@ class _OneSlope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        (x, slope), gradient = ctx.saved_tensors, _bare(gradient)
+        (x, slope), gradient = ctx.saved_tensors, bare(gradient)
         if torch.is_grad_enabled():  # A second derivative is wanted.
             return gradient * torch.where(x > 0, 1, slope), (gradient * x.clamp(max=0)).sum().view(1)
         parts = zip(x.split(_part_size(x)), gradient.split(_part_size(x)), strict=True)
@@ -179,7 +180,7 @@ class PReLU(nn.PReLU):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not _applies(self, input):
             return super().forward(input)
-        return _like(_OneSlope.apply(_bare(input), self.weight), input)
+        return like(_OneSlope.apply(bare(input), self.weight), input)
 
 
 def _replacement(layer: nn.Module) -> type[nn.Module] | None:
@@ -194,7 +195,7 @@ def _replacement(layer: nn.Module) -> type[nn.Module] | None:
         return Conv3d if layer.stride == (1, 1, 1) else None
     assert isinstance(layer, nn.ConvTranspose3d)
     doubles = (layer.stride, layer.output_padding) == ((2, 2, 2), (1, 1, 1))
-    return ConvTranspose3d if doubles and layer.out_channels <= 4 else None
+    return ConvTranspose3d if doubles and layer.out_channels <= FEW_CHANNELS else None
 
 
 def reroute_layers(network: nn.Module) -> int:

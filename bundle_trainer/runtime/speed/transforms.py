@@ -8,6 +8,7 @@ from typing import Any
 import monai.transforms as mt
 import torch
 from isal import igzip
+from monai.data import MetaTensor, get_track_meta
 from nibabel.openers import ImageOpener
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -86,13 +87,23 @@ class SpatialResample(mt.SpatialResample):
 
 
 class AsDiscrete(mt.AsDiscrete):
-    """Takes the winning class from `max`, which on the CPU is ten times as fast as `argmax` along the first axis."""
+    """On the CPU, `max` is ten times as fast as `argmax` along the first axis, and comparing beats scattering."""
 
-    def __call__(self, img: Any, argmax: bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        if (self.argmax if argmax is None else argmax) and isinstance(img, torch.Tensor) and not self.kwargs:
-            winners = img.detach().as_subclass(torch.Tensor).max(0, keepdim=True).indices
-            img, argmax = mt.utils.convert_to_dst_type(winners, img, dtype=torch.int64)[0], False
-        return super().__call__(img, argmax, *args, **kwargs)
+    def __call__(self, img: Any, *args: Any, **kwargs: Any) -> Any:
+        plain = not (args or kwargs or self.kwargs) and self.threshold is self.rounding is None
+        if not plain or not isinstance(img, MetaTensor) or not get_track_meta() or not img.numel():
+            return super().__call__(img, *args, **kwargs)
+        values, classes = img.as_subclass(torch.Tensor), self.to_onehot
+        if self.argmax:
+            values = values.detach().max(0, keepdim=True).indices
+        if classes is not None:
+            values = values.long()
+            low, high = values.aminmax()
+            if type(classes) is not int or values.shape[:1] != (1,) or low < 0 or high >= classes:
+                return super().__call__(img)  # For its error.
+            each = torch.arange(classes, device=values.device).view(-1, *[1] * (values.ndim - 1))
+            values = values == each
+        return values.float().as_subclass(MetaTensor).copy_meta_from(img)
 
 
 def _swap(parts: Iterable[Any], stock: type, ours: type) -> bool:

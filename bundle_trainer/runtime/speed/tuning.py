@@ -16,7 +16,7 @@ from bundle_trainer.runtime.cache.dataset import CachedDataset
 from bundle_trainer.runtime.cache.keys import code_key
 from bundle_trainer.runtime.process import current_scope
 from bundle_trainer.runtime.ranks import Ranks
-from bundle_trainer.runtime.speed import caching, layers, loading, numerics, process, steps, transforms
+from bundle_trainer.runtime.speed import caching, layers, loading, networks, numerics, process, steps, transforms
 from bundle_trainer.runtime.training import Training
 
 
@@ -104,6 +104,9 @@ class Tuning:
         if self.level == "off":
             return
         training.callbacks.append(caching.TroubleWatch(self._cached))
+        if self.device.type == "cpu":
+            _note("no metadata inside the network", networks.train_on_bare_tensors(training.trainer))
+            _note("a folded network for validation", networks.fold_for_validation(training.evaluator))
         if self.device.type == "cuda" and steps.stop_reading_each_loss(training.trainer):
             training.losses.lag = steps.LAG
             _note(f"the loss is read every {steps.LAG} steps")

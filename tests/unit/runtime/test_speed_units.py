@@ -58,6 +58,9 @@ def test_the_winning_class_is_the_stock_one_also_in_ties():
     assert transforms.argmax_by_max([ours])
     expected, found = (each({"pred": scores, "label": scores[:1]}) for each in (stock, ours))
     assert all(torch.equal(found[key], expected[key]) and found[key].meta["name"] == "x" for key in expected)
+    for wrong in (scores[:1] - 1, scores[:1] + 2):
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            ours({"pred": scores, "label": wrong})
 
 
 def test_quick_gzip_reads_the_same_voxels_and_is_undone(tmp_path):
