@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test lint demo bench
+.PHONY: install test lint docs wheel-check demo bench
 
 install: .venv/.installed
 
@@ -18,6 +18,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python scripts/options.py
+
+wheel-check:
+	PYTHON='$(PYTHON)' scripts/install_check.sh wheel
 
 demo: install
 	test -d demo/scans || $(BIN)/python scripts/phantoms.py demo/scans
