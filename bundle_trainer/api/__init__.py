@@ -1,6 +1,7 @@
 """Each command of `bt` as a Python function. Failures raise the errors of `bundle_trainer.errors`."""
 
 from bundle_trainer.api.caching import CacheUse, cache
+from bundle_trainer.api.callbacks import hooks
 from bundle_trainer.api.checking import DataError, check
 from bundle_trainer.api.describe import Description, env, inspect
 from bundle_trainer.api.evaluating import Evaluation, evaluate
@@ -25,6 +26,7 @@ __all__ = [
     "env",
     "evaluate",
     "export",
+    "hooks",
     "inspect",
     "new",
     "plan",

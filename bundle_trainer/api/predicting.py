@@ -1,7 +1,7 @@
 """Predict for files and folders, one image at a time."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from bundle_trainer.data.images import find_images
 from bundle_trainer.data.names import case_files, main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.runtime import extensions
 from bundle_trainer.scores.tables import write_row
 from bundle_trainer.settings import Settings
 
@@ -43,14 +44,16 @@ def predict(
     The folds of a cross-validation act as an ensemble.
     """
     from bundle_trainer.bundle import head
+    from bundle_trainer.components.callbacks import Callbacks
+    from bundle_trainer.components.loop import Loop
     from bundle_trainer.inference.config import network_id
     from bundle_trainer.inference.masks import mask_suffix, write_mask
     from bundle_trainer.inference.predictor import Predictor, inside
     from bundle_trainer.runtime import failures
 
-    settings = Settings.gather(data=images, out=out, **options)
-    assert settings.out
-    with listening(on_event), ExitStack() as stack:
+    with extensions.holding(options) as options, listening(on_event), ExitStack() as stack:
+        settings, here = Settings.gather(data=images, out=out, **options), Path.cwd()
+        assert settings.out
         models = open_models(target, settings)
         model, result = models[0], Predictions(settings.out)
         cases = find_images(settings, head.size(model.inference, network_id(model.inference), head.INPUTS) or 1)
@@ -62,6 +65,16 @@ def predict(
         device = choose_device(settings)
         stack.enter_context(inside(model))
         predictor = Predictor(models, device, mirror)
+        with chdir(here):  # A callback's relative paths must not lead into the bundle.
+            callbacks = Callbacks(extensions.build(settings.callback, here))
+            (loop := Loop(network=predictor.networks[0], device=device, callbacks=callbacks)).fire("on_process_start")
+
+        def watch(data: Any, logits: Any) -> None:
+            with chdir(here):
+                loop.predicted(data, logits)
+
+        if "on_prediction" in callbacks:
+            predictor.watch = watch
         if missing := [key for key in predictor.fields if key not in cases[0].fields]:
             raise InputError(f"The bundle needs the fields {', '.join(missing)}. Give a JSON list or table with them.")
         make_folder(settings.out)

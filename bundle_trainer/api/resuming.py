@@ -5,6 +5,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
+from bundle_trainer.api.callbacks import require_objects
 from bundle_trainer.api.training import require_min_metric
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import literal
@@ -19,7 +20,9 @@ from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run, sources
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.record import Compute, Record, versions
+from bundle_trainer.runtime.extensions import holding
 from bundle_trainer.settings import Settings, flag
+from bundle_trainer.settings.callbacks import is_stand_in
 
 _LIMITS = ("epochs", "max_iterations", "time_limit")
 _DEVICES = ("device", "gpus", "procs")
@@ -36,9 +39,11 @@ def resume(run: Run | Path | str, *, force: bool = False, on_event: Listener | N
     """Continue a run from its saved plan and split, and return it finished.
 
     `options` may change the settings in `CHANGEABLE`. `force` accepts data or a bundle that has changed.
+    `callback` takes the objects that the run was started with, if any.
     """
     started = take_start()
     opened = Run.open(run.folder if isinstance(run, Run) else run)
+    objects = {"callback": options.pop("callback", None) or ()}
     given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() - CHANGEABLE:
         raise InputError(f"A resume cannot change {flag(name)}. {suggest(name, CHANGEABLE)}")
@@ -50,7 +55,9 @@ def resume(run: Run | Path | str, *, force: bool = False, on_event: Listener | N
             _reopen(opened, settings, given, force)
             yield opened
 
-    with listening(on_event):
+    with holding(objects) as held, listening(on_event):
+        if any(each not in filter(is_stand_in, settings.callback) for each in held["callback"]):
+            raise InputError("A resume cannot change the callbacks. Give only the objects that the run began with.")
         return require_min_metric(launch(claim, settings, started))
 
 
@@ -94,8 +101,9 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
     if record.status == "running":
         emit("notice", "The run was killed without warning. If you did not do that, it may have run out of memory.")
 
-    forced = _check_sources(run, record, force)
     compute = choose_compute(settings)
+    require_objects(settings, compute)
+    forced = _check_sources(run, record, force)
     if record.status != "planned" and compute.world_size != record.world_size:
         emit(
             "warning",

@@ -3,9 +3,11 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bundle_trainer.api.callbacks import preview
 from bundle_trainer.api.checking import adaptation_for, checked_split
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.case import Split
@@ -19,6 +21,7 @@ from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.folder import choose_folder, write_plan
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.runtime.extensions import holding
 from bundle_trainer.settings import Settings, flag
 
 
@@ -34,12 +37,16 @@ def plan(
     on_event: Listener | None = None,
     **options: Any,
 ) -> Plan:
-    """Check and plan a run, as `--dry-run` does. Writes no run folder, and runs none of the bundle's code."""
-    settings = settle(settings, options)
-    with listening(on_event):
+    """Check and plan a run, as `--dry-run` does. Writes no run folder, and runs none of the bundle's code.
+
+    The user's own callback files are imported, so that a mistake in them shows now.
+    """
+    with holding(options) as options, listening(on_event):
+        settings = settle(settings, options)
         compute = choose_compute(settings)
         found = Bundle.read(bundle, settings, distributed=compute.world_size > 1)
         folder = choose_folder(found, settings.out)
+        callbacks, unread = preview(found, settings, compute)
         if settings.weights:
             from bundle_trainer.runtime.weights import read_weights
 
@@ -49,7 +56,7 @@ def plan(
         planned = make_plan(found, split, settings, compute, folder, adaptation)
         for text in planned.warnings:
             emit("warning", text)
-        return planned
+        return replace(planned, callbacks=tuple(callbacks), unread_callbacks=tuple(unread))
 
 
 def _cases(bundle: Bundle, settings: Settings) -> Split:
@@ -97,9 +104,7 @@ def train(
     `options` are the fields of `Settings`, as in `train("spleen", data="dataset.json", epochs=50, gpus=[0, 1])`.
     `settings` may be a `Settings` or a YAML file. `on_event` receives the progress.
     """
-    started, chosen = take_start(), settle(settings, options)
-    if chosen.slurm:
-        return prepare(bundle, chosen, on_event=on_event)
+    started = take_start()
 
     @contextmanager
     def claim() -> Iterator[Run]:
@@ -107,8 +112,9 @@ def train(
         with run.lock():
             yield run
 
-    with listening(on_event):
-        return require_min_metric(launch(claim, chosen, started))
+    with holding(options) as options, listening(on_event):
+        chosen = settle(settings, options)
+        return prepare(bundle, chosen) if chosen.slurm else require_min_metric(launch(claim, chosen, started))
 
 
 def require_min_metric(run: Run) -> Run:

@@ -6,6 +6,7 @@ import typer
 
 MAIN, CASES, BUNDLE, WEIGHTS = "Most used", "Cases", "The bundle", "Weights"
 COMPUTE, CLUSTERS, STOPPING, OUTPUT = "Compute", "Clusters", "Stopping", "Output"
+STEPS = "Steps and callbacks"
 
 
 def option(panel: str, metavar: str | None, help: str, *names: str) -> Any:
@@ -49,6 +50,10 @@ Target = Annotated[
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder.", show_default=False)]
 Mirror = Annotated[bool, option(MAIN, None, "Average over all flips. Not for left and right classes.", "--mirror")]
 BundleWeights = Annotated[Text, option(BUNDLE, "FILE", "Other weights than the bundle's models/model.pt.")]
+
+Callback = Annotated[
+    Texts, option(STEPS, "FILE.py:CLASS", "Or MODULE:CLASS, with any arguments as in 'a.py:Log(every=2)'. May repeat.")
+]
 
 Device = Annotated[Text, option(COMPUTE, "auto|cpu|cuda|mps", "Default: the GPUs, else the CPU.")]
 Procs = Annotated[Text, option(COMPUTE, "N", "Train with N processes on the CPU.")]

@@ -20,6 +20,7 @@ def predict(
     config: o.Config = None,
     set: o.Set = None,
     device: o.Device = None,
+    callback: o.Callback = None,
     json: o.Json = False,
 ) -> None:
     """Predict on each image's own grid. Exits with 2 if an image fails, after doing all the others.

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import asdict
 from pathlib import Path
 
+from bundle_trainer import api
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.cli.output import Output
 from bundle_trainer.data.wording import duration
@@ -18,7 +19,9 @@ def show_plan(output: Output, plan: Plan) -> None:
     launcher = torchrun.command(record.compute.procs, record.settings, Path("TEMP")) if record.world_size > 1 else None
     cases = {"train": len(split.train), "val": len(split.val)}
     changes = [asdict(change) for change in plan.changes]
-    output.document(record.model_dump(mode="json") | {"cases": cases, "launcher": launcher, "changes": changes})
+    hooks, unread = api.hooks(plan), plan.unread_callbacks
+    document = {"cases": cases, "launcher": launcher, "changes": changes, "hooks": hooks, "unread_callbacks": unread}
+    output.document(record.model_dump(mode="json") | document)
     output.facts(
         {
             "Bundle": record.bundle,
@@ -39,6 +42,9 @@ def show_plan(output: Output, plan: Plan) -> None:
         output.results.print(change.reason, style="yellow" if change.warning else None)
         for id, value in change.edits.items():
             output.results.print(f"    {id} = {_short(value)}", style="dim")
+    output.facts({hook: ", ".join(names) for hook, names in hooks.items()}, "Callbacks, in the order in which they run")
+    if unread:
+        output.results.print(f"Not listed, because that would run the bundle's code: {', '.join(unread)}")
     output.say("\nDry run: nothing was written.")
 
 

@@ -42,6 +42,14 @@ def train(
         o.Switch, o.option(o.WEIGHTS, None, "Start from the bundle's weights.", "--pretrained/--no-pretrained")
     ] = None,
     min_weights_match: Annotated[o.Text, o.option(o.WEIGHTS, "F", "Share of the network they must fill: 0.5.")] = None,
+    callback: o.Callback = None,
+    clip_grad: Annotated[o.Text, o.option(o.STEPS, "NORM", "Scale the gradient down to at most this norm.")] = None,
+    ema: Annotated[o.Text, o.option(o.STEPS, "DECAY", "Validate and save a moving average of the weights.")] = None,
+    accumulate: Annotated[o.Text, o.option(o.STEPS, "N", "Make one update from N batches.")] = None,
+    substeps: Annotated[o.Text, o.option(o.STEPS, "N", "Make N updates from each batch.")] = None,
+    inputs: Annotated[o.Text, o.option(o.STEPS, "KEY,...", "The items of a batch that the network gets.")] = None,
+    outputs: Annotated[o.Text, o.option(o.STEPS, "KEY,...", "The outputs, by key or position, for the loss.")] = None,
+    truth: Annotated[o.Text, o.option(o.STEPS, "KEY,...", "The items of a batch that the loss gets.")] = None,
     device: o.Device = None,
     procs: o.Procs = None,
     speed: Annotated[

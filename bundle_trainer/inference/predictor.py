@@ -20,6 +20,7 @@ from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config, literal
 from bundle_trainer.bundle.expectations import channel_axis
 from bundle_trainer.bundle.transforms import steps_of
+from bundle_trainer.components.steps import pick
 from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
 from bundle_trainer.errors import BtError, InputError
@@ -104,6 +105,13 @@ class Predictor:
                 f"{self.model.root.name} neither segments nor classifies images in a way that `bt` can follow. "
                 "Run its own inference config with: python -m monai.bundle run"
             )
+        trained = self.model.run.record.settings if self.model.run else None
+        if trained and trained.inputs not in ((), ("image",)):
+            raise InputError(
+                "The run was trained with --inputs, but `bt` predicts from `image` alone. "
+                "Give its weights to bundle_trainer.Trainer, and call infer()."
+            )
+        self._output = trained.outputs[:1] if trained else ()
         self.networks = [build_network(config, model, device) for model in models]
         self._steps = steps_of(config, "preprocessing")
         self._load = next((step for step in self._steps if step.kind == "LoadImage" and step.keys), None)
@@ -111,6 +119,8 @@ class Predictor:
         self._parsers: dict[bool, ConfigParser] = {}
         self._inferer = self._parser(False).get_parsed_content("inferer") if config.get("inferer") else SimpleInferer()
         self._amp = device.type == "cuda" and config.value("evaluator#amp") is True
+        # Hears each case as the network got it, and its logits as a batch of one.
+        self.watch: Callable[[Any, torch.Tensor], None] = lambda data, logits: None
 
     def _parser(self, our_readers: bool) -> ConfigParser:
         if our_readers not in self._parsers:
@@ -140,6 +150,7 @@ class Predictor:
         with torch.no_grad(), torch.autocast("cuda", enabled=self._amp):
             for network, flip in itertools.product(self.networks, flips):
                 output = (inferer or self._inferer)(inputs.flip(flip) if flip else inputs, network)
+                output = pick(output, self._output[0], "the network's output") if self._output else output
                 if not isinstance(output, torch.Tensor) or output.ndim != (inputs.ndim if self.model.masks else 2):
                     raise InputError("The network gives neither a class for each voxel nor one for the image.")
                 total = total + (output.flip(flip) if flip and self.model.masks else output).float()
@@ -156,6 +167,7 @@ class Predictor:
             raise InputError("the image has NaN or infinite voxels. Replace them.")
         same = known is not None and torch.equal(known[0].cpu(), plain(image).cpu())
         logits = (known[1] if known and same else self.logits(image[None])[0]).cpu()
+        self.watch(data, logits[None])
         if not self.model.masks:
             binary = self.model.overlap or len(logits) == 1
             return Prediction(probabilities=(logits.sigmoid() if binary else logits.softmax(0)).tolist())

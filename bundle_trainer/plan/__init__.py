@@ -26,6 +26,9 @@ class Plan:
     split: Split
     config: dict[str, Any]
     changes: tuple[Change, ...]
+    # The user's callbacks or their classes, and the names of those that only the bundle's code can tell about.
+    callbacks: tuple[Any, ...] = ()
+    unread_callbacks: tuple[str, ...] = ()
 
     @property
     def warnings(self) -> list[str]:

@@ -1,9 +1,65 @@
-"""The pass that decides how many updates a batch makes."""
+"""The pass that decides what goes into a step, and how many updates a batch makes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+from bundle_trainer.bundle.config import alias, literal
+from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft
+from bundle_trainer.settings import flag
+
+_STEPS = "bundle_trainer.components.steps"
 
 
 def set_updates(draft: Draft) -> Iterator[Change]:
-    yield from ()
+    settings, kind = draft.settings, draft.config.kind(draft.ids.trainer)
+    given = [name for name in ("inputs", "outputs", "truth", "substeps", "accumulate") if getattr(settings, name)]
+    if given and kind != "SupervisedTrainer":
+        raise InputError(f"{flag(given[0])} needs MONAI's SupervisedTrainer, but the bundle has a {kind}. Drop it.")
+    if settings.inputs or settings.outputs or settings.truth:
+        yield _route(draft, draft.ids.trainer, settings.outputs, settings.truth, "training")
+        if draft.validates:
+            yield _route(draft, str(draft.ids.evaluator), settings.outputs[:1], settings.truth[:1], "validation")
+    if settings.substeps or settings.accumulate:
+        yield _count(draft)
+
+
+def _route(draft: Draft, engine: str, outputs: Sequence[str | int], truth: Sequence[str | int], side: str) -> Change:
+    config, inputs = draft.config, draft.settings.inputs
+    edits: dict[str, Any] = {}
+    if inputs or truth:
+        if config.get(id := f"{engine}#prepare_batch"):
+            raise InputError(f"`{id}` already chooses the inputs and the truth. Drop --inputs and --truth.")
+        edits[id] = {"_target_": f"{_STEPS}.RouteBatch", "inputs": _keys(inputs), "truth": _keys(truth)}
+    if outputs or len(inputs) > 1:
+        own = _set_aside(draft, id := f"{engine}#inferer", edits)
+        edits[id] = {"_target_": f"{_STEPS}.RouteOutputs", "outputs": _keys(outputs), "inferer": own}
+    if len(outputs) > 1 or len(truth) > 1:
+        own = _set_aside(draft, id := f"{engine}#loss_function", edits)
+        edits[id] = {"_target_": f"{_STEPS}.RouteLoss", "loss": own}
+    return Change(f"{side} uses the chosen inputs, outputs and truth", edits)
+
+
+def _keys(keys: Sequence[str | int]) -> list[str | int] | None:
+    return [literal(key) if isinstance(key, str) else key for key in keys] or None
+
+
+def _set_aside(draft: Draft, id: str, edits: dict[str, Any]) -> Any:
+    """Return what stands at `id`, for a wrapper that takes its place. Whatever else uses it keeps it unwrapped."""
+    own = draft.config.get(id)
+    users = [each for each, node in draft.config.walk() if alias(node) == id]
+    edits |= dict.fromkeys(users, own)
+    return own
+
+
+def _count(draft: Draft) -> Change:
+    config, trainer, settings = draft.config, draft.ids.trainer, draft.settings
+    substeps, id = settings.substeps or 1, f"{trainer}#accumulation_steps"
+    if substeps > 1 and not settings.accumulate and config.value(id, 1) != 1:
+        raise InputError("The bundle accumulates gradients, which is the opposite of --substeps. Add --accumulate 1.")
+    own = config.get(f"{trainer}#iteration_update")
+    updates = {"_target_": "bundle_trainer.components.updates.Updates", "substeps": substeps, "step": own}
+    edits = {f"{trainer}#iteration_update": updates} | ({id: settings.accumulate} if settings.accumulate else {})
+    if substeps > 1:
+        return Change(f"each batch makes {substeps} updates", edits)
+    return Change(f"an update takes the gradients of {settings.accumulate or 1} batches", edits)

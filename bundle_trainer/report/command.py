@@ -9,7 +9,7 @@ from bundle_trainer.runs.record import Record
 from bundle_trainer.settings import Settings, flag
 
 _DURATIONS = ("time_limit", "rank_timeout")
-_JOINED = ("gpus", "classes")
+_JOINED = ("gpus", "classes", "inputs", "outputs", "truth")
 
 
 def command_of(record: Record) -> str:
@@ -34,6 +34,8 @@ def _words(name: str, value: Any, record: Record) -> list[str]:
         return [flag(name if value else f"no_{name}")]
     if name == "label_map":
         items = [",".join(f"{old}={new}" for old, new in value.items())]
+    elif name == "callback":
+        items = [text.removeprefix(f"{record.working_dir}/") for text in value]
     elif isinstance(value, dict):
         items = [f"{key}={item if isinstance(item, str) else json.dumps(item)}" for key, item in value.items()]
     elif isinstance(value, tuple):

@@ -10,16 +10,17 @@ from ignite.engine import Engine, Events
 from monai.data import SmartCacheDataset
 from monai.transforms import Randomizable
 
-from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.config import Config, normal_id
+from bundle_trainer.components.callbacks import Callbacks, declared, name_of
+from bundle_trainer.components.handler import CallbackHandler
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Record
-from bundle_trainer.runtime import batches, precision, ranks, seeding
+from bundle_trainer.runtime import batches, extensions, precision, ranks, seeding
 from bundle_trainer.runtime.callbacks import built_in
-from bundle_trainer.runtime.callbacks.timing import Timing
-from bundle_trainer.runtime.engines import unwrap
+from bundle_trainer.runtime.engines import detach, unwrap
 from bundle_trainer.runtime.pretrained import start_from_weights
 from bundle_trainer.runtime.process import current_scope
 from bundle_trainer.runtime.schedules import Schedules
@@ -34,9 +35,8 @@ def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_ra
     run = Run(Path(folder))
     record, config = run.record, Config(run.read("config.json"))
     ids, settings = record.ids, record.settings
-    trainer, evaluator, network = (
-        built[id.replace("#", "::")] if id else None for id in (ids.trainer, ids.evaluator, ids.network)
-    )
+    by_id = {normal_id(id): part for id, part in built.items()}
+    trainer, evaluator, network = (by_id[id] if id else None for id in (ids.trainer, ids.evaluator, ids.network))
     if not isinstance(trainer, Engine) or not isinstance(network, torch.nn.Module):
         raise InputError(
             f"`{ids.trainer}` must be a MONAI trainer and `{ids.network}` a network. "
@@ -48,6 +48,7 @@ def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_ra
     engines = [trainer, evaluator] if evaluator else [trainer]
 
     group = ranks.Ranks(settings.rank_timeout)
+    own = _own_callbacks(record, by_id, engines, group)
     start_from_weights(run, record, trainer, network, group)
     tuning = Tuning(record, device, group, built)
     settings = tuning.settings
@@ -64,19 +65,48 @@ def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_ra
     for engine in engines:
         _replace_loader(engine, engine is trainer, record, group, tuning)
 
-    training = Training(run, record, group, device, trainer, evaluator, network, Schedules(config, ids, built))
+    training = Training(
+        network=network,
+        device=device,
+        callbacks=Callbacks(rank=group.rank),
+        trainer=trainer,
+        evaluator=evaluator,
+        rank=group.rank,
+        world_size=group.size,
+        run=run,
+        record=record,
+        ranks=group,
+        schedules=Schedules(config, ids, by_id),
+    )
     in_engines = config.reachable(*ids.engines, stop=filter(None, (ids.train_loader, ids.val_loader)))
-    parts = (built.get(id.replace("#", "::")) for id in in_engines if config.source(id) == id)
+    parts = (by_id.get(id) for id in in_engines if config.source(id) == id)
     training.random_parts = [part for part in parts if isinstance(part, Randomizable)]
     if evaluator:
         training.metric, training.lower_is_better = key_metric(config, ids, evaluator)
     if not training.metric and (settings.patience or settings.min_metric is not None):
         raise InputError("--patience and --min-metric need a score, but the evaluator has no key_val_metric.")
-    training.callbacks = built_in(training, stateful_parts(built, trainer, network))
-    if group.first:
-        training.callbacks.append(Timing(tuning.caching_seconds))
+    # Checkpoints name the parts by MONAI's own spelling of their ids, and keep the callbacks' state apart.
+    others = {id: part for id, part in built.items() if not any(part is each for each in own)}
+    training.callbacks.extend(built_in(training, stateful_parts(others, trainer, network), tuning.caching_seconds))
+    training.callbacks.extend(own)
     tuning.loop(training)
     training.attach()
+
+
+def _own_callbacks(
+    record: Record, by_id: Mapping[str, Any], engines: Sequence[Engine], group: ranks.Ranks
+) -> Callbacks:
+    """Return the bundle's callbacks, even where an overlay has cut their handler off, and then the user's."""
+    found = Callbacks()
+    for handler in dict.fromkeys(part for part in by_id.values() if isinstance(part, CallbackHandler)):
+        for engine in engines:
+            detach(engine, handler)
+        found.extend(handler.callbacks)
+    found.extend(extensions.build(record.settings.callback, record.working_dir))
+    for callback in found:
+        if (declared(callback, "rank") or 0) >= group.size:
+            emit("warning", f"Callback {name_of(callback)} never runs: this run has no rank {callback.rank}.")
+    return found
 
 
 def _record_own_cases(run: Run, engines: Sequence[Engine]) -> None:

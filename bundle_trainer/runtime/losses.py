@@ -5,25 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from ignite.engine import Engine
 
+from bundle_trainer.components.loop import losses_of
 from bundle_trainer.errors import TrainingError
 
 # A scaler skips the odd step that overflows. This many in a row is no longer that.
 _OVERFLOWS = 20
-
-
-def _losses_of(output: Any) -> dict[str, Any]:
-    """Return the losses in a step's output, the main one first, without waiting for their device."""
-    if isinstance(output, list | tuple) and output and isinstance(output[0], dict):
-        output = output[0]  # Decollating repeats the batch's loss for each item.
-    named = output if isinstance(output, dict) else {"loss": output}
-    return {
-        str(key): value.detach().float().mean() if isinstance(value, torch.Tensor) else value
-        for key, value in sorted(named.items(), key=lambda item: item[0] != "loss")
-        if "loss" in str(key).lower() and isinstance(value, torch.Tensor | float | int)
-    }
 
 
 class Losses:
@@ -37,7 +25,7 @@ class Losses:
     def note(self, trainer: Engine) -> None:
         state, loader = trainer.state, trainer.data_loader
         cases = partial(loader.cases_of, loader.current) if hasattr(loader, "cases_of") else list
-        self._unread.append((_losses_of(state.output), f"in epoch {state.epoch}, step {state.iteration}", cases))
+        self._unread.append((losses_of(state.output), f"in epoch {state.epoch}, step {state.iteration}", cases))
 
     def read(self, trainer: Engine, now: bool) -> list[float]:
         """Return the main loss of each unread step, if they are due or wanted `now`."""

@@ -7,7 +7,7 @@ from typing import Any
 from monai.bundle import ConfigParser
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from bundle_trainer.bundle.config import Config, is_import, normal_id
+from bundle_trainer.bundle.config import Config, is_import
 from bundle_trainer.bundle.discovery import Ids
 
 
@@ -16,7 +16,7 @@ class Schedules:
 
     def __init__(self, config: Config, ids: Ids, built: Mapping[str, Any]) -> None:
         self._config, self._ids = config, ids
-        self._built = {normal_id(id): part for id, part in built.items()}
+        self._built = built
         self._all = [
             id for id, part in self._built.items() if isinstance(part, LRScheduler) and config.source(id) == id
         ]

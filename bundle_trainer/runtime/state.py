@@ -75,6 +75,15 @@ def plain(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int, float, bytes) else _KEEP
 
 
+def is_whole(captured: Any) -> bool:
+    """Tell whether `plain` could keep everything."""
+    if isinstance(captured, dict):
+        return all(map(is_whole, captured.items()))
+    if isinstance(captured, list | tuple):
+        return all(map(is_whole, captured))
+    return not (isinstance(captured, str) and captured == _KEEP)
+
+
 def _refill(saved: Any, fresh: Any) -> Any:
     if isinstance(saved, str) and saved == _KEEP:
         return fresh

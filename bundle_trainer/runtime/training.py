@@ -8,15 +8,21 @@ from typing import Any
 import torch
 from ignite.engine import Engine, Events
 
-from bundle_trainer.errors import Interrupted, TrainingError
+from bundle_trainer.components.callbacks import name_of
+from bundle_trainer.components.loop import Loop
+from bundle_trainer.errors import BtError, Interrupted, TrainingError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.record import Best, Record
-from bundle_trainer.runtime import signals
+from bundle_trainer.runtime import extensions, signals
 from bundle_trainer.runtime.losses import Losses
 from bundle_trainer.runtime.ranks import Ranks
 from bundle_trainer.runtime.schedules import Schedules
 from bundle_trainer.runtime.seeding import derive, seed_all
 from bundle_trainer.runtime.validation import numbers, run_evaluator
+
+# The `order` of the callbacks that write down what all the others have done.
+RECORDING = 100
+_EXPLAINED = (BtError, MemoryError, torch.OutOfMemoryError)
 
 
 @dataclass
@@ -30,55 +36,34 @@ class Tally:
     scores: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass
-class Training:
-    """What a callback sees. Each hook is called with it, on every rank, in the order of `callbacks`.
-
-    on_train_begin     the engine has started; a checkpoint is restored by the first callback
-    on_baseline_end    the starting weights have been scored
-    on_batch_end       after each step
-    on_validation_end  after each validation, with `tally.scores`
-    on_epoch_trained   after an epoch's last step and any validation that was due, before `last` is decided
-    on_epoch_end       with `row` complete, also for an epoch that a stop cut short
-    on_interrupt       a signal ends the run
-    on_train_end       the run has finished
-    """
+@dataclass(kw_only=True, eq=False, repr=False)
+class Training(Loop):
+    """What a callback sees in a run. docs/callbacks.md says when each hook fires."""
 
     run: Run
     record: Record
     ranks: Ranks
-    device: torch.device
-    trainer: Engine
-    evaluator: Engine | None
-    network: torch.nn.Module
     schedules: Schedules
     metric: str | None = None
     lower_is_better: bool = False
-    callbacks: list[Any] = field(default_factory=list)
     # Random transforms that the engines apply themselves, as in `prepare_batch` or postprocessing.
     random_parts: list[Any] = field(default_factory=list)
     losses: Losses = field(default_factory=Losses)
     tally: Tally = field(default_factory=Tally)
-    row: dict[str, Any] = field(default_factory=dict)
     best: Best | None = None
     improved: bool = False
     last: bool = False
-    stopped_by: str | None = None
     # Where this process's time went, and how many steps and validations it made in that time.
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     steps: int = 0
     validations: int = 0
-    _wish: str | None = None
     _validated_at: int = -1
     _clock: float = field(default_factory=time.perf_counter)
-
-    def stop(self, reason: str) -> None:
-        """End the run as finished, validated and saved, on all ranks. Any rank may ask."""
-        self._wish = self._wish or reason
 
     def attach(self) -> None:
         """Listen after the bundle's own handlers."""
         trainer = self.trainer
+        self._listen()
         trainer.add_event_handler(Events.STARTED, self._begin)
         trainer.add_event_handler(Events.GET_BATCH_COMPLETED, self._before_batch)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_batch)
@@ -90,11 +75,18 @@ class Training:
         if self.evaluator:
             # Whoever starts a validation, the bundle's handler or the last epoch, comes through here.
             self._run_evaluator, self.evaluator.run = self.evaluator.run, self.validate
+        self.fire("on_process_start")
 
     def fire(self, hook: str) -> None:
-        for callback in self.callbacks:
-            if method := getattr(callback, hook, None):
+        for callback, method in self.callbacks.calls[hook]:
+            try:
                 method(self)
+            except Exception as error:
+                # These have better explanations than a place in the user's code.
+                if type(callback).__module__.startswith("bundle_trainer.") or isinstance(error, _EXPLAINED):
+                    raise
+                reason = extensions.failure(error)
+                raise TrainingError(f"Callback {name_of(callback)} failed in {hook}. {reason}") from error
 
     def lap(self, activity: str) -> None:
         """Book the time since the last lap."""
@@ -106,15 +98,20 @@ class Training:
     def validate(self, global_epoch: int = 1) -> None:
         assert self.evaluator
         self.lap("compute")
-        self.ranks.share_buffers(self.network)
-        self._seed("validation")
-        run_evaluator(self.evaluator, self._run_evaluator, global_epoch)
-        self.lap("validation")
-        self.validations += 1
-        if self.steps:  # A bundle may also validate before the first step.
-            self._validated_at = self.trainer.state.iteration
-            self.tally.scores = self.ranks.of_first(numbers(self.evaluator.state.metrics))
-            self.fire("on_validation_end")
+        with self.evaluating():
+            self.ranks.share_buffers(self.network)
+            self._seed("validation")
+            run_evaluator(self.evaluator, self._run_evaluator, global_epoch)
+            self.lap("validation")
+            self.validations += 1
+            if self.steps:  # A bundle may also validate before the first step.
+                self._validated_at = self.iteration
+                self.scores = self.tally.scores = self.ranks.of_first(numbers(self.evaluator.state.metrics))
+                self.fire("on_validation_end")
+
+    def _after_forward(self, evaluator: Engine) -> None:
+        if self.steps:
+            super()._after_forward(evaluator)
 
     def _seed(self, *position: object) -> None:
         seed_all(seed := derive(self.record.seed, *position, self.ranks.rank), self.device)
@@ -137,17 +134,15 @@ class Training:
         self.tally.lr = next((float(each.param_groups[0]["lr"]) for each in optimizers), None)
 
     def _after_batch(self) -> None:
-        state = self.trainer.state
         self.losses.note(self.trainer)
         self.fire("on_batch_end")
         signal_number = self._agree(read_losses=False)
         self.lap("compute")
-        step = state.iteration % state.epoch_length if state.epoch_length else state.iteration
-        if step == 0:
-            return  # The epoch is complete, and its end decides.
+        if self._step_in_epoch == 0 or self._between_updates:
+            return  # The end of the epoch decides, or the next update.
         if self.stopped_by:
             self._end_epoch()
-        elif signal_number and step % getattr(self.trainer, "accumulation_steps", 1) == 0:
+        elif signal_number:
             self._interrupt(signal_number)
 
     def _agree(self, read_losses: bool = True) -> int:
@@ -166,29 +161,36 @@ class Training:
     def _end_epoch(self) -> None:
         state, tally = self.trainer.state, self.tally
         self.fire("on_epoch_trained")
-        signal_number = self._agree()
-        self.last = bool(self.stopped_by) or state.epoch >= state.max_epochs
-        if self.last and self.evaluator and self._validated_at != state.iteration:
-            self.validate(state.epoch)
-        self.lap("compute")
-        self.row = {
+        self._decide_last()
+        is_whole = not state.epoch_length or state.iteration % state.epoch_length == 0
+        measured = {
             "epoch": state.epoch,
             "train_loss": tally.loss_sum / tally.losses if tally.losses else None,
             "lr": tally.lr,
             "seconds": round(tally.seconds, 3),
         }
-        is_whole = not state.epoch_length or state.iteration % state.epoch_length == 0
-        own = (numbers(state.metrics) if is_whole else {}) | tally.scores
-        self.row |= {name: value for name, value in own.items() if name not in self.row}
+        self.row = measured | (numbers(state.metrics) if is_whole else {}) | tally.scores | measured
+        self.fire("on_epoch_end")
+        signal_number = self._decide_last()  # A callback that has seen the row may want no further step.
+        self.row = numbers(self.row | {name: value for name, value in tally.scores.items() if name not in self.row})
         if is_whole:
             self.tally = Tally()
-        self.fire("on_epoch_end")
+        self.fire("on_epoch_record")
         self.lap("saving")
         self.improved = False
         if self.last:
             self.trainer.terminate()
         elif signal_number:
             self._interrupt(signal_number)
+
+    def _decide_last(self) -> int:
+        """Agree whether this epoch is the last, which always validates. Return the number of any signal."""
+        state, signal_number = self.trainer.state, self._agree()
+        self.last = bool(self.stopped_by) or state.epoch >= state.max_epochs
+        if self.last and self.evaluator and self._validated_at != state.iteration:
+            self.validate(state.epoch)
+        self.lap("compute")
+        return signal_number
 
     def _interrupt(self, number: int) -> None:
         self._agree()

@@ -1,8 +1,11 @@
 """The behaviours that `bt` adds to a bundle's training, one in each file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from bundle_trainer.components.averaging import AverageWeights
+from bundle_trainer.components.clipping import ClipGradients
+from bundle_trainer.runs.record import Record
 from bundle_trainer.runtime.callbacks.baseline import Baseline
 from bundle_trainer.runtime.callbacks.best import BestWeights
 from bundle_trainer.runtime.callbacks.checkpoints import Checkpoints, Resume
@@ -11,30 +14,52 @@ from bundle_trainer.runtime.callbacks.freeze import Freeze
 from bundle_trainer.runtime.callbacks.history import History
 from bundle_trainer.runtime.callbacks.limits import IterationLimit, Patience, TimeLimit
 from bundle_trainer.runtime.callbacks.progress import Progress
+from bundle_trainer.runtime.callbacks.timing import Timing
 from bundle_trainer.runtime.callbacks.tracking import MLflow, TensorBoard
 from bundle_trainer.runtime.callbacks.trial import Trial
 from bundle_trainer.runtime.training import Training
 
 
-def built_in(training: Training, parts: Mapping[str, Any]) -> list[Any]:
-    """Return the callbacks in the order in which they must run. `parts` is what a checkpoint holds."""
-    settings = training.record.settings
-    callbacks: list[Any] = [Resume(parts), BestWeights()]
-    if settings.freeze:
-        callbacks.append(Freeze(training.network, settings.freeze, settings.freeze_epochs))
-    if training.record.adaptation and training.record.adaptation.reshapes:
-        callbacks.append(Trial())
-    if training.evaluator:
-        callbacks += [Baseline(), Examples(training)]
-    if settings.max_iterations:
-        callbacks.append(IterationLimit(settings.max_iterations))
-    if settings.patience:
-        callbacks.append(Patience(settings.patience))
-    if settings.time_limit:
-        callbacks.append(TimeLimit(settings.time_limit, fit=settings.epochs is None))
-    if training.ranks.first:
+def built_in_classes(record: Record) -> list[type]:
+    """Return the callbacks that a run gets, in the order of their registration."""
+    settings = record.settings
+    validates = record.ids.evaluator and settings.val_split != 0
+    wanted: dict[type, object] = {
+        Resume: True,
+        BestWeights: True,
+        Freeze: settings.freeze,
+        Trial: record.adaptation and record.adaptation.reshapes,
+        Baseline: validates,
+        Examples: validates,
+        IterationLimit: settings.max_iterations,
+        Patience: settings.patience,
+        TimeLimit: settings.time_limit,
+        ClipGradients: settings.clip_grad,
+        AverageWeights: settings.ema,
         # A row is written before its checkpoint: a resume can drop a row, but cannot make up a missing one.
-        callbacks += [History(), Checkpoints(parts, settings.checkpoint_every), Progress(), TensorBoard()]
-        if settings.tracking:
-            callbacks.append(MLflow())
-    return callbacks
+        History: True,
+        Checkpoints: True,
+        Progress: True,
+        TensorBoard: True,
+        MLflow: settings.tracking,
+        Timing: True,
+    }
+    return [kind for kind, applies in wanted.items() if applies]
+
+
+def built_in(training: Training, parts: Mapping[str, Any], caching_seconds: float) -> list[Any]:
+    """Construct the callbacks. `parts` is what a checkpoint holds."""
+    settings = training.record.settings
+    arguments: dict[Callable[..., Any], tuple[Any, ...]] = {
+        Resume: (parts,),
+        Freeze: (training.network, settings.freeze, settings.freeze_epochs),
+        Examples: (training,),
+        IterationLimit: (settings.max_iterations,),
+        Patience: (settings.patience,),
+        TimeLimit: (settings.time_limit, settings.epochs is None),
+        ClipGradients: (settings.clip_grad,),
+        AverageWeights: (settings.ema,),
+        Checkpoints: (parts, settings.checkpoint_every),
+        Timing: (caching_seconds,),
+    }
+    return [kind(*arguments.get(kind, ())) for kind in built_in_classes(training.record)]

@@ -1,12 +1,11 @@
 """Keep `models/model.pt` at the best validation so far, or at the latest epoch where there is no score."""
 
-import time
 from pathlib import Path
 
 from bundle_trainer.files import durable_rename
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Best
-from bundle_trainer.runtime.callbacks.checkpoints import SAVING_SHARE
+from bundle_trainer.runtime.callbacks.pace import Pace
 from bundle_trainer.runtime.training import Training
 from bundle_trainer.runtime.weights import require_finite, save_weights
 
@@ -18,7 +17,7 @@ class BestWeights:
     """
 
     def __init__(self) -> None:
-        self._due = 0.0
+        self._pace = Pace()
 
     def on_train_begin(self, training: Training) -> None:
         training.best = training.record.best
@@ -47,21 +46,26 @@ class BestWeights:
                 durable_rename(aside, training.run.model)
                 training.lap("saving")
 
-    def on_epoch_end(self, training: Training) -> None:
-        if training.ranks.first and training.best is None and (training.last or time.monotonic() >= self._due):
-            start = time.monotonic()
-            save_weights(training.network, training.run.model)
-            self._due = start + (time.monotonic() - start) / SAVING_SHARE
+    def on_epoch_record(self, training: Training) -> None:
+        if training.best is None and training.ranks.of_first(training.last or self._pace.due):
+            with self._pace.saving():
+                _save_latest(training)
 
     def on_train_end(self, training: Training) -> None:
-        if training.ranks.first and not training.run.model.exists():
-            save_weights(training.network, training.run.model)
+        if not training.ranks.of_first(training.run.model.exists()):
+            _save_latest(training)
         if training.evaluator and training.best is None:
             emit(
                 "warning",
                 f"Validation gave no finite value for {training.metric or 'a key metric'}, so the last epoch's weights "
                 "were kept. Check that the validation cases hold the classes that it scores.",
             )
+
+
+def _save_latest(training: Training) -> None:
+    with training.evaluating():
+        if training.ranks.first:
+            save_weights(training.network, training.run.model)
 
 
 def _aside(training: Training, best: Best) -> Path:

@@ -1,6 +1,6 @@
 """Save all that a resume needs, and restore it."""
 
-import time
+import math
 import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -11,43 +11,57 @@ import torch
 
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.events import emit
-from bundle_trainer.runtime.state import capture, plain, restore
-from bundle_trainer.runtime.training import Tally, Training
+from bundle_trainer.runtime.callbacks.pace import Pace
+from bundle_trainer.runtime.state import capture, is_whole, plain, restore
+from bundle_trainer.runtime.training import RECORDING, Tally, Training
 from bundle_trainer.runtime.weights import require_finite, save_tensors
 
-SAVING_SHARE = 0.03
 _KEPT = 2
 
 
-def _stateful_callbacks(training: Training) -> dict[str, Any]:
-    return {type(each).__name__: each for each in training.callbacks if hasattr(each, "state_dict")}
-
-
 class Checkpoints:
-    """Saves after each epoch, or less often where that would cost more than `SAVING_SHARE` of the time."""
+    """Saves after each epoch, or less often where that would be slow. Rank 0 writes for all."""
+
+    order = RECORDING
 
     def __init__(self, parts: Mapping[str, Any], every: int | None) -> None:
-        self._parts, self._every = parts, every
-        self._due = 0.0
+        self._parts, self._every, self._pace = parts, every, Pace()
         self._saved_at = -1
+        self._warned: set[str] = set()
 
     def on_train_begin(self, training: Training) -> None:
-        self._saved_at = training.trainer.state.iteration
-        for leftover in training.run.folder.glob("checkpoints/.*.partial"):
+        self._saved_at = training.iteration
+        for leftover in training.run.folder.glob("checkpoints/.*.partial") if training.ranks.first else ():
             leftover.unlink()
 
-    def on_epoch_end(self, training: Training) -> None:
-        due = training.row["epoch"] % self._every == 0 if self._every else time.monotonic() >= self._due
+    def on_epoch_record(self, training: Training) -> None:
         # The first two are never skipped, so that there is one to fall back on.
-        if due or training.last or (not self._every and len(training.run.checkpoints) < _KEPT):
+        due = training.epoch % self._every == 0 if self._every else self._pace.due or _few(training)
+        if training.ranks.of_first(due or training.last):
             self._save(training)
 
     def on_interrupt(self, training: Training) -> None:
-        if self._saved_at != training.trainer.state.iteration:
+        if self._saved_at != training.iteration:
             self._save(training)
 
     def _save(self, training: Training) -> None:
-        start, state, scaler = time.monotonic(), training.trainer.state, training.trainer.scaler
+        with self._pace.saving():
+            stateful = training.callbacks.stateful()
+            own = {name: each for name, each in stateful.items() if not getattr(each, "shared_state", False)}
+            by_rank = training.ranks.gather({} if training.ranks.first else capture(own))
+            if training.ranks.first:
+                self._write(training, [capture(stateful), *by_rank[1:]])
+        self._saved_at = training.iteration
+
+    def _write(self, training: Training, callbacks: list[dict[str, Any]]) -> None:
+        state, scaler = training.trainer.state, training.trainer.scaler
+        for name in {name for each in callbacks for name in each if not is_whole(each[name])} - self._warned:
+            self._warned.add(name)
+            emit(
+                "warning",
+                f"A resume will lose part of the state of callback {name}. "
+                "Let its state_dict hold only numbers, text, tensors, arrays, lists and dicts.",
+            )
         for part in self._parts.values():
             if isinstance(part, torch.nn.Module):
                 require_finite(part)
@@ -68,19 +82,24 @@ class Checkpoints:
             ],
             "scaler": scaler.state_dict() if scaler else {},
             "parts": capture(self._parts),
-            "callbacks": capture(_stateful_callbacks(training)),
+            "callbacks": callbacks[0],
+            "callbacks_by_rank": dict(enumerate(callbacks[1:], 1)),
         }
         earlier = training.run.checkpoints
         number = int(earlier[0].stem.partition("-")[0]) + 1 if earlier else 1
         save_tensors(content, training.run.folder / "checkpoints" / f"{number:08}-epoch-{state.epoch}.pt")
         for old in earlier[_KEPT - 1 :]:
             old.unlink()
-        self._saved_at = state.iteration
-        self._due = start + (time.monotonic() - start) / SAVING_SHARE
+
+
+def _few(training: Training) -> bool:
+    return training.ranks.first and len(training.run.checkpoints) < _KEPT
 
 
 class Resume:
     """Restores the newest sound checkpoint. It waits for the engine to start, which resets the counters and scaler."""
+
+    order = -math.inf
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self._parts = parts
@@ -98,9 +117,11 @@ class Resume:
             vars(engine.state).update(values)
         training.tally = Tally(**saved["tally"])
         same_leg = saved["leg"] == training.record.leg
-        callbacks = _stateful_callbacks(training)
-        kept = {name: each for name, each in callbacks.items() if same_leg or not getattr(each, "per_leg", False)}
-        restore(kept, saved["callbacks"])
+        states = saved["callbacks"] | saved.get("callbacks_by_rank", {}).get(training.rank, {})
+        for name, callback in training.callbacks.stateful().items():
+            if getattr(callback, "per_leg", False) and not same_leg:
+                states.pop(name, None)
+        training.callbacks.restore(states, lambda name, callback, state: restore({name: callback}, {name: state}))
         if same_leg:
             training.last, training.stopped_by = saved["last"], saved["stopped_by"]
             state.max_epochs = saved["max_epochs"]

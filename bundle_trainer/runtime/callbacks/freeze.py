@@ -6,14 +6,15 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from ignite.engine import Events
 
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runtime.training import Training
 
 
-def select(network: torch.nn.Module, patterns: Sequence[str]) -> tuple[list[torch.Tensor], list[torch.nn.Module]]:
+def select(
+    network: torch.nn.Module, patterns: Sequence[str], option: str = "--freeze"
+) -> tuple[list[torch.Tensor], list[torch.nn.Module]]:
     """Return the parameters, and the layers with running statistics, that the patterns name.
 
     A pattern is a glob on a name or on a module above it. With a leading `!` it takes matches back out.
@@ -29,10 +30,10 @@ def select(network: torch.nn.Module, patterns: Sequence[str]) -> tuple[list[torc
         }
         if not found:
             names = sorted({".".join(name.split(".")[:depth]) for name in parts for depth in (1, 2, 3)}, key=_depth)
-            raise InputError(f"--freeze {pattern} matches nothing in the network. {suggest(glob, names)}")
+            raise InputError(f"{option} {pattern} matches nothing in the network. {suggest(glob, names)}")
         chosen = chosen | found if pattern == glob else {key: chosen[key] for key in chosen if key not in found}
     return (
-        [part for part in chosen.values() if isinstance(part, torch.Tensor) and part.requires_grad],
+        [part for part in chosen.values() if isinstance(part, torch.Tensor)],
         [part for part in chosen.values() if isinstance(part, torch.nn.Module)],
     )
 
@@ -45,7 +46,8 @@ class Freeze:
     """Freezes for `epochs`, or throughout. The epoch alone decides, so a resume needs no saved state."""
 
     def __init__(self, network: torch.nn.Module, patterns: Sequence[str], epochs: int | None) -> None:
-        self._parameters, self._layers = select(network, patterns)
+        parameters, self._layers = select(network, patterns)
+        self._parameters = [each for each in parameters if each.requires_grad]
         self._epochs = epochs
         self._total = sum(each.numel() for each in network.parameters() if each.requires_grad)
         self._trainable = self._total - sum(each.numel() for each in self._parameters)
@@ -55,10 +57,7 @@ class Freeze:
             raise InputError("--freeze freezes nothing: `!NAME` only takes back. Put --freeze '*' before it.")
         self._thaw: ExitStack | None = None
 
-    def on_train_begin(self, training: Training) -> None:
-        training.trainer.add_event_handler(Events.EPOCH_STARTED, lambda: self._begin_epoch(training))
-
-    def _begin_epoch(self, training: Training) -> None:
+    def on_epoch_begin(self, training: Training) -> None:
         wanted = self._epochs is None or training.trainer.state.epoch <= self._epochs
         if wanted and self._thaw is None:
             self._thaw = self._freeze(training)
@@ -73,21 +72,19 @@ class Freeze:
     def _freeze(self, training: Training) -> ExitStack:
         thaw = ExitStack()
         for layer in self._layers:  # The trainer calls train() on the whole network before every step.
-            thaw.enter_context(layer.register_forward_pre_hook(_keep_statistics))
+            thaw.enter_context(layer.register_forward_pre_hook(keep_statistics))
         if training.ranks.size == 1:
             for parameter in self._parameters:
                 parameter.requires_grad_(False)
                 thaw.callback(parameter.requires_grad_, True)
-        else:  # DDP waits for a gradient of every parameter that it was built with.
-            for part in vars(training.trainer).values():
-                if isinstance(part, torch.optim.Optimizer):
-                    thaw.enter_context(part.register_step_pre_hook(self._drop_gradients))
         return thaw
 
-    def _drop_gradients(self, *_: Any) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
+    def on_gradients(self, training: Training) -> None:
+        # DDP waits for a gradient of every parameter that it was built with, so they are computed and dropped.
+        if self._thaw is not None and training.ranks.size > 1:
+            for parameter in self._parameters:
+                parameter.grad = None
 
 
-def _keep_statistics(layer: torch.nn.Module, _: Any) -> None:
+def keep_statistics(layer: torch.nn.Module, _: Any) -> None:
     layer.training = False

@@ -1,9 +1,11 @@
 """Write a row of `metrics.jsonl` for each epoch, once."""
 
-from bundle_trainer.runtime.training import Training
+from bundle_trainer.runtime.training import RECORDING, Training
 
 
 class History:
+    rank, order = 0, RECORDING
+
     def on_train_begin(self, training: Training) -> None:
         state = training.trainer.state
         # A run that had ended keeps the row of its last epoch, even if a stop cut that epoch short.
@@ -11,6 +13,6 @@ class History:
         training.run.rewind_metrics(done)
         training.run.update(epochs_done=done, epochs=state.max_epochs)
 
-    def on_epoch_end(self, training: Training) -> None:
+    def on_epoch_record(self, training: Training) -> None:
         training.run.append_metrics(training.row)
         training.run.update(epochs_done=training.row["epoch"], epochs=training.trainer.state.max_epochs)

@@ -7,12 +7,14 @@ from ignite.engine import Engine, Events
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runtime import signals
 from bundle_trainer.runtime.callbacks.limits import TimeLimit
-from bundle_trainer.runtime.training import Training
+from bundle_trainer.runtime.training import RECORDING, Training
 
 _INTERVAL = 0.5
 
 
 class Progress:
+    rank, order = 0, RECORDING
+
     def __init__(self) -> None:
         self._next = 0.0
         self._stopping = False
@@ -46,7 +48,7 @@ class Progress:
                 seconds_left=_seconds_left(training),
             )
 
-    def on_epoch_end(self, training: Training) -> None:
+    def on_epoch_record(self, training: Training) -> None:
         emit(
             "epoch",
             row=training.row,
@@ -59,7 +61,7 @@ class Progress:
 
 def _seconds_left(training: Training) -> float | None:
     state, settings = training.trainer.state, training.record.settings
-    limit = next((each for each in training.callbacks if isinstance(each, TimeLimit)), None)
+    limit = next(iter(training.callbacks.find(TimeLimit)), None)
     if limit and limit.fit:
         return max(0, limit.left)
     if not state.epoch_length or training.steps < 2:

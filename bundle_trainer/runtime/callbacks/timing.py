@@ -4,10 +4,12 @@ import time
 
 from bundle_trainer.runs.advice import ACTIVITIES
 from bundle_trainer.runtime.process import current_scope
-from bundle_trainer.runtime.training import Training
+from bundle_trainer.runtime.training import RECORDING, Training
 
 
 class Timing:
+    rank, order = 0, RECORDING
+
     def __init__(self, caching: float) -> None:
         self._before = {"caching": caching}
 

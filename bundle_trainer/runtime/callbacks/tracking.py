@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runtime.process import current_scope
-from bundle_trainer.runtime.training import Training
+from bundle_trainer.runtime.training import RECORDING, Training
 
 
 def _scalars(training: Training) -> dict[str, float]:
@@ -19,6 +19,8 @@ def _scalars(training: Training) -> dict[str, float]:
 
 
 class _Tracker:
+    rank, order = 0, RECORDING
+
     def __init__(self) -> None:
         self._client: Any = None
 
@@ -43,7 +45,7 @@ class TensorBoard(_Tracker):
             self._client = SummaryWriter(str(folder), purge_step=None if training.last else first)
             current_scope().cleanup.callback(self.on_train_end, training)
 
-    def on_epoch_end(self, training: Training) -> None:
+    def on_epoch_record(self, training: Training) -> None:
         with self._guard():
             if self._client:
                 for name, value in _scalars(training).items():
@@ -94,7 +96,7 @@ class MLflow(_Tracker):
         client.log_batch(run.info.run_id, params=[Param(key, str(value)[:6000]) for key, value in values.items()])
         return run.info.run_id
 
-    def on_epoch_end(self, training: Training) -> None:
+    def on_epoch_record(self, training: Training) -> None:
         with self._guard():
             # MLflow cannot take a value back, so an epoch that is trained again keeps its first one.
             if self._client and (epoch := training.row["epoch"]) not in self._logged:

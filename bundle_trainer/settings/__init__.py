@@ -3,9 +3,8 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -20,6 +19,9 @@ from pydantic import (
 )
 
 from bundle_trainer.errors import InputError, suggest
+from bundle_trainer.settings.callbacks import spelled
+from bundle_trainer.settings.file import TextLoader as TextLoader
+from bundle_trainer.settings.file import read_file
 
 ENVIRONMENT = {"seed": "BT_SEED", "deterministic": "BT_DETERMINISTIC"}
 DEFAULT_VAL_SPLIT = 0.2
@@ -78,6 +80,21 @@ def _channels(value: Any) -> Any:
     return value
 
 
+def _keys(value: Any) -> Any:
+    """Read `image,1` as a key and a position."""
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    keys = [str(item).strip() for item in items]
+    if not all(keys):
+        raise ValueError("list keys or positions with commas between them, such as image,extra or 0,1")
+    return tuple(int(key) if key.removeprefix("-").isdecimal() else key for key in keys)
+
+
+def _callbacks(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Keys = Annotated[tuple[int | str, ...], BeforeValidator(_keys)]
+Callback = Annotated[str, BeforeValidator(lambda given: spelled(given))]
 Seconds = Annotated[PositiveFloat, BeforeValidator(_seconds)]
 Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.normpath(path.expanduser().absolute())))]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
@@ -113,6 +130,16 @@ class Settings(BaseModel):
     workers: Annotated[int, Field(ge=0)] | None = None
     boundary_loss: Annotated[float, Field(gt=0, lt=1)] | None = None
     allow_pickle: bool = False
+
+    # Steps
+    inputs: Keys = ()
+    outputs: Keys = ()
+    truth: Keys = ()
+    substeps: PositiveInt | None = None
+    accumulate: PositiveInt | None = None
+    clip_grad: PositiveFloat | None = None
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    callback: Annotated[tuple[Callback, ...], BeforeValidator(_callbacks)] = ()
 
     # Weights
     weights: Location | None = None
@@ -188,6 +215,7 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _agree(self) -> Self:
         conflicts = {
+            "--substeps and --accumulate are opposites. Drop one.": min(self.substeps or 1, self.accumulate or 1) > 1,
             "--freeze-epochs needs something to freeze. Add --freeze PATTERN.": self.freeze_epochs and not self.freeze,
             "--weights and --no-pretrained contradict each other. Drop one.": self.weights and not self.pretrained,
             f"--gpus needs CUDA, but --device is {self.device}. Drop one.": self.gpus and self.device in ("cpu", "mps"),
@@ -227,7 +255,7 @@ class Settings(BaseModel):
         for name, variable in ENVIRONMENT.items():
             if text := os.environ.get(variable, "").strip():
                 values[name], origins[name] = text, variable
-        for name, value in (_read_file(Path(file)) if file else {}).items():
+        for name, value in (read_file(Path(file)) if file else {}).items():
             values[name], origins[name] = value, f"{file}: {name}"
         for name, value in options.items():
             if value is not None:
@@ -265,38 +293,3 @@ class Settings(BaseModel):
 def flag(name: str) -> str:
     """Return the command-line spelling of a setting."""
     return "--" + name.replace("_", "-")
-
-
-class TextLoader(yaml.SafeLoader):
-    """YAML whose scalars stay text, because YAML 1.1 reads `010` as 8, `1:30` as 90 and `off` as false."""
-
-    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
-        start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        if twice := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.MarkedYAMLError(problem=f"{twice[0]} is given twice", problem_mark=node.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.load(path.read_bytes(), TextLoader) or {}
-    except OSError as error:
-        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML in UTF-8. Correct it:\n{error}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold one `option: value` on each line, such as `epochs: 50`.")
-    values = {str(key).lstrip("-").replace("-", "_"): value for key, value in content.items() if value is not None}
-    for name in ("data", "val_data", "weights", "out"):
-        if isinstance(values.get(name), str):
-            values[name] = path.parent / Path(values[name]).expanduser()
-        elif isinstance(values.get(name), list):
-            values[name] = [path.parent / Path(str(item)).expanduser() for item in values[name]]
-    if isinstance(configs := _listed(values.get("config")), list):  # A name may also be that of one of the bundle's.
-        values["config"] = [beside if (beside := path.parent / str(name)).is_file() else name for name in configs]
-    return values

@@ -1,0 +1,108 @@
+"""Run callbacks on any MONAI trainer, also where there is no run folder."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine, Events
+
+from bundle_trainer.components.callbacks import Callbacks
+from bundle_trainer.components.loop import Loop
+
+
+def place() -> tuple[int, int]:
+    """Return this process's rank, and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class PlainLoop(Loop):
+    """Fires the hooks at the ends of steps, epochs and training, and brings all ranks to the same stop."""
+
+    losses: list[float] = field(default_factory=list)
+    _epoch_from: int = 0
+    _started: bool = False
+
+    def begin(self, stack: ExitStack) -> None:
+        """Follow `trainer` until `stack` is closed."""
+        self.losses, self._epoch_from, self._wish, self.stopped_by = [], 0, None, None
+        stack.enter_context(self._listen())
+        stack.enter_context(self.trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_batch))
+        stack.enter_context(self.trainer.add_event_handler(Events.EPOCH_COMPLETED, self._end_epoch))
+        stack.enter_context(self.trainer.add_event_handler(Events.COMPLETED, lambda: self.fire("on_train_end")))
+        if not self._started:
+            self._started = True
+            self.fire("on_process_start")
+        self.fire("on_train_begin")
+
+    def validated(self, scores: dict[str, Any]) -> None:
+        self.scores = scores
+        self.fire("on_validation_end")
+
+    def _after_batch(self) -> None:
+        if (loss := self.loss) is not None:
+            self.losses.append(loss)
+        self.fire("on_batch_end")
+        if self._step_in_epoch and not self._between_updates and self._agree():
+            self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        self.fire("on_epoch_trained")
+        losses, self._epoch_from = self.losses[self._epoch_from :], len(self.losses)
+        self.row = {"epoch": self.epoch, "train_loss": sum(losses) / len(losses) if losses else None} | self.scores
+        self.fire("on_epoch_end")
+        if self._agree():
+            self.trainer.terminate()
+        self.fire("on_epoch_record")
+
+    def _agree(self) -> bool:
+        wished = bool(self._wish)
+        if self.world_size > 1:
+            dist.all_reduce(wishes := torch.tensor(float(wished), device=self.device))
+            wished = bool(wishes)
+        if wished:
+            self.stopped_by = self._wish or "another rank"
+        return wished
+
+
+class CallbackHandler:
+    """Names callbacks in a bundle's `train_handlers`. `bt` takes them over; under stock MONAI, this runs them.
+
+    Only stock MONAI needs `evaluator`, for the hooks of validation.
+    """
+
+    def __init__(self, callbacks: Iterable[Any], evaluator: Engine | None = None) -> None:
+        self.callbacks, self._evaluator = Callbacks(callbacks, place()[0]), evaluator
+        self._stack = ExitStack()
+
+    def attach(self, engine: Engine) -> None:
+        # MONAI attaches its handlers before the trainer has a network or an optimizer.
+        engine.add_event_handler(Events.STARTED, self._start)
+
+    def _start(self, trainer: Engine) -> None:
+        self._stack.close()
+        network = next(part for part in vars(trainer).values() if isinstance(part, torch.nn.Module))
+        rank, size = place()
+        loop = PlainLoop(
+            network=network.module if isinstance(network, torch.nn.parallel.DistributedDataParallel) else network,
+            device=trainer.state.device,
+            callbacks=self.callbacks,
+            trainer=trainer,
+            evaluator=self._evaluator,
+            rank=rank,
+            world_size=size,
+        )
+        if evaluator := self._evaluator:
+            run = evaluator.run
+
+            def validate(global_epoch: int = 1) -> None:
+                with loop.evaluating():
+                    run(global_epoch)
+                    loop.validated(dict(evaluator.state.metrics))
+
+            evaluator.run = validate
+            self._stack.callback(setattr, evaluator, "run", run)
+        loop.begin(self._stack)

@@ -1,0 +1,148 @@
+"""What a callback sees, and the hooks that follow directly from the events of the engines and optimizers."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from monai.engines import IterationEvents
+
+from bundle_trainer.components.callbacks import Callbacks
+
+
+def losses_of(output: Any) -> dict[str, Any]:
+    """Return the losses in a step's output, the main one first, without waiting for their device."""
+    if isinstance(output, list | tuple) and output and isinstance(output[0], dict):
+        output = output[0]  # Decollating repeats the batch's loss for each item.
+    named = output if isinstance(output, dict) else {"loss": output}
+    return {
+        str(key): value.detach().float().mean() if isinstance(value, torch.Tensor) else value
+        for key, value in sorted(named.items(), key=lambda item: item[0] != "loss")
+        if "loss" in str(key).lower() and isinstance(value, torch.Tensor | float | int)
+    }
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Loop:
+    """The argument of every hook. `trainer` is None where nothing trains, as in `bt predict`."""
+
+    network: torch.nn.Module
+    device: torch.device
+    callbacks: Callbacks
+    trainer: Engine = None
+    evaluator: Engine | None = None
+    optimizer: Any = None
+    rank: int = 0
+    world_size: int = 1
+    scores: dict[str, Any] = field(default_factory=dict)
+    row: dict[str, Any] = field(default_factory=dict)
+    stopped_by: str | None = None
+    prediction: Any = None
+    _wish: str | None = None
+    _predicted_batch: Any = None
+    _evaluating: bool = False
+
+    @property
+    def epoch(self) -> int:
+        return self.trainer.state.epoch if self.trainer else 0
+
+    @property
+    def iteration(self) -> int:
+        return self.trainer.state.iteration if self.trainer else 0
+
+    @property
+    def batch(self) -> Any:
+        return self.trainer.state.batch if self._predicted_batch is None and self.trainer else self._predicted_batch
+
+    @property
+    def loss(self) -> float | None:
+        """The loss of the latest step on this rank. Reading it waits for the device."""
+        return next(map(float, losses_of(self.trainer and self.trainer.state.output).values()), None)
+
+    def stop(self, reason: str = "a callback") -> None:
+        """End training as finished, on all ranks. Any rank may ask."""
+        self._wish = self._wish or str(reason) or "a callback"
+
+    def fire(self, hook: str) -> None:
+        for _, method in self.callbacks.calls[hook]:
+            method(self)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Let callbacks put other weights in place while the network is validated, used or saved as the model."""
+        if self._evaluating:
+            yield
+            return
+        self._evaluating = True
+        try:
+            self.fire("on_eval_begin")
+            yield
+        finally:
+            self._evaluating = False
+            self.fire("on_eval_end")
+
+    def predicted(self, batch: Any, prediction: Any) -> None:
+        before = self._predicted_batch, self.prediction
+        self._predicted_batch, self.prediction = batch, prediction
+        try:
+            self.fire("on_prediction")
+        finally:
+            self._predicted_batch, self.prediction = before
+
+    @property
+    def _between_updates(self) -> bool:
+        """Tell whether gradients are being accumulated, which a stop would lose."""
+        return self._step_in_epoch % getattr(self.trainer, "accumulation_steps", 1) != 0
+
+    @property
+    def _step_in_epoch(self) -> int:
+        """Count the epoch's steps so far. After its last one, that is 0 again."""
+        state = self.trainer.state
+        return state.iteration % state.epoch_length if state.epoch_length else state.iteration
+
+    def _listen(self) -> ExitStack:
+        """Fire the hooks inside an epoch, until the result is closed."""
+        stack, on = ExitStack(), self.trainer.add_event_handler
+        stack.enter_context(on(Events.EPOCH_STARTED, lambda: self.fire("on_epoch_begin")))
+        stack.enter_context(on(Events.ITERATION_STARTED, lambda: self.fire("on_batch_begin")))
+        # An optimizer's own hooks see every trainer's updates, and none that a scaler or accumulation leaves out.
+        optimizers = {id(part): part for part in vars(self.trainer).values() if isinstance(part, torch.optim.Optimizer)}
+        self.optimizer = next(iter(optimizers.values()), None)
+        for optimizer in optimizers.values():
+            stack.enter_context(optimizer.register_step_pre_hook(self._before_update))
+            stack.enter_context(optimizer.register_step_post_hook(self._after_update))
+        if self.evaluator:
+            stack.enter_context(
+                self.evaluator.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._after_forward)
+            )
+        return stack
+
+    def _before_update(self, optimizer: Any, *_: Any) -> None:
+        if self.callbacks.calls["on_gradients"] and not _overflowed(optimizer):
+            self.optimizer = optimizer
+            if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+                for parameter in parameters_of(optimizer):
+                    if parameter.grad is not None:
+                        parameter.grad.div_(scale.to(parameter.device))
+                optimizer.grad_scale = None
+            self.fire("on_gradients")
+
+    def _after_update(self, optimizer: Any, *_: Any) -> None:
+        if self.callbacks.calls["on_optimizer_step"] and not _overflowed(optimizer):
+            self.optimizer = optimizer
+            self.fire("on_optimizer_step")
+
+    def _after_forward(self, evaluator: Engine) -> None:
+        output = evaluator.state.output
+        self.predicted(evaluator.state.batch, output.get("pred", output) if isinstance(output, dict) else output)
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _overflowed(optimizer: Any) -> bool:
+    """A scaler calls a fused optimizer in any case, and leaves it to unscale and to skip the update."""
+    return bool(getattr(optimizer, "found_inf", False))

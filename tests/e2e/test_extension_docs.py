@@ -1,0 +1,54 @@
+"""Every example of docs/callbacks.md and docs/steps.md, in the order of its page."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import nested_config, record, rows, weights, write_bundle
+from two_heads import write_two_heads
+
+from bundle_trainer import api  # noqa: F401  With the API imported, `bt` does not restart its process.
+from bundle_trainer.cli import app
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, scans):
+    shutil.copytree(scans.parent, tmp_path, dirs_exist_ok=True)
+    write_bundle(tmp_path / "my_bundle", nested_config())
+    write_two_heads(tmp_path / "two_heads")
+
+
+def follow(page):
+    names = {"__name__": "example"}
+    torch.manual_seed(0)
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
+        if file := re.match(r"# (\w+\.\w+)\n", code):
+            Path(file[1]).write_text(code)
+        elif language == "sh":
+            assert not app(shlex.split(code)[1:], standalone_mode=False), code
+        else:
+            exec(code, names)
+
+
+def test_the_callbacks_page(capfd):
+    follow("callbacks.md")
+    assert [row["epochs_below"] for row in rows("runs/flag")] == [1, 2]
+    assert (record("runs/file")["epochs_done"], record("runs/file")["stopped_by"]) == (1, "a low loss")
+    for name in ("bundle", "averaged"):
+        saved = torch.load(max(Path("runs", name, "checkpoints").iterdir()), weights_only=True)
+        assert saved["callbacks"]["AverageWeights"]["updates"] == 8
+    assert re.search(r"on_optimizer_step +AverageWeights\s.*on_epoch_end +GoodEnough\s", capfd.readouterr().out, re.S)
+    assert not list(Path().rglob("__pycache__"))
+
+
+def test_the_steps_page():
+    follow("steps.md")
+    assert weights("runs/flags/models/model.pt") == weights("runs/config/models/model.pt")
+    assert rows("runs/flags") == rows("runs/config")
+    saved = torch.load(max(Path("runs/accumulated/checkpoints").iterdir()), weights_only=True)
+    assert (saved["iteration"], saved["parts"]["trainer.optimizer"]["state"][0]["step"]) == (8, 4)
