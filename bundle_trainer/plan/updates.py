@@ -16,6 +16,8 @@ def set_updates(draft: Draft) -> Iterator[Change]:
     given = [name for name in ("inputs", "outputs", "truth", "substeps", "accumulate") if getattr(settings, name)]
     if given and kind != "SupervisedTrainer":
         raise InputError(f"{flag(given[0])} needs MONAI's SupervisedTrainer, but the bundle has a {kind}. Drop it.")
+    if settings.boundary_loss and max(len(settings.outputs), len(settings.truth)) > 1:
+        raise InputError("--boundary-loss takes one output and one truth. Choose one of each, or drop it.")
     if settings.inputs or settings.outputs or settings.truth:
         yield _route(draft, draft.ids.trainer, settings.outputs, settings.truth, "training")
         if draft.validates:

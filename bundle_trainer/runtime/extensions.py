@@ -103,12 +103,16 @@ class _Finder:
             raise InputError(f"--callback {spec}: importing it failed. {failure(error)}\n{hint}") from error
         if not isinstance(found := getattr(module, spec.name, None), type):
             classes = [name for name, value in vars(module).items() if isinstance(value, type)]
-            raise InputError(f"--callback {spec}: it holds no class {spec.name}. {suggest(spec.name, classes)}")
+            hint = suggest(spec.name, classes) if classes else "Check that the file was saved."
+            raise InputError(f"--callback {spec}: it holds no class {spec.name}. {hint}")
         check(found)
         try:
             (signature := inspect.signature(found)).bind(**spec.arguments)
         except TypeError as error:
             raise InputError(f"--callback {spec}: {error}. It takes {spec.name}{signature}.") from None
+        for name, value in spec.arguments.items():
+            if isinstance(value, str) and (kind := _plain_kind(signature.parameters.get(name))):
+                raise InputError(f"--callback {spec}: {name} is text here, but must be {kind}, without quotes.")
         return found
 
     def construct(self, spec: Spec) -> Any:
@@ -119,6 +123,14 @@ class _Finder:
             raise
         except Exception as error:
             raise InputError(f"--callback {spec}: constructing it failed. {failure(error)}") from error
+
+
+def _plain_kind(parameter: inspect.Parameter | None) -> str | None:
+    """Tell from an argument's annotation, or else its default, that it takes no text. As text, `no` would be true."""
+    if parameter is None:
+        return None
+    kind = type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
+    return {"int": "a number", "float": "a number", "bool": "true or false"}.get(getattr(kind, "__name__", str(kind)))
 
 
 def _run_file(file: Path) -> ModuleType:

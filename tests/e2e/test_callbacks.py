@@ -199,6 +199,7 @@ def test_objects_are_refused_where_they_cannot_go(nested, scans):
         ("broken.py:Log", r"ZeroDivisionError.*\n.*broken.py:1"),
         ("mine.py:Lag", "Did you mean Log"),
         ("mine.py:Log(evry=2)", r"unexpected keyword argument 'evry'. It takes Log\(every=1\)"),
+        ("mine.py:Log(every='2')", "every is text here, but must be a number"),
         ("mine.py:Typo", "on_epoch_ended is no hook. Did you mean on_epoch_end"),
     ],
 )
