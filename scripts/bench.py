@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -30,6 +31,12 @@ RUN = [
     STAMP.format(event="ITERATION_STARTED(once=1)", epoch="0"),
     STAMP.format(event="ITERATION_COMPLETED", epoch="engine.state.epoch"),
     "$@train#trainer.run()",
+]
+NOTE_MEMORY = [
+    *RUN[:2],
+    "$@train#trainer.on(ignite.engine.Events.ITERATION_STARTED(once=1))"
+    "(lambda: print(open('/proc/self/smaps_rollup').read(), file=open(os.environ['BENCH_STAMPS'], 'a'), flush=True))",
+    RUN[-1],
 ]
 
 
@@ -63,15 +70,15 @@ class Contest:
         options = ["--epochs", str(EPOCHS), "--no-pretrained", "--set", f"run={json.dumps(RUN)}"]
         return ["-m", "bundle_trainer", "train", str(work.bundle), *cases, *options, "--out", str(self.folder / "out")]
 
-    def run(self, contender: str, *extra: str, watch_memory: bool = False) -> dict[str, float]:
+    def run(self, contender: str, watch_memory: bool = False) -> dict[str, float]:
         """Run one contender. `bt cold` starts without a cache, and `bt warm` with the one that it left."""
         stamps, log = self.folder / "stamps", self.folder / "log"
         stamps.unlink(missing_ok=True)
         for name in ("out", "cache") if contender == "bt cold" else ("out",):
             shutil.rmtree(self.folder / name, ignore_errors=True)
-        env = os.environ | {"BT_CACHE_DIR": str(self.folder / "cache"), "BENCH_STAMPS": str(stamps)}
+        env = self.environment
         env |= cpu_environment(env) if contender == "floor" else {}
-        command, peak = [sys.executable, *self.command(contender), *extra], 0
+        command, peak = [sys.executable, *self.command(contender)], 0
         with log.open("wb") as output:
             started = time.time()
             process = psutil.Popen(command, env=env, cwd=self.folder, stdout=output, stderr=subprocess.STDOUT)
@@ -90,8 +97,22 @@ class Contest:
             return {"step, s": step}
         return {"wall, s": wall, "first step, s": times[0][1] - started, "step, s": step}
 
-    def cache_bytes(self) -> int:
-        return sum(file.stat().st_size for file in (self.folder / "cache" / "cases").iterdir())
+    def held(self, cases: list[dict[str, str]], ranks: int) -> int:
+        """Return the bytes of the cache's files, plus all that the ranks hold for themselves at the first step."""
+        stamps = self.folder / "stamps"
+        stamps.unlink(missing_ok=True)
+        for name in ("out", "cache"):
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+        command = ["-m", "bundle_trainer", "train", str(self.workload.bundle), "--data", self.write("some.json", cases)]
+        command += ["--val-split", "0", "--max-iterations", "1", "--batch-size", "1", "--no-pretrained", "--out", "out"]
+        command += ["--device", "cpu", "--procs", str(ranks), "--set", f"run={json.dumps(NOTE_MEMORY)}"]
+        subprocess.run([sys.executable, *command], env=self.environment, cwd=self.folder, check=True)
+        private = sum(1024 * int(size) for size in re.findall(r"Pss_Anon: +(\d+)", stamps.read_text()))
+        return private + sum(file.stat().st_size for file in (self.folder / "cache" / "cases").iterdir())
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return os.environ | {"BT_CACHE_DIR": str(self.folder / "cache"), "BENCH_STAMPS": str(self.folder / "stamps")}
 
 
 def total_pss(process: psutil.Process) -> int:
@@ -137,11 +158,10 @@ def measure(contest: Contest, repeats: int, memory: bool) -> None:
         cells = [f"{values[each]:.4g}" if each in values else "" for each in columns]
         print(f"| {name} | {' | '.join(cells)} | {ratios} |", flush=True)
     if memory and contest.workload.name == "A":
-        alone = contest.cache_bytes()
-        contest.run("bt cold", "--device", "cpu", "--procs", "2", "--max-iterations", "1", watch_memory=True)
-        print(
-            f"\nCached data: {alone / 1e6:.0f} MB for one rank, and {contest.cache_bytes() / alone:.2f}× that for two."
-        )
+        cases = contest.workload.train + contest.workload.val
+        # The difference from a run with two cases leaves out what a process needs whatever its data.
+        one, two = (contest.held(cases, ranks) - contest.held(cases[:2], ranks) for ranks in (1, 2))
+        print(f"\nSix more cases take {one / 1e6:.0f} MB with one rank, and {two / one:.2f}× that with two.")
 
 
 def main() -> None:

@@ -122,10 +122,14 @@ class CachedDataset(torch.utils.data.Dataset):
 
     @property
     def may_fork(self) -> bool:
-        """A transform of the bundle's own may work on the GPU, which a forked process cannot."""
-        return sys.platform == "linux" and all(
-            type(each).__module__.startswith("monai.") for each in self._fixed.transforms
-        )
+        """A forked process cannot use the GPU, as the bundle's own code or a reader with `to_gpu` might."""
+        try:
+            describe(self._fixed.transforms, strict=True)
+        except Unkeyable:
+            return False
+        loaders = [each._loader for each in self._fixed.transforms if isinstance(each, mt.LoadImaged)]
+        on_gpu = any(getattr(reader, "to_gpu", False) for each in loaders for reader in each.readers)
+        return sys.platform == "linux" and not on_gpu
 
     def _places_key(self, key: str) -> str:
         return digest(key, self._places_settings)

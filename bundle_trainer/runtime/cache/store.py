@@ -18,6 +18,7 @@ DEFAULT_LIMIT = 100 * 2**30
 # The cache must never be what leaves a checkpoint without room.
 _KEEP_FREE = 2 * 2**30
 _ABANDONED_AFTER = 3600
+_MOST_WRITERS = 256
 _OURS = re.compile(r"[0-9a-f]{40}\.case|\.[0-9a-f]{40}\.case\..*\.partial")
 
 
@@ -91,7 +92,7 @@ class Store:
                 path.unlink(missing_ok=True)
                 room += freed
         # Other processes write too, so only a part of the room is taken for granted before counting again.
-        self._room = (room - size) // 16
+        self._room = (room - size) // _MOST_WRITERS
         return True
 
     def clear(self) -> None:

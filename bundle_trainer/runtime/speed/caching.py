@@ -67,6 +67,8 @@ def fill(cached: CachedDataset, original: Any, ranks: Ranks, cores: int) -> None
     jobs = max(1, min(cores, _MOST_JOBS, len(share)))
     # Reading and most transforms use one core, so cases side by side beat threads within a case.
     forks = jobs > 1 and len(share) >= _FORK_FROM * jobs and cached.may_fork
+    if share:
+        logging.getLogger("bundle_trainer").info("Speed: caching with %d %s", jobs, "processes" if forks else "threads")
     with _processes(cached, jobs) if forks else _threads(cached, jobs, max(1, cores // jobs)) as prepare:
         for done, failure in enumerate(prepare(share), 1):
             if failure:
@@ -110,12 +112,18 @@ def _prepare_inherited(index: int) -> Failed | None:
 @contextmanager
 def _processes(cached: CachedDataset, jobs: int) -> Iterator[_Prepare]:
     """Small cases are mostly Python's work, at which threads only take turns."""
+    others = multiprocessing.active_children()
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _start_process, (cached, os.getpid()))
     try:
         yield partial(pool.map, _prepare_inherited)
     except BrokenProcessPool:
-        raise TrainingError(failures.HOST_MEMORY) from None
+        raise TrainingError(
+            "A process died while it cached cases: the machine ran out of memory, or a file crashed its reader. "
+            "Run `bt check` on the data, or ask for more memory."
+        ) from None
     finally:
+        for worker in set(multiprocessing.active_children()) - set(others):
+            worker.kill()  # They ignore SIGTERM, so a broken pool would wait for them for ever.
         pool.shutdown(cancel_futures=True)
 
 

@@ -101,3 +101,7 @@ def deferring() -> Iterator[None]:
         yield
     finally:
         sys.meta_path.remove(_HOOK)
+
+
+def is_in_force() -> bool:
+    return isinstance(getattr(sys.modules.get("monai.utils.module"), "__loader__", None), _OptionalImports)

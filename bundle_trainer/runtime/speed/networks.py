@@ -36,6 +36,8 @@ def _is_known(network: Any) -> bool:
         type(part) in _KNOWN
         and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
         and getattr(part, "track_running_stats", True)
+        and getattr(part, "padding_mode", "zeros") == "zeros"
+        and not isinstance(getattr(part, "padding", 0), str)
         for part in network.modules()
     )
 

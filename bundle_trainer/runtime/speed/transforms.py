@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import monai.transforms as mt
@@ -89,21 +90,23 @@ class SpatialResample(mt.SpatialResample):
 class AsDiscrete(mt.AsDiscrete):
     """On the CPU, `max` is ten times as fast as `argmax` along the first axis, and comparing beats scattering."""
 
-    def __call__(self, img: Any, *args: Any, **kwargs: Any) -> Any:
-        plain = not (args or kwargs or self.kwargs) and self.threshold is self.rounding is None
-        if not plain or not isinstance(img, MetaTensor) or not get_track_meta() or not img.numel():
-            return super().__call__(img, *args, **kwargs)
-        values, classes = img.as_subclass(torch.Tensor), self.to_onehot
-        if self.argmax:
+    def __call__(
+        self, img: Any, argmax: Any = None, to_onehot: Any = None, threshold: Any = None, rounding: Any = None
+    ) -> Any:
+        stock = partial(super().__call__, img, argmax, to_onehot, threshold, rounding)
+        others = self.kwargs or any(each is not None for each in (threshold, rounding, self.threshold, self.rounding))
+        if others or not isinstance(img, MetaTensor) or not get_track_meta() or not img.numel():
+            return stock()
+        values, classes = img.as_subclass(torch.Tensor), self.to_onehot if to_onehot is None else to_onehot
+        if self.argmax if argmax is None else argmax:
             values = values.detach().max(0, keepdim=True).indices
         if classes is not None:
             values = values.long()
             low, high = values.aminmax()
             if type(classes) is not int or values.shape[:1] != (1,) or low < 0 or high >= classes:
-                return super().__call__(img)  # For its error.
-            each = torch.arange(classes, device=values.device).view(-1, *[1] * (values.ndim - 1))
-            values = values == each
-        return values.float().as_subclass(MetaTensor).copy_meta_from(img)
+                return stock()  # For its error.
+            values = values == torch.arange(classes, device=values.device).view(-1, *[1] * (values.ndim - 1))
+        return values.to(torch.float, copy=True).as_subclass(MetaTensor).copy_meta_from(img)
 
 
 def _swap(parts: Iterable[Any], stock: type, ours: type) -> bool:

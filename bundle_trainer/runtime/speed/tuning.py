@@ -16,7 +16,17 @@ from bundle_trainer.runtime.cache.dataset import CachedDataset
 from bundle_trainer.runtime.cache.keys import code_key
 from bundle_trainer.runtime.process import current_scope
 from bundle_trainer.runtime.ranks import Ranks
-from bundle_trainer.runtime.speed import caching, layers, loading, networks, numerics, process, steps, transforms
+from bundle_trainer.runtime.speed import (
+    caching,
+    imports,
+    layers,
+    loading,
+    networks,
+    numerics,
+    process,
+    steps,
+    transforms,
+)
 from bundle_trainer.runtime.training import Training
 
 
@@ -42,6 +52,7 @@ class Tuning:
             _note("channels-last", self.settings.channels_last)
         current_scope().cleanup.enter_context(transforms.quick_gzip())
         _note("ISA-L for gzip")
+        _note("optional libraries imported on first use", imports.is_in_force())
         _note("resampling axis by axis", transforms.resample_by_axis(list(built.values())))
         _note("max in place of argmax", device.type == "cpu" and transforms.argmax_by_max(list(built.values())))
         self._store, self._code = caching.open_store(), code_key(record.bundle)

@@ -177,7 +177,8 @@ def test_the_cache_is_private_and_clearing_spares_other_files(cases, store):
     assert (store.folder / "notes.txt").exists()
 
 
-def test_many_cases_are_cached_by_processes_which_name_a_case_that_fails(cases, store):
+def test_many_cases_are_cached_by_processes_which_name_a_case_that_fails(cases, store, monkeypatch):
+    monkeypatch.delattr(caching, "_threads")
     many = [case | {"copy": number} for number in range(6) for case in cases]
     waiting, alone = partial(CacheDataset, runtime_cache="threads"), SimpleNamespace(size=1, rank=0)
     cached = CachedDataset(original := dataset(many, kind=waiting), store, "")
@@ -190,3 +191,17 @@ def test_many_cases_are_cached_by_processes_which_name_a_case_that_fails(cases, 
     os.truncate(cases[1]["image"], 10)
     with pytest.raises(TrainingError, match=f"LoadImaged failed on .*{cases[1]['image'].rpartition('/')[2]}"):
         caching.fill(cached, original, alone, cores=2)
+
+
+def test_what_may_use_the_gpu_is_not_forked(cases, store):
+    own = dataset(cases, mt.Lambdad("image", lambda image: image), kind=partial(CacheDataset, runtime_cache="threads"))
+    direct = Dataset(cases, mt.Compose([mt.LoadImaged(BOTH)]))
+    direct.transform.transforms[0]._loader.readers[-1].to_gpu = True
+    assert not any(CachedDataset(each, store, "").may_fork for each in (own, direct))
+
+
+def test_a_caching_process_that_dies_is_an_error_and_no_hang(cases, store, monkeypatch):
+    many = dataset(cases * 6, kind=partial(CacheDataset, runtime_cache="threads"))
+    monkeypatch.setattr(CachedDataset, "prepared", lambda self, index: index == 3 and os._exit(1))
+    with pytest.raises(TrainingError, match="process died"):
+        caching.fill(CachedDataset(many, store, ""), many, SimpleNamespace(size=1, rank=0), cores=2)

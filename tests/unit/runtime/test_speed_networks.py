@@ -58,7 +58,9 @@ def test_a_folded_network_predicts_as_the_stock_one_and_follows_its_weights(name
 
 def test_unknown_networks_and_watched_layers_are_not_folded():
     network, batch = trained("residual")
-    for other in (SegResNet(), UNet(3, 1, 2, (8, 16), (2,), norm="instance")):
+    mirroring = NETWORKS["flat"]()
+    mirroring.model[0].conv.padding_mode = "reflect"
+    for other in (mirroring, SegResNet(), UNet(3, 1, 2, (8, 16), (2,), norm="instance")):
         assert not networks.fold_for_validation(evaluator_of(other, batch))
     evaluator, seen = evaluator_of(network, batch), []
     networks.fold_for_validation(evaluator)

@@ -51,12 +51,15 @@ def test_resampling_by_axis_builds_no_full_grid(monkeypatch):
     assert spacing(MetaTensor(torch.rand(1, 9, 9, 9))).shape == (1, 7, 7, 7)
 
 
-def test_the_winning_class_is_the_stock_one_also_in_ties():
+def test_the_winning_class_is_the_stock_one_also_in_ties(monkeypatch):
     scores = MetaTensor(torch.randint(3, (4, 6, 7, 8), generator=torch.manual_seed(0)).float(), meta={"name": "x"})
     stock = mt.AsDiscreted(["pred", "label"], argmax=[True, False], to_onehot=4)
     ours = copy.deepcopy(stock)
     assert transforms.argmax_by_max([ours])
-    expected, found = (each({"pred": scores, "label": scores[:1]}) for each in (stock, ours))
+    expected = stock(case := {"pred": scores, "label": scores[:1]})
+    with monkeypatch.context() as patched:
+        patched.delattr(mt.AsDiscrete, "__call__")
+        found = ours(case)
     assert all(torch.equal(found[key], expected[key]) and found[key].meta["name"] == "x" for key in expected)
     for wrong in (scores[:1] - 1, scores[:1] + 2):
         with pytest.raises(RuntimeError, match="out of bounds"):
