@@ -17,6 +17,7 @@ from bundle_trainer.plan import Plan
 from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.sources import code_files, fingerprints
+from bundle_trainer.settings.callbacks import named
 
 
 def choose_folder(bundle: Bundle, out: Path | None) -> Path:
@@ -89,4 +90,5 @@ def write_sources(plan: Plan, folder: Path) -> None:
     bundle = plan.bundle
     data = (file for case in plan.split.train + plan.split.val for file in case_files(case.fields))
     configs = [*bundle.files, *filter(None, [bundle.overlay])]
-    write_json(folder / "sources.json", fingerprints([*configs, *code_files(bundle.root), *data]))
+    callbacks = (spec.file for spec in named(plan.record.settings.callback) if spec.file)
+    write_json(folder / "sources.json", fingerprints([*configs, *code_files(bundle.root), *callbacks, *data]))

@@ -277,3 +277,11 @@ def test_a_step_that_the_bundle_cannot_take_is_refused(tmp_path, change, options
     config["train"]["trainer"] |= change
     with pytest.raises(InputError, match=message):
         api.plan(write_bundle(tmp_path / "bundle", config), **options)
+
+
+def test_a_resume_notices_a_changed_callback_file(nested, scans):
+    (file := Path("mine.py")).write_text("class Log:\n def on_epoch_end(self, training): pass\n")
+    run = api.prepare(nested, data=scans, callback="mine.py:Log")
+    file.write_text(file.read_text().replace("pass", "print(1)"))
+    with pytest.raises(InputError, match=r"mine\.py has changed"):
+        api.resume(run)
