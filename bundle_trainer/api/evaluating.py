@@ -8,16 +8,20 @@ from typing import Any
 
 from bundle_trainer.api.checking import DataError
 from bundle_trainer.api.models import Target, choose_device, folder_of, make_folder, open_models
+from bundle_trainer.bundle import head
 from bundle_trainer.bundle.expectations import Expectations, expectations
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.check import Check, check_split
+from bundle_trainer.data.groups import assign_groups
 from bundle_trainer.data.names import main_path, new_case
 from bundle_trainer.data.segments import segment_key
+from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.inference.model import Model
+from bundle_trainer.plan.patients import case_dimensions
 from bundle_trainer.report import refresh_report
 from bundle_trainer.runs import EVALUATIONS
 from bundle_trainer.runs.events import Listener, emit, listening
@@ -37,11 +41,18 @@ class Evaluation:
 
 
 def evaluate(
-    target: Target, *, mirror: bool = False, tolerance: float = 1.0, on_event: Listener | None = None, **options: Any
+    target: Target,
+    *,
+    mirror: bool = False,
+    tolerance: float = 1.0,
+    per_slice: bool = False,
+    on_event: Listener | None = None,
+    **options: Any,
 ) -> Evaluation:
     """Score a run's validation cases, or the cases of `data`. `tolerance` is that of the surface Dice, in mm.
 
-    Each fold of a cross-validation scores its own validation cases. On `data`, the folds act as an ensemble.
+    Each fold of a cross-validation scores its own validation cases. On `data`, the folds act as an ensemble. Grouped
+    slices give a row for each patient, or with `per_slice` for each slice.
     """
     from bundle_trainer.inference.evaluation import Scorer
     from bundle_trainer.inference.predictor import Predictor, inside
@@ -61,19 +72,27 @@ def evaluate(
             split = _given_cases(model, settings)
             jobs, notes = [(models, split)], _leaks(models, split)
         else:
-            jobs = [([each], _validation_cases(each)) for each in models]
-        folder, device = _folder(target, model, settings, mirror), choose_device(settings)
-        total = sum(len(split.val) for _, split in jobs)
+            jobs = [([each], _validation_cases(each, settings.group_by)) for each in models]
+        grouped = [_patients(model, split) for _, split in jobs]
+        patients = [{} if per_slice else each for each in grouped]
+        variant = "-mirrored" * mirror + "-slices" * (grouped != patients)
+        folder, device = _folder(target, model, settings, variant), choose_device(settings)
+        total = sum(len({*each.values()} or split.val) for (_, split), each in zip(jobs, patients, strict=True))
         sheet, own = Sheet(model.names, model.overlap, total), []
         with inside(model):
-            for members, split in jobs:
+            for (members, split), each in zip(jobs, patients, strict=True):
                 scorer = Scorer(Predictor(members, device, mirror), sheet, settings, tolerance)
-                own.append((len(split.val), scorer.score(split, total)))
+                own.append((len(split.val), scorer.score(split, total, each)))
         scores = summarise(sheet, intervals=True)
         pooled = {name: _pooled(own, name) for name in own[0][1]}
         scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
-        if run and (best := run.record.best) and not settings.data and len(models) == 1:
+        as_validated = run and not settings.data and patients == [_patients(model, run.split)]
+        if run and as_validated and (best := run.record.best):
             notes.append(scorer.compare(best, pooled.get(best.metric), scores))
+        if any(patients):
+            notes.append("Each case is a patient, whose slices are scored as one volume.")
+        if scorer.guessed_depth:
+            notes.append(f"No spacing file tells how far apart slices are, so 1 {scorer.units['hd95']} is assumed.")
         scores |= {
             "data": [str(path) for path in settings.data],
             "epoch": run and run.weights_epoch,
@@ -90,13 +109,22 @@ def evaluate(
         return Evaluation(folder, scores)
 
 
-def _validation_cases(model: Model) -> Split:
+def _patients(model: Model, split: Split) -> dict[str, str]:
+    shape = head.described(model.metadata, "inputs").get("spatial_shape")
+    dimensions = case_dimensions(model.bundle) if model.bundle else len(shape or ())
+    return patients_by_image(split.val, dimensions) if model.masks else {}
+
+
+def _validation_cases(model: Model, group_by: str | None) -> Split:
     if not model.run:
         raise InputError("A bundle has no cases of its own to score. Name them with --data PATH.")
     fields, split = model.run.read("split.json"), model.run.split
     if not fields["val"]:
         raise InputError("The run has no validation cases. Name cases to score with --data PATH.")
-    return replace(split, train=(), val=split.val or tuple(map(new_case, fields["val"])))
+    cases = split.val or tuple(map(new_case, fields["val"]))
+    if group_by not in (None, model.run.record.settings.group_by):
+        cases = tuple(assign_groups(cases, group_by)[0])
+    return replace(split, train=(), val=cases)
 
 
 def _given_cases(model: Model, settings: Settings) -> Split:
@@ -143,12 +171,12 @@ def _pooled(results: Sequence[tuple[int, dict[str, Any]]], name: str) -> float |
     return float(sum(count * metrics[name] for count, metrics in results) / sum(count for count, _ in results))
 
 
-def _folder(target: Target, model: Model, settings: Settings, mirror: bool) -> Path:
+def _folder(target: Target, model: Model, settings: Settings, variant: str) -> Path:
     if settings.out:
         folder = settings.out
     elif model.run:
         names = [path.parent.name if path.stem == "dataset" else path.stem for path in settings.data]
-        folder = folder_of(target) / EVALUATIONS / (("+".join(names)[:200] or "validation") + "-mirrored" * mirror)
+        folder = folder_of(target) / EVALUATIONS / (("+".join(names)[:200] or "validation") + variant)
     else:
         folder = Path.cwd() / EVALUATIONS / f"{model.root.name}-{datetime.now():%Y%m%d-%H%M%S}"
     make_folder(folder)

@@ -18,6 +18,9 @@ def evaluate(
     mirror: o.Mirror = False,
     tolerance: Annotated[float, o.option(o.MAIN, "MM", "How far off a surface may lie for the surface Dice: 1.")] = 1.0,
     group_by: Annotated[o.Text, o.option(o.CASES, "FIELD|REGEX", "The patient. Default: as in the run.")] = None,
+    per_slice: Annotated[
+        bool, o.option(o.CASES, None, "A row for each slice, not each patient.", "--per-slice")
+    ] = False,
     images: o.Images = None,
     labels: o.Labels = None,
     label_map: o.LabelMap = None,

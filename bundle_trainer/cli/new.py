@@ -7,7 +7,7 @@ import typer
 
 
 def new(
-    starter: Annotated[str, typer.Argument(metavar="STARTER", help="seg3d or classify2d", show_default=False)],
+    starter: Annotated[str, typer.Argument(metavar="STARTER", help="seg3d, seg2d or classify2d", show_default=False)],
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.", show_default=False)],
 ) -> None:
     """Copy a starter bundle.
@@ -20,4 +20,5 @@ def new(
         from bundle_trainer import api
 
         target = api.new(starter, folder)
-        output.say(f"Created {target}. Next: bt train {shlex.quote(str(target))} --data dataset.json")
+        data = "FOLDER --group-by REGEX" if starter == "seg2d" else "dataset.json"
+        output.say(f"Created {target}. Next: bt train {shlex.quote(str(target))} --data {data}")

@@ -10,6 +10,7 @@ from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.names import SUFFIXES, new_case, plain, side_of, stem, words
 from bundle_trainer.data.pairing import SETTLE, Pairs, find_masks, modalities, names_role, pair
+from bundle_trainer.data.parallel import further_fields, with_fields
 from bundle_trainer.data.tree import Entry, find_scans
 from bundle_trainer.errors import InputError
 
@@ -48,6 +49,9 @@ def read_folder(root: Path, image_patterns: Sequence[str] = (), label_pattern: s
             f"Rename them, or list the pairs in a table. {SETTLE}"
         )
     paired = {image for found in pairs.values() for image in found}
+    unpaired = [entry for entry in entries if entry not in paired and entry not in pairs]
+    further = further_fields([found[0] for found in pairs.values()], unpaired)
+    taken = {entry: name for fields in further.values() for name, entry in fields.items()}
     findings = [
         Finding("error", entry.relative, f"It has no {other} of the same name. Add it, or move this file away.", other)
         for other, alone in (
@@ -55,11 +59,18 @@ def read_folder(root: Path, image_patterns: Sequence[str] = (), label_pattern: s
             ("image", [mask for mask in masks if mask not in pairs]),
         )
         for entry in alone
+        if entry not in taken
     ]
+    if taken and not image_patterns:
+        message = (
+            f"Besides image and label, the cases have a field for each of: {', '.join(sorted({*taken.values()}))}."
+        )
+        findings.append(Finding("warning", None, f"{message} For further modalities, repeat --images instead."))
     if len(images) == 1:
         findings += _modality_findings(pairs)
     held_out = frozenset(place for place, mask in enumerate(pairs) if _side(mask) == "val")
-    return Listing(tuple(paired_case(found, mask) for mask, found in pairs.items()), held_out, findings=tuple(findings))
+    cases = (with_fields(paired_case(found, mask), further.get(found[0], {})) for mask, found in pairs.items())
+    return Listing(tuple(cases), held_out, findings=tuple(findings))
 
 
 def paired_case(images: Sequence[Entry], mask: Entry) -> Case:

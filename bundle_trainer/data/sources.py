@@ -7,6 +7,7 @@ from bundle_trainer.data.case import Finding, Listing
 from bundle_trainer.data.datalist import class_names, lists_cases, read_datalist, read_json
 from bundle_trainer.data.folders import read_folder
 from bundle_trainer.data.names import case_files, visible_files
+from bundle_trainer.data.spacing import SPACING_FILES, with_spacing
 from bundle_trainer.data.tables import TABLES, NoHeader, read_table
 from bundle_trainer.data.tools import read_monai_label, read_nnunet
 from bundle_trainer.errors import InputError
@@ -15,7 +16,8 @@ from bundle_trainer.settings import Settings
 
 def read_source(path: Path, settings: Settings) -> Listing:
     try:
-        return _read_directory(path, settings) if path.is_dir() else _read_file(path, settings)
+        listing = _read_directory(path, settings) if path.is_dir() else _read_file(path, settings)
+        return replace(listing, cases=tuple(with_spacing(listing.cases, path if path.is_dir() else path.parent)))
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}. Correct --data.") from None
 
@@ -56,7 +58,7 @@ def _read_directory(root: Path, settings: Settings) -> Listing:
 def _lists_within(root: Path) -> tuple[dict[str, Listing], list[Finding]]:
     """Return the files of a folder that list its scans, and a warning for each that may be meant to."""
     lists, faults = {}, []
-    for file in visible_files(root):
+    for file in (file for file in visible_files(root) if file.name not in SPACING_FILES):
         suffix = file.suffix.lower()
         try:
             if suffix == ".json" and lists_cases(read_json(file)):

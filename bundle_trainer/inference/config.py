@@ -89,7 +89,7 @@ def for_training(original: Bundle, trained: Bundle, masks: bool | None) -> Confi
     steps = loader_steps(source, ids.val_loader or ids.train_loader)
     if not ids.val_loader:
         steps = [step for step in steps if not step.kind.startswith("Rand")]
-    steps = [step for step in steps if step.keys != ("label",)]
+    steps = [step for step in steps if step.keys != ("label",) and _serves_image(step)]
     if changed(*(step.id for step in steps)):
         _transplant(config, "preprocessing", {"_target_": "Compose", "transforms": [*map(_unlabelled, steps)]}, source)
     if source.get(inferer := source.source(f"{ids.evaluator}#inferer")) and changed(inferer):
@@ -146,6 +146,11 @@ def _disagree(one: Config, id: str, other: Config, other_id: str) -> bool:
     """Tell whether the network was edited for training alone. Switches such as `pretrained` may differ by design."""
     values = [(one.value(f"{id}#{name}"), other.value(f"{other_id}#{name}")) for name in one[id] if name != "_target_"]
     return any(None not in pair and not isinstance(pair[0], bool) and pair[0] != pair[1] for pair in values)
+
+
+def _serves_image(step: Step) -> bool:
+    """Tell the steps that a prediction needs from `bt`'s own, which check a sample or derive maps from its label."""
+    return step.config.kind(step.id) not in ("CheckSampled", "SignedDistanceMapd", "BorderWeightsd", "BackgroundLabeld")
 
 
 def _unlabelled(step: Step) -> Any:

@@ -1,22 +1,27 @@
 """Score a model's predictions against labels on each image's own grid."""
 
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from bundle_trainer.data.case import Case, Split
-from bundle_trainer.data.grid import Scan, mismatch
-from bundle_trainer.data.names import paths
+from bundle_trainer.data.grid import Scan, lps_affine, mismatch
+from bundle_trainer.data.names import main_path, paths
 from bundle_trainer.data.scans import read_image, read_mask
 from bundle_trainer.data.segments import match_segments
+from bundle_trainer.data.slices import slice_order
+from bundle_trainer.data.spacing import spacing_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.inference.predictor import Predictor, plain
 from bundle_trainer.inference.validation import can_validate, label_converters, validate
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Best
 from bundle_trainer.runtime import failures
+from bundle_trainer.scores.patients import stacked
 from bundle_trainer.scores.sheet import Sheet
 from bundle_trainer.settings import Settings
 
@@ -25,18 +30,27 @@ _AGREEMENT = 1e-3
 
 
 class Scorer:
-    """Adds a row to the sheet for each case, and notes what sets its scores apart from the bundle's own."""
+    """Adds a row to the sheet for each case or patient, and notes what sets its scores apart from the bundle's own."""
 
     def __init__(self, predictor: Predictor, sheet: Sheet, settings: Settings, tolerance: float) -> None:
         self.predictor, self.sheet, self.settings, self.tolerance = predictor, sheet, settings, tolerance
-        self.resampled = self.other_pipeline = False
+        self.resampled = self.other_pipeline = self.guessed_depth = False
         self.units: dict[str, str] = {}
         self._converters = label_converters(predictor) if predictor.model.masks else []
         self._segments: Mapping[str, int] = {}
+        self._patients: Mapping[str, str] = {}
+        self._due: Counter[str | None] = Counter()
+        self._slices: list[tuple[torch.Tensor, ...]] = []
 
-    def score(self, split: Split, total: int) -> dict[str, Any]:
-        """Score `split.val`, and return the bundle's own metrics and loss on it."""
-        model = self.predictor.model
+    def score(self, split: Split, total: int, patients: Mapping[str, str]) -> dict[str, Any]:
+        """Score `split.val`, and return the bundle's own metrics and loss on it.
+
+        `patients` names the row of each image that is a slice. They come one by one, so only one volume is held.
+        """
+        model, self._patients = self.predictor.model, patients
+        if patients:
+            ordered = sorted(split.val, key=lambda case: (self._patient(case), slice_order(case.name)))
+            split, self._due = replace(split, val=tuple(ordered)), Counter(map(self._patient, split.val))
         self._segments = match_segments(split.segments, dict(zip(model.values, model.names, strict=True)))
 
         def watch(case: Case, known: tuple[torch.Tensor, torch.Tensor] | None) -> None:
@@ -44,7 +58,8 @@ class Scorer:
                 self._add(case, known)
             except Exception as error:
                 raise InputError(f"Cannot score {case.name}: {failures.cause(error)}") from error
-            self.sheet.rows[-1].update({"group": case.group} if case.group else {})
+            if case.group and not patients:
+                self.sheet.rows[-1]["group"] = case.group
             emit("progress", "Evaluating", done=len(self.sheet.rows), total=total)
 
         if can_validate(model.bundle):
@@ -52,6 +67,9 @@ class Scorer:
         for case in split.val:
             watch(case, None)
         return {}
+
+    def _patient(self, case: Case) -> str | None:
+        return self._patients.get(main_path(case.fields) or case.name)
 
     def _add(self, case: Case, known: tuple[torch.Tensor, torch.Tensor] | None) -> None:
         predictor = self.predictor
@@ -68,10 +86,27 @@ class Scorer:
         truth = self._truth(case, image)
         self.other_pipeline |= known is None
         self.resampled |= known is not None and sorted(known[0].shape[1:]) != sorted(image.shape)
-        length, size = ("px", "px") if image.affine is None else ("mm", "ml" if len(image.shape) == 3 else "mm²")
-        self.units = {"hd95": length, "volume": size, "true_volume": size}
         predicted = torch.from_numpy(np.ascontiguousarray(prediction.outputs))
-        self.sheet.add_mask(case.name, voxels, predicted, truth, image.affine, self.tolerance)
+        listed = spacing_of(case.fields)
+        affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else image.affine
+        if not (patient := self._patient(case)):
+            self._add_row(case.name, voxels, predicted, truth, affine)
+            return
+        if len(image.shape) != 2:
+            raise InputError("it is a volume, which cannot be stacked with its patient's others. Pass --per-slice.")
+        self._slices.append((voxels, predicted, truth))
+        if len(self._slices) == self._due[patient]:
+            self.guessed_depth |= image.affine is None and len(listed) < 3
+            voxels, predicted, truth = map(stacked, zip(*self._slices, strict=True))
+            self._add_row(patient, voxels, predicted, truth, affine)
+            self.sheet.rows[-1]["slices"], self._slices = len(self._slices), []
+
+    def _add_row(
+        self, name: str, image: torch.Tensor, predicted: torch.Tensor, truth: torch.Tensor, affine: np.ndarray | None
+    ) -> None:
+        length, size = ("px", "px") if affine is None else ("mm", "ml" if truth.ndim == 4 else "mm²")
+        self.units = {"hd95": length, "volume": size, "true_volume": size}
+        self.sheet.add_mask(name, image, predicted, truth, affine, self.tolerance)
 
     def _truth(self, case: Case, image: Scan) -> torch.Tensor:
         if not (files := paths(case.fields.get("label"))):

@@ -1,6 +1,7 @@
 """Run a bundle's own validation on any cases, for its loss and its metrics."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,11 +13,14 @@ from monai.engines.utils import IterationEvents
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import loader_steps, loader_transforms
+from bundle_trainer.components.losses import LossSum
 from bundle_trainer.data.case import Case, Split
+from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.errors import InputError
 from bundle_trainer.inference.predictor import Predictor, parser_for, plain
 from bundle_trainer.plan.draft import Draft
 from bundle_trainer.plan.labels import converters, encoder
+from bundle_trainer.plan.patients import score_patients
 from bundle_trainer.plan.repairs import repair_loading
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.runtime.validation import numbers
@@ -38,7 +42,8 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     assert model.bundle
     config, ids = _config(model.bundle, split, settings), model.bundle.ids
     fields = [dict(case.fields) for case in cases]
-    parser = parser_for(config, model, predictor.device, bt_cases=fields, bt_network=predictor.networks[0])
+    names = {"bt_cases": fields, "bt_network": predictor.networks[0], "bt_patients": patients_by_image(cases, 2)}
+    parser = parser_for(config, model, predictor.device, **names)
     evaluator = parser.get_parsed_content(str(ids.evaluator))
     loss_id = f"{ids.trainer}#loss_function"
     loss = parser.get_parsed_content(loss_id) if loss_id in config else None
@@ -48,11 +53,17 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     done, total = 0, 0.0
 
     def after_forward(engine: Engine) -> None:
-        nonlocal done, total
+        nonlocal done, total, loss
         inputs, logits, labels = (plain(engine.state.output[key]) for key in ("image", "pred", "label"))
         if len(inputs) > min(engine.data_loader.batch_size, len(cases) - done):
             raise InputError("The bundle validates on several patches of each case, so they cannot be scored as cases.")
-        if loss is not None:
+        if isinstance(loss, LossSum):
+            batch = engine.state.batch | {"label": labels}
+            if loss.applies(batch):
+                total += float(loss.total(logits, batch)) * len(inputs)
+            else:
+                loss = None  # It reads maps or sources that only training has.
+        elif loss is not None:
             total += float(loss(logits, labels).mean()) * (1 if _sums(loss) else len(inputs))
         for case, known in zip(cases[done:], zip(inputs, logits, strict=True), strict=False):
             watch(case, known if shared else None)
@@ -70,7 +81,8 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
 def _config(bundle: Bundle, split: Split, settings: Settings) -> Config:
     """Return the training config with an evaluator that reads each case once, in order, and acts on nothing."""
     config, ids = Config(bundle.config.content), bundle.ids
-    for change in repair_loading(Draft(bundle, settings, Compute(), split, bundle.root, config)):
+    draft = Draft(bundle, settings, Compute(), split, bundle.root, config)
+    for change in chain(repair_loading(draft), score_patients(draft, "$bt_patients")):
         config.update(change.edits)
     steps = [{"_target_": "Compose", "transforms": f"@{id}"} for id in loader_transforms(config, ids.val_loader)]
     config["bt_loader"] = {

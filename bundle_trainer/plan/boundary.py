@@ -1,9 +1,128 @@
-"""The pass behind `--boundary-loss`."""
+"""The pass behind `--boundary-loss`: distance maps in the training transforms, and a loss that reads them."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from bundle_trainer.plan.draft import Change, Draft
+from bundle_trainer.bundle import head
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.expectations import expectations
+from bundle_trainer.bundle.transforms import Step, loader_steps, loader_transforms, steps_of
+from bundle_trainer.errors import InputError
+from bundle_trainer.plan.draft import Change, Draft, warning
+from bundle_trainer.plan.patients import score_patients
+from bundle_trainer.plan.repairs import inserted
+
+_COMPONENTS = "bundle_trainer.components"
+_FIELD, _MAPS = "bt_distance", "bt_distance_maps"
+# Transforms that can take the maps wherever they take the label.
+_CARRIES = re.compile(
+    r"Orientation|Spacing|Resize|SelectItems|(?!.*Box).*(Crop|Pad).*|Rand[23]DElastic"
+    r"|(Rand)?(Flip|AxisFlip|Rotate|Rotate90|Zoom|Affine|GridDistortion)"
+)
+_LEAVES = re.compile(r"EnsureType|CastToType|To(Tensor|Numpy|Device)|Identity|(FgBg|Classes)ToIndices")
+_PER_KEY = ("mode", "padding_mode", "align_corners", "dtype", "anti_aliasing", "anti_aliasing_sigma")
+_CHOOSERS = ("OneOf", "SomeOf", "RandomOrder")
+_TAKE_PROBABILITIES = ("DiceLoss", "GeneralizedDiceLoss", "TverskyLoss")
+# Each class adds a float32 copy of the whole scan to the cache.
+_MOST_CACHED_CLASSES = 16
 
 
 def add_boundary_loss(draft: Draft) -> Iterator[Change]:
-    yield from ()
+    yield from score_patients(draft)
+    if (share := draft.settings.boundary_loss) is None:
+        return
+    config, ids, bundle = draft.config, draft.ids, draft.bundle
+    loss, expected = f"{ids.trainer}#loss_function", expectations(bundle)
+    count = head.size(config, ids.network, head.OUTPUTS) or len(bundle.classes)
+    described = head.described(bundle.metadata, "outputs").get("format") == "segmentation"
+    pipeline = loader_transforms(config, f"{ids.train_loader}#dataset")
+    if not (config.get(loss) and pipeline and count and expected.label_is_mask and (expected.values or described)):
+        raise InputError(
+            "--boundary-loss needs a trainer with a loss_function that learns classes from the mask in the field "
+            "`label`, and this bundle has none. Drop --boundary-loss."
+        )
+    if any(config.kind(id) == "BoundaryLoss" for id in config.components(loss)):
+        raise InputError("The bundle has a boundary loss already. Drop --boundary-loss, and weigh it with --set.")
+
+    overlap = count > 1 and head.overlaps(config)
+    maps = {"_target_": f"{_COMPONENTS}.maps.SignedDistanceMapd", "keys": _FIELD, "num_classes": max(count, 2)}
+    yield from _add_maps(draft, pipeline, maps | {"include_background": overlap})
+
+    activation = None if _is_activated(config, loss) else "sigmoid" if overlap or count == 1 else "softmax"
+    boundary = {
+        "_target_": f"{_COMPONENTS}.losses.BoundaryLoss",
+        "activation": activation,
+        "include_background": overlap,
+    }
+    term: dict[str, Any] = {"loss": boundary, "reads": _FIELD, "weight": [0, share]}
+    if config.kind(str(ids.train_loader)) == "MixedLoader":
+        term["source"] = config[str(ids.train_loader)].get("name", "main")
+    terms = [{"loss": config[loss], "weight": [1, 1 - share]}, term]
+    # A statement, because an overlay may cut the list of handlers.
+    statements = [config[step] for step in config.steps(ids.run)]
+    first = next((at for at, step in enumerate(config.steps(ids.run)) if ids.trainer in config.reachable(step)), 0)
+    statements.insert(first, f"$@{loss}.attach(@{ids.trainer})")
+    edits = {loss: {"_target_": f"{_COMPONENTS}.losses.LossSum", "terms": terms}, ids.run: statements}
+    yield Change(f"the boundary loss, whose share rises from 0 to {share:g} by the last step", edits)
+
+
+def _is_activated(config: Config, loss: str) -> bool:
+    """Tell whether the bundle's loss takes the network's outputs as probabilities."""
+    id = config.source(loss)
+    return config.kind(id) in _TAKE_PROBABILITIES and not any(map(config[id].get, ("softmax", "sigmoid", "other_act")))
+
+
+def _add_maps(draft: Draft, pipeline: Sequence[str], maps: dict[str, Any]) -> Iterator[Change]:
+    """Compute the maps before the first random transform, where they are cached, if all after it can carry them."""
+    config, steps = draft.config, steps_of(draft.config, *pipeline)
+    parts = config.reachable(*pipeline)
+    random = {step.id for step in steps if step.kind.startswith("Rand")}
+    first = next((id for id in parts if id in random or config.kind(id) in _CHOOSERS), None)
+    later = [step for step in steps if first and parts.index(step.id) >= parts.index(first) and step.changes("label")]
+    # A call in an expression may make transforms that the config does not show.
+    calls = [id for id in config.reachable(*pipeline, stop=[step.id for step in steps]) if _is_call(config[id])]
+    obstacles = [step.id for step in later if not _is_followed(step)] + calls
+    if first and not obstacles and maps["num_classes"] <= _MOST_CACHED_CLASSES:
+        shared = {step.id for step in loader_steps(config, draft.ids.val_loader)}
+        carriers = {step.id: _carrying(step, step.id in shared) for step in later if _CARRIES.fullmatch(step.kind)}
+        yield Change("the distance maps move with the label", carriers)
+        yield Change("distance maps, computed once for each case", inserted(config, first, maps))
+        return
+    edits = {_MAPS: maps} | _appended(config, pipeline[-1])
+    if first or obstacles:
+        why = f"`bt` cannot follow the label through `{obstacles[0]}`" if obstacles else "there are many classes"
+        yield warning(f"The distance maps are computed anew for each sample, which is slower, because {why}.", edits)
+    else:
+        yield Change("distance maps, computed once for each case", edits)
+
+
+def _is_call(node: Any) -> bool:
+    return isinstance(node, str) and node.startswith("$") and bool(re.search(r"\w\(|lambda", node))
+
+
+def _is_followed(step: Step) -> bool:
+    if step.config.kind(step.id) == "CheckSampled" or _LEAVES.fullmatch(step.kind):
+        return True
+    written = [name for name in _PER_KEY if name in step.config[step.id]] if step.kind else []
+    known = all(step.argument(name) is not None for name in written)
+    return bool(step.keys and known and _CARRIES.fullmatch(step.kind))
+
+
+def _carrying(step: Step, shared: bool) -> dict[str, Any]:
+    """Return a transform that treats the maps just as it treats the label."""
+    keys = list(step.keys or ())
+    node = step.config[step.id] | {"keys": [*keys, _FIELD]} | ({"allow_missing_keys": True} if shared else {})
+    for name in _PER_KEY:
+        if isinstance(values := step.argument(name), list) and len(values) == len(keys):
+            node[name] = [*values, values[keys.index("label")]]
+    return dict(node)
+
+
+def _appended(config: Config, transform: str) -> dict[str, Any]:
+    """End a pipeline with the maps. A `Compose` around it would hide its first steps from a `CacheDataset`."""
+    id = config.source(transform)
+    id = f"{id}#transforms" if config.kind(id) == "Compose" else transform
+    if isinstance(node := config[id], str):
+        return {id: f"$[*monai.utils.ensure_tuple({node.removeprefix('$')}), @{_MAPS}]"}
+    return {id: [*(node if isinstance(node, list) else [node]), f"@{_MAPS}"]}

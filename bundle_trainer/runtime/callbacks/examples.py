@@ -11,10 +11,12 @@ from monai.engines.utils import IterationEvents
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.names import main_path, stem
+from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.files import write_json
 from bundle_trainer.plan.classes import class_names
 from bundle_trainer.runs import BEFORE, VALIDATION
 from bundle_trainer.runtime.training import Training
+from bundle_trainer.scores.patients import PatientSheet
 from bundle_trainer.scores.sheet import Sheet
 from bundle_trainer.scores.summary import summarise
 
@@ -28,6 +30,7 @@ class Examples:
         run, config = training.run, Config(training.run.read("config.json"))
         split = run.split
         self._cases = {main_path(case.fields): case.name for case in split.val}
+        self._patients = patients_by_image(split.val, dimensions=2)
         self._overlap = head.overlaps(config)
         self._names = lambda count: class_names(training.record, run.read("metadata.json"), split, config, count)
         self._sheet: Sheet | None = None
@@ -53,22 +56,28 @@ class Examples:
 
     def _add(self, evaluator: Engine) -> None:
         files = evaluator.data_loader.current_cases()
-        if self._sheet is None:
-            self._sheet = Sheet(self._names(self._count), self._overlap, len(evaluator.data_loader) * len(files))
         chances = None if self._logits is None else _plain(self._logits).float().softmax(1).tolist()
         items = evaluator.state.output
         if isinstance(items, dict):  # The evaluator does not take its batches apart.
             items = [
                 dict(zip(_KEYS, each, strict=True)) for each in zip(*(_plain(items[key]) for key in _KEYS), strict=True)
             ]
+        first = self._sheet is None
+        if self._sheet is None:
+            names, total = self._names(self._count), len(evaluator.data_loader) * len(files)
+            are_slices = self._patients and not chances and items[0]["label"].ndim == 3
+            self._sheet = PatientSheet(names, self._overlap) if are_slices else Sheet(names, self._overlap, total)
         for place, (file, item) in enumerate(zip(files, items, strict=True)):
             name = self._cases.get(file) or stem(file)
             image, predicted, truth = (_plain(item[key]) for key in _KEYS)
             if chances:
                 self._sheet.add_class(name, image, chances[place], int(truth.argmax() if truth.numel() > 1 else truth))
                 continue
-            if not self._sheet.rows and any(bool((mask % 1).any()) for mask in (predicted.float(), truth.float())):
+            if first and any(bool((mask % 1).any()) for mask in (predicted.float(), truth.float())):
                 raise ValueError("The evaluator's outputs are not masks.")
+            if isinstance(self._sheet, PatientSheet):
+                self._sheet.add_slice(self._patients[file], image, predicted, truth)
+                continue
             affine = getattr(item["image"], "affine", None)
             self._sheet.add_mask(name, image, predicted, truth, None if affine is None else affine.cpu().numpy())
 
@@ -86,6 +95,7 @@ class Examples:
         # With fewer batches than ranks, every rank has validated them all.
         for other in filter(None, sheets[1:] if getattr(training.evaluator.data_loader, "shared", True) else ()):  # type: ignore[union-attr]
             sheet.absorb(other)
+        sheet = sheet.pooled() if isinstance(sheet, PatientSheet) else sheet
         examples = sheet.gallery.draw() if name == VALIDATION else []
         content = summarise(sheet, intervals=False) | {
             "epoch": training.best and training.best.epoch,

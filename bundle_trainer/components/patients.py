@@ -1,0 +1,116 @@
+"""Batch slices by patient, and score each patient's slices as one volume."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ignite.distributed as idist
+import torch
+from ignite.engine import Engine
+from ignite.metrics import Metric
+from torch.utils.data import Sampler
+
+from bundle_trainer.data.names import main_path
+from bundle_trainer.data.slices import patients_by_image, slice_order, with_patients
+from bundle_trainer.errors import InputError
+from bundle_trainer.runs import Run
+
+
+class PatientSampler(Sampler[list[int]]):
+    """A loader's `batch_sampler` that gives a batch for each patient, with the slices in the order of their names.
+
+    `group_by` is a field or a regex, as for `--group-by`. `shuffle` changes the order of the patients only.
+    """
+
+    def __init__(self, dataset: Any, group_by: str | None = None, shuffle: bool = False) -> None:
+        cases, self.shuffle = with_patients(getattr(dataset, "data", dataset), group_by), shuffle
+        batches = defaultdict(list)
+        for index in sorted(range(len(cases)), key=lambda at: slice_order(main_path(cases[at].fields) or "")):
+            batches[str(cases[index].group)].append(index)
+        self.patients = dict(batches)
+
+    def __len__(self) -> int:
+        return len(self.patients)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batches = list(self.patients.values())
+        order = torch.randperm(len(batches)).tolist() if self.shuffle else range(len(batches))
+        return (list(batches[place]) for place in order)
+
+
+class PatientDice(Metric):
+    """MONAI's `MeanDice` over patients instead of slices, however the slices are spread over batches and ranks.
+
+    `group_by` is a field, a regex, or the patient of each image's path. A class that a patient lacks is left out of
+    that patient's mean. After an epoch, `patients` holds each one's Dice for each class.
+    """
+
+    def __init__(
+        self,
+        group_by: str | Mapping[str, str] | None = None,
+        include_background: bool = True,
+        num_classes: int | None = None,
+        output_transform: Callable[[Any], Any] = lambda output: output,
+    ) -> None:
+        self.group_by, self.include_background, self.num_classes = group_by, include_background, num_classes
+        self.patients: dict[str, list[float]] = {}
+        self._groups = group_by if isinstance(group_by, Mapping) else None
+        super().__init__(output_transform)
+
+    def reset(self) -> None:
+        self._counts: dict[str, torch.Tensor] = {}
+
+    def iteration_completed(self, engine: Engine) -> None:
+        if self._groups is None:
+            cases = with_patients(engine.state.dataloader.dataset.data, self.group_by)  # type: ignore[arg-type]
+            self._groups = {str(main_path(case.fields)): str(case.group) for case in cases}
+        patients = [self._groups[str(Path(image).absolute())] for image in _images(engine)]
+        self.update((*self._output_transform(engine.state.output), patients))
+
+    def update(self, output: tuple[Sequence[torch.Tensor], Sequence[torch.Tensor], Sequence[str]]) -> None:
+        """Add predicted masks, true masks and the patient of each."""
+        predictions, truths, patients = output
+        if len(predictions) != len(patients):
+            raise InputError(
+                f"Validation makes {len(predictions)} predictions of {len(patients)} slices, so they cannot be scored "
+                "by patient. Validate on whole slices."
+            )
+        for predicted, truth, patient in zip(predictions, truths, patients, strict=True):
+            count = self.num_classes or len(predicted)
+            found, true = self._regions(predicted, count), self._regions(truth, count)
+            counts = torch.stack([each.flatten(1).sum(1) for each in (found & true, found, true)]).cpu()
+            self._counts[patient] = counts + self._counts.get(patient, 0)
+
+    def _regions(self, mask: torch.Tensor, count: int) -> torch.Tensor:
+        mask = mask.as_subclass(torch.Tensor)
+        classes = list(range(not self.include_background, count)) if count > 1 else [1]
+        return torch.cat([mask == value for value in classes]) if len(mask) == 1 else mask[classes].bool()
+
+    def compute(self) -> float:
+        shares = [self._counts] * idist.get_world_size()
+        if len(shares) > 1:
+            torch.distributed.all_gather_object(shares, self._counts)
+        self.patients = {}
+        for patient in sorted({patient for share in shares for patient in share}):
+            both, found, true = torch.stack([share[patient] for share in shares if patient in share]).sum(0).double()
+            self.patients[patient] = (2 * both / (found + true)).where(true > 0, torch.nan).tolist()
+        return float(torch.tensor(list(self.patients.values()), dtype=torch.float64).nanmean(-1).nanmean())
+
+
+def _images(engine: Engine) -> list[str]:
+    """Name the files of the current batch. `bt`'s loaders know them even where a transform drops the metadata."""
+    if current := getattr(engine.state.dataloader, "current_cases", None):
+        return list(current())
+    batch = engine.state.batch
+    try:
+        if isinstance(batch, Mapping):
+            return list(batch["image"].meta["filename_or_obj"])
+        return [item["image"].meta["filename_or_obj"] for item in batch]
+    except (AttributeError, KeyError):
+        raise InputError("PatientDice needs each image's file name. Keep the field `image` a MetaTensor.") from None
+
+
+def patients_of_run(folder: str) -> dict[str, str]:
+    """Return the patient behind each validation image of a run, whose cases the planner found to be slices."""
+    return patients_by_image(Run(Path(folder)).split.val, dimensions=2)

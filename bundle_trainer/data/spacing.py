@@ -1,0 +1,141 @@
+"""Give pictures and arrays, which have no header, the size of their pixels from a JSON, CSV or pickle file."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.data.case import Case
+from bundle_trainer.data.datalist import read_json
+from bundle_trainer.data.names import PICTURES, main_path, paths, scan_suffix, side_of, stem, words
+from bundle_trainer.data.pickles import read_pickle
+from bundle_trainer.data.sheets import Row, read_text, text_rows
+from bundle_trainer.errors import InputError
+
+SPACING_FILES = ("spacing.json", "spacing.csv", "spacing.pkl")
+_XYZ = ({"x", "dx"}, {"y", "dy"}, {"z", "dz", "thickness"})
+_ROWS_FIRST = ({"row", "rows"}, {"column", "columns"}, _XYZ[2])
+_NAME_WORDS = {"name", "file", "filename", "image", "case", "slice", "patient", "subject", "id"}
+
+
+def spacing_of(fields: Mapping[Any, Any]) -> tuple[float, ...]:
+    """Return a case's field `spacing`, along MONAI's axes, if that holds numbers and no header tells better."""
+    value, image = fields.get("spacing"), fields.get("image")
+    files = paths(image) or paths(getattr(image, "meta", {}).get("filename_or_obj"))
+    return tuple(value) if _is_spacing(value) and all(map(_lacks_header, files)) else ()
+
+
+def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None) -> list[Case]:
+    """Add the field `spacing` from `file`, or else from the spacing file nearest to each image below `root`."""
+    nearest: dict[Path, Path | None] = {}
+    tables: dict[Path, tuple[dict[str, list[float]], bool]] = {}
+    spaced = []
+    for case in cases:
+        image = main_path(case.fields) or ""
+        if (folder := Path(image).parent) not in nearest:
+            nearest[folder] = file or _nearest(folder, root)
+        if (source := nearest[folder]) and _lacks_header(image) and "spacing" not in case.fields:
+            table, rows_first = tables[source] = tables.get(source) or read_spacing(source)
+            values = list(_look_up(table, Path(image), source))
+            if rows_first and scan_suffix(image) in PICTURES:
+                values[:2] = values[1::-1]  # MONAI loads a picture with its width first.
+            case = replace(case, fields={**case.fields, "spacing": values})
+        spaced.append(case)
+    return spaced
+
+
+def read_spacing(path: Path) -> tuple[dict[str, list[float]], bool]:
+    """Return the sizes by name, and whether they start with the distance between rows, not with x."""
+    suffix, rows_first = path.suffix.lower(), True
+    if suffix == ".csv":
+        entries, rows_first = _read_csv(path)
+    elif suffix in (".json", ".pkl"):
+        content = read_json(path) if suffix == ".json" else read_pickle(path)
+        entries = list(content.items()) if isinstance(content, dict) else []
+    else:
+        raise InputError(f"{path} is no spacing file. Give one that ends in .json, .csv or .pkl.")
+    if not entries:
+        raise InputError(f'{path} lists no spacings. Give the sizes by name, as in {{"patient1": [0.8, 0.8, 5]}}.')
+    table: dict[str, list[float]] = {}
+    for name, values in entries:
+        if not _is_spacing(values):
+            raise InputError(f"{path} gives {name} the spacing {values!r:.80}. Give 2 or 3 sizes above 0, in mm.")
+        if len(values) != len(entries[0][1]):
+            raise InputError(
+                f"{path} gives {name} {len(values)} sizes but {entries[0][0]} {len(entries[0][1])}. Make them alike."
+            )
+        sizes = [float(value) for value in values]
+        if table.setdefault(_key(str(name)), sizes) != sizes:
+            raise InputError(f"{path} gives {name} two different spacings. Keep one of them.")
+    return table, rows_first
+
+
+def _is_spacing(value: Any) -> bool:
+    sized = isinstance(value, list | tuple) and len(value) in (2, 3)
+    return sized and all(type(each) in (int, float) and 0 < each < math.inf for each in value)
+
+
+def _lacks_header(file: str) -> bool:
+    return scan_suffix(file) in (*PICTURES, ".npy")
+
+
+def _key(name: str) -> str:
+    return stem(name.strip().replace("\\", "/"))
+
+
+def _nearest(folder: Path, root: Path) -> Path | None:
+    """A `train` or `val` folder may share the file that lies beside it."""
+    top = root.parent if side_of(root.name) else root
+    for place in (place for place in (folder, *folder.parents) if place.is_relative_to(top)):
+        if found := [place / name for name in SPACING_FILES if (place / name).is_file()]:
+            return found[0]
+    return None
+
+
+def _look_up(table: Mapping[str, list[float]], image: Path, source: Path) -> list[float]:
+    """Take the slice's own entry, else that of its patient: the longest start of its name, or a folder."""
+    name = stem(image)
+    starts = [name[: gap.start()] for gap in re.finditer(r"[\W_]", name)]
+    folders = [unicodedata.normalize("NFC", part) for part in image.parent.parts[len(source.parent.parts) :]]
+    for key in (name, *reversed(starts), *reversed(folders)):
+        if key in table:
+            return table[key]
+    raise InputError(f"{source} has no spacing for {image.name}. Add an entry for {name}, or for its patient.")
+
+
+def _read_csv(path: Path) -> tuple[list[tuple[str, Any]], bool]:
+    text = read_text(path)
+    for mark in ",;\t|":
+        rows = text_rows(text, mark, path)
+        for _, header in rows:
+            for axes in (_XYZ, _ROWS_FIRST):
+                if columns := _columns(header, axes, path):
+                    return list(_entries(rows, header, columns, path)), axes is not _XYZ
+    raise InputError(f"{path} has no header that names its columns. Start it with `name,x,y` or `name,x,y,z`.")
+
+
+def _columns(header: Sequence[str], axes: Sequence[set[str]], path: Path) -> list[int]:
+    """Return the places of the name and of each axis, or nothing if this row is no header."""
+    found = [[at for at, cell in enumerate(header) if axis.intersection(words(cell))] for axis in axes]
+    sizes = [at for places in found for at in places]
+    others = [at for at, cell in enumerate(header) if cell and at not in sizes]
+    if not (found[0] and found[1] and found[0] != found[1] and others):
+        return []
+    if twice := next((places for places in found if len(places) > 1), None):
+        raise InputError(f"{path} has the columns {header[twice[0]]} and {header[twice[1]]} for one axis. Keep one.")
+    return [next((at for at in others if _NAME_WORDS.intersection(words(header[at]))), others[0]), *sizes]
+
+
+def _entries(rows: Iterator[Row], header: list[str], columns: list[int], path: Path) -> Iterator[tuple[str, Any]]:
+    for number, cells in (row for row in rows if row[1] != header):
+        if any(cells[len(header) :]):
+            raise InputError(f"{path} row {number} has more cells than the header. Write decimals with a point.")
+        name, *sizes = (cells[at] if at < len(cells) else "" for at in columns)
+        try:
+            # No pixel measures a metre, so a comma can only be the decimal one.
+            yield name, [float(size.replace(",", ".")) for size in sizes]
+        except ValueError:
+            raise InputError(f"{path} row {number} has the sizes {sizes}. Give a number in mm for each.") from None

@@ -1,0 +1,50 @@
+import pytest
+import torch
+from monai.bundle import ConfigParser
+from slice_files import slice_config, write_slices
+from support import BOTH, write_bundle
+
+from bundle_trainer import api
+from bundle_trainer.components.maps import SignedDistanceMapd
+from bundle_trainer.errors import InputError
+
+FLIP = {"_target_": "RandFlipd", "keys": BOTH, "prob": 0.5}
+TURN = {"_target_": "RandRotate90d", "keys": BOTH, "prob": 1}
+WARP = {"_target_": "RandAffined", "keys": BOTH[::-1], "mode": ["nearest", "bilinear"], "prob": 1, "rotate_range": 1}
+CROP = {"_target_": "RandCropByPosNegLabeld", "keys": BOTH, "label_key": "label", "spatial_size": [20, 20]}
+OWN = {"_target_": "Lambdad", "keys": "label", "func": "$lambda label: label.flip(1)"}
+
+
+def samples(tmp_path, augment):
+    """Return the plan, and its training samples as MONAI builds them from the planned config."""
+    bundle = write_bundle(tmp_path / "b", slice_config(augment))
+    plan = api.plan(bundle, data=write_slices(tmp_path / "d"), label_map="255=1", boundary_loss=0.5)
+    transform = ConfigParser(plan.config).get_parsed_content("train#preprocessing").set_random_state(0)
+    made = [transform(dict(case.fields)) for case in plan.split.train]
+    return plan, transform, [each for item in made for each in (item if isinstance(item, list) else [item])]
+
+
+@pytest.mark.parametrize("augment", [[CROP, WARP, FLIP], [{"_target_": "OneOf", "transforms": [FLIP, TURN]}], []])
+def test_cached_maps_stay_aligned_under_augmentation(tmp_path, augment):
+    plan, transform, items = samples(tmp_path, augment)
+    assert not plan.warnings
+    kinds = [type(step).__name__ for step in transform.transforms]
+    assert kinds.index("SignedDistanceMapd") == 3
+    assert sum(bool(item["label"].any()) for item in items) > 3
+    for item in items:
+        assert torch.equal(item["bt_distance"] < 0, item["label"] == 1)
+
+
+@pytest.mark.parametrize("augment", [[TURN], [TURN, OWN]])
+def test_the_maps_are_those_of_the_final_label_in_mm(tmp_path, augment):
+    plan, _, items = samples(tmp_path, augment)
+    assert bool(plan.warnings) == (OWN in augment)
+    for item in items:
+        spacing = (0.5, 2) if item["label"].shape[1] == 32 else (2, 0.5)
+        expected = SignedDistanceMapd(num_classes=2, spacing=spacing)(item)["distance"][1:]
+        assert torch.allclose(item["bt_distance"], expected)
+
+
+def test_a_classifier_is_refused():
+    with pytest.raises(InputError, match="Drop --boundary-loss"):
+        api.plan(api.new("classify2d", "b"), boundary_loss=0.5)
