@@ -65,8 +65,13 @@ class PatientDice(Metric):
         if self._groups is None:
             cases = with_patients(engine.state.dataloader.dataset.data, self.group_by)  # type: ignore[arg-type]
             self._groups = {str(main_path(case.fields)): str(case.group) for case in cases}
-        patients = [self._groups[str(Path(image).absolute())] for image in _images(engine)]
-        self.update((*self._output_transform(engine.state.output), patients))
+        images = [image if image in self._groups else str(Path(image).absolute()) for image in _images(engine)]
+        if unknown := [image for image in images if image not in self._groups]:
+            raise InputError(
+                f"PatientDice knows no patient for {unknown[0]}. Let each case's `image` be a path as text."
+            )
+        predictions, truths = self._output_transform(engine.state.output)
+        self.update((predictions, truths, [self._groups[image] for image in images]))
 
     def update(self, output: tuple[Sequence[torch.Tensor], Sequence[torch.Tensor], Sequence[str]]) -> None:
         """Add predicted masks, true masks and the patient of each."""

@@ -49,8 +49,13 @@ def read_folder(root: Path, image_patterns: Sequence[str] = (), label_pattern: s
             f"Rename them, or list the pairs in a table. {SETTLE}"
         )
     paired = {image for found in pairs.values() for image in found}
-    unpaired = [entry for entry in entries if entry not in paired and entry not in pairs]
-    further = further_fields([found[0] for found in pairs.values()], unpaired)
+    # Whoever chooses the images by a pattern means to leave the other folders out.
+    unpaired = [] if image_patterns else [entry for entry in entries if entry not in paired and entry not in pairs]
+    further = {}
+    for held in (False, True):
+        further |= further_fields(
+            [found[0] for mask, found in pairs.items() if (_side(mask) == "val") == held], unpaired
+        )
     taken = {entry: name for fields in further.values() for name, entry in fields.items()}
     findings = [
         Finding("error", entry.relative, f"It has no {other} of the same name. Add it, or move this file away.", other)
@@ -61,7 +66,7 @@ def read_folder(root: Path, image_patterns: Sequence[str] = (), label_pattern: s
         for entry in alone
         if entry not in taken
     ]
-    if taken and not image_patterns:
+    if taken:
         message = (
             f"Besides image and label, the cases have a field for each of: {', '.join(sorted({*taken.values()}))}."
         )

@@ -10,6 +10,7 @@ from bundle_trainer.data.categories import map_category, number_categories
 from bundle_trainer.data.groups import assign_groups, name_apart
 from bundle_trainer.data.segments import number_segments
 from bundle_trainer.data.sources import read_source
+from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
 
@@ -25,7 +26,7 @@ def gather_split(settings: Settings, *, validate: bool = True, known: Mapping[in
     cases, categories, respelled = number_categories([*given.cases, *apart.cases], known or classes)
     cases = [map_category(case, settings.label_map) for case in cases]
     cases, ungrouped = assign_groups(name_apart(cases), settings.group_by)
-    findings += [*given.findings, *apart.findings, *respelled, *ungrouped]
+    findings += [*given.findings, *apart.findings, *respelled, *ungrouped, *check_spacing(cases)]
     segments = number_segments(cases, classes)
     count = len(given.cases)
     given, apart = replace(given, cases=tuple(cases[:count])), replace(apart, cases=tuple(cases[count:]))

@@ -44,21 +44,15 @@ def _by_name(root: Path, name: str) -> dict[str, str]:
 
 
 def further_fields(images: Sequence[Entry], unpaired: Sequence[Entry]) -> dict[Entry, dict[str, Entry]]:
-    """Return, for each image, its namesakes in the folders beside its own that have one for every image there."""
-    beside: dict[tuple[str, ...], dict[str, Entry]] = {}
+    """Return each image's namesakes in the folders beside its own. A folder counts only if it serves every image."""
+    namesakes: dict[tuple[tuple[str, ...], str], dict[str, Entry]] = {}
     for entry in unpaired:
         if entry.folders and scan_suffix(entry.path) in (*PICTURES, ".npy"):
-            beside.setdefault(entry.folders, {})[entry.stem] = entry
-    homes: dict[tuple[str, ...], list[Entry]] = {}
-    for image in (image for image in images if image.folders):
-        homes.setdefault(image.folders[:-1], []).append(image)
-    fields: dict[Entry, dict[str, Entry]] = {}
-    for (*parent, name), found in sorted(beside.items()):
-        own = homes.get(tuple(parent), [])
-        if name not in ("image", "label", "spacing") and sorted(found) == sorted(image.stem for image in own):
-            for image in own:
-                fields.setdefault(image, {})[name] = found[image.stem]
-    return fields
+            namesakes.setdefault((entry.folders[:-1], entry.stem), {})[entry.folders[-1]] = entry
+    found = {image: namesakes.get((image.folders[:-1], image.stem), {}) if image.folders else {} for image in images}
+    everywhere = set.intersection(*map(set, found.values())) if found else set()
+    names = sorted(everywhere - {"image", "label", "spacing"})
+    return {image: {name: beside[name] for name in names} for image, beside in found.items()}
 
 
 def with_fields(case: Case, further: Mapping[str, Entry]) -> Case:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.data.case import Case
+from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.datalist import read_json
 from bundle_trainer.data.names import PICTURES, main_path, paths, scan_suffix, side_of, stem, words
 from bundle_trainer.data.pickles import read_pickle
@@ -23,7 +23,7 @@ _NAME_WORDS = {"name", "file", "filename", "image", "case", "slice", "patient", 
 
 def spacing_of(fields: Mapping[Any, Any]) -> tuple[float, ...]:
     """Return a case's field `spacing`, along MONAI's axes, if that holds numbers and no header tells better."""
-    value, image = fields.get("spacing"), fields.get("image")
+    value, image = fields.get("spacing", ()), fields.get("image")
     files = paths(image) or paths(getattr(image, "meta", {}).get("filename_or_obj"))
     return tuple(value) if _is_spacing(value) and all(map(_lacks_header, files)) else ()
 
@@ -47,6 +47,15 @@ def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None) ->
     return spaced
 
 
+def check_spacing(cases: Sequence[Case]) -> Iterator[Finding]:
+    """Distances in mm and in pixels cannot share a batch or a mean."""
+    by_count = {len(spacing_of(case.fields)): case for case in cases if _lacks_header(main_path(case.fields) or "")}
+    if len(by_count) > 1:
+        less, more = min(by_count), max(by_count)
+        message = f"Its spacing has {less or 'no'} sizes, but that of {by_count[more].name} has {more}."
+        yield Finding("error", by_count[less].name, f"{message} Give all cases a spacing file of one kind.", "spacing")
+
+
 def read_spacing(path: Path) -> tuple[dict[str, list[float]], bool]:
     """Return the sizes by name, and whether they start with the distance between rows, not with x."""
     suffix, rows_first = path.suffix.lower(), True
@@ -62,7 +71,9 @@ def read_spacing(path: Path) -> tuple[dict[str, list[float]], bool]:
     table: dict[str, list[float]] = {}
     for name, values in entries:
         if not _is_spacing(values):
-            raise InputError(f"{path} gives {name} the spacing {values!r:.80}. Give 2 or 3 sizes above 0, in mm.")
+            raise InputError(
+                f"{path} gives {name} the spacing {values!r:.80}. Give 2 or 3 sizes above 0, in mm, as plain numbers."
+            )
         if len(values) != len(entries[0][1]):
             raise InputError(
                 f"{path} gives {name} {len(values)} sizes but {entries[0][0]} {len(entries[0][1])}. Make them alike."
@@ -134,6 +145,8 @@ def _entries(rows: Iterator[Row], header: list[str], columns: list[int], path: P
         if any(cells[len(header) :]):
             raise InputError(f"{path} row {number} has more cells than the header. Write decimals with a point.")
         name, *sizes = (cells[at] if at < len(cells) else "" for at in columns)
+        if not name:
+            raise InputError(f"{path} row {number} has no name. Give that of a slice or a patient.")
         try:
             # No pixel measures a metre, so a comma can only be the decimal one.
             yield name, [float(size.replace(",", ".")) for size in sizes]

@@ -69,7 +69,7 @@ def mixed_bundle(folder, slices):
 def test_the_pages_examples_run_and_the_starter_exports(tmp_path):
     write_slices(tmp_path / "slices", patients=3, slices=(1, 2))
     write_slices(tmp_path / "more", patients=1, slices=(1, 2))
-    python = {}
+    python, briefly = {}, ["--epochs", "1", "--set", "patch_size=[32, 32]"]
     for language, text in re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL):
         if language == "yaml":
             Path(text.split()[1]).write_text(text)
@@ -77,7 +77,7 @@ def test_the_pages_examples_run_and_the_starter_exports(tmp_path):
             exec(text, python)
         else:
             for _, *words in map(shlex.split, text.replace("\\\n", "").splitlines()):
-                result = CliRunner().invoke(app, words + ["--epochs", "1"] * (words[0] == "train"))
+                result = CliRunner().invoke(app, words + briefly * (words[0] == "train"))
                 assert result.exit_code == 0, result.output
     assert python["trainer"].state.iteration == 6
     assert [len(rows(run)) for run in ("run", "maps", "weak")] == [1, 1, 1]

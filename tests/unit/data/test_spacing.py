@@ -91,3 +91,13 @@ def test_data_finds_further_folders_and_the_spacing(tmp_path):
     assert api.check(data=root).errors
     with pytest.raises(InputError, match=r"scribbles has no file named like .*p1_2\.png"):
         read_parallel(root, FOLDERS | {"weak": "scribbles"})
+
+
+def test_another_folder_can_be_the_label(tmp_path):
+    (case, *_) = api.check(data=write_slices(tmp_path / "d", patients=2), labels="scribbles").to_json()["cases"]
+    assert [Path(case[key]).parent.name for key in ("image", "label", "gt")] == ["img", "scribbles", "gt"]
+
+
+def test_cases_with_and_without_a_spacing_do_not_mix(root, tmp_path):
+    errors = api.check(data=[root, write_slices(tmp_path / "other", slices=(5,))]).errors
+    assert "Its spacing has no sizes" in errors[0].message
