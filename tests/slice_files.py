@@ -2,7 +2,7 @@
 
 import numpy as np
 from PIL import Image
-from support import BOTH, nested_config, network
+from support import BOTH, nested_config, network, write_bundle
 
 SPACING = (0.5, 2.0, 3.0)  # x, y, z
 
@@ -31,3 +31,9 @@ def slice_config(augment=({"_target_": "RandFlipd", "keys": BOTH, "prob": 0.5},)
     config["train"]["load"] = [*config["train"]["load"], {"_target_": "NormalizeIntensityd", "keys": "image"}]
     config["validate"]["evaluator"]["inferer"] = {"_target_": "SimpleInferer"}
     return config
+
+
+def write_slice_bundle(root, config, **options):
+    metadata = write_bundle(root, config, **options) / "configs" / "metadata.json"
+    metadata.write_text(metadata.read_text().replace("[8, 8, 8]", "[8, 8]"))
+    return root

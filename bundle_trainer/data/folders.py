@@ -43,6 +43,8 @@ def read_folder(root: Path, image_patterns: Sequence[str] = (), label_pattern: s
         captured = outlines | series[place] if series and outlines else {}
         for mask, found in pair(candidates, masks, [captured.get]).items():
             pairs.setdefault(mask, []).extend(found)
+    if outlines and len(images) == 1 and not pairs:  # A folder of any name, beside that of the images.
+        pairs = pair([one for one in images[0] if names_role("".join(one.folders[-1:]))], masks, [_across_folders])
     if not pairs:
         raise InputError(
             f"No mask in {root} is named like an image: compare {masks[0].relative} with {images[0][0].relative}. "
@@ -138,6 +140,10 @@ def _alike_folders(images: Sequence[Entry], categories: Sequence[str | None]) ->
     names = Counter(image.stem for image in images)
     shared = set(names.values()) == {folders} and not all(re.search(r"\d", name) for name in names)
     return len(images) == folders or shared
+
+
+def _across_folders(entry: Entry) -> tuple[str, ...]:
+    return (*entry.folders[:-1], entry.stem)
 
 
 def _side(entry: Entry) -> str | None:

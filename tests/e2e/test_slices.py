@@ -10,8 +10,8 @@ import torch
 from monai.bundle import run as run_bundle
 from monai.metrics import compute_hausdorff_distance
 from PIL import Image
-from slice_files import SPACING, slice_config, write_slices
-from support import last_weights, overlay, rows, with_handler, write_bundle
+from slice_files import SPACING, slice_config, write_slice_bundle, write_slices
+from support import last_weights, overlay, rows, with_handler
 from typer.testing import CliRunner
 
 from bundle_trainer import api
@@ -63,7 +63,7 @@ def mixed_bundle(folder, slices):
     terms = [{"loss": config["loss"], "source": "main"}, {"loss": partial, "source": "weak", "weight": [0.1, 0]}]
     config["loss"] = {"_target_": f"{parts}.losses.LossSum", "terms": terms}
     config["train"]["handlers"].insert(0, "@loss")
-    return write_bundle(folder, config, scripts=WITNESS, multi_gpu=overlay())
+    return write_slice_bundle(folder, config, scripts=WITNESS, multi_gpu=overlay())
 
 
 def test_the_pages_examples_run_and_the_starter_exports(tmp_path):
@@ -95,7 +95,7 @@ def test_the_pages_examples_run_and_the_starter_exports(tmp_path):
 
 
 def test_validation_and_evaluation_score_each_patient_as_a_volume(tmp_path, slices):
-    bundle = write_bundle(tmp_path / "b", slice_config())
+    bundle = write_slice_bundle(tmp_path / "b", slice_config())
     run = api.train(bundle, data=slices, val_split=0.5, epochs=8, boundary_loss=0.3, **CASES)
     scores, by_slice = api.evaluate(run).scores, api.evaluate(run, per_slice=True).scores
     api.predict(run, slices / "img", out="masks")

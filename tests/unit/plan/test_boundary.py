@@ -1,8 +1,8 @@
 import pytest
 import torch
 from monai.bundle import ConfigParser
-from slice_files import slice_config, write_slices
-from support import BOTH, write_bundle
+from slice_files import slice_config, write_slice_bundle, write_slices
+from support import BOTH
 
 from bundle_trainer import api
 from bundle_trainer.components.maps import SignedDistanceMapd
@@ -17,7 +17,7 @@ OWN = {"_target_": "Lambdad", "keys": "label", "func": "$lambda label: label.fli
 
 def samples(tmp_path, augment):
     """Return the plan, and its training samples as MONAI builds them from the planned config."""
-    bundle = write_bundle(tmp_path / "b", slice_config(augment))
+    bundle = write_slice_bundle(tmp_path / "b", slice_config(augment))
     plan = api.plan(bundle, data=write_slices(tmp_path / "d"), label_map="255=1", boundary_loss=0.5)
     transform = ConfigParser(plan.config).get_parsed_content("train#preprocessing").set_random_state(0)
     made = [transform(dict(case.fields)) for case in plan.split.train]
