@@ -46,7 +46,9 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     parser = parser_for(config, model, predictor.device, **names)
     evaluator = parser.get_parsed_content(str(ids.evaluator))
     loss_id = f"{ids.trainer}#loss_function"
-    loss = parser.get_parsed_content(loss_id) if loss_id in config else None
+    # A loss of several outputs or truths cannot be given the one pair that is scored.
+    several = model.run and max(map(len, (model.run.record.settings.outputs, model.run.record.settings.truth))) > 1
+    loss = parser.get_parsed_content(loss_id) if loss_id in config and not several else None
     inferer, shared = evaluator.inferer, _same_inferer(config, f"{ids.evaluator}#inferer", model.inference)
     evaluator.inferer = lambda inputs, _: _like(inputs, predictor.logits(inputs, inferer))
     evaluator.amp = evaluator.amp and predictor.device.type == "cuda"

@@ -42,8 +42,6 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
             "--boundary-loss needs a trainer with a loss_function that learns classes from the mask in the field "
             "`label`, and this bundle has none. Drop --boundary-loss."
         )
-    if max(len(draft.settings.outputs), len(draft.settings.truth)) > 1:
-        raise InputError("--boundary-loss works on one output and one truth. Choose only those, or drop it.")
     if any(config.kind(id) == "BoundaryLoss" for id in config.components(loss)):
         raise InputError("The bundle has a boundary loss already. Drop --boundary-loss, and weigh it with --set.")
 
