@@ -8,7 +8,7 @@ output_dir: $@bundle_root + '/eval'
 
 in_channels: 1
 num_classes: 2
-patch_size: [256, 256]
+window_size: [256, 256]
 device: $torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')
 
 datalist: $sorted(str(path) for path in pathlib.Path(@dataset_dir).glob('[!.]*.*'))
@@ -21,6 +21,7 @@ network_def:
   channels: [16, 32, 64, 96, 128]
   strides: [2, 2, 2, 2]
   num_res_units: 2
+  act: relu
   norm: batch
 network: $@network_def.to(@device)
 
@@ -44,7 +45,7 @@ dataloader:
   batch_size: 1
 inferer:
   _target_: SlidingWindowInferer
-  roi_size: "@patch_size"
+  roi_size: "@window_size"
   sw_batch_size: 4
   overlap: 0.25
   mode: gaussian

@@ -11,12 +11,12 @@ dataset_dir: $@bundle_root + '/data'
 
 in_channels: 1
 num_classes: 2  # with the background
-# Each a multiple of 16. Whole slices are best: the surroundings tell a structure from its look-alikes.
-patch_size: [256, 256]
-epochs: 60
-val_interval: 1
-batch_size: 4
-learning_rate: 0.015
+patch_size: [160, 160]  # what training cuts out; each a multiple of 16
+window_size: [256, 256]  # what validation sees at once; each a multiple of 16
+epochs: 100
+val_interval: 2
+batch_size: 8
+learning_rate: 0.004
 num_workers: 2
 device: $torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')
 
@@ -33,6 +33,7 @@ network_def:
   channels: [16, 32, 64, 96, 128]
   strides: [2, 2, 2, 2]
   num_res_units: 2
+  act: relu
   norm: batch
 network: $@network_def.to(@device)
 
@@ -53,7 +54,7 @@ total_steps: $@epochs * len(@train#dataloader)
 lr_scheduler:
   _target_: torch.optim.lr_scheduler.LambdaLR
   optimizer: "@optimizer"
-  lr_lambda: "$lambda step: min(1, (step + 1) / min(20, @total_steps)) * max(0, 1 - step / @total_steps)"
+  lr_lambda: "$lambda step: min(1, (step + 1) / min(50, @total_steps)) * max(0, 1 - step / @total_steps)"
 
 load:
   - {_target_: LoadImaged, keys: [image, label]}
@@ -63,15 +64,15 @@ load:
 
 augment:
   - {_target_: SpatialPadd, keys: [image, label], spatial_size: "@patch_size"}
-  # In larger slices, half of the patches are centred on a structure, however small it is.
+  # Half of the patches are centred on a structure, however small it is.
   - {_target_: RandCropByPosNegLabeld, keys: [image, label], label_key: label, spatial_size: "@patch_size"}
   - _target_: RandAffined
     keys: [image, label]
     mode: [bilinear, nearest]
     prob: 0.8
-    rotate_range: 0.35
+    rotate_range: 0.5
     scale_range: [0.2, 0.2]
-    translate_range: [12, 12]
+    translate_range: [24, 24]
     padding_mode: zeros
     spatial_size: "@patch_size"
     cache_grid: true
@@ -125,10 +126,10 @@ validate:
     dataset: "@validate#dataset"
     batch_size: 1
     num_workers: "@num_workers"
-  # It pads a slice that is smaller than the patch, and crops the result back.
+  # It pads a slice that is smaller than the window, and crops the result back.
   inferer:
     _target_: SlidingWindowInferer
-    roi_size: "@patch_size"
+    roi_size: "@window_size"
     sw_batch_size: 4
     overlap: 0.25
     mode: gaussian
