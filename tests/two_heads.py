@@ -11,10 +11,16 @@ class Net(torch.nn.Module):
         super().__init__()
         self.body = torch.nn.Sequential(torch.nn.Conv3d(2, 4, 3, padding=1), torch.nn.BatchNorm3d(4), torch.nn.ReLU())
         self.mask, self.edge = torch.nn.Conv3d(4, 2, 1), torch.nn.Conv3d(4, 1, 1)
+        self.register_buffer("had_prior", torch.tensor(False))
 
     def forward(self, image, prior=None):
+        self.had_prior.fill_(prior is not None)
         features = self.body(torch.cat([image, image if prior is None else prior], 1))
         return self.mask(features), self.edge(features)
+
+class Named(Net):
+    def forward(self, image):
+        return dict(zip(("mask", "edge"), super().forward(image)))
 
 class Loss:
     def __call__(self, mask, edge, label, true_edge):

@@ -74,7 +74,9 @@ def _takes_one(callback: Any, hook: str) -> bool:
 def by_hook(callbacks: Iterable[Any]) -> dict[str, list[Any]]:
     """Return each hook's callbacks, or classes of callbacks, by `order` and then as given."""
     ordered = sorted(callbacks, key=lambda each: declared(each, "order", 0))
-    return {hook: [each for each in ordered if declared(each, hook) is not None] for hook in HOOKS}
+    found = {hook: [each for each in ordered if declared(each, hook) is not None] for hook in HOOKS}
+    found["on_eval_end"].reverse()  # Whoever put other weights in place last must take them out first.
+    return found
 
 
 def listing(callbacks: Iterable[Any]) -> dict[str, list[str]]:

@@ -42,6 +42,7 @@ class Loop:
     prediction: Any = None
     _wish: str | None = None
     _predicted_batch: Any = None
+    _whole_batch: Any = None
     _evaluating: bool = False
 
     @property
@@ -54,7 +55,8 @@ class Loop:
 
     @property
     def batch(self) -> Any:
-        return self.trainer.state.batch if self._predicted_batch is None and self.trainer else self._predicted_batch
+        known = (self._predicted_batch, self._whole_batch, self.trainer and self.trainer.state.batch)
+        return next((each for each in known if each is not None), None)
 
     @property
     def loss(self) -> float | None:
@@ -106,7 +108,8 @@ class Loop:
         """Fire the hooks inside an epoch, until the result is closed."""
         stack, on = ExitStack(), self.trainer.add_event_handler
         stack.enter_context(on(Events.EPOCH_STARTED, lambda: self.fire("on_epoch_begin")))
-        stack.enter_context(on(Events.ITERATION_STARTED, lambda: self.fire("on_batch_begin")))
+        stack.enter_context(on(Events.ITERATION_STARTED, self._begin_batch))
+        stack.enter_context(on(Events.GET_BATCH_STARTED, lambda: setattr(self, "_whole_batch", None)))
         # An optimizer's own hooks see every trainer's updates, and none that a scaler or accumulation leaves out.
         optimizers = {id(part): part for part in vars(self.trainer).values() if isinstance(part, torch.optim.Optimizer)}
         self.optimizer = next(iter(optimizers.values()), None)
@@ -118,6 +121,10 @@ class Loop:
                 self.evaluator.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._after_forward)
             )
         return stack
+
+    def _begin_batch(self) -> None:
+        self.fire("on_batch_begin")
+        self._whole_batch = self.trainer.state.batch  # Some trainers go on to split theirs into items.
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         if self.callbacks.calls["on_gradients"] and not _overflowed(optimizer):

@@ -20,10 +20,11 @@ from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config, literal
 from bundle_trainer.bundle.expectations import channel_axis
 from bundle_trainer.bundle.transforms import steps_of
-from bundle_trainer.components.steps import pick
+from bundle_trainer.components.steps import RouteOutputs
 from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
 from bundle_trainer.errors import BtError, InputError
+from bundle_trainer.inference import routes
 from bundle_trainer.inference.config import network_id
 from bundle_trainer.inference.model import Model
 from bundle_trainer.runtime import failures
@@ -105,13 +106,8 @@ class Predictor:
                 f"{self.model.root.name} neither segments nor classifies images in a way that `bt` can follow. "
                 "Run its own inference config with: python -m monai.bundle run"
             )
-        trained = self.model.run.record.settings if self.model.run else None
-        if trained and trained.inputs not in ((), ("image",)):
-            raise InputError(
-                "The run was trained with --inputs, but `bt` predicts from `image` alone. "
-                "Give its weights to bundle_trainer.Trainer, and call infer()."
-            )
-        self._output = trained.outputs[:1] if trained else ()
+        routes.require_image_alone(self.model)
+        self._output = self.model.run.record.settings.outputs[:1] if self.model.run else ()
         self.networks = [build_network(config, model, device) for model in models]
         self._steps = steps_of(config, "preprocessing")
         self._load = next((step for step in self._steps if step.kind == "LoadImage" and step.keys), None)
@@ -147,10 +143,11 @@ class Predictor:
         inputs, axes = plain(inputs).to(self.device), range(2, inputs.ndim if self.mirror else 2)
         flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
         total: Any = 0
+        # Inside the inferer, as in training: a sliding window would put named outputs into another order.
+        infer = RouteOutputs(self._output or None, inferer or self._inferer)
         with torch.no_grad(), torch.autocast("cuda", enabled=self._amp):
             for network, flip in itertools.product(self.networks, flips):
-                output = (inferer or self._inferer)(inputs.flip(flip) if flip else inputs, network)
-                output = pick(output, self._output[0], "the network's output") if self._output else output
+                output = infer(inputs.flip(flip) if flip else inputs, network)
                 if not isinstance(output, torch.Tensor) or output.ndim != (inputs.ndim if self.model.masks else 2):
                     raise InputError("The network gives neither a class for each voxel nor one for the image.")
                 total = total + (output.flip(flip) if flip and self.model.masks else output).float()

@@ -12,7 +12,7 @@ from ignite.metrics import Metric
 from bundle_trainer.errors import InputError
 from bundle_trainer.runtime.engines import unwrap
 
-_KEEP = "<as built>"
+_KEEP, _ARRAY = "<as built>", "<array>"
 
 
 def _has_state(part: Any) -> bool:
@@ -50,7 +50,7 @@ def restore(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
         essential = isinstance(part, torch.nn.Module | torch.optim.Optimizer)
         try:
             if name in saved or essential:
-                part.load_state_dict(_refill(saved[name], part.state_dict()))
+                part.load_state_dict(refill(saved[name], part.state_dict()))
         except (KeyError, RuntimeError, ValueError) as error:
             raise InputError(
                 f"The checkpoint does not fit the bundle's `{name}` any more: {str(error)[:300]}\n"
@@ -65,7 +65,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return torch.from_numpy(value.copy())
+        return {_ARRAY: torch.from_numpy(value.copy())}
     if isinstance(value, Mapping):
         return {plain(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -84,18 +84,23 @@ def is_whole(captured: Any) -> bool:
     return not (isinstance(captured, str) and captured == _KEEP)
 
 
-def _refill(saved: Any, fresh: Any) -> Any:
+def refill(saved: Any, fresh: Any = None) -> Any:
+    """Undo `plain`, with the help of the state that a new object has."""
     if isinstance(saved, str) and saved == _KEEP:
         return fresh
-    if isinstance(fresh, np.ndarray) and isinstance(saved, torch.Tensor):
+    if isinstance(saved, dict) and list(saved) == [_ARRAY]:
+        return saved[_ARRAY].numpy()
+    if isinstance(fresh, np.ndarray) and isinstance(saved, torch.Tensor):  # A checkpoint need not mark its arrays.
         return saved.numpy()
-    if isinstance(saved, dict) and isinstance(fresh, dict):
+    if isinstance(saved, dict):
+        fresh = fresh if isinstance(fresh, dict) else {}
         # A copy keeps the type, such as MultiStepLR's Counter, and a module's record of its layers' versions.
         merged = copy.copy(fresh)
         merged.clear()
         for key, item in saved.items():
-            merged[key] = _refill(item, fresh.get(key))
+            merged[key] = refill(item, fresh.get(key))
         return merged
-    if isinstance(saved, list | tuple) and isinstance(fresh, list | tuple) and len(saved) == len(fresh):
-        return type(saved)(map(_refill, saved, fresh))
+    if isinstance(saved, list | tuple):
+        fits = isinstance(fresh, list | tuple) and len(saved) == len(fresh)
+        return type(saved)(map(refill, saved, fresh if fits else [None] * len(saved)))
     return saved

@@ -136,7 +136,8 @@ class Training(Loop):
     def _after_batch(self) -> None:
         self.losses.note(self.trainer)
         self.fire("on_batch_end")
-        signal_number = self._agree(read_losses=False)
+        self._hold_termination()
+        signal_number = 0 if self._between_updates else self._agree(read_losses=False)
         self.lap("compute")
         if self._step_in_epoch == 0 or self._between_updates:
             return  # The end of the epoch decides, or the next update.
@@ -145,11 +146,14 @@ class Training(Loop):
         elif signal_number:
             self._interrupt(signal_number)
 
-    def _agree(self, read_losses: bool = True) -> int:
-        """Pool the loss and any wish to stop, in one exchange. Return the number of a signal that some rank got."""
+    def _hold_termination(self) -> None:
         if self.trainer.should_terminate:  # One of the bundle's handlers, perhaps on this rank alone.
             self.trainer.should_terminate = False
             self.stop("the bundle's own stopping rule")
+
+    def _agree(self, read_losses: bool = True) -> int:
+        """Pool the loss and any wish to stop, in one exchange. Return the number of a signal that some rank got."""
+        self._hold_termination()
         number, losses = signals.request.number, self.losses.read(self.trainer, now=read_losses)
         total, count, wishes, signalled = self.ranks.sum(sum(losses), len(losses), bool(self._wish), bool(number))
         self.tally.loss_sum += total

@@ -4,13 +4,14 @@ import shlex
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from monai.bundle import ConfigParser
 from support import last_weights, nested_config, record, rows, weights, write_bundle
 from two_heads import ROUTES, write_two_heads
 
-from bundle_trainer import api
+from bundle_trainer import AverageWeights, api
 from bundle_trainer.components.callbacks import HOOKS, listing
 from bundle_trainer.errors import InputError, Interrupted, TrainingError
 from bundle_trainer.report.command import command_of
@@ -36,15 +37,17 @@ for _hook in set(HOOKS) - {"on_train_end"}:
 class Counter:
     def __init__(self):
         self.count = 0
+        self.seen = []
 
     def on_batch_end(self, training):
         self.count += 1
+        self.seen.append(np.array([len(training.batch["image"]), *training.scores.values()]))
 
     def state_dict(self):
-        return {"count": self.count}
+        return {"count": self.count, "seen": self.seen}
 
     def load_state_dict(self, state):
-        self.count = state["count"]
+        self.count, self.seen = state["count"], state["seen"]
 
 
 class Meddler:
@@ -82,7 +85,7 @@ def test_hooks_fire_in_order_and_as_the_dry_run_lists_them(nested, scans):
 
 def test_a_resume_is_exact_with_averaging_accumulation_and_callback_state(nested, scans):
     options = {"data": scans, "ema": 0.9, "clip_grad": 0.5, "accumulate": 2, "deterministic": True}
-    whole = api.train(nested, callback=[Counter(), Meddler()], **options)
+    whole = api.train(nested, callback=[unbroken := Counter(), Meddler()], **options)
     with pytest.raises(Interrupted):
         api.train(nested, callback=[Counter(), Meddler(stop_at=5)], out="cut", **options)
     assert checkpoint("cut")["iteration"] == 6
@@ -91,6 +94,7 @@ def test_a_resume_is_exact_with_averaging_accumulation_and_callback_state(nested
     counter, meddler = Counter(), Meddler()
     api.resume("cut", callback=[counter, meddler])
     assert (counter.count, meddler.late.count) == (8, 7)
+    assert repr(counter.seen) == repr(unbroken.seen)
     assert (rows("cut"), last_weights("cut")) == (rows(whole.folder), last_weights(whole.folder))
     assert weights("cut/models/model.pt") == weights(whole.model)
 
@@ -104,6 +108,9 @@ def test_the_average_is_validated_and_saved_and_training_never_sees_it(nested, s
     seen, options = Validated(), {"data": scans, "epochs": 1}
     averaged = api.train(nested, ema=0.9, callback=seen, **options)
     plain = api.train(nested, **options)
+    assert last_weights(api.train(nested, ema=0.9, callback=AverageWeights(0.1), **options).folder) == last_weights(
+        plain.folder
+    )
     unscored = api.train(nested, val_split=0, ema=0.9, **options)
     assert last_weights(averaged.folder) == last_weights(plain.folder) != seen.weights
     assert average_in(averaged.folder).items() <= seen.weights.items()
@@ -128,6 +135,8 @@ class Probe:
             return allreduce_hook(group, bucket)
         if training.world_size > 1:
             training.trainer.network.register_comm_hook(None, note)
+            self.pooled, pool = set(), training.ranks.sum
+            training.ranks.sum = lambda *values: self.pooled.add(training.iteration) or pool(*values)
 
     def on_epoch_begin(self, training):
         self.ranks.append(training.rank)
@@ -139,6 +148,7 @@ class Probe:
         trainer.fit([(torch.randn(4, 1), torch.randn(4, 1))] * 2, epochs=9)
         found = {
             "exchanges": self.exchanges,
+            "pooled between updates": 3 in getattr(self, "pooled", ()),
             "sums": [float(each.sum()) for each in training.network.parameters()],
             "python": [trainer.iteration, trainer.network.weight.item(), trainer.network.bias.item()],
         }
@@ -179,7 +189,7 @@ def test_two_ranks_route_accumulate_stop_together_and_keep_their_own_state(tmp_p
     assert saved["callbacks_by_rank"] == {1: {"Probe": {"ranks": [1, 1]}}}
     first, second = (json.loads(Path(f"run/probe{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
-    assert (first["exchanges"], first["python"][0]) == ([4], 4)
+    assert (first["exchanges"], first["python"][0]) == ([4], 4) and not first["pooled between updates"]
 
 
 def test_objects_are_refused_where_they_cannot_go(nested, scans):
@@ -249,6 +259,7 @@ def test_substeps_one_output_prediction_and_the_repeated_command(tmp_path, scans
     )
     loss = {"_target_": "DiceLoss", "to_onehot_y": True, "softmax": True}
     options = {"outputs": [0], "substeps": 3, "ema": 0.5, "clip_grad": 2, "epochs": 1, "set": {"loss": loss}}
+    options["set"]["network_def#_target_"] = "scripts.Named"  # A sliding window sorts `edge` before `mask`.
     note, heard = "note.py:Note(file='$a #1 @b')", []
     run = api.train(write_two_heads(tmp_path / "two"), data=scans, callback=note, on_event=heard.append, **options)
     assert checkpoint(run.folder)["parts"]["trainer.optimizer"]["state"][0]["step"] == 12

@@ -10,8 +10,9 @@ import torch
 from support import nested_config, record, rows, weights, write_bundle
 from two_heads import write_two_heads
 
-from bundle_trainer import api  # noqa: F401  With the API imported, `bt` does not restart its process.
+from bundle_trainer import api  # With the API imported, `bt` does not restart its process.
 from bundle_trainer.cli import app
+from bundle_trainer.errors import InputError
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -49,6 +50,10 @@ def test_the_callbacks_page(capfd):
 def test_the_steps_page():
     follow("steps.md")
     assert weights("runs/flags/models/model.pt") == weights("runs/config/models/model.pt")
+    assert weights("runs/flags/models/model.pt")["had_prior"]
+    for name in ("flags", "config"):
+        with pytest.raises(InputError, match="trained on the inputs image, prior"):
+            api.evaluate(f"runs/{name}")
     assert rows("runs/flags") == rows("runs/config")
     saved = torch.load(max(Path("runs/accumulated/checkpoints").iterdir()), weights_only=True)
     assert (saved["iteration"], saved["parts"]["trainer.optimizer"]["state"][0]["step"]) == (8, 4)

@@ -12,7 +12,7 @@ import torch
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runtime.callbacks.pace import Pace
-from bundle_trainer.runtime.state import capture, is_whole, plain, restore
+from bundle_trainer.runtime.state import capture, is_whole, plain, refill, restore
 from bundle_trainer.runtime.training import RECORDING, Tally, Training
 from bundle_trainer.runtime.weights import require_finite, save_tensors
 
@@ -76,6 +76,7 @@ class Checkpoints:
             "stopped_by": training.stopped_by,
             "best": training.best.model_dump() if training.best else None,
             "tally": asdict(training.tally),
+            "scores": training.scores,
             "engines": [
                 plain({name: getattr(each, name) for name in ("best_metric", "best_metric_epoch", "metrics")})
                 for each in engines
@@ -114,8 +115,8 @@ class Resume:
         if trainer.scaler and saved["scaler"]:
             trainer.scaler.load_state_dict(saved["scaler"])
         for engine, values in zip(filter(None, (trainer, training.evaluator)), saved["engines"], strict=False):
-            vars(engine.state).update(values)
-        training.tally = Tally(**saved["tally"])
+            vars(engine.state).update(refill(values))
+        training.tally, training.scores = Tally(**saved["tally"]), saved.get("scores", {})
         same_leg = saved["leg"] == training.record.leg
         states = saved["callbacks"] | saved.get("callbacks_by_rank", {}).get(training.rank, {})
         for name, callback in training.callbacks.stateful().items():

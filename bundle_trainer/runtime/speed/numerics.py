@@ -9,6 +9,7 @@ import torch
 from monai.engines import SupervisedTrainer
 from monai.utils import TransformBackends
 
+from bundle_trainer.components.steps import RouteLoss
 from bundle_trainer.runtime.cache.dataset import CachedDataset
 from bundle_trainer.runtime.training import Training
 from bundle_trainer.settings import Settings
@@ -78,6 +79,8 @@ class CompileWhenLong:
         if self._decided or type(trainer) is not SupervisedTrainer or trainer.compile:
             return
         self._decided = True
+        if isinstance(trainer.loss_function, RouteLoss):  # When it compiles, MONAI expects a single output.
+            return
         left = (state.max_epochs * state.epoch_length - state.iteration) * training.seconds["compute"] / training.steps
         if training.ranks.of_first(left > self.worth):
             torch._dynamo.config.suppress_errors = True  # What cannot be compiled runs as before.
