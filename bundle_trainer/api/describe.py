@@ -29,6 +29,7 @@ class Description:
     missing_packages: list[str]
     # Named by the metadata, which is often wrong, but not seen to be used in training.
     listed_packages: list[str]
+    migrations: tuple[str, ...] = ()
 
 
 def inspect(bundle: Path | str, **options: Any) -> Description:
@@ -50,6 +51,7 @@ def inspect(bundle: Path | str, **options: Any) -> Description:
         weights=found.weights,
         missing_packages=missing,
         listed_packages=sorted(name for name in names - set(missing) if not installed_version(name)),
+        migrations=found.migrations,
     )
 
 

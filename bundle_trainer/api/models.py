@@ -4,10 +4,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bundle_trainer.api.folds import CrossValidation
+from bundle_trainer.bundle.merge import merge_as_written
+from bundle_trainer.bundle.migrations import migrate
 from bundle_trainer.errors import InputError
+from bundle_trainer.inference.config import config_file
 from bundle_trainer.inference.model import Model
 from bundle_trainer.launch.devices import choose_compute
 from bundle_trainer.runs import Run
+from bundle_trainer.runs.events import emit
 from bundle_trainer.settings import Settings, flag
 
 if TYPE_CHECKING:
@@ -22,7 +26,15 @@ def folder_of(target: Target) -> Path:
 
 def open_models(target: Target, settings: Settings) -> list[Model]:
     """Return the model of a run or a bundle, or those of a cross-validation's folds."""
-    folder = folder_of(target)
+    models = _models(folder_of(target), settings)
+    root, bundle = models[0].root, models[0].bundle
+    notes = migrate(merge_as_written([file], {}, root)[0]) if (file := config_file(root, "inference")) else []
+    for note in dict.fromkeys([*(bundle.migrations if bundle else ()), *notes]):
+        emit("warning", note)
+    return models
+
+
+def _models(folder: Path, settings: Settings) -> list[Model]:
     folds = CrossValidation.find(folder)
     if not folds and not (folder / "run.json").exists():
         return [Model.of_bundle(folder, settings)]

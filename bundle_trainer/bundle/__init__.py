@@ -8,13 +8,15 @@ from typing import Any
 
 from bundle_trainer.bundle.config import Config, literal
 from bundle_trainer.bundle.discovery import Ids, discover
-from bundle_trainer.bundle.merge import merge, read_mapping
+from bundle_trainer.bundle.merge import merge_as_written, read_mapping
+from bundle_trainer.bundle.migrations import migrate
 from bundle_trainer.bundle.requirements import missing_packages
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 
 _SUFFIXES = (".json", ".yaml", ".yml")
 _OVERLAY = re.compile(r"multi_?gpu|mgpu")
+_WORKFLOW = re.compile(r"^class \w+\([\w.]*(Bundle|Pythonic)Workflow\)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Bundle:
     config: Config
     ids: Ids
     overridden: tuple[str, ...]
+    migrations: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, root: Path | str, settings: Settings | None = None, *, distributed: bool = False) -> "Bundle":
@@ -41,12 +44,14 @@ class Bundle:
         if distributed and overlay:
             # A later stage builds on the earlier stage's overlay too.
             files = [each for file in files for each in (file, _overlay([file])) if each]
-        config, overridden = merge(files, settings.set, root)
+        config, changed = merge_as_written(files, settings.set, root)
+        migrations = tuple(migrate(config))
+        overridden = tuple(id for id in changed if id in config)
         if "bundle_root" not in overridden:
             config["bundle_root"] = literal(str(root))
         metadata_file = root / "configs" / "metadata.json"
         metadata = read_mapping(metadata_file) if metadata_file.exists() else {}
-        return cls(root, metadata, tuple(files), overlay, config, discover(config, settings.id), tuple(overridden))
+        return cls(root, metadata, tuple(files), overlay, config, discover(config, settings.id), overridden, migrations)
 
     @property
     def name(self) -> str:
@@ -54,9 +59,13 @@ class Bundle:
 
     @property
     def weights(self) -> Path | None:
-        """The bundle's own pretrained weights, if it has any."""
-        path = self.root / "models" / "model.pt"
-        return path if path.exists() or path.is_symlink() else None
+        """The bundle's own pretrained weights, if it has any. Each stage has the file that its saver names."""
+        names = []
+        if self.files[0].stem.startswith("train_"):
+            savers = [id for id in self.ids.savers if self.ids.network in self.config.reachable(f"{id}#save_dict")]
+            names = [self.config.value(f"{id}#{kind}_filename") for id in savers for kind in ("key_metric", "final")]
+        paths = (self.root / "models" / name for name in (*names, "model.pt") if isinstance(name, str))
+        return next((path for path in paths if path.exists() or path.is_symlink()), None)
 
     def data_format(self, side: str) -> dict[str, dict[str, Any]]:
         """Return what the metadata says of each of the network's `inputs` or `outputs`."""
@@ -90,10 +99,19 @@ def _default_config(root: Path) -> Path:
         raise InputError(f"{root} is not a MONAI bundle: it has no configs/train.json. Give the folder above configs/.")
     if stages := [file for file in configs if file.stem.startswith("train") and not _OVERLAY.search(file.stem)]:
         raise InputError(f"{root.name} trains in stages: {_names(stages)}. Choose one with --config.")
+    if workflow := next((file for file in sorted(root.glob("scripts/*.py")) if _defines_workflow(file)), None):
+        raise InputError(
+            f"{root.name} has no training config: it runs the Python workflow in {workflow.relative_to(root)}, "
+            "which `bt` cannot steer. Start it with `python -m monai.bundle run_workflow`, as its README says."
+        )
     raise InputError(
         f"{root.name} has no configs/train.json, .yaml or .yml, so it may be for inference only. "
         f"If one of its configs trains ({_names(configs)}), name it with --config."
     )
+
+
+def _defines_workflow(file: Path) -> bool:
+    return file.is_file() and bool(_WORKFLOW.search(file.read_text(errors="replace")))
 
 
 def _locate(root: Path, name: Path) -> Path:

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from bundle_trainer.bundle.config import Config, alias, literal, normal_id
+from bundle_trainer.bundle.migrations import migrate
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.settings import TextLoader
 
@@ -51,6 +52,13 @@ def _plain(node: Any, path: Path, allowance: Any) -> Any:
 
 
 def merge(files: Iterable[Path], overrides: Mapping[str, Any], root: Path) -> tuple[Config, list[str]]:
+    """Return what `merge_as_written` does, brought up to date with MONAI."""
+    config, changed = merge_as_written(files, overrides, root)
+    migrate(config)
+    return config, [id for id in changed if id in config]
+
+
+def merge_as_written(files: Iterable[Path], overrides: Mapping[str, Any], root: Path) -> tuple[Config, list[str]]:
     """Return the files merged in order with `overrides` last and macros expanded, and the ids overridden."""
     from monai.bundle import ConfigParser
     from monai.bundle.utils import merge_kv

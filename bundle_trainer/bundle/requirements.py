@@ -10,10 +10,12 @@ from pathlib import Path
 from bundle_trainer.bundle.config import Config, is_import
 
 _DISTRIBUTIONS = {
+    "cucim": "cucim-cu12",
     "cv2": "opencv-python-headless",
     "generative": "monai-generative",
     "ignite": "pytorch-ignite",
     "nrrd": "pynrrd",
+    "openslide": "openslide-python",
     "PIL": "Pillow",
     "skimage": "scikit-image",
     "sklearn": "scikit-learn",
@@ -21,9 +23,16 @@ _DISTRIBUTIONS = {
 }
 # MONAI imports these lazily, so nothing in the bundle's own files names them.
 _NEEDED_BY = {
-    "torchvision": r"TorchVision.*|RetinaNet.*|resnet_fpn_feature_extractor|PerceptualLoss",
-    "einops": r"SwinUNETR|UNETR|ViT.*|AutoencoderKL|DiffusionModelUNet",
+    "torchvision": r"(Rand)?TorchVision.*|RetinaNetDetector",
+    "einops": r"SwinUNETR|UNETR|ViT|ViTAutoEnc",
     "pandas": r"CSV.*Dataset",
+    "cucim": r"cuCIM",
+    "openslide": r"OpenSlide",
+}
+# These need it only with some arguments, or have another way.
+_OFTEN_NEEDED_BY = {
+    "torchvision": r"RetinaNet|resnet_fpn_feature_extractor|PerceptualLoss",
+    "einops": r"AutoencoderKL|DiffusionModelUNet",
     "itk": r"ITKReader",
     "skimage": r"(GenerateInstance|HoVerNet\w+PostProcessing|KeepLargestConnected|AddPointGuidanceSignal).*",
 }
@@ -48,23 +57,29 @@ def is_local(root: Path, module: str) -> bool:
     return (root / f"{top}.py").is_file() or any((root / top).rglob("*.py"))
 
 
-def missing_packages(root: Path, config: Config, *ids: str) -> list[str]:
+def missing_packages(root: Path, config: Config, *ids: str, certain: bool = False) -> list[str]:
     """Return the names, as pip knows them, of absent packages that building `ids` needs.
 
     `metadata.json` is not asked, because it both omits needed packages and lists unneeded ones.
+    With `certain`, only those are named without which the bundle cannot train.
     """
-    reachable = config.reachable(*ids)
-    code = " ".join(config[id] for id in reachable if isinstance(config[id], str) and config[id].startswith("$"))
+    optional = [
+        id for id in config.components(*ids) if certain and config.value(f"{id}#_disabled_", "_disabled_" in config[id])
+    ]
+    texts = [config[id] for id in config.reachable(*ids, stop=optional) if isinstance(config[id], str)]
+    texts = [text for text in texts if not (certain and (is_import(text) or re.search(r"\b(if|and|or)\b", text)))]
+    code = " ".join(text for text in texts if text.startswith("$"))
+    lazy = [*_NEEDED_BY.items(), *({} if certain else _OFTEN_NEEDED_BY).items()]
     modules = []
     for _, node in config.walk():
         # MONAI defers a failed import until its name is used.
-        if is_import(node) and any(re.search(rf"\b{name}\b", code) for name in re.findall(r"\w+", node)[1:]):
+        if is_import(node) and re.search(rf"(?<![\w@.'\"/]){re.escape(node.split()[-1].partition('.')[0])}\b", code):
             modules += imported_modules(node)
-    for id in config.components(*ids):
+    for id in config.components(*ids, stop=optional):
         module, _, name = str(config[id]["_target_"]).rpartition(".")
         modules += [module] if module else []
         names = [name, str(config.value(f"{id}#reader"))] if not is_local(root, module or "monai") else []
-        modules += [needed for needed, users in _NEEDED_BY.items() if any(re.fullmatch(users, n, re.I) for n in names)]
+        modules += [needed for needed, users in lazy if any(re.fullmatch(users, n, re.I) for n in names)]
 
     seen: set[str] = set()
     missing = set()

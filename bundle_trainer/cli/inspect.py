@@ -40,6 +40,7 @@ def inspect(
                 "Weights": found.weights,
                 "Missing packages": missing and f"pip install {missing}",
                 "Listed, not installed": ", ".join(found.listed_packages),
+                "Migrations": list(found.migrations),
             }
         )
         output.facts(asdict(found.ids), title="Discovered ids (correct one with --id PART=ID)")

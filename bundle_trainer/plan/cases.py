@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.config import Config, literal
+from bundle_trainer.bundle.transforms import loader_steps
+from bundle_trainer.data.names import scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import RUN_FOLDER, Change, Draft, warning
 
@@ -40,7 +42,7 @@ def inject_cases(draft: Draft) -> Iterator[Change]:
         source = config.source(slot)
         target = slot if shared or source in config.reachable(*kept) else source
         count = len(getattr(draft.split, side))
-        edits = {target: _replacement(config, target, side)}
+        edits = {target: _replacement(config, target, _cases(draft, side, slot))}
         for subset in config.components(str(ids.train_loader if side == "train" else ids.val_loader), stop=[slot]):
             if "indices" in config[subset] and (inner := config[subset].get("dataset")):
                 if not isinstance(inner, str):
@@ -67,8 +69,25 @@ def inject_cases(draft: Draft) -> Iterator[Change]:
         raise InputError("The bundle's learning rate follows its validation score. Drop --val-split 0.")
 
 
-def _replacement(config: Config, slot: str, side: str) -> Any:
-    cases = f"$json.loads(pathlib.Path(@{RUN_FOLDER}, 'split.json').read_bytes())['{side}']"
+def _cases(draft: Draft, side: str, slot: str) -> Any:
+    """Return one side's cases in the form that the bundle's transforms begin with: fields, paths or arrays."""
+    config, ids = draft.bundle.config, draft.ids
+    cases = f"json.loads(pathlib.Path(@{RUN_FOLDER}, 'split.json').read_bytes())['{side}']"
+    steps = loader_steps(config, ids.train_loader if side == "train" else ids.val_loader)
+    given = getattr(draft.split, side)
+    if steps and config.kind(steps[0].id) == "LoadImage":
+        if lacking := next((case for case in given if "image" not in case.fields), None):
+            raise InputError(f"The bundle takes one image for each case, and {lacking.name} has no field `image`.")
+        return f"$[case['image'] for case in {cases}]"
+    holds_arrays = any(config.kind(id) == "NPZDictItemDataset" for id in config.components(slot))
+    if given and holds_arrays and not any(step.kind == "LoadImage" for step in steps):
+        keys = [literal(key) for key, value in given[0].fields.items() if isinstance(value, str) and scan_suffix(value)]
+        load = [{"_target_": "LoadImaged", "keys": keys, "dtype": None}, {"_target_": "ToNumpyd", "keys": keys}]
+        return {"_target_": "Dataset", "data": f"${cases}", "transform": {"_target_": "Compose", "transforms": load}}
+    return f"${cases}"
+
+
+def _replacement(config: Config, slot: str, cases: Any) -> Any:
     if not config.kind(slot):
         return cases
     # A dataset that finds its own files, such as DecathlonDataset, gives way and leaves its transform.

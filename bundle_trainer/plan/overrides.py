@@ -94,6 +94,8 @@ def forgo_pretraining(draft: Draft) -> Iterator[Change]:
         if flags := [id for id in flags if draft.config.value(id) is True]:
             yield Change("--no-pretrained", dict.fromkeys(flags, False))
         network = draft.config.reachable(draft.ids.network)
+        if urls := [id for id in network if id.endswith("#pretrained_url") and draft.config[id]]:
+            yield Change("--no-pretrained", dict.fromkeys(urls))
         for id in draft.used():
             call = _LOADS.match(text) if isinstance(text := draft.config[id], str) else None
             if call and normal_id(call[1]) in network:

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import DEVICE, Change, Draft, warning
 
 _OWN_SETUP = re.compile(r"\$.*\b(init_process_group|destroy_process_group|cuda\.set_device)\(", re.DOTALL)
 _PINNED_DDP = re.compile(r"\b(device_ids\s*=\s*)\[[^\]]*\]")
+_CUDA_DEVICE = re.compile(r"""torch\.device\(\s*['"]cuda(:\d+)?['"]\s*\)""")
+_DEVICE_LIST = re.compile(r"^\$\[.*\] \w+$| (\w*devices|device_list)$")
 _PARTITION = re.compile(r"partition_dataset\(\s*(?:data\s*=\s*)?(@[\w:]+)")
 _PER_RANK = re.compile(r"get_rank\(|['\"]RANK['\"]")
 _REPORTERS = re.compile(r"StatsHandler|TensorBoard\w+Handler|MLFlowHandler|LogfileHandler|ClearML\w*Handler")
@@ -18,12 +21,28 @@ def expects_process_group(draft: Draft) -> bool:
     return any(isinstance(node, str) and _OWN_SETUP.match(node) for _, node in draft.bundle.config.walk())
 
 
+def _lists_devices(id: str, value: object) -> bool:
+    """Tell whether a trainer takes a list of devices, as one does that spreads itself with DataParallel."""
+    return isinstance(value, list) or bool(_DEVICE_LIST.search(f"{value} {id.rpartition('#')[2]}"))
+
+
+def _off_cuda(value: Any) -> Any:
+    # MONAI cannot parse an expression that holds both a reference and the word "import".
+    if not isinstance(value, str) or not value.startswith("$") or "import" in value:
+        return value
+    return _CUDA_DEVICE.sub(f"@{DEVICE}", value).replace(".cuda()", f".to(@{DEVICE})")
+
+
 def set_device(draft: Draft) -> Iterator[Change]:
     """Replace the bundle's choice of device, which may name CUDA outright or count it from the global rank."""
     config, used = draft.config, draft.used()
     named = {config.source(f"{engine}#device") for engine in draft.ids.engines if f"{engine}#device" in config}
     named |= {id for id in used if id == "device" or re.fullmatch(r"cuda(:\d+)?", str(config[id])[:9])}
-    yield Change(f"train on {draft.compute}", dict.fromkeys(sorted(named), f"@{DEVICE}"))
+    devices = {id: f"$[@{DEVICE}]" if _lists_devices(id, config[id]) else f"@{DEVICE}" for id in sorted(named)}
+    for id in used:
+        if id not in named and (moved := _off_cuda(config[id])) != config[id]:
+            devices[id] = moved
+    yield Change(f"train on {draft.compute}", devices)
 
     statements = [step for id in ("initialize", draft.ids.run, "finalize") for step in config.steps(id)]
     if setup := [step for step in statements if _OWN_SETUP.match(str(config[step]))]:

@@ -7,12 +7,14 @@ from typing import Any
 from bundle_trainer.bundle.config import Config, is_import, literal
 from bundle_trainer.bundle.requirements import imported_modules, is_local
 from bundle_trainer.errors import InputError
-from bundle_trainer.plan.draft import DEVICE, RUN_FOLDER, Change, Draft
+from bundle_trainer.plan.draft import DEVICE, RUN_FOLDER, Change, Draft, warning
+from bundle_trainer.plan.needs import check_needs
 from bundle_trainer.plan.ranks import expects_process_group
 
 _SEED = re.compile(r"set_determinism\(\s*(?:seed\s*=\s*)?(\d+|@[\w:]+)")
 # Overlays cut these from ranks above 0 by accident; without them the ranks hang or drift apart.
 _EVERY_RANK = re.compile(r"ValidationHandler|LrScheduleHandler|ParamSchedulerHandler")
+_MIGRATIONS = "bundle_trainer.runtime.migrations"
 
 
 def bundle_seed(config: Config, run: str) -> int:
@@ -33,6 +35,9 @@ def add_steps(draft: Draft) -> Iterator[Change]:
         if getattr(draft.settings, name) is not None and not draft.validates:
             raise InputError(f"--{name.replace('_', '-')} needs a validation score, and this run has no validation.")
 
+    yield from map(warning, draft.bundle.migrations)
+    yield from check_needs(draft)
+
     folder = f"@{RUN_FOLDER}"
     attach = {
         "_target_": "bundle_trainer.runtime.attach.attach",
@@ -43,6 +48,7 @@ def add_steps(draft: Draft) -> Iterator[Change]:
         "built": f"${ReferenceResolver._vars}",
         "every_rank": [f"@{id}" for id in draft.components() if _EVERY_RANK.fullmatch(config.kind(id) or "")],
     }
+    labels = {"_target_": f"{_MIGRATIONS}.accept_whole_labels", "trainer": f"@{ids.trainer}"}
     seed = {"_target_": "bundle_trainer.runtime.seeding.seed_networks", "folder": folder}
     networks = [ids.network, *(f"{id}#params" for id in ids.optimizers if f"{id}#params" in config)]
     modules = {ids.network, *config.components(*networks)}
@@ -59,7 +65,7 @@ def add_steps(draft: Draft) -> Iterator[Change]:
                 lists[name] += [seed, *(f"@{network}" for network in networks)]
                 seeded = True
             if step == start:
-                lists[name].append(attach)
+                lists[name] += [labels, attach]
             if config[step] != "$None":
                 lists[name].append(config[step])
     if attach not in lists["run"]:
@@ -91,6 +97,7 @@ def _preamble(draft: Draft) -> list[Any]:
         "$import json",
         "$import pathlib",
         {"_target_": "bundle_trainer.runtime.process.import_from", "root": root},
+        {"_target_": f"{_MIGRATIONS}.apply", "folder": f"@{RUN_FOLDER}"},
         *local_imports,
         f"@{DEVICE}",
     ]

@@ -5,6 +5,7 @@ import re
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from urllib.error import URLError
 
 import torch
 from torch.utils.data import Subset
@@ -40,7 +41,7 @@ def cause(error: BaseException) -> str:
     """Return in a line what lies under the layers."""
     chain = list(_chain(error))
     ours = next((each for each in chain if isinstance(each, BtError)), None)
-    return str(ours) if ours else _resource(chain) or _brief(chain[-1])
+    return str(ours) if ours else _resource(chain) or _need(chain) or _brief(chain[-1])
 
 
 def case_name(dataset: Any, index: Any) -> str:
@@ -60,7 +61,7 @@ def case_name(dataset: Any, index: Any) -> str:
 def loading_failure(error: BaseException, cases: Sequence[str]) -> str:
     """Explain why cases could not be loaded, transformed or stacked into a batch."""
     chain = list(_chain(error))
-    if known := _resource(chain):
+    if known := _resource(chain) or _need(chain):
         return known
     transforms = re.findall(r"applying transform <(?:\w+\.)*(\w+)", " ".join(map(str, chain)))
     if not transforms and len(cases) > 1:
@@ -94,6 +95,26 @@ def _resource(chain: Sequence[BaseException]) -> str | None:
     return None
 
 
+def _need(chain: Sequence[BaseException]) -> str | None:
+    """Recognise that the bundle lacks a package, a GPU or a download."""
+    text = " ".join(map(str, chain))
+    module = next((each.name for each in reversed(chain) if isinstance(each, ModuleNotFoundError)), None)
+    if module := module or next(iter(re.findall(r"No module named '([\w.]+)'", text)), None):
+        top = module.partition(".")[0]
+        if top not in ("scripts", "monai", "torch", "numpy"):
+            return f"The bundle needs a package that is missing: pip install {distribution_of(top)}"
+    if re.search("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|deserialize object on a CUDA device", text):
+        frames = [frame for each in chain for frame in traceback.extract_tb(each.__traceback__)]
+        own = [f" at {frame.filename}:{frame.lineno}" for frame in frames if "/scripts/" in frame.filename]
+        return f"The bundle needs CUDA{''.join(own[-1:])}, and there is none here. Run it on a machine with a GPU."
+    if any(isinstance(each, URLError) for each in chain) or re.search("LocalEntryNotFound|OfflineMode", repr(chain)):
+        return (
+            "The bundle needs a download, which failed. Run it once where the internet can be reached. "
+            "If it fetches the network's starting weights, --no-pretrained does without them."
+        )
+    return None
+
+
 def _case_being_cached(chain: Sequence[BaseException]) -> str | None:
     """A CacheDataset fails while it is built, and only its stack frame knows the case."""
     for each in chain:
@@ -118,13 +139,15 @@ def explain(error: BaseException, run: Run, training: bool) -> BtError:
         )
     if run.record.world_size > 1 and re.search("Connection (closed|reset) by peer|remote process exited", text):
         return RankLost("Another rank ended unexpectedly. Its own error is in the log.")
-    module = next((each.name for each in reversed(chain) if isinstance(each, ModuleNotFoundError)), None)
-    if module := module or next(iter(re.findall(r"No module named '([\w.]+)'", text)), None):
-        top = module.partition(".")[0]
-        if top not in ("scripts", "monai", "torch", "numpy"):
-            return InputError(f"The bundle needs a package that is missing: pip install {distribution_of(top)}")
+    if need := _need(chain):
+        return InputError(need)
     if case := _case_being_cached(chain):
         return TrainingError(loading_failure(error, [case]))
+    if not training and isinstance(absent := chain[-1], FileNotFoundError) and absent.filename:
+        return InputError(
+            f"The bundle needs the file {absent.filename}, which is missing. Fetch it as the bundle's README says, "
+            "or name another with --set. If it holds the author's cases, give your own with --data."
+        )
     built = re.findall(r"Failed to instantiate component '([^']+)'", text)
     if not training:
         return TrainingError(

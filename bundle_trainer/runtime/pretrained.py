@@ -24,7 +24,8 @@ def start_from_weights(run: Run, record: Record, trainer: Engine, network: torch
     weights = Weights(total=len(network.state_dict()))
     if source:
         fit = transfer(record, Config(run.read("config.json")), network, source)
-        match = load_weights(source, network, record.settings.min_weights_match, fit, key)
+        settings = record.settings
+        match = load_weights(source, network, settings.min_weights_match, fit, key, settings.allow_pickle)
         weights = Weights(source=source, loaded=len(match.tensors), total=match.total)
         summary = f"Weights: loaded {weights.loaded} of {weights.total} tensors from {source}{match.describe_gaps()}"
         emit("warning" if match.skipped else "notice", summary + (fit.describe() if fit else ""))

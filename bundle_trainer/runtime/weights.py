@@ -4,6 +4,7 @@ import argparse
 import pickle
 import re
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 
 from bundle_trainer.errors import InputError, TrainingError
 from bundle_trainer.files import atomic_write
+from bundle_trainer.runs.events import emit
 
 State = dict[str, torch.Tensor]
 # Given a name, the file's tensor and the network's, returns the tensor to load.
@@ -43,22 +45,51 @@ class Match:
         return "".join(f"\n  {line}" for line in lines)
 
 
-def read_weights(path: Path) -> Any:
-    """Read a file without running code from it."""
-    # Scores and arguments saved beside the weights are plain data, though `weights_only` does not know them.
+def plain_data() -> AbstractContextManager[None]:
+    """Let `weights_only` read the scores and arguments that are often saved beside weights, and that run no code."""
     scalar, array = np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]
     harmless: list[Any] = [argparse.Namespace, np.dtype, np.ndarray, scalar, array]
     harmless += [(scalar, "numpy.core.multiarray.scalar"), (array, "numpy.core.multiarray._reconstruct")]
     harmless += [type(np.dtype(code)) for code in "?bhilBHILefd"]
+    return torch.serialization.safe_globals(harmless)
+
+
+def refused_class(error: Exception) -> str | None:
+    """Return the class or function for which `weights_only` refused a file."""
+    refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+    return refused[1] if refused else None
+
+
+def _load(path: Path, allow_pickle: bool) -> Any:
     try:
-        with torch.serialization.safe_globals(harmless):
-            content = torch.load(path, map_location="cpu", weights_only=True)
+        with plain_data():
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if not (allow_pickle and refused_class(error)):
+            raise
+    emit("warning", f"--allow-pickle: unpickling {path}, which may run any code.")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=False)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"Cannot unpickle {path}: {error}. Install the code that saved it.") from None
+    named = content if isinstance(content, Mapping) else {"model": content}
+    return {key: part.state_dict() if isinstance(part, torch.nn.Module) else part for key, part in named.items()}
+
+
+def read_weights(path: Path, allow_pickle: bool = False) -> Any:
+    """Read a file, without running code from it unless that is allowed."""
+    try:
+        content = _load(path, allow_pickle)
+    except InputError:
+        raise
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot read the weights {path}: {error.strerror}. Check --weights.") from None
     except Exception as error:
-        refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        if refused:
-            reason = f"it holds a {refused[1]} object, and reading that could run code. Save its state_dict() alone"
+        if refused := refused_class(error):
+            reason = (
+                f"it holds a {refused} object, and reading that could run code. "
+                "Save its state_dict() alone, train with --allow-pickle if you trust it"
+            )
         elif "TorchScript" in str(error):
             reason = "it is a TorchScript program. Give the state dict, usually model.pt"
         else:
@@ -112,10 +143,15 @@ def _match(state: State, wanted: State, fit: Fit | None) -> Match:
 
 
 def load_weights(
-    path: Path, network: torch.nn.Module, least: float, fit: Fit | None = None, key: str = "model"
+    path: Path,
+    network: torch.nn.Module,
+    least: float,
+    fit: Fit | None = None,
+    key: str = "model",
+    allow_pickle: bool = False,
 ) -> Match:
     """Load a file into a network. Where it holds several that fit, as a teacher and a student, `key` goes first."""
-    content = read_weights(path)
+    content = read_weights(path, allow_pickle)
     match = match_weights({key: content[key], **content} if key in content else content, network, fit)
     if match.share < least:
         raise InputError(

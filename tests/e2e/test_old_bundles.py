@@ -1,0 +1,188 @@
+"""Bundles that were written for an older MONAI, NumPy or torch, or for another machine."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from monai.bundle import ConfigParser
+from monai.networks.nets import UNet
+from support import BOTH, LOAD, nested_config, network, rows, weights, write_bundle
+
+from bundle_trainer import api
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.migrations import migrate
+from bundle_trainer.errors import InputError
+from bundle_trainer.runtime.migrations import ALIASES, migrated
+
+ONE_STEP = {"max_iterations": 1, "val_split": 0, "speed": "off"}
+VOLUME = torch.arange(24.0).reshape(2, 3, 4)
+
+
+class Marks:
+    """Leaves a file behind when it is unpickled."""
+
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+def built(component):
+    config = Config({"it": component})
+    assert migrate(config)
+    return ConfigParser(config.content).get_parsed_content("it")
+
+
+@pytest.mark.parametrize(
+    ("old", "expected"),
+    [
+        ({"_target_": "AddChanneld"}, {"x": VOLUME[None]}),
+        ({"_target_": "monai.transforms.AsChannelFirstD"}, {"x": VOLUME.permute(2, 0, 1)}),
+        ({"_target_": "AsChannelFirstd", "channel_dim": 1}, {"x": VOLUME.permute(1, 0, 2)}),
+        ({"_target_": "SplitChanneld"}, {"x_0": VOLUME[:1], "x_1": VOLUME[1:]}),
+        ({"_target_": "SplitChanneld", "channel_dim": 1}, {"x_2": VOLUME[:, 2:]}),
+    ],
+)
+def test_a_removed_transform_gives_what_it_gave(old, expected):
+    result = built(old | {"keys": "x"})({"x": VOLUME})
+    assert {key: result[key].tolist() for key in expected} == {key: each.tolist() for key, each in expected.items()}
+
+
+def test_a_removed_argument_stays_for_those_that_refer_to_it_and_a_bundles_own_class_is_left_alone():
+    own = {"_target_": "scripts.SwinUNETR", "img_size": "@net#img_size"}
+    vit = {"_target_": "ViT", "pos_embed": "conv"}
+    config = Config({"net": {"_target_": "SwinUNETR", "img_size": 96}, "own": own, "vit": vit, "as": "@vit#pos_embed"})
+    assert len(migrate(config)) == 2
+    assert (config["net"], config["vit"]) == ({"_target_": "SwinUNETR"}, {"_target_": "ViT", "proj_type": "conv"})
+    assert (config.value("own#img_size"), config.value("as")) == (96, "conv")
+
+
+def test_each_alias_is_lent_to_the_bundle_alone_and_only_for_the_run(tmp_path):
+    names = [(module, name) for module in ALIASES for name in ALIASES[module]]
+    with migrated(tmp_path):
+        for module, name in names:
+            exec(compile(f"from {module} import {name}", tmp_path / "old.py", "exec"), {})
+        assert not hasattr(np, "product")
+    with pytest.raises(ImportError):
+        exec(compile("from numpy import product", tmp_path / "old.py", "exec"), {})
+
+
+def test_an_aged_bundle_trains_and_predicts_with_each_migration_announced(tmp_path, scans, heard):
+    config = nested_config() | {"size": "$scripts.volume([1, 2])"}
+    config["network_def"]["dimensions"] = config["network_def"].pop("spatial_dims")
+    config["train"]["load"] = [LOAD[0], {"_target_": "AddChanneld", "keys": BOTH}]
+    config["train"]["dataloader"]["batch_size"] = "@size"
+    error = {"_target_": "IgniteMetric", "metric_fn": {"_target_": "MAEMetric"}}
+    error["output_transform"] = "$monai.handlers.from_engine(['pred', 'label'])"
+    config["validate"]["evaluator"]["additional_metrics"] = {"error": error}
+    scripts = "import numpy as np\nfrom numpy import alltrue\ndef volume(shape): return int(np.product(shape))"
+    run = api.train(write_bundle(tmp_path / "b", config, scripts=scripts), data=scans, epochs=1, on_event=heard)
+    assert 0 <= run.metrics[0]["error"] <= 1
+    for name in ("dimensions", "AddChanneld", "IgniteMetric,", "numpy.product", "numpy.alltrue"):
+        assert heard.text.count(name) == 1
+    heard.clear()
+    api.predict(run, [scans.with_name("case0_image.nii.gz")], out="masks", on_event=heard)
+    assert list(Path("masks").rglob("*.nii.gz")) and "dimensions" in heard.text
+
+
+def test_boolean_and_integer_labels_train_as_their_numbers_do(tmp_path, scans, heard):
+    losses = []
+    for dtype in ("bool", "uint8", "float32"):
+        config = nested_config() | {"loss": {"_target_": "DiceLoss", "sigmoid": True, "squared_pred": True}}
+        config["network_def"]["out_channels"] = 1
+        config["train"]["augment"] = [{"_target_": "CastToTyped", "keys": "label", "dtype": f"$torch.{dtype}"}]
+        losses.append(
+            rows(api.train(write_bundle(tmp_path / dtype, config), data=scans, on_event=heard, **ONE_STEP).folder)
+        )
+    assert losses[0] == losses[1] == losses[2] and heard.text.count("passed as floats") == 2
+
+
+def with_settings_file(tmp_path, content=None):
+    config = nested_config() | {"file": "$@bundle_root + '/search.pt'"}
+    config["found"] = "$torch.load(@file, map_location=torch.device('cuda'))"
+    config["optimizer"]["lr"] = "$float(@found['rates'][0] * torch.ones(1).cuda())"
+    bundle = write_bundle(tmp_path / "b", config)
+    if content:
+        torch.save(content, bundle / "search.pt")
+    return bundle
+
+
+def test_the_bundles_own_load_reads_arrays_and_cuda_means_the_runs_device(tmp_path, scans, heard):
+    bundle = with_settings_file(tmp_path, {"rates": np.array([0.25])})
+    assert api.train(bundle, data=scans, on_event=heard, **ONE_STEP).metrics[0]["lr"] == 0.25
+    assert "NumPy's values" in heard.text
+
+
+def test_the_bundles_own_load_unpickles_objects_only_with_the_flag(tmp_path, scans, heard):
+    bundle = with_settings_file(tmp_path, {"rates": [0.25], "extra": Marks()})
+    with pytest.raises(InputError, match="--allow-pickle"):
+        api.train(bundle, data=scans, **ONE_STEP)
+    assert not Path("unpickled").exists()
+    api.train(bundle, data=scans, allow_pickle=True, on_event=heard, **ONE_STEP)
+    assert Path("unpickled").exists() and "may run any code" in heard.text
+
+
+def test_a_pickled_network_serves_as_weights_only_with_the_flag(nested, scans):
+    whole = UNet(**{key: value for key, value in network().items() if key != "_target_"})
+    (nested / "models").mkdir()
+    torch.save(whole, nested / "models" / "model.pt")
+    with pytest.raises(InputError, match="--allow-pickle"):
+        api.train(nested, data=scans, **ONE_STEP)
+    run = api.train(nested, data=scans, allow_pickle=True, lr=1e-30, **ONE_STEP)
+    name, kernel = next(whole.named_parameters())
+    assert weights(run.model)[name] == kernel.tolist()
+
+
+def test_a_missing_file_is_refused_before_a_run_folder_is_made(tmp_path, scans):
+    bundle = with_settings_file(tmp_path)
+    with pytest.raises(InputError, match=r"needs the file .*search\.pt.*--set file=FILE"):
+        api.train(bundle, data=scans, out="run")
+    assert not Path("run").exists()
+    assert "search.pt" in "".join(api.plan(bundle, data=scans, check=False).warnings)
+
+
+def test_only_a_package_that_training_cannot_do_without_is_refused(tmp_path, scans):
+    config = nested_config() | {"imports": ["$import absent_plots as plots"], "final": False}
+    config["finalize"] = ["$None"]
+    config["run"] = ["$plots.show() if @final else None", *config["run"]]
+    config["train"]["handlers"].append({"_target_": "absent_board.Handler", "_disabled_": "$not @final"})
+    bundle = write_bundle(tmp_path / "b", config)
+    assert "absent_plots" in "".join(api.plan(bundle, data=scans).warnings)
+    with pytest.raises(InputError, match=r"missing: pip install absent_board$"):
+        api.plan(bundle, data=scans, set={"final": True})
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("torch.ones(1).cuda()", r"needs CUDA at .*__init__\.py:3"),
+        ("open('/an/authors/list.csv')", r"needs the file /an/authors/list\.csv"),
+        ("raise urllib.error.URLError('no route')", "needs a download"),
+        ("monai.utils.optional_import('absent_lazily')[0].use()", "pip install absent_lazily"),
+    ],
+)
+def test_what_a_script_lacks_is_named_before_training(tmp_path, scans, statement, message):
+    if "cuda" in statement and torch.cuda.is_available():
+        pytest.skip("this machine has CUDA")
+    scripts = f"import monai, torch, urllib.error\ndef prepare():\n {statement}"
+    bundle = write_bundle(tmp_path / "b", nested_config() | {"initialize": ["$scripts.prepare()"]}, scripts=scripts)
+    with pytest.raises(InputError, match=message):
+        api.train(bundle, data=scans)
+
+
+def test_a_python_workflow_is_refused_as_one(tmp_path):
+    bundle = write_bundle(tmp_path / "b", {}, scripts="class Flow(BundleWorkflow): ...")
+    (bundle / "configs" / "train.json").unlink()
+    with pytest.raises(InputError, match=r"Python workflow in scripts/__init__\.py"):
+        api.inspect(bundle)
+
+
+def test_a_stage_starts_from_the_weights_that_it_saves(tmp_path):
+    config = nested_config()
+    config["validate"]["handlers"][0]["key_metric_filename"] = "first.pt"
+    bundle = write_bundle(tmp_path / "b", {})
+    (bundle / "configs" / "train_first.json").write_text(json.dumps(config))
+    (bundle / "models").mkdir()
+    for name in ("model.pt", "first.pt"):
+        (bundle / "models" / name).touch()
+        assert api.inspect(bundle, config="train_first.json").weights.name == name
