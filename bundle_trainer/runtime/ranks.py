@@ -9,10 +9,12 @@ import ignite.distributed.utils as ignite_dist
 import torch
 import torch.distributed as dist
 from ignite.engine import Engine
+from monai.engines import SupervisedTrainer
 from torch.nn.parallel import DistributedDataParallel
 
 from bundle_trainer.errors import InputError
 from bundle_trainer.runtime.engines import handlers_of, unwrap
+from bundle_trainer.runtime.gradients import average_after_backward
 
 T = TypeVar("T")
 
@@ -56,7 +58,7 @@ class Ranks:
 
 
 def wrap_networks(trainer: Engine, evaluator: Engine | None, device: torch.device) -> None:
-    """Put each network that the trainer optimises under DDP, unless the bundle has, and take the evaluator's out."""
+    """Keep the trained networks equal on all ranks, unless the bundle does, and take the evaluator's out of DDP."""
     parts = dict(vars(trainer))
     optimizers = [part for part in parts.values() if isinstance(part, torch.optim.Optimizer)]
     trained = {id(p) for each in optimizers for group in each.param_groups for p in group["params"] if p.requires_grad}
@@ -65,12 +67,15 @@ def wrap_networks(trainer: Engine, evaluator: Engine | None, device: torch.devic
         for inner in module.modules():
             if isinstance(inner, DistributedDataParallel):
                 trained -= {id(p) for p in inner.parameters()}
-    for name, module in modules.items():
-        if own := trained & {id(p) for p in module.parameters()}:
-            device_ids = [device] if device.type == "cuda" else None
-            setattr(trainer, name, DistributedDataParallel(module, device_ids=device_ids, find_unused_parameters=True))
-            trained -= own
-    if trained:
+    owners = {name: module for name, module in modules.items() if trained & set(map(id, module.parameters()))}
+    owned = {id(p): p for module in owners.values() for p in module.parameters() if id(p) in trained}
+    # Only MONAI's own step is known to call its network, and to use nothing else of it.
+    if list(owners) == ["network"] and getattr(type(trainer), "_iteration", None) is SupervisedTrainer._iteration:
+        device_ids = [device] if device.type == "cuda" else None
+        trainer.network = DistributedDataParallel(owners["network"], device_ids=device_ids, find_unused_parameters=True)
+    elif owners:
+        average_after_backward(list(owners.values()), list(owned.values()))
+    if trained - owned.keys():
         raise InputError(
             "The optimizer trains parameters that belong to none of the trainer's networks, so `bt` cannot keep "
             "the ranks equal. Give the bundle a multi_gpu_train config that wraps them, or train on one device."

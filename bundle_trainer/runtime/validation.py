@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from ignite.engine import Engine
+from ignite.metrics import Metric
 from monai.inferers import SlidingWindowInferer
 
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.runs.events import emit
+from bundle_trainer.runtime.engines import handlers_of
 from bundle_trainer.runtime.ranks import alone
 
 _ERRORS = re.compile(r"loss|error|distance|hausdorff|(^|_)(r?mse|mae|hd(95)?|dist)($|_)", re.IGNORECASE)
@@ -29,6 +31,12 @@ def key_metric(config: Config, ids: Ids, evaluator: Engine) -> tuple[str | None,
         emit("notice", f"{name} looks like an error, so its lowest value counts as the best.")
         return name, True
     return name, declared
+
+
+def pools_scores(evaluator: Engine) -> bool:
+    """Tell whether the metrics are known to gather the ranks' cases. A bundle's own may score one rank's alone."""
+    metrics = [each for each in handlers_of(evaluator) if isinstance(each, Metric)]
+    return all(type(each).compute.__module__.startswith(("monai.", "ignite.")) for each in metrics)
 
 
 def numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
