@@ -53,7 +53,9 @@ def apply(folder: str) -> None:
 def migrated(root: Path, allow_pickle: bool = False) -> Iterator[None]:
     def is_own(caller: FrameType) -> bool:
         in_config = ReferenceResolver._vars in caller.f_globals
-        return in_config or Path(caller.f_code.co_filename).is_relative_to(root)
+        file = Path(caller.f_code.co_filename)
+        # A virtual environment may lie inside the bundle.
+        return in_config or (file.is_relative_to(root) and "site-packages" not in file.relative_to(root).parts)
 
     announce = cache(partial(emit, "warning"))
     with ExitStack() as stack:
