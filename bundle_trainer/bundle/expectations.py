@@ -150,6 +150,8 @@ def _values(steps: list[Step], count: int) -> tuple[frozenset[int] | None, bool,
     if first.kind == "ConvertToMultiChannelBasedOnBratsClasses":
         enhancing = _whole(first.argument("et_label", default=4))
         return frozenset({0, 1, 2, enhancing or 4}), bool(enhancing), True
+    if first.kind == "SplitLabel":  # It picks one instance from a mask of many.
+        return None, False, True
     if first.kind == "ScaleIntensity" and values:
         return values | {255}, False, True
     if first.kind == "MapLabelValue" and (mapped := _numbers(first.argument("orig_labels"), 1)) and values:

@@ -9,7 +9,9 @@ import pytest
 from support import BOTH, bt, flat_config, nested_config, write_bundle
 
 from bundle_trainer import api
+from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.expectations import expectations
 
 OWN_PARTS = """
 import os, pathlib, torch
@@ -56,6 +58,13 @@ def test_a_bundle_that_loads_bare_paths_gets_each_cases_image(tmp_path, scans):
     config["fit_set"]["transform"] = [{"_target_": "LoadImage", "ensure_channel_first": True}, pair]
     del config["fitter"]["train_handlers"]
     assert api.train(write_bundle(tmp_path / "b", config), data=scans, epochs=1).metrics[0]["train_loss"] > 0
+
+
+def test_a_mask_of_instances_is_not_held_to_the_networks_classes(tmp_path):
+    config = nested_config()
+    assert expectations(Bundle.read(write_bundle(tmp_path / "classes", config))).values == {0, 1}
+    config["train"]["augment"] = [{"_target_": "SplitLabeld", "keys": "label"}]
+    assert expectations(Bundle.read(write_bundle(tmp_path / "instances", config))).values is None
 
 
 def test_a_trainer_that_takes_a_list_of_devices_still_gets_a_list(tmp_path, scans):

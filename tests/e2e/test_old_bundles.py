@@ -186,3 +186,9 @@ def test_a_stage_starts_from_the_weights_that_it_saves(tmp_path):
     for name in ("model.pt", "first.pt"):
         (bundle / "models" / name).touch()
         assert api.inspect(bundle, config="train_first.json").weights.name == name
+
+
+def test_no_pretrained_skips_weights_that_a_network_fetches_by_url(tmp_path, scans):
+    config = nested_config() | {"network_def": {"_target_": "HoVerNet", "pretrained_url": "file:///absent.pt"}}
+    planned = api.plan(write_bundle(tmp_path / "b", config), data=scans, pretrained=False)
+    assert planned.config["network_def"]["pretrained_url"] is None
