@@ -1,4 +1,4 @@
-"""Refuse a bundle that lacks a package or a file of its own, before anything is built."""
+"""Find the packages and the files of its own that a bundle lacks, without building any of it."""
 
 import re
 import shlex
@@ -7,7 +7,6 @@ from pathlib import Path
 
 from bundle_trainer.bundle.config import Config, references
 from bundle_trainer.bundle.requirements import missing_packages
-from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning
 
 _LOADS = re.compile(r"torch\.load\(\s*(?:f\s*=\s*)?(@[\w:#]+)\s*[,)]")
@@ -16,23 +15,28 @@ _MAKES_FILES = re.compile(r"download|bundle\.load|extractall|save\(", re.IGNOREC
 
 
 def check_needs(draft: Draft) -> Iterator[Change]:
-    """With `--no-check` or `--slurm` this only warns: what is absent here may be there when the run starts."""
-    config, used = draft.config, draft.used()
-    code = " ".join(text for id in used if isinstance(text := config[id], str) and text.startswith("$"))
-    targets = " ".join(str(config[id]["_target_"]) for id in draft.components())
-    needs = [] if _MAKES_FILES.search(code + targets) else list(_absent_files(config, used))
-    if not draft.settings.check or draft.settings.slurm:
-        yield from map(warning, needs)
-        return
-    if "sys.path" not in code.replace("sys.path.append(@bundle_root)", ""):
-        ids = ("initialize", draft.ids.run)
-        if missing := missing_packages(draft.bundle.root, config, *ids, certain=True):
-            needs.append(f"The bundle needs packages that are missing: pip install {shlex.join(missing)}")
-    if needs:
-        raise InputError("\n".join(needs))
+    """Only warn, since a plan may be run elsewhere or later. The worker refuses."""
+    yield from map(warning, _absent_files(draft.config, draft.used()))
+
+
+def unmet_needs(root: Path, config: Config, *ids: str) -> list[str]:
+    """Return a sentence for each thing without which `ids` certainly cannot be built on this machine."""
+    used = config.reachable(*ids)
+    needs = list(_absent_files(config, used))
+    finds_own = "sys.path" in _code(config, used).replace("sys.path.append(@bundle_root)", "")
+    if not finds_own and (missing := missing_packages(root, config, *ids, certain=True)):
+        needs.append(f"The bundle needs packages that are missing: pip install {shlex.join(missing)}")
+    return needs
+
+
+def _code(config: Config, ids: list[str]) -> str:
+    texts = ((id, text) for id in ids if isinstance(text := config[id], str))
+    return " ".join(text for id, text in texts if text.startswith("$") or id.endswith("_target_"))
 
 
 def _absent_files(config: Config, used: list[str]) -> Iterator[str]:
+    if _MAKES_FILES.search(_code(config, used)):
+        return
     for id in used:
         text = config[id]
         if not references(text) or _CONDITIONAL.search(text):

@@ -97,6 +97,7 @@ def _preamble(draft: Draft) -> list[Any]:
         "$import json",
         "$import pathlib",
         {"_target_": "bundle_trainer.runtime.process.import_from", "root": root},
+        {"_target_": "bundle_trainer.runtime.process.require_needs", "folder": f"@{RUN_FOLDER}"},
         {"_target_": f"{_MIGRATIONS}.apply", "folder": f"@{RUN_FOLDER}"},
         *local_imports,
         f"@{DEVICE}",

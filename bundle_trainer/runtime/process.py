@@ -13,7 +13,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.errors import InputError
+from bundle_trainer.plan.needs import unmet_needs
 from bundle_trainer.runs import Run
 
 # Names a file through which the ranks of one machine meet, so that they need no listening port.
@@ -57,6 +59,14 @@ def import_from(root: str) -> None:
         # Stock MONAI has tried the config's imports by now, and may have found the working folder's `scripts`.
         for name in [name for name in sys.modules if name.partition(".")[0] == "scripts"]:
             del sys.modules[name]
+
+
+def require_needs(folder: str) -> None:
+    """Refuse before anything is built, where a missing package might otherwise show only in the first validation."""
+    run = Run(Path(folder))
+    record, config = run.record, Config(run.read("config.json"))
+    if record.settings.check and (needs := unmet_needs(record.bundle, config, "initialize", "run")):
+        raise InputError("\n".join(needs))
 
 
 def prepare(folder: str, process_group: bool) -> torch.device:

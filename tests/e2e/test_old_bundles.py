@@ -133,23 +133,23 @@ def test_a_pickled_network_serves_as_weights_only_with_the_flag(nested, scans):
     assert weights(run.model)[name] == kernel.tolist()
 
 
-def test_a_missing_file_is_refused_before_a_run_folder_is_made(tmp_path, scans):
+def test_a_missing_file_is_foreseen_by_the_plan_and_refused_until_it_is_there(tmp_path, scans):
     bundle = with_settings_file(tmp_path)
     with pytest.raises(InputError, match=r"needs the file .*search\.pt.*--set file=FILE"):
-        api.train(bundle, data=scans, out="run")
-    assert not Path("run").exists()
-    assert "search.pt" in "".join(api.plan(bundle, data=scans, check=False).warnings)
+        api.train(bundle, data=scans, out="run", **ONE_STEP)
+    assert "search.pt" in "".join(api.plan(bundle, data=scans).warnings)
+    torch.save({"rates": [0.25]}, bundle / "search.pt")
+    assert api.resume("run").model.exists()
 
 
 def test_only_a_package_that_training_cannot_do_without_is_refused(tmp_path, scans):
     config = nested_config() | {"imports": ["$import absent_plots as plots"], "final": False}
-    config["finalize"] = ["$None"]
     config["run"] = ["$plots.show() if @final else None", *config["run"]]
     config["train"]["handlers"].append({"_target_": "absent_board.Handler", "_disabled_": "$not @final"})
     bundle = write_bundle(tmp_path / "b", config)
-    assert "absent_plots" in "".join(api.plan(bundle, data=scans).warnings)
+    assert api.train(bundle, data=scans, **ONE_STEP).model.exists()
     with pytest.raises(InputError, match=r"missing: pip install absent_board$"):
-        api.plan(bundle, data=scans, set={"final": True})
+        api.train(bundle, data=scans, set={"final": True})
 
 
 @pytest.mark.parametrize(
