@@ -1,6 +1,6 @@
 """Train every bundle of a Project-MONAI/model-zoo checkout on tiny cases: an epoch, then a resume for a second.
 
-    python scripts/zoo.py ZOO RESULTS [BUNDLE ...] [--ranks 1 2] [--again]
+    python scripts/zoo.py ZOO RESULTS [BUNDLE ...] [--ranks 1 2] [--again] [--augment]
 
 RESULTS keeps a file for each bundle and number of ranks, so the same command continues a sweep that was stopped.
 It ends by printing the table of docs/bundles.md.
@@ -15,6 +15,7 @@ import socket
 import sys
 import time
 import traceback
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -56,12 +57,19 @@ def write_cases(recipe: Recipe, ranks: int, folder: Path) -> dict[str, Path]:
     return lists
 
 
+def always_augmenting(recipe: Recipe) -> Recipe:
+    """In two steps, most random transforms never fire, and a fault in one would stay hidden."""
+    return replace(recipe, stages=tuple(replace(stage, always=True) for stage in recipe.stages))
+
+
 def options_for(root: Path, stage: Stage, ranks: int, lists: dict[str, Path], earlier: Path) -> dict[str, Any]:
     bundle = Bundle.read(root, Settings(config=stage.configs), distributed=ranks > 1)
     config, sizes = bundle.config, {}
     for name, size in stage.sizes.items():
         ids = [id for id, _ in config.walk() if f"#{id}".endswith(f"#{name}")]
         sizes |= dict.fromkeys(map(config.source, ids or [name]), size)
+    if stage.always:
+        sizes |= {id: 1.0 for id, _ in config.walk() if id.endswith("#prob")}
     if stage.takes:
         sizes[stage.takes] = Run(earlier).model
     return {"config": stage.configs, "set": sizes, "data": lists["data"]} | (
@@ -186,6 +194,7 @@ def main() -> int:
     parser.add_argument("bundles", nargs="*", metavar="BUNDLE", help="default: all")
     parser.add_argument("--ranks", type=int, nargs="+", choices=(1, 2), default=[1, 2])
     parser.add_argument("--again", action="store_true", help="also repeat what has trained or was refused")
+    parser.add_argument("--augment", action="store_true", help="make every random transform fire; use other RESULTS")
     arguments = parser.parse_args()
     models, results = arguments.zoo.resolve() / "models", arguments.results.resolve()
     names = arguments.bundles or list(RECIPES)
@@ -203,7 +212,8 @@ def main() -> int:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         started = time.monotonic()
-        result = sweep_one(models / name, RECIPES[name], ranks, folder)
+        recipe = always_augmenting(RECIPES[name]) if arguments.augment else RECIPES[name]
+        result = sweep_one(models / name, recipe, ranks, folder)
         result |= {"inspected": understands(models / name), "seconds": round(time.monotonic() - started)}
         file.write_text(json.dumps(result | {"monai": monai.__version__, "torch": torch.__version__}, indent=2))
         print(f"{name} on {ranks}: {result['outcome']} ({result['seconds']} s) {result.get('cause', '')}", flush=True)

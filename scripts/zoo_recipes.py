@@ -9,11 +9,15 @@ from zoo_cases import Kind, arrays, boxes, latents, nuclei, nucleus, pictures, v
 
 @dataclass(frozen=True)
 class Stage:
-    """One run. A key of `sizes` sets every id that ends with it. `takes` is the id for the earlier stage's weights."""
+    """One run. A key of `sizes` sets every id that ends with it. `takes` is the id for the earlier stage's weights.
+
+    With `always`, every random transform fires.
+    """
 
     sizes: Mapping[str, Any] = field(default_factory=dict)
     configs: tuple[str, ...] = ()
     takes: str | None = None
+    always: bool = False
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,9 @@ MIGRATIONS = (
     Migration("SwinUNETR", arguments={"img_size": None}),
     Migration("UNETR|ViT|ViTAutoEnc", arguments={"pos_embed": "proj_type"}),
     Migration("(Basic)?U[Nn]et|(Var)?AutoEncoder", arguments={"dimensions": "spatial_dims"}),
+    # These never set anything. MONAI hands them to the padding, which fails at the first zoom that shrinks.
+    Migration(f"(Rand)?ZoomBox{_D}", arguments={"label_keys": None}),
+    Migration(f"RandZoom{_D}", arguments={"min": None, "max": None}),
 )
 
 
@@ -61,7 +64,7 @@ def _apply(config: Config, id: str, match: re.Match[str], migration: Migration) 
             if _redirect(config, f"{id}#{old}", place) and not new:
                 config[place] = value
             if not migration.successor:
-                yield f"MONAI's {match[0]} no longer takes {old}, so it is {f'passed as {new}' if new else 'left out'}."
+                yield f"MONAI's {match[0]} does not take {old}, so it is {f'passed as {new}' if new else 'left out'}."
     node.update({name: value for name, value in migration.defaults.items() if name not in node})
 
 

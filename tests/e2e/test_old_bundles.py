@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from monai.bundle import ConfigParser
+from monai.data import MetaTensor
 from monai.networks.nets import UNet
 from support import BOTH, LOAD, nested_config, network, rows, weights, write_bundle
 
@@ -46,6 +47,24 @@ def built(component):
 def test_a_removed_transform_gives_what_it_gave(old, expected):
     result = built(old | {"keys": "x"})({"x": VOLUME})
     assert {key: result[key].tolist() for key in expected} == {key: each.tolist() for key, each in expected.items()}
+
+
+@pytest.mark.parametrize(
+    "old",
+    [
+        {"_target_": "RandZoomd", "keys": "x", "min": 0.9, "max": 1.1},
+        {
+            "_target_": "RandZoomBoxd",
+            "image_keys": "x",
+            "box_keys": "box",
+            "box_ref_image_keys": "x",
+            "label_keys": "y",
+        },
+    ],
+)
+def test_an_argument_that_never_counted_does_not_fail_a_zoom_that_shrinks(old):
+    zoom = built(old | {"prob": 1, "min_zoom": 0.5, "max_zoom": 0.5})
+    assert zoom({"x": MetaTensor(torch.ones(1, 8, 8)), "box": torch.tensor([[2.0, 2, 6, 6]])})["x"].shape == (1, 8, 8)
 
 
 def test_a_removed_argument_stays_for_those_that_refer_to_it_and_a_bundles_own_class_is_left_alone():
