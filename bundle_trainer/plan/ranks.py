@@ -13,6 +13,7 @@ _CUDA_DEVICE = re.compile(r"""torch\.device\(\s*['"]cuda(:\d+)?['"]\s*\)""")
 _DEVICE_LIST = re.compile(r"^\$\[.*\] \w+$| (\w*devices|device_list)$")
 _PARTITION = re.compile(r"partition_dataset\(\s*(?:data\s*=\s*)?(@[\w:]+)")
 _PER_RANK = re.compile(r"get_rank\(|['\"]RANK['\"]")
+_STREAMS = re.compile(r"\w*IterableDataset|ShuffleBuffer|GridPatchDataset")
 _REPORTERS = re.compile(r"StatsHandler|TensorBoard\w+Handler|MLFlowHandler|LogfileHandler|ClearML\w*Handler")
 
 
@@ -72,6 +73,8 @@ def distribute(draft: Draft) -> Iterator[Change]:
         yield Change("a sampler divides the cases, anew in each epoch", {source: whole[1]})
 
     loader = ids.train_loader
+    if _STREAMS.fullmatch(config.kind(config.source(f"{loader}#dataset")) or ""):
+        raise InputError("The bundle streams its data, and `bt` cannot divide a stream among ranks. Use one device.")
     if (
         loader
         and config.kind(loader)

@@ -24,6 +24,13 @@ def test_a_dataset_that_finds_its_own_files_gives_way_and_leaves_its_transform(p
     assert (dataset["_target_"], dataset["transform"], "task" in dataset) == ("Dataset", own["transform"], False)
 
 
+def test_a_stream_is_refused_for_several_ranks(plan):
+    config = flat_config()
+    config["fit_set"]["_target_"] = "IterableDataset"
+    with pytest.raises(InputError, match="cannot divide a stream"):
+        plan(config, procs=2)
+
+
 def test_the_authors_data_is_not_closed_and_is_named_where_it_is_still_read(plan):
     config = flat_config() | {"file": "$open('/an/authors/list')", "fit_cases": "$json.load(@file) + @pairs"}
     config |= {"finalize": ["$@file.close()"], "rate": "$len(@images) / 1000"}
