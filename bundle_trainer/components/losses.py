@@ -17,6 +17,11 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_subclass(torch.Tensor).float()
 
 
+def _first(outputs: Any) -> torch.Tensor:
+    """With deep supervision, the first output is the one at full resolution."""
+    return outputs[0] if isinstance(outputs, list | tuple) else outputs
+
+
 class BoundaryLoss(torch.nn.Module):
     """Kervadec et al.'s loss: the mean of each class's probability times its signed distance map.
 
@@ -32,8 +37,7 @@ class BoundaryLoss(torch.nn.Module):
         self.activation, self.include_background = activation, include_background
 
     def forward(self, outputs: Any, distance: torch.Tensor) -> torch.Tensor:
-        # With deep supervision, the first output is the one at full resolution.
-        outputs = _plain(outputs[0] if isinstance(outputs, list | tuple) else outputs)
+        outputs = _plain(_first(outputs))
         outputs = outputs[:, 0] if outputs.ndim == distance.ndim + 1 else outputs
         if self.activation:
             single = self.activation == "sigmoid" or outputs.shape[1] == 1
@@ -132,9 +136,16 @@ class LossSum(torch.nn.Module):
         if self._engine is None:
             raise InputError("A LossSum reads its trainer's batches. List it among the train_handlers as well.")
         state = self._engine.state
-        progress = state.iteration / (state.max_epochs * state.epoch_length) if state.epoch_length else None
+        if not state.iteration:
+            return self._trial(outputs, label)
+        epochs = state.iteration / state.epoch_length if state.epoch_length else state.epoch - 1
         batch = state.batch if isinstance(state.batch, Mapping) else {}
-        return self.total(outputs, {**batch, "label": label}, progress or (state.epoch - 1) / state.max_epochs)
+        return self.total(outputs, {**batch, "label": label}, epochs / state.max_epochs)
+
+    def _trial(self, outputs: Any, label: Any) -> torch.Tensor:
+        """`--classes` tries the loss before the first step, when the engine has no batch to take other fields from."""
+        terms = [term for term in self.terms if ensure_tuple(term.reads) == ("label",)]
+        return sum((term.loss(outputs, label).mean() for term in terms), 0 * _first(outputs).sum())
 
     def applies(self, batch: Mapping[str, Any]) -> bool:
         """Tell whether a batch has a term, and all that its terms read."""
@@ -145,7 +156,7 @@ class LossSum(torch.nn.Module):
         """Return the sum for a batch, where `progress` runs from 0 at the start of training to 1 at its last step."""
         if not (terms := self._terms(batch)):
             raise InputError(f"No term of the LossSum is for the source {batch.get('source')}. Add one.")
-        device = (outputs[0] if isinstance(outputs, list | tuple) else outputs).device
+        device = _first(outputs).device
         values = []
         for term in terms:
             if missing := [key for key in ensure_tuple(term.reads) if batch.get(key) is None]:

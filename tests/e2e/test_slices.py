@@ -116,8 +116,9 @@ def test_validation_and_evaluation_score_each_patient_as_a_volume(tmp_path, slic
     assert scores["units"]["hd95"] == by_slice["units"]["hd95"] == "mm"
 
 
-def test_the_boundary_loss_changes_the_training_of_a_3d_bundle(flat, scans):
-    plain, bounded = (api.train(flat, data=scans, limit=2, epochs=1, boundary_loss=share) for share in (None, 0.5))
+def test_the_boundary_loss_changes_the_training_of_a_3d_bundle_with_new_classes(flat, scans):
+    options = {"data": scans, "limit": 2, "epochs": 1, "classes": 3}
+    plain, bounded = (api.train(flat, boundary_loss=share, **options) for share in (None, 0.5))
     assert last_weights(plain.folder) != last_weights(bounded.folder)
 
 
