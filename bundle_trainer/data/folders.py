@@ -53,7 +53,7 @@ def read_folder(root: Path, image_patterns: Sequence[str] = (), label_pattern: s
     paired = {image for found in pairs.values() for image in found}
     # Whoever chooses the images by a pattern means to leave the other folders out.
     unpaired = [] if image_patterns else [entry for entry in entries if entry not in paired and entry not in pairs]
-    further = {}
+    further: dict[Entry, dict[str, Entry]] = {}
     for held in (False, True):
         further |= further_fields(
             [found[0] for mask, found in pairs.items() if (_side(mask) == "val") == held], unpaired
