@@ -3,7 +3,7 @@
     python scripts/zoo.py ZOO RESULTS [BUNDLE ...] [--ranks 1 2] [--again] [--augment]
 
 RESULTS keeps a file for each bundle and number of ranks, so the same command continues a sweep that was stopped.
-It ends by printing the table of docs/bundles.md.
+It ends by printing the outcomes for the table in docs/bundles.md.
 """
 
 import argparse
