@@ -20,6 +20,7 @@ from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
+from bundle_trainer.inference import routes
 from bundle_trainer.inference.model import Model
 from bundle_trainer.plan.patients import case_dimensions
 from bundle_trainer.report import refresh_report
@@ -67,6 +68,8 @@ def evaluate(
         model, run, notes = models[0], models[0].run, list[str]()
         if run:
             saved = run.record.settings
+            per_slice = per_slice or saved.per_slice
+            settings = settings.replace(per_slice=saved.per_slice)
             settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options})
         if settings.data:
             split = _given_cases(model, settings)
@@ -81,14 +84,19 @@ def evaluate(
         sheet, own = Sheet(model.names, model.overlap, total), []
         with inside(model):
             for (members, split), each in zip(jobs, patients, strict=True):
+                routes.require_label(members[0])
                 scorer = Scorer(Predictor(members, device, mirror), sheet, settings, tolerance)
                 own.append((len(split.val), scorer.score(split, total, each)))
         scores = summarise(sheet, intervals=True)
         pooled = {name: _pooled(own, name) for name in own[0][1]}
         scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
-        as_validated = run and not settings.data and patients == [_patients(model, run.split)]
-        if run and as_validated and (best := run.record.best):
-            notes.append(scorer.compare(best, pooled.get(best.metric), scores))
+        if run and not settings.data and (best := run.record.best):
+            by_patient = "components.patients.PatientDice" in run.config_file.read_text(encoding="utf-8")
+            validated = _patients(model, run.split) if by_patient else {}
+            if patients == [validated] and (grouped == patients or settings.per_slice):
+                notes.append(scorer.compare(best, pooled.get(best.metric), scores))
+            elif any(patients) and not by_patient:
+                notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
         if any(patients):
             notes.append("Each case is a patient, whose slices are scored as one volume.")
         if scorer.guessed_depth:

@@ -38,7 +38,9 @@ def loader_steps(config: Config, loader: str | None) -> list[Step]:
 
 def loader_transforms(config: Config, loader: str | None) -> list[str]:
     """Return the id of each of a loader's datasets' `transform`, the innermost first."""
-    datasets = [id for id in config.components(loader) if "transform" in config[id]] if loader else []
+    # The other sources of a MixedLoader have cases of their own.
+    parts = config.components(loader, stop=[f"{loader}#others"]) if loader else []
+    datasets = [id for id in parts if "transform" in config[id]]
     return [f"{dataset}#transform" for dataset in reversed(datasets)]
 
 
@@ -60,4 +62,5 @@ def _step(config: Config, id: str, kind: str) -> Step:
     keys = config.value(f"{id}#keys")
     keys = [keys] if isinstance(keys, str) else keys
     known = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
-    return Step(config, id, match[1] if match else "", tuple(keys) if known else None)
+    own = "Identity" if target == "bundle_trainer.components.checks.CheckSampled" else ""
+    return Step(config, id, match[1] if match else own, tuple(keys) if known else None)

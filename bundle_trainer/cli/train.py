@@ -90,6 +90,7 @@ def train(
         o.Switch,
         o.option(o.BUNDLE, None, "Let an old bundle unpickle its files, which can run code.", "--allow-pickle"),
     ] = None,
+    per_slice: Annotated[o.Switch, o.option(o.CASES, None, "Score slices, not patients.", "--per-slice")] = None,
     json: o.Json = False,
 ) -> None:
     """Check, plan and train. Training runs the bundle's code, so train only bundles that you trust.

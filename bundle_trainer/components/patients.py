@@ -79,7 +79,7 @@ class PatientDice(Metric):
         if len(predictions) != len(patients):
             raise InputError(
                 f"Validation makes {len(predictions)} predictions of {len(patients)} slices, so they cannot be scored "
-                "by patient. Validate on whole slices."
+                "by patient. Validate on whole slices, or pass --per-slice."
             )
         for predicted, truth, patient in zip(predictions, truths, patients, strict=True):
             count = self.num_classes or len(predicted)

@@ -111,7 +111,10 @@ def _look_up(table: Mapping[str, list[float]], image: Path, source: Path) -> lis
     name = stem(image)
     starts = [name[: gap.start()] for gap in re.finditer(r"[\W_]", name)]
     folders = [unicodedata.normalize("NFC", part) for part in image.parent.parts[len(source.parent.parts) :]]
-    for key in (name, *reversed(starts), *reversed(folders)):
+    # In 001/img/002.png, the entry 002 is that of the patient in the next folder.
+    beside = [place.parent for place in image.parents if place.name in folders and place.name in table]
+    own = [key for key in (name, *reversed(starts)) if not any((each / key).is_dir() for each in beside)]
+    for key in (*own, *reversed(folders)):
         if key in table:
             return table[key]
     raise InputError(f"{source} has no spacing for {image.name}. Add an entry for {name}, or for its patient.")

@@ -19,6 +19,7 @@ from bundle_trainer.inference.predictor import build_network, inside
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.sources import code_files
+from bundle_trainer.settings import flag
 
 _CPU = torch.device("cpu")
 # The slash in `@bundle_root + '/data'` starts no absolute path.
@@ -41,6 +42,7 @@ def write_bundle(run: Run, folder: Path, version: str | None, formats: Sequence[
         write_json(staging / "configs" / "metadata.json", metadata)
         (staging / "docs" / "README.md").write_text(card.model_card(metadata, staging), encoding="utf-8")
         _refuse_private(run, staging)
+        _warn_of_gaps(run, staging)
         if not any(staging.glob("LICEN[CS]E*")):
             emit("warning", f"{model.root.name} has no LICENSE, so the export has none. Add one before you share it.")
         if network_id(model.inference) in model.inference or formats:
@@ -55,6 +57,17 @@ def write_bundle(run: Run, folder: Path, version: str | None, formats: Sequence[
         raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another folder.") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _warn_of_gaps(run: Run, staging: Path) -> None:
+    if routes := [flag(name) for name in ("inputs", "outputs", "truth") if getattr(run.record.settings, name)]:
+        emit(
+            "warning",
+            f"The export's configs do not hold the run's {' and '.join(routes)}. Before you use it, see that its "
+            "inference config gives the network the same inputs, and takes the same output.",
+        )
+    if any(b"bundle_trainer." in file.read_bytes() for file in staging.glob("configs/*.[jy]*")):
+        emit("warning", "The export's configs name components of bundle_trainer, so its users must install that.")
 
 
 def _companions(root: Path, staging: Path) -> list[Path]:

@@ -89,9 +89,11 @@ def for_training(original: Bundle, trained: Bundle, masks: bool | None) -> Confi
     steps = loader_steps(source, ids.val_loader or ids.train_loader)
     if not ids.val_loader:
         steps = [step for step in steps if not step.kind.startswith("Rand")]
-    steps = [step for step in steps if step.keys != ("label",) and _serves_image(step)]
+    spare = _spare_fields(steps, source, ids.evaluator or ids.trainer)
+    steps = [step for step in steps if not (step.keys and spare.issuperset(step.keys)) and _serves_image(step)]
     if changed(*(step.id for step in steps)):
-        _transplant(config, "preprocessing", {"_target_": "Compose", "transforms": [*map(_unlabelled, steps)]}, source)
+        transforms = [_without(step, spare) for step in steps]
+        _transplant(config, "preprocessing", {"_target_": "Compose", "transforms": transforms}, source)
     if source.get(inferer := source.source(f"{ids.evaluator}#inferer")) and changed(inferer):
         _transplant(config, "inferer", source[inferer], source)
     if masks:
@@ -153,8 +155,22 @@ def _serves_image(step: Step) -> bool:
     return step.config.kind(step.id) not in ("CheckSampled", "SignedDistanceMapd", "BorderWeightsd", "BackgroundLabeld")
 
 
-def _unlabelled(step: Step) -> Any:
-    """Return a validation transform as it applies to the image alone."""
+def _spare_fields(steps: list[Step], config: Config, engine: str) -> set[str]:
+    """Return the label and its maps, and any further field if nothing could bring it to the network."""
+    maps = [step for step in steps if not _serves_image(step) and config.kind(step.id) != "CheckSampled"]
+    spare = {"label", *(key for step in maps for key in step.keys or ("distance", "weight"))}
+    others = [step for step in steps if _serves_image(step)]
+    if config.get(f"{engine}#prepare_batch") or not all(step.kind and step.keys for step in others):
+        return spare
+    if any(step.kind in ("ConcatItems", "CopyItems", "SplitDim") for step in others):
+        return spare
+    named = [step.argument(name) for step in others for name in config[step.id] if name.endswith("_key")]
+    fields = {key for step in others for key in step.keys or ()}
+    return spare | {key for key in fields - {"image"} if key not in named} if "image" in fields else spare
+
+
+def _without(step: Step, spare: set[str]) -> Any:
+    """Return a validation transform as it applies to a new image."""
     node, keys = copy.deepcopy(step.config[step.id]), step.keys
     if not isinstance(node, dict):
         return node
@@ -163,11 +179,11 @@ def _unlabelled(step: Step) -> Any:
             f"Validation's `{step.id}` needs the label, which a new image lacks. "
             "Give the bundle a configs/inference.json."
         )
-    if keys and "label" in keys:
+    if keys and spare.intersection(keys):
         for name in node.keys() - {"keys", "spatial_size", "roi_size", "pixdim", "spatial_axis", "indices"}:
             if isinstance(values := step.argument(name), list) and len(values) == len(keys):
-                node[name] = [value for key, value in zip(keys, values, strict=True) if key != "label"]
-        node["keys"] = [key for key in keys if key != "label"]
+                node[name] = [value for key, value in zip(keys, values, strict=True) if key not in spare]
+        node["keys"] = [key for key in keys if key not in spare]
     return node
 
 

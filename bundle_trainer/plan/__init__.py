@@ -10,7 +10,7 @@ from typing import Any
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import Split
-from bundle_trainer.plan import boundary, cases, overrides, paths, ranks, repairs, speed, steps, updates
+from bundle_trainer.plan import boundary, cases, overrides, paths, patients, ranks, repairs, speed, steps, updates
 from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.draft import Change, Draft, Pass, warning
 from bundle_trainer.runs.record import Adaptation, Compute, Record, Weights, versions
@@ -55,6 +55,7 @@ PASSES: tuple[Pass, ...] = (
     overrides.set_batch_size,
     overrides.set_lr,
     overrides.forgo_pretraining,
+    patients.score_patients,
     boundary.add_boundary_loss,
     updates.set_updates,
     paths.redirect_outputs,

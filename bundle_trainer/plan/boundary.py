@@ -10,14 +10,13 @@ from bundle_trainer.bundle.expectations import expectations
 from bundle_trainer.bundle.transforms import Step, loader_steps, loader_transforms, steps_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning
-from bundle_trainer.plan.patients import score_patients
 from bundle_trainer.plan.repairs import inserted
 
 _COMPONENTS = "bundle_trainer.components"
 _FIELD, _MAPS = "bt_distance", "bt_distance_maps"
 # Transforms that can take the maps wherever they take the label.
 _CARRIES = re.compile(
-    r"Orientation|Spacing|Resize|SelectItems|(?!.*Box).*(Crop|Pad).*|Rand[23]DElastic"
+    r"Orientation|Transpose|Spacing|Resize|SelectItems|(?!.*Box).*(Crop|Pad).*|Rand[23]DElastic"
     r"|(Rand)?(Flip|AxisFlip|Rotate|Rotate90|Zoom|Affine|GridDistortion)"
 )
 _LEAVES = re.compile(r"EnsureType|CastToType|To(Tensor|Numpy|Device)|Identity|(FgBg|Classes)ToIndices")
@@ -29,7 +28,6 @@ _MOST_CACHED_CLASSES = 16
 
 
 def add_boundary_loss(draft: Draft) -> Iterator[Change]:
-    yield from score_patients(draft)
     if (share := draft.settings.boundary_loss) is None:
         return
     config, ids, bundle = draft.config, draft.ids, draft.bundle
@@ -42,6 +40,10 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
             "--boundary-loss needs a trainer with a loss_function that learns classes from the mask in the field "
             "`label`, and this bundle has none. Drop --boundary-loss."
         )
+    route = config.source(f"{ids.trainer}#prepare_batch")
+    routed = config.kind(route) == "RouteBatch" and config.value(f"{route}#truth") not in (None, "label", ["label"])
+    if routed or draft.settings.truth not in ((), ("label",)):
+        raise InputError("--boundary-loss takes its maps from `label`, but the run has another truth. Drop one.")
     if any(config.kind(id) == "BoundaryLoss" for id in config.components(loss)):
         raise InputError("The bundle has a boundary loss already. Drop --boundary-loss, and weigh it with --set.")
 
@@ -55,10 +57,16 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
         "activation": activation,
         "include_background": overlap,
     }
-    term: dict[str, Any] = {"loss": boundary, "reads": _FIELD, "weight": [0, share]}
-    if config.kind(str(ids.train_loader)) == "MixedLoader":
-        term["source"] = config[str(ids.train_loader)].get("name", "main")
-    terms = [{"loss": config[loss], "weight": [1, 1 - share]}, term]
+    terms = [
+        {"loss": config[loss], "weight": [1, 1 - share]},
+        {"loss": boundary, "reads": _FIELD, "weight": [0, share]},
+    ]
+    if config.kind(loader := str(ids.train_loader)) == "MixedLoader":
+        terms = [term | {"source": config.value(f"{loader}#name", "main")} for term in terms]
+        others = config[config.source(f"{loader}#others")]
+        if not isinstance(others, dict):
+            raise InputError(f"--boundary-loss must know the sources. Write `{loader}#others` as loaders by name.")
+        terms += [{"loss": f"@{loss}#terms#0#loss", "source": name} for name in others]
     # A statement, because an overlay may cut the list of handlers.
     statements = [config[step] for step in config.steps(ids.run)]
     first = next((at for at, step in enumerate(config.steps(ids.run)) if ids.trainer in config.reachable(step)), 0)
@@ -77,8 +85,9 @@ def _add_maps(draft: Draft, pipeline: Sequence[str], maps: dict[str, Any]) -> It
     """Compute the maps before the first random transform, where they are cached, if all after it can carry them."""
     config, steps = draft.config, steps_of(draft.config, *pipeline)
     parts = config.reachable(*pipeline)
-    random = {step.id for step in steps if step.kind.startswith("Rand")}
-    first = next((id for id in parts if id in random or config.kind(id) in _CHOOSERS), None)
+    blind = [step.id for step in steps if _loses_geometry(step)]
+    too_late = {*blind, *(step.id for step in steps if step.kind.startswith("Rand"))}
+    first = next((id for id in parts if id in too_late or config.kind(id) in _CHOOSERS), None)
     later = [step for step in steps if first and parts.index(step.id) >= parts.index(first) and step.changes("label")]
     # A call in an expression may make transforms that the config does not show.
     calls = [id for id in config.reachable(*pipeline, stop=[step.id for step in steps]) if _is_call(config[id])]
@@ -90,11 +99,19 @@ def _add_maps(draft: Draft, pipeline: Sequence[str], maps: dict[str, Any]) -> It
         yield Change("distance maps, computed once for each case", inserted(config, first, maps))
         return
     edits = {_MAPS: maps} | _appended(config, pipeline[-1])
+    if blind:
+        yield warning(f"The distance maps do not follow the voxels' sizes, which `{blind[0]}` loses.")
     if first or obstacles:
         why = f"`bt` cannot follow the label through `{obstacles[0]}`" if obstacles else "there are many classes"
         yield warning(f"The distance maps are computed anew for each sample, which is slower, because {why}.", edits)
     else:
         yield Change("distance maps, computed once for each case", edits)
+
+
+def _loses_geometry(step: Step) -> bool:
+    """Tell whether the label has no affine after a step, or one that is out of date."""
+    plain = step.argument("track_meta") is False or step.argument("data_type") == "numpy"
+    return step.changes("label") and (plain or step.kind in ("ToNumpy", "Transpose", "FromMetaTensor"))
 
 
 def _is_call(node: Any) -> bool:

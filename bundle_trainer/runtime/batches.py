@@ -4,6 +4,7 @@ Training reads one endless sequence of passes over the data. Step `s` always get
 augmentation, whatever the number of workers and wherever the run was last resumed.
 """
 
+import multiprocessing.util
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class Supply:
     workers: int | None = None
     pinned: bool = False
     ahead_to: torch.device | None = None
+    reseed_in_place: bool = False
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -66,7 +68,9 @@ class Batches:
         workers, context = supply.workers, loader.multiprocessing_context
         context = None if _has_threads(loader) else context
         self.workers = workers = own_workers(loader) if workers is None else workers
-        loading = Loading(loader, supply.dataset)
+        loading = Loading(loader, supply.dataset, supply.reseed_in_place)
+        if workers:  # They share the folder that this process will remove. Each would leave its own behind.
+            multiprocessing.util.get_temp_dir()
         parallel: dict[str, Any] = {
             "prefetch_factor": loader.prefetch_factor,
             "persistent_workers": loader.persistent_workers,

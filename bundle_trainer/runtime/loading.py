@@ -44,7 +44,8 @@ class _Packed:
 class Loading(Dataset):
     """Loads one whole batch for an `Order`, in a worker or in this process."""
 
-    def __init__(self, loader: DataLoader, dataset: Any) -> None:
+    def __init__(self, loader: DataLoader, dataset: Any, in_place: bool = False) -> None:
+        self.in_place = in_place
         self.dataset, self.collate, self.batched = dataset, loader.collate_fn, loader.batch_sampler is not None
         self.own_init = loader.worker_init_fn
         self.random = _random_parts(loader.dataset)
@@ -53,7 +54,7 @@ class Loading(Dataset):
     @cached_property
     def _reseeders(self) -> list[Callable[[int], object]]:
         """Made on first use, because a worker that is spawned could not be sent them."""
-        return [reseeder(part) for part in self.random]
+        return [reseeder(part, self.in_place) for part in self.random]
 
     def start_worker(self, number: int) -> None:
         signals.serve(self.parent)

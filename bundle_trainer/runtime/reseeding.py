@@ -35,7 +35,7 @@ def _in_place(part: Any) -> Callable[[int], None]:
     return reseed
 
 
-def reseeder(part: Any) -> Callable[[int], object]:
+def reseeder(part: Any, in_place: bool = True) -> Callable[[int], object]:
     """Return a function with the effect of `part.set_random_state`: a quick one, if a trial shows that it has."""
 
     def stock(seed: int) -> None:
@@ -45,7 +45,7 @@ def reseeder(part: Any) -> Callable[[int], object]:
         reseed(seed)
         return [int(each.R.randint(MAX_SEED, dtype="uint32")) for each in family]
 
-    if not isinstance(part, Compose):
+    if not in_place or not isinstance(part, Compose):
         return stock
     family = _family(part)
     # Only MONAI's own are known to keep all their random state in `R`.

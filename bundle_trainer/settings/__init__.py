@@ -113,6 +113,7 @@ class Settings(BaseModel):
     fold: Annotated[int, Field(ge=0)] | None = None
     folds: Annotated[int, Field(ge=2)] | None = None
     group_by: str | None = None
+    per_slice: bool = False
     limit: PositiveInt | None = None
     images: Texts = ()
     labels: str | None = None

@@ -47,13 +47,15 @@ def test_the_callbacks_page(capfd):
     assert not list(Path().rglob("__pycache__"))
 
 
-def test_the_steps_page():
+def test_the_steps_page(heard):
     follow("steps.md")
     assert weights("runs/flags/models/model.pt") == weights("runs/config/models/model.pt")
     assert weights("runs/flags/models/model.pt")["had_prior"]
     for name in ("flags", "config"):
         with pytest.raises(InputError, match="trained on the inputs image, prior"):
             api.evaluate(f"runs/{name}")
+    api.export("runs/flags", "shipped", on_event=heard)
+    assert "do not hold the run's --inputs and --outputs and --truth" in heard.text
     assert rows("runs/flags") == rows("runs/config")
     saved = torch.load(max(Path("runs/accumulated/checkpoints").iterdir()), weights_only=True)
     assert (saved["iteration"], saved["parts"]["trainer.optimizer"]["state"][0]["step"]) == (8, 4)

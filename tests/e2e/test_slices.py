@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from monai.bundle import run as run_bundle
+from monai.losses import DiceCELoss
 from monai.metrics import compute_hausdorff_distance
 from PIL import Image
 from slice_files import SPACING, slice_config, write_slice_bundle, write_slices
@@ -122,9 +123,42 @@ def test_the_boundary_loss_changes_the_training_of_a_3d_bundle_with_new_classes(
     assert last_weights(plain.folder) != last_weights(bounded.folder)
 
 
+class ByHand:
+    """Holds each step's loss against its two terms, with a share that rises over the run's present length."""
+
+    def __init__(self):
+        self.shares = []
+
+    def on_batch_end(self, training):
+        state = training.trainer.state
+        logits, label = (torch.stack([item[key] for item in state.output]) for key in ("pred", "label"))
+        self.shares.append(share := 0.5 * state.iteration / (state.max_epochs * state.epoch_length))
+        boundary = (logits.softmax(1)[:, 1:] * training.batch["bt_distance"]).mean()
+        expected = (1 - share) * DiceCELoss(to_onehot_y=True, softmax=True)(logits, label) + share * boundary
+        assert abs(boundary) > 0.01 and training.loss == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_a_3d_bundle_gets_the_weighted_boundary_loss_also_when_it_is_extended(flat, scans):
+    first, later = ByHand(), ByHand()
+    run = api.train(flat, data=scans, limit=4, epochs=1, boundary_loss=0.5, callback=first)
+    api.resume(run, epochs=2, callback=later)
+    assert (first.shares, later.shares) == ([0.25, 0.5], [0.375, 0.5])
+
+
+def test_per_slice_keeps_the_mean_over_slices_and_prediction_needs_no_further_field(tmp_path, slices):
+    config = slice_config()
+    config["train"]["load"] = [step | {"keys": ["image", "label", "scribbles"]} for step in config["train"]["load"][:2]]
+    run = api.train(write_slice_bundle(tmp_path / "b", config), data=slices, epochs=1, per_slice=True, **CASES)
+    scores = api.evaluate(run).scores
+    assert "PatientDice" not in run.config_file.read_text() and len(scores["cases"]) == 3
+    assert "agrees with" in scores["notes"][0]
+    assert api.predict(run, slices / "img" / "p0_1.png", out="masks").done
+
+
 def test_mixed_sources_with_the_boundary_loss_resume_exactly(tmp_path, slices):
     bundle, options = mixed_bundle(tmp_path / "b", slices), {"data": slices, "boundary_loss": 0.5, **CASES}
     whole = api.train(bundle, out="whole", **options)
+    assert (whole.folder / "train.log").read_text().count("disk cache for the training cases") == 2
     Path("signal-at-12").touch()
     with pytest.raises(Interrupted) as stop:
         api.train(bundle, out="broken", **options)

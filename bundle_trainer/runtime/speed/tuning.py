@@ -9,6 +9,7 @@ import torch
 from ignite.engine import Engine
 from monai.engines import default_prepare_batch
 
+from bundle_trainer.components.sources import Sources
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs.record import Record
 from bundle_trainer.runtime.batches import Batches, Supply, own_workers
@@ -52,6 +53,7 @@ class Tuning:
             _note("channels-last", self.settings.channels_last)
         current_scope().cleanup.enter_context(transforms.quick_gzip())
         _note("ISA-L for gzip")
+        _note("random transforms reseeded in place, where they are MONAI's")
         _note("optional libraries imported on first use", imports.is_in_force())
         _note("resampling axis by axis", transforms.resample_by_axis(list(built.values())))
         _note("max in place of argmax", device.type == "cpu" and transforms.argmax_by_max(list(built.values())))
@@ -63,7 +65,10 @@ class Tuning:
         if self.level == "off":
             return Supply(loader.dataset, chosen, loader.pin_memory)
         started = time.perf_counter()
-        cached = self._cache(loader.dataset, side)
+        if isinstance(dataset := loader.dataset, Sources):
+            cached, dataset = None, Sources([self._cache(part, side) or part for part in dataset.datasets])
+        else:
+            cached = self._cache(dataset, side)
         self.caching_seconds += time.perf_counter() - started
 
         on_gpu = self.device.type == "cuda"
@@ -71,7 +76,7 @@ class Tuning:
         if may_stay and cached and numerics.fits_on_device(cached, torch.cuda.mem_get_info(self.device)[0]):
             cached.hold_on(self.device)
             _note(f"{side} cases and their augmentation on the GPU")
-            return Supply(cached, 0)
+            return Supply(cached, 0, reseed_in_place=True)
         workers = (
             loading.fitted_workers(own_workers(loader), self.device.type, self.cores) if chosen is None else chosen
         )
@@ -81,7 +86,7 @@ class Tuning:
         ahead = pinned and self.settings.non_blocking is not False and engine.prepare_batch is default_prepare_batch
         _note(f"pinned {side} batches", pinned)
         _note(f"{side} batches sent ahead of their step", ahead)
-        return Supply(cached or loader.dataset, workers, pinned, self.device if ahead else None)
+        return Supply(cached or dataset, workers, pinned, self.device if ahead else None, reseed_in_place=True)
 
     def _cache(self, dataset: Any, side: str) -> CachedDataset | None:
         cached = caching.on_disk(dataset, self._store, self._code)

@@ -8,7 +8,9 @@ import pytest
 from slice_files import SPACING, write_slices
 
 from bundle_trainer import api
+from bundle_trainer.data.names import new_case
 from bundle_trainer.data.parallel import read_parallel
+from bundle_trainer.data.spacing import with_spacing
 from bundle_trainer.errors import InputError
 
 FOLDERS = {"image": "img", "label": "gt"}
@@ -101,3 +103,11 @@ def test_another_folder_can_be_the_label(tmp_path):
 def test_cases_with_and_without_a_spacing_do_not_mix(root, tmp_path):
     errors = api.check(data=[root, write_slices(tmp_path / "other", slices=(5,))]).errors
     assert "Its spacing has no sizes" in errors[0].message
+
+
+def test_a_slice_that_is_named_like_another_patient_gets_its_own_patients_spacing(tmp_path):
+    for patient in ("001", "002"):
+        (tmp_path / patient / "img").mkdir(parents=True)
+    (tmp_path / "spacing.json").write_text('{"001": [1, 1], "002": [2, 2]}')
+    (case,) = with_spacing([new_case({"image": str(tmp_path / "001" / "img" / "002.png")})], tmp_path)
+    assert case.fields["spacing"] == [1, 1]

@@ -5,6 +5,8 @@ from slice_files import slice_config, write_slice_bundle, write_slices
 from support import BOTH
 
 from bundle_trainer import api
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle.expectations import expectations
 from bundle_trainer.components.maps import SignedDistanceMapd
 from bundle_trainer.errors import InputError
 
@@ -48,3 +50,36 @@ def test_the_maps_are_those_of_the_final_label_in_mm(tmp_path, augment):
 def test_a_classifier_is_refused():
     with pytest.raises(InputError, match="Drop --boundary-loss"):
         api.plan(api.new("classify2d", "b"), boundary_loss=0.5)
+
+
+def test_the_planner_sees_through_sample_checks_and_past_other_sources(tmp_path):
+    config = slice_config([{"_target_": "bundle_trainer.components.checks.CheckSampled", "keys": BOTH}])
+    weak = {"_target_": "Dataset", "data": [], "transform": [{"_target_": "LoadImaged", "keys": ["image", "box"]}]}
+    config["train"]["dataloader"]["_target_"] = "bundle_trainer.components.sources.MixedLoader"
+    config["train"]["dataloader"]["others"] = {"weak": {"_target_": "DataLoader", "dataset": weak}}
+    expected = expectations(Bundle.read(write_slice_bundle(tmp_path / "b", config)))
+    assert (expected.fields, expected.channels, expected.values_certain) == (("image", "label"), 1, True)
+
+
+@pytest.mark.parametrize("step", [{"_target_": "ToNumpyd"}, {"_target_": "Transposed", "indices": [0, 2, 1]}])
+def test_the_maps_are_made_before_the_label_loses_its_affine(tmp_path, step):
+    _, transform, _ = samples(tmp_path, [step | {"keys": BOTH}])
+    kinds = [type(each).__name__ for each in transform.transforms]
+    assert kinds.index("SignedDistanceMapd") < kinds.index(step["_target_"])
+
+
+def test_another_truth_is_refused_and_other_sources_keep_their_whole_loss(tmp_path):
+    config = slice_config()
+    config["train"]["dataloader"] |= {
+        "_target_": "bundle_trainer.components.sources.MixedLoader",
+        "others": {"weak": 0},
+    }
+    bundle = write_slice_bundle(tmp_path / "b", config)
+    with pytest.raises(InputError, match="another truth"):
+        api.plan(bundle, boundary_loss=0.5, truth="scribbles")
+    terms = api.plan(bundle, boundary_loss=0.5).config["train"]["trainer"]["loss_function"]["terms"]
+    assert [(term["source"], term.get("weight")) for term in terms] == [
+        ("main", [1, 0.5]),
+        ("main", [0, 0.5]),
+        ("weak", None),
+    ]
