@@ -70,7 +70,7 @@ def mixed_bundle(folder, slices):
 def test_the_pages_examples_run_and_the_starter_exports(tmp_path):
     write_slices(tmp_path / "slices", patients=3, slices=(1, 2))
     write_slices(tmp_path / "more", patients=1, slices=(1, 2))
-    python, briefly = {}, ["--epochs", "1", "--set", "patch_size=[48, 48]", "--set", "window_size=[32, 32]"]
+    python, briefly = {}, ["--epochs", "1", "--set", "image_size=[32, 32]"]
     for language, text in re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL):
         if language == "yaml":
             Path(text.split()[1]).write_text(text)

@@ -8,21 +8,21 @@ output_dir: $@bundle_root + '/eval'
 
 in_channels: 1
 num_classes: 2
-window_size: [256, 256]
+image_size: [160, 160]
 device: $torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')
 
 datalist: $sorted(str(path) for path in pathlib.Path(@dataset_dir).glob('[!.]*.*'))
 
 network_def:
-  _target_: UNet
+  _target_: DynUNet
   spatial_dims: 2
   in_channels: "@in_channels"
   out_channels: "@num_classes"
-  channels: [16, 32, 64, 96, 128]
-  strides: [2, 2, 2, 2]
-  num_res_units: 2
-  act: relu
-  norm: batch
+  filters: [8, 16, 32, 64, 96]
+  kernel_size: [3, 3, 3, 3, 3]
+  strides: [1, 2, 2, 2, 2]
+  upsample_kernel_size: [2, 2, 2, 2]
+  norm_name: batch
 network: $@network_def.to(@device)
 
 normalize: {_target_: NormalizeIntensity, channel_wise: true}
@@ -31,6 +31,7 @@ preprocessing:
   transforms:
     - {_target_: LoadImaged, keys: image}
     - {_target_: EnsureChannelFirstd, keys: image}
+    - {_target_: Resized, keys: image, spatial_size: "@image_size", mode: bilinear}
     # Not NormalizeIntensityd, which Invertd would undo on the prediction.
     - _target_: Lambdad
       keys: image
@@ -44,11 +45,7 @@ dataloader:
   dataset: "@dataset"
   batch_size: 1
 inferer:
-  _target_: SlidingWindowInferer
-  roi_size: "@window_size"
-  sw_batch_size: 4
-  overlap: 0.25
-  mode: gaussian
+  _target_: SimpleInferer
 postprocessing:
   _target_: Compose
   transforms:

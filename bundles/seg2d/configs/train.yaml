@@ -11,12 +11,12 @@ dataset_dir: $@bundle_root + '/data'
 
 in_channels: 1
 num_classes: 2  # with the background
-patch_size: [160, 160]  # what training cuts out; each a multiple of 16
-window_size: [256, 256]  # what validation sees at once; each a multiple of 16
-epochs: 100
-val_interval: 2
-batch_size: 8
-learning_rate: 0.004
+# Slices are resized, not cropped: the surroundings tell a structure from its look-alikes. Each a multiple of 16.
+image_size: [160, 160]
+epochs: 60
+val_interval: 1
+batch_size: 4
+learning_rate: 0.005
 num_workers: 2
 device: $torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')
 
@@ -26,15 +26,15 @@ datalist: "$[{'image': str(path), 'label': os.path.join(@dataset_dir, 'gt', path
 partitions: $monai.data.partition_dataset(@datalist, ratios=[4, 1], shuffle=True, seed=0)
 
 network_def:
-  _target_: UNet
+  _target_: DynUNet
   spatial_dims: 2
   in_channels: "@in_channels"
   out_channels: "@num_classes"
-  channels: [16, 32, 64, 96, 128]
-  strides: [2, 2, 2, 2]
-  num_res_units: 2
-  act: relu
-  norm: batch
+  filters: [8, 16, 32, 64, 96]
+  kernel_size: [3, 3, 3, 3, 3]
+  strides: [1, 2, 2, 2, 2]
+  upsample_kernel_size: [2, 2, 2, 2]
+  norm_name: batch
 network: $@network_def.to(@device)
 
 loss:
@@ -59,22 +59,20 @@ lr_scheduler:
 load:
   - {_target_: LoadImaged, keys: [image, label]}
   - {_target_: EnsureChannelFirstd, keys: [image, label]}
+  - {_target_: Resized, keys: [image, label], spatial_size: "@image_size", mode: [bilinear, nearest-exact]}
   # MRI has no fixed scale, so each slice is standardised by itself.
   - {_target_: NormalizeIntensityd, keys: image, channel_wise: true}
 
 augment:
-  - {_target_: SpatialPadd, keys: [image, label], spatial_size: "@patch_size"}
-  # Half of the patches are centred on a structure, however small it is.
-  - {_target_: RandCropByPosNegLabeld, keys: [image, label], label_key: label, spatial_size: "@patch_size"}
   - _target_: RandAffined
     keys: [image, label]
     mode: [bilinear, nearest]
     prob: 0.8
-    rotate_range: 0.5
+    rotate_range: 0.35
     scale_range: [0.2, 0.2]
-    translate_range: [24, 24]
+    translate_range: [10, 10]
     padding_mode: zeros
-    spatial_size: "@patch_size"
+    spatial_size: "@image_size"
     cache_grid: true
   - {_target_: RandAdjustContrastd, keys: image, gamma: [0.7, 1.5], retain_stats: true, prob: 0.3}
   - {_target_: RandScaleIntensityd, keys: image, factors: 0.25, prob: 1.0}
@@ -124,15 +122,10 @@ validate:
   dataloader:
     _target_: DataLoader
     dataset: "@validate#dataset"
-    batch_size: 1
+    batch_size: "@batch_size"
     num_workers: "@num_workers"
-  # It pads a slice that is smaller than the window, and crops the result back.
   inferer:
-    _target_: SlidingWindowInferer
-    roi_size: "@window_size"
-    sw_batch_size: 4
-    overlap: 0.25
-    mode: gaussian
+    _target_: SimpleInferer
   postprocessing:
     _target_: Compose
     transforms:
