@@ -47,7 +47,7 @@ def plan(
         found = Bundle.read(bundle, settings, distributed=compute.world_size > 1)
         folder = choose_folder(found, settings.out)
         callbacks, unread = preview(found, settings, compute)
-        if settings.weights:
+        if settings.weights and not settings.allow_pickle:  # Unpickling runs code, so it is left to the worker.
             from bundle_trainer.runtime.weights import read_weights
 
             read_weights(settings.weights)

@@ -10,7 +10,7 @@ import yaml
 
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.merge import merge, read_mapping
+from bundle_trainer.bundle.merge import merge, merge_as_written, read_mapping
 from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data.names import scan_suffix, stem, texts
 from bundle_trainer.errors import InputError
@@ -34,7 +34,7 @@ def write_configs(model: Model, folder: Path) -> None:
     )
     for file, config in configs.items():
         _scrub(config)
-        if file.exists() and config.content == merge([file], {}, root)[0].content:
+        if file.exists() and config.content == merge_as_written([file], {}, root)[0].content:
             shutil.copyfile(file, folder / file.name)
         else:
             _dump(config.content, folder / file.name)

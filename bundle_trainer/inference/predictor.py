@@ -28,6 +28,7 @@ from bundle_trainer.inference import routes
 from bundle_trainer.inference.config import network_id
 from bundle_trainer.inference.model import Model
 from bundle_trainer.runtime import failures
+from bundle_trainer.runtime.migrations import migrated
 from bundle_trainer.runtime.process import import_from
 from bundle_trainer.runtime.weights import match_weights, read_weights
 from bundle_trainer.runtime.worker import one_bundle
@@ -48,7 +49,7 @@ class Prediction:
 @contextmanager
 def inside(model: Model) -> Iterator[None]:
     """Let a bundle's code and relative paths work, and explain what fails in them."""
-    with one_bundle(model.root), chdir(model.root), warnings.catch_warnings(action="ignore"):
+    with one_bundle(model.root), migrated(model.root), chdir(model.root), warnings.catch_warnings(action="ignore"):
         import_from(str(model.root))
         try:
             yield

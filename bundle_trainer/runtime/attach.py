@@ -28,7 +28,7 @@ from bundle_trainer.runtime.speed.caching import fill_in_memory
 from bundle_trainer.runtime.speed.tuning import Tuning
 from bundle_trainer.runtime.state import stateful_parts
 from bundle_trainer.runtime.training import Training
-from bundle_trainer.runtime.validation import key_metric
+from bundle_trainer.runtime.validation import key_metric, pools_scores
 
 
 def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_rank: Sequence[Any]) -> None:
@@ -132,6 +132,11 @@ def _replace_loader(engine: Engine, trains: bool, record: Record, group: ranks.R
     if not batches.is_supported(loader):
         if group.size > 1:
             raise InputError(f"`bt` cannot divide the stream of a {type(loader).__name__} among ranks. Use one device.")
+        if engine.state.epoch_length == 0:  # MONAI would skip the engine with a warning in the log.
+            side = "training" if trains else "validation"
+            raise InputError(
+                f"The {side} cases fill no batch. Give more, or lower that loader's batch_size with --set."
+            )
         emit("warning", "The bundle streams its data, so a resume is not exact and --workers has no effect.")
         fill_in_memory(getattr(loader, "dataset", None))
         engine.add_event_handler(Events.EPOCH_STARTED, batches.seed_stream(loader, record.seed))
@@ -141,7 +146,8 @@ def _replace_loader(engine: Engine, trains: bool, record: Record, group: ranks.R
             loader, record.seed, group, tuning.supply(engine, "training"), engine.state
         )
     else:
-        engine.data_loader = batches.ValidationBatches(loader, record.seed, group, tuning.supply(engine, "validation"))
+        supply = tuning.supply(engine, "validation")
+        engine.data_loader = batches.ValidationBatches(loader, record.seed, group, supply, pools_scores(engine))
         if not len(engine.data_loader):
             raise InputError("The bundle found no cases to validate on. Give --val-data, or pass --val-split 0.")
     current_scope().cleanup.callback(engine.data_loader.close)

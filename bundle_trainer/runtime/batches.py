@@ -188,11 +188,11 @@ class TrainingBatches(Batches):
 class ValidationBatches(Batches):
     """This rank's share of the validation cases. Random transforms repeat themselves, so scores can be compared."""
 
-    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply) -> None:
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply, divide: bool = True) -> None:
         super().__init__(loader, seed, ranks, supply)
         orders = self._seeded(self._indices("val", 0), "val")
         # With fewer batches than ranks, every rank validates all of them by itself.
-        self.shared = len(orders) >= ranks.size
+        self.shared = ranks.size == 1 or (divide and len(orders) >= ranks.size)
         self._share = orders[ranks.rank :: ranks.size] if self.shared else orders
 
     def __len__(self) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {_ARRAY: torch.from_numpy(value.copy())}
     if isinstance(value, Mapping):
-        return {plain(key): plain(item) for key, item in value.items()}
+        return {_plain_key(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(plain(item) for item in value)
     if isinstance(value, str):
@@ -84,6 +85,11 @@ def is_whole(captured: Any) -> bool:
     return not (isinstance(captured, str) and captured == _KEEP)
 
 
+def _plain_key(key: Any) -> Any:
+    """MONAI's MetricLogger keys its state by an Enum."""
+    return repr(key) if isinstance(key, Enum) and not isinstance(key, str) else plain(key)
+
+
 def refill(saved: Any, fresh: Any = None) -> Any:
     """Undo `plain`, with the help of the state that a new object has."""
     if isinstance(saved, str) and saved == _KEEP:
@@ -97,7 +103,9 @@ def refill(saved: Any, fresh: Any = None) -> Any:
         # A copy keeps the type, such as MultiStepLR's Counter, and a module's record of its layers' versions.
         merged = copy.copy(fresh)
         merged.clear()
-        for key, item in saved.items():
+        keys = {_plain_key(key): key for key in fresh}
+        for name, item in saved.items():
+            key = keys.get(name, name)
             merged[key] = refill(item, fresh.get(key))
         return merged
     if isinstance(saved, list | tuple):

@@ -6,12 +6,13 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
-from support import BOTH, bt, flat_config, nested_config, write_bundle
+from support import BOTH, bt, flat_config, nested_config, rows, write_bundle
 
 from bundle_trainer import api
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import expectations
+from bundle_trainer.errors import InputError
 
 OWN_PARTS = """
 import os, pathlib, torch
@@ -74,7 +75,7 @@ def test_a_trainer_that_takes_a_list_of_devices_still_gets_a_list(tmp_path, scan
     assert (planned["device_list"], planned["device"]) == ("$[@bt_device]", "@bt_device")
 
 
-def test_two_ranks_keep_a_gans_networks_equal(tmp_path, scans):
+def test_two_ranks_keep_a_gans_networks_equal_and_give_a_bundles_own_metric_every_case(tmp_path, scans):
     config = flat_config() | {"critic": {"_target_": "torch.nn.Conv3d", "in_channels": 1, "out_channels": 1}}
     config["critic"]["kernel_size"], config["net"]["out_channels"] = 3, 1
     config["scorer"] |= {"key_val_metric": {"cases": {"_target_": "scripts.Count"}}, "postprocessing": None}
@@ -97,3 +98,20 @@ def test_two_ranks_keep_a_gans_networks_equal(tmp_path, scans):
     bundle = write_bundle(tmp_path / "b", config, scripts=OWN_PARTS)
     bt("train", bundle, "--data", scans, "--device", "cpu", "--procs", 2, "--workers", 0, "--out", "run")
     assert Path("rank0").read_text() == Path("rank1").read_text()
+    assert rows("run")[0]["cases"] == 2
+
+
+def test_a_metric_logger_resumes_with_its_history(tmp_path, scans):
+    config = nested_config() | {"history": {"_target_": "MetricLogger"}}
+    config["train"]["handlers"].insert(0, "@history")
+    config["finalize"] = ["$pathlib.Path('steps').write_text(str([step for step, _ in @history.loss]))"]
+    api.resume(api.train(write_bundle(tmp_path / "b", config), data=scans, epochs=1, batch_size=4), epochs=2)
+    assert Path("steps").read_text() == "[1, 2, 3, 4]"
+
+
+def test_a_stream_too_short_for_one_batch_is_refused(tmp_path, scans):
+    config = flat_config()
+    config["fit_set"]["_target_"] = "IterableDataset"
+    config["fitter"]["epoch_length"] = "$len(@fit_cases) // @size"
+    with pytest.raises(InputError, match="training cases fill no batch"):
+        api.train(write_bundle(tmp_path / "b", config), data=scans, batch_size=64)
