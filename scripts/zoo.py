@@ -24,7 +24,7 @@ from urllib.error import URLError
 import monai
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from zoo_recipes import RECIPES, Recipe, Stage
+from zoo_recipes import RECIPES, REFUSALS, Recipe, Stage
 
 from bundle_trainer import api
 from bundle_trainer.bundle import Bundle
@@ -125,7 +125,7 @@ def launch(ranks: int, command: str, target: Path, options: dict[str, Any]) -> l
     for process in running.values():
         process.kill()
         process.join()
-    return sorted(results, key=lambda result: "outcome" not in result)
+    return sorted(results, key=lambda result: ("failed", "refused", None).index(result.get("outcome")))
 
 
 def verify(run: Run, epochs: int, reports: list[Result]) -> None:
@@ -214,6 +214,9 @@ def main() -> int:
         started = time.monotonic()
         recipe = always_augmenting(RECIPES[name]) if arguments.augment else RECIPES[name]
         result = sweep_one(models / name, recipe, ranks, folder)
+        expected = REFUSALS.get((name, ranks)) or REFUSALS.get((name, None))
+        if result["outcome"] == "refused" and not (expected and expected in result["cause"]):
+            result["outcome"] = "failed"
         result |= {"inspected": understands(models / name), "seconds": round(time.monotonic() - started)}
         file.write_text(json.dumps(result | {"monai": monai.__version__, "torch": torch.__version__}, indent=2))
         print(f"{name} on {ranks}: {result['outcome']} ({result['seconds']} s) {result.get('cause', '')}", flush=True)

@@ -96,3 +96,13 @@ RECIPES = {
     ),
     "wholeBrainSeg_Large_UNEST_segmentation": _plain(volumes(96, (1, 2, 132)), {"depths": [1, 1, 1]}),
 }
+
+# The true cause of each refusal, for a number of ranks or for any. Another refusal is a failure of the sweep.
+REFUSALS: Mapping[tuple[str, int | None], str] = {
+    ("maisi_ct_generative", None): "needs the file",
+    ("mednist_reg", 2): "stream",
+    ("multi_organ_segmentation", None): "search_code_18590.pt",
+    ("pancreas_ct_dints_segmentation", None): "search_code_18590.pt",
+    ("pathology_tumor_detection", None): "pip install cucim-cu12",
+    ("vista2d", None): "Python workflow",
+}

@@ -26,7 +26,7 @@ MIGRATIONS = (
     Migration("IgniteMetric", "IgniteMetricHandler"),
     Migration(f"AddChannel{_D}", r"EnsureChannelFirst\g<d>", defaults={"channel_dim": "no_channel"}),
     Migration(f"AsChannelFirst{_D}", r"EnsureChannelFirst\g<d>", defaults={"channel_dim": -1}),
-    Migration(f"SplitChannel{_D}", r"SplitDim\g<d>", {"channel_dim": "dim"}, {"dim": 0}),
+    Migration(f"SplitChannel{_D}", r"SplitDim\g<d>", {"channel_dim": "dim"}, {"dim": 0, "update_meta": False}),
     # It only checked that the size is a multiple of 32, which the network now does for each input.
     Migration("SwinUNETR", arguments={"img_size": None}),
     Migration("UNETR|ViT|ViTAutoEnc", arguments={"pos_embed": "proj_type"}),

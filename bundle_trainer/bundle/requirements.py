@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -89,17 +90,25 @@ def missing_packages(root: Path, config: Config, *ids: str, certain: bool = Fals
         seen.add(module)
         top = module.partition(".")[0]
         if is_local(root, module):
+            if certain and any(b"sys.path" in file.read_bytes() for file, _ in _files(root, module)):
+                return []  # What looks like a missing package may be a module that the script finds by itself.
             modules += _local_imports(root, module)
         elif top.isidentifier() and top not in sys.modules and importlib.util.find_spec(top) is None:
             missing.add(distribution_of(top))
     return sorted(missing)
 
 
-def _local_imports(root: Path, module: str) -> Iterator[str]:
+def _files(root: Path, module: str) -> list[tuple[Path, list[str]]]:
+    """Return the files that may be a module of the bundle, each with its package."""
     parts = module.split(".")
-    if len(parts) > 1:
-        yield ".".join(parts[:-1])
-    for file, package in ((root.joinpath(*parts, "__init__.py"), parts), (root / f"{'/'.join(parts)}.py", parts[:-1])):
+    found = (root.joinpath(*parts, "__init__.py"), parts), (root / f"{'/'.join(parts)}.py", parts[:-1])
+    return [(file, package) for file, package in found if os.access(file, os.R_OK)]
+
+
+def _local_imports(root: Path, module: str) -> Iterator[str]:
+    if parent := module.rpartition(".")[0]:
+        yield parent
+    for file, package in _files(root, module):
         try:
             yield from _imports(ast.parse(file.read_bytes()), package)
         except (OSError, SyntaxError, ValueError):

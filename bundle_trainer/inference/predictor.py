@@ -49,7 +49,8 @@ class Prediction:
 @contextmanager
 def inside(model: Model) -> Iterator[None]:
     """Let a bundle's code and relative paths work, and explain what fails in them."""
-    with one_bundle(model.root), migrated(model.root), chdir(model.root), warnings.catch_warnings(action="ignore"):
+    migrations = migrated(model.root, allow_pickle=bool(model.run and model.run.record.settings.allow_pickle))
+    with one_bundle(model.root), migrations, chdir(model.root), warnings.catch_warnings(action="ignore"):
         import_from(str(model.root))
         try:
             yield

@@ -23,6 +23,7 @@ from bundle_trainer.plan.labels import converters, encoder
 from bundle_trainer.plan.patients import score_patients
 from bundle_trainer.plan.repairs import repair_loading
 from bundle_trainer.runs.record import Compute
+from bundle_trainer.runtime.migrations import cast_whole_labels
 from bundle_trainer.runtime.validation import numbers
 from bundle_trainer.settings import Settings
 
@@ -49,6 +50,7 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     # A loss of several outputs or truths cannot be given the one pair that is scored.
     several = model.run and max(map(len, (model.run.record.settings.outputs, model.run.record.settings.truth))) > 1
     loss = parser.get_parsed_content(loss_id) if loss_id in config and not several else None
+    cast_whole_labels(loss)
     inferer, shared = evaluator.inferer, _same_inferer(config, f"{ids.evaluator}#inferer", model.inference)
     evaluator.inferer = lambda inputs, _: _like(inputs, predictor.logits(inputs, inferer))
     evaluator.amp = evaluator.amp and predictor.device.type == "cuda"

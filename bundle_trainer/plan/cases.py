@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from bundle_trainer.bundle.config import Config, literal
-from bundle_trainer.bundle.transforms import loader_steps
+from bundle_trainer.bundle.transforms import loader_steps, loader_transforms
 from bundle_trainer.data.names import scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import RUN_FOLDER, Change, Draft, warning
@@ -75,7 +76,7 @@ def _cases(draft: Draft, side: str, slot: str) -> Any:
     cases = f"json.loads(pathlib.Path(@{RUN_FOLDER}, 'split.json').read_bytes())['{side}']"
     steps = loader_steps(config, ids.train_loader if side == "train" else ids.val_loader)
     given = getattr(draft.split, side)
-    if steps and config.kind(steps[0].id) == "LoadImage":
+    if steps and _takes_paths(config, steps[0].id, ids.train_loader if side == "train" else ids.val_loader):
         if lacking := next((case for case in given if "image" not in case.fields), None):
             raise InputError(f"The bundle takes one image for each case, and {lacking.name} has no field `image`.")
         return f"$[case['image'] for case in {cases}]"
@@ -85,6 +86,17 @@ def _cases(draft: Draft, side: str, slot: str) -> Any:
         load = [{"_target_": "LoadImaged", "keys": keys, "dtype": None}, {"_target_": "ToNumpyd", "keys": keys}]
         return {"_target_": "Dataset", "data": f"${cases}", "transform": {"_target_": "Compose", "transforms": load}}
     return f"${cases}"
+
+
+def _takes_paths(config: Config, first: str, loader: str | None) -> bool:
+    """Only MONAI's own `LoadImage`, at the very start of one of MONAI's datasets, certainly gets a whole case."""
+    datasets = [id for id in config.components(loader) if "transform" in config[id]] if loader else []
+    before = takewhile(lambda id: id != first, config.reachable(*loader_transforms(config, loader)))
+    return (
+        config.kind(first) == "LoadImage"
+        and all(re.match(r"monai\.|\w+$", str(config[id]["_target_"])) for id in (first, *datasets))
+        and not any(isinstance(config[id], str) and "lambda" in config[id] for id in before)
+    )
 
 
 def _replacement(config: Config, slot: str, cases: Any) -> Any:

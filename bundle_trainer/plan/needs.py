@@ -37,12 +37,15 @@ def _code(config: Config, ids: list[str]) -> str:
 def _absent_files(config: Config, used: list[str]) -> Iterator[str]:
     if _MAKES_FILES.search(_code(config, used)):
         return
+    others = [config[id] for id in used if references(config[id]) and not _LOADS.search(config[id])]
+    # Whatever else is handed the path may be what writes the file.
+    handed = {config.source(each) for text in others if text.startswith("$") for each in references(text)}
     for id in used:
         text = config[id]
         if not references(text) or _CONDITIONAL.search(text):
             continue
         for source in (config.source(references(found)[0]) for found in _LOADS.findall(text)):
-            if isinstance(path := config.value(source), str) and not Path(path).exists():
+            if source not in handed and isinstance(path := config.value(source), str) and not Path(path).exists():
                 yield (
                     f"The bundle needs the file {path}, which is missing. Download it with the bundle's weights or "
                     f"train the stage that makes it. If it lies elsewhere, name it with --set {source}=FILE."

@@ -1,7 +1,9 @@
 """Fit the config to the device and to the number of processes."""
 
+import ast
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from bundle_trainer.errors import InputError
@@ -10,7 +12,7 @@ from bundle_trainer.plan.draft import DEVICE, Change, Draft, warning
 _OWN_SETUP = re.compile(r"\$.*\b(init_process_group|destroy_process_group|cuda\.set_device)\(", re.DOTALL)
 _PINNED_DDP = re.compile(r"\b(device_ids\s*=\s*)\[[^\]]*\]")
 _CUDA_DEVICE = re.compile(r"""torch\.device\(\s*['"]cuda(:\d+)?['"]\s*\)""")
-_DEVICE_LIST = re.compile(r"^\$\[.*\] \w+$| (\w*devices|device_list)$")
+_DEVICE_LIST = re.compile(r"\w*devices|device_list")
 _PARTITION = re.compile(r"partition_dataset\(\s*(?:data\s*=\s*)?(@[\w:]+)")
 _PER_RANK = re.compile(r"get_rank\(|['\"]RANK['\"]")
 _STREAMS = re.compile(r"\w*IterableDataset|ShuffleBuffer|GridPatchDataset")
@@ -24,7 +26,13 @@ def expects_process_group(draft: Draft) -> bool:
 
 def _lists_devices(id: str, value: object) -> bool:
     """Tell whether a trainer takes a list of devices, as one does that spreads itself with DataParallel."""
-    return isinstance(value, list) or bool(_DEVICE_LIST.search(f"{value} {id.rpartition('#')[2]}"))
+    if isinstance(value, str) and value.startswith("$"):
+        with suppress(SyntaxError):
+            if isinstance(
+                ast.parse(re.sub("[@#:]+(?=\\w)", "_", value[1:]), mode="eval").body, ast.List | ast.ListComp
+            ):
+                return True
+    return isinstance(value, list) or bool(_DEVICE_LIST.fullmatch(id.rpartition("#")[2]))
 
 
 def _off_cuda(value: Any) -> Any:

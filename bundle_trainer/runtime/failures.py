@@ -64,6 +64,11 @@ def loading_failure(error: BaseException, cases: Sequence[str]) -> str:
     if known := _resource(chain) or _need(chain):
         return known
     transforms = re.findall(r"applying transform <(?:\w+\.)*(\w+)", " ".join(map(str, chain)))
+    if not transforms and len(cases) > 1 and isinstance(chain[-1], KeyError):
+        return (
+            f"Only some of these cases have the field {chain[-1]}: {', '.join(cases)}.\n"
+            "Give it to all of them, or to none. For folders, --images leaves the further ones out."
+        )
     if not transforms and len(cases) > 1:
         return (
             f"These cases cannot be stacked into one batch: {', '.join(cases)}.\n{_brief(chain[-1])}\n"

@@ -17,7 +17,7 @@ from monai.bundle import ReferenceResolver
 
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.events import current_listener, emit, listening
 from bundle_trainer.runtime.process import current_scope
 from bundle_trainer.runtime.weights import plain_data, refused_class
 
@@ -57,7 +57,13 @@ def migrated(root: Path, allow_pickle: bool = False) -> Iterator[None]:
         # A virtual environment may lie inside the bundle.
         return in_config or (file.is_relative_to(root) and "site-packages" not in file.relative_to(root).parts)
 
-    announce = cache(partial(emit, "warning"))
+    listener = current_listener()
+
+    @cache
+    def announce(text: str) -> None:
+        with listening(listener):  # A thread that fills a cache would have none.
+            emit("warning", text)
+
     with ExitStack() as stack:
         for name in ALIASES:
             names = vars(import_module(name))
@@ -131,19 +137,22 @@ def _load(stock: Callable[..., Any], allow_pickle: bool, is_own: IsOwn, announce
 
 
 def accept_whole_labels(trainer: Engine) -> None:
+    cast_whole_labels(getattr(trainer, "loss_function", None))
+
+
+def cast_whole_labels(loss: Any) -> None:
     """MONAI's losses once multiplied a label as it came. Now they subtract it or take its norm, which needs floats."""
     announce = cache(partial(emit, "warning"))
 
-    def cast(loss: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def cast(part: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
         labels = inputs[1] if len(inputs) > 1 else None
-        if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or getattr(loss, "to_onehot_y", False):
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or getattr(part, "to_onehot_y", False):
             return None
-        if labels.dtype is not torch.bool and not any(getattr(loss, name, False) for name in _TAKES_NORM):
+        if labels.dtype is not torch.bool and not any(getattr(part, name, False) for name in _TAKES_NORM):
             return None
         announce(f"MONAI's losses no longer take labels of {labels.dtype}, so they are passed as floats.")
         return inputs[0], labels.float(), *inputs[2:]
 
-    loss = getattr(trainer, "loss_function", None)
     for part in loss.modules() if isinstance(loss, torch.nn.Module) else ():
         if type(part).__module__.startswith("monai.losses"):
             part.register_forward_pre_hook(cast)

@@ -66,7 +66,7 @@ def require_needs(folder: str) -> None:
     run = Run(Path(folder))
     record, config = run.record, Config(run.read("config.json"))
     if record.settings.check and (needs := unmet_needs(record.bundle, config, "initialize", "run")):
-        raise InputError("\n".join(needs))
+        raise InputError("\n".join([*needs, "If it can do without, train with --no-check."]))
 
 
 def prepare(folder: str, process_group: bool) -> torch.device:

@@ -36,7 +36,7 @@ def key_metric(config: Config, ids: Ids, evaluator: Engine) -> tuple[str | None,
 def pools_scores(evaluator: Engine) -> bool:
     """Tell whether the metrics are known to gather the ranks' cases. A bundle's own may score one rank's alone."""
     metrics = [each for each in handlers_of(evaluator) if isinstance(each, Metric)]
-    return all(type(each).compute.__module__.startswith(("monai.", "ignite.")) for each in metrics)
+    return all(type(each).compute.__module__.startswith(("monai.", "ignite.", "bundle_trainer.")) for each in metrics)
 
 
 def numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:

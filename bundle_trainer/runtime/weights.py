@@ -51,7 +51,8 @@ def plain_data() -> AbstractContextManager[None]:
     harmless: list[Any] = [argparse.Namespace, np.dtype, np.ndarray, scalar, array]
     harmless += [(scalar, "numpy.core.multiarray.scalar"), (array, "numpy.core.multiarray._reconstruct")]
     harmless += [type(np.dtype(code)) for code in "?bhilBHILefd"]
-    return torch.serialization.safe_globals(harmless)
+    allowed = torch.serialization.get_safe_globals()  # Leaving the block would take the caller's own away too.
+    return torch.serialization.safe_globals([each for each in harmless if each not in allowed])
 
 
 def refused_class(error: Exception) -> str | None:

@@ -12,7 +12,7 @@ from bundle_trainer import api
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import expectations
-from bundle_trainer.errors import InputError
+from bundle_trainer.errors import InputError, TrainingError
 
 OWN_PARTS = """
 import os, pathlib, torch
@@ -115,3 +115,21 @@ def test_a_stream_too_short_for_one_batch_is_refused(tmp_path, scans):
     config["fitter"]["epoch_length"] = "$len(@fit_cases) // @size"
     with pytest.raises(InputError, match="training cases fill no batch"):
         api.train(write_bundle(tmp_path / "b", config), data=scans, batch_size=64)
+
+
+@pytest.mark.parametrize(
+    "change", [{"_target_": "scripts.Own"}, {"transform": ["$lambda case: case['image']", "@load"]}]
+)
+def test_a_bundle_that_takes_the_path_out_of_a_case_itself_gets_whole_cases(tmp_path, scans, change):
+    config = flat_config() | {"load": {"_target_": "LoadImage"}}
+    config["fit_set"] |= {"transform": ["@load"]} | change
+    assert "case['image']" not in api.plan(write_bundle(tmp_path / "b", config), data=scans).config["fit_cases"]
+
+
+def test_a_field_that_only_some_cases_have_is_named(nested, scans):
+    cases = [
+        {key: str(scans.with_name(case[key])) for key in BOTH} for case in json.loads(scans.read_text())["training"]
+    ]
+    Path("mixed.json").write_text(json.dumps([case | {f"note{at % 2}": 1} for at, case in enumerate(cases)]))
+    with pytest.raises(TrainingError, match="Only some of these cases have the field 'note"):
+        api.train(nested, data="mixed.json", batch_size=8)

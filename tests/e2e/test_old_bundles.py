@@ -45,7 +45,8 @@ def built(component):
     ],
 )
 def test_a_removed_transform_gives_what_it_gave(old, expected):
-    result = built(old | {"keys": "x"})({"x": VOLUME})
+    result = built(old | {"keys": "x"})({"x": MetaTensor(VOLUME)})
+    assert all(torch.equal(result[key].affine, torch.eye(4).double()) for key in expected)
     assert {key: result[key].tolist() for key in expected} == {key: each.tolist() for key, each in expected.items()}
 
 
@@ -167,7 +168,7 @@ def test_only_a_package_that_training_cannot_do_without_is_refused(tmp_path, sca
     config["train"]["handlers"].append({"_target_": "absent_board.Handler", "_disabled_": "$not @final"})
     bundle = write_bundle(tmp_path / "b", config)
     assert api.train(bundle, data=scans, **ONE_STEP).model.exists()
-    with pytest.raises(InputError, match=r"missing: pip install absent_board$"):
+    with pytest.raises(InputError, match=r"missing: pip install absent_board\n"):
         api.train(bundle, data=scans, set={"final": True})
 
 
@@ -211,3 +212,28 @@ def test_no_pretrained_skips_weights_that_a_network_fetches_by_url(tmp_path, sca
     config = nested_config() | {"network_def": {"_target_": "HoVerNet", "pretrained_url": "file:///absent.pt"}}
     planned = api.plan(write_bundle(tmp_path / "b", config), data=scans, pretrained=False)
     assert planned.config["network_def"]["pretrained_url"] is None
+
+
+def test_what_a_script_finds_or_makes_by_itself_is_not_missing(tmp_path, scans):
+    scripts = """
+import os, sys, torch
+sys.path.insert(0, os.path.dirname(__file__))
+from tiny_blocks import Loss
+def prepare(path): torch.save(0.25, path)
+"""
+    config = nested_config() | {"loss": {"_target_": "scripts.Loss", "to_onehot_y": True}, "prior": "prior.pt"}
+    config |= {"initialize": ["$scripts.prepare(@prior)"], "device": "$['cpu', 'cuda'][torch.cuda.is_available()]"}
+    config["optimizer"]["lr"] = "$torch.load(@prior)"
+    bundle = write_bundle(tmp_path / "b", config, scripts=scripts)
+    (bundle / "scripts" / "tiny_blocks.py").write_text("from monai.losses import DiceLoss as Loss")
+    assert api.train(bundle, data=scans, **ONE_STEP).metrics[0]["lr"] == 0.25
+
+
+def test_evaluation_keeps_the_migrations_of_training(tmp_path, scans):
+    config = nested_config() | {"loss": {"_target_": "DiceLoss", "sigmoid": True, "squared_pred": True}}
+    config["network_def"] |= {"out_channels": 1, "dropout": "$torch.load(@bundle_root + '/rate.pt')[0]"}
+    config["train"]["load"] = [*LOAD, {"_target_": "CastToTyped", "keys": "label", "dtype": "$torch.bool"}]
+    config["validate"]["evaluator"]["postprocessing"] = {"_target_": "AsDiscreted", "keys": "pred", "threshold": 0}
+    torch.save([0.1, Marks()], write_bundle(tmp_path / "b", config) / "rate.pt")
+    run = api.train("b", data=scans, max_iterations=1, allow_pickle=True)
+    assert 0 < api.evaluate(run).scores["mean"]["loss"] < 1

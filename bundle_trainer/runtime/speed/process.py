@@ -23,7 +23,7 @@ def _has_glibc() -> bool:
 def cpu_environment(present: Mapping[str, str]) -> dict[str, str]:
     """Return the variables, read only when a process starts, that suit training on the CPU and are not set yet."""
     # A thread that spins for long while it waits makes a step ten times as slow once anything else wants its core.
-    wanted = {} if "OMP_WAIT_POLICY" in present else {"GOMP_SPINCOUNT": "10000"}
+    wanted = {} if "OMP_WAIT_POLICY" in present else {"GOMP_SPINCOUNT": "30000"}
     wanted |= {"GLIBC_TUNABLES": _TUNABLES} if _has_glibc() else {}
     return {name: value for name, value in wanted.items() if name not in present}
 
