@@ -64,7 +64,7 @@ class Contest:
         if contender == "stock":
             return ["-m", "monai.bundle", "run", "--config_file", repr(self.stock_configs())]
         if contender == "floor":
-            script, steps = Path(__file__).with_name("bench_floor.py"), 60 if work.name == "B" else 5
+            script, steps = Path(__file__).with_name("bench_floor.py"), 150 if work.name == "B" else 4
             return [str(script), str(self.folder / "stamps"), str(steps), *self.stock_configs()]
         cases = ["--data", self.write("train.json", work.train), "--val-data", self.write("val.json", work.val)]
         options = ["--epochs", str(EPOCHS), "--no-pretrained", "--set", f"run={json.dumps(RUN)}"]
@@ -79,6 +79,8 @@ class Contest:
         env = self.environment
         env |= cpu_environment(env) if contender == "floor" else {}
         command, peak = [sys.executable, *self.command(contender)], 0
+        if watch_memory and contender == "stock":  # Its peak can only be lower for that, and the run is much shorter.
+            command += ["--epochs", "1"]
         with log.open("wb") as output:
             started = time.time()
             process = psutil.Popen(command, env=env, cwd=self.folder, stdout=output, stderr=subprocess.STDOUT)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 # Measured with AVX2: wider or smaller layers are already near the machine's peak.
-_WIDEST, _NARROW, _LEAST_VALUES = 32, 8, 2**17
+_WIDEST, _NARROW, _LEAST_VALUES, _FEW_VOXELS = 32, 8, 2**16, 2**11
 FEW_CHANNELS = 4
 _PART_BYTES = 8 * 2**20
 
@@ -51,8 +51,32 @@ def _onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) ->
     return torch.mkldnn_convolution(x, weight.contiguous(), bias, [1] * 3, [1] * 3, [1] * 3, 1)
 
 
+def _by_slices(x: torch.Tensor, gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Take the weight gradient slice by slice, with oneDNN's much better 2D kernel."""
+    plane = weight[:, :, 0].contiguous(memory_format=torch.channels_last)
+    planes, size = [torch.zeros_like(plane) for _ in range(3)], _part_size(x, gradient)
+    layout = [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [False, True, False]
+    for inputs, outputs in zip(map(_slices, x.split(size)), map(_slices, gradient.split(size)), strict=True):
+        pairs = (inputs[:-1], outputs[1:]), (inputs, outputs), (inputs[1:], outputs[:-1])
+        for depth, (below, above) in enumerate(pairs):
+            planes[depth] = planes[depth] + torch.ops.aten.convolution_backward(above, below, plane, None, *layout)[1]
+    return torch.stack(planes, dim=2).contiguous()
+
+
+def _is_small(x: torch.Tensor) -> bool:
+    """Tell a deep layer's input: many channels, and few enough voxels to copy each one's neighbours."""
+    return x.shape[1] >= _WIDEST and x.numel() // x.shape[1] <= _FEW_VOXELS
+
+
+def _by_product(x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """Take the weight gradient as one product of matrices."""
+    padded = functional.pad(x.movedim(1, -1), (0, 0, *[1] * 6)).contiguous()
+    neighbours = padded.unfold(1, 3, 1).unfold(2, 3, 1).unfold(3, 3, 1).movedim(4, -1).reshape(-1, 27 * x.shape[1])
+    return (gradient.movedim(1, 0).flatten(1) @ neighbours).view(-1, 3, 3, 3, x.shape[1]).movedim(-1, 1).contiguous()
+
+
 class _Convolution(torch.autograd.Function):
-    """A 3×3×3 convolution whose weight gradient is taken slice by slice, with oneDNN's much better 2D kernel."""
+    """A 3×3×3 convolution that avoids oneDNN's slow 3D kernel for the weight gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -63,22 +87,13 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, weight), gradient = ctx.saved_tensors, bare(gradient)
         of_x = of_weight = of_bias = None
-        if ctx.needs_input_grad[0]:
+        if ctx.needs_input_grad[0] and _is_small(x) and len(x) > 1:  # Flipping so many weights would take too long.
+            layout = [1] * 3, [1] * 3, [1] * 3, False, [0] * 3, 1, [True, False, False]
+            of_x = torch.ops.aten.convolution_backward(gradient, x, weight, None, *layout)[0]
+        elif ctx.needs_input_grad[0]:
             of_x = _convolve(gradient.contiguous(), weight.flip(2, 3, 4).transpose(0, 1), None)
         if ctx.needs_input_grad[1]:
-            plane = weight[:, :, 0].contiguous(memory_format=torch.channels_last)
-            planes = [torch.zeros_like(plane) for _ in range(3)]
-            size = _part_size(x, gradient)
-            for inputs, outputs in zip(map(_slices, x.split(size)), map(_slices, gradient.split(size)), strict=True):
-                pairs = (inputs[:-1], outputs[1:]), (inputs, outputs), (inputs[1:], outputs[:-1])
-                for depth, (below, above) in enumerate(pairs):
-                    planes[depth] = (
-                        planes[depth]
-                        + torch.ops.aten.convolution_backward(
-                            above, below, plane, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [False, True, False]
-                        )[1]
-                    )
-            of_weight = torch.stack(planes, dim=2).contiguous()
+            of_weight = _by_product(x, gradient) if _is_small(x) else _by_slices(x, gradient, weight)
         if ctx.needs_input_grad[2]:
             of_bias = gradient.sum((0, 2, 3, 4))
         return of_x, of_weight, of_bias
@@ -103,7 +118,7 @@ def _convolve(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
 class Conv3d(nn.Conv3d):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         wide = max(self.in_channels, self.out_channels) > _WIDEST
-        if not _applies(self, input) or input.shape[2] < 2 or (wide and len(input) > 1):
+        if not _applies(self, input) or input.shape[2] < 2 or (wide and len(input) > 1 and not _is_small(input)):
             return super().forward(input)
         return like(_Convolution.apply(bare(input), self.weight, self.bias), input)
 
@@ -172,7 +187,7 @@ class _OneSlope(torch.autograd.Function):
         if torch.is_grad_enabled():  # A second derivative is wanted.
             return gradient * torch.where(x > 0, 1, slope), (gradient * x.clamp(max=0)).sum().view(1)
         parts = zip(x.split(_part_size(x)), gradient.split(_part_size(x)), strict=True)
-        of_slope = torch.stack([below.clamp(max=0).mul_(above).sum() for below, above in parts])
+        of_slope = torch.stack([below.clamp(max=0).flatten().dot(above.flatten()) for below, above in parts])
         return torch.ops.aten.leaky_relu_backward(gradient, x, slope.item(), False), of_slope.sum().view(1)
 
 

@@ -24,6 +24,7 @@ from bundle_trainer.runtime.speed import (
     loading,
     networks,
     numerics,
+    outputs,
     process,
     steps,
     transforms,
@@ -109,6 +110,8 @@ class Tuning:
             modules = [part for part in vars(trainer).values() if isinstance(part, torch.nn.Module)]
             rerouted = sum(layers.reroute_layers(module) for module in modules)
             _note(f"quicker routes through {rerouted} layers", rerouted)
+        if self.level == "safe" and self.device.type == "cpu":
+            _note("Adam updates all tensors in one call", steps.update_together(vars(trainer).values()))
         if self.level == "max":
             _note("fused optimizers", self.device.type != "mps" and numerics.fuse_optimizers(vars(trainer).values()))
         if self.level == "max" and self.device.type == "cuda":
@@ -126,6 +129,9 @@ class Tuning:
         if self.device.type == "cuda" and steps.stop_reading_each_loss(training.trainer):
             training.losses.lag = steps.LAG
             _note(f"the loss is read every {steps.LAG} steps")
+        for engine in filter(None, (training.trainer, training.evaluator)):
+            _note("a batch's metadata is split once", outputs.split_metadata_once(engine))
+            _note("accuracy without metadata", outputs.score_bare_tensors(engine))
         if self.device.type == "cuda" and self.level == "max":
             training.callbacks.append(numerics.CompileWhenLong())
         loaders = [engine.data_loader for engine in (training.trainer, training.evaluator) if engine]

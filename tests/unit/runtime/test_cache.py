@@ -6,11 +6,11 @@ from functools import partial
 from types import SimpleNamespace
 
 import monai.transforms as mt
-import numpy as np
 import pytest
 import torch
 from monai.bundle import ConfigParser
 from monai.data import CacheDataset, Dataset
+from sameness import assert_same
 from support import BOTH, write_scans
 
 from bundle_trainer import api
@@ -39,22 +39,6 @@ def store():
 def dataset(cases, *more, pixdim=0.8, kind=Dataset):
     fixed = [mt.LoadImaged(BOTH, ensure_channel_first=True), mt.Flipd(BOTH), mt.Spacingd(BOTH, pixdim, mode="nearest")]
     return kind(cases, mt.Compose([*fixed, *more]))
-
-
-def assert_same(found, expected, name=None):
-    assert type(found) is type(expected), name
-    if isinstance(expected, dict):
-        assert list(found) == list(expected)
-        for key in expected.keys() - {"id"}:
-            assert_same(found[key], expected[key], key)
-    elif isinstance(expected, list | tuple):
-        for pair in zip(found, expected, strict=True):
-            assert_same(*pair, name)
-    elif isinstance(expected, torch.Tensor):
-        assert found.dtype == expected.dtype and torch.equal(found, expected), name
-        assert_same(vars(found), vars(expected))
-    else:
-        np.testing.assert_equal(found, expected)
 
 
 def test_a_hit_equals_a_miss_and_stock_with_metadata_and_inversion(cases, store):

@@ -173,3 +173,20 @@ def test_max_leaves_the_users_choices_standing():
     assert (chosen.amp_dtype, chosen.channels_last) == ("bfloat16", True)
     refused = numerics.with_gpu_defaults(Settings(amp=False, channels_last=False), bfloat16=True)
     assert (refused.amp, refused.amp_dtype, refused.channels_last) == (False, None, False)
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_deep_layer_gets_the_stock_gradients_from_one_product(monkeypatch, batch):
+    monkeypatch.delattr(layers, "_by_slices")
+    torch.manual_seed(0)
+    stock, x = torch.nn.Conv3d(64, 40, 3, padding=1), torch.randn(batch, 64, 7, 8, 32 // batch, requires_grad=True)
+    layers.reroute_layers(ours := copy.deepcopy(stock))
+    assert "_Convolution" in ours(x).grad_fn.name()
+    found, expected = (torch.autograd.grad(each(x).square().mean(), [x, *each.parameters()]) for each in (ours, stock))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-7)
+
+
+def test_updating_together_changes_no_bit():
+    ours = trainer()
+    assert steps.update_together(vars(ours).values()) and ours.optimizer.param_groups[0]["foreach"]
+    torch.testing.assert_close(trained(ours), trained(trainer()), rtol=0, atol=0)
