@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import weights
+from support import weights, write_scans
 
 from bundle_trainer import api
 
@@ -12,6 +12,7 @@ from bundle_trainer import api
 def stored(tmp_path):
     """The run of format 1, with its bundle and scans, as if it had been written here."""
     home = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format1", tmp_path / "stored")
+    write_scans(home / "scans", count=5)
     for file in (home / "run").glob("*.json"):
         file.write_text(file.read_text().replace("/fixture", str(home)))
     return home
