@@ -30,7 +30,7 @@ from bundle_trainer.scores.tables import flatten, write_row
 from bundle_trainer.settings import Settings
 
 # How a run's cases were read, which holds for other cases of its kind too.
-_INHERITED = ("label_map", "group_by", "align_labels")
+_INHERITED = ("label_map", "group_by", "align_labels", "per_slice")
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,6 @@ def evaluate(
         model, run, notes = models[0], models[0].run, list[str]()
         if run:
             saved = run.record.settings
-            per_slice = per_slice or saved.per_slice
-            settings = settings.replace(per_slice=saved.per_slice)
             settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options})
         if settings.data:
             split = _given_cases(model, settings)
@@ -77,7 +75,7 @@ def evaluate(
         else:
             jobs = [([each], _validation_cases(each, settings.group_by)) for each in models]
         grouped = [_patients(model, split) for _, split in jobs]
-        patients = [{} if per_slice else each for each in grouped]
+        patients = [{} if per_slice or settings.per_slice else each for each in grouped]
         variant = "-mirrored" * mirror + "-slices" * (grouped != patients)
         folder, device = _folder(target, model, settings, variant), choose_device(settings)
         total = sum(len({*each.values()} or split.val) for (_, split), each in zip(jobs, patients, strict=True))
