@@ -151,6 +151,7 @@ def test_per_slice_keeps_the_mean_over_slices_and_prediction_needs_no_further_fi
     run = api.train(write_slice_bundle(tmp_path / "b", config), data=slices, epochs=1, per_slice=True, **CASES)
     scores = api.evaluate(run).scores
     assert "PatientDice" not in run.config_file.read_text() and len(scores["cases"]) == 3
+    assert len(run.read("validation.json")["cases"]) == 3
     assert "agrees with" in scores["notes"][0]
     assert api.predict(run, slices / "img" / "p0_1.png", out="masks").done
 

@@ -30,7 +30,7 @@ class Examples:
         run, config = training.run, Config(training.run.read("config.json"))
         split = run.split
         self._cases = {main_path(case.fields): case.name for case in split.val}
-        self._patients = patients_by_image(split.val, dimensions=2)
+        self._patients = {} if training.record.settings.per_slice else patients_by_image(split.val, dimensions=2)
         self._overlap = head.overlaps(config)
         self._names = lambda count: class_names(training.record, run.read("metadata.json"), split, config, count)
         self._sheet: Sheet | None = None
