@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import re
 import shutil
 import signal
 import socket
@@ -12,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bundle_trainer.errors import BtError, InputError, Interrupted, TrainingError
+from bundle_trainer.launch.causes import cause, is_own
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event, Tail, forward
@@ -79,7 +78,7 @@ def run_ranks(run: Run, procs: int, settings: Settings, started: float) -> None:
     if agent.returncode:
         with run.log.open("rb") as log:
             log.seek(log_start)
-            raise _cause(failures, stop_signal, log.read().decode(errors="replace"))
+            raise cause(failures, stop_signal, log.read().decode(errors="replace"))
 
 
 def _die_with_parent() -> None:
@@ -98,7 +97,7 @@ def _watch(agent: subprocess.Popen[bytes], tail: Tail, stop_file: Path) -> tuple
             for event in tail.read():
                 if event.kind == "failure":
                     failures.append(event)
-                    grace = _GRACE if _is_own(event) or signals.request.number else _LONG_GRACE
+                    grace = _GRACE if is_own(event) or signals.request.number else _LONG_GRACE
                     deadline = min(deadline, time.monotonic() + grace)
                 else:
                     forward(event)
@@ -106,33 +105,3 @@ def _watch(agent: subprocess.Popen[bytes], tail: Tail, stop_file: Path) -> tuple
                 break
             time.sleep(0.05)
         return failures, signals.request.number
-
-
-def _is_own(failure: Event) -> bool:
-    """Tell a rank's own fault from its reaction to the loss of another rank, or to torchrun's SIGTERM after it."""
-    return failure.values["own"]
-
-
-def _cause(failures: list[Event], stop_signal: int, log: str) -> BtError | Interrupted:
-    if own := next(filter(_is_own, failures), None):
-        if own.values["exit_code"] == InputError.exit_code:
-            return InputError(own.text)
-        return TrainingError(f"Rank {own.values['rank']}: {own.text}")
-    if stop_signal:
-        return Interrupted(stop_signal)
-    killed = re.search(r"failed \(exitcode: -(\d+)\) local_rank: (\d+)", log)
-    if killed and int(killed[1]) not in signals.STOP_SIGNALS:
-        name = signal.Signals(int(killed[1])).name
-        hints = {
-            "SIGKILL": " The system does that when memory runs out: lower --batch-size or --workers, or ask for more.",
-            "SIGABRT": " NCCL does that when a rank hangs. If a step may really take that long, raise --rank-timeout.",
-        }
-        return TrainingError(f"Local rank {killed[2]} was killed by {name}.{hints.get(name, '')}")
-    if stopped := next((each for each in failures if each.values["exit_code"] > 128), None):
-        return Interrupted(stopped.values["exit_code"] - 128)
-    if failures:
-        return TrainingError(f"Rank {failures[0].values['rank']}: {failures[0].text}")
-    if exited := re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", log):
-        return TrainingError(f"Local rank {exited[2]} ended with exit code {exited[1]} and gave no reason.")
-    last_error = (re.findall(r"^\S*(?:Error|Exception): .*", log, re.MULTILINE) or ["it gave no reason"])[-1]
-    return TrainingError(f"torchrun failed: {last_error[:400]}\nWith several nodes, check --rendezvous on each.")

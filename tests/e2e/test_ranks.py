@@ -136,7 +136,7 @@ def test_a_bundle_without_an_overlay_gets_ddp_even_with_fewer_validation_cases_t
 def test_a_failing_rank_fails_the_run_with_its_own_cause(tmp_path, scans, kind, message):
     bundle = write_bundle(tmp_path / "b", with_handler(nested_config(), "Fault", kind=kind), scripts=PROBES)
     with pytest.raises(TrainingError, match=message):
-        api.train(bundle, data=scans, procs=2, rank_timeout=10, out="run")
+        api.train(bundle, data=scans, procs=2, rank_timeout=10 if kind == "hang" else 600, out="run")
     assert record(tmp_path / "run")["status"] == "failed"
 
 
