@@ -18,7 +18,7 @@ network_def:
   spatial_dims: 3
   in_channels: "@in_channels"
   out_channels: "@num_classes"
-  filters: [16, 32, 64, 128]
+  filters: [8, 24, 48, 96]
   kernel_size: [3, 3, 3, 3]
   strides: [1, 2, 2, 2]
   upsample_kernel_size: [2, 2, 2]

@@ -12,9 +12,9 @@ in_channels: 1
 num_classes: 3  # with the background
 patch_size: [32, 48, 32]  # each a multiple of 8
 epochs: 40
-val_interval: 1
+val_interval: $min(5, max(1, @epochs // 8))  # --patience counts validations, not epochs
 batch_size: 2
-learning_rate: 0.004
+learning_rate: 0.006
 num_workers: 2
 device: $torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')
 
@@ -26,7 +26,8 @@ network_def:
   spatial_dims: 3
   in_channels: "@in_channels"
   out_channels: "@num_classes"
-  filters: [16, 32, 64, 128]
+  # Sized for a CPU. On a GPU, or for many classes, try [32, 64, 128, 256], here and in inference.yaml.
+  filters: [8, 24, 48, 96]
   kernel_size: [3, 3, 3, 3]
   strides: [1, 2, 2, 2]
   upsample_kernel_size: [2, 2, 2]
@@ -41,7 +42,7 @@ loss:
   batch: true
 
 optimizer:
-  _target_: torch.optim.AdamW
+  _target_: scripts.muon.Muon
   params: $@network.parameters()
   lr: "@learning_rate"
 
@@ -62,6 +63,15 @@ load:
 augment:
   - {_target_: SpatialPadd, keys: [image, label], spatial_size: "@patch_size"}
   - {_target_: RandSpatialCropd, keys: [image, label], roi_size: "@patch_size"}
+  - _target_: RandAffined
+    keys: [image, label]
+    mode: [bilinear, nearest]
+    padding_mode: zeros
+    rotate_range: [0.2, 0.2, 0.2]
+    scale_range: [0.12, 0.12, 0.12]
+    spatial_size: "@patch_size"
+    cache_grid: true
+    prob: 0.3
   # Remove this flip if left and right are different classes.
   - {_target_: RandFlipd, keys: [image, label], spatial_axis: 0, prob: 0.5}
   - {_target_: RandScaleIntensityd, keys: image, factors: 0.1, prob: 1.0}
