@@ -26,6 +26,7 @@ def test_safe_gives_the_losses_of_off_and_lists_what_it_did(bundle, scans):
     assert units(off) == [] and api.cache().entries == 0
     cold, warm = (api.train(bundle, data=scans) for _ in range(2))
     for unit in (
+        "validation case is let go",
         "disk cache",
         "places to crop at",
         "axis by axis",

@@ -4,8 +4,9 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,35 +47,38 @@ def encode(item: Any) -> list[Any]:
         end += value.nbytes + len(blocks[-1])
         return [value.dtype.str, value.shape, start]
 
-    def describe(value: Any) -> Any:
-        kind = type(value)
-        if value is None or kind in (bool, int, float, str):
-            return value
-        if kind is dict:
-            return ["dict", [[describe(key), describe(each)] for key, each in value.items()]]
-        if kind in (list, tuple, torch.Size):
-            return [kind.__name__, [describe(each) for each in value]]
-        if isinstance(value, Enum) and getattr(monai.utils.enums, kind.__name__, None) is kind:
-            return ["enum", kind.__name__, value.name]
-        if kind is torch.dtype:
-            return ["dtype", str(value).removeprefix("torch.")]
-        if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
-            return ["scalar" if isinstance(value, np.generic) else "array", *array(np.asarray(value))]
-        if kind in (torch.Tensor, MetaTensor) and value.is_cpu and value.dtype != torch.bfloat16:
-            tensor = ["tensor", *array(value.detach().as_subclass(torch.Tensor).numpy())]
-            if kind is torch.Tensor:
-                return tensor
-            # An operation names its transform by address. Without one, MONAI inverts it by the transform's class.
-            facts = vars(value) | {"_applied_operations": _without_addresses(value.applied_operations)}
-            return ["meta", tensor, describe(facts)]
-        raise Unstorable(f"a {kind.__name__}")
-
-    description = json.dumps(describe(item)).encode()
+    description = json.dumps(_describe(item, array)).encode()
     description += b" " * (-(_HEAD.size + len(description)) % _ALIGN)
     checksum = 0
     for block in (description, *blocks):
         checksum = crc32(block, checksum)
     return [_HEAD.pack(_MAGIC, checksum, len(description)), description, *blocks]
+
+
+def _describe(value: Any, array: Callable[[np.ndarray], list[Any]]) -> Any:
+    # Not a closure: one that calls itself is a cycle, which would hold the case until garbage is next collected.
+    describe = partial(_describe, array=array)
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is dict:
+        return ["dict", [[describe(key), describe(each)] for key, each in value.items()]]
+    if kind in (list, tuple, torch.Size):
+        return [kind.__name__, [describe(each) for each in value]]
+    if isinstance(value, Enum) and getattr(monai.utils.enums, kind.__name__, None) is kind:
+        return ["enum", kind.__name__, value.name]
+    if kind is torch.dtype:
+        return ["dtype", str(value).removeprefix("torch.")]
+    if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+        return ["scalar" if isinstance(value, np.generic) else "array", *array(np.asarray(value))]
+    if kind in (torch.Tensor, MetaTensor) and value.is_cpu and value.dtype != torch.bfloat16:
+        tensor = ["tensor", *array(value.detach().as_subclass(torch.Tensor).numpy())]
+        if kind is torch.Tensor:
+            return tensor
+        # An operation names its transform by address. Without one, MONAI inverts it by the transform's class.
+        facts = vars(value) | {"_applied_operations": _without_addresses(value.applied_operations)}
+        return ["meta", tensor, describe(facts)]
+    raise Unstorable(f"a {kind.__name__}")
 
 
 def _without_addresses(value: Any) -> Any:
@@ -112,29 +116,31 @@ def _decode(data: Any, verify: bool) -> Any:
         view = np.ndarray(shape, dtype, data, _HEAD.size + length + start)
         return view if view.nbytes >= _MAPPED_FROM else view.copy()
 
-    def build(node: Any) -> Any:
-        if type(node) is not list:
-            return node
-        kind, *rest = node
-        match kind:
-            case "dict":
-                return {build(key): build(each) for key, each in rest[0]}
-            case "list" | "tuple" | "Size":
-                return {"list": list, "tuple": tuple, "Size": torch.Size}[kind]([build(each) for each in rest[0]])
-            case "enum":
-                return vars(monai.utils.enums)[rest[0]][rest[1]]
-            case "dtype":
-                return vars(torch)[rest[0]]
-            case "array":
-                return array(*rest)
-            case "scalar":
-                return array(*rest)[()]
-            case "tensor":
-                return torch.from_numpy(array(*rest))
-            case "meta":
-                tensor = build(rest[0]).as_subclass(MetaTensor)
-                tensor.__dict__ = build(rest[1])
-                return tensor
-        raise Damaged(f"it describes a {kind}")
+    return _build(json.loads(bytes(data[_HEAD.size : _HEAD.size + length])), array)
 
-    return build(json.loads(bytes(data[_HEAD.size : _HEAD.size + length])))
+
+def _build(node: Any, array: Callable[..., np.ndarray]) -> Any:
+    build = partial(_build, array=array)
+    if type(node) is not list:
+        return node
+    kind, *rest = node
+    match kind:
+        case "dict":
+            return {build(key): build(each) for key, each in rest[0]}
+        case "list" | "tuple" | "Size":
+            return {"list": list, "tuple": tuple, "Size": torch.Size}[kind]([build(each) for each in rest[0]])
+        case "enum":
+            return vars(monai.utils.enums)[rest[0]][rest[1]]
+        case "dtype":
+            return vars(torch)[rest[0]]
+        case "array":
+            return array(*rest)
+        case "scalar":
+            return array(*rest)[()]
+        case "tensor":
+            return torch.from_numpy(array(*rest))
+        case "meta":
+            tensor = build(rest[0]).as_subclass(MetaTensor)
+            tensor.__dict__ = build(rest[1])
+            return tensor
+    raise Damaged(f"it describes a {kind}")

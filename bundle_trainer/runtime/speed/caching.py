@@ -133,7 +133,7 @@ class TroubleWatch:
     def __init__(self, datasets: list[CachedDataset]) -> None:
         self._datasets = datasets
 
-    def on_epoch_end(self, training: object = None) -> None:
+    def on_epoch_end(self, training: object) -> None:
         if troubled := next((each for each in self._datasets if each.trouble.value), None):
             self._datasets = []
             folder, reason = troubled.store.folder, troubled.trouble.value.decode()

@@ -13,7 +13,7 @@ from monai.networks.layers import SkipConnection
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from bundle_trainer.runtime.engines import unwrap
+from bundle_trainer.components.parts import unwrap
 from bundle_trainer.runtime.speed import layers
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, layers.Conv3d)

@@ -1,7 +1,6 @@
 """The parts of `--speed max`, which may change the numbers."""
 
 import logging
-from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -35,24 +34,6 @@ def allow_tf32_and_autotuning(deterministic: bool | None, cleanup: ExitStack) ->
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
 
 
-def fuse_optimizers(parts: Iterable[Any]) -> bool:
-    """Update all parameters in one kernel. With a scaler, that also spares the host a wait in each step.
-
-    Not SGD, whose fused momentum stays uninitialised when the scaler skips the first step.
-    """
-    fused = False
-    for optimizer in parts:
-        if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or optimizer.state:
-            continue
-        groups = optimizer.param_groups
-        chosen = any(group["foreach"] or group["fused"] is not None or group["differentiable"] for group in groups)
-        if not chosen and all(each.is_floating_point() for group in groups for each in group["params"]):
-            for group in (*groups, optimizer.defaults):
-                group["fused"] = True
-            optimizer._step_supports_amp_scaling = fused = True
-    return fused
-
-
 def fits_on_device(cached: CachedDataset, free_bytes: int) -> bool:
     """Tell whether the cases fit on the GPU, and every remaining transform is one of MONAI's that runs there."""
     paths = [cached.store.path(key) for key in cached.keys]
@@ -70,19 +51,19 @@ def fits_on_device(cached: CachedDataset, free_bytes: int) -> bool:
 class CompileWhenLong:
     """A callback that compiles the network once the first epoch has shown that the run is long enough."""
 
-    def __init__(self, worth: float = _WORTH_COMPILING, backend: str = "inductor") -> None:
-        self.worth, self.backend = worth, backend
+    def __init__(self, backend: str = "inductor") -> None:
+        self.backend = backend
         self._decided = False
 
     def on_epoch_end(self, training: Training) -> None:
         trainer, state = training.trainer, training.trainer.state
-        if self._decided or type(trainer) is not SupervisedTrainer or trainer.compile:
+        if self._decided or type(trainer) is not SupervisedTrainer or trainer.compile or not state.epoch_length:
             return
         self._decided = True
         if isinstance(trainer.loss_function, RouteLoss):  # When it compiles, MONAI expects a single output.
             return
         left = (state.max_epochs * state.epoch_length - state.iteration) * training.seconds["compute"] / training.steps
-        if training.ranks.of_first(left > self.worth):
+        if training.ranks.of_first(left > _WORTH_COMPILING):
             torch._dynamo.config.suppress_errors = True  # What cannot be compiled runs as before.
             # With the flag, MONAI hands the network plain tensors, which the compiler needs.
             trainer.network, trainer.compile = torch.compile(trainer.network, backend=self.backend), True

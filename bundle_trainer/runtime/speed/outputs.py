@@ -1,9 +1,9 @@
-"""Spend less on metadata after a step: in splitting the batch into items, and in a metric that ignores it."""
+"""Spend less on a step's output: on its metadata, and on holding it."""
 
 import copy
 from typing import Any
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from ignite.metrics import Accuracy
 from monai.data import MetaTensor, decollate_batch, get_track_meta
 from monai.engines import IterationEvents
@@ -66,3 +66,14 @@ def score_bare_tensors(engine: Engine) -> bool:
         own = metric._output_transform
         metric._output_transform = lambda output, own=own: tree_map_only(MetaTensor, bare, own(output))
     return bool(metrics)
+
+
+def drop_last_validation_case(trainer: Engine, evaluator: Engine | None) -> bool:
+    """An evaluator would hold its last whole volume, with the prediction, through all of the next epoch."""
+
+    def drop() -> None:
+        if evaluator:
+            evaluator.state.batch = evaluator.state.output = None
+
+    trainer.add_event_handler(Events.EPOCH_STARTED, drop)
+    return evaluator is not None

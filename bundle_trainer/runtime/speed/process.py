@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from bundle_trainer.runtime.speed.imports import deferring
@@ -14,6 +15,7 @@ _M_TRIM_THRESHOLD, _M_MXFAST, _M_MMAP_MAX = -1, 1, -4
 # glibc's per-thread cache pins small blocks between freed tensors, which then cannot be used again: a heap that is
 # never returned grows by a third. Huge pages make the first touch of the heap cheap.
 _TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1"
+_SLIVER_SIZES, _STOCK = range(24, 121, 16), 8000
 
 
 def _has_glibc() -> bool:
@@ -46,7 +48,23 @@ def keep_freed_memory() -> bool:
     if not _has_glibc():
         return False
     mallopt = ctypes.CDLL(None).mallopt
-    return all([mallopt(_M_MMAP_MAX, 0), mallopt(_M_TRIM_THRESHOLD, -1), mallopt(_M_MXFAST, 0)])
+    kept = all([mallopt(_M_MMAP_MAX, 0), mallopt(_M_TRIM_THRESHOLD, -1), mallopt(_M_MXFAST, 0)])
+    _stock_small_blocks()
+    return kept
+
+
+@cache
+def _stock_small_blocks() -> None:
+    """Leave glibc many small free blocks, which it hands out before any newer ones.
+
+    Aligning a tensor leaves a sliver on each side of it. If a small object moves into one, the freed tensor's place
+    is a few bytes short for the next of its size, and a step's heap grows to twice what the step holds.
+    """
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    blocks = [libc.malloc(size) for size in _SLIVER_SIZES for _ in range(2 * _STOCK)]
+    for block in blocks[::2]:  # Those in between keep them from merging.
+        libc.free(block)
 
 
 def release_freed_memory() -> None:

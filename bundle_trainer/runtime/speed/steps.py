@@ -1,9 +1,7 @@
-"""Spend less of the host's time on each step: in the optimizer, and in waiting for the GPU's loss."""
+"""Spare the host its wait for the GPU's loss after each step."""
 
-from collections.abc import Iterable
 from typing import Any
 
-import torch
 from ignite.engine import Engine, Events
 from monai import handlers
 from monai.engines import IterationEvents, SupervisedTrainer
@@ -11,23 +9,8 @@ from monai.engines import IterationEvents, SupervisedTrainer
 from bundle_trainer.runtime.engines import handlers_of
 
 LAG = 16
-_FEW_WEIGHTS = 2**21
 _REPORTERS = (handlers.StatsHandler, handlers.TensorBoardStatsHandler)
 _BLIND = (handlers.LrScheduleHandler, handlers.ValidationHandler, handlers.CheckpointSaver, handlers.LogfileHandler)
-
-
-def update_together(parts: Iterable[Any]) -> bool:
-    """Choose torch's `foreach`, as it does itself on a GPU. On the CPU, the results are the same to the bit."""
-    groups = [
-        group for each in parts if type(each) in (torch.optim.Adam, torch.optim.AdamW) for group in each.param_groups
-    ]
-    free = [group for group in groups if group["foreach"] is group["fused"] is None and not group["differentiable"]]
-    # It keeps a copy of all the moments at once, and takes no rate that is a tensor.
-    free = [group for group in free if sum(each.numel() for each in group["params"]) < _FEW_WEIGHTS]
-    free = [group for group in free if not any(map(torch.is_tensor, (group["lr"], *group["betas"])))]
-    for group in free:
-        group["foreach"] = True
-    return bool(free)
 
 
 def stop_reading_each_loss(trainer: Engine) -> bool:

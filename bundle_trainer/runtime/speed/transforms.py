@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 _ROUNDING = 1e-12
 _TIE = 1e-6
+# A few rows at a time, or the copies of a scan in float64 would be the peak of a run's memory.
+_SLAB_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -51,15 +53,23 @@ def _sample_by_axis(image: torch.Tensor, grid: _Grid, mode: str, padding_mode: s
             ramp = torch.arange(size, dtype=line.dtype).view(1, 1, 1, 1, size)
             at = functional.pad(line.view(1, 1, 1, -1, 1), (0, 2))
             places[axis + 2] = functional.grid_sample(ramp, at, "nearest", "border", grid.align_corners).flatten()
-    for dim in sorted(places, key=lambda dim: len(places[dim]) / image.shape[dim]):  # Shrink first.
-        place = places[dim]
-        if mode == "nearest":
-            image = image.index_select(dim, place.round().long())
-        else:
-            low = place.floor().long()
-            above = image.index_select(dim, (low + 1).clamp(max=image.shape[dim] - 1))
-            image = image.index_select(dim, low).lerp_(above, (place - low).view(-1, *[1] * (image.ndim - 1 - dim)))
-    return image
+    result = image.new_empty(*image.shape[:2], *map(len, places.values()))
+    rest = sorted(list(places)[1:], key=lambda dim: len(places[dim]) / image.shape[dim])  # Shrink first.
+    rows = max(1, _SLAB_BYTES // max(image[:, :, 0].nbytes, result[:, :, 0].nbytes))
+    for target, place in zip(result.split(rows, 2), places[2].split(rows), strict=True):
+        slab = _sample_along(image, 2, place, mode)
+        for dim in rest:
+            slab = _sample_along(slab, dim, places[dim], mode)
+        target.copy_(slab)
+    return result
+
+
+def _sample_along(image: torch.Tensor, dim: int, place: torch.Tensor, mode: str) -> torch.Tensor:
+    if mode == "nearest":
+        return image.index_select(dim, place.round().long())
+    low = place.floor().long()
+    above = image.index_select(dim, (low + 1).clamp(max=image.shape[dim] - 1))
+    return image.index_select(dim, low).lerp_(above, (place - low).view(-1, *[1] * (image.ndim - 1 - dim)))
 
 
 class _Separable(TorchFunctionMode):

@@ -24,6 +24,7 @@ from bundle_trainer.runtime.speed import (
     loading,
     networks,
     numerics,
+    optimizers,
     outputs,
     process,
     steps,
@@ -111,9 +112,9 @@ class Tuning:
             rerouted = sum(layers.reroute_layers(module) for module in modules)
             _note(f"quicker routes through {rerouted} layers", rerouted)
         if self.level == "safe" and self.device.type == "cpu":
-            _note("Adam updates all tensors in one call", steps.update_together(vars(trainer).values()))
+            _note("Adam updates all tensors in one call", optimizers.update_together(vars(trainer).values()))
         if self.level == "max":
-            _note("fused optimizers", self.device.type != "mps" and numerics.fuse_optimizers(vars(trainer).values()))
+            _note("fused optimizers", self.device.type != "mps" and optimizers.fuse_optimizers(vars(trainer).values()))
         if self.level == "max" and self.device.type == "cuda":
             numerics.allow_tf32_and_autotuning(self.settings.deterministic, cleanup)
             _note("TF32" if self.settings.deterministic else "TF32 and cuDNN autotuning")
@@ -132,6 +133,8 @@ class Tuning:
         for engine in filter(None, (training.trainer, training.evaluator)):
             _note("a batch's metadata is split once", outputs.split_metadata_once(engine))
             _note("accuracy without metadata", outputs.score_bare_tensors(engine))
+        dropped = outputs.drop_last_validation_case(training.trainer, training.evaluator)
+        _note("the last validation case is let go", dropped)
         if self.device.type == "cuda" and self.level == "max":
             training.callbacks.append(numerics.CompileWhenLong())
         loaders = [engine.data_loader for engine in (training.trainer, training.evaluator) if engine]

@@ -1,11 +1,14 @@
+import gc
 import json
 import os
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
 import monai.transforms as mt
+import numpy as np
 import pytest
 import torch
 from monai.bundle import ConfigParser
@@ -15,6 +18,7 @@ from support import BOTH, write_scans
 
 from bundle_trainer import api
 from bundle_trainer.errors import TrainingError
+from bundle_trainer.runtime.cache import entry
 from bundle_trainer.runtime.cache.dataset import CachedDataset
 from bundle_trainer.runtime.cache.keys import Unkeyable, code_key, describe
 from bundle_trainer.runtime.cache.store import Store
@@ -189,3 +193,17 @@ def test_a_caching_process_that_dies_is_an_error_and_no_hang(cases, store, monke
     monkeypatch.setattr(CachedDataset, "prepared", lambda self, index: index == 3 and os._exit(1))
     with pytest.raises(TrainingError, match="process died"):
         caching.fill(CachedDataset(many, store, ""), many, SimpleNamespace(size=1, rank=0), cores=2)
+
+
+def test_a_case_is_let_go_without_a_garbage_collection(tmp_path):
+    gc.disable()
+    try:
+        image = np.ones(2**20, np.float32)
+        written = weakref.ref(image)
+        (tmp_path / "case").write_bytes(b"".join(entry.encode({"image": image})))
+        image = entry.read(tmp_path / "case", verify=True)["image"]
+        mapping = weakref.ref(image.base)
+        del image
+        assert written() is None and mapping() is None
+    finally:
+        gc.enable()

@@ -3,6 +3,7 @@ import json
 import monai.transforms as mt
 import pytest
 import torch
+from ignite.engine import Engine, Events
 from ignite.metrics import Accuracy
 from monai.data import list_data_collate
 from monai.engines import SupervisedEvaluator
@@ -31,3 +32,11 @@ def test_metadata_that_is_split_once_gives_the_stock_items(scans, extra, is_quic
     assert bool(outputs._items(batch, {})) == is_quick
     first = engine.state.output[0]
     assert first["image"].meta is not first["pred"].meta
+
+
+def test_the_last_validation_case_is_let_go_when_the_next_epoch_starts():
+    trainer, evaluator, held = Engine(lambda *_: held.append(evaluator.state.output)), Engine(lambda _, x: x), []
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(["volume"]))
+    outputs.drop_last_validation_case(trainer, evaluator)
+    trainer.run([0], max_epochs=2)
+    assert held == [None, None] and evaluator.state.output == "volume"

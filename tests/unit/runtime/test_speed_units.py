@@ -1,5 +1,6 @@
 import copy
 from types import SimpleNamespace
+from unittest import mock
 
 import monai.transforms as mt
 import nibabel as nib
@@ -13,7 +14,7 @@ from monai.engines import SupervisedTrainer
 from monai.handlers import StatsHandler, from_engine
 from monai.networks.nets import UNet
 
-from bundle_trainer.runtime.speed import layers, loading, numerics, steps, transforms
+from bundle_trainer.runtime.speed import layers, loading, numerics, optimizers, steps, transforms
 from bundle_trainer.settings import Settings
 
 SPACINGS = st.sampled_from([0.5, 0.79, 1.0, 1.5, 2.0, 3.0, 5.0])
@@ -36,7 +37,8 @@ def test_resampling_by_axis_gives_stock_labels_exactly_and_stock_images_up_to_ro
     stock = mt.Spacingd(["image", "label"], after, diagonal, ["bilinear", "nearest"], align_corners=corners)
     ours = copy.deepcopy(stock)
     assert transforms.resample_by_axis([ours])
-    expected, found = stock(case), ours(case)
+    with mock.patch.object(transforms, "_SLAB_BYTES", 2**12):
+        expected, found = stock(case), ours(case)
     assert torch.equal(found["label"], expected["label"]) and torch.equal(
         found["image"].affine, expected["image"].affine
     )
@@ -154,7 +156,7 @@ def test_without_reading_each_loss_training_is_the_same(monkeypatch):
 
 def test_a_fused_optimizer_trains_the_same_up_to_rounding():
     ours = trainer()
-    assert numerics.fuse_optimizers(vars(ours).values()) and ours.optimizer.param_groups[0]["fused"]
+    assert optimizers.fuse_optimizers(vars(ours).values()) and ours.optimizer.param_groups[0]["fused"]
     torch.testing.assert_close(trained(ours), trained(trainer()))
 
 
@@ -188,5 +190,5 @@ def test_a_deep_layer_gets_the_stock_gradients_from_one_product(monkeypatch, bat
 
 def test_updating_together_changes_no_bit():
     ours = trainer()
-    assert steps.update_together(vars(ours).values()) and ours.optimizer.param_groups[0]["foreach"]
+    assert optimizers.update_together(vars(ours).values()) and ours.optimizer.param_groups[0]["foreach"]
     torch.testing.assert_close(trained(ours), trained(trainer()), rtol=0, atol=0)
