@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import platformdirs
+from bundle_trainer.errors import InputError
 
 
 @contextmanager
@@ -42,7 +42,9 @@ def write_json(path: Path, content: Any) -> None:
         file.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
-def cache_dir() -> Path:
-    """Return the folder for what can be computed again. It may not exist yet."""
-    chosen = os.environ.get("BT_CACHE_DIR", "").strip()
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("bundle_trainer")
+def require_empty(folder: Path, remedy: str = "Choose a new one.") -> None:
+    """Refuse a place where a new folder would replace something."""
+    held = next(folder.iterdir(), None) if folder.is_dir() else None
+    if held or (folder.exists() and not folder.is_dir()):
+        example = f": it holds {held.name}" if held else ""
+        raise InputError(f"{folder} already exists and is not an empty folder{example}. {remedy}")

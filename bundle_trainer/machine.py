@@ -1,7 +1,10 @@
-"""What this process has of the machine: its cores, and its time."""
+"""What this process has of the machine: its cores, its time and its cache folder."""
 
 import os
 import time
+from pathlib import Path
+
+import platformdirs
 
 _noted: list[float] = []
 
@@ -18,3 +21,9 @@ def note_start() -> None:
 
 def take_start() -> float:
     return _noted.pop() if _noted else time.time()
+
+
+def cache_dir() -> Path:
+    """Return the folder for what can be computed again. It may not exist yet."""
+    chosen = os.environ.get("BT_CACHE_DIR", "").strip()
+    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("bundle_trainer")

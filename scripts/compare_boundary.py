@@ -1,6 +1,6 @@
 """Train the seg2d starter on Sunnybrook with and without the boundary loss, over several seeds.
 
-    python scripts/compare_boundary.py ../shared/data/sunnybrook OUT
+    python scripts/compare_boundary.py SUNNYBROOK_FOLDER OUT
 
 A seed also chooses the validation patients, so the two runs of a seed share them. Finished runs in OUT are reused.
 """

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from bundle_trainer.files import cache_dir
+from bundle_trainer.machine import cache_dir
 from bundle_trainer.runtime.cache.store import Store
 
 

@@ -1,6 +1,7 @@
 """Check cases, by themselves or before a run."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.classes import choose_adaptation
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.record import Adaptation
-from bundle_trainer.settings import Settings
+from bundle_trainer.settings import Settings, settle
 
 _REDRAW_SECONDS = 0.1
 
@@ -41,16 +42,18 @@ def check(
     **options: Any,
 ) -> Check:
     """Read and check cases, against a bundle if one is given. Faulty cases are returned as findings, not raised."""
-    chosen = settings.replace(**options) if isinstance(settings, Settings) else Settings.gather(settings, **options)
+    chosen = settle(settings, options)
     if not chosen.data and not chosen.val_data:
         raise InputError("There is nothing to check. Name the cases with --data PATH.")
     found = Bundle.read(bundle, chosen) if bundle is not None else None
-    expected = expectations(adapt(found, adaptation_for(found, chosen))[0]) if found else Expectations()
-    try:
-        split = gather_split(chosen, validate=not found or bool(found.ids.evaluator), known=expected.classes)
-    except TooFewCases:  # One case can be checked, though not trained on.
-        split = gather_split(chosen, validate=False, known=expected.classes)
     with listening(on_event):
+        expected = expectations(adapt(found, adaptation_for(found, chosen))[0]) if found else Expectations()
+        try:
+            split = gather_split(
+                chosen, validate=not found or bool(found.ids.evaluator), known=_known(expected, chosen)
+            )
+        except TooFewCases:  # One case can be checked, though not trained on.
+            split = gather_split(chosen, validate=False, known=_known(expected, chosen))
         return _checked(split, chosen, expected)
 
 
@@ -68,7 +71,7 @@ def adaptation_for(bundle: Bundle, settings: Settings) -> Adaptation | None:
 def checked_split(bundle: Bundle, settings: Settings) -> Split:
     """Return the cases for a run, after telling the warnings. Errors raise DataError."""
     expected = expectations(bundle)
-    split = gather_split(settings, validate=bundle.ids.evaluator is not None, known=expected.classes)
+    split = gather_split(settings, validate=bundle.ids.evaluator is not None, known=_known(expected, settings))
     if not settings.check:
         findings = (Finding("warning", one.case, one.message, one.kind) for one in split.findings)
         split = replace(split, findings=tuple(findings))
@@ -79,6 +82,11 @@ def checked_split(bundle: Bundle, settings: Settings) -> Split:
     if result.errors:
         raise DataError(result)
     return result.split
+
+
+def _known(expected: Expectations, settings: Settings) -> Mapping[int, str]:
+    """Return the numbers for named classes. Those that `--classes` chose have been through `--label-map` already."""
+    return {} if settings.classes and settings.label_map else expected.classes
 
 
 def _warn(split: Split) -> None:

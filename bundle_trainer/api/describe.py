@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.api.training import settle
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs.record import installed_version, versions
+from bundle_trainer.settings import settle
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """Score a run, a cross-validation or a bundle."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,10 @@ from bundle_trainer.bundle import head
 from bundle_trainer.bundle.expectations import Expectations, expectations
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Split
+from bundle_trainer.data.categories import category_key
 from bundle_trainer.data.check import Check, check_split
 from bundle_trainer.data.groups import assign_groups
 from bundle_trainer.data.names import main_path, new_case
-from bundle_trainer.data.segments import segment_key
 from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
@@ -142,15 +144,15 @@ def _given_cases(model: Model, settings: Settings) -> Split:
     _refuse_other_classes(found, known)
     checked = check_split(replace(found, train=(), val=found.train), settings, expected)
     if checked.errors and settings.check:
-        raise DataError(Check(replace(checked.split, findings=checked.errors), checked.profile), "score")
+        raise DataError(Check(replace(checked.split, findings=checked.errors)), "score")
     return checked.split
 
 
 def _refuse_other_classes(split: Split, known: dict[int, str]) -> None:
     """Folders of classes are numbered by their names. Names that the model lacks would get its classes' numbers."""
-    named = {segment_key(name) for name in known.values()}
+    named = {category_key(name) for name in known.values()}
     found = sorted({case.category for case in split.train if case.category and not case.category.isdecimal()})
-    if absent := [name for name in found if segment_key(name) not in named]:
+    if absent := [name for name in found if category_key(name) not in named]:
         raise InputError(
             f"The model does not know {', '.join(absent)}. Its classes are {', '.join(known.values())}. "
             "Rename those classes, or leave them out."
@@ -174,7 +176,7 @@ def _leaks(models: Sequence[Model], split: Split) -> list[str]:
 def _pooled(results: Sequence[tuple[int, dict[str, Any]]], name: str) -> float | None:
     if not all(isinstance(metrics.get(name), int | float) for _, metrics in results):
         return None
-    return float(sum(count * metrics[name] for count, metrics in results) / sum(count for count, _ in results))
+    return float(sum(cases * metrics[name] for cases, metrics in results) / sum(cases for cases, _ in results))
 
 
 def _folder(target: Target, model: Model, settings: Settings, variant: str) -> Path:
@@ -182,11 +184,20 @@ def _folder(target: Target, model: Model, settings: Settings, variant: str) -> P
         folder = settings.out
     elif model.run:
         names = [path.parent.name if path.stem == "dataset" else path.stem for path in settings.data]
-        folder = folder_of(target) / EVALUATIONS / (("+".join(names)[:200] or "validation") + variant)
+        name, data = ("+".join(names)[:200] or "validation") + variant, [str(path) for path in settings.data]
+        # Other data of the same name must not replace these scores, nor pass for the run's own validation cases.
+        first = 2 if names == ["validation"] else 1
+        places = (folder_of(target) / EVALUATIONS / (name if n == 1 else f"{name}-{n}") for n in count(first))
+        folder = next(place for place in places if _scored_data(place) in (None, data))
     else:
         folder = Path.cwd() / EVALUATIONS / f"{model.root.name}-{datetime.now():%Y%m%d-%H%M%S}"
     make_folder(folder)
     return folder
+
+
+def _scored_data(folder: Path) -> list[str] | None:
+    file = folder / "scores.json"
+    return json.loads(file.read_bytes())["data"] if file.exists() else None
 
 
 def _write(folder: Path, scores: dict[str, Any], examples: list[dict[str, Any]]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from bundle_trainer.api.folds import CrossValidation
 from bundle_trainer.api.models import folder_of
 from bundle_trainer.errors import InputError
+from bundle_trainer.files import require_empty
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
 
@@ -25,8 +26,7 @@ def export(
     opened, target = Run.open(folder_of(run)), Path(folder).expanduser().resolve()
     if version is not None and not re.fullmatch(r"\d+\.\d+\.\d+([-+][\w.+-]+)?", version):
         raise InputError(f"--version cannot be {version!r}: give three numbers, such as 1.0.0.")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} already exists and is not an empty folder. Choose a new one.")
+    require_empty(target)
     if target.is_relative_to(opened.record.bundle):
         raise InputError(f"{target} lies inside the bundle, which `bt` never changes. Choose a folder outside it.")
     from bundle_trainer.export import write_bundle

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.resuming import resume
-from bundle_trainer.api.training import plan, settle
+from bundle_trainer.api.training import plan
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.errors import InputError, Interrupted, MetricMissed
 from bundle_trainer.files import write_json
@@ -17,7 +17,7 @@ from bundle_trainer.plan.folder import choose_folder, write_plan
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event, Listener, current_listener, emit, listening
 from bundle_trainer.runs.record import FORMAT
-from bundle_trainer.settings import Settings
+from bundle_trainer.settings import Settings, settle
 
 SUMMARY = "folds.json"
 

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bundle_trainer.api.folds import CrossValidation
-from bundle_trainer.bundle.merge import merge_as_written
-from bundle_trainer.bundle.migrations import migrate
+from bundle_trainer.bundle.merge import merge
 from bundle_trainer.errors import InputError
 from bundle_trainer.inference.config import config_file
 from bundle_trainer.inference.model import Model
@@ -28,7 +27,7 @@ def open_models(target: Target, settings: Settings) -> list[Model]:
     """Return the model of a run or a bundle, or those of a cross-validation's folds."""
     models = _models(folder_of(target), settings)
     root, bundle = models[0].root, models[0].bundle
-    notes = migrate(merge_as_written([file], {}, root)[0]) if (file := config_file(root, "inference")) else []
+    notes = merge([file], {}, root).migrations if (file := config_file(root, "inference")) else ()
     for note in dict.fromkeys([*(bundle.migrations if bundle else ()), *notes]):
         emit("warning", note)
     return models

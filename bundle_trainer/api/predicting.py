@@ -10,7 +10,7 @@ from bundle_trainer.api.models import Target, choose_device, make_folder, open_m
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.images import find_images
 from bundle_trainer.data.names import case_files, main_path
-from bundle_trainer.errors import InputError
+from bundle_trainer.errors import InputError, TrainingError
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runtime import extensions
 from bundle_trainer.scores.tables import write_row
@@ -45,11 +45,11 @@ def predict(
     """
     from bundle_trainer.bundle import head
     from bundle_trainer.components.callbacks import Callbacks
-    from bundle_trainer.components.loop import Loop
     from bundle_trainer.inference.config import network_id
     from bundle_trainer.inference.masks import mask_suffix, write_mask
     from bundle_trainer.inference.predictor import Predictor, inside
     from bundle_trainer.runtime import failures
+    from bundle_trainer.runtime.training import NamingLoop
 
     with extensions.holding(options) as options, listening(on_event), ExitStack() as stack:
         settings, here = Settings.gather(data=images, out=out, **options), Path.cwd()
@@ -67,7 +67,8 @@ def predict(
         predictor = Predictor(models, device, mirror)
         with chdir(here):  # A callback's relative paths must not lead into the bundle.
             callbacks = Callbacks(extensions.build(settings.callback, here))
-            (loop := Loop(network=predictor.networks[0], device=device, callbacks=callbacks)).fire("on_process_start")
+            loop = NamingLoop(network=predictor.networks[0], device=device, callbacks=callbacks)
+            loop.fire("on_process_start")
 
         def watch(data: Any, logits: Any) -> None:
             with chdir(here):
@@ -85,6 +86,8 @@ def predict(
         for number, case in enumerate(cases, 1):
             try:
                 prediction, image = predictor(case.fields), str(main_path(case.fields))
+            except TrainingError:  # A callback failed, which is not this image's fault.
+                raise
             except Exception as error:
                 result.failed[case.name] = failures.cause(error)
                 emit("warning", f"{case.name}: {result.failed[case.name]}")

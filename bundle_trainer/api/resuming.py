@@ -9,7 +9,6 @@ from bundle_trainer.api.callbacks import require_objects
 from bundle_trainer.api.training import require_min_metric
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import literal
-from bundle_trainer.data.saved import restore
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.files import write_json
 from bundle_trainer.launch import launch
@@ -134,8 +133,7 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
 
 def _check_sources(run: Run, record: Record, force: bool) -> bool:
     """Tell whether changed files were accepted."""
-    if not record.bundle.is_dir():
-        raise InputError(f"The run's bundle, {record.bundle}, is gone. Put it back, or link to it from there.")
+    record.require_bundle()
     saved = run.read("sources.json")
     if not (changes := sources.changes(saved)):
         return False
@@ -154,8 +152,8 @@ def _check_sources(run: Run, record: Record, force: bool) -> bool:
 
 def _replan(run: Run, record: Record, settings: Settings, compute: Compute) -> Record:
     """Write `config.json` again for other devices or another length, with the same cases."""
-    split = restore(run.read("split.json"), run.read("findings.json"))
-    with chdir(record.working_dir if record.working_dir.is_dir() else "."):
+    split = run.split
+    with chdir(record.directory):
         bundle = Bundle.read(record.bundle, settings, distributed=compute.world_size > 1)
     planned = make_plan(bundle, split, settings, compute, run.folder, record.adaptation)
     for text in planned.warnings:

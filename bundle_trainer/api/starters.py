@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from bundle_trainer.errors import InputError, suggest
+from bundle_trainer.files import require_empty
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the starters inside the package; a checkout has them beside it.
@@ -16,10 +17,9 @@ def new(starter: str, folder: Path | str) -> Path:
     if starter not in names:
         raise InputError(f"There is no starter named {starter}. {suggest(starter, names)}")
     target = Path(folder).expanduser()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} already exists and is not an empty folder. Choose a new one.")
+    require_empty(target)
     try:
-        for file in (path for path in (_FOLDER / starter).rglob("*") if path.is_file()):
+        for file in (path for path in (_FOLDER / starter).rglob("*") if path.is_file() and path.suffix != ".pyc"):
             copy = target / file.relative_to(_FOLDER / starter)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)  # Without the permissions, which may be read-only in an installation.

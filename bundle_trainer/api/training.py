@@ -22,12 +22,7 @@ from bundle_trainer.plan.folder import choose_folder, write_plan
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runtime.extensions import holding
-from bundle_trainer.settings import Settings, flag
-
-
-def settle(settings: Settings | Path | str | None, options: dict[str, Any]) -> Settings:
-    """Return the settings of a call: `options` over a `Settings` or a settings file."""
-    return settings.replace(**options) if isinstance(settings, Settings) else Settings.gather(settings, **options)
+from bundle_trainer.settings import Settings, flag, settle
 
 
 def plan(
@@ -73,6 +68,14 @@ def _cases(bundle: Bundle, settings: Settings) -> Split:
     return checked_split(bundle, settings)
 
 
+def _one_run(settings: Settings) -> Settings:
+    if settings.folds and settings.fold is None:
+        raise InputError(
+            f"folds={settings.folds} is several runs. Call api.cross_validate or api.prepare_folds, or add fold=K."
+        )
+    return settings
+
+
 def prepare(
     bundle: Path | str,
     settings: Settings | Path | str | None = None,
@@ -81,8 +84,8 @@ def prepare(
     **options: Any,
 ) -> Run:
     """Write the run folder and stop, as `--plan-only` and `--slurm` do. `resume` starts it."""
-    with listening(on_event):
-        planned = plan(bundle, settings, **options)
+    with holding(options) as options, listening(on_event):
+        planned = plan(bundle, _one_run(settle(settings, options)))
         run = write_plan(planned)
         train, val = len(planned.split.train), len(planned.split.val)
         cases = f"{train} cases, with {val} more for validation," if train else "its own data,"
@@ -113,7 +116,7 @@ def train(
             yield run
 
     with holding(options) as options, listening(on_event):
-        chosen = settle(settings, options)
+        chosen = _one_run(settle(settings, options))
         return prepare(bundle, chosen) if chosen.slurm else require_min_metric(launch(claim, chosen, started))
 
 

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config, literal
 from bundle_trainer.bundle.discovery import Ids, discover
-from bundle_trainer.bundle.merge import merge_as_written, read_mapping
-from bundle_trainer.bundle.migrations import migrate
+from bundle_trainer.bundle.merge import SUFFIXES, merge, read_mapping
 from bundle_trainer.bundle.requirements import missing_packages
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 
-_SUFFIXES = (".json", ".yaml", ".yml")
 _OVERLAY = re.compile(r"multi_?gpu|mgpu")
 _WORKFLOW = re.compile(r"^class \w+\([\w.]*(Bundle|Pythonic)Workflow\)", re.MULTILINE)
 
@@ -44,9 +43,7 @@ class Bundle:
         if distributed and overlay:
             # A later stage builds on the earlier stage's overlay too.
             files = [each for file in files for each in (file, _overlay([file])) if each]
-        config, changed = merge_as_written(files, settings.set, root)
-        migrations = tuple(migrate(config))
-        overridden = tuple(id for id in changed if id in config)
+        config, overridden, migrations = merge(files, settings.set, root)
         if "bundle_root" not in overridden:
             config["bundle_root"] = literal(str(root))
         metadata_file = root / "configs" / "metadata.json"
@@ -71,20 +68,21 @@ class Bundle:
         """Return what the metadata says of each of the network's `inputs` or `outputs`."""
         formats = self.metadata.get("network_data_format")
         described = formats.get(side) if isinstance(formats, dict) else None
-        return {name: item for name, item in described.items() if isinstance(item, dict)} if described else {}
+        items = described.items() if isinstance(described, dict) else ()
+        return {name: item for name, item in items if isinstance(item, dict)}
 
     @property
     def classes(self) -> list[str]:
         """The names of the first output's channels, from the metadata."""
-        names = next(iter(self.data_format("outputs").values()), {}).get("channel_def")
-        return [str(name) for name in names.values()] if isinstance(names, dict) else []
+        names = head.described(self.metadata, "outputs").get("channel_def")
+        return [str(name).strip() for name in names.values()] if isinstance(names, dict) else []
 
     def missing_packages(self) -> list[str]:
         return missing_packages(self.root, self.config, "initialize", self.ids.run)
 
 
 def _configs(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob("[!.]*") if file.suffix in _SUFFIXES)
+    return sorted(file for file in folder.glob("[!.]*") if file.suffix in SUFFIXES)
 
 
 def _names(files: Iterable[Path]) -> str:

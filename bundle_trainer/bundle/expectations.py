@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.transforms import Step, loader_steps
 
 # Transforms that keep a mask's values, and the number of channels and dimensions.
@@ -70,7 +70,7 @@ def expectations(bundle: Bundle) -> Expectations:
     plain_batches = not any(f"{ids.trainer}#{name}" in config for name in ("prepare_batch", "iteration_update"))
     plain_image = "image" in loaded and plain_batches and all(map(_keeps_layout, on_image))
 
-    inputs, outputs = (next(iter(bundle.data_format(side).values()), {}) for side in ("inputs", "outputs"))
+    inputs, outputs = (head.described(bundle.metadata, side) for side in ("inputs", "outputs"))
     losses = config.components(f"{ids.trainer}#loss_function")
     by_class = any(_LOSSES.search(config.kind(id) or "") for id in losses)
     is_mask = "label" in loaded and (by_class or outputs.get("format") in ("segmentation", "labels"))
@@ -78,7 +78,7 @@ def expectations(bundle: Bundle) -> Expectations:
     if is_class and all(step.keys is not None and step.kind for step in steps):
         required.append("label")
 
-    count = _network_number(bundle, "out_channels", "num_classes", "n_classes")
+    count = _network_number(bundle, *head.OUTPUTS)
     described = max(_whole(outputs.get("num_channels")) or 0, len(bundle.classes))
     values, certain, remapped = _values(on_label, count or described) if is_mask or is_class else (None, False, False)
     if is_mask and not certain and outputs.get("format") == "classes":
@@ -92,7 +92,7 @@ def expectations(bundle: Bundle) -> Expectations:
     one_hot = any(config.value(f"{id}#to_onehot_y") is True for id in losses)
     shape = inputs.get("spatial_shape")
     dimensions = _network_number(bundle, "spatial_dims") or (len(shape) if isinstance(shape, list) else None)
-    channels = _network_number(bundle, "in_channels", "n_input_channels") or _whole(inputs.get("num_channels"))
+    channels = _network_number(bundle, *head.INPUTS) or _whole(inputs.get("num_channels"))
     scaling = next((step for step in on_image if "Intensity" in step.kind and not step.kind.startswith("Rand")), None)
     return Expectations(
         fields=tuple(required),

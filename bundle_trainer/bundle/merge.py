@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import chdir
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -14,6 +14,7 @@ from bundle_trainer.bundle.migrations import migrate
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.settings import TextLoader
 
+SUFFIXES = (".json", ".yaml", ".yml")
 MAX_CONFIG_VALUES = 2_000_000
 _MACRO_DEPTH = 20
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -51,11 +52,19 @@ def _plain(node: Any, path: Path, allowance: Any) -> Any:
     return node if node is None or isinstance(node, str | int | float) else str(node)
 
 
-def merge(files: Iterable[Path], overrides: Mapping[str, Any], root: Path) -> tuple[Config, list[str]]:
-    """Return what `merge_as_written` does, brought up to date with MONAI."""
+class Merged(NamedTuple):
+    """A config, the ids in it that were overridden, and a note on each migration that it needed."""
+
+    config: Config
+    overridden: tuple[str, ...]
+    migrations: tuple[str, ...]
+
+
+def merge(files: Iterable[Path], overrides: Mapping[str, Any], root: Path) -> Merged:
+    """Merge as `merge_as_written` does, and bring the result up to date with MONAI."""
     config, changed = merge_as_written(files, overrides, root)
-    migrate(config)
-    return config, [id for id in changed if id in config]
+    notes = tuple(migrate(config))  # First, because it may remove an overridden id.
+    return Merged(config, tuple(id for id in changed if id in config), notes)
 
 
 def merge_as_written(files: Iterable[Path], overrides: Mapping[str, Any], root: Path) -> tuple[Config, list[str]]:
@@ -97,17 +106,19 @@ def _override(config: Config, wanted: str, value: Any) -> str:
     # A component may be given an argument that the bundle left at its default.
     new_argument = bool(config.kind(id)) and last.isidentifier()
     parent, id = id, f"{id}#{last}" if id else last
-    if not wanted or (id not in config and not (new_argument and _takes(config[parent]["_target_"], last, wanted))):
+    if not wanted or (id not in config and not new_argument):
         ids = [known for known, _ in config.walk() if known]
         same_name = [known for known in ids if known.endswith(f"#{last}")][:4]
         hint = f"Did you mean {' or '.join(same_name)}?" if same_name else suggest(wanted, ids)
         raise InputError(f"--set {wanted}: the bundle has no such id. {hint}")
+    if id not in config:
+        _require_argument(config[parent]["_target_"], last, wanted)
     config[id] = _typed(value, keep_text=isinstance(config.value(id), str))
     return id
 
 
-def _takes(target: str, argument: str, wanted: str) -> bool:
-    """Tell whether a component accepts an argument. Only MONAI's and torch's own code is imported to find out."""
+def _require_argument(target: str, argument: str, wanted: str) -> None:
+    """Refuse an argument that a component lacks. Only MONAI's and torch's own code is imported to find out."""
     import inspect
     from pydoc import locate
 
@@ -115,7 +126,7 @@ def _takes(target: str, argument: str, wanted: str) -> bool:
 
     path = ConfigComponent({"_target_": target}).resolve_module_name()
     if argument in ConfigComponent.non_arg_keys or not path.startswith(("monai.", "torch.", "ignite.")):
-        return True
+        return
     component = locate(path)
     names: list[str] = []
     for owner in component.__mro__[:-1] if isinstance(component, type) else [component]:
@@ -125,7 +136,6 @@ def _takes(target: str, argument: str, wanted: str) -> bool:
             if argument not in names:
                 raise InputError(f"--set {wanted}: {target} has no such argument. {suggest(argument, names)}")
             break
-    return True
 
 
 def _typed(value: Any, keep_text: bool = False, nested: bool = False) -> Any:

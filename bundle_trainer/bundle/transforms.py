@@ -64,3 +64,13 @@ def _step(config: Config, id: str, kind: str) -> Step:
     known = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
     own = "Identity" if target == "bundle_trainer.components.checks.CheckSampled" else ""
     return Step(config, id, match[1] if match else own, tuple(keys) if known else None)
+
+
+def inserted(config: Config, id: str, transform: dict[str, Any], after: bool = False) -> dict[str, Any]:
+    """Put a transform beside another: in its list, where it can be cached, unless something counts places there."""
+    parent, _, place = id.rpartition("#")
+    by_place = re.compile(rf"@{re.escape(parent).replace(re.escape('#'), '(?:#|::)')}(?:#|::|\[)")
+    counted = any(isinstance(node, str) and by_place.search(node) for _, node in config.walk())
+    if isinstance(config[parent], list) and not counted:
+        return {parent: [*config[parent][: int(place) + after], transform, *config[parent][int(place) + after :]]}
+    return {id: {"_target_": "Compose", "transforms": [config[id], transform] if after else [transform, config[id]]}}

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from bundle_trainer.components.loop import Loop, parameters_of
+from bundle_trainer.components.loop import Loop
+from bundle_trainer.components.parts import parameters_of
 from bundle_trainer.errors import InputError
 
 

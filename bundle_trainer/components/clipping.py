@@ -2,7 +2,8 @@
 
 import torch
 
-from bundle_trainer.components.loop import Loop, parameters_of
+from bundle_trainer.components.loop import Loop
+from bundle_trainer.components.parts import parameters_of
 from bundle_trainer.errors import InputError
 
 

@@ -11,11 +11,7 @@ from ignite.engine import Engine, Events
 
 from bundle_trainer.components.callbacks import Callbacks
 from bundle_trainer.components.loop import Loop
-
-
-def place() -> tuple[int, int]:
-    """Return this process's rank, and the number of ranks."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+from bundle_trainer.components.parts import place, step_in_epoch, unwrap
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -46,7 +42,7 @@ class PlainLoop(Loop):
         if (loss := self.loss) is not None:
             self.losses.append(loss)
         self.fire("on_batch_end")
-        if self._step_in_epoch and not self._between_updates and self._agree():
+        if step_in_epoch(self.trainer.state) and not self._between_updates and self._agree():
             self._end_epoch()
 
     def _end_epoch(self) -> None:
@@ -87,7 +83,7 @@ class CallbackHandler:
         network = next(part for part in vars(trainer).values() if isinstance(part, torch.nn.Module))
         rank, size = place()
         loop = PlainLoop(
-            network=network.module if isinstance(network, torch.nn.parallel.DistributedDataParallel) else network,
+            network=unwrap(network),
             device=trainer.state.device,
             callbacks=self.callbacks,
             trainer=trainer,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import ImageReader
+from monai.data.utils import to_affine_nd
 from monai.transforms import LoadImaged
 
 from bundle_trainer.data.grid import Scan
@@ -81,7 +82,7 @@ class LoadScansd(LoadImaged):
             return read_image(image) if paths(image) else None
         shape = [int(size) for size in image.meta["spatial_shape"]][:: -1 if picture and self.rows_first else 1]
         affine = image.meta.get("original_affine")
-        return Scan(np.broadcast_to(0, (1, *shape)), None if affine is None else _four_by_four(np.asarray(affine)))
+        return Scan(np.broadcast_to(0, (1, *shape)), None if affine is None else to_affine_nd(3, np.asarray(affine)))
 
 
 class _Loaded(ImageReader):
@@ -108,9 +109,3 @@ class _Loaded(ImageReader):
                 self.channel_axis or 0,
             )
         return np.array(array, array.dtype.newbyteorder("="), order="C"), meta
-
-
-def _four_by_four(affine: np.ndarray) -> np.ndarray:
-    full, rank = np.eye(4), len(affine) - 1
-    full[:rank, :rank], full[:rank, 3] = affine[:rank, :rank], affine[:rank, rank]
-    return full

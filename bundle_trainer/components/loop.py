@@ -10,6 +10,7 @@ from ignite.engine import Engine, Events
 from monai.engines import IterationEvents
 
 from bundle_trainer.components.callbacks import Callbacks
+from bundle_trainer.components.parts import optimizers_of, parameters_of, step_in_epoch
 
 
 def losses_of(output: Any) -> dict[str, Any]:
@@ -96,13 +97,7 @@ class Loop:
     @property
     def _between_updates(self) -> bool:
         """Tell whether gradients are being accumulated, which a stop would lose."""
-        return self._step_in_epoch % getattr(self.trainer, "accumulation_steps", 1) != 0
-
-    @property
-    def _step_in_epoch(self) -> int:
-        """Count the epoch's steps so far. After its last one, that is 0 again."""
-        state = self.trainer.state
-        return state.iteration % state.epoch_length if state.epoch_length else state.iteration
+        return step_in_epoch(self.trainer.state) % getattr(self.trainer, "accumulation_steps", 1) != 0
 
     def _listen(self) -> ExitStack:
         """Fire the hooks inside an epoch, until the result is closed."""
@@ -111,9 +106,9 @@ class Loop:
         stack.enter_context(on(Events.ITERATION_STARTED, self._begin_batch))
         stack.enter_context(on(Events.GET_BATCH_STARTED, lambda: setattr(self, "_whole_batch", None)))
         # An optimizer's own hooks see every trainer's updates, and none that a scaler or accumulation leaves out.
-        optimizers = {id(part): part for part in vars(self.trainer).values() if isinstance(part, torch.optim.Optimizer)}
-        self.optimizer = next(iter(optimizers.values()), None)
-        for optimizer in optimizers.values():
+        optimizers = optimizers_of(self.trainer)
+        self.optimizer = next(iter(optimizers), None)
+        for optimizer in optimizers:
             stack.enter_context(optimizer.register_step_pre_hook(self._before_update))
             stack.enter_context(optimizer.register_step_post_hook(self._after_update))
         if self.evaluator:
@@ -144,10 +139,6 @@ class Loop:
     def _after_forward(self, evaluator: Engine) -> None:
         output = evaluator.state.output
         self.predicted(evaluator.state.batch, output.get("pred", output) if isinstance(output, dict) else output)
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _overflowed(optimizer: Any) -> bool:

@@ -1,7 +1,6 @@
-"""Batch slices by patient, and score each patient's slices as one volume."""
+"""Score each patient's slices as one volume."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,34 +8,11 @@ import ignite.distributed as idist
 import torch
 from ignite.engine import Engine
 from ignite.metrics import Metric
-from torch.utils.data import Sampler
 
 from bundle_trainer.data.names import main_path
-from bundle_trainer.data.slices import patients_by_image, slice_order, with_patients
+from bundle_trainer.data.slices import patients_by_image, with_patients
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs import Run
-
-
-class PatientSampler(Sampler[list[int]]):
-    """A loader's `batch_sampler` that gives a batch for each patient, with the slices in the order of their names.
-
-    `group_by` is a field or a regex, as for `--group-by`. `shuffle` changes the order of the patients only.
-    """
-
-    def __init__(self, dataset: Any, group_by: str | None = None, shuffle: bool = False) -> None:
-        cases, self.shuffle = with_patients(getattr(dataset, "data", dataset), group_by), shuffle
-        batches = defaultdict(list)
-        for index in sorted(range(len(cases)), key=lambda at: slice_order(main_path(cases[at].fields) or "")):
-            batches[str(cases[index].group)].append(index)
-        self.patients = dict(batches)
-
-    def __len__(self) -> int:
-        return len(self.patients)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        batches = list(self.patients.values())
-        order = torch.randperm(len(batches)).tolist() if self.shuffle else range(len(batches))
-        return (list(batches[place]) for place in order)
 
 
 class PatientDice(Metric):

@@ -6,9 +6,9 @@ from typing import Any
 
 import monai.data
 import torch
-import torch.distributed as dist
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, IterableDataset, Sampler
 
+from bundle_trainer.components.parts import place
 from bundle_trainer.errors import InputError
 
 _BATCHING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "collate_fn")
@@ -36,7 +36,7 @@ class _Turns(Sampler[list[int]]):
     def __init__(self, loaders: Sequence[DataLoader], starts: Sequence[int]) -> None:
         self.samplers: list[Any] = [loader.batch_sampler for loader in loaders]
         self.starts = starts
-        self.rank, self.num_replicas = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank, self.num_replicas = place()
 
     def _sharers(self, batches: Any) -> int:
         divided = any(hasattr(each, "num_replicas") for each in (batches, getattr(batches, "sampler", None)))

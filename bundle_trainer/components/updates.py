@@ -7,6 +7,7 @@ from typing import Any
 
 from ignite.engine import Engine
 
+from bundle_trainer.components.parts import step_in_epoch
 from bundle_trainer.errors import InputError
 
 
@@ -26,8 +27,7 @@ class Updates:
         if every > 1:
             if self.substeps > 1:
                 raise InputError("Substeps and accumulation are opposites. Use one of them.")
-            done = state.iteration % state.epoch_length if state.epoch_length else state.iteration
-            with getattr(engine.network, "no_sync", nullcontext)() if done % every else nullcontext():
+            with getattr(engine.network, "no_sync", nullcontext)() if step_in_epoch(state) % every else nullcontext():
                 return step(engine, batch)
         for _ in range(self.substeps - 1):
             # A step takes `state.batch` apart, and its postprocessing may write into it.

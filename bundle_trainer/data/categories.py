@@ -12,14 +12,16 @@ def number_categories(cases: list[Case], known: Mapping[int, str]) -> tuple[list
     """Number the classes of all sources at once: as `known` does if it has them all, else by the alphabet."""
     spellings = defaultdict(list)
     for name, _ in Counter(sorted(case.category for case in cases if case.category is not None)).most_common():
-        spellings[_key(name)].append(name)
-    numbers = {_key(name): value for value, name in known.items()}
+        spellings[category_key(name)].append(name)
+    numbers = {category_key(name): value for value, name in known.items()}
     if all(key.isdecimal() for key in spellings):
         numbers = {key: int(key) for key in spellings}
     elif not spellings.keys() <= numbers.keys():
         numbers = {key: value for value, key in enumerate(sorted(spellings, key=lambda key: spellings[key][0]))}
     numbered = [
-        case if case.category is None else replace(case, fields={**case.fields, "label": numbers[_key(case.category)]})
+        case
+        if case.category is None
+        else replace(case, fields={**case.fields, "label": numbers[category_key(case.category)]})
         for case in cases
     ]
     findings = [
@@ -38,5 +40,5 @@ def map_category(case: Case, label_map: Mapping[int, int]) -> Case:
     return case
 
 
-def _key(name: str) -> str:
+def category_key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()).rstrip(".")

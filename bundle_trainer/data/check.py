@@ -24,7 +24,11 @@ class Check:
     """The outcome of a check. The split carries all findings, errors first."""
 
     split: Split
-    profile: Profile
+
+    @property
+    def profile(self) -> Profile:
+        assert self.split.profile
+        return self.split.profile
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -42,15 +46,12 @@ class Check:
         }
 
 
-def check_split(
-    split: Split, settings: Settings, expected: Expectations | None = None, progress: Progress | None = None
-) -> Check:
+def check_split(split: Split, settings: Settings, expected: Expectations, progress: Progress | None = None) -> Check:
     """Read each case, and judge it by itself, against the bundle and against the others."""
-    expected = expected or Expectations()
     cases = [*split.train, *split.val]
     segments = match_segments(split.segments, expected.classes)
     names = {value: name for name, value in segments.items() if value} or dict(split.classes)
-    names = {new: name for old, name in names.items() if (new := settings.label_map.get(old, old)) == old}
+    names = {value: name for value, name in names.items() if settings.label_map.get(value, value) == value}
     requests = [_request(case, expected) for case in cases]
     usual = [key for key in ("image", "label") if expected.no_bundle and any(key in case.fields for case in cases)]
 
@@ -91,7 +92,7 @@ def check_split(
     ordered = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
     summary = profile(split, list(images.values()), counts, {**expected.classes, **names})
     summary = replace(summary, raw_values=tuple(sorted(seen)))
-    return Check(replace(split, findings=ordered, fits_patch=fits, profile=summary), summary)
+    return Check(replace(split, findings=ordered, fits_patch=fits, profile=summary))
 
 
 def _request(case: Case, expected: Expectations) -> Request:

@@ -8,7 +8,7 @@ from typing import Any
 
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides
-from bundle_trainer.data.names import new_case, resolve
+from bundle_trainer.data.names import new_case, resolve, scan_suffix
 from bundle_trainer.errors import InputError, suggest
 
 TRAINING = ("training", "train")
@@ -44,8 +44,9 @@ def lists_cases(content: Any) -> bool:
     if isinstance(content, list):
         return bool(content) and isinstance(content[0], dict) and "image" in content[0]
     return isinstance(content, dict) and any(
-        isinstance(value, list) and value and (key.lower() in TRAINING + VALIDATION or _FOLD_SECTION.fullmatch(key))
+        isinstance(value, list) and value and (isinstance(value[0], dict) or scan_suffix(str(value[0])))
         for key, value in content.items()
+        if key.lower() in TRAINING + VALIDATION or _FOLD_SECTION.fullmatch(key)
     )
 
 

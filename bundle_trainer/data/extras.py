@@ -1,4 +1,4 @@
-"""Import the libraries that only some formats need."""
+"""Import the libraries of an extra, or say how to install them."""
 
 import importlib
 from typing import Any

@@ -79,4 +79,6 @@ def _by_regex(cases: Sequence[Case], pattern: str, keys: list[str]) -> list[Case
                 "A regex captures the patient, as in '(.*)_slice'."
             )
         grouped.append(replace(case, group="/".join(filter(None, match.groups())) or match[0]))
+    if re.fullmatch(r"[\w -]+", pattern):  # As a regex, a plain word would make one group of all cases.
+        raise InputError(f"--group-by {pattern} is no field. {fields} A regex captures the patient: '(.*)_slice'.")
     return grouped

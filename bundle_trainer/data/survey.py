@@ -5,18 +5,16 @@ import json
 import os
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from bundle_trainer.data.facts import Facts, measure
 from bundle_trainer.data.names import case_files
-from bundle_trainer.files import cache_dir
-from bundle_trainer.machine import usable_cores
+from bundle_trainer.machine import cache_dir, usable_cores
 
 Progress = Callable[[int, int], None]
 _FORMAT = 1  # Raise it when the same files would give other facts.
@@ -48,12 +46,9 @@ def survey(
     workers = min(usable_cores(), _MOST_WORKERS)
     try:
         with ThreadPoolExecutor(workers) as pool:
-            running: set[Future[dict[int, Facts]]] = set()
-            while running := running | {pool.submit(read, one) for one in islice(batches, workers - len(running))}:
-                done, running = wait(running, return_when=FIRST_COMPLETED)
-                for future in done:
-                    facts |= future.result()
-                    fresh += future.result()
+            for found in pool.map(read, batches):
+                facts |= found
+                fresh += found
                 if progress:
                     progress(len(facts), len(requests))
     finally:

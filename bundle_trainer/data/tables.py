@@ -57,6 +57,9 @@ def read_table(path: Path, image_columns: Sequence[str] = (), label_column: str 
         elif not side or side_of(record[side]) != "test":
             cases.append(_case(record, images, label, path.parent, origin))
             sides.append(side and side_of(record[side]))
+            if side and record[side] and not sides[-1]:
+                message = f"Its {side} is {record[side]!r}, which counts as train. Write train, val or test."
+                findings.append(Finding("warning", origin, message, "side"))
     if not cases:
         raise InputError(f"{path} has a header but no cases to train on. Add a row for each.")
     held_out = frozenset(place for place, name in enumerate(sides) if name == "val")

@@ -29,7 +29,9 @@ _APPENDED = re.compile(r"""(?<=\+)\s*['"]+/""")
 def write_bundle(run: Run, folder: Path, version: str | None, formats: Sequence[str]) -> None:
     """Create `folder`, whole or not at all. `formats` are the keys of `programs.WRITERS` to add."""
     model = Model.of_run(run)
-    staging = folder.with_name(f".{folder.name[:200]}.{os.getpid()}.partial")
+    # An empty folder that the user made may be a mount point, or their shell's own: it is filled, not replaced.
+    in_place = folder.is_dir()
+    staging = (folder if in_place else folder.parent) / f".{folder.name[:200]}.{os.getpid()}.partial"
     try:
         for name in ("configs", "docs", "models"):
             (staging / name).mkdir(parents=True)
@@ -52,7 +54,8 @@ def write_bundle(run: Run, folder: Path, version: str | None, formats: Sequence[
                     programs.write(name, network, model, staging / "models")
         else:
             emit("warning", f"{model.root.name} has no inference config, and `bt` cannot make one for its task.")
-        durable_rename(staging, folder)
+        for part in list(staging.iterdir()) if in_place else [staging]:
+            durable_rename(part, folder / part.name if in_place else folder)
     except OSError as error:
         raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another folder.") from None
     finally:

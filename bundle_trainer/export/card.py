@@ -11,7 +11,9 @@ from bundle_trainer.bundle import head
 from bundle_trainer.data.wording import plural
 from bundle_trainer.inference.config import config_file
 from bundle_trainer.inference.model import Model
+from bundle_trainer.plan.adapt import adapt_metadata
 from bundle_trainer.runs import VALIDATION, Run
+from bundle_trainer.runs.record import Adaptation
 
 # What the bundle's authors said of their own data and weights.
 _STALE = ("data_source", "eval_metrics", "label_classes", "pred_classes")
@@ -23,8 +25,9 @@ def new_metadata(model: Model, run: Run, name: str, version: str | None) -> dict
     parent = {"name": str(metadata.get("name") or model.root.name), "version": metadata.get("version")}
     if record.weights.source:  # The data behind the starting weights keeps its credit.
         parent |= {key: model.metadata[key] for key in ("data_source", "provenance") if key in model.metadata}
-    outputs = head.described(metadata, "outputs")
     if model.masks is not None and model.names:
+        metadata = adapt_metadata(metadata, Adaptation())  # It adds the entries that the metadata lacks.
+        outputs = head.described(metadata, "outputs")
         outputs.update(num_channels=len(model.names), channel_def=head.channel_def(model.names))
         if model.restored and (not model.overlap or "label_values" in outputs):
             outputs["label_values"] = [model.restored.get(value, value) for value in model.values]

@@ -10,17 +10,15 @@ import yaml
 
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.merge import merge, merge_as_written, read_mapping
-from bundle_trainer.bundle.transforms import loader_steps
+from bundle_trainer.bundle.merge import SUFFIXES, merge, merge_as_written, read_mapping
+from bundle_trainer.bundle.transforms import inserted, loader_steps
 from bundle_trainer.data.names import scan_suffix, stem, texts
 from bundle_trainer.errors import InputError
 from bundle_trainer.inference.config import config_file, network_id
 from bundle_trainer.inference.model import Model
 from bundle_trainer.plan import labels
 from bundle_trainer.plan.adapt import adapt_config
-from bundle_trainer.plan.repairs import inserted
 
-_SUFFIXES = (".json", ".yaml", ".yml")
 _ABSOLUTE = re.compile(r"(\$['\"])?(/|~/|[A-Za-z]:[\\/])[^\s]")
 
 
@@ -40,7 +38,7 @@ def write_configs(model: Model, folder: Path) -> None:
             _dump(config.content, folder / file.name)
     for file in sorted((root / "configs").glob("[!.]*")):
         if (
-            file.suffix not in _SUFFIXES
+            file.suffix not in SUFFIXES
             or file.stem == "metadata"
             or file in (*configs, *bundle.files)
             or lists_files(file)
@@ -59,7 +57,7 @@ def write_configs(model: Model, folder: Path) -> None:
 
 def lists_files(file: Path) -> bool:
     """Tell a list of cases from a config."""
-    if file.suffix not in _SUFFIXES:
+    if file.suffix not in SUFFIXES:
         return file.suffix.lower() in (".csv", ".tsv", ".xlsx")
     try:
         content = read_mapping(file)
@@ -70,11 +68,12 @@ def lists_files(file: Path) -> bool:
 
 def _training(model: Model, bundle: Bundle) -> Config:
     config = Config(bundle.config.content)
-    original = merge(bundle.files, {}, bundle.root)[0]
+    original = merge(bundle.files, {}, bundle.root).config
     for id in ("bundle_root", *bundle.overridden):
-        if any("/" in text or _is_scan(text) for text in texts(config[id])):
+        if any("/" in text or _is_scan(text) for text in texts(config.get(id))):
             config[id] = original.get(id, "." if id == "bundle_root" else None)
-    if values := {old: new for new, old in model.restored.items()}:  # What `--label-map` did.
+    # Its masks get the files' own values back, so its training must map them as `--label-map` did.
+    if model.run and model.restored and (values := model.run.record.settings.label_map):
         mapping = labels.mapping("label", values)
         for loader in (bundle.ids.train_loader, bundle.ids.val_loader):
             steps = loader_steps(config, loader)

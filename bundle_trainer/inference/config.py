@@ -6,7 +6,7 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config, is_import, references
-from bundle_trainer.bundle.merge import merge
+from bundle_trainer.bundle.merge import SUFFIXES, merge
 from bundle_trainer.bundle.transforms import Step, loader_steps, steps_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.labels import painting
@@ -58,7 +58,7 @@ _CLASS_SAVER = {
 
 
 def config_file(root: Path, stem: str) -> Path | None:
-    files = (root / "configs" / f"{stem}{suffix}" for suffix in (".json", ".yaml", ".yml"))
+    files = (root / "configs" / f"{stem}{suffix}" for suffix in SUFFIXES)
     return next((file for file in files if file.is_file()), None)
 
 
@@ -69,7 +69,7 @@ def network_id(config: Config) -> str:
 def for_training(original: Bundle, trained: Bundle, masks: bool | None) -> Config:
     """Return the inference config for weights from `trained`, which is `original` with the user's `--set`."""
     file = config_file(trained.root, "inference")
-    own = merge([file], {}, trained.root)[0] if file else Config({})
+    own = merge([file], {}, trained.root).config if file else Config({})
     complete = "preprocessing" in own and network_id(own) in own
     if masks is None and not complete:
         return own

@@ -9,7 +9,7 @@ from typing import Any
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import expectations
-from bundle_trainer.bundle.merge import merge, read_mapping
+from bundle_trainer.bundle.merge import SUFFIXES, merge, read_mapping
 from bundle_trainer.errors import InputError
 from bundle_trainer.inference import config as inference_config
 from bundle_trainer.plan import labels
@@ -50,12 +50,11 @@ class Model:
         record = run.record
         if not run.model.exists():
             raise InputError(f"{run.folder} has no weights yet. Train it with: {run.command('resume')}")
-        if not record.bundle.is_dir():
-            raise InputError(f"The run's bundle, {record.bundle}, is gone. Put it back, or link to it from there.")
+        record.require_bundle()
         own = {path: mark for path, mark in run.read("sources.json").items() if _is_code(Path(path), record.bundle)}
         if changes := sources.changes(own):
             emit("warning", f"The bundle is not as it was in training: {'; '.join(changes[:5])}.")
-        with chdir(record.working_dir if record.working_dir.is_dir() else "."):
+        with chdir(record.directory):
             trained = Bundle.read(record.bundle, record.settings)
             original = Bundle.read(record.bundle, record.settings.replace(set={})) if trained.overridden else trained
         adapted = adapt(trained, record.adaptation)[0]
@@ -93,7 +92,9 @@ class Model:
             masks = _masks(bundle)
             inference = inference_config.for_training(Bundle.read(root, settings.replace(set={})), bundle, masks)
         else:
-            inference = merge([*filter(None, [inference_config.config_file(root, "inference")])], settings.set, root)[0]
+            inference = merge(
+                [*filter(None, [inference_config.config_file(root, "inference")])], settings.set, root
+            ).config
             masks = head.described(metadata, "outputs").get("format") in ("segmentation", "labels")
             if masks:
                 inference_config.require_masks(inference, head.overlaps(inference))
@@ -108,7 +109,7 @@ def _masks(bundle: Bundle) -> bool | None:
 
 
 def _is_code(path: Path, root: Path) -> bool:
-    return path.is_relative_to(root) and path.suffix in (".py", ".json", ".yaml", ".yml")
+    return path.is_relative_to(root) and path.suffix in (".py", *SUFFIXES)
 
 
 def _restored(label_map: Mapping[int, int], in_files: list[int] | None) -> dict[int, int]:

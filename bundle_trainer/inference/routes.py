@@ -1,20 +1,14 @@
 """Which items a model was trained to read, give and be scored against, where those are not `image` and `label`."""
 
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.errors import InputError
 from bundle_trainer.inference.model import Model
-
-_DEFAULTS = {"inputs": "image", "truth": "label"}
+from bundle_trainer.plan.updates import routed
 
 
 def chosen(model: Model, name: str) -> list[str | int]:
-    """Return the run's `--inputs` or `--truth`, or those of the bundle's `RouteBatch`, or else the default."""
-    keys = list(getattr(model.run.record.settings, name)) if model.run else []
-    for engine in reversed(model.bundle.ids.engines) if model.bundle and not keys else ():
-        config = model.bundle.config  # type: ignore[union-attr]
-        if not keys and config.kind(id := config.source(f"{engine}#prepare_batch")) == "RouteBatch":
-            own = config.value(f"{id}#{name}")
-            keys = own if isinstance(own, list) else [] if own is None else [own]
-    return keys or [_DEFAULTS[name]]
+    config, engines = (model.bundle.config, model.bundle.ids.engines[::-1]) if model.bundle else (Config({}), [])
+    return routed(config, engines, model.run.record.settings if model.run else None, name)
 
 
 def require_image_alone(model: Model) -> None:

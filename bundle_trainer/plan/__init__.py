@@ -1,5 +1,6 @@
 """Turn a bundle, cases and settings into a plan, running none of the bundle's code."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,7 +38,10 @@ class Plan:
 
 def _check_leftovers(draft: Draft) -> Iterator[Change]:
     used = set(draft.used())
+    shifted = draft.settings.classes or draft.settings.channels or draft.settings.boundary_loss
     for id in draft.bundle.overridden:
+        if shifted and re.search(r"#\d", id):  # An inserted transform may have moved it down its list.
+            continue
         if draft.config.get(id) != draft.bundle.config.get(id) and not draft.config.kind(id) and id in used:
             if not isinstance(draft.config[id], list | dict):
                 yield warning(f"--set {id} has no effect: another option, or `bt` itself, decides that value.")
@@ -69,7 +73,7 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
-def seed_of(bundle: Bundle, settings: Settings) -> int:
+def _seed_of(bundle: Bundle, settings: Settings) -> int:
     return steps.bundle_seed(bundle.config, bundle.ids.run) if settings.seed is None else settings.seed
 
 
@@ -97,7 +101,7 @@ def make_plan(
         world_size=compute.world_size,
         weights=Weights(source=settings.weights or (bundle.weights if settings.pretrained else None)),
         adaptation=adaptation,
-        seed=seed_of(bundle, settings),
+        seed=_seed_of(bundle, settings),
         compute=compute,
         working_dir=Path.cwd(),
         ids=bundle.ids,

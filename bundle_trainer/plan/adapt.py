@@ -11,11 +11,10 @@ from typing import Any
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import channel_axis
-from bundle_trainer.bundle.transforms import loader_transforms, steps_of
+from bundle_trainer.bundle.transforms import inserted, loader_transforms, steps_of
 from bundle_trainer.data.segments import segment_key
 from bundle_trainer.plan import labels
 from bundle_trainer.plan.draft import Change, warning
-from bundle_trainer.plan.repairs import inserted
 from bundle_trainer.runs.record import Adaptation
 
 _COUNTS = ("to_onehot", "num_classes", "n_classes")

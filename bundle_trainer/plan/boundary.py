@@ -7,10 +7,10 @@ from typing import Any
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import expectations
-from bundle_trainer.bundle.transforms import Step, loader_steps, loader_transforms, steps_of
+from bundle_trainer.bundle.transforms import Step, inserted, loader_steps, loader_transforms, steps_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning
-from bundle_trainer.plan.repairs import inserted
+from bundle_trainer.plan.updates import routed
 
 _COMPONENTS = "bundle_trainer.components"
 _FIELD, _MAPS = "bt_distance", "bt_distance_maps"
@@ -40,9 +40,7 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
             "--boundary-loss needs a trainer with a loss_function that learns classes from the mask in the field "
             "`label`, and this bundle has none. Drop --boundary-loss."
         )
-    route = config.source(f"{ids.trainer}#prepare_batch")
-    routed = config.kind(route) == "RouteBatch" and config.value(f"{route}#truth") not in (None, "label", ["label"])
-    if routed or draft.settings.truth not in ((), ("label",)):
+    if routed(config, [ids.trainer], draft.settings, "truth") != ["label"]:
         raise InputError("--boundary-loss takes its maps from `label`, but the run has another truth. Drop one.")
     if any(config.kind(id) == "BoundaryLoss" for id in config.components(loss)):
         raise InputError("The bundle has a boundary loss already. Drop --boundary-loss, and weigh it with --set.")

@@ -67,7 +67,8 @@ def mapped_names(names: Mapping[int, str], label_map: Mapping[int, int]) -> dict
     merged: dict[int, list[str]] = {}
     for value, name in sorted(names.items()):
         merged.setdefault(label_map.get(value, value), []).append(name)
-    return {value: names[0] if value == 0 and 0 in names else " + ".join(parts) for value, parts in merged.items()}
+    background = {0: names[0]} if 0 in names and label_map.get(0, 0) == 0 else {}
+    return {value: " + ".join(parts) for value, parts in merged.items()} | background
 
 
 def _classes(split: Split, settings: Settings, masks: bool) -> dict[int, str]:

@@ -12,7 +12,7 @@ from bundle_trainer.bundle.config import literal
 from bundle_trainer.data import case_files
 from bundle_trainer.data.saved import describe
 from bundle_trainer.errors import InputError
-from bundle_trainer.files import durable_rename, write_json
+from bundle_trainer.files import durable_rename, require_empty, write_json
 from bundle_trainer.plan import Plan
 from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run
@@ -38,8 +38,7 @@ def refuse_taken(folder: Path) -> None:
     if (folder / "run.json").exists():
         resume = Run(folder).command("resume")
         raise InputError(f"{folder} already holds a run. Choose another --out, or continue it with: {resume}")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists and is not an empty folder. Choose another --out.")
+    require_empty(folder, "Choose another --out.")
 
 
 def write_plan(plan: Plan) -> Run:
@@ -82,11 +81,11 @@ def _write_files(plan: Plan, folder: Path) -> None:
     write_json(folder / "findings.json", describe(plan.split))
     write_json(folder / "config.json", plan.config)
     write_json(folder / "metadata.json", plan.bundle.metadata)
-    write_sources(plan, folder)
+    _write_sources(plan, folder)
     write_json(folder / "run.json", plan.record.model_dump(mode="json"))
 
 
-def write_sources(plan: Plan, folder: Path) -> None:
+def _write_sources(plan: Plan, folder: Path) -> None:
     bundle = plan.bundle
     data = (file for case in plan.split.train + plan.split.val for file in case_files(case.fields))
     configs = [*bundle.files, *filter(None, [bundle.overlay])]

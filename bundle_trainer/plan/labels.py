@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.transforms import Step, steps_of
+from bundle_trainer.bundle.transforms import Step, inserted, steps_of
 from bundle_trainer.plan.draft import Change
-from bundle_trainer.plan.repairs import inserted
 from bundle_trainer.runs.record import Adaptation
 
 CONVERTERS = ("MapLabelValue", "ConvertToMultiChannelBasedOnBratsClasses", "LabelToMask")

@@ -1,15 +1,13 @@
 """Fit the data to the bundle as it is loaded, so that no file of the user's changes."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations, channel_axis, expectations, patch_of
-from bundle_trainer.bundle.transforms import Step, loader_steps
+from bundle_trainer.bundle.transforms import Step, inserted, loader_steps
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.dicom import is_dicom
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
@@ -145,13 +143,3 @@ def _nifti_rank(file: str) -> int:
     with suppress(OSError, EOFError, nibabel.filebasedimages.ImageFileError):
         return len(nibabel.load(file).shape)  # type: ignore[attr-defined]
     return 0
-
-
-def inserted(config: Config, id: str, transform: dict[str, Any], after: bool = False) -> dict[str, Any]:
-    """Put a transform beside another: in its list, where it can be cached, unless something counts places there."""
-    parent, _, place = id.rpartition("#")
-    by_place = re.compile(rf"@{re.escape(parent).replace(re.escape('#'), '(?:#|::)')}(?:#|::|\[)")
-    counted = any(isinstance(node, str) and by_place.search(node) for _, node in config.walk())
-    if isinstance(config[parent], list) and not counted:
-        return {parent: [*config[parent][: int(place) + after], transform, *config[parent][int(place) + after :]]}
-    return {id: {"_target_": "Compose", "transforms": [config[id], transform] if after else [transform, config[id]]}}

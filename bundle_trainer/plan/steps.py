@@ -1,4 +1,4 @@
-"""Write the worker's three statements into the config: prepare the process, seed the networks, attach the hooks."""
+"""Write the worker's statements into the config: its needs, migrations, the process, seeds and hooks."""
 
 import re
 from collections.abc import Iterator

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bundle_trainer.bundle.config import alias, literal
+from bundle_trainer.bundle.config import Config, alias, literal
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft
-from bundle_trainer.settings import flag
+from bundle_trainer.settings import Settings, flag
 
 _STEPS = "bundle_trainer.components.steps"
+_DEFAULTS = {"inputs": "image", "truth": "label"}
 
 
 def set_updates(draft: Draft) -> Iterator[Change]:
@@ -65,3 +66,12 @@ def _count(draft: Draft) -> Change:
     if substeps > 1:
         return Change(f"each batch makes {substeps} updates", edits)
     return Change(f"an update takes the gradients of {settings.accumulate or 1} batches", edits)
+
+
+def routed(config: Config, engines: Sequence[str], settings: Settings | None, name: str) -> list[str | int]:
+    """Return `--inputs` or `--truth`, or those of the first of these engines' `RouteBatch`, or else the default."""
+    routes = (config.source(f"{engine}#prepare_batch") for engine in engines)
+    own = (config.value(f"{id}#{name}") for id in routes if config.kind(id) == "RouteBatch")
+    chosen = [list(getattr(settings, name, ())), *own, _DEFAULTS[name]]
+    keys = next(each for each in chosen if each not in (None, []))
+    return keys if isinstance(keys, list) else [keys]

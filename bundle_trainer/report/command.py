@@ -36,6 +36,8 @@ def _words(name: str, value: Any, record: Record) -> list[str]:
         items = [",".join(f"{old}={new}" for old, new in value.items())]
     elif name == "callback":
         items = [text.removeprefix(f"{record.working_dir}/") for text in value]
+    elif name == "config":  # Without `./`, a name is looked for in the bundle first.
+        items = ["./" * item.is_relative_to(record.working_dir) + _text(item, record) for item in value]
     elif isinstance(value, dict):
         items = [f"{key}={item if isinstance(item, str) else json.dumps(item)}" for key, item in value.items()]
     elif isinstance(value, tuple):

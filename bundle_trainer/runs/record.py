@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from bundle_trainer import __version__
 from bundle_trainer.bundle.discovery import Ids
+from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 
 FORMAT = 1
@@ -109,6 +110,15 @@ class Record(_Frozen):
     ids: Ids
     settings: Settings
     versions: dict[str, str | None]
+
+    @property
+    def directory(self) -> Path:
+        """Where the bundle runs: in `working_dir`, for as long as that exists."""
+        return self.working_dir if self.working_dir.is_dir() else Path.cwd()
+
+    def require_bundle(self) -> None:
+        if not self.bundle.is_dir():
+            raise InputError(f"The run's bundle, {self.bundle}, is gone. Put it back, or link to it from there.")
 
 
 def versions() -> dict[str, str | None]:

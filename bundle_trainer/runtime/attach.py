@@ -13,6 +13,7 @@ from monai.transforms import Randomizable
 from bundle_trainer.bundle.config import Config, normal_id
 from bundle_trainer.components.callbacks import Callbacks, declared, name_of
 from bundle_trainer.components.handler import CallbackHandler
+from bundle_trainer.components.parts import unwrap
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.runs import Run
@@ -20,7 +21,7 @@ from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Record
 from bundle_trainer.runtime import batches, extensions, precision, ranks, seeding
 from bundle_trainer.runtime.callbacks import built_in
-from bundle_trainer.runtime.engines import detach, unwrap
+from bundle_trainer.runtime.engines import detach
 from bundle_trainer.runtime.pretrained import start_from_weights
 from bundle_trainer.runtime.process import current_scope
 from bundle_trainer.runtime.schedules import Schedules
@@ -64,6 +65,7 @@ def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_ra
         _record_own_cases(run, engines)
     for engine in engines:
         _replace_loader(engine, engine is trainer, record, group, tuning)
+    group.limit_waits()
 
     training = Training(
         network=network,

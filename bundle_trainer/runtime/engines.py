@@ -1,24 +1,12 @@
-"""Look inside built engines and networks."""
+"""Look inside built engines, at their handlers."""
 
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from ignite.engine import Engine, Events
 from ignite.metrics import Metric
-
-
-def unwrap(network: torch.nn.Module) -> torch.nn.Module:
-    """Return the network inside DDP and `torch.compile`, whose keys have no prefix."""
-    while True:
-        if isinstance(network, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-            network = network.module
-        elif "_orig_mod" in network._modules:
-            network = network.get_submodule("_orig_mod")
-        else:
-            return network
 
 
 def _owner(function: Any) -> Any:

@@ -24,7 +24,7 @@ _SHARED_MEMORY = (
 )
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -39,7 +39,7 @@ def _brief(error: BaseException) -> str:
 
 def cause(error: BaseException) -> str:
     """Return in a line what lies under the layers."""
-    chain = list(_chain(error))
+    chain = list(causes(error))
     ours = next((each for each in chain if isinstance(each, BtError)), None)
     return str(ours) if ours else _resource(chain) or _need(chain) or _brief(chain[-1])
 
@@ -60,7 +60,7 @@ def case_name(dataset: Any, index: Any) -> str:
 
 def loading_failure(error: BaseException, cases: Sequence[str]) -> str:
     """Explain why cases could not be loaded, transformed or stacked into a batch."""
-    chain = list(_chain(error))
+    chain = list(causes(error))
     if known := _resource(chain) or _need(chain):
         return known
     transforms = re.findall(r"applying transform <(?:\w+\.)*(\w+)", " ".join(map(str, chain)))
@@ -131,7 +131,7 @@ def _case_being_cached(chain: Sequence[BaseException]) -> str | None:
 
 def explain(error: BaseException, run: Run, training: bool) -> BtError:
     """Return the error to show. `training` tells whether the bundle was built and had begun to train."""
-    chain = list(_chain(error))
+    chain = list(causes(error))
     if ours := next((each for each in chain if isinstance(each, BtError)), None):
         return type(ours)(str(ours))
     if known := _resource(chain):

@@ -7,10 +7,11 @@ from ignite.engine import Engine
 from monai.handlers import CheckpointLoader
 
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.components.parts import unwrap
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Record, Weights
-from bundle_trainer.runtime.engines import detach, handlers_of, unwrap
+from bundle_trainer.runtime.engines import detach, handlers_of
 from bundle_trainer.runtime.heads import transfer
 from bundle_trainer.runtime.ranks import Ranks
 from bundle_trainer.runtime.weights import load_weights

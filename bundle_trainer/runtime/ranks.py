@@ -12,26 +12,30 @@ from ignite.engine import Engine
 from monai.engines import SupervisedTrainer
 from torch.nn.parallel import DistributedDataParallel
 
+from bundle_trainer.components.parts import optimizers_of, place, unwrap
 from bundle_trainer.errors import InputError
-from bundle_trainer.runtime.engines import handlers_of, unwrap
+from bundle_trainer.runtime.engines import handlers_of
 from bundle_trainer.runtime.gradients import average_after_backward
 
 T = TypeVar("T")
+_SETTING_UP = timedelta(hours=2)
 
 
 class Ranks:
     """This process's place among the others. With one process, every method returns what it is given."""
 
     def __init__(self, timeout: float) -> None:
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.first = self.rank == 0
+        self.rank, self.size = place()
+        self.first, self._timeout = self.rank == 0, timedelta(seconds=timeout)
         if self.size > 1:
             # Decisions travel between the hosts, so that agreeing on one never waits for a GPU.
-            dist.barrier(hosts := dist.new_group(backend="gloo"))
-            self._hosts = hosts
-            # Only now, because ranks may finish filling their caches far apart.
-            for group in (hosts, None):
-                dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), group)
+            self._hosts = dist.new_group(backend="gloo", timeout=max(self._timeout, _SETTING_UP))
+            dist.barrier(self._hosts)
+
+    def limit_waits(self) -> None:
+        """Hold the ranks to `--rank-timeout` from now on. They may finish filling their caches far apart."""
+        for group in (self._hosts, None) if self.size > 1 else ():
+            dist.distributed_c10d._set_pg_timeout(self._timeout, group)
 
     def sum(self, *values: float) -> list[float]:
         if self.size == 1:
@@ -60,7 +64,7 @@ class Ranks:
 def wrap_networks(trainer: Engine, evaluator: Engine | None, device: torch.device) -> None:
     """Keep the trained networks equal on all ranks, unless the bundle does, and take the evaluator's out of DDP."""
     parts = dict(vars(trainer))
-    optimizers = [part for part in parts.values() if isinstance(part, torch.optim.Optimizer)]
+    optimizers = optimizers_of(trainer)
     trained = {id(p) for each in optimizers for group in each.param_groups for p in group["params"] if p.requires_grad}
     modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
     for module in modules.values():

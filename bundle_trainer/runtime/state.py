@@ -10,8 +10,8 @@ import torch
 from ignite.engine import Engine
 from ignite.metrics import Metric
 
+from bundle_trainer.components.parts import unwrap
 from bundle_trainer.errors import InputError
-from bundle_trainer.runtime.engines import unwrap
 
 _KEEP, _ARRAY = "<as built>", "<array>"
 

@@ -10,6 +10,7 @@ from ignite.engine import Engine, Events
 
 from bundle_trainer.components.callbacks import name_of
 from bundle_trainer.components.loop import Loop
+from bundle_trainer.components.parts import optimizers_of, step_in_epoch
 from bundle_trainer.errors import BtError, Interrupted, TrainingError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.record import Best, Record
@@ -36,8 +37,23 @@ class Tally:
     scores: dict[str, Any] = field(default_factory=dict)
 
 
+class NamingLoop(Loop):
+    """A loop that says which of the user's callbacks failed, and where."""
+
+    def fire(self, hook: str) -> None:
+        for callback, method in self.callbacks.calls[hook]:
+            try:
+                method(self)
+            except Exception as error:
+                # These have better explanations than a place in the user's code.
+                if type(callback).__module__.startswith("bundle_trainer.") or isinstance(error, _EXPLAINED):
+                    raise
+                reason = extensions.failure(error)
+                raise TrainingError(f"Callback {name_of(callback)} failed in {hook}. {reason}") from error
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
-class Training(Loop):
+class Training(NamingLoop):
     """What a callback sees in a run. docs/callbacks.md says when each hook fires."""
 
     run: Run
@@ -76,17 +92,6 @@ class Training(Loop):
             # Whoever starts a validation, the bundle's handler or the last epoch, comes through here.
             self._run_evaluator, self.evaluator.run = self.evaluator.run, self.validate
         self.fire("on_process_start")
-
-    def fire(self, hook: str) -> None:
-        for callback, method in self.callbacks.calls[hook]:
-            try:
-                method(self)
-            except Exception as error:
-                # These have better explanations than a place in the user's code.
-                if type(callback).__module__.startswith("bundle_trainer.") or isinstance(error, _EXPLAINED):
-                    raise
-                reason = extensions.failure(error)
-                raise TrainingError(f"Callback {name_of(callback)} failed in {hook}. {reason}") from error
 
     def lap(self, activity: str) -> None:
         """Book the time since the last lap."""
@@ -130,8 +135,7 @@ class Training(Loop):
         self.lap("data")
         self.steps += 1
         self._seed("step", self.trainer.state.iteration)
-        optimizers = (part for part in vars(self.trainer).values() if isinstance(part, torch.optim.Optimizer))
-        self.tally.lr = next((float(each.param_groups[0]["lr"]) for each in optimizers), None)
+        self.tally.lr = next((float(each.param_groups[0]["lr"]) for each in optimizers_of(self.trainer)), None)
 
     def _after_batch(self) -> None:
         self.losses.note(self.trainer)
@@ -139,7 +143,7 @@ class Training(Loop):
         self._hold_termination()
         signal_number = 0 if self._between_updates else self._agree(read_losses=False)
         self.lap("compute")
-        if self._step_in_epoch == 0 or self._between_updates:
+        if step_in_epoch(self.trainer.state) == 0 or self._between_updates:
             return  # The end of the epoch decides, or the next update.
         if self.stopped_by:
             self._end_epoch()

@@ -16,6 +16,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runtime.engines import handlers_of
+from bundle_trainer.runtime.failures import causes
 from bundle_trainer.runtime.ranks import alone
 
 _ERRORS = re.compile(r"loss|error|distance|hausdorff|(^|_)(r?mse|mae|hd(95)?|dist)($|_)", re.IGNORECASE)
@@ -63,8 +64,7 @@ def run_evaluator(evaluator: Engine, run: Callable[[int], None], epoch: int) -> 
             return
         except Exception as error:
             inferer = getattr(evaluator, "inferer", None)
-            causes = (error, error.__cause__, getattr(error.__cause__, "__cause__", None))
-            out_of_memory = any(isinstance(cause, torch.OutOfMemoryError) for cause in causes)
+            out_of_memory = any(isinstance(cause, torch.OutOfMemoryError) for cause in causes(error))
             if not out_of_memory or not isinstance(inferer, SlidingWindowInferer) or inferer.device == "cpu":
                 raise
         emit(

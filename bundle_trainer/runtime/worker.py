@@ -18,8 +18,7 @@ def execute(run: Run, started: float) -> None:
     """Train to the end, or raise an error fit to show. `started` is when the command began, for `--time-limit`."""
     record = run.record
     rank = int(os.environ["RANK"]) if record.world_size > 1 else 0
-    directory = record.working_dir if record.working_dir.is_dir() else Path.cwd()
-    with signals.stop_requests(), logging_to(run.log, rank), chdir(directory), one_bundle(record.bundle):
+    with signals.stop_requests(), logging_to(run.log, rank), chdir(record.directory), one_bundle(record.bundle):
         import monai.bundle
 
         from bundle_trainer.runtime import failures, process

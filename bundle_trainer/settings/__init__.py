@@ -38,6 +38,11 @@ def _seconds(value: Any) -> Any:
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, text))
 
 
+def _config_file(name: Any) -> Any:
+    """`Path` would drop the `./` that tells the user's own file from the bundle's of that name."""
+    return Path(name).absolute() if isinstance(name, str) and name.startswith(("./", "../")) else name
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
@@ -122,7 +127,7 @@ class Settings(BaseModel):
     check: bool = True
 
     # The bundle
-    config: Annotated[tuple[Path, ...], BeforeValidator(_listed)] = ()
+    config: Annotated[tuple[Annotated[Path, BeforeValidator(_config_file)], ...], BeforeValidator(_listed)] = ()
     set: Annotated[dict[str, Any], BeforeValidator(_assignments)] = {}
     id: Annotated[dict[str, str], BeforeValidator(_assignments)] = {}
     epochs: PositiveInt | None = None
@@ -289,6 +294,11 @@ class Settings(BaseModel):
                         reason = f"{where} cannot be {fault['input']!r}: {reason[0].lower()}{reason[1:]}."
                 lines.append(reason)
             raise InputError("\n".join(lines)) from None
+
+
+def settle(settings: Settings | Path | str | None, options: dict[str, Any]) -> Settings:
+    """Return the settings of a call: `options` over a `Settings` or a settings file."""
+    return settings.replace(**options) if isinstance(settings, Settings) else Settings.gather(settings, **options)
 
 
 def flag(name: str) -> str:

@@ -55,7 +55,7 @@ def read_file(path: Path) -> dict[str, Any]:
             values[name] = [path.parent / Path(str(item)).expanduser() for item in values[name]]
     if "config" in values:  # A name may also be that of one of the bundle's.
         names = _items(values["config"])
-        values["config"] = [beside if (beside := path.parent / str(name)).is_file() else name for name in names]
+        values["config"] = [own if (own := path.parent.absolute() / str(name)).is_file() else name for name in names]
     if "callback" in values:
         values["callback"] = given = _items(_options(yaml.load(raw, _ArgumentLoader))["callback"])
         with suppress(ValueError):  # `Settings` reports it, together with any other fault.

@@ -133,3 +133,14 @@ def test_a_field_that_only_some_cases_have_is_named(nested, scans):
     Path("mixed.json").write_text(json.dumps([case | {f"note{at % 2}": 1} for at, case in enumerate(cases)]))
     with pytest.raises(TrainingError, match="Only some of these cases have the field 'note"):
         api.train(nested, data="mixed.json", batch_size=8)
+
+
+def test_a_stream_that_stopped_before_it_told_its_length_trains_on(tmp_path, scans, heard):
+    config = flat_config()
+    steps = {"_target_": "Compose", "transforms": config["fit_set"]["transform"]}
+    config["fit_set"] |= {"_target_": "IterableDataset", "transform": steps}
+    config["fit_loader"] = {"_target_": "DataLoader", "dataset": "@fit_set"}
+    run = api.train(write_bundle(tmp_path / "b", config), data=scans, epochs=1, max_iterations=2)
+    run = api.resume(run, epochs=2, max_iterations=100, on_event=heard)
+    assert "Resuming at the start of epoch 1" in heard.text
+    assert [row["epoch"] for row in run.metrics] == [1, 2]

@@ -13,7 +13,7 @@ from tuned import OBLIQUE, relabel, resampling_config, write_pictures
 from bundle_trainer import api
 from bundle_trainer.data.scans import read_image
 from bundle_trainer.data.tree import find_scans
-from bundle_trainer.errors import InputError
+from bundle_trainer.errors import InputError, TrainingError
 
 
 @pytest.fixture(scope="module")
@@ -228,3 +228,36 @@ def test_a_failed_image_shows_in_the_exit_code(tuned, tmp_path):
     done = bt("predict", run.folder, "empty.nii.gz", data / "case0_image.nii.gz", "--out", "m", "--json", code=2)
     assert json.loads(done.stdout)["done"] == ["case0_image"]
     assert "it is empty" in done.stderr
+
+
+def test_other_data_of_the_same_name_replaces_no_scores(classifier, tmp_path):
+    run, pictures = classifier
+    for place in ("a/test", "b/test", "c/validation"):
+        shutil.copytree(pictures, tmp_path / place)
+    names = [api.evaluate(run, data=data).folder.name for data in ("a/test", "b/test", "a/test", "c/validation")]
+    assert names == ["test", "test-2", "test", "validation-2"]
+
+
+def test_a_class_that_would_get_another_ones_number_is_refused(classifier, tmp_path):
+    run, pictures = classifier
+    shutil.copytree(pictures, tmp_path / "some")
+    (tmp_path / "some" / "plain").rename(tmp_path / "some" / "pl_ain")
+    with pytest.raises(InputError, match="does not know pl_ain"):
+        api.evaluate(run, data="some")
+
+
+def test_classes_that_a_label_map_swaps_keep_their_names(classifier, tmp_path):
+    run, pictures = classifier
+    planned = api.plan(run.record.bundle, data=pictures, classes="auto", label_map="0=2,2=0")
+    names = planned.record.adaptation.names
+    assert names == run.record.adaptation.names[::-1]
+    assert all(names[case.fields["label"]] == case.category for case in planned.split.train)
+
+
+def test_a_failing_callback_is_named_and_ends_the_prediction(tuned, tmp_path):
+    class Broken:
+        def on_prediction(self, training):
+            raise KeyError("key")
+
+    with pytest.raises(TrainingError, match="Broken failed in on_prediction"):
+        api.predict(tuned[0], tuned[1] / "case0_image.nii.gz", out="out", callback=[Broken()])

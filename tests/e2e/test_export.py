@@ -126,3 +126,29 @@ def test_scripts_travel_unless_they_name_the_users_files(scans, tmp_path):
     (bundle / "scripts" / "__init__.py").write_text("SKIP = 'case3_image.nii.gz'\n")
     with pytest.raises(InputError, match="would give away case3_image"):
         api.export(run, "second")
+
+
+def test_an_export_fills_an_empty_folder_in_place(exported, tmp_path):
+    before = tmp_path.stat().st_ino
+    api.export(exported[0], ".")
+    assert tmp_path.stat().st_ino == before
+    assert {path.name for path in tmp_path.iterdir()} == {"LICENSE", "configs", "docs", "models", "scripts"}
+
+
+def test_an_export_keeps_the_whole_label_map_and_its_classes_without_any_metadata(scans, tmp_path):
+    bundle = write_bundle(tmp_path / "b", resampling_config())
+    (bundle / "configs" / "metadata.json").unlink()
+    run = api.train(bundle, data=relabel(scans, tmp_path / "data"), label_map="1=0,9=1", max_iterations=1)
+    configs = api.export(run, "out") / "configs"
+    mapping = json.loads((configs / "train.json").read_text())["train"]["load"][1]
+    assert dict(zip(mapping["orig_labels"], mapping["target_labels"], strict=True)) == {1: 0, 9: 1}
+    formats = json.loads((configs / "metadata.json").read_text())["network_data_format"]
+    assert formats["outputs"]["pred"]["label_values"] == [0, 9]
+
+
+def test_a_transform_that_was_set_by_position_survives_an_inserted_one(scans, tmp_path, heard):
+    options = {"classes": "auto", "set": {"train#load#1#strict_check": False}, "max_iterations": 1}
+    bundle = write_bundle(tmp_path / "b", nested_config())
+    run = api.train(bundle, data=relabel(scans, tmp_path / "data"), on_event=heard, **options)
+    assert "has no effect" not in heard.text
+    assert '"strict_check": false' in (api.export(run, "out") / "configs" / "train.json").read_text()

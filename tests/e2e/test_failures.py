@@ -162,6 +162,7 @@ def clock(monkeypatch, tmp_path):
     from bundle_trainer.runtime.callbacks import limits
 
     now = SimpleNamespace(value=time.time() + 1)
+    monkeypatch.setattr("bundle_trainer.machine._noted", [now.value - 1])
     fake = SimpleNamespace(time=lambda: now.value, perf_counter=lambda: now.value)
     for module in (training, limits):
         monkeypatch.setattr(module, "time", fake)

@@ -1,3 +1,4 @@
+import errno
 import math
 import os
 import shutil
@@ -31,6 +32,7 @@ STOPPER = """
 import os, signal, time
 from pathlib import Path
 from ignite.engine import Events
+from bundle_trainer.runtime import signals
 
 class Stopper:
     def attach(self, engine):
@@ -41,6 +43,8 @@ class Stopper:
         if Path(f"wait-at-{engine.state.iteration}").exists():
             Path(f"waiting-{engine.state.rank}").touch()
             while Path(f"wait-at-{engine.state.iteration}").exists():
+                if signals.request.number:
+                    Path(f"heard-{engine.state.rank}").touch()
                 time.sleep(0.02)
 """
 
@@ -192,8 +196,8 @@ def test_two_ranks_stop_on_ctrl_c_die_with_bt_and_resume_bit_for_bit(bundle, sca
     unbroken = api.train(bundle, data=scans, procs=2, deterministic=True)
     process, children = waiting_bt(bundle, scans, tmp_path, 3, "--procs", 2)
     os.killpg(process.pid, signal.SIGINT)
-    with pytest.raises(subprocess.TimeoutExpired):  # The ranks are in the middle of a step.
-        process.wait(timeout=3)
+    wait_for((tmp_path / "heard-0").exists)
+    assert process.poll() is None  # The ranks are in the middle of a step.
     (tmp_path / "wait-at-3").rename(tmp_path / "wait-at-7")
     assert process.wait(timeout=120) == 130, process.communicate()
     assert torch.load(Run(tmp_path / "run").checkpoints[0], weights_only=True)["iteration"] == 3
@@ -216,3 +220,12 @@ def test_another_number_of_ranks_resumes_with_a_notice(bundle, scans, tmp_path, 
     assert "had 1 and now has 2 processes" in heard.text
     assert [row["epoch"] for row in run.metrics] == [1, 2, 3, 4] and run.record.world_size == 2
     assert run.metrics[-1]["lr"] == pytest.approx(0.01 * (1 + math.cos(math.pi * 3 / 4)))
+
+
+def test_a_stop_that_cannot_save_says_so(bundle, scans, tmp_path, monkeypatch, heard):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("bundle_trainer.runtime.callbacks.checkpoints.save_tensors", full)
+    stopped_at(2, bundle, tmp_path, data=scans, on_event=heard)
+    assert "Nothing was saved at this stop. The disk is full" in heard.text

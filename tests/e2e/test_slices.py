@@ -57,7 +57,7 @@ def mixed_bundle(folder, slices):
     folders = {"image": "img", "label": "scribbles"}
     config["weak"] = {"_target_": f"{parts}.slices.slice_dataset", "root": str(slices), "folders": folders}
     config["weak"]["transform"] = "@train#preprocessing"
-    sampler = {"_target_": f"{parts}.patients.PatientSampler", "dataset": "@weak", "group_by": "(.*)_", "shuffle": True}
+    sampler = {"_target_": f"{parts}.sampling.PatientSampler", "dataset": "@weak", "group_by": "(.*)_", "shuffle": True}
     others = {"weak": {"_target_": "DataLoader", "dataset": "@weak", "batch_sampler": sampler}}
     config["train"]["dataloader"] |= {"_target_": f"{parts}.sources.MixedLoader", "others": others}
     partial = {"_target_": f"{parts}.losses.WeightedCrossEntropyLoss", "classes": [1]}

@@ -261,3 +261,9 @@ def watch(module, inputs, output):
     seen = {line for line in run.log.read_text().splitlines() if line.startswith("conv ")}
     assert seen == {f"conv {'amp_dtype' in options} {'channels_last' in options}"}
     assert all(value.is_contiguous() for value in torch.load(run.model, weights_only=True).values())
+
+
+@pytest.mark.parametrize("call", [api.train, api.prepare])
+def test_folds_are_never_trained_as_one_run(nested, scans, call):
+    with pytest.raises(InputError, match="folds=3 is several runs"):
+        call(nested, data=scans, folds=3)

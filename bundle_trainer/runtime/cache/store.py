@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from bundle_trainer.errors import InputError
-from bundle_trainer.files import cache_dir
+from bundle_trainer.machine import cache_dir
 
 DEFAULT_LIMIT = 100 * 2**30
 # The cache must never be what leaves a checkpoint without room.

@@ -1,4 +1,4 @@
-"""The behaviours that `bt` adds to a bundle's training, one in each file."""
+"""The behaviours that `bt` adds to a bundle's training."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -10,8 +10,8 @@ class Baseline:
     def on_train_begin(self, training: Training) -> None:
         evaluator, metric = training.evaluator, training.metric
         # Only rank 0 has written down what was loaded.
-        loaded = training.ranks.of_first(training.run.record.weights.loaded)
-        if not (evaluator and metric and loaded) or training.trainer.state.iteration:
+        fresh = training.ranks.of_first(training.run.record.weights.loaded and not training.run.checkpoints)
+        if not (evaluator and metric and fresh):
             return
         emit("notice", "Scoring the starting weights.")
         with muted(evaluator):

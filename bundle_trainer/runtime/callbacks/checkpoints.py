@@ -11,6 +11,7 @@ import torch
 
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.events import emit
+from bundle_trainer.runtime import failures
 from bundle_trainer.runtime.callbacks.pace import Pace
 from bundle_trainer.runtime.state import capture, is_whole, plain, refill, restore
 from bundle_trainer.runtime.training import RECORDING, Tally, Training
@@ -41,8 +42,12 @@ class Checkpoints:
             self._save(training)
 
     def on_interrupt(self, training: Training) -> None:
-        if self._saved_at != training.iteration:
-            self._save(training)
+        try:
+            if self._saved_at != training.iteration:
+                self._save(training)
+        except Exception as error:  # The run still ends as interrupted, which would hide this.
+            emit("warning", f"Nothing was saved at this stop. {failures.cause(error)}")
+            raise
 
     def _save(self, training: Training) -> None:
         with self._pace.saving():
@@ -127,6 +132,10 @@ class Resume:
             training.last, training.stopped_by = saved["last"], saved["stopped_by"]
             state.max_epochs = saved["max_epochs"]
 
+        if not saved["epoch_length"]:  # A stream tells its length only at the end of its first epoch.
+            training.tally = Tally()
+            emit("notice", "Resuming at the start of epoch 1, with the saved weights.")
+            return
         # With another number of ranks, an epoch has another number of steps.
         state.epoch_length = state.epoch_length or saved["epoch_length"]
         state.iteration = saved["iteration"] * state.epoch_length // saved["epoch_length"]

@@ -1,11 +1,9 @@
 """Train a network from Python, without a bundle or a run folder, on MONAI's engines."""
 
 import copy
-import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,23 +13,14 @@ from monai.networks import eval_mode
 from torch.nn.parallel import DistributedDataParallel
 
 from bundle_trainer.components.callbacks import Callbacks
-from bundle_trainer.components.handler import PlainLoop, place
+from bundle_trainer.components.freezing import keep_statistics, select
+from bundle_trainer.components.handler import PlainLoop
+from bundle_trainer.components.parts import place
 from bundle_trainer.components.steps import Choice, RouteBatch, RouteLoss, RouteOutputs
 from bundle_trainer.components.updates import Updates
 from bundle_trainer.errors import InputError
-from bundle_trainer.runtime.callbacks.freeze import keep_statistics, select
-
-
-@dataclass(frozen=True)
-class BatchLosses:
-    """Each batch's loss, and its number of items."""
-
-    losses: list[float]
-    sizes: list[int]
-
-    @property
-    def mean(self) -> float:
-        return sum(loss * size for loss, size in zip(self.losses, self.sizes, strict=True)) / sum(self.sizes)
+from bundle_trainer.runtime.standalone.extent import extent, length_of, require_batches, require_count
+from bundle_trainer.runtime.standalone.losses import BatchLosses, record_losses
 
 
 class Trainer(PlainLoop):
@@ -63,7 +52,7 @@ class Trainer(PlainLoop):
             raise InputError("The optimizer must be a built one, such as SGD(network.parameters(), lr=0.1).")
         if optimizer is not None and lr is not None:
             raise InputError("`lr` is for the default optimizer, and a given one stays as it is. Drop one of them.")
-        _require_count("accumulate", accumulate)
+        require_count("accumulate", accumulate)
         self._updates, self._accumulate, self._amp = Updates(substeps), accumulate, amp
         if min(substeps, accumulate) > 1:
             raise InputError("`substeps` and `accumulate` are opposites. Drop one.")
@@ -112,7 +101,7 @@ class Trainer(PlainLoop):
         handlers: Sequence[Any] | None = None,
     ) -> list[float]:
         """Train on for `epochs` or `iterations`, whichever ends first, and return each batch's loss."""
-        length, epochs = self._extent(data, epochs, iterations)
+        length, epochs = extent(data, epochs, iterations, self._accumulate)
         if isinstance(validation, Iterator):
             raise InputError("The validation data can be read only once. Give a list or a DataLoader.")
         if not any(each.requires_grad for each in self.network.parameters()):
@@ -147,22 +136,6 @@ class Trainer(PlainLoop):
             if not engine.state.iteration:
                 raise InputError("The data gave no batch. If it is a generator, it may have been read before.")
         return self.losses
-
-    def _extent(self, data: Any, epochs: int | None, iterations: int | None) -> tuple[int | None, int]:
-        """Return the length of an epoch, where that is known, and the number of epochs."""
-        for name, count in (("epochs", epochs), ("iterations", iterations)):
-            if count is not None:
-                _require_count(name, count)
-        length = _length(data)
-        if length is not None:
-            return length, epochs or math.ceil((iterations or length) / length)
-        if iterations and not epochs:
-            return iterations, 1
-        if self._accumulate > 1:
-            raise InputError("`accumulate` must know where the data ends. Give a list, or `iterations` alone.")
-        if isinstance(data, Iterator) and (epochs or 1) > 1:
-            raise InputError("The data can be read only once. For several epochs, give a list or a DataLoader.")
-        return None, epochs or 1
 
     def _shared_network(self) -> torch.nn.Module:
         if self.world_size == 1:
@@ -199,32 +172,18 @@ class Trainer(PlainLoop):
             with self.evaluating():
                 return engine._iteration(engine, batch)
 
-        def note(engine: Engine) -> None:
-            output, noted = engine.state.output, engine.state.batch_losses
-            with torch.no_grad(), torch.autocast("cuda", enabled=engine.amp):
-                output["loss"] = self.loss_function(output["pred"], output["label"]).mean()
-            noted.losses.append(float(output["loss"]))
-            noted.sizes.append(_size(output["image"]))
-            self._after_forward(engine)
-
-        def finish(engine: Engine) -> None:
-            if not engine.state.batch_losses.losses:
-                raise InputError("The data gave no batch. If it is a generator, it may have been read before.")
-            engine.state.metrics["loss"] = engine.state.batch_losses.mean
-
         defaults = {"inferer": self._inferer, "amp": self._amp and self.device.type == "cuda", "decollate": False}
         evaluator = SupervisedEvaluator(
             self.device,
             data,
             self.network,
-            epoch_length=_length(data),
+            epoch_length=length_of(data),
             prepare_batch=self._route,
             iteration_update=step,
             **defaults | options,
         )
-        evaluator.on(Events.STARTED)(lambda engine: setattr(engine.state, "batch_losses", BatchLosses([], [])))
-        evaluator.add_event_handler(IterationEvents.FORWARD_COMPLETED, note)
-        evaluator.add_event_handler(Events.EPOCH_COMPLETED, finish)
+        record_losses(evaluator, self.loss_function)
+        evaluator.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._after_forward)
         return evaluator
 
     def evaluate(self, data: Iterable[Any]) -> BatchLosses:
@@ -236,7 +195,7 @@ class Trainer(PlainLoop):
         return list(self.infer_each(data))
 
     def infer_each(self, data: Iterable[Any]) -> Iterator[Any]:
-        _require_batches(data)
+        require_batches(data)
         for batch in data:
             first, *others = self._route.inputs_of(batch, device=self.device)
             amp = torch.autocast("cuda", enabled=self._amp and self.device.type == "cuda")
@@ -277,36 +236,10 @@ class Trainer(PlainLoop):
             )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        state = copy.deepcopy(
-            state
-        )  # The optimizer and the callbacks would keep the caller's tensors, and change them.
+        # The optimizer and the callbacks would keep the caller's tensors, and change them.
+        state = copy.deepcopy(state)
         with self._lock:
             self._epochs_before, self._iterations_before = state["epoch"], state["iteration"]
             self.network.load_state_dict(state["network"])
             self.optimizer.load_state_dict(state["optimizer"])
             self.callbacks.restore(state["callbacks"])
-
-
-def _require_count(name: str, count: Any) -> None:
-    if type(count) is not int or count < 1:
-        raise InputError(f"`{name}` must be a whole number of at least 1, not {count!r}.")
-
-
-def _require_batches(data: Any) -> None:
-    if isinstance(data, Mapping | str) or not isinstance(data, Iterable):
-        raise InputError(f"The data must be an iterable of batches, such as a list, not a {type(data).__name__}.")
-
-
-def _length(data: Any) -> int | None:
-    _require_batches(data)
-    length = None
-    with suppress(TypeError):  # A DataLoader of a stream has the method, but no length.
-        length = len(data) if isinstance(data, Sized) else None
-    if length == 0:
-        raise InputError("The data is empty. Give at least one batch.")
-    return length
-
-
-def _size(inputs: Any) -> int:
-    """Count the items of a batch by its first tensor."""
-    return next((len(each) for each in torch.utils._pytree.tree_leaves(inputs) if getattr(each, "ndim", 0)), 1)

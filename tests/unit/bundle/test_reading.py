@@ -130,3 +130,9 @@ def test_stages_and_broken_configs_are_explained(tmp_path):
     (bundle / "configs" / "train.json").write_text('{"a": 1,}')
     with pytest.raises(InputError, match=r"train.json cannot be parsed.*line 1"):
         Bundle.read(bundle)
+
+
+def test_a_config_with_a_leading_dot_is_the_users_own_and_not_the_bundles(nested, tmp_path):
+    (tmp_path / "train.json").write_text(json.dumps(nested_config() | {"epochs": 77}))
+    found = [Bundle.read(nested, Settings(config=name)).config["epochs"] for name in ("train.json", "./train.json")]
+    assert found == [2, 77]

@@ -8,7 +8,8 @@ from monai.handlers import from_engine
 from monai.transforms import LoadImaged
 from slice_files import write_slices
 
-from bundle_trainer.components.patients import PatientDice, PatientSampler
+from bundle_trainer.components.patients import PatientDice
+from bundle_trainer.components.sampling import PatientSampler
 from bundle_trainer.components.slices import slice_dataset
 from bundle_trainer.components.sources import MixedLoader
 from bundle_trainer.errors import InputError

@@ -13,7 +13,7 @@ from bundle_trainer.data import survey
 from bundle_trainer.data.case import Finding
 from bundle_trainer.data.wording import lines
 from bundle_trainer.errors import InputError
-from bundle_trainer.files import cache_dir
+from bundle_trainer.machine import cache_dir
 
 IMAGE, MASK = phantom(2)
 

@@ -196,3 +196,16 @@ def test_the_lists_of_other_tools_are_read(real_data):
     btcv = read(real_data / "formats/auto3dseg/btcv", val_split=None, fold=4)
     assert (len(btcv.train), len(btcv.val), btcv.classes[6]) == (24, 6, "liver")
     assert len(read(real_data / "formats/decathlon/Task05_Prostate").train) == 32
+
+
+def test_a_side_that_is_not_known_is_not_trained_on_in_silence():
+    split = read("cases.csv", "image,label,split\nim/a.nii,gt/a.nii,train\nim/b.nii,gt/b.nii,holdout\n")
+    assert [(each.case, "'holdout'" in each.message) for each in split.findings] == [("cases.csv row 3", True)]
+
+
+def test_a_list_of_ids_beside_the_folders_is_no_list_of_cases():
+    for name in ("images/a.nii", "labels/a.nii"):
+        Path("data", name).parent.mkdir(parents=True)
+        Path("data", name).touch()
+    Path("data/split.json").write_text('{"train": ["a"], "val": ["b"]}')
+    assert [Path(case["label"]).name for case in fields("data")] == ["a.nii"]

@@ -140,6 +140,7 @@ def test_a_given_split_that_parts_a_patient_is_reported():
         (listed(4, patient=lambda n: "a"), {}, "4 cases in 1 group cannot be split"),
         (listed(2), {"folds": 3}, "cannot fill 3 folds"),
         (listed(4), {"group_by": "patinet"}, "does not match c0.nii. The fields are: image, label"),
+        (listed(4), {"group_by": "c"}, "--group-by c is no field. The fields are"),
         (listed(4), {"group_by": "("}, "nor a valid regex"),
     ],
 )
