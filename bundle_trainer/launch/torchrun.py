@@ -14,7 +14,7 @@ from pathlib import Path
 from bundle_trainer.launch.causes import cause, is_own
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import Event, Tail, forward
+from bundle_trainer.runs.events import Event, Tail, forward, ranks_done
 from bundle_trainer.runtime import signals
 from bundle_trainer.runtime.speed.process import cpu_environment
 from bundle_trainer.settings import Settings
@@ -75,7 +75,8 @@ def run_ranks(run: Run, procs: int, settings: Settings, started: float) -> None:
             agent.wait()
             if settings.nodes == 1:
                 shutil.rmtree(events, ignore_errors=True)
-    if agent.returncode:
+        done = ranks_done(scratch) == procs
+    if agent.returncode and not done:
         with run.log.open("rb") as log:
             log.seek(log_start)
             raise cause(failures, stop_signal, log.read().decode(errors="replace"))

@@ -3,11 +3,12 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 from bundle_trainer.errors import BtError, Interrupted, RankLost
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import emit, file_listener, listening
+from bundle_trainer.runs.events import emit, file_listener, listening, ranks_done
 from bundle_trainer.runtime import signals
 from bundle_trainer.runtime.speed.process import import_quickly
 from bundle_trainer.runtime.worker import execute
@@ -30,7 +31,18 @@ def main(folder: str, events: str, stop_file: str, launcher: str, started: str) 
             own = not isinstance(error, Interrupted | RankLost)
             emit("failure", str(error), rank=rank, exit_code=error.exit_code, own=own)
             return error.exit_code
+    _finish_together(Path(stop_file).parent, rank)
     return 0
+
+
+def _finish_together(scratch: Path, rank: int) -> None:
+    """Mark this rank's work as done, and wait for this machine's other ranks.
+
+    Python can abort while it exits, under a thread of torch's. torchrun then ends all ranks, which must cost nothing.
+    """
+    (scratch / f"done-{rank}").touch()
+    while ranks_done(scratch) < int(os.environ["LOCAL_WORLD_SIZE"]):
+        time.sleep(0.02)
 
 
 if __name__ == "__main__":

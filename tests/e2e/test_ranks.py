@@ -23,7 +23,7 @@ from bundle_trainer import api
 from bundle_trainer.errors import TrainingError
 
 PROBES = """
-import json, os, signal, time
+import atexit, json, os, signal, time
 import psutil
 from ignite.engine import Events
 from ignite.metrics import Metric
@@ -71,6 +71,8 @@ class Fault:
             raise ValueError("the second rank's own trouble")
         if self.kind == "die":
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.kind == "abort at exit":
+            atexit.register(os.abort)
         if self.kind == "terminate":
             engine.terminate()
         while self.kind == "hang":
@@ -138,6 +140,12 @@ def test_a_failing_rank_fails_the_run_with_its_own_cause(tmp_path, scans, kind, 
     with pytest.raises(TrainingError, match=message):
         api.train(bundle, data=scans, procs=2, rank_timeout=10 if kind == "hang" else 600, out="run")
     assert record(tmp_path / "run")["status"] == "failed"
+
+
+def test_a_rank_that_crashes_after_its_work_does_not_fail_the_run(tmp_path, scans):
+    bundle = write_bundle(tmp_path / "b", with_handler(nested_config(), "Fault", kind="abort at exit"), scripts=PROBES)
+    run = api.train(bundle, data=scans, procs=2)
+    assert (run.status, run.record.epochs_done) == ("finished", 2) and "SIGABRT" in run.log.read_text()
 
 
 def free_port():
