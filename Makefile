@@ -28,7 +28,7 @@ wheel-check:
 demo: install
 	test -d demo/scans || $(BIN)/python scripts/phantoms.py demo/scans
 	test -d demo/bundle || $(BIN)/bt new seg3d demo/bundle
-	cd demo && ../$(BIN)/bt train bundle --data scans --epochs 6
+	cd demo && ../$(BIN)/bt train bundle --data scans --epochs 10
 
 # make bench SPLEEN=model-zoo/models/spleen_ct_segmentation
 bench: install

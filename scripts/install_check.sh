@@ -19,7 +19,7 @@ env/bin/pip install --quiet --constraint "$root/constraints.txt" "$source"
 
 env/bin/python "$root/scripts/phantoms.py" scans
 env/bin/bt new seg3d bundle
-env/bin/bt train bundle --data scans --epochs 2 --min-metric 0.25 --out run
+env/bin/bt train bundle --data scans --epochs 10 --min-metric 0.25 --out run
 env/bin/bt export run exported
 test -s run/report.html
 echo "The install from $1 works."
