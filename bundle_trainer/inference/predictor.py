@@ -19,7 +19,9 @@ from monai.inferers import SimpleInferer
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config, literal
 from bundle_trainer.bundle.expectations import channel_axis
+from bundle_trainer.bundle.importing import import_from, one_bundle
 from bundle_trainer.bundle.transforms import steps_of
+from bundle_trainer.compat.old_bundles import migrated
 from bundle_trainer.components.steps import RouteOutputs
 from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
@@ -28,10 +30,7 @@ from bundle_trainer.inference import routes
 from bundle_trainer.inference.config import network_id
 from bundle_trainer.inference.model import Model
 from bundle_trainer.runtime import failures
-from bundle_trainer.runtime.migrations import migrated
-from bundle_trainer.runtime.process import import_from
 from bundle_trainer.runtime.weights import match_weights, read_weights
-from bundle_trainer.runtime.worker import one_bundle
 
 _OUR_LOADER = "bundle_trainer.components.loading.LoadScansd"
 _RELABELLERS = (transforms.Lambdad, transforms.MapLabelValued)

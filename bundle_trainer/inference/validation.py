@@ -13,6 +13,7 @@ from monai.engines.utils import IterationEvents
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import loader_steps, loader_transforms
+from bundle_trainer.compat.old_bundles import cast_whole_labels
 from bundle_trainer.components.losses import LossSum
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.slices import patients_by_image
@@ -23,8 +24,7 @@ from bundle_trainer.plan.labels import converters, encoder
 from bundle_trainer.plan.patients import score_patients
 from bundle_trainer.plan.repairs import repair_loading
 from bundle_trainer.runs.record import Compute
-from bundle_trainer.runtime.migrations import cast_whole_labels
-from bundle_trainer.runtime.validation import numbers
+from bundle_trainer.scores.numbers import numbers
 from bundle_trainer.settings import Settings
 
 # Hears each case, with the network's input and logits where inference would compute the same from that input.

@@ -1,7 +1,6 @@
 """Prepare a process for a bundle: its imports, its device and its process group."""
 
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.importing import import_from as import_from
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.needs import unmet_needs
 from bundle_trainer.runs import Run
@@ -49,16 +49,6 @@ def current_scope() -> Scope:
     if _scope.get(None) is None:
         _scope.set(Scope())
     return _scope.get()
-
-
-def import_from(root: str) -> None:
-    """Make the bundle's `scripts` importable, without a `__pycache__` appearing in it."""
-    sys.dont_write_bytecode = True
-    if sys.path[0] != root:
-        sys.path.insert(0, root)
-        # Stock MONAI has tried the config's imports by now, and may have found the working folder's `scripts`.
-        for name in [name for name in sys.modules if name.partition(".")[0] == "scripts"]:
-            del sys.modules[name]
 
 
 def require_needs(folder: str) -> None:

@@ -19,7 +19,8 @@ from bundle_trainer.runtime.losses import Losses
 from bundle_trainer.runtime.ranks import Ranks
 from bundle_trainer.runtime.schedules import Schedules
 from bundle_trainer.runtime.seeding import derive, seed_all
-from bundle_trainer.runtime.validation import numbers, run_evaluator
+from bundle_trainer.runtime.validation import run_evaluator
+from bundle_trainer.scores.numbers import numbers
 
 # The `order` of the callbacks that write down what all the others have done.
 RECORDING = 100

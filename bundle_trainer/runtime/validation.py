@@ -1,12 +1,9 @@
 """Run the bundle's evaluator, and read a score from it."""
 
-import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
-import numpy as np
 import torch
 from ignite.engine import Engine
 from ignite.metrics import Metric
@@ -38,22 +35,6 @@ def pools_scores(evaluator: Engine) -> bool:
     """Tell whether the metrics are known to gather the ranks' cases. A bundle's own may score one rank's alone."""
     metrics = [each for each in handlers_of(evaluator) if isinstance(each, Metric)]
     return all(type(each).compute.__module__.startswith(("monai.", "ignite.", "bundle_trainer.")) for each in metrics)
-
-
-def numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an engine's metrics as JSON values, with null for what is not a finite number."""
-
-    def clean(value: Any) -> Any:
-        if isinstance(value, list):
-            return [clean(item) for item in value]
-        return value if isinstance(value, int | float) and math.isfinite(value) else None
-
-    arrays = (torch.Tensor, np.ndarray, np.generic)
-    return {
-        str(name): clean(value.squeeze().tolist() if isinstance(value, arrays) else value)
-        for name, value in metrics.items()
-        if not isinstance(value, Mapping)  # Ignite also lists a mapping's entries by their own names.
-    }
 
 
 def run_evaluator(evaluator: Engine, run: Callable[[int], None], epoch: int) -> None:

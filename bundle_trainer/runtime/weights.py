@@ -1,17 +1,15 @@
 """Load starting weights so that a poor match is loud, and save weights so that a failure loses nothing."""
 
-import argparse
 import pickle
 import re
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+from bundle_trainer.compat.unpickling import plain_data, refused_class
 from bundle_trainer.errors import InputError, TrainingError
 from bundle_trainer.files import atomic_write
 from bundle_trainer.runs.events import emit
@@ -43,22 +41,6 @@ class Match:
         if self.unused:
             lines.append(f"{len(self.unused)} of the file's tensors have no place, such as {self.unused[0]}")
         return "".join(f"\n  {line}" for line in lines)
-
-
-def plain_data() -> AbstractContextManager[None]:
-    """Let `weights_only` read the scores and arguments that are often saved beside weights, and that run no code."""
-    scalar, array = np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]
-    harmless: list[Any] = [argparse.Namespace, np.dtype, np.ndarray, scalar, array]
-    harmless += [(scalar, "numpy.core.multiarray.scalar"), (array, "numpy.core.multiarray._reconstruct")]
-    harmless += [type(np.dtype(code)) for code in "?bhilBHILefd"]
-    allowed = torch.serialization.get_safe_globals()  # Leaving the block would take the caller's own away too.
-    return torch.serialization.safe_globals([each for each in harmless if each not in allowed])
-
-
-def refused_class(error: Exception) -> str | None:
-    """Return the class or function for which `weights_only` refused a file."""
-    refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-    return refused[1] if refused else None
 
 
 def _load(path: Path, allow_pickle: bool) -> Any:

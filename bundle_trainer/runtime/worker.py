@@ -2,12 +2,9 @@
 
 import logging
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager
-from pathlib import Path
+from contextlib import chdir
 
-from bundle_trainer.bundle.requirements import is_local
+from bundle_trainer.bundle.importing import import_from, one_bundle
 from bundle_trainer.errors import Interrupted
 from bundle_trainer.runs import Run
 from bundle_trainer.runtime import signals
@@ -23,7 +20,7 @@ def execute(run: Run, started: float) -> None:
 
         from bundle_trainer.runtime import failures, process
 
-        process.import_from(str(record.bundle))
+        import_from(str(record.bundle))
         try:
             with process.scope(started):
                 monai.bundle.run(
@@ -34,20 +31,3 @@ def execute(run: Run, started: float) -> None:
             if signals.request.number:  # The signal reached another process of the run first.
                 raise Interrupted(signals.request.number) from None
             raise failures.explain(error, run, training=signals.request.deferred) from error
-
-
-@contextmanager
-def one_bundle(root: Path) -> Iterator[None]:
-    """Leave nothing of the bundle behind: the next one calls its package `scripts` too."""
-    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "scripts"}
-    path, bytecode, modules = list(sys.path), sys.dont_write_bytecode, set(sys.modules)
-    try:
-        yield
-    finally:
-        new = set(sys.modules) - modules
-        own = {top for top in new if "." not in top and is_local(root, top)}
-        for name in new:
-            if name.partition(".")[0] in own:
-                del sys.modules[name]
-        sys.modules.update(hidden)
-        sys.path[:], sys.dont_write_bytecode = path, bytecode

@@ -14,8 +14,8 @@ from support import BOTH, LOAD, nested_config, network, rows, weights, write_bun
 from bundle_trainer import api
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.migrations import migrate
+from bundle_trainer.compat.old_bundles import ALIASES, migrated
 from bundle_trainer.errors import InputError
-from bundle_trainer.runtime.migrations import ALIASES, migrated
 
 ONE_STEP = {"max_iterations": 1, "val_split": 0, "speed": "off"}
 VOLUME = torch.arange(24.0).reshape(2, 3, 4)

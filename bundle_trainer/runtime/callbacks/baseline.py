@@ -3,7 +3,7 @@
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runtime.engines import muted
 from bundle_trainer.runtime.training import Training
-from bundle_trainer.runtime.validation import numbers
+from bundle_trainer.scores.numbers import numbers
 
 
 class Baseline:

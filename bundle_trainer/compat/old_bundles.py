@@ -1,0 +1,145 @@
+"""Give a bundle's own code, and no other, what NumPy, torch and MONAI have since taken away."""
+
+import pickle
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial, wraps
+from importlib import import_module
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from monai.bundle import ReferenceResolver
+
+from bundle_trainer.compat.unpickling import plain_data, refused_class
+from bundle_trainer.errors import InputError
+from bundle_trainer.runs.events import current_listener, emit, listening
+
+# Each removed name was a mere alias of the one beside it.
+ALIASES = {
+    "numpy": {
+        "product": "numpy.prod",
+        "cumproduct": "numpy.cumprod",
+        "alltrue": "numpy.all",
+        "sometrue": "numpy.any",
+        "round_": "numpy.round",
+        "row_stack": "numpy.vstack",
+        "trapz": "numpy.trapezoid",
+        "float_": "numpy.float64",
+        "Inf": "numpy.inf",
+        "NaN": "numpy.nan",
+        **{name: f"builtins.{name}" for name in ("int", "float", "complex", "object", "str")},
+    },
+    "monai.handlers": {"IgniteMetric": "monai.handlers.IgniteMetricHandler"},
+}
+_TAKES_NORM = ("squared_pred", "soft_label")
+IsOwn = Callable[[FrameType], bool]
+Announce = Callable[[str], None]
+
+
+@contextmanager
+def migrated(root: Path, allow_pickle: bool = False) -> Iterator[None]:
+    def is_own(caller: FrameType) -> bool:
+        in_config = ReferenceResolver._vars in caller.f_globals
+        file = Path(caller.f_code.co_filename)
+        # A virtual environment may lie inside the bundle.
+        return in_config or (file.is_relative_to(root) and "site-packages" not in file.relative_to(root).parts)
+
+    listener = current_listener()
+
+    @cache
+    def announce(text: str) -> None:
+        with listening(listener):  # A thread that fills a cache would have none.
+            emit("warning", text)
+
+    with ExitStack() as stack:
+        for name in ALIASES:
+            names = vars(import_module(name))
+            stack.enter_context(_set(names, "__getattr__", _lookup(name, names.get("__getattr__"), is_own, announce)))
+        stack.enter_context(_set(vars(torch), "load", _load(torch.load, allow_pickle, is_own, announce)))
+        yield
+
+
+@contextmanager
+def _set(names: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    before = {name: names[name]} if name in names else {}
+    names[name] = value
+    try:
+        yield
+    finally:
+        del names[name]
+        names.update(before)
+
+
+def _lookup(module: str, stock: Callable[[str], Any] | None, is_own: IsOwn, announce: Announce) -> Callable[[str], Any]:
+    """Return a module's `__getattr__`, which Python asks only for a name that the module lacks."""
+
+    def lookup(name: str) -> Any:
+        if (successor := ALIASES[module].get(name)) and is_own(sys._getframe(1)):
+            announce(f"{module}.{name} has been removed, so {successor.removeprefix('builtins.')} takes its place.")
+            return pkgutil.resolve_name(successor)
+        if stock:
+            return stock(name)
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return lookup
+
+
+def _load(stock: Callable[..., Any], allow_pickle: bool, is_own: IsOwn, announce: Announce) -> Callable[..., Any]:
+    """Return a `torch.load` for code that was written when it unpickled anything, and on a machine with a GPU."""
+
+    @wraps(stock)
+    def load(f: Any, map_location: Any = None, *arguments: Any, **options: Any) -> Any:
+        if not is_own(sys._getframe(1)):
+            return stock(f, map_location, *arguments, **options)
+        if not torch.cuda.is_available() and (map_location is None or str(map_location).startswith("cuda")):
+            map_location = "cpu"
+        start = f.tell() if hasattr(f, "seek") else None
+
+        def read(**more: Any) -> Any:
+            if start is not None:
+                f.seek(start)
+            return stock(f, map_location, *arguments, **options | more)
+
+        if arguments or options.keys() & {"weights_only", "pickle_module"}:
+            return read()  # The bundle has made its own choice.
+        with suppress(pickle.UnpicklingError):
+            return read()
+        try:
+            with plain_data():
+                content = read()
+        except pickle.UnpicklingError as error:
+            if not (name := refused_class(error)):
+                raise
+            if not allow_pickle:
+                raise InputError(
+                    f"The bundle loads {f}, which holds a {name} object, and reading that could run code. "
+                    "If you trust the file, train with --allow-pickle."
+                ) from None
+            announce(f"--allow-pickle: unpickling {f}, which may run any code.")
+            return read(weights_only=False)
+        announce(f"torch.load no longer reads NumPy's values by itself, so they are allowed for {f}.")
+        return content
+
+    return load
+
+
+def cast_whole_labels(loss: Any) -> None:
+    """MONAI's losses once multiplied a label as it came. Now they subtract it or take its norm, which needs floats."""
+    announce = cache(partial(emit, "warning"))
+
+    def cast(part: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        labels = inputs[1] if len(inputs) > 1 else None
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or getattr(part, "to_onehot_y", False):
+            return None
+        if labels.dtype is not torch.bool and not any(getattr(part, name, False) for name in _TAKES_NORM):
+            return None
+        announce(f"MONAI's losses no longer take labels of {labels.dtype}, so they are passed as floats.")
+        return inputs[0], labels.float(), *inputs[2:]
+
+    for part in loss.modules() if isinstance(loss, torch.nn.Module) else ():
+        if type(part).__module__.startswith("monai.losses"):
+            part.register_forward_pre_hook(cast)
