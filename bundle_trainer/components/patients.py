@@ -9,6 +9,8 @@ import torch
 from ignite.engine import Engine
 from ignite.metrics import Metric
 
+# Configs may still name the sampler by this module.
+from bundle_trainer.components.sampling import PatientSampler as PatientSampler
 from bundle_trainer.data.names import main_path
 from bundle_trainer.data.slices import patients_by_image, with_patients
 from bundle_trainer.errors import InputError

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from monai.bundle import ConfigParser
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 from monai.handlers import from_engine
@@ -56,3 +57,9 @@ def test_sources_take_turns_with_their_own_batches():
     assert sorted(n for batch in batches for n in batch["n"].tolist()) == [*range(8), *range(10, 16)]
     with pytest.raises(InputError, match="source weak has no batch"):
         MixedLoader(weak.dataset, {"weak": DataLoader(Dataset([]))})
+
+
+def test_a_config_may_name_the_sampler_by_its_earlier_module():
+    cases = [{"image": f"{patient}_{number}.png"} for patient in "ab" for number in (1, 2)]
+    config = {"_target_": "bundle_trainer.components.patients.PatientSampler", "dataset": cases, "group_by": "(.*)_"}
+    assert list(ConfigParser({"sampler": config}).get_parsed_content("sampler")) == [[0, 1], [2, 3]]
