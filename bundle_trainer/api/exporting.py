@@ -32,6 +32,7 @@ def export(
     from bundle_trainer.export import write_bundle
 
     with listening(on_event):
+        opened.warn_of_unknown_keys()
         if opened.status != "finished" and opened.model.exists():
             emit("warning", f"The run is {opened.status}. These are its weights of epoch {opened.weights_epoch}.")
         write_bundle(opened, target, version, ["TorchScript"] * torchscript + ["ONNX"] * onnx)

@@ -17,6 +17,7 @@ from bundle_trainer.plan.folder import choose_folder, write_plan
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event, Listener, current_listener, emit, listening
 from bundle_trainer.runs.record import FORMAT
+from bundle_trainer.runs.upgrade import refuse_later_format
 from bundle_trainer.settings import Settings, settle
 
 SUMMARY = "folds.json"
@@ -30,8 +31,16 @@ class CrossValidation:
 
     @classmethod
     def find(cls, folder: Path | str) -> "CrossValidation | None":
+        """Return the cross-validation in a folder, if it holds one. One of a later format is refused."""
         path = Path(folder).expanduser().resolve()
-        return cls(path) if (path / SUMMARY).is_file() and (path / "fold_0").is_dir() else None
+        if not ((path / SUMMARY).is_file() and (path / "fold_0").is_dir()):
+            return None
+        try:
+            stored = Run(path).read(SUMMARY)
+        except InputError:  # The folds can still predict, and a resume names the damaged file.
+            stored = None
+        refuse_later_format(stored, path)
+        return cls(path)
 
     @property
     def runs(self) -> list[Run]:
@@ -125,7 +134,8 @@ def resume_folds(folds: CrossValidation, *, on_event: Listener | None = None, **
         ) from None
     finally:
         summary = folds.summary() | {"min_metric": least}
-        write_json(folds.folder / SUMMARY, summary)
+        # Keys that a later version wrote stay.
+        write_json(folds.folder / SUMMARY, Run(folds.folder).read(SUMMARY) | summary)
     best, mean = runs[0].record.best, summary["mean"]
     if least is not None and (not best or mean is None or best.model_copy(update={"value": mean}).is_worse_than(least)):
         score = "The folds gave no mean score, which" if mean is None else f"The mean {summary['metric']}, {mean:.4f},"

@@ -40,7 +40,10 @@ def _models(folder: Path, settings: Settings) -> list[Model]:
     for name in ("weights", "set", "config", "id"):
         if getattr(settings, name):
             raise InputError(f"{flag(name)} is for a bundle. A run has its own weights and config, so drop it.")
-    return [Model.of_run(run) for run in (folds.runs if folds else [Run.open(folder)])]
+    runs = folds.runs if folds else [Run.open(folder)]
+    for run in runs:
+        run.warn_of_unknown_keys()
+    return [Model.of_run(run) for run in runs]
 
 
 def choose_device(settings: Settings) -> "torch.device":

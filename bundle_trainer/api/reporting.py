@@ -17,7 +17,9 @@ def report(run: Run | Path | str) -> Path:
     """Write `report.html` in the run's folder, and return its path."""
     if folds := CrossValidation.find(folder_of(run)):
         raise InputError(f"Each fold has a report of its own. Give one, such as {folds.runs[0].folder}.")
-    return write_report(Run.open(folder_of(run)))
+    opened = Run.open(folder_of(run))
+    opened.warn_of_unknown_keys()
+    return write_report(opened)
 
 
 def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
@@ -29,6 +31,7 @@ def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
     for place, children, files in os.walk(root):
         children[:] = [] if "run.json" in files else [name for name in children if not name.startswith(".")]
         try:
+            CrossValidation.find(place)  # Raises for one of a later format.
             rows += [_row(Run(Path(place)), root)] if "run.json" in files else []
         except InputError as error:
             emit("warning", str(error).splitlines()[0])
@@ -42,6 +45,7 @@ def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
 
 def _row(run: Run, root: Path) -> dict[str, Any]:
     record = run.record
+    run.warn_of_unknown_keys()
     return {
         "run": str(run.folder.relative_to(root)) if run.folder != root else root.name,
         "folder": str(run.folder),

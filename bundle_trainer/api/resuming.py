@@ -37,7 +37,8 @@ CHANGEABLE = (
 def resume(run: Run | Path | str, *, force: bool = False, on_event: Listener | None = None, **options: Any) -> Run:
     """Continue a run from its saved plan and split, and return it finished.
 
-    `options` may change the settings in `CHANGEABLE`. `force` accepts data or a bundle that has changed.
+    `options` may change the settings in `CHANGEABLE`. `force` accepts data or a bundle that has changed, and
+    settings that this version does not know.
     `callback` takes the objects that the run was started with, if any.
     """
     started = take_start()
@@ -87,6 +88,7 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
         cut_short = record.stopped_by and given.keys() & _LIMITS and record.epochs_done <= (settings.epochs or 0)
         if not (changed or "time_limit" in given or cut_short):
             emit("notice", f"The run has already finished. To train longer: {run.command('resume')} --epochs N")
+            run.warn_of_unknown_keys()
             run.update(settings=record.settings.replace(min_metric=settings.min_metric))
             return
     extends = bool(changed) or "time_limit" in given or record.status == "finished"
@@ -97,6 +99,9 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
         and (settings.epochs or not settings.time_limit)
     ):
         raise InputError(f"The run has done {record.epochs_done} epochs. --epochs is the new total, so give more.")
+    if not force:
+        run.refuse_unknown_settings()
+    run.warn_of_unknown_keys()
     if record.status == "running":
         emit("notice", "The run was killed without warning. If you did not do that, it may have run out of memory.")
 
