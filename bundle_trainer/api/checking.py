@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.expectations import Expectations, expectations
+from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Finding, Split
 from bundle_trainer.data.check import Check, check_split
@@ -19,6 +19,9 @@ from bundle_trainer.plan.classes import choose_adaptation
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings, settle
+from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.expectations import expectations
+from bundle_trainer.tasks.guess import decide_task
 
 _REDRAW_SECONDS = 0.1
 
@@ -47,7 +50,10 @@ def check(
         raise InputError("There is nothing to check. Name the cases with --data PATH.")
     found = Bundle.read(bundle, chosen) if bundle is not None else None
     with listening(on_event):
-        expected = expectations(adapt(found, adaptation_for(found, chosen))[0]) if found else Expectations()
+        expected = Expectations()
+        if found:
+            task = decide_task(found, chosen.task)
+            expected = expectations(adapt(found, task, adaptation_for(found, task, chosen))[0], task)
         try:
             split = gather_split(
                 chosen, validate=not found or bool(found.ids.evaluator), known=_known(expected, chosen)
@@ -57,20 +63,22 @@ def check(
         return _checked(split, chosen, expected)
 
 
-def adaptation_for(bundle: Bundle, settings: Settings) -> Adaptation | None:
+def adaptation_for(bundle: Bundle, task: Task, settings: Settings) -> Adaptation | None:
     """Look at what the cases hold, for `--classes` and `--channels`. The check proper finds those facts cached."""
     if settings.classes is None and settings.channels is None:
         return None
     split = Split()
     if settings.data or settings.val_data:
         whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)
-        split = _checked(gather_split(whole, validate=False), settings, replace(expectations(bundle), classes={})).split
-    return choose_adaptation(bundle, split, settings)
+        split = _checked(
+            gather_split(whole, validate=False), settings, replace(expectations(bundle, task), classes={})
+        ).split
+    return choose_adaptation(bundle, task, split, settings)
 
 
-def checked_split(bundle: Bundle, settings: Settings) -> Split:
+def checked_split(bundle: Bundle, task: Task, settings: Settings) -> Split:
     """Return the cases for a run, after telling the warnings. Errors raise DataError."""
-    expected = expectations(bundle)
+    expected = expectations(bundle, task)
     split = gather_split(settings, validate=bundle.ids.evaluator is not None, known=_known(expected, settings))
     if not settings.check:
         findings = (Finding("warning", one.case, one.message, one.kind) for one in split.findings)
@@ -85,7 +93,7 @@ def checked_split(bundle: Bundle, settings: Settings) -> Split:
 
 
 def _known(expected: Expectations, settings: Settings) -> Mapping[int, str]:
-    """Return the numbers for named classes. Those that `--classes` chose have been through `--label-map` already."""
+    """Return the numbers for named classes: none with both options, or the labels would be mapped twice."""
     return {} if settings.classes and settings.label_map else expected.classes
 
 

@@ -10,6 +10,7 @@ from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs.record import installed_version, versions
 from bundle_trainer.settings import settle
+from bundle_trainer.tasks.guess import decide_task
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,13 @@ class Description:
     # Named by the metadata, which is often wrong, but not seen to be used in training.
     listed_packages: list[str]
     migrations: tuple[str, ...] = ()
+    task: str = "unknown"
 
 
 def inspect(bundle: Path | str, **options: Any) -> Description:
     """Describe a bundle without running any of its code. `options` may be `config`, `set` and `id`."""
-    found = Bundle.read(bundle, settle(None, options))
+    settings = settle(None, options)
+    found = Bundle.read(bundle, settings)
     metadata, missing = found.metadata, found.missing_packages()
     listed = [metadata.get(f"{kind}_packages_version") for kind in ("required", "optional")]
     names = {name for packages in listed if isinstance(packages, dict) for name in packages}
@@ -52,6 +55,7 @@ def inspect(bundle: Path | str, **options: Any) -> Description:
         missing_packages=missing,
         listed_packages=sorted(name for name in names - set(missing) if not installed_version(name)),
         migrations=found.migrations,
+        task=str(decide_task(found, settings.task)),
     )
 
 

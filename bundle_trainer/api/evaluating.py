@@ -11,7 +11,7 @@ from typing import Any
 from bundle_trainer.api.checking import DataError
 from bundle_trainer.api.models import Target, choose_device, folder_of, make_folder, open_models
 from bundle_trainer.bundle import head
-from bundle_trainer.bundle.expectations import Expectations, expectations
+from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.categories import category_key
@@ -30,6 +30,7 @@ from bundle_trainer.runs import EVALUATIONS
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.scores.tables import flatten, write_row
 from bundle_trainer.settings import Settings
+from bundle_trainer.tasks.expectations import expectations
 
 # How a run's cases were read, which holds for other cases of its kind too.
 _INHERITED = ("label_map", "group_by", "align_labels", "per_slice")
@@ -81,7 +82,7 @@ def evaluate(
         variant = "-mirrored" * mirror + "-slices" * (grouped != patients)
         folder, device = _folder(target, model, settings, variant), choose_device(settings)
         total = sum(len({*each.values()} or split.val) for (_, split), each in zip(jobs, patients, strict=True))
-        sheet, own = Sheet(model.names, model.overlap, total), []
+        sheet, own = Sheet(model.names, model.task.overlap, total), []
         with inside(model):
             for (members, split), each in zip(jobs, patients, strict=True):
                 routes.require_label(members[0])
@@ -119,8 +120,8 @@ def evaluate(
 
 def _patients(model: Model, split: Split) -> dict[str, str]:
     shape = head.described(model.metadata, "inputs").get("spatial_shape")
-    dimensions = case_dimensions(model.bundle) if model.bundle else len(shape or ())
-    return patients_by_image(split.val, dimensions) if model.masks else {}
+    dimensions = case_dimensions(model.bundle, model.task) if model.bundle else len(shape or ())
+    return patients_by_image(split.val, dimensions) if model.task.label_is_mask else {}
 
 
 def _validation_cases(model: Model, group_by: str | None) -> Split:
@@ -136,9 +137,9 @@ def _validation_cases(model: Model, group_by: str | None) -> Split:
 
 
 def _given_cases(model: Model, settings: Settings) -> Split:
-    expected = expectations(model.bundle) if model.bundle else Expectations()
+    expected = expectations(model.bundle, model.task) if model.bundle else Expectations()
     known = dict(zip(model.values, model.names, strict=True))
-    if model.run and not model.masks:  # As its own data numbered them, before `--label-map`.
+    if model.run and not model.task.label_is_mask:  # As its own data numbered them, before `--label-map`.
         known = dict(model.run.split.classes) or known
     found = gather_split(settings, validate=False, known=known)
     _refuse_other_classes(found, known)

@@ -58,7 +58,8 @@ def predict(
         model, result = models[0], Predictions(settings.out)
         cases = find_images(settings, head.size(model.inference, network_id(model.inference), head.INPUTS) or 1)
         files = {
-            case.name: settings.out / (case.name + mask_suffix(str(main_path(case.fields))) if model.masks else TABLE)
+            case.name: settings.out
+            / (case.name + mask_suffix(str(main_path(case.fields))) if model.task.label_is_mask else TABLE)
             for case in cases
         }
         _refuse_taken(cases, list(files.values()), overwrite)
@@ -79,7 +80,7 @@ def predict(
         if missing := [key for key in predictor.fields if key not in cases[0].fields]:
             raise InputError(f"The bundle needs the fields {', '.join(missing)}. Give a JSON list or table with them.")
         make_folder(settings.out)
-        if not model.masks:
+        if not model.task.label_is_mask:
             result.files.append(settings.out / TABLE)
             table = stack.enter_context(result.files[0].open("w", encoding="utf-8", newline="", buffering=1))
             write_row(table, ["case", "image", "predicted", *(f"probability_{name}" for name in model.names)])
@@ -97,7 +98,7 @@ def predict(
                 result.files.append(files[case.name])
             elif chances := prediction.probabilities:
                 named = dict(zip(model.names, chances, strict=True))
-                several = model.overlap or len(chances) == 1
+                several = model.task.overlap or len(chances) == 1
                 said = [name for name in named if named[name] > 0.5] if several else [max(named, key=named.__getitem__)]
                 write_row(table, [case.name, image, "; ".join(said), *(round(chance, 6) for chance in chances)])
             result.done.append(case.name)

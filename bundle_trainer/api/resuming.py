@@ -22,6 +22,7 @@ from bundle_trainer.runs.record import Compute, Record, versions
 from bundle_trainer.runtime.extensions import holding
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.settings.callbacks import is_stand_in
+from bundle_trainer.tasks.guess import decide_task
 
 _LIMITS = ("epochs", "max_iterations", "time_limit")
 _DEVICES = ("device", "gpus", "procs")
@@ -160,7 +161,9 @@ def _replan(run: Run, record: Record, settings: Settings, compute: Compute) -> R
     split = run.split
     with chdir(record.directory):
         bundle = Bundle.read(record.bundle, settings, distributed=compute.world_size > 1)
-    planned = make_plan(bundle, split, settings, compute, run.folder, record.adaptation)
+    planned = make_plan(
+        bundle, decide_task(bundle, settings.task), split, settings, compute, run.folder, record.adaptation
+    )
     for text in planned.warnings:
         emit("warning", text)
     write_json(run.config_file, planned.config)

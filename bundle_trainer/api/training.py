@@ -23,6 +23,8 @@ from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runtime.extensions import holding
 from bundle_trainer.settings import Settings, flag, settle
+from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.guess import decide_task
 
 
 def plan(
@@ -46,15 +48,16 @@ def plan(
             from bundle_trainer.runtime.weights import read_weights
 
             read_weights(settings.weights)
-        adaptation = adaptation_for(found, settings)
-        split = _cases(adapt(found, adaptation)[0], settings)
-        planned = make_plan(found, split, settings, compute, folder, adaptation)
+        task = decide_task(found, settings.task)
+        adaptation = adaptation_for(found, task, settings)
+        split = _cases(adapt(found, task, adaptation)[0], task, settings)
+        planned = make_plan(found, task, split, settings, compute, folder, adaptation)
         for text in planned.warnings:
             emit("warning", text)
         return replace(planned, callbacks=tuple(callbacks), unread_callbacks=tuple(unread))
 
 
-def _cases(bundle: Bundle, settings: Settings) -> Split:
+def _cases(bundle: Bundle, task: Task, settings: Settings) -> Split:
     if not settings.data:
         for name in ("val_split", "fold", "folds", "group_by", "limit"):
             if getattr(settings, name) is not None and not (
@@ -65,7 +68,7 @@ def _cases(bundle: Bundle, settings: Settings) -> Split:
             return Split()
     if settings.folds and settings.fold is None:
         emit("notice", f"This is fold 0 of {settings.folds}. `bt train` and `api.cross_validate` train them all.")
-    return checked_split(bundle, settings)
+    return checked_split(bundle, task, settings)
 
 
 def _one_run(settings: Settings) -> Settings:

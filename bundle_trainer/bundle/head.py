@@ -24,17 +24,6 @@ def definition(config: Config, network: str) -> str | None:
     return next((id for id in config.components(network) if not str(config.kind(id)).endswith("DataParallel")), None)
 
 
-def overlaps(config: Config) -> bool:
-    """Tell whether each output answers yes or no by itself, so that classes may overlap and none is the background."""
-    components = [id for id, _ in config.walk() if config.kind(id)]
-
-    def says(name: str) -> bool:
-        return any(config.value(f"{id}#{name}") is True for id in components)
-
-    binary = says("sigmoid") or any(config.kind(id) == "BCEWithLogitsLoss" for id in components)
-    return binary and not says("to_onehot_y") and not says("softmax")
-
-
 def described(metadata: Mapping[str, Any], side: str) -> dict[str, Any]:
     """Return what the metadata says of the first of the network's `inputs` or `outputs`."""
     formats = metadata.get("network_data_format")

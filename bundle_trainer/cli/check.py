@@ -31,6 +31,7 @@ def check(
     seed: Annotated[o.Text, o.option(o.CASES, "N", "The seed of the split. Default: BT_SEED, else 0.")] = None,
     config: o.Config = None,
     set: o.Set = None,
+    task: o.Task = None,
     id: o.Id = None,
     settings: Annotated[o.Text, o.option(o.BUNDLE, "FILE", "The options of `bt train` as YAML.")] = None,
     json: o.Json = False,

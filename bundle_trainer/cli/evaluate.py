@@ -29,6 +29,7 @@ def evaluate(
     weights: o.BundleWeights = None,
     config: o.Config = None,
     set: o.Set = None,
+    task: o.Task = None,
     device: o.Device = None,
     json: o.Json = False,
 ) -> None:

@@ -13,6 +13,7 @@ def inspect(
     bundle: o.BundleFolder,
     config: o.Config = None,
     set: o.Set = None,
+    task: o.Task = None,
     id: o.Id = None,
     json: o.Json = False,
 ) -> None:
@@ -34,6 +35,7 @@ def inspect(
                 "Description": found.description,
                 "Config": [file.name for file in found.configs],
                 "Multi-GPU config": found.multi_gpu_config and found.multi_gpu_config.name,
+                "Task": found.task,
                 "Inputs": [f"{name}: {_input(described)}" for name, described in found.inputs.items()],
                 "Classes": ", ".join(f"{number} {name}" for number, name in enumerate(found.classes)),
                 "Epochs": found.epochs,

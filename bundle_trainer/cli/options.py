@@ -42,6 +42,14 @@ Config = Annotated[Texts, option(BUNDLE, "FILE", "Another config than train.json
 Set = Annotated[Texts, option(BUNDLE, "ID=VALUE", "Set any id of the config. May repeat.")]
 Id = Annotated[Texts, option(BUNDLE, "PART=ID", "Name a part that was not found, as in trainer=my#trainer.")]
 
+Task = Annotated[
+    Text,
+    option(
+        BUNDLE,
+        "NAME",
+        "segmentation, exclusive-segmentation, overlapping-segmentation, classification or unknown. Default: a guess.",
+    ),
+]
 Classes = Annotated[Text, option(WEIGHTS, "auto|N|NAME,...", "Other classes. N counts the background, names do not.")]
 Channels = Annotated[Text, option(WEIGHTS, "auto|N", "Other input channels. --classes implies auto.")]
 Target = Annotated[

@@ -19,6 +19,7 @@ def predict(
     weights: o.BundleWeights = None,
     config: o.Config = None,
     set: o.Set = None,
+    task: o.Task = None,
     device: o.Device = None,
     callback: o.Callback = None,
     json: o.Json = False,

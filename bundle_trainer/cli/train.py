@@ -32,6 +32,7 @@ def train(
     check: Annotated[o.Switch, o.option(o.CASES, None, "Check every case first.", "--check/--no-check")] = None,
     config: o.Config = None,
     set: o.Set = None,
+    task: o.Task = None,
     id: o.Id = None,
     settings: Annotated[o.Text, o.option(o.BUNDLE, "FILE", "These options as YAML. Flags win over it.")] = None,
     classes: o.Classes = None,

@@ -25,20 +25,22 @@ def new_metadata(model: Model, run: Run, name: str, version: str | None) -> dict
     parent = {"name": str(metadata.get("name") or model.root.name), "version": metadata.get("version")}
     if record.weights.source:  # The data behind the starting weights keeps its credit.
         parent |= {key: model.metadata[key] for key in ("data_source", "provenance") if key in model.metadata}
-    if model.masks is not None and model.names:
-        metadata = adapt_metadata(metadata, Adaptation())  # It adds the entries that the metadata lacks.
+    if model.task.known and model.names:
+        metadata = adapt_metadata(metadata, model.task, Adaptation())  # It adds the entries that the metadata lacks.
         outputs = head.described(metadata, "outputs")
         outputs.update(num_channels=len(model.names), channel_def=head.channel_def(model.names))
-        if model.restored and (not model.overlap or "label_values" in outputs):
+        if model.restored and (not model.task.overlap or "label_values" in outputs):
             outputs["label_values"] = [model.restored.get(value, value) for value in model.values]
     how = "Fine-tuned" if record.weights.source else "Trained from scratch"
     cases = f" on {plural(len(split['train']), 'case')}" if split["train"] else ""
     summary = f"{how}{cases}, from the bundle {parent['name']} {parent['version'] or ''}".strip() + "."
-    structures = ", ".join(model.names[bool(model.masks and not model.overlap) :])
-    task = {True: f"Segments {structures}. ", False: f"Tells apart {structures}. ", None: ""}[model.masks]
+    structures = ", ".join(model.names[bool(model.task.label_is_mask and not model.task.overlap) :])
+    task = {True: f"Segments {structures}. ", False: f"Tells apart {structures}. ", None: ""}[
+        model.task.label_is_mask if model.task.known else None
+    ]
     version = version or _next_version(parent["version"])
     best, validation = record.best, run.scores(VALIDATION)
-    metric = "dice" if model.masks else "f1"
+    metric = "dice" if model.task.label_is_mask else "f1"
     with run.model.open("rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
     return metadata | {

@@ -48,8 +48,8 @@ def write_configs(model: Model, folder: Path) -> None:
         own = read_mapping(file)
         overlay = Config({key.replace("#", "|"): value for key, value in own.items()})
         if adaptation:
-            adapt_config(overlay, adaptation, "network_def", [])
-            labels.repaint(overlay, adaptation)
+            adapt_config(overlay, model.task, adaptation, "network_def", [])
+            labels.repaint(overlay, model.task, adaptation)
         _scrub(overlay)
         content = {key.replace("|", "#"): value for key, value in overlay.content.items()}
         shutil.copyfile(file, folder / file.name) if content == own else _dump(content, folder / file.name)

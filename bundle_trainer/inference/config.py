@@ -10,6 +10,7 @@ from bundle_trainer.bundle.merge import SUFFIXES, merge
 from bundle_trainer.bundle.transforms import Step, loader_steps, steps_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.labels import painting
+from bundle_trainer.tasks import Task
 
 # Ids that belong to the place where a config runs.
 _OWN = ("bundle_root", "device", "dataset_dir", "output_dir")
@@ -66,12 +67,12 @@ def network_id(config: Config) -> str:
     return "network_def" if "network_def" in config else "network"
 
 
-def for_training(original: Bundle, trained: Bundle, masks: bool | None) -> Config:
+def for_training(original: Bundle, trained: Bundle, task: Task) -> Config:
     """Return the inference config for weights from `trained`, which is `original` with the user's `--set`."""
     file = config_file(trained.root, "inference")
     own = merge([file], {}, trained.root).config if file else Config({})
     complete = "preprocessing" in own and network_id(own) in own
-    if masks is None and not complete:
+    if not task.known and not complete:
         return own
     config, ids, source = own if complete else Config(_SKELETON), trained.ids, trained.config
 
@@ -84,7 +85,7 @@ def for_training(original: Bundle, trained: Bundle, masks: bool | None) -> Confi
     if mine and (changed(mine) or (theirs and _disagree(source, mine, config, theirs))):
         offline = {"pretrained": False} if "pretrained" in source[mine] else {}
         _transplant(config, theirs or "network_def", source[mine] | offline, source)
-    if masks is None:
+    if not task.known:
         return config
     steps = loader_steps(source, ids.val_loader or ids.train_loader)
     if not ids.val_loader:
@@ -96,8 +97,8 @@ def for_training(original: Bundle, trained: Bundle, masks: bool | None) -> Confi
         _transplant(config, "preprocessing", {"_target_": "Compose", "transforms": transforms}, source)
     if source.get(inferer := source.source(f"{ids.evaluator}#inferer")) and changed(inferer):
         _transplant(config, "inferer", source[inferer], source)
-    if masks:
-        require_masks(config, head.overlaps(source))
+    if task.label_is_mask:
+        require_masks(config, task.overlap)
     elif not complete:
         decide = {"_target_": "AsDiscreted", "keys": "pred", "argmax": True}
         config["postprocessing"] = {"_target_": "Compose", "transforms": [decide]}

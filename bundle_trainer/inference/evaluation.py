@@ -36,7 +36,7 @@ class Scorer:
         self.predictor, self.sheet, self.settings, self.tolerance = predictor, sheet, settings, tolerance
         self.resampled = self.other_pipeline = self.guessed_depth = False
         self.units: dict[str, str] = {}
-        self._converters = label_converters(predictor) if predictor.model.masks else []
+        self._converters = label_converters(predictor) if predictor.model.task.label_is_mask else []
         self._segments: Mapping[str, int] = {}
         self._patients: Mapping[str, str] = {}
         self._due: Counter[str | None] = Counter()

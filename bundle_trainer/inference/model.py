@@ -8,7 +8,6 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.expectations import expectations
 from bundle_trainer.bundle.merge import SUFFIXES, merge, read_mapping
 from bundle_trainer.errors import InputError
 from bundle_trainer.inference import config as inference_config
@@ -18,13 +17,15 @@ from bundle_trainer.plan.classes import class_names
 from bundle_trainer.runs import Run, sources
 from bundle_trainer.runs.events import emit
 from bundle_trainer.settings import Settings
+from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.guess import decide_inference_task, decide_task
 
 
 @dataclass(frozen=True)
 class Model:
     """`inference` is a config that stock MONAI runs. `bundle` is its training side, where it has one.
 
-    `masks` tells segmentation from classification, and is None for any other task. `restored` gives the value in
+    `restored` gives the value in
     the user's files for each value that `--label-map` changed.
     """
 
@@ -33,8 +34,7 @@ class Model:
     metadata: dict[str, Any]
     inference: Config
     names: tuple[str, ...]
-    masks: bool | None
-    overlap: bool
+    task: Task
     bundle: Bundle | None = None
     run: Run | None = None
     restored: Mapping[int, int] = field(default_factory=dict)
@@ -57,23 +57,22 @@ class Model:
         with chdir(record.directory):
             trained = Bundle.read(record.bundle, record.settings)
             original = Bundle.read(record.bundle, record.settings.replace(set={})) if trained.overridden else trained
-        adapted = adapt(trained, record.adaptation)[0]
-        masks = _masks(adapted)
-        inference = inference_config.for_training(original, trained, masks)
+        task = decide_task(trained, record.settings.task)
+        adapted = adapt(trained, task, record.adaptation)[0]
+        inference = inference_config.for_training(original, trained, task)
         if adaptation := record.adaptation:
             adapt_config(
-                inference, adaptation, inference_config.network_id(inference), [["preprocessing"]], labelled=False
+                inference, task, adaptation, inference_config.network_id(inference), [["preprocessing"]], labelled=False
             )
-            if adaptation.names and masks:
-                labels.decode(inference, adaptation, "postprocessing", ["preprocessing"])
+            if adaptation.names and task.label_is_mask:
+                labels.decode(inference, task, adaptation, "postprocessing", ["preprocessing"])
         profile = run.read("findings.json")["profile"] or {}
         restored = _restored(record.settings.label_map, profile.get("raw_values"))
-        if masks:
+        if task.label_is_mask:
             labels.relabel(inference, restored, "postprocessing", ["preprocessing"])
         count = head.size(adapted.config, adapted.ids.network, head.OUTPUTS)
-        names = class_names(record, adapted.metadata, run.split, adapted.config, count)
-        overlap = head.overlaps(adapted.config)
-        return cls(record.bundle, run.model, adapted.metadata, inference, names, masks, overlap, adapted, run, restored)
+        names = class_names(record, adapted.metadata, task, run.split, adapted.config, count)
+        return cls(record.bundle, run.model, adapted.metadata, inference, names, task, adapted, run, restored)
 
     @classmethod
     def of_bundle(cls, folder: Path, settings: Settings) -> "Model":
@@ -89,23 +88,17 @@ class Model:
         metadata, bundle = read_mapping(file) if file.exists() else {}, None
         if trains:
             bundle = Bundle.read(root, settings)
-            masks = _masks(bundle)
-            inference = inference_config.for_training(Bundle.read(root, settings.replace(set={})), bundle, masks)
+            task = decide_task(bundle, settings.task)
+            inference = inference_config.for_training(Bundle.read(root, settings.replace(set={})), bundle, task)
         else:
             inference = merge(
                 [*filter(None, [inference_config.config_file(root, "inference")])], settings.set, root
             ).config
-            masks = head.described(metadata, "outputs").get("format") in ("segmentation", "labels")
-            if masks:
-                inference_config.require_masks(inference, head.overlaps(inference))
+            task = decide_inference_task(inference, inference_config.network_id(inference), metadata, settings.task)
+            if task.label_is_mask:
+                inference_config.require_masks(inference, task.overlap)
         count = head.size(inference, inference_config.network_id(inference), head.OUTPUTS)
-        overlap = head.overlaps(bundle.config if bundle else inference)
-        return cls(root, weights, metadata, inference, head.output_names(metadata, count), masks, overlap, bundle)
-
-
-def _masks(bundle: Bundle) -> bool | None:
-    expected = expectations(bundle)
-    return None if expected.values is None else expected.label_is_mask
+        return cls(root, weights, metadata, inference, head.output_names(metadata, count), task, bundle)
 
 
 def _is_code(path: Path, root: Path) -> bool:

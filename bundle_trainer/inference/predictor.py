@@ -102,7 +102,7 @@ class Predictor:
     def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool) -> None:
         self.model, self.device, self.mirror = models[0], device, mirror
         config = self.model.inference
-        if self.model.masks is None or "preprocessing" not in config:
+        if not self.model.task.known or "preprocessing" not in config:
             raise InputError(
                 f"{self.model.root.name} neither segments nor classifies images in a way that `bt` can follow. "
                 "Run its own inference config with: python -m monai.bundle run"
@@ -149,9 +149,11 @@ class Predictor:
         with torch.no_grad(), torch.autocast("cuda", enabled=self._amp):
             for network, flip in itertools.product(self.networks, flips):
                 output = infer(inputs.flip(flip) if flip else inputs, network)
-                if not isinstance(output, torch.Tensor) or output.ndim != (inputs.ndim if self.model.masks else 2):
+                if not isinstance(output, torch.Tensor) or output.ndim != (
+                    inputs.ndim if self.model.task.label_is_mask else 2
+                ):
                     raise InputError("The network gives neither a class for each voxel nor one for the image.")
-                total = total + (output.flip(flip) if flip and self.model.masks else output).float()
+                total = total + (output.flip(flip) if flip and self.model.task.label_is_mask else output).float()
         return total / (len(flips) * len(self.networks))
 
     def __call__(self, fields: Mapping[str, Any], known: tuple[torch.Tensor, torch.Tensor] | None = None) -> Prediction:
@@ -166,8 +168,8 @@ class Predictor:
         same = known is not None and torch.equal(known[0].cpu(), plain(image).cpu())
         logits = (known[1] if known and same else self.logits(image[None])[0]).cpu()
         self.watch(data, logits[None])
-        if not self.model.masks:
-            binary = self.model.overlap or len(logits) == 1
+        if not self.model.task.label_is_mask:
+            binary = self.model.task.overlap or len(logits) == 1
             return Prediction(probabilities=(logits.sigmoid() if binary else logits.softmax(0)).tolist())
 
         grid = _grid(image.meta)

@@ -26,6 +26,7 @@ from bundle_trainer.plan.repairs import repair_loading
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.scores.numbers import numbers
 from bundle_trainer.settings import Settings
+from bundle_trainer.tasks import Task
 
 # Hears each case, with the network's input and logits where inference would compute the same from that input.
 Watcher = Callable[[Case, tuple[torch.Tensor, torch.Tensor] | None], None]
@@ -41,7 +42,7 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     """Return the bundle's metrics on `split.val`, with `loss`: the mean over batches, weighted by their sizes."""
     model, cases = predictor.model, split.val
     assert model.bundle
-    config, ids = _config(model.bundle, split, settings), model.bundle.ids
+    config, ids = _config(model.bundle, model.task, split, settings), model.bundle.ids
     fields = [dict(case.fields) for case in cases]
     names = {"bt_cases": fields, "bt_network": predictor.networks[0], "bt_patients": patients_by_image(cases, 2)}
     parser = parser_for(config, model, predictor.device, **names)
@@ -82,10 +83,10 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     return numbers(evaluator.state.metrics | ({} if loss is None else {"loss": total / done}))
 
 
-def _config(bundle: Bundle, split: Split, settings: Settings) -> Config:
+def _config(bundle: Bundle, task: Task, split: Split, settings: Settings) -> Config:
     """Return the training config with an evaluator that reads each case once, in order, and acts on nothing."""
     config, ids = Config(bundle.config.content), bundle.ids
-    draft = Draft(bundle, settings, Compute(), split, bundle.root, config)
+    draft = Draft(bundle, task, settings, Compute(), split, bundle.root, config)
     for change in chain(repair_loading(draft), score_patients(draft, "$bt_patients")):
         config.update(change.edits)
     steps = [{"_target_": "Compose", "transforms": f"@{id}"} for id in loader_transforms(config, ids.val_loader)]
@@ -120,10 +121,12 @@ def label_converters(predictor: Predictor) -> Sequence[Callable[[dict[str, Any]]
     model = predictor.model
     if not (bundle := model.bundle):
         values = head.described(model.metadata, "outputs").get("label_values")
-        if not values and model.overlap and len(model.names) > 1:
+        if not values and model.task.overlap and len(model.names) > 1:
             raise InputError("The bundle's outputs overlap, and it has no training config to derive them from a mask.")
-        step = encoder(values, model.overlap) if values else None
+        step = encoder(values, model.task.overlap) if values else None
         return [ConfigParser({"step": step}).get_parsed_content("step")] if step else []
-    steps = converters(loader_steps(bundle.config, bundle.ids.val_loader or bundle.ids.train_loader), model.overlap)
+    steps = converters(
+        loader_steps(bundle.config, bundle.ids.val_loader or bundle.ids.train_loader), model.task.overlap
+    )
     parser = parser_for(bundle.config, model, predictor.device)
     return [parser.get_parsed_content(step.id) for step in steps]

@@ -16,6 +16,7 @@ from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.draft import Change, Draft, Pass, warning
 from bundle_trainer.runs.record import Adaptation, Compute, Record, Weights, versions
 from bundle_trainer.settings import Settings
+from bundle_trainer.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def _seed_of(bundle: Bundle, settings: Settings) -> int:
 
 def make_plan(
     bundle: Bundle,
+    task: Task,
     split: Split,
     settings: Settings,
     compute: Compute,
@@ -86,8 +88,8 @@ def make_plan(
     adaptation: Adaptation | None = None,
 ) -> Plan:
     """Apply each pass in turn. A pass sees the edits of those before it."""
-    bundle, changes = adapt(bundle, adaptation)
-    draft = Draft(bundle, settings, compute, split, folder, Config(bundle.config.content))
+    bundle, changes = adapt(bundle, task, adaptation)
+    draft = Draft(bundle, task, settings, compute, split, folder, Config(bundle.config.content))
     for apply in PASSES:
         for change in apply(draft):
             changes.append(change)

@@ -16,6 +16,7 @@ from bundle_trainer.data.segments import segment_key
 from bundle_trainer.plan import labels
 from bundle_trainer.plan.draft import Change, warning
 from bundle_trainer.runs.record import Adaptation
+from bundle_trainer.tasks import Task
 
 _COUNTS = ("to_onehot", "num_classes", "n_classes")
 _PER_CLASS = ("weight", "ce_weight", "focal_weight", "class_weight", "pos_weight", "ratios", "class_thresholds")
@@ -25,24 +26,29 @@ _LIST = re.compile(r"\[[-\d.,e\s]+\]")
 _STALE = ("label_classes", "pred_classes", "eval_metrics")
 
 
-def adapt(bundle: Bundle, adaptation: Adaptation | None) -> tuple[Bundle, list[Change]]:
+def adapt(bundle: Bundle, task: Task, adaptation: Adaptation | None) -> tuple[Bundle, list[Change]]:
     """Return the bundle as if it had been written for these classes and channels, and what that took."""
     if adaptation is None:
         return bundle, []
     config, ids = Config(bundle.config.content), bundle.ids
     pipelines = [loader_transforms(config, loader) for loader in (ids.train_loader, ids.val_loader)]
-    changes = adapt_config(config, adaptation, ids.network, pipelines)
-    return replace(bundle, config=config, metadata=adapt_metadata(bundle.metadata, adaptation)), changes
+    changes = adapt_config(config, task, adaptation, ids.network, pipelines)
+    return replace(bundle, config=config, metadata=adapt_metadata(bundle.metadata, task, adaptation)), changes
 
 
 def adapt_config(
-    config: Config, adaptation: Adaptation, network: str, pipelines: Sequence[Sequence[str]], labelled: bool = True
+    config: Config,
+    task: Task,
+    adaptation: Adaptation,
+    network: str,
+    pipelines: Sequence[Sequence[str]],
+    labelled: bool = True,
 ) -> list[Change]:
     """Edit any config of a bundle in place. Each of `pipelines` lists the ids of transforms that load a case."""
     passes = []
     if adaptation.names:
         passes += [_per_class(config, adaptation), _counts(config, adaptation, network), _named_outputs(config)]
-        passes += [labels.encode(config, adaptation, pipeline) for pipeline in pipelines if labelled]
+        passes += [labels.encode(config, task, adaptation, pipeline) for pipeline in pipelines if labelled]
     if adaptation.channels:
         passes.append(_channels(config, adaptation.channels, network, pipelines))
     changes = []
@@ -52,7 +58,7 @@ def adapt_config(
     return changes
 
 
-def adapt_metadata(metadata: dict[str, Any], adaptation: Adaptation) -> dict[str, Any]:
+def adapt_metadata(metadata: dict[str, Any], task: Task, adaptation: Adaptation) -> dict[str, Any]:
     metadata = copy.deepcopy(metadata)
     formats = metadata.setdefault("network_data_format", {})
     for side, key in (("inputs", "image"), ("outputs", "pred")):
@@ -69,7 +75,7 @@ def adapt_metadata(metadata: dict[str, Any], adaptation: Adaptation) -> dict[str
             outputs["label_values"] = list(adaptation.values)
         if outputs.get("value_range") not in ([], [0, 1]):
             outputs["value_range"] = []
-        if not adaptation.masks and isinstance(shape := outputs.get("spatial_shape"), list):
+        if task.label_is_class and isinstance(shape := outputs.get("spatial_shape"), list):
             outputs["spatial_shape"] = [count if size == len(adaptation.before) else size for size in shape]
         for key in _STALE:
             metadata.pop(key, None)

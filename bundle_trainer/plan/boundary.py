@@ -6,11 +6,11 @@ from typing import Any
 
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.expectations import expectations
 from bundle_trainer.bundle.transforms import Step, inserted, loader_steps, loader_transforms, steps_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning
 from bundle_trainer.plan.updates import routed
+from bundle_trainer.tasks.expectations import expectations
 
 _COMPONENTS = "bundle_trainer.components"
 _FIELD, _MAPS = "bt_distance", "bt_distance_maps"
@@ -31,7 +31,7 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
     if (share := draft.settings.boundary_loss) is None:
         return
     config, ids, bundle = draft.config, draft.ids, draft.bundle
-    loss, expected = f"{ids.trainer}#loss_function", expectations(bundle)
+    loss, expected = f"{ids.trainer}#loss_function", expectations(bundle, draft.task)
     count = head.size(config, ids.network, head.OUTPUTS) or len(bundle.classes)
     described = head.described(bundle.metadata, "outputs").get("format") == "segmentation"
     pipeline = loader_transforms(config, f"{ids.train_loader}#dataset")
@@ -45,7 +45,7 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
     if any(config.kind(id) == "BoundaryLoss" for id in config.components(loss)):
         raise InputError("The bundle has a boundary loss already. Drop --boundary-loss, and weigh it with --set.")
 
-    overlap = count > 1 and head.overlaps(config)
+    overlap = count > 1 and draft.task.overlap
     maps = {"_target_": f"{_COMPONENTS}.maps.SignedDistanceMapd", "keys": _FIELD, "num_classes": max(count, 2)}
     yield from _add_maps(draft, pipeline, maps | {"include_background": overlap})
 

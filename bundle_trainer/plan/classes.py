@@ -5,7 +5,6 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.expectations import expectations
 from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.segments import segment_key
@@ -14,15 +13,17 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.plan.labels import converters
 from bundle_trainer.runs.record import Adaptation, Record
 from bundle_trainer.settings import Settings
+from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.expectations import expectations
 
 BACKGROUND = "background"
 # More values than this are intensities or instances, not classes.
 _MOST_MASK_CLASSES = 256
 
 
-def choose_adaptation(bundle: Bundle, split: Split, settings: Settings) -> Adaptation:
+def choose_adaptation(bundle: Bundle, task: Task, split: Split, settings: Settings) -> Adaptation:
     """Return the new outputs and inputs. `split` has been checked, so that its profile tells what the files hold."""
-    config, network, expected = bundle.config, bundle.ids.network, expectations(bundle)
+    config, network, expected = bundle.config, bundle.ids.network, expectations(bundle, task)
     if "auto" in (settings.classes, settings.channels) and split.profile is None:
         raise InputError("`auto` takes the classes or channels from the cases. Add --data, or give their number.")
     channels = settings.channels
@@ -41,8 +42,8 @@ def choose_adaptation(bundle: Bundle, split: Split, settings: Settings) -> Adapt
         raise InputError(_no_argument(network, head.OUTPUTS, "give other classes"))
     if expected.values is None:
         raise InputError("--classes needs a bundle that learns a class for each voxel or image. Use --set instead.")
-    masks, overlapping = expected.label_is_mask, head.overlaps(config)
-    if overlapping and not masks:
+    masks = task.label_is_mask
+    if task.overlap and not masks:
         raise InputError("--classes cannot change a classifier whose classes may overlap. Use --set instead.")
     classes = _classes(split, settings, masks)
     if len(classes) < 2 or (masks and len(classes) > _MOST_MASK_CLASSES):
@@ -50,14 +51,14 @@ def choose_adaptation(bundle: Bundle, split: Split, settings: Settings) -> Adapt
             f"The labels hold {listed(classes, {}) or 'no values'}, which cannot be the classes: there must be at "
             f"least 2, and in masks at most {_MOST_MASK_CLASSES}. Check them with `bt check`, or use --label-map."
         )
-    if overlapping:
+    if task.overlap:
         del classes[0]
     return Adaptation(
         names=head.distinct(list(classes.values())),
         values=tuple(classes),
         before=head.output_names(bundle.metadata, count),
         masks=masks,
-        overlap=overlapping,
+        overlap=task.overlap,
         channels=channels,
     )
 
@@ -101,11 +102,11 @@ def _no_argument(network: str, names: tuple[str, ...], aim: str) -> str:
 
 
 def class_names(
-    record: Record, metadata: Mapping[str, Any], split: Split, config: Config, count: int | None
+    record: Record, metadata: Mapping[str, Any], task: Task, split: Split, config: Config, count: int | None
 ) -> tuple[str, ...]:
     """Return the names of a run's outputs. Where its data names a class, that is truer than the bundle's name."""
     names = head.output_names(metadata, count)
-    converted = head.overlaps(config) or converters(loader_steps(config, record.ids.train_loader), lambdas=False)
+    converted = task.overlap or converters(loader_steps(config, record.ids.train_loader), lambdas=False)
     if (
         converted
         or "label_values" in head.described(metadata, "outputs")

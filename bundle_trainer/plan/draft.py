@@ -11,6 +11,7 @@ from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.data.case import Split
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings import Settings
+from bundle_trainer.tasks import Task
 
 # Ids that the planner adds to every config.
 RUN_FOLDER = "bt_run"
@@ -31,6 +32,7 @@ class Draft:
     """A plan in the making. `config` holds the changes so far; `bundle.config` is as the bundle has it."""
 
     bundle: Bundle
+    task: Task
     settings: Settings
     compute: Compute
     split: Split

@@ -10,6 +10,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import Step, inserted, steps_of
 from bundle_trainer.plan.draft import Change
 from bundle_trainer.runs.record import Adaptation
+from bundle_trainer.tasks import Task
 
 CONVERTERS = ("MapLabelValue", "ConvertToMultiChannelBasedOnBratsClasses", "LabelToMask")
 
@@ -48,11 +49,11 @@ def converters(steps: Sequence[Step], lambdas: bool) -> list[Step]:
     return [step for step in steps if step.kind in kinds and step.keys == ("label",)]
 
 
-def encode(config: Config, adaptation: Adaptation, pipeline: Sequence[str]) -> Iterator[Change]:
+def encode(config: Config, task: Task, adaptation: Adaptation, pipeline: Sequence[str]) -> Iterator[Change]:
     """Replace the bundle's conversion of its own labels with one of the user's."""
     steps, values = steps_of(config, *pipeline), adaptation.values
-    new = encoder(values, adaptation.overlap, adaptation.masks)
-    old = converters(steps, lambdas=adaptation.overlap or not adaptation.masks)
+    new = encoder(values, task.overlap, task.label_is_mask)
+    old = converters(steps, lambdas=task.overlap or not task.label_is_mask)
     if [config[step.id] for step in old] == [new] or not steps:
         return  # Training and validation share these steps.
     if stale := old[1:] if new else old:
@@ -65,23 +66,23 @@ def encode(config: Config, adaptation: Adaptation, pipeline: Sequence[str]) -> I
         yield Change(f"the label values {', '.join(map(str, values))} become the outputs, in that order", edits)
 
 
-def decode(config: Config, adaptation: Adaptation, postprocessing: str, stop: Sequence[str]) -> None:
+def decode(config: Config, task: Task, adaptation: Adaptation, postprocessing: str, stop: Sequence[str]) -> None:
     """Make a postprocessing write the user's label values."""
     steps, values = steps_of(config, postprocessing, stop=stop), adaptation.values
     predicted = [step for step in steps if any(key.startswith("pred") for key in step.keys or ())]
     config.update({f"{step.id}#_disabled_": True for step in predicted if step.kind == "MapLabelValue"})
-    if not adaptation.overlap:
+    if not task.overlap:
         relabel(config, dict(enumerate(values)), postprocessing, stop)
-    elif not repaint(config, adaptation):
+    elif not repaint(config, task, adaptation):
         _before_saving(config, {"_target_": "Lambdad", "keys": "pred", "func": painting(values)}, steps)
 
 
-def repaint(config: Config, adaptation: Adaptation) -> bool:
+def repaint(config: Config, task: Task, adaptation: Adaptation) -> bool:
     """Rewrite the lambdas that make one mask of the old overlapping outputs. Tell whether there were any."""
     lambdas = [
         id for id, _ in config.walk() if config.kind(id) == "Lambdad" and "pred" in str(config.value(f"{id}#keys"))
     ]
-    painters = lambdas if adaptation.overlap else []
+    painters = lambdas if task.overlap else []
     config.update({f"{id}#func": painting(adaptation.values) for id in painters})
     return bool(painters)
 

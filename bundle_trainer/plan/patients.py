@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from bundle_trainer.bundle import Bundle, head
-from bundle_trainer.bundle.expectations import expectations
 from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.plan.draft import RUN_FOLDER, Change, Draft, warning
+from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.expectations import expectations
 
 _MODULE = "bundle_trainer.components.patients"
 _KEPT = ("include_background", "num_classes", "output_transform", "_disabled_")
@@ -16,17 +17,17 @@ _PATCHES = re.compile("CropBy|CropSamples|WeightedCrop|GridPatch|GridSplit")
 _USUAL = {"reduction": "mean", "return_with_label": False}
 
 
-def case_dimensions(bundle: Bundle) -> int | None:
+def case_dimensions(bundle: Bundle, task: Task) -> int | None:
     config = bundle.config
     if any(config.kind(id) == "SliceInferer" for id in config.components(*bundle.ids.engines)):
         return 3
-    return expectations(bundle).dimensions or head.size(config, bundle.ids.network, ["spatial_dims"])
+    return expectations(bundle, task).dimensions or head.size(config, bundle.ids.network, ["spatial_dims"])
 
 
 def score_patients(draft: Draft, patients: Any = None) -> Iterator[Change]:
     """Swap the evaluator's `MeanDice`. `patients` is a config value that stands in for those of the run folder."""
     config, evaluator = draft.config, draft.ids.evaluator
-    grouped = patients_by_image(draft.split.val, case_dimensions(draft.bundle))
+    grouped = patients_by_image(draft.split.val, case_dimensions(draft.bundle, draft.task))
     if draft.settings.per_slice or not (draft.validates and grouped):
         return
     in_patches = any(_PATCHES.search(step.kind) for step in loader_steps(config, draft.ids.val_loader))

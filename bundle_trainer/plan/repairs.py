@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.bundle.expectations import Expectations, channel_axis, expectations, patch_of
+from bundle_trainer.bundle.expectations import Expectations, channel_axis, patch_of
 from bundle_trainer.bundle.transforms import Step, inserted, loader_steps
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.dicom import is_dicom
@@ -15,6 +15,7 @@ from bundle_trainer.data.segments import match_segments, segment_key
 from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning
+from bundle_trainer.tasks.expectations import expectations
 
 _LOADER = "bundle_trainer.components.loading.LoadScansd"
 _MONAI_READS = (".nii", ".nii.gz", ".npy", ".png", ".jpg", ".jpeg", ".bmp")
@@ -23,7 +24,7 @@ _MONAI_READS = (".nii", ".nii.gz", ".npy", ".png", ".jpg", ".jpeg", ".bmp")
 def repair_loading(draft: Draft) -> Iterator[Change]:
     """Swap `LoadImaged` for our subclass where a format or an option needs it, and only there."""
     settings, split = draft.settings, draft.split
-    cases, expected = (*split.train, *split.val), expectations(draft.bundle)
+    cases, expected = (*split.train, *split.val), expectations(draft.bundle, draft.task)
     segments = match_segments(split.segments, expected.classes)
     loads = {
         step.id: (step, steps)
@@ -64,7 +65,7 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
 
 def pad_small_images(draft: Draft) -> Iterator[Change]:
     """Pad before a crop that an image may not fill. Padding leaves a large enough image as it is."""
-    dimensions, done = expectations(draft.bundle).dimensions or 3, set()
+    dimensions, done = expectations(draft.bundle, draft.task).dimensions or 3, set()
     for steps in _pipelines(draft):
         crop, patch = next(((one, size) for one in steps if (size := patch_of(one, steps, dimensions))), (None, None))
         if not crop or not patch or patch.padded or not crop.keys or crop.id in done:

@@ -64,6 +64,7 @@ class Adaptation(_Frozen):
     """What `--classes` and `--channels` came to. What is empty stays as the bundle has it.
 
     `names` and `values` give each new output its class and its label value; `before` names the bundle's own outputs.
+    `masks` and `overlap` repeat the task for scripts that read the record. `bt` itself asks the `Task`.
     """
 
     names: tuple[str, ...] = ()

@@ -98,6 +98,7 @@ def _callbacks(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+TaskName = Literal["segmentation", "exclusive-segmentation", "overlapping-segmentation", "classification", "unknown"]
 Keys = Annotated[tuple[int | str, ...], BeforeValidator(_keys)]
 Callback = Annotated[str, BeforeValidator(lambda given: spelled(given))]
 Seconds = Annotated[PositiveFloat, BeforeValidator(_seconds)]
@@ -130,6 +131,7 @@ class Settings(BaseModel):
     config: Annotated[tuple[Annotated[Path, BeforeValidator(_config_file)], ...], BeforeValidator(_listed)] = ()
     set: Annotated[dict[str, Any], BeforeValidator(_assignments)] = {}
     id: Annotated[dict[str, str], BeforeValidator(_assignments)] = {}
+    task: TaskName | None = None
     epochs: PositiveInt | None = None
     batch_size: PositiveInt | None = None
     lr: PositiveFloat | None = None

@@ -8,7 +8,7 @@ from ignite.engine import Engine, Events
 from monai.engines import SupervisedEvaluator
 from monai.engines.utils import IterationEvents
 
-from bundle_trainer.bundle import head
+from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.names import main_path, stem
 from bundle_trainer.data.slices import patients_by_image
@@ -19,6 +19,7 @@ from bundle_trainer.runtime.training import Training
 from bundle_trainer.scores.patients import PatientSheet
 from bundle_trainer.scores.sheet import Sheet
 from bundle_trainer.scores.summary import summarise
+from bundle_trainer.tasks.guess import decide_task
 
 _KEYS = ("image", "pred", "label")
 
@@ -31,8 +32,10 @@ class Examples:
         split = run.split
         self._cases = {main_path(case.fields): case.name for case in split.val}
         self._patients = {} if training.record.settings.per_slice else patients_by_image(split.val, dimensions=2)
-        self._overlap = head.overlaps(config)
-        self._names = lambda count: class_names(training.record, run.read("metadata.json"), split, config, count)
+        record, metadata = training.record, run.read("metadata.json")
+        task = decide_task(Bundle(record.bundle, metadata, (), None, config, record.ids, ()), record.settings.task)
+        self._overlap = task.overlap
+        self._names = lambda count: class_names(record, metadata, task, split, config, count)
         self._sheet: Sheet | None = None
         self._logits: Any = None
         self._readable = isinstance(evaluator := training.evaluator, SupervisedEvaluator)

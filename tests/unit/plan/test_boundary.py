@@ -6,9 +6,10 @@ from support import BOTH
 
 from bundle_trainer import api
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.expectations import expectations
 from bundle_trainer.components.maps import SignedDistanceMapd
 from bundle_trainer.errors import InputError
+from bundle_trainer.tasks.expectations import expectations
+from bundle_trainer.tasks.guess import decide_task
 
 FLIP = {"_target_": "RandFlipd", "keys": BOTH, "prob": 0.5}
 TURN = {"_target_": "RandRotate90d", "keys": BOTH, "prob": 1}
@@ -57,7 +58,8 @@ def test_the_planner_sees_through_sample_checks_and_past_other_sources(tmp_path)
     weak = {"_target_": "Dataset", "data": [], "transform": [{"_target_": "LoadImaged", "keys": ["image", "box"]}]}
     config["train"]["dataloader"]["_target_"] = "bundle_trainer.components.sources.MixedLoader"
     config["train"]["dataloader"]["others"] = {"weak": {"_target_": "DataLoader", "dataset": weak}}
-    expected = expectations(Bundle.read(write_slice_bundle(tmp_path / "b", config)))
+    bundle = Bundle.read(write_slice_bundle(tmp_path / "b", config))
+    expected = expectations(bundle, decide_task(bundle))
     assert (expected.fields, expected.channels, expected.values_certain) == (("image", "label"), 1, True)
 
 

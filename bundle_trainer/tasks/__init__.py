@@ -1,0 +1,23 @@
+"""What a network is for. Each task is a file here: frozen data without torch, whose behaviour is imported late."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from bundle_trainer.tasks.classification import Classification
+from bundle_trainer.tasks.segmentation import Segmentation
+from bundle_trainer.tasks.task import Task
+
+TASKS: Mapping[str, type[Task]] = {kind.name: kind for kind in (Segmentation, Classification, Task)}
+
+
+def store(task: Task) -> dict[str, Any]:
+    return {"name": task.name, **asdict(task)}
+
+
+def restore(stored: Mapping[str, Any] | Task) -> Task:
+    if isinstance(stored, Task):
+        return stored
+    if stored.get("name") not in TASKS:
+        raise ValueError(f"there is no task named {stored.get('name')}")
+    return TASKS[stored["name"]](**{field: value for field, value in stored.items() if field != "name"})

@@ -1,0 +1,110 @@
+"""Decide a bundle's task from its config and metadata. Without evidence, it stays unknown."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from bundle_trainer.bundle import Bundle, head
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.transforms import Step, loader_steps
+from bundle_trainer.tasks import Classification, Segmentation, Task
+
+_CLASS_LOSSES = re.compile(r"Dice|CrossEntropy|cross_entropy|Focal|Tversky|NLL|nll_loss|BCE")
+_MASK_MEASURES = re.compile(r"Dice|Tversky|IoU|Hausdorff|SurfaceDistance")
+_CLASS_MEASURES = re.compile(r"Accuracy|ROCAUC")
+_MASK_FORMATS = ("segmentation", "labels")
+_CLASS_FORMATS = ("classes", "classification")
+
+
+def decide_task(bundle: Bundle, chosen: str | None = None) -> Task:
+    """Return the task of a bundle that trains. `chosen` is the value of `--task`."""
+    config, ids = bundle.config, bundle.ids
+    steps = loader_steps(config, ids.train_loader)
+    loss = _text_of(config, f"{ids.trainer}#loss_function")
+    return _task(chosen or _guess(bundle, steps, loss), config, ids.network, steps, loss)
+
+
+def decide_inference_task(config: Config, network: str, metadata: Mapping[str, Any], chosen: str | None) -> Task:
+    """Return the task of a bundle that has only an inference config."""
+    described = head.described(metadata, "outputs").get("format")
+    guess = "segmentation" if described in _MASK_FORMATS else "classification" if described in _CLASS_FORMATS else None
+    return _task(chosen or guess, config, network, [], loss="")
+
+
+def takes_plain_batches(bundle: Bundle) -> bool:
+    """Tell whether the trainer takes its input and its truth from `image` and `label`, in MONAI's own step."""
+    return not any(f"{bundle.ids.trainer}#{name}" in bundle.config for name in ("prepare_batch", "iteration_update"))
+
+
+def _guess(bundle: Bundle, steps: list[Step], loss: str) -> str | None:
+    config, ids = bundle.config, bundle.ids
+    described = head.described(bundle.metadata, "outputs").get("format")
+    metrics = _text_of(config, f"{ids.evaluator}#key_val_metric")
+    learns_classes = bool(_CLASS_LOSSES.search(loss))
+    measures_masks = bool(_MASK_MEASURES.search(loss + metrics)) or described in _MASK_FORMATS
+    measures_classes = bool(_CLASS_MEASURES.search(metrics)) or described in _CLASS_FORMATS
+    loaded = _loaded(steps)
+    if "label" in loaded:
+        if described in _CLASS_FORMATS and _label_reaches_image(steps):
+            return "classification"
+        if any(step.kind == "SplitLabel" for step in steps) or "prompt" in str(config[ids.trainer]):
+            return None  # The mask holds instances or gives prompts, so its values are not the network's classes.
+        return "segmentation" if learns_classes or measures_masks else None
+    if not takes_plain_batches(bundle):
+        return None  # Its own code decides what the truth is.
+    if loaded:
+        # A further file may be a mask under another name.
+        is_plausible = measures_classes or (learns_classes and len(loaded) == 1)
+        return "classification" if is_plausible and not measures_masks else None
+    if learns_classes and _loads_in_its_own_way(config, ids.train_loader, steps):
+        return "segmentation" if measures_masks else "classification" if measures_classes else None
+    return None
+
+
+def _task(name: str | None, config: Config, network: str, steps: list[Step], loss: str) -> Task:
+    activated = bool(re.search(r"\bBCELoss", loss))
+    overlap = activated or "BCEWithLogits" in loss or _uses_sigmoid(config)
+    overlap = overlap or head.size(config, network, head.OUTPUTS) == 1
+    match name:
+        case "segmentation":
+            return Segmentation(overlap, activated)
+        case "exclusive-segmentation":
+            return Segmentation(overlap=False)
+        case "overlapping-segmentation":
+            return Segmentation(overlap=True, activated=activated)
+        case "classification":
+            return Classification(overlap, activated, pointed="label" in _loaded(steps) and _label_reaches_image(steps))
+    return Task()
+
+
+def _text_of(config: Config, id: str) -> str:
+    """Return the classes and the code behind an id, since a loss or a metric may be written as either."""
+    texts = ((each, config[each]) for each in config.reachable(id))
+    return " ".join(
+        text for each, text in texts if isinstance(text, str) and (each.endswith("_target_") or text.startswith("$"))
+    )
+
+
+def _uses_sigmoid(config: Config) -> bool:
+    def says(name: str) -> bool:
+        in_component = any(config.value(f"{id}#{name}") is True for id, _ in config.walk() if config.kind(id))
+        in_code = any(isinstance(node, str) and re.match(rf"\$.*\b{name}=True", node) for _, node in config.walk())
+        return in_component or in_code
+
+    return says("sigmoid") and not says("to_onehot_y") and not says("softmax")
+
+
+def _loaded(steps: list[Step]) -> set[str]:
+    return {key for step in steps if step.kind == "LoadImage" for key in step.keys or ()}
+
+
+def _label_reaches_image(steps: list[Step]) -> bool:
+    """Tell whether a step on the image names the label in one of its other arguments."""
+    on_image = [step for step in steps if step.keys and "image" in step.keys]
+    return any(step.argument(name) == "label" for step in on_image for name in step.config[step.id] if name != "keys")
+
+
+def _loads_in_its_own_way(config: Config, loader: str | None, steps: list[Step]) -> bool:
+    """Tell whether cases arrive as arrays, or through a transform of the bundle's own."""
+    arrays = any(config.kind(id) == "NPZDictItemDataset" for id in config.components(*filter(None, [loader])))
+    return arrays or not steps or not steps[0].kind
