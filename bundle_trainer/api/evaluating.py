@@ -11,23 +11,23 @@ from typing import Any
 from bundle_trainer.api.checking import DataError
 from bundle_trainer.api.models import Target, choose_device, folder_of, make_folder, open_models
 from bundle_trainer.bundle import head
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.categories import category_key
 from bundle_trainer.data.check import Check, check_split
 from bundle_trainer.data.groups import assign_groups
-from bundle_trainer.data.names import main_path, new_case
+from bundle_trainer.data.names import case_files, main_path, new_case
 from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
-from bundle_trainer.inference import routes
-from bundle_trainer.inference.model import Model
 from bundle_trainer.plan.patients import case_dimensions
 from bundle_trainer.report import refresh_report
-from bundle_trainer.runs import EVALUATIONS
+from bundle_trainer.runs import EVALUATIONS, Run, sources
 from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.runs.model import Model
 from bundle_trainer.scores.tables import flatten, write_row
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.expectations import expectations
@@ -58,17 +58,19 @@ def evaluate(
     Each fold of a cross-validation scores its own validation cases. On `data`, the folds act as an ensemble. Grouped
     slices give a row for each patient, or with `per_slice` for each slice.
     """
-    from bundle_trainer.inference.evaluation import Scorer
-    from bundle_trainer.inference.predictor import Predictor, inside
-    from bundle_trainer.scores.sheet import Sheet
-    from bundle_trainer.scores.summary import summarise
+    from bundle_trainer.model.building import inside
+    from bundle_trainer.model.evaluation import Evaluating
+    from bundle_trainer.model.pipeline import require_usable
+    from bundle_trainer.model.predictor import Predictor
 
     if not 0 <= tolerance < float("inf"):
         raise InputError(f"--tolerance cannot be {tolerance}: give a distance of 0 mm or more.")
     settings = Settings.gather(**options)
     with listening(on_event):
         models = open_models(target, settings)
-        model, run, notes = models[0], models[0].run, list[str]()
+        model, notes = models[0], list[str]()
+        require_usable(model)
+        run = Run(model.run) if model.run else None
         if run:
             saved = run.record.settings
             settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options})
@@ -82,26 +84,26 @@ def evaluate(
         variant = "-mirrored" * mirror + "-slices" * (grouped != patients)
         folder, device = _folder(target, model, settings, variant), choose_device(settings)
         total = sum(len({*each.values()} or split.val) for (_, split), each in zip(jobs, patients, strict=True))
-        sheet, own = Sheet(model.names, model.task.overlap, total), []
+        scorer, own = model.task.scorer(model.classes, total, tolerance), []
+        # Only the validation cases of one run have a best value to be compared with.
+        best = run.record.best if run and not settings.data and len(models) == 1 else None
         with inside(model):
             for (members, split), each in zip(jobs, patients, strict=True):
-                routes.require_label(members[0])
-                scorer = Scorer(Predictor(members, device, mirror), sheet, settings, tolerance)
-                own.append((len(split.val), scorer.score(split, total, each)))
-        scores = summarise(sheet, intervals=True)
+                evaluating = Evaluating(Predictor(members, device, mirror), scorer, settings, total, bool(best))
+                own.append((len(split.val), evaluating.score(split, each)))
+        scores = scorer.table.summary(intervals=True)
         pooled = {name: _pooled(own, name) for name in own[0][1]}
         scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
-        if run and not settings.data and (best := run.record.best):
-            by_patient = "components.patients.PatientDice" in run.config_file.read_text(encoding="utf-8")
+        if run and best:
+            by_patient = _validates_by_patient(run)
             validated = _patients(model, run.split) if by_patient else {}
             if patients == [validated] and (grouped == patients or settings.per_slice):
-                notes.append(scorer.compare(best, pooled.get(best.metric), scores))
+                value = scores["mean"][model.task.main_metric]
+                notes.append(evaluating.compare(best, pooled.get(best.metric), value, _changed_cases(run)))
             elif any(patients) and not by_patient:
                 notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
         if any(patients):
             notes.append("Each case is a patient, whose slices are scored as one volume.")
-        if scorer.guessed_depth:
-            notes.append(f"No spacing file tells how far apart slices are, so 1 {scorer.units['hd95']} is assumed.")
         scores |= {
             "data": [str(path) for path in settings.data],
             "epoch": run and run.weights_epoch,
@@ -110,12 +112,22 @@ def evaluate(
             "units": scorer.units,
             "tolerance": tolerance,
             "bundle_metrics": pooled,
-            "notes": notes,
+            "notes": [*notes, *dict.fromkeys(scorer.notes)],
         }
-        _write(folder, scores, sheet.gallery.draw())
+        _write(folder, scores, scorer.table.gallery.draw())
         if run and len(models) == 1:
             refresh_report(run)
         return Evaluation(folder, scores)
+
+
+def _validates_by_patient(run: Run) -> bool:
+    config = Config(run.read("config.json"))
+    return any(config.kind(id) == "PatientDice" for id in config.components(str(run.record.ids.evaluator)))
+
+
+def _changed_cases(run: Run) -> list[str]:
+    files = {str(file) for case in run.split.val for file in case_files(case.fields)}
+    return sources.changes({path: mark for path, mark in run.read("sources.json").items() if path in files})
 
 
 def _patients(model: Model, split: Split) -> dict[str, str]:
@@ -127,20 +139,21 @@ def _patients(model: Model, split: Split) -> dict[str, str]:
 def _validation_cases(model: Model, group_by: str | None) -> Split:
     if not model.run:
         raise InputError("A bundle has no cases of its own to score. Name them with --data PATH.")
-    fields, split = model.run.read("split.json"), model.run.split
+    run = Run(model.run)
+    fields, split = run.read("split.json"), run.split
     if not fields["val"]:
         raise InputError("The run has no validation cases. Name cases to score with --data PATH.")
     cases = split.val or tuple(map(new_case, fields["val"]))
-    if group_by not in (None, model.run.record.settings.group_by):
+    if group_by not in (None, run.record.settings.group_by):
         cases = tuple(assign_groups(cases, group_by)[0])
     return replace(split, train=(), val=cases)
 
 
 def _given_cases(model: Model, settings: Settings) -> Split:
     expected = expectations(model.bundle, model.task) if model.bundle else Expectations()
-    known = dict(zip(model.values, model.names, strict=True))
+    known = dict(zip(model.values, model.classes, strict=True))
     if model.run and not model.task.label_is_mask:  # As its own data numbered them, before `--label-map`.
-        known = dict(model.run.split.classes) or known
+        known = dict(Run(model.run).split.classes) or known
     found = gather_split(settings, validate=False, known=known)
     _refuse_other_classes(found, known)
     checked = check_split(replace(found, train=(), val=found.train), settings, expected)
@@ -161,7 +174,7 @@ def _refuse_other_classes(split: Split, known: dict[int, str]) -> None:
 
 
 def _leaks(models: Sequence[Model], split: Split) -> list[str]:
-    runs = [model.run for model in models if model.run]
+    runs = [Run(model.run) for model in models if model.run]
     trained = [case for run in runs for case in run.split.train]
     seen = {main_path(case.fields) for case in trained} | {case.group for case in trained if case.group}
     if leaked := [case for case in split.val if {main_path(case.fields), case.group} & seen]:
@@ -191,7 +204,7 @@ def _folder(target: Target, model: Model, settings: Settings, variant: str) -> P
         places = (folder_of(target) / EVALUATIONS / (name if n == 1 else f"{name}-{n}") for n in count(first))
         folder = next(place for place in places if _scored_data(place) in (None, data))
     else:
-        folder = Path.cwd() / EVALUATIONS / f"{model.root.name}-{datetime.now():%Y%m%d-%H%M%S}"
+        folder = Path.cwd() / EVALUATIONS / f"{model.name}-{datetime.now():%Y%m%d-%H%M%S}"
     make_folder(folder)
     return folder
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from bundle_trainer.api.folds import CrossValidation
-from bundle_trainer.api.models import folder_of
+from bundle_trainer.api.models import folder_of, open_run
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import require_empty
 from bundle_trainer.runs import Run
@@ -32,8 +32,7 @@ def export(
     from bundle_trainer.export import write_bundle
 
     with listening(on_event):
-        opened.warn_of_unknown_keys()
         if opened.status != "finished" and opened.model.exists():
             emit("warning", f"The run is {opened.status}. These are its weights of epoch {opened.weights_epoch}.")
-        write_bundle(opened, target, version, ["TorchScript"] * torchscript + ["ONNX"] * onnx)
+        write_bundle(opened, open_run(opened), target, version, ["TorchScript"] * torchscript + ["ONNX"] * onnx)
     return target

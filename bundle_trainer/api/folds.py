@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.resuming import resume
-from bundle_trainer.api.training import plan
+from bundle_trainer.api.training import plan, tried
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.errors import InputError, Interrupted, MetricMissed
 from bundle_trainer.files import write_json
@@ -96,7 +96,7 @@ def prepare_folds(
             plan(bundle, chosen.replace(fold=fold, out=folder / f"fold_{fold}", min_metric=None))
             for fold in range(chosen.folds)
         ]
-        for run in map(write_plan, plans):
+        for run in map(write_plan, [tried(each) for each in plans]):
             if chosen.slurm:
                 emit("notice", f"Submit it with: sbatch {shlex.quote(str(write_script(run)))}")
     write_json(folder / SUMMARY, {"min_metric": chosen.min_metric})

@@ -4,13 +4,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bundle_trainer.api.folds import CrossValidation
-from bundle_trainer.bundle.merge import merge
 from bundle_trainer.errors import InputError
-from bundle_trainer.inference.config import config_file
-from bundle_trainer.inference.model import Model
 from bundle_trainer.launch.devices import choose_compute
+from bundle_trainer.plan.model import completed, model_of_bundle, model_of_run
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.model import Model
 from bundle_trainer.settings import Settings, flag
 
 if TYPE_CHECKING:
@@ -24,26 +23,42 @@ def folder_of(target: Target) -> Path:
 
 
 def open_models(target: Target, settings: Settings) -> list[Model]:
-    """Return the model of a run or a bundle, or those of a cross-validation's folds."""
-    models = _models(folder_of(target), settings)
-    root, bundle = models[0].root, models[0].bundle
-    notes = merge([file], {}, root).migrations if (file := config_file(root, "inference")) else ()
-    for note in dict.fromkeys([*(bundle.migrations if bundle else ()), *notes]):
-        emit("warning", note)
+    """Return the model of a run or a bundle, or those of a cross-validation's folds, and say what is amiss in them."""
+    folder = folder_of(target)
+    folds = CrossValidation.find(folder)
+    if folds or (folder / "run.json").exists():
+        for name in ("weights", "set", "config", "id", "task"):
+            if getattr(settings, name):
+                raise InputError(f"{flag(name)} is for a bundle. A run has its own weights and config, so drop it.")
+        models = [open_run(run) for run in (folds.runs if folds else [Run.open(folder)])]
+    else:
+        models = [model_of_bundle(folder, settings)]
+        for note in models[0].inference.notes:
+            emit("notice", note)
+    faults = [
+        f"Before training, on {proof.case}: {fault}"
+        for each in models
+        if (proof := each.proof)
+        for fault in proof.faults
+    ]
+    migrations = training.migrations if (training := models[0].training) else ()
+    for text in dict.fromkeys([*migrations, *models[0].inference.warnings, *faults[:3]]):
+        emit("warning", text)
     return models
 
 
-def _models(folder: Path, settings: Settings) -> list[Model]:
-    folds = CrossValidation.find(folder)
-    if not folds and not (folder / "run.json").exists():
-        return [Model.of_bundle(folder, settings)]
-    for name in ("weights", "set", "config", "id"):
-        if getattr(settings, name):
-            raise InputError(f"{flag(name)} is for a bundle. A run has its own weights and config, so drop it.")
-    runs = folds.runs if folds else [Run.open(folder)]
-    for run in runs:
-        run.warn_of_unknown_keys()
-    return [Model.of_run(run) for run in runs]
+def open_run(run: Run) -> Model:
+    if not run.model.exists():
+        raise InputError(f"{run.folder} has no weights yet. Train it with: {run.command('resume')}")
+    run.warn_of_unknown_keys()
+    model = model_of_run(run)
+    if run.record.stores_model:
+        return model
+    from bundle_trainer.model.label_trial import try_labels
+
+    # Format 1 kept nothing of what the bundle makes of the labels.
+    trial = try_labels(model, run.split, run.record.settings, training=False)
+    return completed(model, labels=trial.table) if trial else model
 
 
 def choose_device(settings: Settings) -> "torch.device":

@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.models import Target, choose_device, make_folder, open_models
+from bundle_trainer.bundle import head
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.images import find_images
-from bundle_trainer.data.names import case_files, main_path
+from bundle_trainer.data.names import case_files
 from bundle_trainer.errors import InputError, TrainingError
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runtime import extensions
-from bundle_trainer.scores.tables import write_row
 from bundle_trainer.settings import Settings
-
-TABLE = "predictions.csv"
 
 
 @dataclass(frozen=True)
@@ -43,11 +42,10 @@ def predict(
 
     The folds of a cross-validation act as an ensemble.
     """
-    from bundle_trainer.bundle import head
     from bundle_trainer.components.callbacks import Callbacks
-    from bundle_trainer.inference.config import network_id
-    from bundle_trainer.inference.masks import mask_suffix, write_mask
-    from bundle_trainer.inference.predictor import Predictor, inside
+    from bundle_trainer.model.building import inside
+    from bundle_trainer.model.pipeline import require_usable
+    from bundle_trainer.model.predictor import Predictor
     from bundle_trainer.runtime import failures
     from bundle_trainer.runtime.training import NamingLoop
 
@@ -56,13 +54,11 @@ def predict(
         assert settings.out
         models = open_models(target, settings)
         model, result = models[0], Predictions(settings.out)
-        cases = find_images(settings, head.size(model.inference, network_id(model.inference), head.INPUTS) or 1)
-        files = {
-            case.name: settings.out
-            / (case.name + mask_suffix(str(main_path(case.fields))) if model.task.label_is_mask else TABLE)
-            for case in cases
-        }
-        _refuse_taken(cases, list(files.values()), overwrite)
+        require_usable(model)
+        channels = head.size(Config(model.inference.config), model.inference.parts.network, head.INPUTS)
+        cases = find_images(settings, channels or 1)
+        writer = model.task.writer(settings.out, model.classes, bool(model.profile and model.profile.classes))
+        _refuse_taken(cases, [writer.place(case) for case in cases], overwrite)
         device = choose_device(settings)
         stack.enter_context(inside(model))
         predictor = Predictor(models, device, mirror)
@@ -77,30 +73,21 @@ def predict(
 
         if "on_prediction" in callbacks:
             predictor.watch = watch
-        if missing := [key for key in predictor.fields if key not in cases[0].fields]:
+        if missing := [key for key in model.inference.fields if key not in cases[0].fields]:
             raise InputError(f"The bundle needs the fields {', '.join(missing)}. Give a JSON list or table with them.")
         make_folder(settings.out)
-        if not model.task.label_is_mask:
-            result.files.append(settings.out / TABLE)
-            table = stack.enter_context(result.files[0].open("w", encoding="utf-8", newline="", buffering=1))
-            write_row(table, ["case", "image", "predicted", *(f"probability_{name}" for name in model.names)])
         for number, case in enumerate(cases, 1):
             try:
-                prediction, image = predictor(case.fields), str(main_path(case.fields))
+                prediction = predictor(case.fields)
             except TrainingError:  # A callback failed, which is not this image's fault.
                 raise
             except Exception as error:
                 result.failed[case.name] = failures.cause(error)
                 emit("warning", f"{case.name}: {result.failed[case.name]}")
                 continue
-            if prediction.mask is not None:
-                write_mask(prediction.mask, image, files[case.name])
-                result.files.append(files[case.name])
-            elif chances := prediction.probabilities:
-                named = dict(zip(model.names, chances, strict=True))
-                several = model.task.overlap or len(chances) == 1
-                said = [name for name in named if named[name] > 0.5] if several else [max(named, key=named.__getitem__)]
-                write_row(table, [case.name, image, "; ".join(said), *(round(chance, 6) for chance in chances)])
+            writer.write(case, prediction)
+            if (file := writer.place(case)) not in result.files[-1:]:
+                result.files.append(file)
             result.done.append(case.name)
             emit("progress", "Predicting", done=number, total=len(cases))
         return result

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.callbacks import require_objects
+from bundle_trainer.api.label_trials import with_tried_labels
 from bundle_trainer.api.training import require_min_metric
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import literal
@@ -16,6 +17,8 @@ from bundle_trainer.launch.devices import choose_compute
 from bundle_trainer.machine import take_start
 from bundle_trainer.plan import make_plan
 from bundle_trainer.plan.draft import RUN_FOLDER
+from bundle_trainer.plan.folder import keep_model
+from bundle_trainer.plan.model import make_model
 from bundle_trainer.runs import Run, sources
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.record import Compute, Record, versions
@@ -120,6 +123,8 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
         emit("warning", f"Versions have changed since the run began: {', '.join(others)}.")
 
     replan = forced or any(getattr(settings, name) != getattr(record.settings, name) for name in _IN_CONFIG)
+    if forced or not record.stores_model:
+        _store_model(run, record, settings)
     if replan or (compute.device, compute.world_size > 1) != (record.compute.device, record.world_size > 1):
         record = _replan(run, record, settings, compute)
     else:
@@ -132,6 +137,7 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
         compute=compute,
         world_size=compute.world_size,
         ids=record.ids,
+        stores_model=True,
         epochs=settings.epochs or record.epochs,
         leg=record.leg + extends,
     )
@@ -156,14 +162,20 @@ def _check_sources(run: Run, record: Record, force: bool) -> bool:
     return True
 
 
+def _store_model(run: Run, record: Record, settings: Settings) -> None:
+    """Make the model from the bundle as it will train from now on. The worker then proves it."""
+    with chdir(record.directory):
+        bundle = Bundle.read(record.bundle, settings)
+        model = make_model(bundle, decide_task(bundle, settings.task), run.split, settings, record.adaptation)
+    keep_model(run, with_tried_labels(model, run.split, settings.replace(check=False)))
+
+
 def _replan(run: Run, record: Record, settings: Settings, compute: Compute) -> Record:
     """Write `config.json` again for other devices or another length, with the same cases."""
     split = run.split
     with chdir(record.directory):
         bundle = Bundle.read(record.bundle, settings, distributed=compute.world_size > 1)
-    planned = make_plan(
-        bundle, decide_task(bundle, settings.task), split, settings, compute, run.folder, record.adaptation
-    )
+    planned = make_plan(bundle, run.stored_model.task, split, settings, compute, run.folder, record.adaptation)
     for text in planned.warnings:
         emit("warning", text)
     write_json(run.config_file, planned.config)

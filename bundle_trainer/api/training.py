@@ -9,6 +9,7 @@ from typing import Any
 
 from bundle_trainer.api.callbacks import preview
 from bundle_trainer.api.checking import adaptation_for, checked_split
+from bundle_trainer.api.label_trials import with_tried_labels
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.case import Split
 from bundle_trainer.errors import InputError, MetricMissed
@@ -19,6 +20,7 @@ from bundle_trainer.machine import take_start
 from bundle_trainer.plan import Plan, make_plan
 from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.folder import choose_folder, write_plan
+from bundle_trainer.plan.model import make_model
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runtime.extensions import holding
@@ -52,9 +54,16 @@ def plan(
         adaptation = adaptation_for(found, task, settings)
         split = _cases(adapt(found, task, adaptation)[0], task, settings)
         planned = make_plan(found, task, split, settings, compute, folder, adaptation)
-        for text in planned.warnings:
+        model = make_model(found, task, split, settings, adaptation)
+        for text in dict.fromkeys([*planned.warnings, *model.inference.warnings]):
             emit("warning", text)
-        return replace(planned, callbacks=tuple(callbacks), unread_callbacks=tuple(unread))
+        return replace(planned, model=model, callbacks=tuple(callbacks), unread_callbacks=tuple(unread))
+
+
+def tried(planned: Plan) -> Plan:
+    """Return a plan whose labels have been through the bundle's transforms, which planning alone never runs."""
+    assert planned.model
+    return replace(planned, model=with_tried_labels(planned.model, planned.split, planned.record.settings))
 
 
 def _cases(bundle: Bundle, task: Task, settings: Settings) -> Split:
@@ -89,7 +98,7 @@ def prepare(
     """Write the run folder and stop, as `--plan-only` and `--slurm` do. `resume` starts it."""
     with holding(options) as options, listening(on_event):
         planned = plan(bundle, _one_run(settle(settings, options)))
-        run = write_plan(planned)
+        run = write_plan(tried(planned))
         train, val = len(planned.split.train), len(planned.split.val)
         cases = f"{train} cases, with {val} more for validation," if train else "its own data,"
         emit("notice", f"Plan: {planned.bundle.name} on {cases} using {planned.record.compute}.")

@@ -2,13 +2,15 @@
 
 import ast
 import copy
+import itertools
 import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 _REFERENCE = re.compile(r"@(\w+(?:(?:#|::)\w+)*)")
 _COMMON_KEY = re.compile(r"(?:.*\.)?CommonKeys\.(\w+)")
+_CUDA_DEVICE = re.compile(r"""torch\.device\(\s*['"]cuda(:\d+)?['"]\s*\)""")
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.FloorDiv: operator.floordiv, ast.Div: operator.truediv}
 
 
@@ -38,6 +40,15 @@ def references(value: Any) -> list[str]:
     return [normal_id(id) for id in _REFERENCE.findall(value)]
 
 
+def with_references(node: Any, rename: Callable[[str], str]) -> Any:
+    """Return a copy of a part of a config in which each reference leads to `rename(id)`."""
+    if isinstance(node, dict):
+        return {key: with_references(item, rename) for key, item in node.items()}
+    if isinstance(node, list):
+        return [with_references(item, rename) for item in node]
+    return _REFERENCE.sub(lambda match: f"@{rename(normal_id(match[1]))}", node) if references(node) else node
+
+
 def alias(value: Any) -> str | None:
     """Return X if `value` is just `@X` or `$@X`."""
     match = _REFERENCE.fullmatch(value.removeprefix("$").strip()) if isinstance(value, str) else None
@@ -47,6 +58,14 @@ def alias(value: Any) -> str | None:
 def is_import(value: Any) -> bool:
     """Tell whether `value` is an import statement, which MONAI runs wherever it stands."""
     return isinstance(value, str) and bool(re.match(r"\$(import|from)\s", value))
+
+
+def off_cuda(value: Any, device: str) -> Any:
+    """Return an expression with a reference to the id `device` wherever it names CUDA."""
+    # MONAI cannot parse an expression that holds both a reference and the word "import".
+    if not isinstance(value, str) or not value.startswith("$") or "import" in value:
+        return value
+    return _CUDA_DEVICE.sub(f"@{device}", value).replace(".cuda()", f".to(@{device})")
 
 
 class Config:
@@ -87,6 +106,11 @@ class Config:
             return self[id]
         except KeyError:
             return default
+
+    def free_id(self, wanted: str) -> str:
+        """Return `wanted`, or a name like it if the config has that id already."""
+        names = (f"trained_{wanted}{number or ''}" for number in itertools.count())
+        return wanted if wanted not in self else next(name for name in names if name not in self)
 
     def walk(self, id: str = "") -> Iterator[tuple[str, Any]]:
         """Yield an id and all that is written inside it."""

@@ -5,9 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.config import Config, references
 
-_CONTAINERS = ("Compose", "OneOf", "SomeOf", "RandomOrder")
+CHOOSERS = ("OneOf", "SomeOf", "RandomOrder")
+# Arguments that may hold a value for each of a transform's keys.
+PER_KEY = ("mode", "padding_mode", "align_corners", "dtype", "anti_aliasing", "anti_aliasing_sigma")
+_CONTAINERS = ("Compose", *CHOOSERS)
+# Transforms of `monai.apps` that configs name without their module.
+_APPS = re.compile(r".*(Guidance|Click|SeedPoint|ValidSlices|LabelsInDataset|LabelNames|SplitLabel|SetLabelClass)")
+_JOINED_LISTS = re.compile(r"\$\s*@[\w#:]+(\s*\+\s*@[\w#:]+)+\s*")
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,20 @@ class Step:
         """Return the first of these arguments that is written: its value if that is static, else None."""
         written = [id for name in names if (id := f"{self.id}#{name}") in self.config]
         return self.config.value(written[0]) if written else default
+
+    @property
+    def node(self) -> Any:
+        return self.config[self.id]
+
+    @property
+    def name(self) -> str:
+        """The class as a user knows it, or else the start of the code."""
+        return self.config.kind(self.id) or str(self.node)[:60]
+
+    @property
+    def is_foreign(self) -> bool:
+        """Tell whether this is other code than one of MONAI's general transforms."""
+        return not self.kind or str(self.node["_target_"]).startswith("monai.apps.") or bool(_APPS.match(self.kind))
 
     def changes(self, key: str) -> bool:
         return self.keys is None or key in self.keys
@@ -54,6 +74,43 @@ def steps_of(config: Config, *ids: str, stop: Iterable[str] = ()) -> list[Step]:
         elif isinstance(config[id], str) and re.match(r"\$.*\b[A-Z]\w+\(", config[id]):
             steps.append(Step(config, id, "", None))
     return [step for step in steps if str(step.argument("_disabled_")).lower() != "true"]
+
+
+def chain(config: Config, id: str) -> list[Step]:
+    """Return exactly what runs at `id`, in order.
+
+    Unlike `steps_of`, this never looks into code. An expression that slices or chooses is one step of unknown kind.
+    """
+    id = config.source(id)
+    node = config.get(id)
+    if node is None or str(config.value(f"{id}#_disabled_")).lower() == "true":
+        return []
+    if isinstance(node, list):
+        inner = [f"{id}#{place}" for place in range(len(node))]
+    elif config.kind(id) == "Compose" and not node.keys() - {"_target_", "transforms", "_desc_", "log_stats"}:
+        inner = [f"{id}#transforms"]
+    elif isinstance(node, str) and _JOINED_LISTS.fullmatch(node):
+        inner = references(node)
+    elif (kind := config.kind(id)) and kind not in _CONTAINERS:
+        return [_step(config, id, kind)]
+    else:
+        return [Step(config, id, "", None)]
+    return [step for each in inner for step in chain(config, each)]
+
+
+def as_transform(step: Step) -> Any:
+    """Return a step as an item of a list of transforms. Code may give a list itself."""
+    if isinstance(step.node, str) and not step.node.startswith("$lambda"):
+        return {"_target_": "Compose", "transforms": step.node}
+    return step.node
+
+
+def array_loader(config: Config, loader: str | None, keys: Iterable[str]) -> dict[str, Any] | None:
+    """Return the transform that reads files for a loader whose own dataset holds arrays. Any other needs none."""
+    holds_arrays = any(config.kind(id) == "NPZDictItemDataset" for id in config.components(*filter(None, [loader])))
+    if holds_arrays and not any(step.kind == "LoadImage" for step in loader_steps(config, loader)):
+        return {"_target_": "LoadImaged", "keys": list(keys), "dtype": None}
+    return None
 
 
 def _step(config: Config, id: str, kind: str) -> Step:

@@ -10,6 +10,7 @@ from monai.data.utils import to_affine_nd
 from monai.transforms import LoadImaged
 
 from bundle_trainer.data.grid import Scan
+from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
 from bundle_trainer.data.scans import is_grey, read_image, read_mask
 from bundle_trainer.errors import InputError
@@ -57,10 +58,7 @@ class LoadScansd(LoadImaged):
             else:
                 case[key], case[meta_key or f"{key}_{postfix}"] = loaded
             if key == "label" and self.label_map:
-                values = torch.as_tensor(case[key]).as_subclass(torch.Tensor)
-                # All places are found first, so that `1=2,2=1` swaps.
-                for places, new in [(values == old, new) for old, new in self.label_map]:
-                    values[places] = new
+                LabelMap(dict(self.label_map)).apply(torch.as_tensor(case[key]).as_subclass(torch.Tensor))
         return case
 
     def _reader(self, key: str, case: Mapping[Hashable, Any]) -> "_Loaded":

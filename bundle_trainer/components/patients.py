@@ -1,5 +1,6 @@
 """Score each patient's slices as one volume."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,15 @@ from bundle_trainer.data.names import main_path
 from bundle_trainer.data.slices import patients_by_image, with_patients
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs import Run
+from bundle_trainer.scores.dice import DiceCounts, region
 
 
 class PatientDice(Metric):
     """MONAI's `MeanDice` over patients instead of slices, however the slices are spread over batches and ranks.
 
-    `group_by` is a field, a regex, or the patient of each image's path. A class that a patient lacks is left out of
-    that patient's mean. After an epoch, `patients` holds each one's Dice for each class.
+    `group_by` is a field, a regex, or the patient of each image's path. As in `bt evaluate`, a class that a patient
+    lacks scores 0 if it is predicted, and is otherwise left out. After an epoch, `patients` holds each one's
+    Dice for each class.
     """
 
     def __init__(
@@ -37,7 +40,7 @@ class PatientDice(Metric):
         super().__init__(output_transform)
 
     def reset(self) -> None:
-        self._counts: dict[str, torch.Tensor] = {}
+        self._counts = DiceCounts()
 
     def iteration_completed(self, engine: Engine) -> None:
         if self._groups is None:
@@ -61,24 +64,24 @@ class PatientDice(Metric):
             )
         for predicted, truth, patient in zip(predictions, truths, patients, strict=True):
             count = self.num_classes or len(predicted)
-            found, true = self._regions(predicted, count), self._regions(truth, count)
-            counts = torch.stack([each.flatten(1).sum(1) for each in (found & true, found, true)]).cpu()
-            self._counts[patient] = counts + self._counts.get(patient, 0)
-
-    def _regions(self, mask: torch.Tensor, count: int) -> torch.Tensor:
-        mask = mask.as_subclass(torch.Tensor)
-        classes = list(range(not self.include_background, count)) if count > 1 else [1]
-        return torch.cat([mask == value for value in classes]) if len(mask) == 1 else mask[classes].bool()
+            classes = range(1 if count > 1 and not self.include_background else 0, count)
+            masks = [mask.as_subclass(torch.Tensor) for mask in (predicted, truth)]
+            found, true = ([region(mask, each, count, overlap=False) for each in classes] for mask in masks)
+            self._counts.add(patient, zip(found, true, strict=True))
 
     def compute(self) -> float:
         shares = [self._counts] * idist.get_world_size()
         if len(shares) > 1:
             torch.distributed.all_gather_object(shares, self._counts)
-        self.patients = {}
-        for patient in sorted({patient for share in shares for patient in share}):
-            both, found, true = torch.stack([share[patient] for share in shares if patient in share]).sum(0).double()
-            self.patients[patient] = (2 * both / (found + true)).where(true > 0, torch.nan).tolist()
-        return float(torch.tensor(list(self.patients.values()), dtype=torch.float64).nanmean(-1).nanmean())
+        pooled = DiceCounts()
+        for share in shares:
+            pooled.absorb(share)
+        self.patients = {
+            patient: [math.nan if value is None else value for value in pooled.dice(patient)]
+            for patient in sorted(pooled.counts)
+        }
+        mean = pooled.mean()
+        return math.nan if mean is None else mean
 
 
 def _images(engine: Engine) -> list[str]:

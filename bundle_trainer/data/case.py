@@ -44,12 +44,16 @@ class Spread:
 
 @dataclass(frozen=True)
 class ClassShare:
-    """A label value after `--label-map`. `voxels` is None for the class of a whole image."""
+    """A label value after `--label-map`. `voxels` is None for the class of a whole image.
+
+    `example` names a case that holds the value.
+    """
 
     value: int
     name: str | None
     cases: int
     voxels: int | None
+    example: str | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.facts import ImageFacts, MaskFacts
+from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.wording import listed, plural, times
 
 _FAR_SPACING = 4.5
@@ -33,9 +34,7 @@ def as_taken(image: ImageFacts, expected: Expectations) -> ImageFacts:
 
 def label_counts(case: Case, mask: MaskFacts | None, label_map: Mapping[int, int]) -> Counter[int]:
     """Return the voxels of each value after `--label-map`. A classification case counts once for its class."""
-    counts = Counter[int]()
-    for value, count in mask.counts.items() if mask else ():
-        counts[label_map.get(value, value)] += count
+    counts = LabelMap(label_map).counts(mask.counts if mask else {})
     if isinstance(label := case.fields.get("label"), int):
         counts[label] = 1
     return counts
@@ -141,8 +140,9 @@ def check_values(
         message = f"{have}, but the bundle takes {listed(known, expected.classes)}. {remedy}, or correct the label."
         message += " To learn these classes, pass --classes auto."
     elif expected.values:
-        message = f"{have}, but the bundle has {listed(known, expected.classes)}. {remedy}, unless its own code does."
-        message += " To learn these classes, pass --classes auto."
+        # A map could undo the work of the bundle's own code, so none is advised untried.
+        message = f"{have}, but the bundle has {listed(known, expected.classes)}, unless its own code converts them."
+        message += " `bt train` tries the labels through its transforms before it starts."
     else:
         message = f"{have}, but the data describes {listed(known, names)}. {remedy}, or correct the description."
     yield finding(case, "values", message, error=expected.values_certain)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from bundle_trainer.data.case import Case, Finding
+from bundle_trainer.data.label_map import LabelMap
 
 
 def number_categories(cases: list[Case], known: Mapping[int, str]) -> tuple[list[Case], dict[int, str], list[Finding]]:
@@ -35,8 +36,8 @@ def number_categories(cases: list[Case], known: Mapping[int, str]) -> tuple[list
 def map_category(case: Case, label_map: Mapping[int, int]) -> Case:
     """Apply `--label-map` to the class of a whole image. A mask is mapped when it is loaded."""
     label = case.fields.get("label")
-    if isinstance(label, int) and label in label_map:
-        return replace(case, fields={**case.fields, "label": label_map[label]})
+    if isinstance(label, int) and label_map:
+        return replace(case, fields={**case.fields, "label": LabelMap(label_map)(label)})
     return case
 
 

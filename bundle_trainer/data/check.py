@@ -11,6 +11,7 @@ from bundle_trainer.data import case_checks, set_checks
 from bundle_trainer.data.case import Case, Finding, Profile, Split
 from bundle_trainer.data.dicom import is_dicom
 from bundle_trainer.data.facts import ImageFacts
+from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import paths, scan_suffix
 from bundle_trainer.data.profile import profile
 from bundle_trainer.data.segments import match_segments
@@ -51,7 +52,7 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
     cases = [*split.train, *split.val]
     segments = match_segments(split.segments, expected.classes)
     names = {value: name for name, value in segments.items() if value} or dict(split.classes)
-    names = {value: name for value, name in names.items() if settings.label_map.get(value, value) == value}
+    names = {value: name for value, name in names.items() if LabelMap(settings.label_map)(value) == value}
     requests = [_request(case, expected) for case in cases]
     usual = [key for key in ("image", "label") if expected.no_bundle and any(key in case.fields for case in cases)]
 

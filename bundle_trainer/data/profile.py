@@ -15,7 +15,10 @@ def profile(
     grouped = any(case.group is not None for case in cases)
     has_masks = not any(isinstance(case.fields.get("label"), int) for case in cases)
     voxels, present = Counter[int](), Counter[int]()
-    for count in counts.values():
+    examples: dict[int, str] = {}
+    # Those with the most values come last, so that few cases show all of them.
+    for name, count in sorted(counts.items(), key=lambda item: len(item[1])):
+        examples |= dict.fromkeys(count, name)
         voxels.update(count)
         present.update(count.keys())
     return Profile(
@@ -27,7 +30,7 @@ def profile(
         spacing=_spread([image.spacing for image in images if image.spacing]),
         intensity=_spread([(image.low, image.high) for image in images]),
         classes=tuple(
-            ClassShare(value, names.get(value), present[value], voxels[value] if has_masks else None)
+            ClassShare(value, names.get(value), present[value], voxels[value] if has_masks else None, examples[value])
             for value in sorted(present)
         ),
     )

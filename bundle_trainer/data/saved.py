@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from bundle_trainer.data.case import Case, Finding, Split
+from pydantic import TypeAdapter
+
+from bundle_trainer.data.case import Case, Finding, Profile, Split
 
 
 def describe(split: Split) -> dict[str, Any]:
@@ -21,7 +23,7 @@ def describe(split: Split) -> dict[str, Any]:
 
 
 def restore(fields: Mapping[str, Sequence[Mapping[str, Any]]], described: Mapping[str, Any]) -> Split:
-    """Return the split that was planned, less its profile. Cases that the bundle found for itself are left out."""
+    """Return the split that was planned. Cases that the bundle found for itself are left out."""
     train, val = (
         tuple(Case(one["name"], own, one["group"]) for one, own in zip(described[side], fields[side], strict=False))
         for side in ("train", "val")
@@ -33,4 +35,5 @@ def restore(fields: Mapping[str, Sequence[Mapping[str, Any]]], described: Mappin
         classes={int(value): name for value, name in described["classes"].items()},
         segments=described["segments"],
         fits_patch=described["fits_patch"],
+        profile=TypeAdapter(Profile | None).validate_python(described["profile"]),
     )

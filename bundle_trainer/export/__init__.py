@@ -13,11 +13,10 @@ from bundle_trainer.data.names import case_files, scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.export import card, configs, programs
 from bundle_trainer.files import durable_rename, write_json
-from bundle_trainer.inference.config import network_id
-from bundle_trainer.inference.model import Model
-from bundle_trainer.inference.predictor import build_network, inside
+from bundle_trainer.model.building import build_network, inside
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.sources import code_files
 from bundle_trainer.settings import flag
 
@@ -26,9 +25,8 @@ _CPU = torch.device("cpu")
 _APPENDED = re.compile(r"""(?<=\+)\s*['"]+/""")
 
 
-def write_bundle(run: Run, folder: Path, version: str | None, formats: Sequence[str]) -> None:
+def write_bundle(run: Run, model: Model, folder: Path, version: str | None, formats: Sequence[str]) -> None:
     """Create `folder`, whole or not at all. `formats` are the keys of `programs.WRITERS` to add."""
-    model = Model.of_run(run)
     # An empty folder that the user made may be a mount point, or their shell's own: it is filled, not replaced.
     in_place = folder.is_dir()
     staging = (folder if in_place else folder.parent) / f".{folder.name[:200]}.{os.getpid()}.partial"
@@ -46,14 +44,14 @@ def write_bundle(run: Run, folder: Path, version: str | None, formats: Sequence[
         _refuse_private(run, staging)
         _warn_of_gaps(run, staging)
         if not any(staging.glob("LICEN[CS]E*")):
-            emit("warning", f"{model.root.name} has no LICENSE, so the export has none. Add one before you share it.")
-        if network_id(model.inference) in model.inference or formats:
+            emit("warning", f"{model.name} has no LICENSE, so the export has none. Add one before you share it.")
+        if model.inference.config or formats:
             with inside(model):
-                network = build_network(model.inference, model, _CPU)
+                network = build_network(model, _CPU)
                 for name in formats:
                     programs.write(name, network, model, staging / "models")
         else:
-            emit("warning", f"{model.root.name} has no inference config, and `bt` cannot make one for its task.")
+            emit("warning", f"{model.name} has no inference config, and `bt` cannot make one for its task.")
         for part in list(staging.iterdir()) if in_place else [staging]:
             durable_rename(part, folder / part.name if in_place else folder)
     except OSError as error:
@@ -106,5 +104,5 @@ def _refuse_private(run: Run, staging: Path) -> None:
             if found := next((each for each in private if each in text), None):
                 raise InputError(
                     f"{file.relative_to(staging)} would give away {found}. "
-                    f"Remove that from {record.bundle}, and export again."
+                    f"Remove that from {run.bundle_copy if record.stores_model else record.bundle}, and export again."
                 )

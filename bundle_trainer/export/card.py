@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import head
+from bundle_trainer.bundle.inference import config_file
 from bundle_trainer.data.wording import plural
-from bundle_trainer.inference.config import config_file
-from bundle_trainer.inference.model import Model
 from bundle_trainer.plan.adapt import adapt_metadata
 from bundle_trainer.runs import VALIDATION, Run
+from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.record import Adaptation
 
 # What the bundle's authors said of their own data and weights.
@@ -22,25 +22,23 @@ _STALE = ("data_source", "eval_metrics", "label_classes", "pred_classes")
 def new_metadata(model: Model, run: Run, name: str, version: str | None) -> dict[str, Any]:
     record, split = run.record, run.read("split.json")
     metadata = {key: value for key, value in copy.deepcopy(model.metadata).items() if key not in _STALE}
-    parent = {"name": str(metadata.get("name") or model.root.name), "version": metadata.get("version")}
+    parent = {"name": str(metadata.get("name") or model.name), "version": metadata.get("version")}
     if record.weights.source:  # The data behind the starting weights keeps its credit.
         parent |= {key: model.metadata[key] for key in ("data_source", "provenance") if key in model.metadata}
-    if model.task.known and model.names:
+    if model.task.known and model.classes:
         metadata = adapt_metadata(metadata, model.task, Adaptation())  # It adds the entries that the metadata lacks.
         outputs = head.described(metadata, "outputs")
-        outputs.update(num_channels=len(model.names), channel_def=head.channel_def(model.names))
-        if model.restored and (not model.task.overlap or "label_values" in outputs):
-            outputs["label_values"] = [model.restored.get(value, value) for value in model.values]
+        outputs.update(num_channels=len(model.classes), channel_def=head.channel_def(model.classes))
+        written = [model.restored[value] for value in model.values]
+        if written != list(model.task.default_values(len(written))) or "label_values" in outputs:
+            outputs["label_values"] = written
     how = "Fine-tuned" if record.weights.source else "Trained from scratch"
     cases = f" on {plural(len(split['train']), 'case')}" if split["train"] else ""
     summary = f"{how}{cases}, from the bundle {parent['name']} {parent['version'] or ''}".strip() + "."
-    structures = ", ".join(model.names[bool(model.task.label_is_mask and not model.task.overlap) :])
-    task = {True: f"Segments {structures}. ", False: f"Tells apart {structures}. ", None: ""}[
-        model.task.label_is_mask if model.task.known else None
-    ]
+    task = model.task.describe(model.classes)
     version = version or _next_version(parent["version"])
     best, validation = record.best, run.scores(VALIDATION)
-    metric = "dice" if model.task.label_is_mask else "f1"
+    metric = model.task.class_metric or "f1"
     with run.model.open("rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
     return metadata | {
@@ -48,7 +46,7 @@ def new_metadata(model: Model, run: Run, name: str, version: str | None) -> dict
         "version": version,
         "changelog": {version: summary}
         | {key: text for key, text in metadata.get("changelog", {}).items() if key != version},
-        "description": task + summary,
+        "description": f"{task} {summary}".strip(),
         "monai_version": record.versions["monai"],
         "pytorch_version": record.versions["torch"],
         "numpy_version": record.versions["numpy"],
@@ -67,7 +65,7 @@ def new_metadata(model: Model, run: Run, name: str, version: str | None) -> dict
             "class_metric": metric,
             "class_scores": [
                 validation["classes"].get(name, {}).get("mean", {}).get(metric) if validation else None
-                for name in model.names
+                for name in model.classes
             ],
             "versions": record.versions,
         },

@@ -10,25 +10,26 @@ import yaml
 
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.merge import SUFFIXES, merge, merge_as_written, read_mapping
+from bundle_trainer.bundle.inference import config_file
+from bundle_trainer.bundle.merge import SUFFIXES, merge_as_written, read_mapping
 from bundle_trainer.bundle.transforms import inserted, loader_steps
 from bundle_trainer.data.names import scan_suffix, stem, texts
 from bundle_trainer.errors import InputError
-from bundle_trainer.inference.config import config_file, network_id
-from bundle_trainer.inference.model import Model
 from bundle_trainer.plan import labels
 from bundle_trainer.plan.adapt import adapt_config
+from bundle_trainer.runs.model import Model
+from bundle_trainer.tasks.masks.postprocessing import mapping as mapping_step
 
 _ABSOLUTE = re.compile(r"(\$['\"])?(/|~/|[A-Za-z]:[\\/])[^\s]")
 
 
 def write_configs(model: Model, folder: Path) -> None:
     """A config that nothing changed is copied, which keeps its comments."""
-    assert model.bundle and model.run
-    bundle, adaptation, root = model.bundle, model.run.record.adaptation, model.root
+    assert model.bundle
+    bundle, adaptation, root = model.bundle, model.adaptation, model.root
     inference = config_file(root, "inference") or root / "configs" / "inference.json"
     configs = {bundle.files[0]: _training(model, bundle)} | (
-        {inference: _inference(model)} if model.inference.content else {}
+        {inference: _inference(model)} if model.inference.config else {}
     )
     for file, config in configs.items():
         _scrub(config)
@@ -68,13 +69,14 @@ def lists_files(file: Path) -> bool:
 
 def _training(model: Model, bundle: Bundle) -> Config:
     config = Config(bundle.config.content)
-    original = merge(bundle.files, {}, bundle.root).config
+    assert model.training
+    defaults = {"bundle_root": "."} | model.training.defaults
     for id in ("bundle_root", *bundle.overridden):
         if any("/" in text or _is_scan(text) for text in texts(config.get(id))):
-            config[id] = original.get(id, "." if id == "bundle_root" else None)
+            config[id] = defaults[id]
     # Its masks get the files' own values back, so its training must map them as `--label-map` did.
-    if model.run and model.restored and (values := model.run.record.settings.label_map):
-        mapping = labels.mapping("label", values)
+    if model.task.label_is_mask and (values := model.label_map):
+        mapping = mapping_step("label", values)
         for loader in (bundle.ids.train_loader, bundle.ids.val_loader):
             steps = loader_steps(config, loader)
             load = next((step for step in steps if step.kind == "LoadImage" and step.changes("label")), None)
@@ -85,11 +87,11 @@ def _training(model: Model, bundle: Bundle) -> Config:
 
 def _inference(model: Model) -> Config:
     """Make the config load the exported weights, whatever the bundle called its own."""
-    config = Config(model.inference.content)
+    config = Config(model.inference.config)
     for id in [id for id, _ in config.walk() if config.kind(id) == "CheckpointLoader"]:
         loads = config.reachable(f"{id}#load_dict")
         path = config.get(config.source(f"{id}#load_path"))
-        if network_id(config) in loads and not str(path).endswith("/model.pt'"):
+        if model.inference.parts.network in loads and not str(path).endswith("/model.pt'"):
             config[config.source(f"{id}#load_path")] = "$@bundle_root + '/models/model.pt'"
             config.content.setdefault("bundle_root", ".")
     return config

@@ -10,11 +10,11 @@ import torch
 from monai.bundle.scripts import _get_fake_spatial_shape
 
 from bundle_trainer.bundle import head
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.extras import extra
 from bundle_trainer.errors import BtError, InputError
-from bundle_trainer.inference.config import network_id
-from bundle_trainer.inference.model import Model
 from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.model import Model
 from bundle_trainer.runtime import failures
 
 Program = Callable[[torch.Tensor], torch.Tensor]
@@ -72,9 +72,9 @@ def write(name: str, network: torch.nn.Module, model: Model, folder: Path) -> No
 
 
 def _input_shape(model: Model) -> list[int]:
-    config, inputs = model.inference, head.described(model.metadata, "inputs")
-    channels = head.size(config, network_id(config), head.INPUTS) or inputs.get("num_channels")
-    window = config.value(f"{config.source('inferer')}#roi_size")
+    config, inputs = Config(model.inference.config), head.described(model.metadata, "inputs")
+    channels = head.size(config, model.inference.parts.network, head.INPUTS) or inputs.get("num_channels")
+    window = config.value(f"{model.inference.parts.inferer}#roi_size")
     if not isinstance(window, list) or min(window) < 1:
         window = _get_fake_spatial_shape(inputs.get("spatial_shape", ()), p=6, n=4, any=64)
     if not channels or not window:

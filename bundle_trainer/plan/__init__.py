@@ -14,6 +14,7 @@ from bundle_trainer.data.case import Split
 from bundle_trainer.plan import boundary, cases, overrides, paths, patients, ranks, repairs, speed, steps, updates
 from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.draft import Change, Draft, Pass, warning
+from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.record import Adaptation, Compute, Record, Weights, versions
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks import Task
@@ -31,6 +32,8 @@ class Plan:
     # The user's callbacks or their classes, and the names of those that only the bundle's code can tell about.
     callbacks: tuple[Any, ...] = ()
     unread_callbacks: tuple[str, ...] = ()
+    # None where only the config is planned anew, for a resume.
+    model: Model | None = None
 
     @property
     def warnings(self) -> list[str]:

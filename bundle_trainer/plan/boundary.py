@@ -6,7 +6,15 @@ from typing import Any
 
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.transforms import Step, inserted, loader_steps, loader_transforms, steps_of
+from bundle_trainer.bundle.transforms import (
+    CHOOSERS,
+    PER_KEY,
+    Step,
+    inserted,
+    loader_steps,
+    loader_transforms,
+    steps_of,
+)
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning
 from bundle_trainer.plan.updates import routed
@@ -20,8 +28,6 @@ _CARRIES = re.compile(
     r"|(Rand)?(Flip|AxisFlip|Rotate|Rotate90|Zoom|Affine|GridDistortion)"
 )
 _LEAVES = re.compile(r"EnsureType|CastToType|To(Tensor|Numpy|Device)|Identity|(FgBg|Classes)ToIndices")
-_PER_KEY = ("mode", "padding_mode", "align_corners", "dtype", "anti_aliasing", "anti_aliasing_sigma")
-_CHOOSERS = ("OneOf", "SomeOf", "RandomOrder")
 _TAKE_PROBABILITIES = ("DiceLoss", "GeneralizedDiceLoss", "TverskyLoss")
 # Each class adds a float32 copy of the whole scan to the cache.
 _MOST_CACHED_CLASSES = 16
@@ -85,7 +91,7 @@ def _add_maps(draft: Draft, pipeline: Sequence[str], maps: dict[str, Any]) -> It
     parts = config.reachable(*pipeline)
     blind = [step.id for step in steps if _loses_geometry(step)]
     too_late = {*blind, *(step.id for step in steps if step.kind.startswith("Rand"))}
-    first = next((id for id in parts if id in too_late or config.kind(id) in _CHOOSERS), None)
+    first = next((id for id in parts if id in too_late or config.kind(id) in CHOOSERS), None)
     later = [step for step in steps if first and parts.index(step.id) >= parts.index(first) and step.changes("label")]
     # A call in an expression may make transforms that the config does not show.
     calls = [id for id in config.reachable(*pipeline, stop=[step.id for step in steps]) if _is_call(config[id])]
@@ -119,7 +125,7 @@ def _is_call(node: Any) -> bool:
 def _is_followed(step: Step) -> bool:
     if step.config.kind(step.id) == "CheckSampled" or _LEAVES.fullmatch(step.kind):
         return True
-    written = [name for name in _PER_KEY if name in step.config[step.id]] if step.kind else []
+    written = [name for name in PER_KEY if name in step.config[step.id]] if step.kind else []
     known = all(step.argument(name) is not None for name in written)
     return bool(step.keys and known and _CARRIES.fullmatch(step.kind))
 
@@ -128,7 +134,7 @@ def _carrying(step: Step, shared: bool) -> dict[str, Any]:
     """Return a transform that treats the maps just as it treats the label."""
     keys = list(step.keys or ())
     node = step.config[step.id] | {"keys": [*keys, _FIELD]} | ({"allow_missing_keys": True} if shared else {})
-    for name in _PER_KEY:
+    for name in PER_KEY:
         if isinstance(values := step.argument(name), list) and len(values) == len(keys):
             node[name] = [*values, values[keys.index("label")]]
     return dict(node)

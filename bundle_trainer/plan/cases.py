@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from bundle_trainer.bundle.config import Config, literal
-from bundle_trainer.bundle.transforms import loader_steps, loader_transforms
+from bundle_trainer.bundle.transforms import array_loader, loader_steps, loader_transforms
 from bundle_trainer.data.names import scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import RUN_FOLDER, Change, Draft, warning
@@ -80,10 +80,10 @@ def _cases(draft: Draft, side: str, slot: str) -> Any:
         if lacking := next((case for case in given if "image" not in case.fields), None):
             raise InputError(f"The bundle takes one image for each case, and {lacking.name} has no field `image`.")
         return f"$[case['image'] for case in {cases}]"
-    holds_arrays = any(config.kind(id) == "NPZDictItemDataset" for id in config.components(slot))
-    if given and holds_arrays and not any(step.kind == "LoadImage" for step in steps):
-        keys = [literal(key) for key, value in given[0].fields.items() if isinstance(value, str) and scan_suffix(value)]
-        load = [{"_target_": "LoadImaged", "keys": keys, "dtype": None}, {"_target_": "ToNumpyd", "keys": keys}]
+    fields = given[0].fields if given else {}
+    keys = [literal(key) for key, value in fields.items() if isinstance(value, str) and scan_suffix(value)]
+    if keys and (reader := array_loader(config, slot, keys)) and not any(step.kind == "LoadImage" for step in steps):
+        load = [reader, {"_target_": "ToNumpyd", "keys": keys}]
         return {"_target_": "Dataset", "data": f"${cases}", "transform": {"_target_": "Compose", "transforms": load}}
     return f"${cases}"
 

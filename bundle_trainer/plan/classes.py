@@ -1,17 +1,17 @@
 """Decide what `--classes` and `--channels` mean for these cases."""
 
-from collections.abc import Mapping
-from typing import Any
+import difflib
+import itertools
+import re
+from collections.abc import Mapping, Sequence
 
 from bundle_trainer.bundle import Bundle, head
-from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data.case import Split
+from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.segments import segment_key
 from bundle_trainer.data.wording import listed
 from bundle_trainer.errors import InputError
-from bundle_trainer.plan.labels import converters
-from bundle_trainer.runs.record import Adaptation, Record
+from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.expectations import expectations
@@ -63,35 +63,50 @@ def choose_adaptation(bundle: Bundle, task: Task, split: Split, settings: Settin
     )
 
 
-def mapped_names(names: Mapping[int, str], label_map: Mapping[int, int]) -> dict[int, str]:
-    """Return the name of each value after `--label-map`. Merged classes join their names."""
-    merged: dict[int, list[str]] = {}
-    for value, name in sorted(names.items()):
-        merged.setdefault(label_map.get(value, value), []).append(name)
-    background = {0: names[0]} if 0 in names and label_map.get(0, 0) == 0 else {}
-    return {value: " + ".join(parts) for value, parts in merged.items()} | background
-
-
 def _classes(split: Split, settings: Settings, masks: bool) -> dict[int, str]:
     """Return the name of each label value, in the order of the outputs."""
-    named = mapped_names(split.classes, settings.label_map)
+    named = LabelMap(settings.label_map).names(split.classes)
     fixed = {0: BACKGROUND} if masks else {}
     present = {share.value for share in split.profile.classes} if split.profile else set()
     values = sorted({*fixed, *present, *named})
     wanted = settings.classes
     if isinstance(wanted, tuple):
-        known = {segment_key(name): value for value, name in named.items() if value not in fixed}
-        own = [value for value in values if value not in fixed]
-        if all(segment_key(name) in known for name in wanted):
-            own = [known[segment_key(name)] for name in wanted]
-        elif len(own) != len(wanted):
-            own = list(range(len(fixed), len(fixed) + len(wanted)))
         if masks and BACKGROUND in map(segment_key, wanted):
             raise InputError("--classes names the structures alone. Leave out the background.")
-        return fixed | dict(sorted(zip(own, wanted, strict=True)))
+        own = {value: named.get(value) for value in values if value not in fixed}
+        return fixed | dict(sorted(_numbered(wanted, own, first=len(fixed)).items()))
     if isinstance(wanted, int) and wanted != len(values):
         values = list(range(wanted))
     return {value: fixed.get(value) or named.get(value, f"class_{value}") for value in values}
+
+
+def _numbered(wanted: Sequence[str], own: Mapping[int, str | None], first: int) -> dict[int, str]:
+    """Give each name the label value that the data has for it, in any spelling. The others take the rest, in order."""
+    free = {segment_key(name): value for value, name in own.items() if name}
+    values = {name: free.pop(key) for name in wanted if (key := segment_key(name)) in free}
+    for name in wanted:
+        if name not in values and (near := _other_spelling(segment_key(name), list(free))):
+            values[name] = free.pop(near)
+    rest = [name for name in wanted if name not in values]
+    left = [value for value in own if value not in values.values()]
+    if rest and len(rest) != len(left):
+        if values and left:
+            raise InputError(
+                f"--classes: the data has no class named {', '.join(rest)}, and it is not clear which of "
+                f"{listed(left, {value: name for value, name in own.items() if name})} is meant. "
+                "Use the data's names, or name all of its classes."
+            )
+        left = list(itertools.islice((n for n in itertools.count(first) if n not in values.values()), len(rest)))
+    values |= dict(zip(rest, left, strict=False))
+    return {value: name for name, value in values.items()}
+
+
+def _other_spelling(name: str, known: Sequence[str]) -> str | None:
+    """Return the one known name that is nearly this one, or holds it. `rib1` is no spelling of `rib2`."""
+    same_numbers = [each for each in known if re.findall(r"\d+", each) == re.findall(r"\d+", name)]
+    near = difflib.get_close_matches(name, same_numbers, cutoff=0.8)
+    near = near or [each for each in same_numbers if name in each or each in name]
+    return near[0] if len(near) == 1 else None
 
 
 def _no_argument(network: str, names: tuple[str, ...], aim: str) -> str:
@@ -99,19 +114,3 @@ def _no_argument(network: str, names: tuple[str, ...], aim: str) -> str:
         f"`{network}` has no whole number for {' or '.join(names)}, so `bt` cannot make it {aim}. "
         "Write that argument into the config, or change the network with --set."
     )
-
-
-def class_names(
-    record: Record, metadata: Mapping[str, Any], task: Task, split: Split, config: Config, count: int | None
-) -> tuple[str, ...]:
-    """Return the names of a run's outputs. Where its data names a class, that is truer than the bundle's name."""
-    names = head.output_names(metadata, count)
-    converted = task.overlap or converters(loader_steps(config, record.ids.train_loader), lambdas=False)
-    if (
-        converted
-        or "label_values" in head.described(metadata, "outputs")
-        or (record.adaptation and record.adaptation.names)
-    ):
-        return names
-    named = mapped_names(split.classes, record.settings.label_map) if not split.segments else {}
-    return head.distinct([named.get(value, name) for value, name in enumerate(names)])

@@ -14,8 +14,10 @@ from bundle_trainer.data.saved import describe
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import durable_rename, require_empty, write_json
 from bundle_trainer.plan import Plan
+from bundle_trainer.plan.bundle_copy import copy_bundle
 from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run
+from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.sources import code_files, fingerprints
 from bundle_trainer.settings.callbacks import named
 
@@ -82,7 +84,16 @@ def _write_files(plan: Plan, folder: Path) -> None:
     write_json(folder / "config.json", plan.config)
     write_json(folder / "metadata.json", plan.bundle.metadata)
     _write_sources(plan, folder)
+    assert plan.model
+    keep_model(Run(folder), plan.model)
     write_json(folder / "run.json", plan.record.model_dump(mode="json"))
+
+
+def keep_model(run: Run, model: Model) -> None:
+    """Store a model that lies in its bundle, with a copy of what it needs from there."""
+    shutil.rmtree(run.bundle_copy, ignore_errors=True)
+    copy_bundle(model, run.bundle_copy)
+    run.store_model(model)
 
 
 def _write_sources(plan: Plan, folder: Path) -> None:

@@ -3,7 +3,7 @@
 An exported bundle holds these steps, so none of them may name `bundle_trainer`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bundle_trainer.bundle.config import Config
@@ -11,23 +11,9 @@ from bundle_trainer.bundle.transforms import Step, inserted, steps_of
 from bundle_trainer.plan.draft import Change
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.masks.postprocessing import mapping, painting
 
 CONVERTERS = ("MapLabelValue", "ConvertToMultiChannelBasedOnBratsClasses", "LabelToMask")
-
-
-def mapping(key: str, values: Mapping[int, int]) -> dict[str, Any]:
-    return {
-        "_target_": "MapLabelValued",
-        "keys": key,
-        "orig_labels": list(values),
-        "target_labels": list(values.values()),
-        "dtype": "$torch.float32",
-    }
-
-
-def painting(values: Sequence[int]) -> str:
-    """Return the function that makes one mask of overlapping outputs. The highest value wins."""
-    return f"$lambda x: torch.stack([(x[at] > 0) * value for at, value in enumerate({list(values)})]).amax(0)[None]"
 
 
 def encoder(values: Sequence[int], overlap: bool, masks: bool = True) -> dict[str, Any] | None:
@@ -66,38 +52,11 @@ def encode(config: Config, task: Task, adaptation: Adaptation, pipeline: Sequenc
         yield Change(f"the label values {', '.join(map(str, values))} become the outputs, in that order", edits)
 
 
-def decode(config: Config, task: Task, adaptation: Adaptation, postprocessing: str, stop: Sequence[str]) -> None:
-    """Make a postprocessing write the user's label values."""
-    steps, values = steps_of(config, postprocessing, stop=stop), adaptation.values
-    predicted = [step for step in steps if any(key.startswith("pred") for key in step.keys or ())]
-    config.update({f"{step.id}#_disabled_": True for step in predicted if step.kind == "MapLabelValue"})
-    if not task.overlap:
-        relabel(config, dict(enumerate(values)), postprocessing, stop)
-    elif not repaint(config, task, adaptation):
-        _before_saving(config, {"_target_": "Lambdad", "keys": "pred", "func": painting(values)}, steps)
-
-
 def repaint(config: Config, task: Task, adaptation: Adaptation) -> bool:
     """Rewrite the lambdas that make one mask of the old overlapping outputs. Tell whether there were any."""
     lambdas = [
         id for id, _ in config.walk() if config.kind(id) == "Lambdad" and "pred" in str(config.value(f"{id}#keys"))
     ]
     painters = lambdas if task.overlap else []
-    config.update({f"{id}#func": painting(adaptation.values) for id in painters})
+    config.update({f"{id}#func": painting({}, adaptation.values) for id in painters})
     return bool(painters)
-
-
-def relabel(config: Config, values: Mapping[int, int], postprocessing: str, stop: Sequence[str]) -> None:
-    """Change a predicted mask's values, last of all."""
-    if changed := {old: new for old, new in values.items() if old != new}:
-        steps = steps_of(config, postprocessing, stop=stop)
-        if not 0 <= min(changed.values()) <= max(changed.values()) <= 255:
-            config.update({f"{step.id}#output_dtype": "int32" for step in steps if step.kind == "SaveImage"})
-        _before_saving(config, mapping("pred", changed), steps)
-
-
-def _before_saving(config: Config, transform: dict[str, Any], steps: Sequence[Step]) -> None:
-    if saver := next((step for step in steps if step.kind.startswith("Save")), None):
-        config.update(inserted(config, saver.id, transform))
-    elif steps:
-        config.update(inserted(config, steps[-1].id, transform, after=True))

@@ -4,14 +4,13 @@ import ast
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
+from bundle_trainer.bundle.config import off_cuda
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import DEVICE, Change, Draft, warning
 
 _OWN_SETUP = re.compile(r"\$.*\b(init_process_group|destroy_process_group|cuda\.set_device)\(", re.DOTALL)
 _PINNED_DDP = re.compile(r"\b(device_ids\s*=\s*)\[[^\]]*\]")
-_CUDA_DEVICE = re.compile(r"""torch\.device\(\s*['"]cuda(:\d+)?['"]\s*\)""")
 _DEVICE_LIST = re.compile(r"\w*devices|device_list")
 _PARTITION = re.compile(r"partition_dataset\(\s*(?:data\s*=\s*)?(@[\w:]+)")
 _PER_RANK = re.compile(r"get_rank\(|['\"]RANK['\"]")
@@ -35,13 +34,6 @@ def _lists_devices(id: str, value: object) -> bool:
     return isinstance(value, list) or bool(_DEVICE_LIST.fullmatch(id.rpartition("#")[2]))
 
 
-def _off_cuda(value: Any) -> Any:
-    # MONAI cannot parse an expression that holds both a reference and the word "import".
-    if not isinstance(value, str) or not value.startswith("$") or "import" in value:
-        return value
-    return _CUDA_DEVICE.sub(f"@{DEVICE}", value).replace(".cuda()", f".to(@{DEVICE})")
-
-
 def set_device(draft: Draft) -> Iterator[Change]:
     """Replace the bundle's choice of device, which may name CUDA outright or count it from the global rank."""
     config, used = draft.config, draft.used()
@@ -49,7 +41,7 @@ def set_device(draft: Draft) -> Iterator[Change]:
     named |= {id for id in used if id == "device" or re.fullmatch(r"cuda(:\d+)?", str(config[id])[:9])}
     devices = {id: f"$[@{DEVICE}]" if _lists_devices(id, config[id]) else f"@{DEVICE}" for id in sorted(named)}
     for id in used:
-        if id not in named and (moved := _off_cuda(config[id])) != config[id]:
+        if id not in named and (moved := off_cuda(config[id], DEVICE)) != config[id]:
             devices[id] = moved
     yield Change(f"train on {draft.compute}", devices)
 

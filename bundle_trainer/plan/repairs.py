@@ -17,7 +17,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning
 from bundle_trainer.tasks.expectations import expectations
 
-_LOADER = "bundle_trainer.components.loading.LoadScansd"
+OUR_LOADER = "bundle_trainer.components.loading.LoadScansd"
 _MONAI_READS = (".nii", ".nii.gz", ".npy", ".png", ".jpg", ".jpeg", ".bmp")
 
 
@@ -42,7 +42,10 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
 
     for step, steps in loads.values():
         keys = step.keys or ()
-        reasons = {key: reason for key in keys if (reason := _why_read(key, step, cases, expected, draft))}
+        reasons = {
+            key: _why_read_mask(key, expected, draft) or why_read(key, step, steps, cases, expected) for key in keys
+        }
+        reasons = {key: reason for key, reason in reasons.items() if reason}
         options: dict[str, Any] = {}
         if reasons:
             axes = {key: channel_axis([one for one in steps if one.changes(key)]) for key in reasons}
@@ -60,7 +63,7 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
             own = dict(draft.config[step.id])
             if reasons.keys() == set(keys):
                 own.pop("reader", None)
-            yield Change(" and ".join(said), {step.id: own | options | {"_target_": _LOADER}})
+            yield Change(" and ".join(said), {step.id: own | options | {"_target_": OUR_LOADER}})
 
 
 def pad_small_images(draft: Draft) -> Iterator[Change]:
@@ -96,13 +99,17 @@ def _pipelines(draft: Draft) -> Iterator[list[Step]]:
             yield loader_steps(draft.config, loader)
 
 
-def _why_read(key: str, load: Step, cases: Sequence[Case], expected: Expectations, draft: Draft) -> str | None:
+def _why_read_mask(key: str, expected: Expectations, draft: Draft) -> str | None:
+    if key != "label" or not expected.label_is_mask:
+        return None
+    if draft.settings.align_labels:
+        return "onto its image's grid"
+    return "by the names of its segments" if draft.split.segments else None
+
+
+def why_read(key: str, load: Step, steps: Sequence[Step], cases: Sequence[Case], expected: Expectations) -> str | None:
     """Say why MONAI's own readers would not give the bundle what it takes from this field."""
     is_mask = key == "label" and expected.label_is_mask
-    if is_mask and draft.settings.align_labels:
-        return "onto its image's grid"
-    if is_mask and draft.split.segments:
-        return "by the names of its segments"
     reader = load.config.get(f"{load.id}#reader")
     if reader and not (str(reader).lower() == "itkreader" and find_spec("itk") is None):
         return None  # The bundle chose its reader, and knows what that returns.
@@ -116,7 +123,8 @@ def _why_read(key: str, load: Step, cases: Sequence[Case], expected: Expectation
     if any(len(field) > 1 for field in fields) and ".npy" not in suffixes:
         return "from one file for each modality"
     if suffixes and suffixes <= set(PICTURES) and "converter" not in load.config[load.id]:
-        wanted = 1 if is_mask and _axis(draft, key) != -1 else expected.channels if key == "image" else None
+        axis = channel_axis([step for step in steps if step.changes(key)])
+        wanted = 1 if is_mask and axis != -1 else expected.channels if key == "image" else None
         if wanted in (1, 3) and any(_bands(file) > wanted for file in files):
             return "without repeated colours or transparency"
     stacked = key == "image" and (expected.channels or 1) > 1 and expected.dimensions == 3
@@ -124,10 +132,6 @@ def _why_read(key: str, load: Step, cases: Sequence[Case], expected: Expectation
     if stacked and nifti and (expected.channel_axis == 0 or _nifti_rank(files[0]) > 4):
         return "with its channels first"
     return None
-
-
-def _axis(draft: Draft, key: str) -> int | None:
-    return channel_axis([step for step in loader_steps(draft.config, draft.ids.train_loader) if step.changes(key)])
 
 
 def _bands(file: str) -> int:

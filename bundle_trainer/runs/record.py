@@ -12,7 +12,7 @@ from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 Status = Literal["planned", "running", "finished", "interrupted", "failed"]
 
 
@@ -96,6 +96,8 @@ class Record(_Frozen):
     # The starting weights' value of the metric that `best` names.
     before: float | None = None
     adaptation: Adaptation | None = None
+    # A run of format 1 has no `model.json` until it is resumed.
+    stores_model: bool = True
     # Why the run ended before its last epoch, and why it failed.
     stopped_by: str | None = None
     error: str | None = None

@@ -17,6 +17,7 @@ from bundle_trainer.data.saved import restore
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import atomic_write, write_json
 from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.record import Record, Status
 from bundle_trainer.runs.upgrade import Key, later_version, put_back, read_record, unknown_values, upgrade
 
@@ -99,6 +100,22 @@ class Run:
     @property
     def model(self) -> Path:
         return self.folder / "models" / "model.pt"
+
+    @property
+    def bundle_copy(self) -> Path:
+        """The bundle's code and small files as they were in training."""
+        return self.folder / "bundle"
+
+    @property
+    def stored_model(self) -> Model:
+        places = {"root": self.bundle_copy, "weights": self.model, "run": self.folder}
+        try:
+            return Model.model_validate(self.read("model.json") | places)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{self.folder / 'model.json'} is damaged. Restore it from a backup.\n{error}") from None
+
+    def store_model(self, model: Model) -> None:
+        write_json(self.folder / "model.json", model.model_dump(mode="json"))
 
     @property
     def split(self) -> Split:

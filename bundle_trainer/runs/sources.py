@@ -35,13 +35,17 @@ def changes(saved: Mapping[str, str | None]) -> list[str]:
 
 
 def code_files(root: Path) -> list[Path]:
-    """Return a bundle's Python files, leaving out hidden folders and environments."""
+    return [file for file in bundle_files(root) if file.suffix == ".py"]
+
+
+def bundle_files(root: Path) -> list[Path]:
+    """Return a bundle's files, leaving out hidden folders, environments and runs."""
     found, seen = [], set()
     for folder, children, files in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
+        if (real := os.path.realpath(folder)) in seen or {"run.json", "split.json"} <= set(files):
             children.clear()
             continue
         seen.add(real)
         children[:] = [name for name in children if name[0] != "." and not Path(folder, name, "pyvenv.cfg").exists()]
-        found += [Path(folder, name) for name in files if name.endswith(".py")]
+        found += [Path(folder, name) for name in files]
     return sorted(found)

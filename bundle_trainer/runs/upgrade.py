@@ -15,7 +15,7 @@ Content = dict[str, Any]
 Key = tuple[str, ...]
 
 # STEPS[n] turns the content of format n into that of format n + 1. Whoever raises FORMAT adds a step here.
-STEPS: dict[int, Callable[[Content], Content]] = {}
+STEPS: dict[int, Callable[[Content], Content]] = {1: lambda content: content | {"stores_model": False}}
 
 
 def upgrade(content: Content) -> Content:

@@ -24,6 +24,7 @@ from bundle_trainer.runtime.callbacks import built_in
 from bundle_trainer.runtime.engines import detach
 from bundle_trainer.runtime.pretrained import start_from_weights
 from bundle_trainer.runtime.process import current_scope
+from bundle_trainer.runtime.proof import prove_model
 from bundle_trainer.runtime.schedules import Schedules
 from bundle_trainer.runtime.speed.caching import fill_in_memory
 from bundle_trainer.runtime.speed.tuning import Tuning
@@ -58,6 +59,8 @@ def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_ra
     if group.size > 1:
         ranks.wrap_networks(trainer, evaluator, device)
         ranks.restore_handlers(group, engines, every_rank)
+    if group.first:
+        prove_model(run, network, evaluator, device)
     precision.set_precision(engines, settings, device)
     seeding.choose_algorithms(settings.deterministic)
     tuning.networks(trainer)

@@ -58,24 +58,30 @@ def case_name(dataset: Any, index: Any) -> str:
     return next((text for text in texts if isinstance(text, str)), f"item {index}")
 
 
+def failed_transform(error: BaseException) -> str | None:
+    """Return the class of the innermost transform that failed, if one did."""
+    names = re.findall(r"applying transform <(?:\w+\.)*(\w+)", " ".join(map(str, causes(error))))
+    return names[-1] if names else None
+
+
 def loading_failure(error: BaseException, cases: Sequence[str]) -> str:
     """Explain why cases could not be loaded, transformed or stacked into a batch."""
     chain = list(causes(error))
     if known := _resource(chain) or _need(chain):
         return known
-    transforms = re.findall(r"applying transform <(?:\w+\.)*(\w+)", " ".join(map(str, chain)))
-    if not transforms and len(cases) > 1 and isinstance(chain[-1], KeyError):
+    transform = failed_transform(error)
+    if not transform and len(cases) > 1 and isinstance(chain[-1], KeyError):
         return (
             f"Only some of these cases have the field {chain[-1]}: {', '.join(cases)}.\n"
             "Give it to all of them, or to none. For folders, --images leaves the further ones out."
         )
-    if not transforms and len(cases) > 1:
+    if not transform and len(cases) > 1:
         return (
             f"These cases cannot be stacked into one batch: {', '.join(cases)}.\n{_brief(chain[-1])}\n"
             "Crop or pad them to one size, or pass --batch-size 1."
         )
     return (
-        f"{transforms[-1] if transforms else 'Loading'} failed on {', '.join(cases)}.\n{_brief(chain[-1])}\n"
+        f"{transform or 'Loading'} failed on {', '.join(cases)}.\n{_brief(chain[-1])}\n"
         "Mend or remove that case (`bt check` finds most faults), or change the transform with --set."
     )
 

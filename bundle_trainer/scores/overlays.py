@@ -13,6 +13,7 @@ from PIL import Image
 # Okabe and Ito's colours, which stay apart with colour blindness.
 COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#f0e442", "#cc79a7", "#d55e00", "#0072b2", "#bbbbbb")
 _PIXELS = 280
+_SLICE_PIXELS = 256
 _KEPT = 64
 
 
@@ -74,6 +75,13 @@ class Gallery:
             for rank, example in chosen.items()
             if example
         ]
+
+
+def plane_of(voxels: Any, place: int, flip: bool) -> np.ndarray:
+    """Return a picture, or the slice of a volume at `place`, as rows of a size fit to show."""
+    plane = voxels[..., place] if voxels.ndim == 3 else voxels
+    step = -(-max(plane.shape) // _SLICE_PIXELS)
+    return plane[::step, ::step].cpu().numpy().T[:: -1 if flip else 1].copy()
 
 
 def _png(cut: Slice) -> str:

@@ -1,9 +1,42 @@
 """A class for each image."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from bundle_trainer.bundle.transforms import as_transform
+from bundle_trainer.data.case import Case
+from bundle_trainer.data.names import main_path
+from bundle_trainer.errors import InputError
+from bundle_trainer.scores.tables import write_row
 from bundle_trainer.tasks.task import Task
+from bundle_trainer.tasks.values import (
+    AGREEMENT,
+    Ending,
+    Loaded,
+    Prediction,
+    Scored,
+    Scorer,
+    Steps,
+    Validated,
+    Writer,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+    from bundle_trainer.scores.classes import ClassTable
+
+_TABLE = "predictions.csv"
+_SAVER = {
+    "_target_": "ClassificationSaver",
+    "output_dir": "@output_dir",
+    "batch_transform": "$lambda batch: [item['image'].meta for item in batch]",
+    "output_transform": "$monai.handlers.from_engine('pred')",
+}
 
 
 @dataclass(frozen=True)
@@ -12,9 +45,139 @@ class Classification(Task):
 
     name: ClassVar[str] = "classification"
     known: ClassVar[bool] = True
+    main_metric: ClassVar[str] = "accuracy"
+    class_metric: ClassVar[str] = "f1"
 
     pointed: bool = False
 
     @property
     def label_is_class(self) -> bool:
         return not self.pointed
+
+    @property
+    def classes_are_values(self) -> bool:
+        return not self.pointed
+
+    def class_count(self, outputs: int) -> int:
+        """A single output tells the second of two classes from the first."""
+        return max(outputs, 2)
+
+    def describe(self, classes: Sequence[str]) -> str:
+        return f"Tells apart {', '.join(classes)}."
+
+    def postprocessing(self, ending: Ending) -> list[Any]:
+        if ending.own:
+            return [as_transform(step) for step in ending.own]
+        if not self.overlap:
+            return [{"_target_": "AsDiscreted", "keys": "pred", "argmax": True}]
+        return [{"_target_": "AsDiscreted", "keys": "pred", "threshold": 0.5 if self.activated else 0}]
+
+    def savers(self) -> list[Any]:
+        return [_SAVER]
+
+    def fits(self, logits: torch.Tensor, inputs: torch.Tensor) -> bool:
+        return logits.ndim <= 2
+
+    def decode(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
+        return Prediction(probabilities=self._probabilities(logits))
+
+    def writer(self, folder: Path, classes: Sequence[str], one_class_each: bool) -> Writer:
+        return _TableWriter(folder / _TABLE, classes, several=self.overlap and not one_class_each and len(classes) > 2)
+
+    def targets(self, given: Any, label: Any) -> Mapping[int, tuple[float, ...]]:
+        return {given: tuple(_numbers(label))} if isinstance(given, int) else {}
+
+    def same_truth(self, validated: Any, label: Any, loaded: Loaded, count: int) -> bool:
+        return _numbers(validated) == _numbers(label) or _class_of(validated) == _class_of(label)
+
+    def scorer(self, classes: Sequence[str], total: int, tolerance: float) -> Scorer:
+        return _ClassScorer(self.score_table(classes, total, by_patient=False))
+
+    def score_table(self, classes: Sequence[str], total: int, by_patient: bool) -> ClassTable:
+        from bundle_trainer.scores.classes import ClassTable
+
+        return ClassTable(classes, total)
+
+    def add_validated(self, table: Any, name: str, validated: Validated) -> None:
+        table.add(name, validated.image, self._probabilities(validated.logits), _class_of(validated.truth))
+
+    def _probabilities(self, logits: torch.Tensor) -> list[float]:
+        outputs = logits.float().flatten()
+        if not self.activated:
+            outputs = outputs.sigmoid() if self.overlap or len(outputs) == 1 else outputs.softmax(0)
+        chances: list[float] = outputs.tolist()
+        return chances if len(chances) > 1 else [1 - chances[0], chances[0]]
+
+
+def _numbers(label: Any) -> list[float]:
+    import torch
+
+    return [float(number) for number in torch.as_tensor(label).flatten()]
+
+
+def _class_of(label: Any) -> int:
+    """Return the class in a label that is its number, or has an entry for each class."""
+    numbers = _numbers(label)
+    if len(numbers) == 1:
+        return round(numbers[0])
+    if sum(number > 0.5 for number in numbers) != 1:
+        raise InputError("`bt` scores only classifiers that choose one of several classes. Use `bt predict`.")
+    return numbers.index(max(numbers))
+
+
+class _TableWriter:
+    """One row for each image. With `several`, a row names every class that is more likely than not."""
+
+    def __init__(self, file: Path, classes: Sequence[str], several: bool) -> None:
+        self._file, self._classes, self._several = file, classes, several
+        self._begun = False
+
+    def place(self, case: Case) -> Path:
+        return self._file
+
+    def write(self, case: Case, prediction: Prediction) -> None:
+        chances = dict(zip(self._classes, prediction.probabilities or (), strict=True))
+        if self._several:
+            predicted = "; ".join(name for name, chance in chances.items() if chance > 0.5)
+        else:
+            predicted = max(chances, key=chances.__getitem__)
+        with self._file.open("a" if self._begun else "w", encoding="utf-8", newline="") as table:
+            if not self._begun:
+                write_row(table, ["case", "image", "predicted", *(f"probability_{name}" for name in chances)])
+            write_row(table, [case.name, main_path(case.fields), predicted, *(round(p, 6) for p in chances.values())])
+        self._begun = True
+
+
+class _ClassScorer:
+    def __init__(self, table: ClassTable) -> None:
+        self.table = table
+        self.units: dict[str, str] = {}
+        self.notes: list[str] = []
+        self._validation_hits: list[bool] = []
+
+    def expect(self, cases: Sequence[Case], patients: Mapping[str, str]) -> Sequence[Case]:
+        return cases
+
+    def add(self, scored: Scored) -> None:
+        import torch
+
+        case, truth = scored.case, _class_of(scored.label)
+        if not 0 <= truth < len(self.table.names):
+            raise InputError(f"its class is {truth}, but the model knows {', '.join(self.table.names)}.")
+        voxels = torch.from_numpy(scored.image.array[:1].astype("float32"))
+        self.table.add(case.name, voxels, scored.prediction.probabilities or (), truth)
+        if case.group:
+            self.table.rows[-1]["group"] = case.group
+        if validated := scored.validated:
+            outputs = _numbers(validated.predicted)
+            predicted = outputs.index(max(outputs)) if len(outputs) > 1 else round(outputs[0])
+            self._validation_hits.append(predicted == _class_of(validated.truth))
+
+    def trace(self, bundle_value: float) -> list[tuple[str, float | None]]:
+        if not self._validation_hits:
+            return []
+        accuracy = sum(self._validation_hits) / len(self._validation_hits)
+        by_entry = 1 - 2 * (1 - accuracy) / len(self.table.names)
+        if abs(by_entry - bundle_value) < AGREEMENT:
+            return [("It counts each entry of the one-hot vectors. Counted by case", accuracy)]
+        return [("That is another measure. As the share of cases that it has right", accuracy)]

@@ -15,6 +15,10 @@ _GEOMETRY = re.compile(
     r"|CropForeground|(?!.*Box).*(Crop|Pad).*|(Rand)?(Flip|AxisFlip|Rotate|Rotate90|Zoom|Affine|GridDistortion)"
     r"|Rand([23]DElastic|SmoothDeform)|(FgBg|Classes)ToIndices|(Select|Delete|Copy)Items"
 )
+# These turn a label, or only read it.
+_ABOUT_LABELS = re.compile(
+    r"(Transpose|FindAllValidSlices|AddInitialSeedPoint|AddLabelNames|SignedDistanceMap|BorderWeights|DataStats).*"
+)
 _INTENSITY = re.compile(r".*(Intensity|Noise|Smooth|Sharpen|Contrast|Histogram|BiasField|Coarse|LowResolution).*")
 _OWN_SCALE = ("NormalizeIntensity", "ScaleIntensity", "ScaleIntensityRangePercentiles", "HistogramNormalize")
 
@@ -72,6 +76,12 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
         window=_window(scaling),
         scales_each_image=bool(scaling and scaling.kind in _OWN_SCALE and scaling.argument("subtrahend") is None),
     )
+
+
+def changes_values(step: Step) -> bool:
+    """Tell whether a step may change what the values of a label mean."""
+    harmless = _GEOMETRY.fullmatch(step.kind) or _ABOUT_LABELS.fullmatch(step.name) or _only_encodes(step)
+    return step.changes("label") and not harmless and not step.kind.startswith("Rand")
 
 
 def _values(steps: list[Step], count: int) -> tuple[frozenset[int] | None, bool, bool]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.transforms import Step, loader_steps
+from bundle_trainer.bundle.transforms import Step, array_loader, loader_steps
 from bundle_trainer.tasks import Classification, Segmentation, Task
 
 _CLASS_LOSSES = re.compile(r"Dice|CrossEntropy|cross_entropy|Focal|Tversky|NLL|nll_loss|BCE")
@@ -106,5 +106,4 @@ def _label_reaches_image(steps: list[Step]) -> bool:
 
 def _loads_in_its_own_way(config: Config, loader: str | None, steps: list[Step]) -> bool:
     """Tell whether cases arrive as arrays, or through a transform of the bundle's own."""
-    arrays = any(config.kind(id) == "NPZDictItemDataset" for id in config.components(*filter(None, [loader])))
-    return arrays or not steps or not steps[0].kind
+    return bool(array_loader(config, loader, [])) or not steps or not steps[0].kind

@@ -1,9 +1,19 @@
-"""A class for each voxel, or with `overlap` any number of them."""
+"""A class for each voxel, or with `overlap` any number of them. The work on masks is done in `masks`."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from bundle_trainer.tasks.task import Task
+from bundle_trainer.tasks.values import Decoder, Ending, Loaded, Prediction, Scorer, Steps, Validated, Writer
+
+if TYPE_CHECKING:
+    import torch
+
+    from bundle_trainer.scores.table import ScoreTable
 
 
 @dataclass(frozen=True)
@@ -12,7 +22,70 @@ class Segmentation(Task):
 
     name: ClassVar[str] = "segmentation"
     known: ClassVar[bool] = True
+    main_metric: ClassVar[str] = "dice"
+    class_metric: ClassVar[str] = "dice"
 
     @property
     def label_is_mask(self) -> bool:
         return True
+
+    @property
+    def classes_are_values(self) -> bool:
+        return not self.overlap
+
+    def default_values(self, count: int) -> tuple[int, ...]:
+        return tuple(range(1, count + 1) if self.overlap else range(count))
+
+    def describe(self, classes: Sequence[str]) -> str:
+        return f"Segments {', '.join(classes if self.overlap else classes[1:])}."
+
+    def postprocessing(self, ending: Ending) -> list[Any]:
+        from bundle_trainer.tasks.masks.postprocessing import mask_steps
+
+        return mask_steps(self, ending)
+
+    def fits(self, logits: torch.Tensor, inputs: torch.Tensor) -> bool:
+        return logits.ndim == inputs.ndim
+
+    def unflip(self, logits: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+        return logits.flip(list(axes))
+
+    def decode(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
+        from bundle_trainer.tasks.masks.decoding import decode
+
+        return decode(logits, loaded, postprocessing)
+
+    def writer(self, folder: Path, classes: Sequence[str], one_class_each: bool) -> Writer:
+        from bundle_trainer.tasks.masks.writing import MaskWriter
+
+        return MaskWriter(folder)
+
+    def targets(self, given: Any, label: Any) -> Mapping[int, tuple[float, ...]]:
+        from bundle_trainer.tasks.masks.truths import targets
+
+        return targets(given, label)
+
+    def same_truth(self, validated: Any, label: Any, loaded: Loaded, count: int) -> bool:
+        from bundle_trainer.tasks.masks.truths import same_truth
+
+        return same_truth(self, validated, label, loaded, count)
+
+    def decodes_truth(self, validated: Any, loaded: Loaded, count: int, decode: Decoder) -> bool:
+        from bundle_trainer.tasks.masks.truths import decodes_truth
+
+        return decodes_truth(self, validated, loaded, count, decode)
+
+    def scorer(self, classes: Sequence[str], total: int, tolerance: float) -> Scorer:
+        from bundle_trainer.tasks.masks.scoring import MaskScorer
+
+        return MaskScorer(classes, self.overlap, total, tolerance)
+
+    def score_table(self, classes: Sequence[str], total: int, by_patient: bool) -> ScoreTable:
+        from bundle_trainer.scores.masks import MaskTable, PatientTable
+
+        return PatientTable(classes, self.overlap) if by_patient else MaskTable(classes, self.overlap, total)
+
+    def add_validated(self, table: Any, name: str, validated: Validated) -> None:
+        from bundle_trainer.tasks.masks.scoring import add_validated
+
+        add_validated(table, name, validated)

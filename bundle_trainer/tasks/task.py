@@ -1,7 +1,28 @@
 """The task that `bt` does not know, and with it all that a known task must answer."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from bundle_trainer.tasks.values import (
+    Decoder,
+    Ending,
+    LabelTable,
+    Loaded,
+    Prediction,
+    Scorer,
+    Steps,
+    Validated,
+    Writer,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+    from bundle_trainer.scores.table import ScoreTable
 
 
 @dataclass(frozen=True)
@@ -10,6 +31,9 @@ class Task:
 
     name: ClassVar[str] = "unknown"
     known: ClassVar[bool] = False
+    # What stands for all cases, and what stands for one class on a model card.
+    main_metric: ClassVar[str] = ""
+    class_metric: ClassVar[str] = ""
 
     overlap: bool = False
     activated: bool = False
@@ -24,3 +48,78 @@ class Task:
     @property
     def label_is_class(self) -> bool:
         return False
+
+    @property
+    def classes_are_values(self) -> bool:
+        """Tell whether each class stands for one label value, so that the data's name for that value is its name."""
+        return False
+
+    def class_count(self, outputs: int) -> int:
+        return outputs
+
+    def default_values(self, count: int) -> tuple[int, ...]:
+        """Return the label value of each class, where nothing converts the labels."""
+        return tuple(range(count))
+
+    def values_in(self, table: LabelTable, defaults: Sequence[int]) -> tuple[int, ...]:
+        """Return the label value that stands for each class alone, or for as few others as can be."""
+        values: list[int] = []
+        for number, default in enumerate(defaults):
+            origins = [(len(row), value != default, value) for value, row in table.items() if number in row]
+            if origins:
+                values.append(min(origins)[-1])
+            else:
+                values.append(default if default not in {*table, *values} else max(*table, *values, *defaults) + 1)
+        return tuple(values)
+
+    def describe(self, classes: Sequence[str]) -> str:
+        """Return a sentence on what a model does."""
+        return ""
+
+    # Only a known task has the behaviour below.
+
+    def postprocessing(self, ending: Ending) -> list[Any]:
+        """Return the transforms with which stock MONAI ends in the user's label values."""
+        raise NotImplementedError
+
+    def savers(self) -> list[Any]:
+        """Return the handlers that an inference config of `bt`'s own making needs to write its results."""
+        return []
+
+    def fits(self, logits: torch.Tensor, inputs: torch.Tensor) -> bool:
+        """Tell whether a batch of outputs has the shape of this task's."""
+        raise NotImplementedError
+
+    def unflip(self, logits: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+        """Return the outputs for a mirrored input as they apply to the input itself."""
+        return logits
+
+    def decode(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
+        raise NotImplementedError
+
+    def writer(self, folder: Path, classes: Sequence[str], one_class_each: bool) -> Writer:
+        """`one_class_each` tells that every case of the training had a single class for its label."""
+        raise NotImplementedError
+
+    def targets(self, given: Any, label: Any) -> Mapping[int, tuple[float, ...]]:
+        """Return what the loss gets for each value of a label: `label` is `given` after the bundle's transforms."""
+        raise NotImplementedError
+
+    def same_truth(self, validated: Any, label: Any, loaded: Loaded, count: int) -> bool:
+        """Tell whether validation's label for a case is the one that `bt evaluate` scores against."""
+        raise NotImplementedError
+
+    def decodes_truth(self, validated: Any, loaded: Loaded, count: int, decode: Decoder) -> bool:
+        """Tell whether outputs that equal validation's label end in a prediction that equals it too."""
+        return True
+
+    def scorer(self, classes: Sequence[str], total: int, tolerance: float) -> Scorer:
+        raise NotImplementedError
+
+    def score_table(self, classes: Sequence[str], total: int, by_patient: bool) -> ScoreTable:
+        """Return an empty table for `add_validated`."""
+        raise NotImplementedError
+
+    def add_validated(self, table: Any, name: str, validated: Validated) -> None:
+        """Score a case as the bundle's evaluator has it, under its own name or its patient's."""
+        raise NotImplementedError

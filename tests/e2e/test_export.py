@@ -48,11 +48,12 @@ def exported(tmp_path_factory, scans):
 
 def test_stock_monai_writes_the_masks_that_bt_does(exported, scans, tmp_path):
     mapped = relabel(scans, tmp_path / "mapped", names={"255": "box"}, values={1: 255, 9: 255}, affine=OBLIQUE)
-    plain = api.train(write_bundle(tmp_path / "b", resampling_config()), data=mapped, label_map="255=1", epochs=4)
+    write_bundle(tmp_path / "b", resampling_config())
     metadata = json.loads((tmp_path / "b" / "configs" / "metadata.json").read_text())
     for side, key in (("inputs", "image"), ("outputs", "pred")):
         metadata["network_data_format"][side][key]["dtype"] = "float32"
     (tmp_path / "b" / "configs" / "metadata.json").write_text(json.dumps(metadata))
+    plain = api.train(tmp_path / "b", data=mapped, label_map="255=1", epochs=4)
     jobs = [
         (*exported, "inference.yaml", {0, 1, 9}),
         (plain, mapped.parent, api.export(plain, "generated"), "inference.json", {0, 255}),
@@ -123,7 +124,7 @@ def test_scripts_travel_unless_they_name_the_users_files(scans, tmp_path):
     assert "/an/authors" not in (tmp_path / "first" / "configs" / "train.json").read_text()
     with pytest.raises(InputError, match="not an empty folder"):
         api.export(run, "first")
-    (bundle / "scripts" / "__init__.py").write_text("SKIP = 'case3_image.nii.gz'\n")
+    (run.bundle_copy / "scripts" / "__init__.py").write_text("SKIP = 'case3_image.nii.gz'\n")
     with pytest.raises(InputError, match="would give away case3_image"):
         api.export(run, "second")
 

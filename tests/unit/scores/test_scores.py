@@ -5,9 +5,9 @@ import pytest
 import torch
 from sklearn.metrics import f1_score, roc_auc_score
 
+from bundle_trainer.scores.classes import ClassTable
+from bundle_trainer.scores.masks import MaskTable
 from bundle_trainer.scores.overlays import Gallery, Slice
-from bundle_trainer.scores.sheet import Sheet
-from bundle_trainer.scores.summary import summarise
 from bundle_trainer.scores.tables import write_row
 
 
@@ -18,9 +18,9 @@ def box(shift=0, value=1):
 
 
 def scored(predicted, truth, tolerance=1.0):
-    sheet = Sheet(["background", "a", "b"], False, 1)
-    sheet.add_mask("case", truth, predicted, truth, np.diag([1, 2, 3.0, 1]), tolerance)
-    return sheet
+    table = MaskTable(["background", "a", "b"], False, 1)
+    table.add("case", truth, predicted, truth, np.diag([1, 2, 3.0, 1]), tolerance)
+    return table
 
 
 def test_distances_and_volumes_are_in_millimetres():
@@ -31,7 +31,7 @@ def test_distances_and_volumes_are_in_millimetres():
 
 
 def test_a_class_absent_from_both_does_not_apply_and_one_absent_from_either_is_wrong():
-    absent = summarise(scored(box(), box()), intervals=False)
+    absent = scored(box(), box()).summary(intervals=False)
     assert absent["cases"][0]["dice"] == {"a": 1, "b": None}
     assert (absent["mean"]["dice"], absent["classes"]["b"]["cases"]) == (1, 0)
     swapped = scored(box(value=2), box()).rows[0]
@@ -43,19 +43,19 @@ def test_the_interval_is_that_of_the_mean_and_copies_within_a_group_do_not_narro
     values = np.random.default_rng(1).normal(0.8, 0.05, 100)
     widths = []
     for copies in (1, 5):
-        sheet = Sheet(["background", "a"], False, 0)
-        sheet.rows = [{"case": f"{at}", "group": f"{at}", "dice": {"a": one}} for at, one in enumerate(values)] * copies
-        widths.append(np.ptp(summarise(sheet, intervals=True)["interval"]["dice"]))
+        table = MaskTable(["background", "a"], False, 0)
+        table.rows = [{"case": f"{at}", "group": f"{at}", "dice": {"a": one}} for at, one in enumerate(values)] * copies
+        widths.append(np.ptp(table.summary(intervals=True)["interval"]["dice"]))
     assert widths == pytest.approx([2 * 1.96 * values.std() / 10] * 2, rel=0.1)
 
 
 def test_a_classifiers_scores_are_scikit_learns():
     random = np.random.default_rng(0)
     truth, chances = random.integers(3, size=50), random.dirichlet([1, 1, 1], 50)
-    sheet = Sheet("abc", False, 50)
+    table = ClassTable("abc", 50)
     for at in range(50):
-        sheet.add_class(str(at), torch.zeros(1, 4, 4), chances[at].tolist(), truth[at])
-    assert summarise(sheet, intervals=False)["mean"] == pytest.approx(
+        table.add(str(at), torch.zeros(1, 4, 4), chances[at].tolist(), truth[at])
+    assert table.summary(intervals=False)["mean"] == pytest.approx(
         {
             "accuracy": (chances.argmax(1) == truth).mean(),
             "f1": f1_score(truth, chances.argmax(1), average="macro"),

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,23 @@ import nibabel
 import numpy as np
 from PIL import Image
 
+from bundle_trainer.data.case import Case
 from bundle_trainer.data.grid import Scan
-from bundle_trainer.data.names import PICTURES, scan_suffix
+from bundle_trainer.data.names import PICTURES, main_path, scan_suffix
 from bundle_trainer.files import atomic_write
+from bundle_trainer.tasks.values import Prediction
+
+
+@dataclass(frozen=True)
+class MaskWriter:
+    folder: Path
+
+    def place(self, case: Case) -> Path:
+        return self.folder / (case.name + mask_suffix(str(main_path(case.fields))))
+
+    def write(self, case: Case, prediction: Prediction) -> None:
+        assert prediction.mask
+        write_mask(prediction.mask, str(main_path(case.fields)), self.place(case))
 
 
 def mask_suffix(image: str) -> str:

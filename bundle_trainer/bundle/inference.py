@@ -1,0 +1,121 @@
+"""Find the parts of an inference config under whatever ids it has, or give the frame of a new one."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.bundle.config import Config, references
+from bundle_trainer.bundle.merge import SUFFIXES
+from bundle_trainer.bundle.transforms import loader_transforms
+
+# Calls that move or wrap a network, and leave what it computes as it is.
+_MOVES = re.compile(r"to|cuda|cpu|float|eval|train|device|compile|convert_sync_batchnorm|(Distributed)?DataParallel")
+_FRAME: dict[str, Any] = {
+    "imports": ["$import pathlib"],
+    "bundle_root": ".",
+    "dataset_dir": "$@bundle_root + '/data'",
+    "output_dir": "$@bundle_root + '/eval'",
+    "device": "$torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')",
+    "datalist": "$sorted(str(path) for path in pathlib.Path(@dataset_dir).glob('[!.]*.*'))",
+    "network_def": None,
+    "network": "$@network_def.to(@device)",
+    "preprocessing": None,
+    "dataset": {
+        "_target_": "Dataset",
+        "data": "$[{'image': path} for path in @datalist]",
+        "transform": "@preprocessing",
+    },
+    "dataloader": {"_target_": "DataLoader", "dataset": "@dataset", "batch_size": 1},
+    "inferer": None,
+    "postprocessing": None,
+    "evaluator": {
+        "_target_": "SupervisedEvaluator",
+        "device": "@device",
+        "val_data_loader": "@dataloader",
+        "network": "@network",
+        "inferer": "@inferer",
+        "postprocessing": "@postprocessing",
+        "val_handlers": [
+            {
+                "_target_": "CheckpointLoader",
+                "load_path": "$@bundle_root + '/models/model.pt'",
+                "load_dict": {"model": "@network"},
+                "map_location": "@device",
+            }
+        ],
+    },
+    "run": ["$@evaluator.run()"],
+}
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Where an inference config writes each part. `network` builds it, before it is moved to a device."""
+
+    network: str = "network_def"
+    preprocessing: str = "preprocessing"
+    inferer: str = "inferer"
+    postprocessing: str = "postprocessing"
+    evaluator: str | None = "evaluator"
+
+
+def config_file(root: Path, stem: str) -> Path | None:
+    files = (root / "configs" / f"{stem}{suffix}" for suffix in SUFFIXES)
+    return next((file for file in files if file.is_file()), None)
+
+
+def frame() -> Config:
+    """Return an inference config that lacks only its `Parts`, which have their usual ids."""
+    return Config(_FRAME)
+
+
+def find_parts(config: Config) -> Parts | None:
+    """Return the parts, or None where they cannot be found. One that the config leaves out gets an empty place."""
+    for name in ("bundle_root", "device"):
+        config.content.setdefault(name, _FRAME[name])
+    for evaluator in [id for id, _ in config.walk() if config.kind(id) and "val_data_loader" in config[id]]:
+        transforms = loader_transforms(config, config.source(f"{evaluator}#val_data_loader"))
+        if len(transforms) == 1 and config.get(f"{evaluator}#network"):
+            return Parts(
+                network=_definition(config, f"{evaluator}#network"),
+                preprocessing=config.source(transforms[0]),
+                inferer=_argument(config, evaluator, "inferer"),
+                postprocessing=_argument(config, evaluator, "postprocessing"),
+                evaluator=evaluator,
+            )
+    network = next((id for id in ("network_def", "network") if id in config), None)
+    if network and "preprocessing" in config:  # A script of the bundle's own runs them.
+        for name in ("inferer", "postprocessing"):
+            config.content.setdefault(name, None)
+        return Parts(_definition(config, network), evaluator=None)
+    return None
+
+
+def unwrapped(config: Config, network: str) -> str:
+    """Return the id that builds a network, inside whatever only moves it to a device or spreads it over several."""
+    id = config.source(network)
+    node = config[id]
+    if str(config.kind(id)).endswith("DataParallel") and "module" in node:
+        return unwrapped(config, f"{id}#module")
+    inner = [each for each in references(node) if not re.search("device|gpu|rank", each)]
+    if len(inner) == 1 and inner[0] in config and all(map(_MOVES.fullmatch, re.findall(r"(\w+)\(", node))):
+        return unwrapped(config, inner[0]) if re.fullmatch(r"[^\[]*@[\w#:]+(\.\w+\(|[,)]).*", node) else id
+    return id
+
+
+def _definition(config: Config, network: str) -> str:
+    """Return an id that can take any network. One that is built and moved in one expression gets a second id."""
+    id = unwrapped(config, network)
+    if id != config.source(network) or config.kind(id):
+        return id
+    name = config.free_id("network_def")
+    config.update({name: config[id], id: f"$@{name}.to(@device)"})
+    return name
+
+
+def _argument(config: Config, evaluator: str, name: str) -> str:
+    if config.get(f"{evaluator}#{name}") is None:
+        id = config.free_id(name)
+        config.update({id: None, f"{evaluator}#{name}": f"@{id}"})
+    return config.source(f"{evaluator}#{name}")

@@ -1,0 +1,1 @@
+"""Use a model: prove it, predict with it, score it and export it."""

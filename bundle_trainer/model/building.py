@@ -1,0 +1,78 @@
+"""Build the parts of a model's configs, with its bundle's code."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager
+from typing import Any
+
+import torch
+from monai.bundle import ConfigParser
+from monai.transforms import Compose
+
+from bundle_trainer.bundle.config import Config, literal
+from bundle_trainer.bundle.importing import import_from, one_bundle
+from bundle_trainer.compat.old_bundles import migrated
+from bundle_trainer.errors import BtError, InputError
+from bundle_trainer.runs.model import Model
+from bundle_trainer.runtime import failures
+from bundle_trainer.runtime.weights import match_weights, read_weights
+
+
+@contextmanager
+def inside(model: Model) -> Iterator[None]:
+    """Let a bundle's code and relative paths work, and explain what fails in them."""
+    if not model.root.is_dir():
+        raise InputError(f"{model.root}, the run's copy of its bundle, is gone. Restore it from a backup.")
+    migrations = migrated(model.root, model.allow_pickle)
+    with one_bundle(model.root), migrations, chdir(model.root), warnings.catch_warnings(action="ignore"):
+        import_from(str(model.root))
+        try:
+            yield
+        except (BtError, OSError):
+            raise
+        except Exception as error:
+            raise InputError(f"The bundle {model.name} failed. {failures.cause(error)}") from error
+
+
+def parser_for(config: Config, model: Model, device: torch.device, **names: Any) -> ConfigParser:
+    content = config.content | {"bundle_root": literal(str(model.root)), "device": f"$torch.device('{device}')"}
+    return ConfigParser(content, globals=names)
+
+
+def build_part(parser: ConfigParser, id: str, model: Model) -> Any:
+    """Return a part of the inference config, or name the file that it is from."""
+    try:
+        return parser.get_parsed_content(id)
+    except Exception as error:
+        file = model.inference.file
+        config = f"configs/{file} of {model.name}" if file else f"the inference config made for {model.name}"
+        raise InputError(f"`{id}` in {config} cannot be built. {failures.cause(error)}") from error
+
+
+def build_network(model: Model, device: torch.device, state: Mapping[str, Any] | None = None) -> torch.nn.Module:
+    """Return the network with every one of its tensors from `state`, or else from the model's weights."""
+    parser = parser_for(Config(model.inference.config), model, device)
+    network = build_part(parser, model.inference.parts.network, model)
+    if not isinstance(network, torch.nn.Module):
+        raise InputError(f"`{model.inference.parts.network}` of {model.name} builds no network. Correct that config.")
+    match = match_weights(read_weights(model.weights) if state is None else state, network)
+    if match.skipped:
+        weights = model.weights if state is None else "What was trained"
+        raise InputError(
+            f"{weights} does not fit the network of the inference config.{match.describe_gaps()}\n"
+            "Make that network the same as the trained one."
+        )
+    network.load_state_dict(match.tensors, strict=False)
+    return network.to(device).eval()
+
+
+def built_steps(transform: Any) -> list[Any]:
+    """Return the steps of a built transform, a list of them, or none."""
+    if isinstance(transform, list | tuple) or type(transform) is Compose:
+        return [step for each in getattr(transform, "transforms", transform) for step in built_steps(each)]
+    return [] if transform is None else [transform]
+
+
+def bare(tensor: Any) -> torch.Tensor:
+    """Return a tensor or an array as a tensor without metadata."""
+    return torch.as_tensor(tensor).detach().as_subclass(torch.Tensor)

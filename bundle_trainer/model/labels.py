@@ -1,0 +1,117 @@
+"""Take a case's label through the bundle's own transforms, as far as they change its values and not its grid."""
+
+from typing import Any
+
+import torch
+from monai.transforms import Compose, MapTransform
+
+from bundle_trainer.bundle import Bundle, head
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.transforms import CHOOSERS, Step, array_loader, chain, loader_steps, loader_transforms
+from bundle_trainer.data.case import Case, Split
+from bundle_trainer.data.grid import Scan, mismatch
+from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.data.names import PICTURES, paths, scan_suffix
+from bundle_trainer.data.scans import read_mask
+from bundle_trainer.data.segments import match_segments
+from bundle_trainer.errors import InputError
+from bundle_trainer.model.building import bare, built_steps, parser_for
+from bundle_trainer.plan.draft import Draft
+from bundle_trainer.plan.labels import encoder
+from bundle_trainer.plan.repairs import repair_loading
+from bundle_trainer.runs.model import Model
+from bundle_trainer.runs.record import Compute
+from bundle_trainer.settings import Settings
+from bundle_trainer.tasks.expectations import changes_values
+
+_CPU = torch.device("cpu")
+_LAYOUT = ("LoadImage", "EnsureChannelFirst", "CastToType", "ToNumpy", "ToTensor", "EnsureType")
+_NOTHING = {"_target_": "Identityd", "keys": "label"}
+
+
+def reading_cases(model: Model, split: Split, settings: Settings) -> Draft:
+    """Return the training config with the readers that these cases need, as a run on them would have it."""
+    bundle = model.bundle
+    assert bundle
+    draft = Draft(bundle, model.task, settings, Compute(), split, bundle.root, Config(bundle.config.content))
+    for change in repair_loading(draft):
+        draft.config.update(change.edits)
+    return draft
+
+
+def value_steps(bundle: Bundle, loader: str | None) -> list[Step]:
+    """Return the steps of a loader that may change what a label's values mean, code of any kind included."""
+    whole = [step for id in loader_transforms(bundle.config, loader) for step in chain(bundle.config, id)]
+    code = [step for step in whole if not step.kind and not bundle.config.components(step.id)]
+    steps = {step.id: step for step in (*loader_steps(bundle.config, loader), *code)}
+    return [step for step in steps.values() if changes_values(step)]
+
+
+class Labels:
+    """Gives the labels of `split.val` as the loss would get them. `training` takes those of the trainer's loader."""
+
+    def __init__(self, model: Model, split: Split, settings: Settings, training: bool = False) -> None:
+        self._model, self._settings = model, settings
+        self._segments = match_segments(split.segments, dict(zip(model.values, model.classes, strict=True)))
+        self._transforms: Compose | None = None
+        self._encoder: Any = None
+        self._rows_first = False
+        if bundle := model.bundle:
+            loader = bundle.ids.train_loader if training else bundle.ids.val_loader or bundle.ids.train_loader
+            if value_steps(bundle, loader) or not (model.task.label_is_mask or model.task.label_is_class):
+                loads = [step for step in loader_steps(bundle.config, loader) if step.kind == "LoadImage"]
+                self._rows_first = any(step.argument("reverse_indexing") is False for step in loads)
+                both_sides = Split(split.val, split.val, segments=split.segments)
+                self._transforms = _label_transforms(model, reading_cases(model, both_sides, settings), loader)
+        elif model.task.overlap and model.task.label_is_mask and len(model.classes) > 1 and not _lists_values(model):
+            raise InputError("The bundle's outputs overlap, and it has no training config to derive them from a label.")
+        elif _lists_values(model) and (step := encoder(model.values, model.task.overlap, model.task.label_is_mask)):
+            self._encoder = parser_for(Config({"step": step}), model, _CPU).get_parsed_content("step")
+
+    def given(self, case: Case, image: Scan) -> Any:
+        """Return a label as the file or the list has it, after `--label-map`."""
+        label = case.fields.get("label")
+        if not self._model.task.label_is_mask:
+            if label is None:
+                raise InputError("it has no class to compare with. Give labelled cases, or use `bt predict`.")
+            return label
+        if not (files := paths(label)):
+            raise InputError("it has no mask to compare with. Give labelled cases, or use `bt predict`.")
+        mask, _ = read_mask(files, image, segments=self._segments, align=self._settings.align_labels)
+        is_array = scan_suffix(files[0]) == ".npy"  # Its file does not tell its channels from its other axes.
+        if not is_array and (difference := mismatch(mask, image)):
+            raise InputError(f"{difference}. Export the label again, or pass --align-labels.")
+        values = mask.array.astype("float32")
+        LabelMap(self._settings.label_map).apply(values)
+        return values
+
+    def converted(self, case: Case, given: Any) -> Any:
+        """Return a label after the bundle's own conversion."""
+        if self._transforms:
+            label = self._transforms(dict(case.fields))["label"]
+            is_picture = any(scan_suffix(file) in PICTURES for file in paths(case.fields["label"]))
+            return bare(label).transpose(-1, -2) if is_picture and self._rows_first else label
+        return self._encoder({"label": torch.as_tensor(given)})["label"] if self._encoder else given
+
+
+def _lists_values(model: Model) -> bool:
+    return bool(head.described(model.metadata, "outputs").get("label_values"))
+
+
+def _label_transforms(model: Model, draft: Draft, loader: str | None) -> Compose:
+    config, original = draft.config, draft.bundle
+    wanted = {step.id for step in value_steps(original, loader)}
+    has_code = any(step.is_foreign for step in value_steps(original, loader))
+    whole_case = not (model.task.label_is_mask or model.task.label_is_class)
+    for step in loader_steps(original.config, loader):
+        lays_out = step.kind in _LAYOUT and (has_code or step.changes("label"))
+        is_needed = step.id in wanted or lays_out or (whole_case and not step.kind.startswith("Rand"))
+        config.update({} if is_needed else {step.id: _NOTHING})
+    ids = loader_transforms(config, loader)
+    config.update({id: _NOTHING for id in reversed(config.components(*ids)) if config.kind(id) in CHOOSERS})
+    config["bt_labels"] = [*filter(None, [array_loader(config, loader, ["image", "label"])]), *(f"@{id}" for id in ids)]
+    steps = built_steps(parser_for(config, model, _CPU).get_parsed_content("bt_labels"))
+    for step in steps:
+        if isinstance(step, MapTransform):  # A step that made one of its keys may have been left out.
+            step.allow_missing_keys = True
+    return Compose(steps)

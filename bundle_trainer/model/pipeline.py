@@ -1,0 +1,133 @@
+"""A model's way from a case's files to the network's input, and from its outputs to a prediction."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from monai.bundle import ConfigParser
+from monai.inferers import SimpleInferer
+from monai.transforms import Compose, MapTransform
+
+from bundle_trainer.bundle import head
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.expectations import Expectations, channel_axis
+from bundle_trainer.bundle.transforms import steps_of
+from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
+from bundle_trainer.data.scans import read_image
+from bundle_trainer.errors import InputError
+from bundle_trainer.model.building import bare, build_part, built_steps, parser_for
+from bundle_trainer.plan.repairs import OUR_LOADER, why_read
+from bundle_trainer.runs.model import Model
+from bundle_trainer.tasks.expectations import expectations
+from bundle_trainer.tasks.values import Loaded, Prediction
+
+
+def require_usable(model: Model) -> None:
+    """Refuse a model that `bt` cannot predict with."""
+    if not model.task.known:
+        raise InputError(
+            f"{model.name} neither segments nor classifies images in a way that `bt` can follow. If it does, name "
+            "the task with --task. Otherwise run its own inference config with: python -m monai.bundle run"
+        )
+    if not model.inference.config:
+        raise InputError("\n".join(model.inference.warnings))
+    if model.routes.inputs != ("image",):
+        raise InputError(
+            f"The network was trained on the inputs {', '.join(map(str, model.routes.inputs))}, but `bt` predicts "
+            "from `image` alone. Give its weights to bundle_trainer.Trainer, and call infer()."
+        )
+
+
+class Pipeline:
+    """All of prediction but the network."""
+
+    def __init__(self, model: Model, device: torch.device) -> None:
+        require_usable(model)
+        self.model, self.device, self.fields = model, device, model.inference.fields
+        self._config, self._parts = Config(model.inference.config), model.inference.parts
+        self._steps = steps_of(self._config, self._parts.preprocessing)
+        self._load = next((step for step in self._steps if step.kind == "LoadImage" and step.keys), None)
+        # The transforms are built anew for each way of reading, and `Invertd` needs the very ones that were applied.
+        self._parsers: dict[str, ConfigParser] = {}
+        self._parser = self._parser_for({})
+
+    @cached_property
+    def inferer(self) -> Any:
+        has_inferer = self._config.get(self._parts.inferer)
+        return build_part(self._parser, self._parts.inferer, self.model) if has_inferer else SimpleInferer()
+
+    def transforms(self, fields: Mapping[str, Any]) -> Compose:
+        """Return the preprocessing, with the readers that training would use for these files."""
+        self._parser = self._parser_for(self._reading(fields))
+        return Compose(build_part(self._parser, self._parts.preprocessing, self.model))
+
+    def given(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the fields that a prediction may see."""
+        return {key: value for key, value in fields.items() if key != "label" or key in self.fields}
+
+    def load(self, fields: Mapping[str, Any]) -> Loaded:
+        files = paths([fields.get(key) for key in self.fields])
+        transforms = self.transforms(fields)
+        try:
+            data = transforms(self.given(fields))
+        except Exception:
+            for file in filter(scan_suffix, files):
+                read_image(file)  # If the file is at fault, this says how.
+            raise
+        image = data["image" if "image" in data else self.fields[0]]
+        if not bare(image).isfinite().all():
+            raise InputError("the image has NaN or infinite voxels. Replace them.")
+        return Loaded(data, image, data.get(self.fields[0], image), files, self._has_rows_first(files))
+
+    def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
+        """Return the prediction for the case that was loaded last."""
+        return self.model.task.decode(logits, loaded, self._postprocessing)
+
+    def _postprocessing(self) -> list[Any]:
+        steps = built_steps(build_part(self._parser, self._parts.postprocessing, self.model))
+        for step in steps:
+            if isinstance(step, MapTransform) and "label" in step.keys:
+                step.allow_missing_keys = True
+        return steps
+
+    def _has_rows_first(self, files: list[str]) -> bool:
+        is_picture = bool(files) and scan_suffix(files[0]) in PICTURES
+        return bool(is_picture and self._load and self._load.argument("reverse_indexing") is False)
+
+    @cached_property
+    def _expected(self) -> Expectations:
+        if bundle := self.model.bundle:
+            return expectations(bundle, self.model.task)
+        return Expectations(
+            channels=head.size(self._config, self._parts.network, head.INPUTS),
+            dimensions=head.size(self._config, self._parts.network, ["spatial_dims"]),
+            channel_axis=channel_axis(self._steps),
+        )
+
+    def _reading(self, fields: Mapping[str, Any]) -> dict[str, int | None]:
+        """Return the fields that need `bt`'s readers, each with the axis for its channels."""
+        if not self._load:
+            return {}
+        cases = [new_case(fields)]
+        return {
+            key: channel_axis([step for step in self._steps if step.changes(key)])
+            for key in self.fields
+            # With the rows first, MONAI's reader of pictures reports the shape that they would have otherwise.
+            if why_read(key, self._load, self._steps, cases, self._expected)
+            or self._has_rows_first(paths(fields.get(key)))
+        }
+
+    def _parser_for(self, reading: dict[str, int | None]) -> ConfigParser:
+        if (key := json.dumps(reading)) not in self._parsers:
+            config = Config(self._config.content)
+            for id in [id for id, _ in config.walk() if str(config.kind(id)).startswith("Save")]:
+                config[id] = {"_target_": config[id]["_target_"], "_disabled_": True}
+            if reading and self._load:
+                own = {name: value for name, value in self._load.node.items() if name != "reader"}
+                own = own if reading.keys() == set(self.fields) else self._load.node
+                options = {"read": reading, "channels": self._expected.channels}
+                config[self._load.id] = own | options | {"_target_": OUR_LOADER}
+            self._parsers[key] = parser_for(config, self.model, self.device)
+        return self._parsers[key]

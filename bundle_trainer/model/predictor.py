@@ -1,0 +1,55 @@
+"""Predict for one case at a time, with one model or an ensemble."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.components.steps import RouteOutputs
+from bundle_trainer.data.wording import times
+from bundle_trainer.errors import InputError
+from bundle_trainer.model.building import bare, build_network
+from bundle_trainer.model.pipeline import Pipeline
+from bundle_trainer.runs.model import Model
+from bundle_trainer.tasks.values import Loaded, Prediction
+
+
+class Predictor:
+    """Averages the logits of several models that share a pipeline, and with `mirror` those of every flip."""
+
+    def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool) -> None:
+        self.model, self.device, self.mirror = models[0], device, mirror
+        self.pipeline = Pipeline(self.model, device)
+        self.networks = [build_network(model, device) for model in models]
+        inference = self.model.inference
+        self._amp = device.type == "cuda" and Config(inference.config).value(f"{inference.parts.evaluator}#amp") is True
+        # Hears each case as the network got it, and its logits as a batch of one.
+        self.watch: Callable[[Any, torch.Tensor], None] = lambda data, logits: None
+
+    def __call__(self, fields: Mapping[str, Any]) -> Prediction:
+        loaded = self.pipeline.load(fields)
+        return self.decode(self.logits(loaded.image[None])[0], loaded)
+
+    def logits(self, inputs: Any, inferer: Callable[..., Any] | None = None) -> torch.Tensor:
+        """Return the outputs for a batch, by the model's own inferer unless another is given."""
+        task, inputs = self.model.task, bare(inputs).to(self.device)
+        axes = range(2, inputs.ndim if self.mirror else 2)
+        flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
+        total: Any = 0
+        # Inside the inferer, as in training: a sliding window would put named outputs into another order.
+        infer = RouteOutputs(self.model.routes.outputs[:1] or None, inferer or self.pipeline.inferer)
+        with torch.no_grad(), torch.autocast("cuda", enabled=self._amp):
+            for network, flip in itertools.product(self.networks, flips):
+                output = infer(inputs.flip(flip) if flip else inputs, network)
+                if not isinstance(output, torch.Tensor) or not task.fits(output, inputs):
+                    given = times(output.shape) if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
+                    raise InputError(f"The network gives {given} for {times(inputs.shape)}, which is no {task.name}.")
+                total = total + (task.unflip(output, flip) if flip else output).float()
+        return total / (len(flips) * len(self.networks))
+
+    def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
+        logits = logits.cpu()
+        self.watch(loaded.data, logits[None])
+        return self.pipeline.decode(logits, loaded)

@@ -1,0 +1,149 @@
+"""Run a bundle's own validation on any cases, for its loss and its metrics."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from monai.data import MetaTensor
+from monai.engines.utils import IterationEvents
+
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.transforms import array_loader, loader_transforms
+from bundle_trainer.compat.old_bundles import cast_whole_labels
+from bundle_trainer.components.losses import LossSum
+from bundle_trainer.data.case import Case, Split
+from bundle_trainer.data.slices import patients_by_image
+from bundle_trainer.errors import InputError
+from bundle_trainer.model.building import bare, parser_for
+from bundle_trainer.model.labels import reading_cases
+from bundle_trainer.model.predictor import Predictor
+from bundle_trainer.plan.patients import score_patients
+from bundle_trainer.runs.model import Model
+from bundle_trainer.scores.numbers import numbers
+from bundle_trainer.settings import Settings
+from bundle_trainer.tasks.values import Validated
+
+_KEYS = ("image", "pred", "label")
+Watcher = Callable[[Case, Validated], None]
+
+
+def can_validate(model: Model) -> bool:
+    bundle = model.bundle
+    return bool(
+        bundle and bundle.ids.val_loader and bundle.config.kind(str(bundle.ids.evaluator)) == "SupervisedEvaluator"
+    )
+
+
+def has_same_inferer(model: Model) -> bool:
+    """Tell whether prediction would only repeat what validation computes from the same input."""
+
+    def described(config: Config, id: str) -> Any:
+        node = config.get(id := config.source(id)) or {"_target_": "SimpleInferer"}
+        return {name: config.value(f"{id}#{name}", node[name]) for name in node} if isinstance(node, dict) else object()
+
+    assert model.training
+    validated = described(Config(model.training.config), f"{model.training.ids.evaluator}#inferer")
+    return bool(validated == described(Config(model.inference.config), model.inference.parts.inferer))
+
+
+class Following:
+    """Tells what an evaluator has made of each case of its latest batch."""
+
+    def __init__(self, evaluator: Engine) -> None:
+        self._evaluator = evaluator
+        self._logits: Any = None
+        evaluator.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._note_logits)
+
+    def _note_logits(self) -> None:
+        self._logits = self._evaluator.state.output.get("pred")
+
+    def take(self) -> list[Validated]:
+        items, logits, self._logits = self._evaluator.state.output, bare(self._logits), None
+        if isinstance(items, dict):  # The evaluator does not take its batches apart.
+            columns = (bare(items[key]) for key in _KEYS)
+            items = [dict(zip(_KEYS, each, strict=True)) for each in zip(*columns, strict=True)]
+        return [
+            Validated(item["image"], own, item["pred"], item["label"]) for item, own in zip(items, logits, strict=True)
+        ]
+
+
+def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watcher) -> dict[str, Any]:
+    """Return the bundle's metrics on `split.val`, with `loss`: the mean over batches, weighted by their sizes."""
+    model, cases = predictor.model, split.val
+    assert model.training
+    config, ids = _config(model, split, settings), model.training.ids
+    fields = [dict(case.fields) for case in cases]
+    names = {"bt_cases": fields, "bt_network": predictor.networks[0], "bt_patients": patients_by_image(cases, 2)}
+    parser = parser_for(config, model, predictor.device, **names)
+    evaluator = parser.get_parsed_content(str(ids.evaluator))
+    # A loss of several outputs or truths cannot be given the one pair that is scored.
+    has_loss = f"{ids.trainer}#loss_function" in config and max(len(model.routes.outputs), len(model.routes.truth)) < 2
+    loss = _MeanLoss(parser.get_parsed_content(f"{ids.trainer}#loss_function") if has_loss else None)
+    inferer = evaluator.inferer
+    evaluator.inferer = lambda inputs, _: _like(inputs, predictor.logits(inputs, inferer))
+    evaluator.amp = evaluator.amp and predictor.device.type == "cuda"
+    following, pending = Following(evaluator), list(reversed(cases))
+
+    def after_batch() -> None:
+        batch = following.take()
+        if len(batch) != min(evaluator.data_loader.batch_size, len(pending)):
+            raise InputError("It validates on several patches of each case.")
+        for validated in batch:
+            watch(pending.pop(), validated)
+
+    evaluator.add_event_handler(IterationEvents.FORWARD_COMPLETED, loss.add)
+    evaluator.add_event_handler(Events.ITERATION_COMPLETED, after_batch)
+    evaluator.logger.disabled = True  # Ignite logs an error before it raises it.
+    try:
+        evaluator.run()
+    finally:
+        evaluator.logger.disabled = False
+    return numbers(evaluator.state.metrics | loss.result())
+
+
+class _MeanLoss:
+    def __init__(self, loss: Any) -> None:
+        cast_whole_labels(loss)
+        self._loss, self._total, self._cases = loss, 0.0, 0
+
+    def add(self, evaluator: Engine) -> None:
+        logits, labels = (bare(evaluator.state.output[key]) for key in ("pred", "label"))
+        self._cases += len(logits)
+        if isinstance(self._loss, LossSum):
+            batch = evaluator.state.batch | {"label": labels}
+            if self._loss.applies(batch):
+                self._total += float(self._loss.total(logits, batch)) * len(logits)
+            else:
+                self._loss = None  # It reads maps or sources that only training has.
+        elif self._loss is not None:
+            is_sum = getattr(self._loss, "reduction", None) == "sum"
+            try:
+                self._total += float(self._loss(logits, labels).mean()) * (1 if is_sum else len(logits))
+            except (RuntimeError, ValueError, TypeError, AssertionError):
+                self._loss = None  # It takes what the network gives in training, or labels of training's form.
+
+    def result(self) -> dict[str, float]:
+        return {} if self._loss is None else {"loss": self._total / self._cases}
+
+
+def _config(model: Model, split: Split, settings: Settings) -> Config:
+    """Return the training config with an evaluator that reads each case once, in order, and acts on nothing."""
+    draft = reading_cases(model, split, settings)
+    config, ids = draft.config, draft.ids
+    for change in score_patients(draft, "$bt_patients"):
+        config.update(change.edits)
+    steps = [{"_target_": "Compose", "transforms": f"@{id}"} for id in loader_transforms(config, ids.val_loader)]
+    steps = [*filter(None, [array_loader(draft.bundle.config, ids.val_loader, ["image", "label"])]), *steps]
+    config["bt_loader"] = {
+        "_target_": "DataLoader",
+        "dataset": {"_target_": "Dataset", "data": "$bt_cases", "transform": steps},
+        "batch_size": config.value(f"{ids.val_loader}#batch_size") or 1,
+    }
+    evaluator = {"val_data_loader": "@bt_loader", "network": "$bt_network", "val_handlers": None, "device": "@device"}
+    config.update({f"{ids.evaluator}#{name}": value for name, value in evaluator.items()} | {"device": None})
+    return config
+
+
+def _like(inputs: Any, logits: torch.Tensor) -> torch.Tensor:
+    return MetaTensor(logits).copy_meta_from(inputs) if isinstance(inputs, MetaTensor) else logits

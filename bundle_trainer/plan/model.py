@@ -1,0 +1,165 @@
+"""Make the `Model` of a planned run, of a run of format 1, or of a bundle."""
+
+import logging
+import os
+import re
+from collections import Counter
+from contextlib import chdir
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.bundle import Bundle, head
+from bundle_trainer.bundle.config import Config, literal
+from bundle_trainer.bundle.inference import config_file, find_parts
+from bundle_trainer.bundle.merge import SUFFIXES, merge, read_mapping
+from bundle_trainer.bundle.transforms import loader_steps
+from bundle_trainer.data.case import Split
+from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.errors import InputError
+from bundle_trainer.plan.adapt import adapt
+from bundle_trainer.plan.inference import inference_alone, inference_of
+from bundle_trainer.plan.labels import converters
+from bundle_trainer.plan.updates import routed
+from bundle_trainer.runs import Run, sources
+from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.model import Inference, Model, Routes, Training
+from bundle_trainer.runs.record import Adaptation
+from bundle_trainer.settings import Settings
+from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.guess import decide_inference_task, decide_task
+
+
+def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adaptation: Adaptation | None) -> Model:
+    """Return the model that training `found` will give. It lies in the bundle until a run stores it."""
+    if found.overlay in found.files:  # A model runs in one process.
+        found = Bundle.read(found.root, settings)
+    bundle = adapt(found, task, adaptation)[0]
+    config, engines = bundle.config, bundle.ids.engines[::-1]
+    model = Model(
+        root=bundle.root,
+        weights=settings.weights or bundle.root / "models" / "model.pt",
+        name=bundle.name,
+        task=task,
+        label_map=settings.label_map,
+        profile=split.profile,
+        named={} if split.segments else LabelMap(settings.label_map).names(split.classes),
+        adaptation=adaptation,
+        routes=Routes(
+            inputs=tuple(routed(config, engines, settings, "inputs")),
+            outputs=settings.outputs,
+            truth=tuple(routed(config, engines, settings, "truth")),
+        ),
+        allow_pickle=settings.allow_pickle,
+        metadata=bundle.metadata,
+        training=_training(bundle),
+    )
+    return completed(model)
+
+
+def completed(model: Model, **evidence: Any) -> Model:
+    """Return a model with the classes and the inference config that follow from its training and from `evidence`."""
+    model = model.model_copy(update={"evidence": model.evidence.model_copy(update=evidence)})
+    bundle = model.bundle
+    assert bundle
+    model = _with_classes(model, head.size(bundle.config, bundle.ids.network, head.OUTPUTS))
+    try:
+        inference = inference_of(model)
+    except Exception as error:  # A config that `bt` cannot follow this far must still train.
+        logging.getLogger("bundle_trainer").info("No inference config was made.", exc_info=True)
+        inference = Inference(warnings=(f"`bt` cannot make an inference config for {model.name}: {error!r}",))
+    return model.model_copy(update={"inference": inference})
+
+
+def model_of_run(run: Run) -> Model:
+    """Return the stored model. A run of format 1 has none, so its model is made from the bundle as that is now."""
+    record = run.record
+    if record.stores_model:
+        return run.stored_model
+    record.require_bundle()
+    own = {path: mark for path, mark in run.read("sources.json").items() if _is_code(Path(path), record.bundle)}
+    if changes := sources.changes(own):
+        emit("warning", f"The bundle is not as it was in training: {'; '.join(changes[:5])}.")
+    with chdir(record.directory):
+        bundle = Bundle.read(record.bundle, record.settings)
+        task = decide_task(bundle, record.settings.task)
+        model = make_model(bundle, task, run.split, record.settings, record.adaptation)
+    return model.model_copy(update={"weights": run.model, "run": run.folder})
+
+
+def model_of_bundle(root: Path, settings: Settings) -> Model:
+    """`settings` may name other weights, and `set` ids of the training config or, without one, of inference."""
+    file = config_file(root, "inference")
+    if config_file(root, "train") or settings.config:
+        bundle = Bundle.read(root, settings)
+        # The bundle's own configs turn its outputs into label values, whatever the cases at hand may need.
+        model = make_model(bundle, decide_task(bundle, settings.task), Split(), settings.replace(label_map={}), None)
+    elif file:
+        model = _inference_only(root, file, settings)
+    else:
+        raise InputError(f"{root} is neither a run nor a bundle: it has no run.json and no configs/inference.json.")
+    if not model.weights.exists():
+        raise InputError(f"{model.weights} does not exist. Download the bundle's weights, train it, or give --weights.")
+    return model
+
+
+def _inference_only(root: Path, file: Path, settings: Settings) -> Model:
+    config, _, migrations = merge([file], settings.set, root)
+    if not (parts := find_parts(config)):
+        raise InputError(
+            f"{file} has no evaluator with a network and transforms, so `bt` cannot follow it. "
+            "Run it with: python -m monai.bundle run"
+        )
+    metadata_file = root / "configs" / "metadata.json"
+    metadata = read_mapping(metadata_file) if metadata_file.exists() else {}
+    model = Model(
+        root=root,
+        weights=settings.weights or root / "models" / "model.pt",
+        name=root.name,
+        task=decide_inference_task(config, parts.network, metadata, settings.task),
+        metadata=metadata,
+    )
+    model = _with_classes(model, head.size(config, parts.network, head.OUTPUTS))
+    inference = inference_alone(model, config, parts, file.name)
+    return model.model_copy(update={"inference": inference.model_copy(update={"warnings": migrations})})
+
+
+def _training(bundle: Bundle) -> Training:
+    config = Config(bundle.config.content)
+    original = merge(bundle.files, {}, bundle.root).config if bundle.overridden else config
+    for id in bundle.overridden:  # A relative path of the user's starts where the command was given.
+        if isinstance(text := config.get(id), str) and re.search(r"[./]", text) and os.path.exists(text):  # noqa: PTH110
+            config[id] = literal(str(Path(text).absolute()))
+    files = tuple(file.name for file in bundle.files)
+    defaults = {id: original.get(id) for id in bundle.overridden}
+    return Training(config=config.content, ids=bundle.ids, files=files, defaults=defaults, migrations=bundle.migrations)
+
+
+def _with_classes(model: Model, outputs: int | None) -> Model:
+    """Name the classes and give each its label value. Where the data names a value, that is truer than the bundle."""
+    task, table = model.task, model.evidence.labels
+    outputs = model.evidence.outputs or outputs or len(head.output_names(model.metadata, None))
+    count = task.class_count(outputs) if outputs else 0
+    names = head.output_names(model.metadata, count)
+    if outputs == 1 < count and len(described := head.output_names(model.metadata, None)) == 1:
+        names = (f"not {described[0]}", described[0])
+    listed = head.described(model.metadata, "outputs").get("label_values")
+    values = tuple(listed) if isinstance(listed, list) and len(listed) == count else task.default_values(count)
+    values = task.values_in(table, values) if table else values
+    if task.classes_are_values and not listed and not (model.adaptation and model.adaptation.names):
+        origins = Counter(table.values())
+        is_converted = not table and _converts_labels(model)
+        named = {} if is_converted else model.named
+        names = tuple(
+            named.get(value, name) if origins[(number,)] <= 1 else name
+            for number, (value, name) in enumerate(zip(values, names, strict=True))
+        )
+    return model.model_copy(update={"classes": head.distinct(names), "values": values})
+
+
+def _converts_labels(model: Model) -> bool:
+    bundle = model.bundle
+    return bool(bundle and converters(loader_steps(bundle.config, bundle.ids.train_loader), lambdas=False))
+
+
+def _is_code(path: Path, root: Path) -> bool:
+    return path.is_relative_to(root) and path.suffix in (".py", *SUFFIXES)

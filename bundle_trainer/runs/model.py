@@ -1,0 +1,126 @@
+"""The content of `model.json`: all that it takes to use a run's weights."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
+
+from bundle_trainer import tasks
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.discovery import Ids
+from bundle_trainer.bundle.inference import Parts
+from bundle_trainer.data.case import Profile
+from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.runs.record import Adaptation
+from bundle_trainer.tasks import Task
+
+Transforms = Literal["trained", "merged", "blank label", "own"]
+Network = Literal["trained", "own"]
+Postprocessing = Literal["own", "inverted", "resampled"]
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Training(_Frozen):
+    """The training config as the user's options left it, before the planner fitted it to one run.
+
+    `files` are the names of the configs that were merged. `defaults` has what each id of `--set` held before.
+    """
+
+    config: dict[str, Any]
+    ids: Ids
+    files: tuple[str, ...]
+    defaults: dict[str, Any] = {}
+    migrations: tuple[str, ...] = ()
+
+
+class Routes(_Frozen):
+    """What the network was trained to read, which of its outputs counts, and what that was scored against."""
+
+    inputs: tuple[str | int, ...] = ("image",)
+    outputs: tuple[str | int, ...] = ()
+    truth: tuple[str | int, ...] = ("label",)
+
+
+class Evidence(_Frozen):
+    """What running the bundle has shown. Where nothing has, the planner goes by what it reads.
+
+    `labels` has the classes that the transforms make of each label value. `transforms`, `network` and
+    `postprocessing` name the way of writing each part of the inference config that agreed with validation.
+    """
+
+    outputs: int | None = None
+    labels: dict[int, tuple[int, ...]] = {}
+    transforms: Transforms | None = None
+    network: Network = "trained"
+    postprocessing: Postprocessing = "own"
+
+
+class Inference(_Frozen):
+    """A config that stock MONAI runs. `file` names the bundle's config that it grew from, if any.
+
+    `fields` are those that a case must have. `omitted` are validation's steps that prediction does without, by design.
+    """
+
+    config: dict[str, Any] = {}
+    parts: Parts = Parts()
+    file: str | None = None
+    fields: tuple[str, ...] = ("image",)
+    omitted: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+class Proof(_Frozen):
+    """The case that went through validation's path and prediction's, and each difference that was not mended."""
+
+    case: str
+    faults: tuple[str, ...] = ()
+
+
+class Model(_Frozen):
+    """A network with all that it takes to use it.
+
+    `classes` names what it tells apart, and `values` has the label value of each, after `label_map`. `channels` names
+    its inputs in order. `named` has the data's own name for each label value.
+    """
+
+    # Where the model lies now, which is not stored: the bundle's files, the weights, and the run if there is one.
+    root: Path = Field(exclude=True)
+    weights: Path = Field(exclude=True)
+    run: Path | None = Field(default=None, exclude=True)
+
+    name: str
+    task: Annotated[Task, PlainValidator(tasks.restore), PlainSerializer(tasks.store)]
+    classes: tuple[str, ...] = ()
+    values: tuple[int, ...] = ()
+    label_map: dict[int, int] = {}
+    channels: tuple[str, ...] = ()
+    profile: Profile | None = None
+    named: dict[int, str] = {}
+    adaptation: Adaptation | None = None
+    routes: Routes = Routes()
+    allow_pickle: bool = False
+    evidence: Evidence = Evidence()
+    proof: Proof | None = None
+    metadata: dict[str, Any] = {}
+    inference: Inference = Inference()
+    training: Training | None = None
+
+    @property
+    def restored(self) -> dict[int, int]:
+        """The value in the user's files for each of `values`, and for the background."""
+        in_files = self.profile.raw_values if self.profile else ()
+        return LabelMap(self.label_map).undo(dict.fromkeys((0, *self.values)), in_files)
+
+    @property
+    def bundle(self) -> Bundle | None:
+        """The training side, where there is one."""
+        if not (training := self.training):
+            return None
+        files = tuple(self.root / "configs" / name for name in training.files)
+        config = Config(training.config)
+        return Bundle(self.root, self.metadata, files, None, config, training.ids, tuple(training.defaults))

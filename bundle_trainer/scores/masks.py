@@ -1,0 +1,144 @@
+"""Score masks one at a time, with MONAI's metrics."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Self
+
+import numpy as np
+import torch
+from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surface_dice
+
+from bundle_trainer.scores.dice import DiceCounts, mean_of, region
+from bundle_trainer.scores.overlays import Slice, plane_of
+from bundle_trainer.scores.table import Row, ScoreTable, Statistic
+
+_METRICS = ("dice", "hd95", "surface_dice", "volume", "true_volume")
+
+
+class MaskTable(ScoreTable):
+    """Unless the classes `overlap`, the first is the background, and is not scored."""
+
+    task = "segmentation"
+
+    def __init__(self, names: Sequence[str], overlap: bool, total: int) -> None:
+        super().__init__(names, total)
+        self.overlap = overlap or len(names) == 1
+        self.outputs = {name: output for output, name in enumerate(self.names) if output or self.overlap}
+
+    def add(
+        self,
+        case: str,
+        image: torch.Tensor,
+        predicted: torch.Tensor,
+        truth: torch.Tensor,
+        affine: np.ndarray | None = None,
+        tolerance: float | None = None,
+    ) -> None:
+        """Score two masks, each of output numbers or with a channel for each output. `tolerance` adds distances."""
+        if predicted.shape[1:] != truth.shape[1:]:
+            raise ValueError(f"the prediction is {list(predicted.shape[1:])} but the label {list(truth.shape[1:])}")
+        rank = truth.ndim - 1
+        spacing = [1.0] * rank if affine is None else np.linalg.norm(affine[:-1, :rank], axis=0).tolist()
+        row: Row = {"case": case}
+        for name, output in self.outputs.items():
+            found, true = self._region(predicted, output), self._region(truth, output)
+            for metric, value in _measure(found, true, spacing, tolerance, affine is not None).items():
+                row.setdefault(metric, {})[name] = value
+        self.rows.append(row)
+        if (dice := mean_of(row["dice"].values())) is not None:
+            flip = affine is not None and rank == 3 and bool(affine[1, 1] > 0)  # Anterior up
+            aspect = spacing[1] / spacing[0]
+            self.gallery.offer(case, dice, lambda: self._cut(image, predicted, truth, flip, aspect))
+
+    def _region(self, mask: torch.Tensor, output: int) -> torch.Tensor:
+        return region(mask, output, len(self.names), self.overlap)
+
+    def _cut(
+        self, image: torch.Tensor, predicted: torch.Tensor, truth: torch.Tensor, flip: bool, aspect: float
+    ) -> Slice:
+        """Take the slice that shows the most, where a class that is small counts as much as a large one."""
+        outputs, place = self.outputs.values(), 0
+        if truth.ndim == 4:
+            areas = [(self._region(predicted, at) | self._region(truth, at)).sum((0, 1)) for at in outputs]
+            place = int(torch.stack([area / area.max().clamp(min=1) for area in areas]).sum(0).argmax())
+            image, predicted, truth = (each[..., place] for each in (image, predicted, truth))
+        found, true = ([plane_of(self._region(mask, at), 0, flip) for at in outputs] for mask in (predicted, truth))
+        return Slice(plane_of(image[0], 0, flip), found, true, aspect)
+
+    def _cases_by_class(self) -> dict[str, int]:
+        return {name: sum(row["dice"][name] is not None for row in self.rows) for name in self.outputs}
+
+    def _statistic(self, rows: Sequence[Row]) -> Statistic:
+        """As in MONAI, the overall mean is over cases, of each case's mean over the classes that apply to it."""
+        tables = {
+            metric: np.array([list(row[metric].values()) for row in rows], float)
+            for metric in _METRICS
+            if metric in rows[0]
+        }
+
+        def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
+            return {
+                metric: np.append(np.nanmean(table[chosen], 0), np.nanmean(np.nanmean(table[chosen], 1)))
+                for metric, table in tables.items()
+            }
+
+        return statistic
+
+
+class PatientTable(MaskTable):
+    """Takes slices, each under the name of its patient, and keeps only their counts and one picture."""
+
+    def __init__(self, names: Sequence[str], overlap: bool) -> None:
+        super().__init__(names, overlap, total=0)
+        self._counts = DiceCounts()
+        # The slice of each patient that shows the most, with its number of marked pixels.
+        self._shown: dict[str, tuple[int, Slice]] = {}
+
+    def add_slice(self, patient: str, image: torch.Tensor, predicted: torch.Tensor, truth: torch.Tensor) -> None:
+        regions = [(self._region(predicted, at), self._region(truth, at)) for at in self.outputs.values()]
+        marked = int(self._counts.add(patient, regions)[:, 1:].sum())
+        self._show(patient, (marked, self._cut(image, predicted, truth, flip=False, aspect=1)))
+
+    def absorb(self, other: Self) -> None:
+        self._counts.absorb(other._counts)
+        for patient, shown in other._shown.items():
+            self._show(patient, shown)
+
+    def finished(self) -> MaskTable:
+        table = MaskTable(self.names, self.overlap, len(self._shown))
+        for patient in self._shown:
+            dice = self._counts.dice(patient)
+            table.rows.append({"case": patient, "dice": dict(zip(self.outputs, dice, strict=True))})
+            if (mean := mean_of(dice)) is not None:
+                table.gallery.offer(patient, mean, partial(self._picture, patient))
+        return table
+
+    def _show(self, patient: str, shown: tuple[int, Slice]) -> None:
+        self._shown[patient] = max(self._shown.get(patient, shown), shown, key=lambda each: each[0])
+
+    def _picture(self, patient: str) -> Slice:
+        return self._shown[patient][1]
+
+
+def _measure(
+    found: torch.Tensor, true: torch.Tensor, spacing: list[float], tolerance: float | None, in_mm: bool
+) -> dict[str, float | None]:
+    sizes = int(found.count_nonzero()), int(true.count_nonzero())
+    pair = found[None, None], true[None, None]
+    scores = {"dice": float(compute_dice(*pair)) if all(sizes) else 0.0 if any(sizes) else None}
+    if tolerance is None:
+        return scores
+    if all(sizes):
+        with warnings.catch_warnings(action="ignore"):
+            distance = compute_hausdorff_distance(*pair, include_background=True, percentile=95, spacing=spacing)
+            surface = compute_surface_dice(*pair, [tolerance], include_background=True, spacing=spacing)
+        scores |= {"hd95": float(distance), "surface_dice": float(surface)}
+    elif any(sizes):
+        # The distance is infinite. Leaving it out would reward a miss, so it counts as the longest possible.
+        scores |= {"hd95": math.hypot(*np.multiply(true.shape, spacing)), "surface_dice": 0.0}
+    else:
+        scores |= {"hd95": None, "surface_dice": None}
+    voxel = math.prod(spacing) / (1000 if in_mm and len(spacing) == 3 else 1)
+    return scores | {"volume": sizes[0] * voxel, "true_volume": sizes[1] * voxel}

@@ -1,0 +1,89 @@
+"""A row of scores for each case, and their means per class and over all, with bootstrap intervals."""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from bundle_trainer.scores.overlays import Gallery
+
+RESAMPLES = 1000
+Row = dict[str, Any]
+# For the cases at some positions: each metric's value for each class, and last over all classes.
+Statistic = Callable[[np.ndarray], dict[str, np.ndarray]]
+
+
+class ScoreTable(ABC):
+    """`names` are the model's classes, and `total` is the number of rows to expect."""
+
+    task: ClassVar[str]
+
+    def __init__(self, names: Sequence[str], total: int) -> None:
+        self.names = list(names)
+        self.rows: list[Row] = []
+        self.gallery = Gallery(total)
+
+    def absorb(self, other: Self) -> None:
+        """Add the rows of another rank."""
+        self.rows += other.rows
+        self.gallery.absorb(other.gallery)
+
+    def finished(self) -> "ScoreTable":
+        """Return the table once no more cases will come."""
+        return self
+
+    def summary(self, intervals: bool) -> dict[str, Any]:
+        """Return the table as a document. A value that does not apply is null."""
+        rows = sorted(self.rows, key=lambda row: row["case"])
+        statistic = self._statistic(rows)
+        with warnings.catch_warnings(action="ignore"):  # An empty mean is NaN, as intended.
+            means = statistic(np.arange(len(rows)))
+            bounds = _bootstrap(statistic, rows) if intervals else {}
+        return {
+            "task": self.task,
+            "cases": rows,
+            "mean": {metric: _number(values[-1]) for metric, values in means.items()},
+            "interval": {metric: _pair(ends[:, -1]) for metric, ends in bounds.items()},
+            "classes": {
+                name: {
+                    "cases": cases,
+                    "mean": {metric: _number(values[place]) for metric, values in means.items()},
+                    "interval": {metric: _pair(ends[:, place]) for metric, ends in bounds.items()},
+                }
+                for place, (name, cases) in enumerate(self._cases_by_class().items())
+            },
+        }
+
+    @abstractmethod
+    def _statistic(self, rows: Sequence[Row]) -> Statistic: ...
+
+    @abstractmethod
+    def _cases_by_class(self) -> dict[str, int]:
+        """Return each class that is scored, with the number of cases that it applies to."""
+
+
+def _bootstrap(statistic: Statistic, rows: Sequence[Row]) -> dict[str, np.ndarray]:
+    """Return 95% percentile intervals. The cases of one patient are not independent, so groups are drawn whole."""
+    members: dict[Any, list[int]] = {}
+    for place, row in enumerate(rows):
+        members.setdefault(row.get("group") or place, []).append(place)
+    groups = list(members.values())
+    if len(groups) < 2:
+        return {}
+    random = np.random.default_rng(0)
+    draws = [
+        statistic(np.concatenate([groups[at] for at in random.integers(len(groups), size=len(groups))]))
+        for _ in range(RESAMPLES)
+    ]
+    return {metric: np.nanpercentile([draw[metric] for draw in draws], [2.5, 97.5], axis=0) for metric in draws[0]}
+
+
+def _number(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def _pair(ends: np.ndarray) -> list[float] | None:
+    return ends.tolist() if np.isfinite(ends).all() else None

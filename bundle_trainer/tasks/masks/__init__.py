@@ -1,0 +1,1 @@
+"""The work of segmentation: deciding on masks, placing, scoring and writing them."""

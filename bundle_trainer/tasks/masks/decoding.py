@@ -1,0 +1,34 @@
+"""Run a network's outputs through the postprocessing, to a mask on the image's own grid."""
+
+import copy
+
+import numpy as np
+import torch
+from monai import transforms
+from monai.data import MetaTensor
+
+from bundle_trainer.data.grid import Scan
+from bundle_trainer.tasks.masks.grid import Grid
+from bundle_trainer.tasks.values import Loaded, Prediction, Steps
+
+_RELABELLERS = (transforms.Lambdad, transforms.MapLabelValued)
+
+
+def decode(logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
+    grid = Grid.of(loaded)
+    meta = getattr(loaded.image, "meta", None)
+    data = loaded.data | {"pred": logits if meta is None else MetaTensor(logits, meta=copy.deepcopy(meta))}
+    # The classes are those of the last mask before a step turns them into label values.
+    classes, decided = None, False
+    for step in postprocessing():
+        watching = decided and classes is None
+        before = copy.deepcopy(data["pred"]) if watching else None  # A step may work in place.
+        data = step(data)
+        if before is not None and (isinstance(step, _RELABELLERS) or len(data["pred"]) != len(before)):
+            classes = before
+        decided = decided or isinstance(step, transforms.AsDiscreted)
+    mask = grid.place(data["pred"])
+    outputs = mask if classes is None else grid.place(classes)
+    if len(mask) > 1:
+        mask = (mask * np.arange(1, len(mask) + 1).reshape(-1, *[1] * (mask.ndim - 1))).max(0, keepdims=True)
+    return Prediction(Scan(mask, grid.scan.affine if grid.has_place else None), outputs)

@@ -1,0 +1,62 @@
+"""Carry a mask from wherever the transforms have taken it to the grid of its image's file."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.data.utils import to_affine_nd
+
+from bundle_trainer.data.grid import Scan, resample
+from bundle_trainer.data.names import PICTURES, scan_suffix
+from bundle_trainer.data.scans import read_image
+from bundle_trainer.data.wording import times
+from bundle_trainer.errors import InputError
+from bundle_trainer.tasks.values import Loaded
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The voxels of a file as the bundle's loader gave them. `has_place` is false for pictures and arrays."""
+
+    scan: Scan
+    has_place: bool
+    rows_first: bool
+
+    @classmethod
+    def of(cls, loaded: Loaded) -> Self:
+        meta = getattr(loaded.source, "meta", {})
+        if "spatial_shape" not in meta:  # A transform has dropped the metadata.
+            image = read_image(loaded.files[0])
+            shape, affine = list(image.shape), image.affine
+        elif meta.get("as_closest_canonical"):  # Its spatial shape is that after turning.
+            shape, affine = meta["dim"][1 : 1 + len(meta["spatial_shape"])].tolist(), meta["original_affine"]
+        else:
+            shape, affine = [int(size) for size in meta["spatial_shape"]], meta.get("original_affine")
+        if len(shape) == loaded.image.ndim:  # An array's file does not tell its channels from its other axes.
+            shape = shape[1:] if shape[0] <= shape[-1] else shape[:-1]
+        scan = Scan(np.broadcast_to(0, (1, *shape)), np.eye(4) if affine is None else _whole(affine))
+        has_place = not any(scan_suffix(file) in (*PICTURES, ".npy") for file in loaded.files)
+        return cls(scan, has_place, loaded.rows_first)
+
+    def place(self, mask: Any) -> np.ndarray:
+        """Return a mask of whole numbers on this grid, by nearest neighbour, with the axes of the file."""
+        voxels = torch.as_tensor(mask).as_subclass(torch.Tensor).cpu().float().round().int().numpy()
+        voxels = voxels[None] if voxels.shape == self.scan.shape else voxels
+        affine = _whole(mask.affine.cpu()) if isinstance(mask, MetaTensor) else None
+        placed = voxels if affine is None else resample(Scan(voxels, affine), self.scan).array
+        if placed.shape[1:] != self.scan.shape:
+            raise InputError(
+                f"the transforms give a mask of {times(placed.shape[1:])} for an image of {times(self.scan.shape)}, "
+                "and keep no record of where it lies. Let them keep the image a MetaTensor."
+            )
+        return placed.swapaxes(1, 2) if self.rows_first else placed
+
+    def place_label(self, label: Any) -> np.ndarray:
+        """Return a label on this grid, given one whose axes are those of its file."""
+        return self.place(label.swapaxes(-1, -2) if self.rows_first else label)
+
+
+def _whole(affine: Any) -> np.ndarray:
+    return np.asarray(to_affine_nd(3, np.asarray(affine)))

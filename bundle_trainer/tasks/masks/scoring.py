@@ -1,0 +1,147 @@
+"""Score masks on each image's own grid, and measure what sets that apart from the bundle's own score."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.transforms import SpatialPad
+
+from bundle_trainer.data.case import Case
+from bundle_trainer.data.grid import lps_affine
+from bundle_trainer.data.names import main_path
+from bundle_trainer.data.slices import slice_order
+from bundle_trainer.data.spacing import spacing_of
+from bundle_trainer.errors import InputError
+from bundle_trainer.scores.dice import DiceCounts, region
+from bundle_trainer.scores.masks import MaskTable, PatientTable
+from bundle_trainer.tasks.masks.grid import Grid
+from bundle_trainer.tasks.values import AGREEMENT, Scored, Validated
+
+
+class MaskScorer:
+    """A patient's slices come one after the other, so only one volume is held."""
+
+    def __init__(self, classes: Sequence[str], overlap: bool, total: int, tolerance: float) -> None:
+        self.table = MaskTable(classes, overlap, total)
+        self.units: dict[str, str] = {}
+        self.notes: list[str] = []
+        self._tolerance = tolerance
+        self._patients: Mapping[str, str] = {}
+        self._due: Counter[str | None] = Counter()
+        self._slices: list[tuple[torch.Tensor, ...]] = []
+        # Validation's own masks: as it scores them, and carried to each image's own grid.
+        self._as_validated, self._carried = DiceCounts(), DiceCounts()
+        self._other_grid = False
+
+    def expect(self, cases: Sequence[Case], patients: Mapping[str, str]) -> Sequence[Case]:
+        self._patients = patients
+        self._due = Counter(map(self._patient, cases))
+        return sorted(cases, key=lambda case: (self._patient(case), slice_order(case.name))) if patients else cases
+
+    def add(self, scored: Scored) -> None:
+        case, grid = scored.case, Grid.of(scored.loaded)
+        truth, predicted = _tensor(grid.place_label(scored.label)), _tensor(scored.prediction.outputs)
+        voxels = _first_channel(scored.image.array, truth.shape[1:])
+        listed = spacing_of(case.fields)
+        affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else scored.image.affine
+        patient = self._patient(case)
+        if scored.validated:
+            self._count(patient or case.name, scored.validated, grid, truth)
+        if not patient:
+            self._add_row(case.name, voxels, predicted, truth, affine)
+            if case.group:
+                self.table.rows[-1]["group"] = case.group
+            return
+        if truth.ndim != 3:
+            raise InputError("it is a volume, which cannot be stacked with its patient's others. Pass --per-slice.")
+        self._slices.append((voxels, predicted, truth))
+        if len(self._slices) == self._due[patient]:
+            voxels, predicted, truth = map(_stacked, zip(*self._slices, strict=True))
+            self._add_row(patient, voxels, predicted, truth, affine)
+            self.table.rows[-1]["slices"], self._slices = len(self._slices), []
+            guess = f"No spacing file tells how far apart slices are, so 1 {self.units['hd95']} is assumed."
+            if scored.image.affine is None and len(listed) < 3 and guess not in self.notes:
+                self.notes.append(guess)
+
+    def trace(self, bundle_value: float) -> list[tuple[str, float | None]]:
+        if not self._as_validated.counts:
+            return []
+        first = 0 if self.table.overlap else 1
+        absent, background = "leaves out a class that is predicted but absent", "counts the background"
+        ways = {
+            f"It {absent}. With 0 for that": self._as_validated.mean(True, first),
+            f"It {background}. Without that": self._as_validated.mean(),
+            f"It {absent}, and {background}. Scored as here": self._as_validated.mean(True),
+        }
+        matching = (way for way, dice in ways.items() if dice is not None and abs(dice - bundle_value) < AGREEMENT)
+        measure = next(matching, "That is another measure. As the Dice of its masks")
+        carried = (
+            "With those masks scored on each image's own grid, not on the one that the network sees"
+            if self._other_grid
+            else "With those masks scored against the labels that `bt` reads"
+        )
+        return [(measure, self._as_validated.mean(False, first)), (carried, self._carried.mean(False, first))]
+
+    def _patient(self, case: Case) -> str | None:
+        return self._patients.get(main_path(case.fields) or case.name)
+
+    def _add_row(
+        self, name: str, image: torch.Tensor, predicted: torch.Tensor, truth: torch.Tensor, affine: np.ndarray | None
+    ) -> None:
+        length, size = ("px", "px") if affine is None else ("mm", "ml" if truth.ndim == 4 else "mm²")
+        self.units = {"hd95": length, "volume": size, "true_volume": size}
+        self.table.add(name, image, predicted, truth, affine, self._tolerance)
+
+    def _count(self, name: str, validated: Validated, grid: Grid, truth: torch.Tensor) -> None:
+        predicted, label = _tensor(validated.predicted), _tensor(validated.truth)
+        if not _are_masks(predicted, label) or {len(predicted), len(label)} - {1, len(self.table.names)}:
+            return
+        self._as_validated.add(name, self._regions(predicted, label))
+        if not self.table.overlap and len(predicted) > 1:
+            predicted = predicted.argmax(0, keepdim=True)
+        # Its own postprocessing may have gone back to the image's grid already.
+        beside = validated.image if validated.image.shape[1:] == predicted.shape[1:] else validated.predicted
+        if isinstance(beside, MetaTensor):
+            self._other_grid |= sorted(predicted.shape[1:]) != sorted(truth.shape[1:])
+            self._carried.add(name, self._regions(_tensor(grid.place(MetaTensor(predicted, beside.affine))), truth))
+
+    def _regions(self, predicted: torch.Tensor, truth: torch.Tensor) -> Any:
+        count, overlap = len(self.table.names), self.table.overlap
+        return ((region(predicted, at, count, overlap), region(truth, at, count, overlap)) for at in range(count))
+
+
+def add_validated(table: MaskTable, name: str, validated: Validated) -> None:
+    image, predicted, truth = map(_tensor, (validated.image, validated.predicted, validated.truth))
+    if isinstance(table, PatientTable):
+        table.add_slice(name, image, predicted, truth)
+        return
+    if not table.rows and not _are_masks(predicted, truth):
+        raise ValueError("The evaluator's outputs are not masks.")
+    affine = getattr(validated.image, "affine", None)
+    table.add(name, image, predicted, truth, None if affine is None else affine.cpu().numpy())
+
+
+def _tensor(voxels: Any) -> torch.Tensor:
+    voxels = np.ascontiguousarray(voxels) if isinstance(voxels, np.ndarray) else voxels
+    return torch.as_tensor(voxels).detach().as_subclass(torch.Tensor)
+
+
+def _are_masks(*tensors: torch.Tensor) -> bool:
+    return not any(each.is_floating_point() and bool((each % 1).any()) for each in tensors)
+
+
+def _first_channel(array: np.ndarray, shape: Sequence[int]) -> torch.Tensor:
+    """An array's file may hold its channels along its first or its last axis."""
+    if array.shape[1:] != tuple(shape):
+        array = array[:, 0] if array.shape[2:] == tuple(shape) else array[..., 0]
+    return torch.from_numpy(array[:1].astype(np.float32))
+
+
+def _stacked(slices: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return slices, with their channels first, as one volume. Smaller ones are padded around their centre."""
+    pad = SpatialPad(np.max([each.shape[1:] for each in slices], 0).tolist())
+    padded = [each if list(each.shape[1:]) == pad.spatial_size else pad(each) for each in slices]
+    return torch.stack([_tensor(each) for each in padded], -1)

@@ -1,0 +1,117 @@
+"""What passes between a task and those who predict and score with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+    from bundle_trainer.bundle.transforms import Step
+    from bundle_trainer.data.case import Case
+    from bundle_trainer.data.grid import Scan
+    from bundle_trainer.scores.table import ScoreTable
+
+# Scores that differ by less are the same but for rounding.
+AGREEMENT = 1e-3
+# For each label value, after `--label-map`: the classes that the bundle's transforms make of it.
+LabelTable = Mapping[int, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """All that decides the postprocessing of an inference config.
+
+    `own` is the bundle's, and `validated` is validation's. `values` has the label value of each class, and with
+    `relabels` it overrules what `own` writes. `restored` undoes `--label-map`. Without `invert`, `Invertd` fails.
+    """
+
+    own: Sequence[Step]
+    validated: Sequence[Step]
+    preprocessing: Sequence[Step]
+    preprocessing_id: str
+    image_key: str
+    values: Sequence[int]
+    relabels: bool
+    table: LabelTable
+    restored: Mapping[int, int]
+    invert: bool = True
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A case after the preprocessing. `image` goes to the network, and `source` has the metadata of `files`.
+
+    `rows_first` tells that a picture was loaded with its axes swapped.
+    """
+
+    data: dict[str, Any]
+    image: torch.Tensor
+    source: Any
+    files: list[str]
+    rows_first: bool = False
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """On the image's own grid: `mask` holds the user's label values, and `outputs` the network's classes."""
+
+    mask: Scan | None = None
+    outputs: np.ndarray | None = None
+    probabilities: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Validated:
+    """What the bundle's evaluator made of one case. `predicted` and `truth` have been through its postprocessing."""
+
+    image: Any
+    logits: torch.Tensor
+    predicted: Any
+    truth: Any
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A case with its prediction, and its label as the loss would get it, but on the image's own grid."""
+
+    case: Case
+    loaded: Loaded
+    image: Scan
+    prediction: Prediction
+    label: Any
+    validated: Validated | None
+
+
+# Builds the postprocessing, for a task that runs it.
+Steps = Callable[[], Sequence[Any]]
+Decoder = Callable[["torch.Tensor"], Prediction]
+
+
+class Writer(Protocol):
+    def place(self, case: Case) -> Path:
+        """Return the file that will hold a case's prediction."""
+
+    def write(self, case: Case, prediction: Prediction) -> None: ...
+
+
+class Scorer(Protocol):
+    """Fills `table`. `units` are those of its metrics, and `notes` say what the scores assume."""
+
+    units: dict[str, str]
+    notes: list[str]
+
+    @property
+    def table(self) -> ScoreTable: ...
+
+    def expect(self, cases: Sequence[Case], patients: Mapping[str, str]) -> Sequence[Case]:
+        """Return the next cases in the order in which to add them. `patients` has the patient of each slice."""
+
+    def add(self, scored: Scored) -> None: ...
+
+    def trace(self, bundle_value: float) -> list[tuple[str, float | None]]:
+        """Return the main metric after each known difference between the bundle's score and ours, with its name."""
