@@ -19,7 +19,7 @@ from statistics import median
 import psutil
 from bench_workloads import EPOCHS, WORKLOADS, Workload
 
-from bundle_trainer.runtime.speed.process import cpu_environment
+from bundle_trainer.worker.speed.common.process import cpu_environment
 
 # The same two statements watch every contender: one notes when the first step starts, one when each step ends.
 STAMP = (

@@ -1,17 +1,17 @@
 """Each command of `bt` as a Python function. Failures raise the errors of `bundle_trainer.errors`."""
 
 from bundle_trainer.api.caching import CacheUse, cache
-from bundle_trainer.api.callbacks import hooks
 from bundle_trainer.api.checking import DataError, check
 from bundle_trainer.api.describe import Description, env, inspect
 from bundle_trainer.api.evaluating import Evaluation, evaluate
 from bundle_trainer.api.exporting import export
 from bundle_trainer.api.folds import CrossValidation, cross_validate, prepare_folds, resume_folds
 from bundle_trainer.api.predicting import Predictions, predict
+from bundle_trainer.api.previews import hooks
 from bundle_trainer.api.reporting import report, runs
 from bundle_trainer.api.resuming import resume
-from bundle_trainer.api.starters import new
 from bundle_trainer.api.training import plan, prepare, train
+from bundle_trainer.recipes.starters import new
 
 __all__ = [
     "CacheUse",

@@ -10,7 +10,7 @@ from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Finding, Split
-from bundle_trainer.data.check import Check, check_split
+from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.splits import TooFewCases
 from bundle_trainer.data.wording import lines, plural
 from bundle_trainer.errors import InputError

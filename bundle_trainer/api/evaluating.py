@@ -16,19 +16,19 @@ from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.categories import category_key
-from bundle_trainer.data.check import Check, check_split
+from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.groups import assign_groups
 from bundle_trainer.data.names import case_files, main_path, new_case
 from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
-from bundle_trainer.plan.patients import case_dimensions
+from bundle_trainer.plan.patient_scores import case_dimensions
 from bundle_trainer.report import refresh_report
-from bundle_trainer.runs import EVALUATIONS, Run, sources
+from bundle_trainer.runs import EVALUATIONS, Run, fingerprints
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.model import Model
-from bundle_trainer.scores.tables import flatten, write_row
+from bundle_trainer.scores.csv_rows import flatten, write_row
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.expectations import expectations
 
@@ -127,7 +127,7 @@ def _validates_by_patient(run: Run) -> bool:
 
 def _changed_cases(run: Run) -> list[str]:
     files = {str(file) for case in run.split.val for file in case_files(case.fields)}
-    return sources.changes({path: mark for path, mark in run.read("sources.json").items() if path in files})
+    return fingerprints.changes({path: mark for path, mark in run.read("sources.json").items() if path in files})
 
 
 def _patients(model: Model, split: Split) -> dict[str, str]:

@@ -29,7 +29,7 @@ def export(
     require_empty(target)
     if target.is_relative_to(opened.record.bundle):
         raise InputError(f"{target} lies inside the bundle, which `bt` never changes. Choose a folder outside it.")
-    from bundle_trainer.export import write_bundle
+    from bundle_trainer.model.export import write_bundle
 
     with listening(on_event):
         if opened.status != "finished" and opened.model.exists():

@@ -10,12 +10,12 @@ from bundle_trainer.api.models import Target, choose_device, make_folder, open_m
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.images import find_images
+from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.names import case_files
 from bundle_trainer.errors import InputError, TrainingError
 from bundle_trainer.runs.events import Listener, emit, listening
-from bundle_trainer.runtime import extensions
 from bundle_trainer.settings import Settings
+from bundle_trainer.worker import extensions
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ def predict(
 
     The folds of a cross-validation act as an ensemble.
     """
+    from bundle_trainer import failures
     from bundle_trainer.components.callbacks import Callbacks
     from bundle_trainer.model.building import inside
     from bundle_trainer.model.pipeline import require_usable
     from bundle_trainer.model.predictor import Predictor
-    from bundle_trainer.runtime import failures
-    from bundle_trainer.runtime.training import NamingLoop
+    from bundle_trainer.worker.loop.training import NamingLoop
 
     with extensions.holding(options) as options, listening(on_event), ExitStack() as stack:
         settings, here = Settings.gather(data=images, out=out, **options), Path.cwd()

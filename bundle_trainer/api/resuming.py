@@ -5,8 +5,8 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.api.callbacks import require_objects
 from bundle_trainer.api.label_trials import with_tried_labels
+from bundle_trainer.api.previews import require_objects
 from bundle_trainer.api.training import require_min_metric
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import literal
@@ -19,13 +19,13 @@ from bundle_trainer.plan import make_plan
 from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.plan.folder import keep_model
 from bundle_trainer.plan.model import make_model
-from bundle_trainer.runs import Run, sources
+from bundle_trainer.runs import Run, fingerprints
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.record import Compute, Record, versions
-from bundle_trainer.runtime.extensions import holding
 from bundle_trainer.settings import Settings, flag
-from bundle_trainer.settings.callbacks import is_stand_in
+from bundle_trainer.settings.callback_specs import is_stand_in
 from bundle_trainer.tasks.guess import decide_task
+from bundle_trainer.worker.extensions import holding
 
 _LIMITS = ("epochs", "max_iterations", "time_limit")
 _DEVICES = ("device", "gpus", "procs")
@@ -147,7 +147,7 @@ def _check_sources(run: Run, record: Record, force: bool) -> bool:
     """Tell whether changed files were accepted."""
     record.require_bundle()
     saved = run.read("sources.json")
-    if not (changes := sources.changes(saved)):
+    if not (changes := fingerprints.changes(saved)):
         return False
     listed = "".join(f"\n  {change}" for change in changes[:10]) + f"\n  and {len(changes) - 10} more" * (
         len(changes) > 10
@@ -158,7 +158,7 @@ def _check_sources(run: Run, record: Record, force: bool) -> bool:
             "Put them back, or pass --force to train on with them as they are."
         )
     emit("warning", f"Training on with changed files:{listed}")
-    write_json(run.folder / "sources.json", sources.fingerprints(map(Path, saved)))
+    write_json(run.folder / "sources.json", fingerprints.fingerprints(map(Path, saved)))
     return True
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.api.callbacks import preview
 from bundle_trainer.api.checking import adaptation_for, checked_split
 from bundle_trainer.api.label_trials import with_tried_labels
+from bundle_trainer.api.previews import preview
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.case import Split
 from bundle_trainer.errors import InputError, MetricMissed
@@ -23,10 +23,10 @@ from bundle_trainer.plan.folder import choose_folder, write_plan
 from bundle_trainer.plan.model import make_model
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
-from bundle_trainer.runtime.extensions import holding
 from bundle_trainer.settings import Settings, flag, settle
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.guess import decide_task
+from bundle_trainer.worker.extensions import holding
 
 
 def plan(
@@ -47,7 +47,7 @@ def plan(
         folder = choose_folder(found, settings.out)
         callbacks, unread = preview(found, settings, compute)
         if settings.weights and not settings.allow_pickle:  # Unpickling runs code, so it is left to the worker.
-            from bundle_trainer.runtime.weights import read_weights
+            from bundle_trainer.model.weights import read_weights
 
             read_weights(settings.weights)
         task = decide_task(found, settings.task)

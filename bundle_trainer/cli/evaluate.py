@@ -49,7 +49,7 @@ def evaluate(
 
 
 def _show(output: "Output", scores: dict[str, Any]) -> None:
-    from bundle_trainer.report.tables import class_table, number
+    from bundle_trainer.report.score_rows import class_table, number
 
     header, *rows = class_table(scores)
     output.table(

@@ -22,7 +22,7 @@ def runs(
 
         from bundle_trainer import api
         from bundle_trainer.data.wording import duration
-        from bundle_trainer.report.tables import number
+        from bundle_trainer.report.score_rows import number
 
         found = api.runs(folder)
         output.document(found)

@@ -9,10 +9,10 @@ from monai.data import ImageReader
 from monai.data.utils import to_affine_nd
 from monai.transforms import LoadImaged
 
+from bundle_trainer.data.formats.scans import is_grey, read_image, read_mask
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
-from bundle_trainer.data.scans import is_grey, read_image, read_mask
 from bundle_trainer.errors import InputError
 
 

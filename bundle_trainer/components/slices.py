@@ -6,7 +6,7 @@ from typing import Any
 
 from monai.data import CacheDataset, Dataset
 
-from bundle_trainer.data.parallel import read_parallel
+from bundle_trainer.data.layouts.parallel import read_parallel
 
 
 def slice_dataset(

@@ -7,9 +7,9 @@ from pathlib import Path
 from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides, Split
 from bundle_trainer.data.categories import map_category, number_categories
+from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import assign_groups, name_apart
-from bundle_trainer.data.segments import number_segments
-from bundle_trainer.data.sources import read_source
+from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median_low
 
 from bundle_trainer.data.case import ClassShare, Profile, Split, Spread
-from bundle_trainer.data.facts import ImageFacts
+from bundle_trainer.data.checks.facts import ImageFacts
 
 
 def profile(

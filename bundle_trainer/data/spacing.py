@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.data.case import Case, Finding
-from bundle_trainer.data.datalist import read_json
+from bundle_trainer.data.formats.pickles import read_pickle
+from bundle_trainer.data.formats.sheets import Row, read_text, text_rows
+from bundle_trainer.data.layouts.datalist import read_json
 from bundle_trainer.data.names import PICTURES, main_path, paths, scan_suffix, side_of, stem, words
-from bundle_trainer.data.pickles import read_pickle
-from bundle_trainer.data.sheets import Row, read_text, text_rows
 from bundle_trainer.errors import InputError
 
 SPACING_FILES = ("spacing.json", "spacing.csv", "spacing.pkl")

@@ -11,9 +11,9 @@ from bundle_trainer.launch.torchrun import run_ranks
 from bundle_trainer.report import refresh_report
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
-from bundle_trainer.runtime import signals
-from bundle_trainer.runtime.worker import execute
 from bundle_trainer.settings import Settings
+from bundle_trainer.worker import signals
+from bundle_trainer.worker.entry import execute
 
 # Creates or reopens a run and holds its lock. Of all the commands of one launch, only the first calls it.
 Claim = Callable[[], AbstractContextManager[Run]]

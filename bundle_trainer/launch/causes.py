@@ -5,7 +5,7 @@ import signal
 
 from bundle_trainer.errors import BtError, InputError, Interrupted, TrainingError
 from bundle_trainer.runs.events import Event
-from bundle_trainer.runtime.signals import STOP_SIGNALS
+from bundle_trainer.worker.signals import STOP_SIGNALS
 
 _HINTS = {
     signal.SIGKILL: " The system does that when memory runs out: lower --batch-size or --workers, or ask for more.",

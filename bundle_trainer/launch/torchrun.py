@@ -15,9 +15,9 @@ from bundle_trainer.launch.causes import cause, is_own
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event, Tail, forward, ranks_done
-from bundle_trainer.runtime import signals
-from bundle_trainer.runtime.speed.process import cpu_environment
 from bundle_trainer.settings import Settings
+from bundle_trainer.worker import signals
+from bundle_trainer.worker.speed.common.process import cpu_environment
 
 _PR_SET_PDEATHSIG = 1
 # How long the other ranks get to leave by themselves: after a rank has named the cause, and while none has.
@@ -57,7 +57,15 @@ def run_ranks(run: Run, procs: int, settings: Settings, started: float) -> None:
     tail = Tail(events)
     with tempfile.TemporaryDirectory(prefix="bt-") as name, run.log.open("ab") as log:
         scratch, log_start = Path(name), log.tell()
-        rank = ["-m", "bundle_trainer.runtime.rank", run.folder, events, scratch / "stop", os.getpid(), started]
+        rank = [
+            "-m",
+            "bundle_trainer.worker.distributed.rank",
+            run.folder,
+            events,
+            scratch / "stop",
+            os.getpid(),
+            started,
+        ]
         agent = subprocess.Popen(
             [*command(procs, settings, scratch), *map(str, rank)],
             env=environment(procs, settings, scratch, run.record.compute.device),

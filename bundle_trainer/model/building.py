@@ -9,13 +9,13 @@ import torch
 from monai.bundle import ConfigParser
 from monai.transforms import Compose
 
+from bundle_trainer import failures
 from bundle_trainer.bundle.config import Config, literal
 from bundle_trainer.bundle.importing import import_from, one_bundle
 from bundle_trainer.compat.old_bundles import migrated
 from bundle_trainer.errors import BtError, InputError
+from bundle_trainer.model.weights import match_weights, read_weights
 from bundle_trainer.runs.model import Model
-from bundle_trainer.runtime import failures
-from bundle_trainer.runtime.weights import match_weights, read_weights
 
 
 @contextmanager

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from bundle_trainer import failures
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain
 from bundle_trainer.data.case import Case, Split
-from bundle_trainer.data.scans import read_image
+from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import bare
@@ -18,7 +19,6 @@ from bundle_trainer.model.predictor import Predictor
 from bundle_trainer.model.validation import can_validate, has_same_inferer, validate
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Best
-from bundle_trainer.runtime import failures
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.values import AGREEMENT, Scored, Scorer, Validated
 

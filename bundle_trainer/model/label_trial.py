@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from bundle_trainer.data.case import Case, Split
+from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.names import paths
-from bundle_trainer.data.scans import read_image
 from bundle_trainer.model.building import inside
 from bundle_trainer.model.labels import Labels, value_steps
 from bundle_trainer.runs.model import Model

@@ -9,11 +9,11 @@ from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import CHOOSERS, Step, array_loader, chain, loader_steps, loader_transforms
 from bundle_trainer.data.case import Case, Split
+from bundle_trainer.data.formats.scans import read_mask
+from bundle_trainer.data.formats.segments import match_segments
 from bundle_trainer.data.grid import Scan, mismatch
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
-from bundle_trainer.data.scans import read_mask
-from bundle_trainer.data.segments import match_segments
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import bare, built_steps, parser_for
 from bundle_trainer.plan.draft import Draft

@@ -14,8 +14,8 @@ from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations, channel_axis
 from bundle_trainer.bundle.transforms import steps_of
+from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
-from bundle_trainer.data.scans import read_image
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import bare, build_part, built_steps, parser_for
 from bundle_trainer.plan.repairs import OUR_LOADER, why_read

@@ -10,11 +10,12 @@ from typing import Any, get_args
 import torch
 from monai.networks.utils import eval_mode
 
+from bundle_trainer import failures
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain
 from bundle_trainer.components.steps import RouteOutputs, pick
 from bundle_trainer.data.case import Case, Split
-from bundle_trainer.data.scans import read_image
+from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.wording import times
 from bundle_trainer.model.building import bare, build_network, built_steps
 from bundle_trainer.model.labels import Labels
@@ -22,7 +23,6 @@ from bundle_trainer.model.pipeline import Pipeline
 from bundle_trainer.model.tracing import Call, differs, first_call, first_difference
 from bundle_trainer.plan.model import completed
 from bundle_trainer.runs.model import Model, Network, Postprocessing, Proof, Transforms
-from bundle_trainer.runtime import failures
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.values import Loaded

@@ -18,7 +18,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import bare, parser_for
 from bundle_trainer.model.labels import reading_cases
 from bundle_trainer.model.predictor import Predictor
-from bundle_trainer.plan.patients import score_patients
+from bundle_trainer.plan.patient_scores import score_patients
 from bundle_trainer.runs.model import Model
 from bundle_trainer.scores.numbers import numbers
 from bundle_trainer.settings import Settings

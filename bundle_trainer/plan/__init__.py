@@ -11,7 +11,18 @@ from typing import Any
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import Split
-from bundle_trainer.plan import boundary, cases, overrides, paths, patients, ranks, repairs, speed, steps, updates
+from bundle_trainer.plan import (
+    boundary,
+    cases,
+    overrides,
+    paths,
+    patient_scores,
+    ranks,
+    repairs,
+    speed,
+    statements,
+    updates,
+)
 from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.draft import Change, Draft, Pass, warning
 from bundle_trainer.runs.model import Model
@@ -63,7 +74,7 @@ PASSES: tuple[Pass, ...] = (
     overrides.set_batch_size,
     overrides.set_lr,
     overrides.forgo_pretraining,
-    patients.score_patients,
+    patient_scores.score_patients,
     boundary.add_boundary_loss,
     updates.set_updates,
     paths.redirect_outputs,
@@ -71,14 +82,14 @@ PASSES: tuple[Pass, ...] = (
     ranks.distribute,
     ranks.check_precision,
     speed.defer_caches,
-    steps.add_steps,
+    statements.add_steps,
     _check_leftovers,
     repairs.pad_small_images,  # Last, because it moves the ids of the transforms that follow it.
 )
 
 
 def _seed_of(bundle: Bundle, settings: Settings) -> int:
-    return steps.bundle_seed(bundle.config, bundle.ids.run) if settings.seed is None else settings.seed
+    return statements.bundle_seed(bundle.config, bundle.ids.run) if settings.seed is None else settings.seed
 
 
 def make_plan(

@@ -12,7 +12,7 @@ from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import channel_axis
 from bundle_trainer.bundle.transforms import inserted, loader_transforms, steps_of
-from bundle_trainer.data.segments import segment_key
+from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.plan import labels
 from bundle_trainer.plan.draft import Change, warning
 from bundle_trainer.runs.record import Adaptation

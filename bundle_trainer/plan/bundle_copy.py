@@ -10,8 +10,8 @@ from pathlib import Path
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import loader_transforms
 from bundle_trainer.data.names import scan_suffix
+from bundle_trainer.runs.fingerprints import bundle_files
 from bundle_trainer.runs.model import Model
-from bundle_trainer.runs.sources import bundle_files
 
 # Code may open a small file beside it under a name that it computes.
 _SMALL = 2**18

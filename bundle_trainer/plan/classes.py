@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.data.case import Split
+from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.label_map import LabelMap
-from bundle_trainer.data.segments import segment_key
 from bundle_trainer.data.wording import listed
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.record import Adaptation

@@ -17,9 +17,9 @@ from bundle_trainer.plan import Plan
 from bundle_trainer.plan.bundle_copy import copy_bundle
 from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run
+from bundle_trainer.runs.fingerprints import code_files, fingerprints
 from bundle_trainer.runs.model import Model
-from bundle_trainer.runs.sources import code_files, fingerprints
-from bundle_trainer.settings.callbacks import named
+from bundle_trainer.settings.callback_specs import named
 
 
 def choose_folder(bundle: Bundle, out: Path | None) -> Path:

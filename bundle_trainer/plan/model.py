@@ -20,7 +20,7 @@ from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.inference import inference_alone, inference_of
 from bundle_trainer.plan.labels import converters
 from bundle_trainer.plan.updates import routed
-from bundle_trainer.runs import Run, sources
+from bundle_trainer.runs import Run, fingerprints
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.model import Inference, Model, Routes, Training
 from bundle_trainer.runs.record import Adaptation
@@ -77,7 +77,7 @@ def model_of_run(run: Run) -> Model:
         return run.stored_model
     record.require_bundle()
     own = {path: mark for path, mark in run.read("sources.json").items() if _is_code(Path(path), record.bundle)}
-    if changes := sources.changes(own):
+    if changes := fingerprints.changes(own):
         emit("warning", f"The bundle is not as it was in training: {'; '.join(changes[:5])}.")
     with chdir(record.directory):
         bundle = Bundle.read(record.bundle, record.settings)

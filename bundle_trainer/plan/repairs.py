@@ -9,9 +9,9 @@ from typing import Any
 from bundle_trainer.bundle.expectations import Expectations, channel_axis, patch_of
 from bundle_trainer.bundle.transforms import Step, inserted, loader_steps
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.dicom import is_dicom
+from bundle_trainer.data.formats.dicom import is_dicom
+from bundle_trainer.data.formats.segments import match_segments, segment_key
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
-from bundle_trainer.data.segments import match_segments, segment_key
 from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning

@@ -7,7 +7,7 @@ from typing import Any
 from bundle_trainer.data.case import Finding
 from bundle_trainer.data.wording import duration, lines, plural, times
 from bundle_trainer.files import atomic_write
-from bundle_trainer.report import charts, tables
+from bundle_trainer.report import charts, score_rows
 from bundle_trainer.report.command import command_of
 from bundle_trainer.runs import BEFORE, EVALUATIONS, VALIDATION, Run
 from bundle_trainer.runs.events import emit
@@ -20,7 +20,7 @@ def write_report(run: Run) -> Path:
 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"number": tables.number, "duration": duration, "plural": plural, "times": times}
+    environment.filters |= {"number": score_rows.number, "duration": duration, "plural": plural, "times": times}
     page = environment.get_template("page.html").render(_content(run))
     with atomic_write(run.report) as file:
         file.write(page.encode(errors="replace"))
@@ -76,7 +76,7 @@ def _sections(run: Run) -> list[dict[str, Any]]:
         {
             "title": "Validation cases" if name == "validation" else f"Evaluation: {name}",
             "scores": scores,
-            "table": tables.class_table(scores, before if name == "validation" else None),
+            "table": score_rows.class_table(scores, before if name == "validation" else None),
             "rows": {row["case"]: row for row in scores["cases"]},
         }
         for name, scores in sorted(found.items(), key=lambda item: item[0] != "validation")

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from bundle_trainer.errors import InputError, suggest
-from bundle_trainer.settings.callbacks import spelled
+from bundle_trainer.settings.callback_specs import spelled
 from bundle_trainer.settings.file import TextLoader as TextLoader
 from bundle_trainer.settings.file import read_file
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import yaml
 
 from bundle_trainer.errors import InputError
-from bundle_trainer.settings.callbacks import spelled
+from bundle_trainer.settings.callback_specs import spelled
 
 
 class TextLoader(yaml.SafeLoader):

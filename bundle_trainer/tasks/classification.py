@@ -11,19 +11,9 @@ from bundle_trainer.bundle.transforms import as_transform
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.names import main_path
 from bundle_trainer.errors import InputError
-from bundle_trainer.scores.tables import write_row
+from bundle_trainer.scores.csv_rows import write_row
 from bundle_trainer.tasks.task import Task
-from bundle_trainer.tasks.values import (
-    AGREEMENT,
-    Ending,
-    Loaded,
-    Prediction,
-    Scored,
-    Scorer,
-    Steps,
-    Validated,
-    Writer,
-)
+from bundle_trainer.tasks.values import AGREEMENT, Ending, Loaded, Prediction, Scored, Scorer, Steps, Validated, Writer
 
 if TYPE_CHECKING:
     import torch

@@ -11,8 +11,8 @@ from support import bt, nested_config, write_bundle
 from tuned import OBLIQUE, relabel, resampling_config, write_pictures
 
 from bundle_trainer import api
-from bundle_trainer.data.scans import read_image
-from bundle_trainer.data.tree import find_scans
+from bundle_trainer.data.formats.scans import read_image
+from bundle_trainer.data.layouts.tree import find_scans
 from bundle_trainer.errors import InputError, TrainingError
 
 

@@ -158,8 +158,8 @@ def clock(monkeypatch, tmp_path):
     import time
     from types import SimpleNamespace
 
-    from bundle_trainer.runtime import training
-    from bundle_trainer.runtime.callbacks import limits
+    from bundle_trainer.worker.callbacks import limits
+    from bundle_trainer.worker.loop import training
 
     now = SimpleNamespace(value=time.time() + 1)
     monkeypatch.setattr("bundle_trainer.machine._noted", [now.value - 1])

@@ -8,9 +8,9 @@ import torch
 from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 
+from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.data.names import PICTURES, scan_suffix
-from bundle_trainer.data.scans import read_image
 from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
 from bundle_trainer.tasks.values import Loaded

@@ -5,7 +5,7 @@ import pytest
 from bundle_trainer import Callbacks
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
-from bundle_trainer.settings.callbacks import Spec
+from bundle_trainer.settings.callback_specs import Spec
 
 
 def callback(name="Mine", **attributes):

@@ -9,8 +9,8 @@ from scan_files import AFFINE, phantom, save, save_pairs, save_slicer
 from support import BOTH, nested_config, network, snapshot, write_bundle
 
 from bundle_trainer import api
-from bundle_trainer.data import survey
 from bundle_trainer.data.case import Finding
+from bundle_trainer.data.checks import survey
 from bundle_trainer.data.wording import lines
 from bundle_trainer.errors import InputError
 from bundle_trainer.machine import cache_dir

@@ -13,9 +13,9 @@ from scipy.spatial.transform import Rotation
 
 from bundle_trainer.data import case_files
 from bundle_trainer.data.case import Case
+from bundle_trainer.data.formats.scans import read_image, read_mask
+from bundle_trainer.data.formats.segments import match_segments, number_segments
 from bundle_trainer.data.grid import Scan, mismatch
-from bundle_trainer.data.scans import read_image, read_mask
-from bundle_trainer.data.segments import match_segments, number_segments
 from bundle_trainer.errors import InputError
 
 IMAGE, MASK = phantom()

@@ -8,8 +8,8 @@ import pytest
 from slice_files import SPACING, write_slices
 
 from bundle_trainer import api
+from bundle_trainer.data.layouts.parallel import read_parallel
 from bundle_trainer.data.names import new_case
-from bundle_trainer.data.parallel import read_parallel
 from bundle_trainer.data.spacing import with_spacing
 from bundle_trainer.errors import InputError
 

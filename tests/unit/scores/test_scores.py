@@ -6,9 +6,9 @@ import torch
 from sklearn.metrics import f1_score, roc_auc_score
 
 from bundle_trainer.scores.classes import ClassTable
+from bundle_trainer.scores.csv_rows import write_row
 from bundle_trainer.scores.masks import MaskTable
 from bundle_trainer.scores.overlays import Gallery, Slice
-from bundle_trainer.scores.tables import write_row
 
 
 def box(shift=0, value=1):

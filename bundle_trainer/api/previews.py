@@ -1,0 +1,33 @@
+"""Check a run's callbacks before it starts, and list them."""
+
+from pathlib import Path
+
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.components.callbacks import listing
+from bundle_trainer.launch.joined import outer_launch
+from bundle_trainer.plan import Plan
+from bundle_trainer.runs.record import Compute
+from bundle_trainer.settings import Settings
+from bundle_trainer.worker import extensions
+
+
+def require_objects(settings: Settings, compute: Compute) -> None:
+    """An object reaches the worker only where that runs in the calling process."""
+    here = not settings.slurm and (compute.world_size == 1 or outer_launch(settings) is not None)
+    extensions.require_objects(settings.callback, here)
+
+
+def preview(bundle: Bundle, settings: Settings, compute: Compute) -> tuple[list[object], list[str]]:
+    """Return the user's callbacks as far as they can be read without the bundle's code, and the others' names."""
+    require_objects(settings, compute)
+    found, unread = extensions.preview(settings.callback, Path.cwd(), bundle.root)
+    config = bundle.config
+    handlers = [id for id in config.components(*bundle.ids.engines) if config.kind(id) == "CallbackHandler"]
+    return found, [*(f"those of `{id}`" for id in handlers), *unread]
+
+
+def hooks(plan: Plan) -> dict[str, list[str]]:
+    """Return the names of a plan's callbacks under each hook, in the order in which they will run."""
+    from bundle_trainer.worker.callbacks import built_in_classes
+
+    return listing([*built_in_classes(plan.record), *plan.callbacks])

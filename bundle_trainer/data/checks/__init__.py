@@ -1,0 +1,1 @@
+"""Read each case, and judge it."""

@@ -1,0 +1,169 @@
+"""Judge one case against what the bundle takes."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from bundle_trainer.bundle.expectations import Expectations
+from bundle_trainer.data import limits
+from bundle_trainer.data.case import Case, Finding
+from bundle_trainer.data.checks.facts import ImageFacts, MaskFacts
+from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.data.wording import listed, plural, times
+
+_FAR_SPACING = 4.5
+_WORLD_AXES = {"L": 0, "R": 0, "P": 1, "A": 1, "I": 2, "S": 2}
+
+
+def finding(case: Case, kind: str, message: str, *, error: bool) -> Finding:
+    text = f"{case.origin}: {message}" if case.origin and error else message[0].upper() + message[1:]
+    return Finding("error" if error else "warning", case.name, text, kind)
+
+
+def as_taken(image: ImageFacts, expected: Expectations) -> ImageFacts:
+    """Return an image's facts as the bundle will see it, after the loader has dropped what carries nothing."""
+    if image.picture:
+        fits = (expected.channels == 1 and image.grey) or (expected.channels == 3 and image.channels >= 3)
+        return image.model_copy(update={"channels": expected.channels}) if fits else image
+    axis = expected.channel_axis
+    if axis in (0, -1) and image.channels == 1 and len(image.shape) - 1 == expected.dimensions:
+        kept = slice(1, None) if axis == 0 else slice(-1)
+        changes = {"channels": image.shape[axis], "shape": image.shape[kept], "spacing": None, "axes": None}
+        return image.model_copy(update=changes)
+    return image
+
+
+def label_counts(case: Case, mask: MaskFacts | None, label_map: Mapping[int, int]) -> Counter[int]:
+    """Return the voxels of each value after `--label-map`. A classification case counts once for its class."""
+    counts = LabelMap(label_map).counts(mask.counts if mask else {})
+    if isinstance(label := case.fields.get("label"), int):
+        counts[label] = 1
+    return counts
+
+
+def check_fields(case: Case, expected: Expectations, usual: Iterable[str]) -> Iterator[Finding]:
+    for key in dict.fromkeys((*expected.fields, *usual)):
+        value = case.fields.get(key)
+        if value in (None, "", []):
+            who = "the bundle needs" if key in expected.fields else "other cases have"
+            message = f"it has no {key}, which {who}; its fields are {', '.join(case.fields)}. Add it to the case"
+            hint = ", or point to the labels with --labels." if key == "label" else " in a JSON list or table."
+            yield finding(case, f"field {key}", message + hint, error=True)
+
+
+def check_image(case: Case, key: str, image: ImageFacts, expected: Expectations) -> Iterator[Finding]:
+    if image.not_finite:
+        message = f"the {key} has {plural(image.not_finite, 'NaN or infinite voxel')}, which would spoil the weights."
+        yield finding(case, "not finite", f"{message} Replace them, or leave the case out.", error=True)
+    if key != "image":
+        return
+    if expected.dimensions not in (None, len(image.shape)):
+        message = (
+            f"the image is {len(image.shape)}D ({times(image.shape)}) but the bundle takes {expected.dimensions}D."
+        )
+        yield finding(case, "dimensions", f"{message} Choose a bundle that fits, or convert the image.", error=True)
+        return
+    if expected.channels not in (None, image.channels):
+        message = f"the image has {plural(image.channels, 'channel')} but the bundle takes {expected.channels}."
+        remedy = "Give one file for each modality that the bundle takes, or adapt it with --channels auto."
+        yield finding(case, "channels", f"{message} {remedy}", error=True)
+    if image.low == image.high and not image.not_finite:
+        message = f"every voxel of the image is {image.low:g}, so it shows nothing. Export it again, or leave it out."
+        yield finding(case, "blank", message, error=False)
+    elif expected.window and _misses(image, *expected.window):
+        message = (
+            f"its intensities run from {image.low:.4g} to {image.high:.4g}, but the bundle scales those from "
+            f"{expected.window[0]:g} to {expected.window[1]:g}. Give unscaled scans, or change the range with --set."
+        )
+        yield finding(case, "window", message, error=False)
+    shape, spacing = _oriented(image, expected)
+    wanted = expected.spacing
+    if spacing and wanted and any(far(own, other, _FAR_SPACING) for own, other in zip(spacing, wanted, strict=False)):
+        message = f"its voxels are {times(spacing)} mm but the bundle resamples to {times(wanted)} mm."
+        yield finding(case, "spacing", f"{message} Check the header's units, or change it with --set.", error=False)
+    # A bundle that pads has allowed for small images, so only one that would be mostly padding deserves a word.
+    if expected.patch and is_small(image, expected, 0.5 if expected.patch.padded else 1):
+        size = times(round(length) for length in _resampled(shape, spacing, wanted))
+        message = (
+            f"the image is {size}{' after resampling' * bool(wanted)} but the patch is {times(expected.patch.size)}"
+        )
+        yield finding(case, "small", f"{message}, so it is padded. A smaller patch (--set) trains faster.", error=False)
+
+
+def is_small(image: ImageFacts, expected: Expectations, share: float = 1, margin: float = -0.5) -> bool:
+    """Tell whether an image, as it reaches the crop, is shorter than a share of the patch along any axis."""
+    size = _resampled(*_oriented(image, expected), expected.spacing)
+    patch = expected.patch.size if expected.patch else ()
+    return any(own < share * wanted + margin for own, wanted in zip(size, patch, strict=False))
+
+
+def far(one: float, other: float, factor: float) -> bool:
+    return min(one, other) > 0 and max(one, other) >= factor * min(one, other)
+
+
+def check_mask(case: Case, mask: MaskFacts, counts: Counter[int], expected: Expectations) -> Iterator[Finding]:
+    if mask.mismatch:
+        remedy = "Export the label again on the image's grid, or resample it with --align-labels."
+        yield finding(case, "grid", f"{mask.mismatch}. {remedy}", error=True)
+    if mask.not_finite:
+        message = f"the label has {plural(mask.not_finite, 'NaN or infinite voxel')}. Set them to 0, or to a class."
+        yield finding(case, "not finite", message, error=True)
+    strict = expected.values_certain or expected.no_bundle
+    if mask.fraction is not None:
+        message = f"the label has fractional values such as {mask.fraction:.7g}, but classes are whole numbers."
+        yield finding(case, "fraction", f"{message} Export it with nearest-neighbour interpolation.", error=strict)
+    elif len(mask.counts) > limits.LABEL_VALUES:
+        message = f"the label has more than {limits.LABEL_VALUES:,} values, as an image has. Give the mask instead."
+        yield finding(case, "many values", message, error=strict)
+    elif not any(counts) and not mask.not_finite:
+        message = "the label is empty, so the case is kept as a negative. If it should show something, export it again."
+        yield finding(case, "empty", message, error=False)
+    if expected.mask_channels not in (None, mask.channels):
+        message = f"the label has {mask.channels} channels but the bundle takes 1. Merge them into one map of classes."
+        yield finding(case, "mask channels", message, error=True)
+    for note in mask.notes:
+        yield finding(case, "overlap", note, error=False)
+
+
+def check_values(
+    case: Case, counts: Counter[int], expected: Expectations, names: Mapping[int, str]
+) -> Iterator[Finding]:
+    """Compare label values with the bundle's classes, or without a bundle with those that the data describes."""
+    known = expected.values or (expected.no_bundle and names and {0, *names})
+    if not known or not (outside := counts.keys() - known):
+        return
+    free = min(set(known) - counts.keys() - {0}, default=0)
+    remedy = f"Map it, as in --label-map {min(outside)}={free}"
+    if len(outside) > 10 and str(case.fields.get("label")).lower().endswith((".jpg", ".jpeg")):
+        remedy = "JPEG blurs a mask's values: save it as PNG"
+    have = f"the label has {listed(outside, names)}"
+    if expected.values_certain:
+        message = f"{have}, but the bundle takes {listed(known, expected.classes)}. {remedy}, or correct the label."
+        message += " To learn these classes, pass --classes auto."
+    elif expected.values:
+        # A map could undo the work of the bundle's own code, so none is advised untried.
+        message = f"{have}, but the bundle has {listed(known, expected.classes)}, unless its own code converts them."
+        message += " `bt train` tries the labels through its transforms before it starts."
+    else:
+        message = f"{have}, but the data describes {listed(known, names)}. {remedy}, or correct the description."
+    yield finding(case, "values", message, error=expected.values_certain)
+
+
+def _misses(image: ImageFacts, low: float, high: float) -> bool:
+    """An image within a sliver of the window was scaled before. One with nothing below 0 is not in HU."""
+    return min(image.high, high) - max(image.low, low) < 0.05 * (high - low) or (low < 0 <= image.low)
+
+
+def _oriented(image: ImageFacts, expected: Expectations) -> tuple[tuple[int, ...], tuple[float, ...] | None]:
+    wanted = [_WORLD_AXES.get(letter, -1) for letter in str(expected.orientation)]
+    if not image.axes or not image.spacing or sorted(wanted) != sorted(image.axes):
+        return image.shape, image.spacing
+    order = [image.axes.index(axis) for axis in wanted]
+    return tuple(image.shape[axis] for axis in order), tuple(image.spacing[axis] for axis in order)
+
+
+def _resampled(
+    shape: tuple[int, ...], spacing: tuple[float, ...] | None, wanted: tuple[float, ...] | None
+) -> list[float]:
+    """MONAI's Spacing keeps the distance between the outer voxels' centres."""
+    steps = zip(shape, spacing or [1.0] * len(shape), [*(wanted or ()), *[0.0] * len(shape)], strict=False)
+    return [(size - 1) * own / target + 1 if target > 0 else size for size, own, target in steps]

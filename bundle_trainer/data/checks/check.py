@@ -1,0 +1,142 @@
+"""Check every case of a split in one pass."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.bundle.expectations import Expectations
+from bundle_trainer.data.case import Case, Finding, Profile, Split
+from bundle_trainer.data.checks import case_checks, set_checks
+from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.checks.survey import Progress, Request, survey
+from bundle_trainer.data.formats.dicom import is_dicom
+from bundle_trainer.data.formats.segments import match_segments
+from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.data.names import paths, scan_suffix
+from bundle_trainer.data.profile import profile
+from bundle_trainer.data.wording import listed
+from bundle_trainer.settings import Settings
+
+
+@dataclass(frozen=True)
+class Check:
+    """The outcome of a check. The split carries all findings, errors first."""
+
+    split: Split
+
+    @property
+    def profile(self) -> Profile:
+        assert self.split.profile
+        return self.split.profile
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.split.findings
+
+    @property
+    def errors(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.severity == "error")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "cases": [dict(case.fields) for case in (*self.split.train, *self.split.val)],
+            "findings": [asdict(finding) for finding in self.findings],
+            "profile": asdict(self.profile),
+        }
+
+
+def check_split(split: Split, settings: Settings, expected: Expectations, progress: Progress | None = None) -> Check:
+    """Read each case, and judge it by itself, against the bundle and against the others."""
+    cases = [*split.train, *split.val]
+    segments = match_segments(split.segments, expected.classes)
+    names = {value: name for name, value in segments.items() if value} or dict(split.classes)
+    names = {value: name for value, name in names.items() if LabelMap(settings.label_map)(value) == value}
+    requests = [_request(case, expected) for case in cases]
+    usual = [key for key in ("image", "label") if expected.no_bundle and any(key in case.fields for case in cases)]
+
+    has_masks = any(request.mask for request in requests)
+
+    findings = [*split.findings, *_unused(segments)]
+    images: dict[str, ImageFacts] = {}
+    counts, seen = {}, set[int]()
+    for case, request, facts in zip(
+        cases, requests, survey(requests, segments, settings.align_labels, progress), strict=True
+    ):
+        findings += case_checks.check_fields(case, expected, usual)
+        findings += _unread(case, request, expected, has_masks)
+        findings += [case_checks.finding(case, "unreadable", fault, error=True) for fault in facts.faults]
+        for key, image in facts.images.items():
+            image = case_checks.as_taken(image, expected)
+            images.setdefault(case.name, image)
+            findings += case_checks.check_image(case, key, image, expected)
+        counts[case.name] = case_checks.label_counts(case, facts.mask, settings.label_map)
+        if facts.mask:
+            seen |= facts.mask.counts.keys()
+            findings += case_checks.check_mask(case, facts.mask, counts[case.name], expected)
+        if not facts.mask or facts.mask.fraction is None:
+            findings += case_checks.check_values(case, counts[case.name], expected, names)
+    findings += set_checks.check_repeats(split, images)
+    findings += set_checks.check_alike(cases, images, expected)
+    findings += set_checks.check_names(names, expected)
+    findings += set_checks.check_classes(split, counts, expected, names)
+    if seen and (idle := settings.label_map.keys() - seen):
+        message = f"--label-map maps {listed(idle, {})}, but the masks hold {listed(seen, {})}."
+        findings.append(Finding("warning", None, f"{message} Check the map."))
+
+    # Resampling rounds, so an image within a voxel of the patch may or may not fit.
+    margin = 1 if expected.spacing else 0
+    fits = len(images) == len(cases) and not any(
+        case_checks.is_small(one, expected, 1, margin) for one in images.values()
+    )
+    ordered = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
+    summary = profile(split, list(images.values()), counts, {**expected.classes, **names})
+    summary = replace(summary, raw_values=tuple(sorted(seen)))
+    return Check(replace(split, findings=ordered, fits_patch=fits, profile=summary))
+
+
+def _request(case: Case, expected: Expectations) -> Request:
+    """Choose what to read: the fields that the bundle loads, as far as their format is one of ours."""
+    fields = {}
+    for key in sorted(expected.loaded or case.fields, key=lambda key: key != "image"):
+        files = paths(case.fields.get(key))
+        named = key in ("image", "label") or expected.loaded
+        # A TIFF that the bundle's own code opens may be a whole slide.
+        if expected.loaded == () and any(scan_suffix(file).startswith(".tif") for file in files):
+            continue
+        if files and all(scan_suffix(file) or (named and _is_series(Path(file))) for file in files):
+            fields[key] = files
+    return Request(fields, fields.pop("label", []) if expected.label_is_mask else [])
+
+
+def _is_series(path: Path) -> bool:
+    return os.path.isdir(path) or (os.path.isfile(path) and is_dicom(path))  # noqa: PTH112, PTH113
+
+
+def _unread(case: Case, request: Request, expected: Expectations, has_masks: bool) -> Iterator[Finding]:
+    """Report the files that should be read and were not."""
+    read = {*request.images, *["label"] * bool(request.mask)}
+    for key in [key for key in dict.fromkeys((*(expected.loaded or ()), "image", "label")) if key not in read]:
+        value = case.fields.get(key)
+        files, needed = paths(value), key in (expected.loaded or ("image", *["label"] * has_masks))
+        if missing := [file for file in files if not os.path.exists(file)]:  # noqa: PTH110
+            message = f"{missing[0]} is missing. Restore it, or correct its path."
+            yield case_checks.finding(case, "unreadable", message, error=True)
+        elif files and needed:
+            message = f"its {key}, {Path(files[0]).name}, is not checked: a bundle must read that format itself."
+            yield case_checks.finding(case, "unchecked", message, error=False)
+        elif needed and value not in (None, "", []) and (key in expected.fields or expected.no_bundle):
+            message = f"its {key} is {str(value)[:80]!r}, but a file is needed. Give the path of one."
+            yield case_checks.finding(case, "no file", message, error=True)
+        elif key == "label" and key in expected.fields and not needed and isinstance(value, str) and value:
+            message = (
+                f"its label is {value!r}, but the bundle takes the number of a class. Give that, or another bundle."
+            )
+            yield case_checks.finding(case, "no class", message, error=True)
+
+
+def _unused(segments: dict[str, int]) -> Iterator[Finding]:
+    if unused := [name for name, value in segments.items() if not value]:
+        message = f"No class is named like these segments, so they count as background: {', '.join(unused)}."
+        yield Finding("warning", None, f"{message} Rename any that should count.")

@@ -1,0 +1,161 @@
+"""Read one case, and keep only the few numbers that the checks need."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from bundle_trainer.data import limits
+from bundle_trainer.data.formats.extras import MissingExtra
+from bundle_trainer.data.formats.scans import is_grey, read_image, read_mask
+from bundle_trainer.data.grid import Scan, mismatch
+from bundle_trainer.data.names import PICTURES, scan_suffix
+from bundle_trainer.errors import InputError
+
+_CHUNK = 2**17  # Voxels that stay in the processor's cache, so that several passes cost little more than one.
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class ImageFacts(_Frozen):
+    """`axes` tells which of left-right (0), back-front (1) and down-up (2) each axis follows."""
+
+    shape: tuple[int, ...]
+    channels: int
+    spacing: tuple[float, ...] | None
+    axes: tuple[int, ...] | None
+    picture: bool
+    grey: bool
+    low: float
+    high: float
+    not_finite: int
+    checksum: int
+
+
+class MaskFacts(_Frozen):
+    """`counts` holds the voxels of each whole value. `fraction` is a value that is not whole, if there is one."""
+
+    channels: int
+    counts: dict[int, int]
+    fraction: float | None
+    not_finite: int
+    mismatch: str | None
+    notes: tuple[str, ...]
+
+
+class Facts(_Frozen):
+    images: dict[str, ImageFacts] = {}
+    mask: MaskFacts | None = None
+    faults: tuple[str, ...] = ()
+
+
+def measure(images: Mapping[str, list[str]], mask: list[str], segments: Mapping[str, int], align: bool) -> Facts:
+    """Read the image fields and the mask of a case. The mask is compared with the first image."""
+    found, faults = {}, []
+    first: Scan | None = None
+    for place, (key, files) in enumerate(images.items()):
+        try:
+            scan = read_image(files)
+            found[key] = _image_facts(scan, len(files) == 1 and scan_suffix(files[0]) in PICTURES)
+            if place == 0:  # Only its grid is needed from here on, so let its voxels go.
+                first = Scan(np.broadcast_to(0, scan.array.shape), scan.affine)
+            del scan
+        except MissingExtra:
+            raise
+        except InputError as error:
+            faults.append(str(error))
+    outline = None
+    try:
+        if mask:
+            scan, notes = read_mask(mask, first, segments=segments, align=align)
+            arrays = any(scan_suffix(file) == ".npy" for files in (mask, *images.values()) for file in files)
+            outline = _mask_facts(scan, _mismatch(scan, first, arrays) if first else None, notes)
+    except MissingExtra:
+        raise
+    except InputError as error:
+        # Named segments cannot be placed on an unreadable image, and that fault is already listed.
+        if first or not faults or "need the image" not in str(error):
+            faults.append(str(error))
+    return Facts(images=found, mask=outline, faults=tuple(faults))
+
+
+def _mismatch(mask: Scan, image: Scan, arrays: bool) -> str | None:
+    """An NPY file does not say whether its first or last axis holds channels, so allow for either."""
+    for longer, shorter in ((image.shape, mask.shape), (mask.shape, image.shape)):
+        if arrays and shorter in (longer[1:], longer[:-1]):
+            return None
+    return mismatch(mask, image)
+
+
+def _image_facts(scan: Scan, picture: bool) -> ImageFacts:
+    # MONAI's first axis varies fastest in nearly every format, so this order needs no copy.
+    low, high, not_finite, checksum = np.inf, -np.inf, 0, 0
+    grey = picture and is_grey(scan)
+    for channel in scan.array[:1] if grey else scan.array:
+        flat = channel.ravel(order="F")
+        for start in range(0, flat.size, _CHUNK):
+            with np.errstate(over="ignore"):
+                chunk: Any = flat[start : start + _CHUNK].astype(np.float32, copy=False)
+            checksum = zlib.crc32(chunk, checksum)
+            least, most = float(chunk.min()), float(chunk.max())
+            if not np.isfinite(most - least):
+                finite = chunk[np.isfinite(chunk)]
+                not_finite += chunk.size - finite.size
+                least, most = float(finite.min(initial=np.inf)), float(finite.max(initial=-np.inf))
+            low, high = min(low, least), max(high, most)
+    rank = len(scan.shape)
+    return ImageFacts(
+        shape=scan.shape,
+        channels=len(scan.array),
+        spacing=scan.spacing,
+        axes=None if scan.affine is None else np.abs(scan.affine[:3, :rank]).argmax(axis=0).tolist(),
+        picture=picture,
+        grey=grey,
+        low=low if low <= high else 0,
+        high=high if low <= high else 0,
+        not_finite=not_finite,
+        checksum=checksum,
+    )
+
+
+def _mask_facts(scan: Scan, difference: str | None, notes: list[str]) -> MaskFacts:
+    flat = scan.array.ravel(order="K")
+    counts: dict[int, int] = {}
+    fraction, not_finite, drawn = None, 0, 0
+    for start in range(0, flat.size, _CHUNK):
+        chunk = flat[start : start + _CHUNK]
+        if not (chunk := chunk[chunk != 0]).size:
+            continue
+        drawn += chunk.size
+        if chunk.dtype.kind == "f":
+            finite = np.isfinite(chunk)
+            not_finite += chunk.size - int(np.count_nonzero(finite))
+            whole = chunk == np.rint(chunk)
+            if fraction is None and (odd := chunk[finite & ~whole]).size:
+                fraction = float(odd[odd.size // 2])
+            chunk = chunk[finite & whole]
+        if len(counts) <= limits.LABEL_VALUES:
+            for value, count in _tally(chunk):
+                counts[int(value)] = counts.get(int(value), 0) + count
+    return MaskFacts(
+        channels=len(scan.array),
+        counts=dict(sorted((({0: flat.size - drawn} if drawn < flat.size else {}) | counts).items())),
+        fraction=fraction,
+        not_finite=not_finite,
+        mismatch=difference,
+        notes=tuple(notes),
+    )
+
+
+def _tally(values: np.ndarray) -> list[tuple[int, int]]:
+    if values.size and values.min() > 0 and values.max() <= limits.LABEL_VALUES:
+        counts = np.bincount(values.astype(np.intp))
+        found = np.flatnonzero(counts)
+        counts = counts[found]
+    else:
+        found, counts = (part[: limits.LABEL_VALUES + 1] for part in np.unique(values, return_counts=True))
+    return list(zip(found.tolist(), counts.tolist(), strict=True))

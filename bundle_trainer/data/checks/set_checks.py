@@ -1,0 +1,101 @@
+"""Judge the cases against each other, and the two sides of the split."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from statistics import median
+
+from bundle_trainer.bundle.expectations import Expectations
+from bundle_trainer.data.case import Case, Finding, Split
+from bundle_trainer.data.checks.case_checks import far, finding
+from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.names import main_path, plain
+from bundle_trainer.data.wording import listed, plural, times
+
+_FAR_SPACING = 4
+_FAR_INTENSITY = 8
+
+
+def check_repeats(split: Split, images: Mapping[str, ImageFacts]) -> Iterator[Finding]:
+    """Find the same scan twice, by its voxels, whatever its name, format or number type."""
+    first: dict[object, Case] = {}
+    trained = {case.name for case in split.train}
+    for case in (*split.train, *split.val):
+        if (image := images.get(case.name)) and image.low < image.high:
+            twin = first.setdefault((image.shape, image.low, image.high, image.checksum), case)
+            same = f"its image has the same voxels as that of {twin.name}"
+            if twin.name in trained and case.name not in trained:
+                remedy = "Remove one, or keep them together with --group-by."
+                message = f"{same}, but that trains and this validates, so the score would flatter. {remedy}"
+                yield finding(case, "leak", message, error=True)
+            elif twin is not case and (main_path(twin.fields) != main_path(case.fields) or twin.fields == case.fields):
+                yield finding(case, "repeat", f"{same}, so it counts twice. Remove one.", error=False)
+
+
+def check_alike(cases: list[Case], images: Mapping[str, ImageFacts], expected: Expectations) -> Iterator[Finding]:
+    seen = [(case, images[case.name]) for case in cases if case.name in images]
+    if not seen:
+        return
+    rank, channels = Counter((len(image.shape), image.channels) for _, image in seen).most_common(1)[0][0]
+    for case, image in seen:
+        rank_differs = len(image.shape) != rank and expected.dimensions is None
+        if rank_differs or (image.channels != channels and expected.channels is None and not image.grey):
+            message = (
+                f"the image is {len(image.shape)}D with {plural(image.channels, 'channel')}, but most are {rank}D "
+                f"with {channels}. Convert it, or leave it out."
+            )
+            yield finding(case, "unlike", message, error=expected.no_bundle and not image.picture)
+
+    spacings = [(case, image.spacing) for case, image in seen if image.spacing and len(image.spacing) == rank]
+    usual = [median(axis) for axis in zip(*(sorted(spacing) for _, spacing in spacings), strict=True)]
+    for case, spacing in spacings if len(spacings) > 2 else ():
+        if any(far(own, other, _FAR_SPACING) for own, other in zip(sorted(spacing), usual, strict=True)):
+            message = f"its voxels are {times(spacing)} mm but the median is {times(usual)} mm. Check its header."
+            yield finding(case, "odd spacing", message, error=False)
+
+    span = median(image.high - image.low for _, image in seen)
+    odd = [(case, image) for case, image in seen if far(image.high - image.low, span, _FAR_INTENSITY)]
+    # MRI has no unit. Where many cases differ, that is the nature of the data and not the fault of a file.
+    if len(seen) > 2 and len(odd) <= max(1, len(seen) // 8) and not expected.scales_each_image:
+        low, high = median(image.low for _, image in seen), median(image.high for _, image in seen)
+        for case, image in odd:
+            message = (
+                f"its intensities run from {image.low:.4g} to {image.high:.4g}, but most cases' run from "
+                f"{low:.4g} to {high:.4g}. Check that it was exported like the others."
+            )
+            yield finding(case, "odd intensity", message, error=False)
+
+
+def check_names(names: Mapping[int, str], expected: Expectations) -> Iterator[Finding]:
+    """Notice a class that the data and the bundle both name, but number differently."""
+    theirs = {plain(name): value for value, name in expected.classes.items()}
+    if moved := {
+        value: theirs[plain(name)] for value, name in names.items() if theirs.get(plain(name), value) != value
+    }:
+        first = next(iter(moved))
+        pairs = ",".join(f"{old}={new}" for old, new in moved.items())
+        message = f"{names[first]} is {first} in the data but {moved[first]} in the bundle. Use --label-map {pairs}."
+        yield Finding("warning", None, message, "names")
+
+
+def check_classes(
+    split: Split, counts: Mapping[str, Counter[int]], expected: Expectations, names: Mapping[int, str]
+) -> Iterator[Finding]:
+    sides: dict[str, set[int]] = defaultdict(set)
+    for side, cases in (("training", split.train), ("validation", split.val)):
+        for case in cases:
+            if counts[case.name]:
+                sides[side].update(counts[case.name])
+    anywhere = set().union(*sides.values())
+    wanted = set(expected.classes if expected.values_certain else names if expected.no_bundle else ()) - {0}
+    if sides and (nowhere := wanted - anywhere):
+        message = f"No case has class {listed(nowhere, expected.classes or names)}, so it cannot be learned."
+        remedy = "Add cases that have it, check --label-map, or pass --classes auto."
+        yield Finding("warning", None, f"{message} {remedy}", "absent")
+    for side, present in sides.items():
+        if absent := (anywhere - present) & (expected.values or anywhere):
+            outcome = "learned" if side == "training" else "scored"
+            message = (
+                f"No {side} case has class {listed(absent, {**expected.classes, **names})}, but the other side has"
+            )
+            remedy = "Add cases that have it, or split with another --seed."
+            yield Finding("warning", None, f"{message}, so it cannot be {outcome}. {remedy}", "absent")

@@ -1,0 +1,1 @@
+"""Read the files that hold voxels, masks and tables."""

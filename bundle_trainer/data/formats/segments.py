@@ -1,0 +1,192 @@
+"""Masks that name their segments: 3D Slicer's `.seg.nrrd`, DICOM SEG and RTSTRUCT."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bundle_trainer.data.case import Case
+from bundle_trainer.data.formats import dicom
+from bundle_trainer.data.formats.extras import MissingExtra, extra
+from bundle_trainer.data.formats.readers import read_nrrd
+from bundle_trainer.data.grid import LPS_TO_RAS, Scan, resample
+from bundle_trainer.data.limits import limit_voxels
+from bundle_trainer.data.names import paths, plain, scan_suffix, visible_files
+from bundle_trainer.errors import InputError
+
+# A segment's name, its voxels on the image's grid, and whether it has voxels anywhere.
+Segment = tuple[str, np.ndarray, bool]
+
+
+def segment_key(name: str) -> str:
+    """Return what two spellings of one name share. A final sign counts, as in `ER+`."""
+    return plain(name) + "".join(re.findall(r"[+-]$", name.strip()))
+
+
+def segment_file(path: Path) -> Path | None:
+    """Return the file that may name segments, given it or the folder that holds it alone."""
+    if scan_suffix(path) in (".seg.nrrd", ".nrrd"):
+        return path
+    if scan_suffix(path) not in ("", ".dcm"):
+        return None
+    files = [file for file in (visible_files(path) if path.is_dir() else [path]) if dicom.is_dicom(file)]
+    return files[0] if len(files) == 1 else None
+
+
+def segment_names(file: Path) -> dict[str, int] | None:
+    """Return each segment's own number, from the header alone. None stands for a plain mask."""
+    if scan_suffix(file).endswith(".nrrd"):
+        with file.open("rb") as stream:
+            if not re.search(rb"\nSegment(0|ation)_", stream.read(2**16)):
+                return None
+        segments = _slicer_segments(extra("nrrd", "NRRD files").read_header(str(file)))
+        distinct = len({value for _, _, value in segments}) == len(segments)
+        return {name: value if distinct else place for place, (name, _, value) in enumerate(segments, 1)}
+    header = dicom.read_header(file, ["Modality", "SegmentSequence", "StructureSetROISequence"])
+    if header.get("Modality") == "SEG":
+        return {str(one.SegmentLabel): int(one.SegmentNumber) for one in header.SegmentSequence if one.SegmentNumber}
+    if header.get("Modality") == "RTSTRUCT":
+        return {str(roi.ROIName): place for place, roi in enumerate(header.StructureSetROISequence, 1)}
+    return None
+
+
+def number_segments(cases: Sequence[Case], classes: Mapping[int, str]) -> dict[str, int]:
+    """Give each name one value for all cases: the files' own where they agree, else its place in the alphabet."""
+    found: set[tuple[str, int]] = set()
+    for text in {text for case in cases for text in paths(case.fields.get("label"))}:
+        try:
+            if file := segment_file(Path(text)):
+                found.update((segment_names(file) or {}).items())
+        except MissingExtra:
+            raise
+        except Exception:  # The check names a damaged file together with every other fault.
+            continue
+    spelled = {segment_key(name): name for name, _ in sorted(found)}
+    own = {(segment_key(name), value) for name, value in found}
+    if len(own) == len(spelled) == len({value for _, value in own}):
+        numbers = {spelled[key]: value for key, value in sorted(own, key=lambda pair: pair[1])}
+    else:
+        numbers = {spelled[key]: value for value, key in enumerate(sorted(spelled), 1)}
+    return match_segments(numbers, classes)
+
+
+def match_segments(segments: Mapping[str, int], classes: Mapping[int, str]) -> dict[str, int]:
+    """Give segments the values of the classes with their names.
+
+    Once every class has its segment, the others are background. Until then they get values past the classes, so
+    that a misspelt name is reported and not lost.
+    """
+    values = {segment_key(name): value for value, name in classes.items() if value}
+    keys = {name: segment_key(name) for name in segments}
+    if values.keys().isdisjoint(keys.values()):
+        return dict(segments)
+    complete = values.keys() <= set(keys.values())
+    spare = iter(range(max(classes) + 1, max(classes) + 1 + len(segments)))
+    return {name: values[key] if key in values else 0 if complete else next(spare) for name, key in keys.items()}
+
+
+def paint(file: Path, image: Scan, values: Mapping[str, int]) -> tuple[Scan, list[str]]:
+    """Return one mask on the image's grid, and what was noticed. Where segments overlap, the smaller one wins."""
+    if scan_suffix(file).endswith(".nrrd"):
+        segments = _slicer(file, image)
+    elif dicom.read_header(file, ["Modality"]).Modality == "SEG":
+        segments = _seg(file, image)
+    else:
+        segments = _rtstruct(file, image)
+    numbers = {segment_key(name): value for name, value in values.items()}
+    places, notes = [], []
+    for name, voxels, drawn in segments:
+        if segment_key(name) not in numbers:
+            raise InputError(f"it has a segment {name!r}, but the known ones are {', '.join(values)}. Rename it.")
+        if value := numbers[segment_key(name)]:
+            places.append((name, value, np.flatnonzero(voxels)))
+            if drawn and not len(places[-1][2]):
+                raise InputError(f"its segment {name!r} lies wholly outside the image. Pair it with its own scan.")
+    mask = np.zeros(image.shape, np.min_scalar_type(max(numbers.values(), default=0)))
+    flat, named = mask.reshape(-1), {value: name for name, value, _ in places}
+    for name, value, indices in sorted(places, key=lambda place: (-len(place[2]), place[1])):
+        covered = np.bincount(flat[indices])
+        notes += [
+            f"The segments {named[other]!r} and {name!r} overlap in {covered[other]:,} voxels, which go to the "
+            f"smaller, {name!r}. Edit them if that is wrong."
+            for other in np.flatnonzero(covered).tolist()
+            if other not in (0, value)
+        ]
+        flat[indices] = value
+    return Scan(mask[None], image.affine), notes
+
+
+def _slicer_segments(header: Mapping[str, Any]) -> list[tuple[str, int, int]]:
+    """Return name, layer and value. Files from before Slicer 4.11 have a layer for each segment."""
+    numbers = sorted(int(match[1]) for key in header if (match := re.fullmatch(r"Segment(\d+)_Name", key)))
+    return [
+        (
+            header[f"Segment{number}_Name"],
+            int(header.get(f"Segment{number}_Layer", number)),
+            int(header.get(f"Segment{number}_LabelValue", 1)),
+        )
+        for number in numbers
+    ]
+
+
+def _slicer(file: Path, image: Scan) -> Iterator[Segment]:
+    layers, header = read_nrrd(file)
+    placed = resample(layers, image)
+    if placed.shape != image.shape and placed.shape != (*image.shape, 1):
+        raise InputError(f"it has {len(layers.shape)} dimensions but the image has {len(image.shape)}. Pair it anew.")
+    for name, layer, value in _slicer_segments(header):
+        voxels = placed.array[layer] == value
+        yield name, voxels, bool(voxels.any() or (layers.array[layer] == value).any())
+
+
+def _seg(file: Path, image: Scan) -> Iterator[Segment]:
+    header = dicom.read_header(file)
+    limit_voxels([header.Columns, header.Rows, header.get("NumberOfFrames") or 1])
+    segmentation = extra("highdicom", "DICOM SEG files").seg.segread(file)
+    geometry = segmentation.get_volume_geometry()
+    if geometry is None:
+        raise InputError("its frames do not form a regular volume. Export it as NIfTI or NRRD.")
+    limit_voxels(geometry.spatial_shape)
+    for name, number in ((str(one.SegmentLabel), int(one.SegmentNumber)) for one in header.SegmentSequence):
+        if number:
+            volume = segmentation.get_volume(segment_numbers=[number])
+            voxels = (volume.array[..., 0] >= 0.5).astype(np.uint8)
+            yield name, resample(Scan(voxels[None], LPS_TO_RAS @ volume.affine), image).array[0], bool(voxels.any())
+
+
+def _rtstruct(file: Path, image: Scan) -> Iterator[Segment]:
+    if image.affine is None or len(image.shape) != 3:
+        raise InputError("an RTSTRUCT needs an image that is a volume with positions. Pair it with its DICOM series.")
+    header = dicom.read_header(file)
+    names = {int(roi.ROINumber): str(roi.ROIName) for roi in header.StructureSetROISequence}
+    to_voxels = np.linalg.solve(image.affine, LPS_TO_RAS)
+    for roi in header.ROIContourSequence:
+        voxels = np.zeros(image.shape, bool)
+        closed = [one for one in roi.get("ContourSequence", ()) if one.ContourGeometricType.startswith("CLOSED")]
+        heights: dict[tuple[int, int], float] = {}
+        for contour in closed:
+            points = np.array(contour.ContourData, float).reshape(-1, 3) @ to_voxels[:3, :3].T + to_voxels[:3, 3]
+            axis = 2 - int(np.ptp(points, axis=0)[::-1].argmin())
+            if np.ptp(points[:, axis]) > 0.5:
+                raise InputError("its contours do not lie in the image's slices. Pair it with its own series.")
+            height = float(points[:, axis].mean())
+            index = round(height)
+            # Two contours of one plane make a hole. A contour of another plane in the same slice must not.
+            if 0 <= index < image.shape[axis] and abs(heights.setdefault((axis, index), height) - height) < 0.1:
+                plane = np.moveaxis(voxels, axis, 0)[index]
+                plane ^= _inside(np.delete(points, axis, axis=1), plane.shape)
+        yield names[int(roi.ReferencedROINumber)], voxels, bool(closed)
+
+
+def _inside(polygon: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the pixels whose centres lie within a polygon, by the even-odd rule."""
+    start, end = polygon, np.roll(polygon, -1, axis=0)
+    lines = np.arange(shape[1])
+    edge, line = np.nonzero((start[:, 1:] <= lines) != (end[:, 1:] <= lines))
+    slope = (end[edge, 0] - start[edge, 0]) / (end[edge, 1] - start[edge, 1])
+    crossing = start[edge, 0] + (line - start[edge, 1]) * slope
+    crossings = np.zeros((shape[0] + 1, shape[1]), np.int32)
+    np.add.at(crossings, (np.clip(np.ceil(crossing), 0, shape[0]).astype(int), line), 1)
+    return crossings.cumsum(axis=0)[:-1] % 2 == 1

@@ -1,0 +1,1 @@
+"""Find cases in folders, lists and tables."""

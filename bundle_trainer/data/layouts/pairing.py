@@ -1,0 +1,111 @@
+"""Tell masks from images, and pair them by name. Sort order never pairs anything."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
+
+from bundle_trainer.data.layouts.tree import Entry
+from bundle_trainer.data.names import IMAGE_WORDS, MASK_WORDS, words
+from bundle_trainer.errors import InputError
+
+Key = Callable[[Entry], Hashable]
+Pairs = dict[Entry, list[Entry]]
+SETTLE = "Choose them with --images and --labels, as in --images '*/ct.nii.gz' --labels '*/tumour.nii.gz'."
+_ROLE_WORDS = IMAGE_WORDS | MASK_WORDS
+
+
+def find_masks(entries: Sequence[Entry]) -> set[Entry]:
+    """Where masks have folders of their own, a file's folder outweighs its name, as for `images/seg_01.png`."""
+    nearest = {entry: next(filter(names_role, reversed(entry.folders)), "") for entry in entries}
+    by_folder = {entry for entry, folder in nearest.items() if not MASK_WORDS.isdisjoint(words(folder))}
+    return by_folder | {
+        entry
+        for entry, folder in nearest.items()
+        if entry.segments or (not (folder and by_folder) and not MASK_WORDS.isdisjoint(words(entry.stem)))
+    }
+
+
+@lru_cache(maxsize=4096)
+def names_role(folder: str) -> bool:
+    """Tell `labelsTr` and `train_images` from the folder of a patient, such as `seg_001`."""
+    parts = words(folder)
+    return not _ROLE_WORDS.isdisjoint(parts) and not any(part.isdecimal() for part in parts)
+
+
+def pair(images: Sequence[Entry], masks: Sequence[Entry], first: Iterable[Key] = ()) -> Pairs:
+    """Return each mask's images, trying the surest likeness first. Several images are the modalities of a case."""
+    pairs: Pairs = {}
+    keys: list[Key] = [
+        lambda entry: entry.series,
+        *first,
+        lambda entry: (_home(entry), entry.stem),
+        lambda entry: (_home(entry), _bare(entry.stem)),
+        lambda entry: (tuple(name for name in entry.folders if not names_role(name)), _bare(entry.stem)),
+    ]
+    for key in keys:
+        free_images, free_masks = _free(images, masks, pairs)
+        candidates = _by(free_images, key)
+        for value, alike in _by(free_masks, key).items():
+            if value is not None and (found := candidates.get(value)):
+                if len(alike) > 1 or len(found) > 1:
+                    raise _ambiguous(found, alike)
+                pairs[alike[0]] = found
+
+    free_images, free_masks = _free(images, masks, pairs)
+    owners = _by(free_masks, lambda entry: (_home(entry), _bare(entry.stem)))
+    for image in free_images:
+        name = _bare(image.stem)
+        starts = ((_home(image), name[:length]) for length in range(len(name) - 1, 0, -1))
+        if len(owner := next((owners[start] for start in starts if start in owners), [])) == 1:
+            pairs.setdefault(owner[0], []).append(image)
+
+    beside, taken = _by(images, _home), {image for found in pairs.values() for image in found}
+    for home, alike in _by(masks, _home).items():
+        found = beside.get(home, [])
+        if found and taken.isdisjoint(found) and not any(mask in pairs for mask in alike):
+            if len(alike) == 1 and all(_may_share(alike[0], image) for image in found):
+                pairs[alike[0]] = found
+            elif len(alike) > 1 and all(_may_share(mask, found[0]) for mask in alike):
+                raise _ambiguous(found, alike)
+    return pairs
+
+
+def modalities(images: Sequence[Entry]) -> tuple[str, ...]:
+    """Return what tells the images of one case apart, such as `t1` and `flair`."""
+    names = [image.stem.lower().replace("-", "_").split("_") for image in images]
+    shared = set.intersection(*map(set, names))
+    return tuple("_".join(part for part in name if part not in shared) for name in names)
+
+
+def _may_share(mask: Entry, image: Entry) -> bool:
+    """Tell whether a mask can belong to an image of another name, because their folder is the case."""
+    home = {word for folder in _home(mask) for word in folder}
+    numbers = [{word for word in _bare(one.stem) if word.isdecimal()} - home for one in (mask, image)]
+    together = mask.folders == image.folders or bool(home) or mask.segments
+    return together and (not numbers[0] or numbers[0] <= numbers[1] or mask.segments)
+
+
+@lru_cache(maxsize=4096)
+def _bare(name: str) -> tuple[str, ...]:
+    return tuple(word for word in words(name) if word not in _ROLE_WORDS)
+
+
+def _home(entry: Entry) -> tuple[tuple[str, ...], ...]:
+    return tuple(filter(None, map(_bare, entry.folders)))
+
+
+def _by(entries: Iterable[Entry], key: Key) -> dict[Hashable, list[Entry]]:
+    alike = defaultdict(list)
+    for entry in entries:
+        alike[key(entry)].append(entry)
+    return dict(alike)
+
+
+def _free(images: Sequence[Entry], masks: Sequence[Entry], pairs: Pairs) -> tuple[list[Entry], list[Entry]]:
+    taken = {image for found in pairs.values() for image in found}
+    return [image for image in images if image not in taken], [mask for mask in masks if mask not in pairs]
+
+
+def _ambiguous(images: Sequence[Entry], masks: Sequence[Entry]) -> InputError:
+    one, other = (", ".join(entry.relative for entry in entries[:4]) for entries in (images, masks))
+    return InputError(f"It is unclear which of the masks ({other}) goes with which of the images ({one}). {SETTLE}")

@@ -1,0 +1,191 @@
+"""Read cases from a table as people save it: find the header, then the image and label columns."""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.data import limits
+from bundle_trainer.data.case import Case, Finding, Listing
+from bundle_trainer.data.formats.sheets import Row, excel_sheets, read_text, text_rows
+from bundle_trainer.data.layouts.datalist import numbered_folds
+from bundle_trainer.data.names import IMAGE_WORDS, MASK_WORDS, new_case, plain, resolve, scan_suffix, side_of, words
+from bundle_trainer.errors import InputError, suggest
+
+TABLES = (".csv", ".tsv", ".xlsx", ".txt")
+_HEADER_ROWS = 50
+_FILE_WORDS = {"path", "paths", "file", "files", "filename", "filepath", "name", "dir", "folder"}
+_CLASS_WORDS = MASK_WORDS | {"class", "category"}
+_NUMBER = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d{1,2})?")
+_NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
+
+
+class NoHeader(InputError):
+    """The table has no image column, so it may be about something else."""
+
+
+def read_table(path: Path, image_columns: Sequence[str] = (), label_column: str | None = None) -> Listing:
+    header, rows = _table(path, image_columns)
+    limits.limit_cases(len(rows), path)
+    names = ["_".join(cell.lower().split()) for cell in header]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one.")
+    for number, cells in rows:
+        if any(cells[len(names) :]):
+            raise InputError(
+                f"{path} row {number} has {len(cells)} cells but the header has {len(names)}. "
+                "Put quotes around a value that holds the separator."
+            )
+    records = {number: dict(zip(names, cells + [""] * len(names), strict=False)) for number, cells in rows}
+    files = [name for name in names if name and any(scan_suffix(record[name]) for record in records.values())]
+    images = [_column(path, name, names) for name in image_columns] or [_image_column(path, names, files)]
+    others = [name for name in names if name and name not in images]
+    label = _column(path, label_column, names) if label_column else _label_column(path, others, files)
+    side = next((name for name in others if name in ("split", "set", "subset", "partition")), "")
+
+    cases, sides, findings = [], [], []
+    for number, record in records.items():
+        origin = f"{path.name} row {number}"
+        if empty := [name for name in images if not record[name]]:
+            findings.append(
+                Finding("error", origin, f"Its {empty[0]} cell is empty. Fill it, or remove the row.", "row")
+            )
+        elif images[0] in files and _is_remark(record, images[0], label, path.parent):
+            message = f"{record[images[0]]!r} is no scan and has no label, so the row is left out. Remove it."
+            findings.append(Finding("warning", origin, message, "remark"))
+        elif not side or side_of(record[side]) != "test":
+            cases.append(_case(record, images, label, path.parent, origin))
+            sides.append(side and side_of(record[side]))
+            if side and record[side] and not sides[-1]:
+                message = f"Its {side} is {record[side]!r}, which counts as train. Write train, val or test."
+                findings.append(Finding("warning", origin, message, "side"))
+    if not cases:
+        raise InputError(f"{path} has a header but no cases to train on. Add a row for each.")
+    held_out = frozenset(place for place, name in enumerate(sides) if name == "val")
+    return Listing(tuple(_typed_labels(cases)), held_out, numbered_folds(cases), findings=tuple(findings))
+
+
+def _is_remark(record: dict[str, str], image: str, label: str | None, folder: Path) -> bool:
+    """Tell a line such as `Total` below the cases from a case whose file is missing."""
+    text = record[image]
+    return (
+        not (label and record[label]) and bool(re.fullmatch(r"[^./\\]+", text)) and not (folder / text[:200]).exists()
+    )
+
+
+def _case(record: dict[str, str], images: list[str], label: str | None, folder: Path, origin: str) -> Case:
+    files = [resolve("image", record[name], folder) for name in images]
+    fields: dict[str, Any] = {"image": files if len(files) > 1 else files[0]}
+    if label and record[label].lower() not in _NO_VALUE:
+        fields["label"] = resolve("label", record[label], folder)
+    for name, text in record.items():
+        if name == "fold":
+            fields[name] = int(float(text)) if _NUMBER.fullmatch(text) and float(text).is_integer() else text or None
+        elif name and name not in (*images, label):
+            fields[f"{name}_column" if name in ("image", "label") else name] = resolve(name, text, folder)
+    return new_case(fields, origin)
+
+
+def _typed_labels(cases: list[Case]) -> list[Case]:
+    """Labels that are no files are classes, unless some are fractions: then all are measurements."""
+    texts = {case.origin: text for case in cases if (text := case.fields.get("label", "/"))[0] != "/"}
+    numbers = {origin: text for origin, text in texts.items() if _NUMBER.fullmatch(text)}
+    masks = sum("label" in case.fields for case in cases) - len(texts)
+    for origin, text in texts.items():
+        if re.fullmatch(r"-?\d+,\d+", text):
+            raise InputError(f"{origin}: the label {text!r} may be one number or two. Write decimals with a point.")
+        if masks or (origin not in numbers and 2 * len(numbers) > len(texts)):
+            raise InputError(
+                f"{origin}: the label is {text!r}, but others are {'files' if masks else 'numbers'}. Make them alike."
+            )
+    numeric = len(numbers) == len(texts)
+    whole = numeric and all(float(text).is_integer() and float(text) >= 0 for text in numbers.values())
+
+    def typed(case: Case, text: str) -> Case:
+        if not numeric:
+            return new_case(case.fields, case.origin, category=text)
+        return new_case({**case.fields, "label": int(float(text)) if whole else float(text)}, case.origin)
+
+    return [typed(case, texts[case.origin]) if case.origin in texts else case for case in cases]
+
+
+def _table(path: Path, wanted: Sequence[str]) -> tuple[list[str], list[Row]]:
+    """Return the header and the rows below it, from the sheet or by the separator that has one."""
+    if path.suffix.lower() == ".xlsx":
+        sheets = {name: (top, rows) for name, rows in excel_sheets(path).items() if (top := _header(rows, wanted))}
+        if len(sheets) > 1:
+            raise InputError(f"{path} lists scans on the sheets {', '.join(sheets)}. Save each in a file of its own.")
+        header, rows = next(iter(sheets.values()), (None, []))
+    else:
+        text = read_text(path)
+        headers = {mark: top for mark in ",;\t|" if (top := _header(text_rows(text, mark, path), wanted))}
+        mark = max(headers, key=lambda mark: _columns(headers[mark], text_rows(text, mark, path)), default=",")
+        header, rows = (
+            headers.get(mark),
+            list(islice(text_rows(text, mark, path, strict=True), limits.CASES + _HEADER_ROWS)),
+        )
+    if header is None:
+        raise NoHeader(
+            f"{path} has no header with an image column in its first {_HEADER_ROWS} rows. "
+            "Start it with the line `image,label`, or name the columns with --images and --labels."
+        )
+    return header[1], [row for row in rows if row[0] > header[0] and row[1] != header[1]]
+
+
+def _header(rows: Iterable[Row], wanted: Sequence[str]) -> Row | None:
+    """Return the fullest row that names an image column, else the row above the first scan."""
+    above, scans = [], False
+    for row in islice(rows, _HEADER_ROWS):
+        if scans := any(scan_suffix(cell) for cell in row[1]):
+            break
+        above.append(row)
+    names = {plain(name) for name in wanted}
+    named = [row for row in above if any(plain(cell) in names or _names(cell, IMAGE_WORDS) for cell in row[1])]
+    fullest = max(named or (above[-1:] if scans else []), key=_weight, default=None)
+    return named[-1] if named and fullest and _weight(fullest) == 1 else fullest  # One column, perhaps with a title.
+
+
+def _columns(header: Row, rows: Iterable[Row]) -> int:
+    """Count the columns that the header shares with the next row. Commas in a title make none."""
+    below = next((row for row in rows if row[0] > header[0]), header)
+    return min(len(header[1]), len(below[1]))
+
+
+def _weight(row: Row) -> int:
+    return sum(map(bool, row[1]))
+
+
+def _names(column: str, roles: set[str]) -> bool:
+    """Tell whether a column is called `Image`, `image path` or the like."""
+    parts = set(words(column)) - _FILE_WORDS
+    return bool(parts) and parts <= roles
+
+
+def _column(path: Path, wanted: str, names: list[str]) -> str:
+    if found := [name for name in names if name and plain(name) == plain(wanted)]:
+        return found[0]
+    raise InputError(f"{path} has no column {wanted!r}. {suggest(wanted, filter(None, names))}")
+
+
+def _image_column(path: Path, names: list[str], files: list[str]) -> str:
+    found = [name for name in files if MASK_WORDS.isdisjoint(words(name))]
+    found = ["image"] if "image" in names else found or [name for name in names if _names(name, IMAGE_WORDS)]
+    if len(found) != 1:
+        raise InputError(
+            f"It is unclear which column of {path} holds the images: {', '.join(found or filter(None, names))}. "
+            "Name it with --images COLUMN (once for each modality), and the masks with --labels COLUMN."
+        )
+    return found[0]
+
+
+def _label_column(path: Path, names: list[str], files: list[str]) -> str | None:
+    masks = [name for name in names if name in files and not MASK_WORDS.isdisjoint(words(name))]
+    found = [name for name in names if name in masks or _names(name, _CLASS_WORDS)]
+    if "label" in found and ("label" in masks or not masks):
+        return "label"
+    if "label" not in found and len(masks) == 1:
+        return masks[0]
+    if len(found) > 1:
+        raise InputError(f"The labels of {path} may be in {' or '.join(found)}. Name the column with --labels COLUMN.")
+    return found[0] if found else None

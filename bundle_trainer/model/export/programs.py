@@ -1,0 +1,82 @@
+"""Write a network as TorchScript or ONNX, and hold each file's output against the network's own."""
+
+import io
+import logging
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from monai.bundle.scripts import _get_fake_spatial_shape
+
+from bundle_trainer import failures
+from bundle_trainer.bundle import head
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.data.formats.extras import extra
+from bundle_trainer.errors import BtError, InputError
+from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.model import Model
+
+Program = Callable[[torch.Tensor], torch.Tensor]
+# Of the largest output. Float32 sums in another order differ by about a hundredth of this.
+TOLERANCE = 1e-3
+
+
+def _torchscript(network: torch.nn.Module, example: torch.Tensor, folder: Path) -> Program:
+    saved = io.BytesIO()
+    torch.jit.save(torch.jit.trace(network, example, check_trace=False), saved)
+    # The debugging records name the source files on this machine.
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(folder / "model.ts", "w") as target:
+        for entry in source.infolist():
+            if not entry.filename.endswith(".debug_pkl"):
+                target.writestr(entry.filename, source.read(entry))
+    program: Program = torch.jit.load(folder / "model.ts")
+    return program
+
+
+def _onnx(network: torch.nn.Module, example: torch.Tensor, folder: Path) -> Program:
+    onnx, _, runtime = (extra(name, "ONNX files", "Writing") for name in ("onnx", "onnxscript", "onnxruntime"))
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    names = {"input_names": ["image"], "output_names": ["pred"]}
+    batch = ({0: torch.export.Dim.DYNAMIC},)
+    exported = torch.onnx.export(network, (example,), dynamo=True, dynamic_shapes=batch, verbose=False, **names)  # type: ignore[arg-type]
+    assert exported
+    proto = exported.model_proto
+    for node in proto.graph.node:  # Stack traces, with the paths of this machine.
+        del node.metadata_props[:]
+    onnx.save(proto, folder / "model.onnx")
+    session = runtime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    return lambda inputs: torch.from_numpy(session.run(None, {"image": inputs.numpy()})[0])
+
+
+WRITERS = {"TorchScript": _torchscript, "ONNX": _onnx}
+
+
+def write(name: str, network: torch.nn.Module, model: Model, folder: Path) -> None:
+    """Check with another input and batch size than the program was recorded with."""
+    random, shape = torch.Generator().manual_seed(0), _input_shape(model)
+    example, other = (torch.randn(batch, *shape, generator=random) for batch in (2, 1))
+    try:
+        with torch.no_grad():
+            expected, found = network(other), WRITERS[name](network, example, folder)(other)
+            difference = float((found - expected).abs().max())
+    except (BtError, OSError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The network cannot be written as {name}, so drop that option. {failures.cause(error)}"
+        ) from error
+    if not difference <= TOLERANCE * float(expected.abs().max()):
+        raise InputError(f"As {name}, the network's output is off by {difference:.3g}, so drop that option.")
+    emit("notice", f"{name} matches the network, to within {difference:.1g} on a random input.")
+
+
+def _input_shape(model: Model) -> list[int]:
+    config, inputs = Config(model.inference.config), head.described(model.metadata, "inputs")
+    channels = head.size(config, model.inference.parts.network, head.INPUTS) or inputs.get("num_channels")
+    window = config.value(f"{model.inference.parts.inferer}#roi_size")
+    if not isinstance(window, list) or min(window) < 1:
+        window = _get_fake_spatial_shape(inputs.get("spatial_shape", ()), p=6, n=4, any=64)
+    if not channels or not window:
+        raise InputError("The metadata does not give the input's num_channels and spatial_shape. Add them.")
+    return [channels, *window]

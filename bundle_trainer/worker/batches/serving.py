@@ -1,0 +1,212 @@
+"""Serve an engine the batches of its loader, as a function of the seed and the step alone.
+
+Training reads one endless sequence of passes over the data. Step `s` always gets the same cases with the same
+augmentation, whatever the number of workers and wherever the run was last resumed.
+"""
+
+import multiprocessing.util
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from monai.data import ThreadDataLoader
+from monai.data.utils import set_rnd
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from bundle_trainer import failures
+from bundle_trainer.errors import InputError, TrainingError
+from bundle_trainer.worker.batches.loader import Failed, Loading, Order
+from bundle_trainer.worker.distributed.ranks import Ranks
+from bundle_trainer.worker.seeding import derive, own_generators, seed_host
+from bundle_trainer.worker.speed.common.feeding import sent_ahead
+
+
+def is_supported(loader: Any) -> bool:
+    """Tell whether a loader draws batches by index in torch's way. Any other is left to run as it is."""
+    return (
+        isinstance(loader, DataLoader)
+        and type(loader).__iter__ in (DataLoader.__iter__, ThreadDataLoader.__iter__)
+        and not isinstance(loader.dataset, IterableDataset)
+    )
+
+
+def _has_threads(loader: DataLoader) -> bool:
+    return getattr(loader.multiprocessing_context, "_name", "") == "processthread"
+
+
+def own_workers(loader: DataLoader) -> int:
+    """Return the loader's worker processes. Threads count as none: they would share the transforms' random state."""
+    return 0 if _has_threads(loader) else loader.num_workers
+
+
+@dataclass(frozen=True)
+class Supply:
+    """How batches are made. `dataset` gives the items of the loader's own; `workers` of None keeps the loader's."""
+
+    dataset: Any
+    workers: int | None = None
+    pinned: bool = False
+    ahead_to: torch.device | None = None
+    reseed_in_place: bool = False
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+class Batches:
+    """Stands in for an engine's loader, and passes on its attributes."""
+
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply) -> None:
+        self.loader, self.seed, self.ranks = loader, seed, ranks
+        self.current: Order = []
+        self._orders: list[Order] = []
+        self._running: Any = None
+        self.ahead_to = supply.ahead_to
+        workers, context = supply.workers, loader.multiprocessing_context
+        context = None if _has_threads(loader) else context
+        self.workers = workers = own_workers(loader) if workers is None else workers
+        loading = Loading(loader, supply.dataset, supply.reseed_in_place)
+        if workers:  # They share the folder that this process will remove. Each would leave its own behind.
+            multiprocessing.util.get_temp_dir()
+        parallel: dict[str, Any] = {
+            "prefetch_factor": loader.prefetch_factor,
+            "persistent_workers": loader.persistent_workers,
+            "multiprocessing_context": context,
+            "timeout": loader.timeout,
+        }
+        self.source = DataLoader(
+            loading,
+            batch_size=None,
+            sampler=self._orders,
+            collate_fn=_as_it_is,
+            num_workers=workers,
+            worker_init_fn=loading.start_worker,
+            pin_memory=supply.pinned and torch.cuda.is_available(),
+            generator=torch.Generator(),
+            **(parallel if workers else {}),
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("loader"), name)
+
+    def cases_of(self, order: Order) -> list[str]:
+        return [failures.case_name(self.loader.dataset, index) for index, _ in order]
+
+    def current_cases(self) -> list[str]:
+        return self.cases_of(self.current)
+
+    def close(self) -> None:
+        """End the workers now. They ignore SIGTERM, which is how Python would end them at exit."""
+        running, self._running = self._running, None
+        if hasattr(running, "_shutdown_workers"):
+            if running._worker_pids_set:  # Otherwise torch would report the deaths as a failure.
+                torch.utils.data._utils.signal_handling._remove_worker_pids(id(running))
+                running._worker_pids_set = False
+            for worker in running._workers:
+                worker.kill()
+            running._shutdown_workers()
+
+    def _indices(self, *position: object) -> list[list[Any]]:
+        """Draw one pass from the bundle's own sampler."""
+        loader, seed = self.loader, derive(self.seed, "order", *position)
+        for sampler in (loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler):
+            if isinstance(sampler, DistributedSampler):
+                sampler.set_epoch(seed)  # It shuffles with the sum of its epoch and its own fixed seed.
+            elif set_epoch := getattr(sampler, "set_epoch", None):
+                set_epoch(position[-1])
+            if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+                generator.manual_seed(seed)
+        with own_generators():
+            seed_host(seed)
+            if loader.batch_sampler is None:
+                return [[index] for index in loader.sampler]
+            return [list(batch) for batch in loader.batch_sampler]
+
+    def _seeded(self, batches: list[list[Any]], *position: object) -> list[Order]:
+        drawn: Counter[Any] = Counter()  # A sampler may draw a case twice, which must not give twins.
+
+        def seed(index: Any) -> int:
+            name = str(index)
+            drawn[name] += 1
+            return derive(self.seed, *position, name, drawn[name])
+
+        return [[(index, seed(index)) for index in batch] for batch in batches]
+
+    def _load(self, orders: Sequence[Order]) -> Iterator[Any]:
+        self._orders[:] = orders
+        self._running = iter(self.source)
+        loaded = zip(orders, self._running, strict=True)
+        for order, batch in sent_ahead(loaded, self.ahead_to) if self.ahead_to else loaded:
+            self.current = order
+            if isinstance(batch, Failed):
+                raise TrainingError(batch.message) from RuntimeError(batch.trace)
+            yield batch
+
+
+class TrainingBatches(Batches):
+    """The rest of the current epoch, each time that it is iterated."""
+
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply, state: Any) -> None:
+        super().__init__(loader, seed, ranks, supply)
+        self._state = state
+        self._repeats = getattr(loader, "repeats", 1)
+        samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+        self._divided = ranks.size == 1 or any(hasattr(each, "num_replicas") for each in samplers)
+        if not min(lengths := ranks.gather(len(self._pass(0)))):
+            cases = len(loader.dataset)  # type: ignore[arg-type]
+            raise InputError(
+                f"The loader drops a batch that is not full, so its {cases} cases give none. Lower --batch-size."
+                if cases
+                else "The bundle found no cases to train on. Give them with --data, or name its folder with --set."
+            )
+        self._length = max(lengths)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _pass(self, number: int) -> list[Order]:
+        orders = self._seeded(self._indices("train", number), "train", number)
+        if self._divided or not orders:
+            return orders
+        share = -(-len(orders) // self.ranks.size)
+        return [orders[(self.ranks.rank + i * self.ranks.size) % len(orders)] for i in range(share)]
+
+    def __iter__(self) -> Iterator[Any]:
+        first, length = self._state.iteration, self._state.epoch_length
+        steps = Counter(step // self._repeats for step in range(first, first - first % length + length))
+        passes = {number: self._pass(number) for number in {place // self._length for place in steps}}
+        chosen = [(passes[place // self._length], place % self._length) for place in steps]
+        batches = self._load([orders[place % len(orders)] for orders, place in chosen])
+        for batch, repeats in zip(batches, steps.values(), strict=True):
+            for _ in range(repeats):
+                yield batch
+
+
+class ValidationBatches(Batches):
+    """This rank's share of the validation cases. Random transforms repeat themselves, so scores can be compared."""
+
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply, divide: bool = True) -> None:
+        super().__init__(loader, seed, ranks, supply)
+        orders = self._seeded(self._indices("val", 0), "val")
+        # With fewer batches than ranks, every rank validates all of them by itself.
+        self.shared = ranks.size == 1 or (divide and len(orders) >= ranks.size)
+        self._share = orders[ranks.rank :: ranks.size] if self.shared else orders
+
+    def __len__(self) -> int:
+        return len(self._share)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._load(self._share)
+
+
+def seed_stream(loader: Any, seed: int) -> Callable[[Any], None]:
+    """Return a handler that reseeds an unsupported loader at the start of each epoch, which is all that can be done."""
+
+    def reseed(engine: Any) -> None:
+        seed_host(epoch_seed := derive(seed, "stream", engine.state.epoch))
+        set_rnd(getattr(loader, "dataset", None), epoch_seed)
+
+    return reseed

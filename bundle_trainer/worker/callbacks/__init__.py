@@ -1,0 +1,65 @@
+"""The behaviours that `bt` adds to a bundle's training."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from bundle_trainer.components.averaging import AverageWeights
+from bundle_trainer.components.clipping import ClipGradients
+from bundle_trainer.runs.record import Record
+from bundle_trainer.worker.callbacks.baseline import Baseline
+from bundle_trainer.worker.callbacks.best import BestWeights
+from bundle_trainer.worker.callbacks.checkpoints import Checkpoints, Resume
+from bundle_trainer.worker.callbacks.examples import Examples
+from bundle_trainer.worker.callbacks.freeze import Freeze
+from bundle_trainer.worker.callbacks.history import History
+from bundle_trainer.worker.callbacks.limits import IterationLimit, Patience, TimeLimit
+from bundle_trainer.worker.callbacks.progress import Progress
+from bundle_trainer.worker.callbacks.timing import Timing
+from bundle_trainer.worker.callbacks.tracking import MLflow, TensorBoard
+from bundle_trainer.worker.callbacks.trial import Trial
+from bundle_trainer.worker.loop.training import Training
+
+
+def built_in_classes(record: Record) -> list[type]:
+    """Return the callbacks that a run gets, in the order of their registration."""
+    settings = record.settings
+    validates = record.ids.evaluator and settings.val_split != 0
+    wanted: dict[type, object] = {
+        Resume: True,
+        BestWeights: True,
+        Freeze: settings.freeze,
+        Trial: record.adaptation and record.adaptation.reshapes,
+        Baseline: validates,
+        Examples: validates,
+        IterationLimit: settings.max_iterations,
+        Patience: settings.patience,
+        TimeLimit: settings.time_limit,
+        ClipGradients: settings.clip_grad,
+        AverageWeights: settings.ema,
+        # A row is written before its checkpoint: a resume can drop a row, but cannot make up a missing one.
+        History: True,
+        Checkpoints: True,
+        Progress: True,
+        TensorBoard: True,
+        MLflow: settings.tracking,
+        Timing: True,
+    }
+    return [kind for kind, applies in wanted.items() if applies]
+
+
+def built_in(training: Training, parts: Mapping[str, Any], caching_seconds: float) -> list[Any]:
+    """Construct the callbacks. `parts` is what a checkpoint holds."""
+    settings = training.record.settings
+    arguments: dict[Callable[..., Any], tuple[Any, ...]] = {
+        Resume: (parts,),
+        Freeze: (training.network, settings.freeze, settings.freeze_epochs),
+        Examples: (training,),
+        IterationLimit: (settings.max_iterations,),
+        Patience: (settings.patience,),
+        TimeLimit: (settings.time_limit, settings.epochs is None),
+        ClipGradients: (settings.clip_grad,),
+        AverageWeights: (settings.ema,),
+        Checkpoints: (parts, settings.checkpoint_every),
+        Timing: (caching_seconds,),
+    }
+    return [kind(*arguments.get(kind, ())) for kind in built_in_classes(training.record)]

@@ -1,0 +1,182 @@
+"""Save all that a resume needs, and restore it."""
+
+import math
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bundle_trainer import failures
+from bundle_trainer.errors import InputError
+from bundle_trainer.model.weights import require_finite, save_tensors
+from bundle_trainer.runs.events import emit
+from bundle_trainer.worker.callbacks.pace import Pace
+from bundle_trainer.worker.loop.state import capture, is_whole, plain, refill, restore
+from bundle_trainer.worker.loop.training import RECORDING, Tally, Training
+
+_KEPT = 2
+
+
+class Checkpoints:
+    """Saves after each epoch, or less often where that would be slow. Rank 0 writes for all."""
+
+    order = RECORDING
+
+    def __init__(self, parts: Mapping[str, Any], every: int | None) -> None:
+        self._parts, self._every, self._pace = parts, every, Pace()
+        self._saved_at = -1
+        self._warned: set[str] = set()
+
+    def on_train_begin(self, training: Training) -> None:
+        self._saved_at = training.iteration
+        for leftover in training.run.folder.glob("checkpoints/.*.partial") if training.ranks.first else ():
+            leftover.unlink()
+
+    def on_epoch_record(self, training: Training) -> None:
+        # The first two are never skipped, so that there is one to fall back on.
+        due = training.epoch % self._every == 0 if self._every else self._pace.due or _few(training)
+        if training.ranks.of_first(due or training.last):
+            self._save(training)
+
+    def on_interrupt(self, training: Training) -> None:
+        try:
+            if self._saved_at != training.iteration:
+                self._save(training)
+        except Exception as error:  # The run still ends as interrupted, which would hide this.
+            emit("warning", f"Nothing was saved at this stop. {failures.cause(error)}")
+            raise
+
+    def _save(self, training: Training) -> None:
+        with self._pace.saving():
+            stateful = training.callbacks.stateful()
+            own = {name: each for name, each in stateful.items() if not getattr(each, "shared_state", False)}
+            by_rank = training.ranks.gather({} if training.ranks.first else capture(own))
+            if training.ranks.first:
+                self._write(training, [capture(stateful), *by_rank[1:]])
+        self._saved_at = training.iteration
+
+    def _write(self, training: Training, callbacks: list[dict[str, Any]]) -> None:
+        state, scaler = training.trainer.state, training.trainer.scaler
+        for name in {name for each in callbacks for name in each if not is_whole(each[name])} - self._warned:
+            self._warned.add(name)
+            emit(
+                "warning",
+                f"A resume will lose part of the state of callback {name}. "
+                "Let its state_dict hold only numbers, text, tensors, arrays, lists and dicts.",
+            )
+        for part in self._parts.values():
+            if isinstance(part, torch.nn.Module):
+                require_finite(part)
+        engines = [engine.state for engine in (training.trainer, training.evaluator) if engine]
+        content = {
+            "epoch": state.epoch,
+            "iteration": state.iteration,
+            "epoch_length": state.epoch_length,
+            "max_epochs": state.max_epochs,
+            "leg": training.record.leg,
+            "last": training.last,
+            "stopped_by": training.stopped_by,
+            "best": training.best.model_dump() if training.best else None,
+            "tally": asdict(training.tally),
+            "scores": training.scores,
+            "engines": [
+                plain({name: getattr(each, name) for name in ("best_metric", "best_metric_epoch", "metrics")})
+                for each in engines
+            ],
+            "scaler": scaler.state_dict() if scaler else {},
+            "parts": capture(self._parts),
+            "callbacks": callbacks[0],
+            "callbacks_by_rank": dict(enumerate(callbacks[1:], 1)),
+        }
+        earlier = training.run.checkpoints
+        number = int(earlier[0].stem.partition("-")[0]) + 1 if earlier else 1
+        save_tensors(content, training.run.folder / "checkpoints" / f"{number:08}-epoch-{state.epoch}.pt")
+        for old in earlier[_KEPT - 1 :]:
+            old.unlink()
+
+
+def _few(training: Training) -> bool:
+    return training.ranks.first and len(training.run.checkpoints) < _KEPT
+
+
+class Resume:
+    """Restores the newest sound checkpoint. It waits for the engine to start, which resets the counters and scaler."""
+
+    order = -math.inf
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        self._parts = parts
+
+    def on_train_begin(self, training: Training) -> None:
+        name = training.ranks.of_first(_newest_sound(training.run.checkpoints) if training.ranks.first else None)
+        if name is None:
+            return
+        saved = torch.load(training.run.folder / "checkpoints" / name, map_location="cpu", weights_only=True)
+        trainer, state = training.trainer, training.trainer.state
+        restore(self._parts, saved["parts"])
+        if trainer.scaler and saved["scaler"]:
+            trainer.scaler.load_state_dict(saved["scaler"])
+        for engine, values in zip(filter(None, (trainer, training.evaluator)), saved["engines"], strict=False):
+            vars(engine.state).update(refill(values))
+        training.tally, training.scores = Tally(**saved["tally"]), saved.get("scores", {})
+        same_leg = saved["leg"] == training.record.leg
+        states = saved["callbacks"] | saved.get("callbacks_by_rank", {}).get(training.rank, {})
+        for name, callback in training.callbacks.stateful().items():
+            if getattr(callback, "per_leg", False) and not same_leg:
+                states.pop(name, None)
+        training.callbacks.restore(states, lambda name, callback, state: restore({name: callback}, {name: state}))
+        if same_leg:
+            training.last, training.stopped_by = saved["last"], saved["stopped_by"]
+            state.max_epochs = saved["max_epochs"]
+
+        if not saved["epoch_length"]:  # A stream tells its length only at the end of its first epoch.
+            training.tally = Tally()
+            emit("notice", "Resuming at the start of epoch 1, with the saved weights.")
+            return
+        # With another number of ranks, an epoch has another number of steps.
+        state.epoch_length = state.epoch_length or saved["epoch_length"]
+        state.iteration = saved["iteration"] * state.epoch_length // saved["epoch_length"]
+        state.epoch = state.iteration // state.epoch_length
+        resized = state.epoch_length != saved["epoch_length"]
+        if resized or state.max_epochs != saved["max_epochs"] or training.record.settings.time_limit:
+            training.schedules.rebuild(state.max_epochs, {saved["iteration"]: state.iteration} if resized else None)
+        step = state.iteration % state.epoch_length
+        place = f"in epoch {state.epoch + 1}, after step {step}" if step else f"after epoch {state.epoch}"
+        emit("notice", f"Resuming {place}.")
+        if state.max_epochs != saved["max_epochs"] and training.schedules.exist:
+            emit(
+                "notice",
+                f"The learning-rate schedule now spans {state.max_epochs} epochs instead of {saved['max_epochs']}. "
+                "The rate moves to where that schedule has it by now."
+                if training.schedules.follow_epochs
+                else "The learning-rate schedule does not depend on the number of epochs, and goes on where it was.",
+            )
+
+
+def _newest_sound(paths: list[Path]) -> str | None:
+    damaged: list[Path] = []
+    for path in paths:
+        if _is_sound(path):
+            for each in damaged:
+                emit("warning", f"The checkpoint {each.name} is damaged. Falling back to {path.name}, the one before.")
+                each.rename(each.with_suffix(".damaged"))
+            return path.name
+        damaged.append(path)
+    if damaged:
+        raise InputError(
+            f"Every checkpoint in {damaged[0].parent} is damaged. Restore one from a backup, "
+            "or start a new run with --weights from this run's models/model.pt."
+        )
+    return None
+
+
+def _is_sound(path: Path) -> bool:
+    """Compare the archive's checksums, which torch writes but does not check."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        return False

@@ -1,0 +1,102 @@
+"""End a run early: after a number of steps, without improvement, or in time."""
+
+import math
+import time
+from typing import Any
+
+from bundle_trainer.runs.events import emit
+from bundle_trainer.worker.loop.training import Training
+from bundle_trainer.worker.process import current_scope
+
+
+class IterationLimit:
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+    def on_batch_end(self, training: Training) -> None:
+        if training.trainer.state.iteration >= self.steps:
+            training.stop("--max-iterations")
+
+
+class Patience:
+    """Stops after a number of validations in a row without a better score."""
+
+    per_leg = True
+
+    def __init__(self, validations: int) -> None:
+        self.validations = validations
+        self._waited = 0
+
+    def on_validation_end(self, training: Training) -> None:
+        # After a resume, the best on record may be of this very epoch, or of one that is still to be repeated.
+        at_best = training.best is not None and training.best.epoch == training.trainer.state.epoch
+        ahead = training.best is not None and training.best.epoch > training.trainer.state.epoch
+        self._waited = 0 if at_best or ahead else self._waited + 1
+        if self._waited >= self.validations:
+            training.stop("--patience")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"waited": self._waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._waited = state["waited"]
+
+
+class TimeLimit:
+    """Stops early enough to validate and save within a budget, and with `fit` makes the epochs fill that budget."""
+
+    per_leg = True
+
+    def __init__(self, seconds: float, fit: bool) -> None:
+        self.seconds, self.fit = seconds, fit
+        self._since = current_scope().started
+        self._announced = False
+
+    @property
+    def left(self) -> float:
+        return self.seconds - (time.time() - self._since)
+
+    def on_batch_end(self, training: Training) -> None:
+        if training.ranks.first and self.left <= self._closing(training) + _step_seconds(training):
+            training.stop("--time-limit")
+
+    def on_epoch_trained(self, training: Training) -> None:
+        state = training.trainer.state
+        if not self.fit or training.stopped_by:
+            return
+        epoch = sum(training.seconds.values()) / training.steps * state.epoch_length
+        # Whatever is left over may go to the closing validation, which `epoch` already holds a share of.
+        spare = (
+            self.left - self._closing(training) + training.seconds["validation"] / training.steps * state.epoch_length
+        )
+        epochs = training.ranks.of_first(state.epoch + max(0, math.floor(0.99 * spare / epoch)))
+        # Rebuilding replays the schedule from its start, so a small change far from the end is not worth it.
+        if abs(epochs - state.max_epochs) > 0.05 * (epochs - state.epoch):
+            state.max_epochs = epochs
+            if epochs > state.epoch:
+                training.schedules.rebuild(epochs)
+        if not self._announced:
+            self._announced = True
+            schedule = ", and the learning-rate schedule follows" if training.schedules.follow_epochs else ""
+            emit(
+                "notice", f"At this pace the time limit allows {epochs} epochs{schedule}. The count is kept up to date."
+            )
+
+    def _closing(self, training: Training) -> float:
+        """Estimate the time for the last validation and save."""
+        validation = 0.0
+        if training.validations:
+            validation = training.seconds["validation"] / training.validations
+        elif training.evaluator:
+            validation = (training.evaluator.state.epoch_length or 0) * _step_seconds(training)
+        return 1.1 * validation + min(3.0, 0.05 * self.seconds)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"used": self.seconds - self.left}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._since -= state["used"]
+
+
+def _step_seconds(training: Training) -> float:
+    return (training.seconds["data"] + training.seconds["compute"]) / training.steps

@@ -1,0 +1,1 @@
+"""Train with several ranks."""

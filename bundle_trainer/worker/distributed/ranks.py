@@ -1,0 +1,110 @@
+"""Keep several ranks in step: their decisions, their networks and their handlers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import ignite.distributed.utils as ignite_dist
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine
+from monai.engines import SupervisedTrainer
+from torch.nn.parallel import DistributedDataParallel
+
+from bundle_trainer.compat.engines import handlers_of
+from bundle_trainer.components.parts import optimizers_of, place, unwrap
+from bundle_trainer.errors import InputError
+from bundle_trainer.worker.distributed.gradients import average_after_backward
+
+T = TypeVar("T")
+_SETTING_UP = timedelta(hours=2)
+
+
+class Ranks:
+    """This process's place among the others. With one process, every method returns what it is given."""
+
+    def __init__(self, timeout: float) -> None:
+        self.rank, self.size = place()
+        self.first, self._timeout = self.rank == 0, timedelta(seconds=timeout)
+        if self.size > 1:
+            # Decisions travel between the hosts, so that agreeing on one never waits for a GPU.
+            self._hosts = dist.new_group(backend="gloo", timeout=max(self._timeout, _SETTING_UP))
+            dist.barrier(self._hosts)
+
+    def limit_waits(self) -> None:
+        """Hold the ranks to `--rank-timeout` from now on. They may finish filling their caches far apart."""
+        for group in (self._hosts, None) if self.size > 1 else ():
+            dist.distributed_c10d._set_pg_timeout(self._timeout, group)
+
+    def sum(self, *values: float) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        total = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(total, group=self._hosts)
+        return total.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._hosts)
+        return values
+
+    def of_first(self, value: T) -> T:
+        """Return rank 0's `value` on every rank."""
+        return self.gather(value)[0]
+
+    def share_buffers(self, network: torch.nn.Module) -> None:
+        """Give every rank rank 0's normalisation statistics, so that the score is that of the saved weights."""
+        if self.size > 1:
+            for buffer in network.buffers():
+                dist.broadcast(buffer, 0)
+
+
+def wrap_networks(trainer: Engine, evaluator: Engine | None, device: torch.device) -> None:
+    """Keep the trained networks equal on all ranks, unless the bundle does, and take the evaluator's out of DDP."""
+    parts = dict(vars(trainer))
+    optimizers = optimizers_of(trainer)
+    trained = {id(p) for each in optimizers for group in each.param_groups for p in group["params"] if p.requires_grad}
+    modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
+    for module in modules.values():
+        for inner in module.modules():
+            if isinstance(inner, DistributedDataParallel):
+                trained -= {id(p) for p in inner.parameters()}
+    owners = {name: module for name, module in modules.items() if trained & set(map(id, module.parameters()))}
+    owned = {id(p): p for module in owners.values() for p in module.parameters() if id(p) in trained}
+    # Only MONAI's own step is known to call its network, and to use nothing else of it.
+    if list(owners) == ["network"] and getattr(type(trainer), "_iteration", None) is SupervisedTrainer._iteration:
+        device_ids = [device] if device.type == "cuda" else None
+        trainer.network = DistributedDataParallel(owners["network"], device_ids=device_ids, find_unused_parameters=True)
+    elif owners:
+        average_after_backward(list(owners.values()), list(owned.values()))
+    if trained - owned.keys():
+        raise InputError(
+            "The optimizer trains parameters that belong to none of the trainer's networks, so `bt` cannot keep "
+            "the ranks equal. Give the bundle a multi_gpu_train config that wraps them, or train on one device."
+        )
+    # Ranks validate different numbers of cases, and DDP expects every rank at its next forward pass.
+    for name, part in dict(vars(evaluator) if evaluator else {}).items():
+        if isinstance(part, DistributedDataParallel):
+            setattr(evaluator, name, unwrap(part))
+
+
+def restore_handlers(ranks: Ranks, engines: Sequence[Engine], handlers: Sequence[Any]) -> None:
+    """Attach here each of `handlers` that rank 0 has and that an overlay cut from this rank."""
+    for engine in engines:
+        present = [any(handler is other for other in handlers_of(engine)) for handler in handlers]
+        for handler, here, there in zip(handlers, present, ranks.of_first(present), strict=True):
+            if there and not here:
+                handler.attach(engine)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Let MONAI's and Ignite's metrics see a single process. A rank with no case would leave theirs waiting."""
+    before = ignite_dist._model, ignite_dist._need_to_sync
+    ignite_dist._model, ignite_dist._need_to_sync = ignite_dist._SerialModel(), False
+    try:
+        yield
+    finally:
+        ignite_dist._model, ignite_dist._need_to_sync = before

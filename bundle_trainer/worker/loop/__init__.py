@@ -1,0 +1,1 @@
+"""Follow the bundle's engines from the first step to the last."""

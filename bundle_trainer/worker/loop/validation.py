@@ -1,0 +1,61 @@
+"""Run the bundle's evaluator, and read a score from it."""
+
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from ignite.engine import Engine
+from ignite.metrics import Metric
+from monai.inferers import SlidingWindowInferer
+
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.discovery import Ids
+from bundle_trainer.compat.engines import handlers_of
+from bundle_trainer.failures import causes
+from bundle_trainer.runs.events import emit
+from bundle_trainer.worker.distributed.ranks import alone
+
+_ERRORS = re.compile(r"loss|error|distance|hausdorff|(^|_)(r?mse|mae|hd(95)?|dist)($|_)", re.IGNORECASE)
+
+
+def key_metric(config: Config, ids: Ids, evaluator: Engine) -> tuple[str | None, bool]:
+    """Return the metric that picks the best weights, as the bundle's saver would, and whether lower is better."""
+    own = config.reachable(ids.evaluator or "", stop=[ids.trainer])
+    saver = next((id for id in ids.savers if id in own), "")
+    name = config.value(f"{saver}#key_metric_name") or evaluator.state.key_metric_name
+    declared = bool(config.value(f"{saver}#key_metric_negative_sign")) or bool(evaluator.metric_cmp_fn(0.0, 1.0))
+    if name and not declared and _ERRORS.search(name) and "neg" not in name:
+        emit("notice", f"{name} looks like an error, so its lowest value counts as the best.")
+        return name, True
+    return name, declared
+
+
+def pools_scores(evaluator: Engine) -> bool:
+    """Tell whether the metrics are known to gather the ranks' cases. A bundle's own may score one rank's alone."""
+    metrics = [each for each in handlers_of(evaluator) if isinstance(each, Metric)]
+    return all(type(each).compute.__module__.startswith(("monai.", "ignite.", "bundle_trainer.")) for each in metrics)
+
+
+def run_evaluator(evaluator: Engine, run: Callable[[int], None], epoch: int) -> None:
+    """Validate. If whole volumes do not fit on the GPU, begin again and stitch them on the CPU from now on."""
+    with nullcontext() if getattr(evaluator.data_loader, "shared", True) else alone():
+        try:
+            run(epoch)
+            return
+        except Exception as error:
+            inferer = getattr(evaluator, "inferer", None)
+            out_of_memory = any(isinstance(cause, torch.OutOfMemoryError) for cause in causes(error))
+            if not out_of_memory or not isinstance(inferer, SlidingWindowInferer) or inferer.device == "cpu":
+                raise
+        emit(
+            "warning", "Validation ran out of GPU memory, so its windows are now stitched on the CPU, which is slower."
+        )
+        inferer.sw_device, inferer.device = evaluator.state.device, "cpu"
+        evaluator.state.device = torch.device("cpu")
+        if hasattr(evaluator.data_loader, "ahead_to"):
+            evaluator.data_loader.ahead_to = None
+        evaluator.state.output = evaluator.state.batch = None
+        evaluator._internal_run_generator = None  # Ignite would go on with the generator that has just failed.
+        torch.cuda.empty_cache()
+        run(epoch)

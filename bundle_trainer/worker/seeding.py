@@ -1,0 +1,60 @@
+"""Derive every random number from the run's seed and a position, never from what ran before."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bundle_trainer.runs import Run
+from bundle_trainer.worker.process import current_scope
+
+
+def derive(*position: object) -> int:
+    """Return a 32-bit seed that is unrelated to the seed of any other position."""
+    return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=4).digest())
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    seed_host(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def own_generators() -> Iterator[None]:
+    """Put the host's global generators back afterwards, as if the block had run in another process."""
+    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(tensors)
+
+
+def seed_networks(folder: str) -> None:
+    """Seed the first weights. Every rank draws the same ones."""
+    seed = Run(Path(folder)).record.seed
+    seed_host(seed)
+    torch.manual_seed(seed)
+
+
+def choose_algorithms(deterministic: bool | None) -> None:
+    """Overrule the bundle, whose `set_determinism` neither selects deterministic kernels nor stays in force."""
+    if deterministic is None:
+        return
+    current_scope().cleanup.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+    torch.backends.cudnn.deterministic = deterministic
+    torch.backends.cudnn.benchmark = not deterministic
+    # Some 3D operations have no deterministic CUDA kernel. They warn in the log instead of ending the run.
+    torch.use_deterministic_algorithms(deterministic, warn_only=True)

@@ -1,0 +1,1 @@
+"""Optimisations for any device."""

@@ -1,0 +1,143 @@
+"""Put a loader's dataset on the disk cache, or leave it the bundle's own."""
+
+import logging
+import multiprocessing
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from monai.data import CacheDataset
+
+from bundle_trainer import failures
+from bundle_trainer.errors import TrainingError
+from bundle_trainer.plan.speed import DEFERRED
+from bundle_trainer.runs.events import emit
+from bundle_trainer.worker import signals
+from bundle_trainer.worker.batches.loader import Failed
+from bundle_trainer.worker.cache.dataset import CachedDataset
+from bundle_trainer.worker.cache.keys import Unkeyable
+from bundle_trainer.worker.cache.store import Store
+from bundle_trainer.worker.distributed.ranks import Ranks
+
+# Each job holds a whole scan in float64.
+_MOST_JOBS = 8
+# Cases for each job. Fewer do not repay a fork.
+_FORK_FROM = 8
+_Prepare = Callable[[list[int]], Iterator[Failed | None]]
+
+
+def open_store() -> Store | None:
+    store = Store.default()
+    if not store.limit:
+        return None
+    try:
+        store.create()
+    except OSError as error:
+        emit("warning", f"The cache in {store.folder} cannot be used: {error.strerror}. Set BT_CACHE_DIR to move it.")
+        return None
+    return store
+
+
+def on_disk(dataset: Any, store: Store | None, code: str) -> CachedDataset | None:
+    try:
+        return CachedDataset(dataset, store, code) if store else None
+    except Unkeyable as reason:
+        logging.getLogger("bundle_trainer").info("Speed: no disk cache, because %s.", reason)
+        return None
+
+
+def fill_in_memory(dataset: Any) -> None:
+    """Let a CacheDataset, which the planner told to wait, fill itself as the bundle meant it to."""
+    if type(dataset) is CacheDataset and dataset.runtime_cache == DEFERRED:
+        dataset.runtime_cache = False
+        dataset.set_data(dataset.data)
+
+
+def fill(cached: CachedDataset, original: Any, ranks: Ranks, cores: int) -> None:
+    """Prepare now what the bundle would have cached before training. The rest is cached when first used."""
+    missing = [index for index in range(len(cached)) if not cached.is_stored(index)]
+    ahead = original.cache_num if isinstance(original, CacheDataset) else 0
+    share = [index for index in missing if index < ahead and index % ranks.size == ranks.rank]
+
+    jobs = max(1, min(cores, _MOST_JOBS, len(share)))
+    # Reading and most transforms use one core, so cases side by side beat threads within a case.
+    forks = jobs > 1 and len(share) >= _FORK_FROM * jobs and cached.may_fork
+    if share:
+        logging.getLogger("bundle_trainer").info("Speed: caching with %d %s", jobs, "processes" if forks else "threads")
+    with _processes(cached, jobs) if forks else _threads(cached, jobs, max(1, cores // jobs)) as prepare:
+        for done, failure in enumerate(prepare(share), 1):
+            if failure:
+                raise TrainingError(failure.message) from RuntimeError(failure.trace)
+            emit("progress", "Caching", done=done, total=len(share))
+
+
+def _prepare(cached: CachedDataset, index: int) -> Failed | None:
+    try:
+        if not cached.trouble.value:
+            cached.prepared(index)
+    except Exception as error:
+        return Failed(failures.loading_failure(error, [failures.case_name(cached, index)]), traceback.format_exc())
+    return None
+
+
+@contextmanager
+def _threads(cached: CachedDataset, jobs: int, cores_each: int) -> Iterator[_Prepare]:
+    before = torch.get_num_threads()
+    pool = ThreadPoolExecutor(jobs, initializer=torch.set_num_threads, initargs=(cores_each,))
+    try:
+        yield partial(pool.map, partial(_prepare, cached))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(before)
+
+
+_inherited: list[CachedDataset] = []
+
+
+def _start_process(cached: CachedDataset, parent: int) -> None:
+    signals.serve(parent)
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+    _inherited.append(cached)
+
+
+def _prepare_inherited(index: int) -> Failed | None:
+    return _prepare(_inherited[0], index)
+
+
+@contextmanager
+def _processes(cached: CachedDataset, jobs: int) -> Iterator[_Prepare]:
+    """Small cases are mostly Python's work, at which threads only take turns."""
+    others = multiprocessing.active_children()
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _start_process, (cached, os.getpid()))
+    try:
+        yield partial(pool.map, _prepare_inherited)
+    except BrokenProcessPool:
+        raise TrainingError(
+            "A process died while it cached cases: the machine ran out of memory, or a file crashed its reader. "
+            "Run `bt check` on the data, or ask for more memory."
+        ) from None
+    finally:
+        for worker in set(multiprocessing.active_children()) - set(others):
+            worker.kill()  # They ignore SIGTERM, so a broken pool would wait for them for ever.
+        pool.shutdown(cancel_futures=True)
+
+
+class TroubleWatch:
+    """A callback that says, once, why cases are not being cached. A loader worker cannot say it itself."""
+
+    def __init__(self, datasets: list[CachedDataset]) -> None:
+        self._datasets = datasets
+
+    def on_epoch_end(self, training: object) -> None:
+        if troubled := next((each for each in self._datasets if each.trouble.value), None):
+            self._datasets = []
+            folder, reason = troubled.store.folder, troubled.trouble.value.decode()
+            emit("warning", f"The cache in {folder} leaves cases out, because {reason}. BT_CACHE_DIR moves it.")
+
+    on_train_begin = on_epoch_end

@@ -1,0 +1,37 @@
+"""Spare the host its wait for the GPU's loss after each step."""
+
+from typing import Any
+
+from ignite.engine import Engine, Events
+from monai import handlers
+from monai.engines import IterationEvents, SupervisedTrainer
+
+from bundle_trainer.compat.engines import handlers_of
+
+LAG = 16
+_REPORTERS = (handlers.StatsHandler, handlers.TensorBoardStatsHandler)
+_BLIND = (handlers.LrScheduleHandler, handlers.ValidationHandler, handlers.CheckpointSaver, handlers.LogfileHandler)
+
+
+def stop_reading_each_loss(trainer: Engine) -> bool:
+    """Where nothing but logs looks at a step's output, stop splitting it into items, and log every `LAG`-th step.
+
+    A trainer with postprocessing, metrics or handlers of its own is left as it is.
+    """
+
+    def is_known(part: Any) -> bool:
+        inner = getattr(part, "__qualname__", "").rpartition(".")[2] in ("_decollate_data", "set_sampler_epoch")
+        return inner or part is trainer or type(part) in (*_REPORTERS, *_BLIND)
+
+    present = handlers_of(trainer)
+    reporters = [part for part in present if type(part) in _REPORTERS]
+    # `from_engine` reads a batch whether or not it was split. A function of the bundle's may not.
+    readable = all(not each.iteration_log or "from_engine" in repr(each.output_transform) for each in reporters)
+    if type(trainer) is not SupervisedTrainer or not all(map(is_known, present)) or not readable:
+        return False
+    trainer._event_handlers[IterationEvents.MODEL_COMPLETED].clear()
+    for reporter in reporters:
+        if reporter.iteration_log is True:
+            trainer.remove_event_handler(reporter.iteration_completed, Events.ITERATION_COMPLETED)
+            trainer.add_event_handler(Events.ITERATION_COMPLETED(every=LAG), reporter.iteration_completed)
+    return True

@@ -1,0 +1,1 @@
+"""Give the network the weights that it starts from."""
