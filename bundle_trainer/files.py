@@ -1,8 +1,10 @@
-"""Write files so that a crash leaves either the old content or the new."""
+"""Write files and folders so that a crash leaves either the old content or the new."""
 
+import errno
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +26,31 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         (durable_rename if durable else Path.replace)(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged_folder(folder: Path, remedy: str = "Choose another folder.", last: str = "") -> Iterator[Path]:
+    """Yield a hidden folder whose content becomes that of `folder`, unless the block fails.
+
+    An empty `folder` that exists may be a mount point, or a shell's own, so it is filled and not replaced. The entry
+    named `last` then arrives after all others.
+    """
+    in_place = folder.is_dir()
+    staging = (folder if in_place else folder.parent) / f".{folder.name[:50]}.{secrets.token_hex(4)}.partial"
+    try:
+        staging.mkdir(parents=True)
+        if in_place and any(entry != staging for entry in folder.iterdir()):  # Another command came first.
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
+        yield staging
+        if in_place:
+            for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == last):
+                durable_rename(entry, folder / entry.name)
+        else:
+            durable_rename(staging, folder)
+    except OSError as error:
+        raise InputError(f"Cannot create {folder}: {error.strerror}. {remedy}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def durable_rename(source: Path, target: Path) -> None:

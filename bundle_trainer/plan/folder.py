@@ -1,6 +1,5 @@
 """Choose a run folder, and write a plan into it."""
 
-import os
 import shutil
 from dataclasses import replace
 from datetime import datetime
@@ -12,7 +11,7 @@ from bundle_trainer.bundle.config import literal
 from bundle_trainer.data import case_files
 from bundle_trainer.data.saved import describe
 from bundle_trainer.errors import InputError
-from bundle_trainer.files import durable_rename, require_empty, write_json
+from bundle_trainer.files import require_empty, staged_folder, write_json
 from bundle_trainer.plan import Plan
 from bundle_trainer.plan.bundle_copy import copy_bundle
 from bundle_trainer.plan.draft import RUN_FOLDER
@@ -58,25 +57,14 @@ def write_plan(plan: Plan) -> Run:
 
 def _create(plan: Plan) -> Run:
     folder = plan.record.folder
-    # An empty folder that the user made may be a mount point, or their shell's own: it is filled, not replaced.
-    in_place = folder.is_dir()
-    staging = folder if in_place else folder.with_name(f".{folder.name[:200]}.{os.getpid()}.partial")
-    try:
-        refuse_taken(folder)
-        (staging / "models").mkdir(parents=True)
+    refuse_taken(folder)
+    with staged_folder(folder, "Choose another --out.", last="run.json") as staging:
         _write_files(plan, staging)
-        if not in_place:
-            durable_rename(staging, folder)
-    except OSError as error:
-        raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another --out.") from None
-    finally:
-        if not in_place:
-            shutil.rmtree(staging, ignore_errors=True)
     return Run(folder)
 
 
 def _write_files(plan: Plan, folder: Path) -> None:
-    for name in ("checkpoints", "outputs"):
+    for name in ("checkpoints", "models", "outputs"):
         (folder / name).mkdir()
     sides = {"train": plan.split.train, "val": plan.split.val}
     write_json(folder / "split.json", {side: [dict(case.fields) for case in cases] for side, cases in sides.items()})

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from bundle_trainer.errors import InputError, suggest
-from bundle_trainer.files import require_empty
+from bundle_trainer.files import require_empty, staged_folder
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the starters inside the package; a checkout has them beside it.
@@ -18,11 +18,9 @@ def new(starter: str, folder: Path | str) -> Path:
         raise InputError(f"There is no starter named {starter}. {suggest(starter, names)}")
     target = Path(folder).expanduser()
     require_empty(target)
-    try:
+    with staged_folder(target) as staging:
         for file in (path for path in (_FOLDER / starter).rglob("*") if path.is_file() and path.suffix != ".pyc"):
-            copy = target / file.relative_to(_FOLDER / starter)
+            copy = staging / file.relative_to(_FOLDER / starter)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)  # Without the permissions, which may be read-only in an installation.
-    except OSError as error:
-        raise InputError(f"Cannot create {target}: {error.strerror}. Choose another folder.") from None
     return target

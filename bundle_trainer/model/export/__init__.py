@@ -1,6 +1,5 @@
 """Write a run as a complete bundle that needs nothing of `bt` and tells nothing of the cases."""
 
-import os
 import re
 import shutil
 from collections import Counter
@@ -11,7 +10,7 @@ import torch
 
 from bundle_trainer.data.names import case_files, scan_suffix
 from bundle_trainer.errors import InputError
-from bundle_trainer.files import durable_rename, write_json
+from bundle_trainer.files import staged_folder, write_json
 from bundle_trainer.model.building import build_network, inside
 from bundle_trainer.model.export import card, configs, programs
 from bundle_trainer.runs import Run
@@ -27,10 +26,7 @@ _APPENDED = re.compile(r"""(?<=\+)\s*['"]+/""")
 
 def write_bundle(run: Run, model: Model, folder: Path, version: str | None, formats: Sequence[str]) -> None:
     """Create `folder`, whole or not at all. `formats` are the keys of `programs.WRITERS` to add."""
-    # An empty folder that the user made may be a mount point, or their shell's own: it is filled, not replaced.
-    in_place = folder.is_dir()
-    staging = (folder if in_place else folder.parent) / f".{folder.name[:200]}.{os.getpid()}.partial"
-    try:
+    with staged_folder(folder) as staging:
         for name in ("configs", "docs", "models"):
             (staging / name).mkdir(parents=True)
         shutil.copyfile(run.model, staging / "models" / "model.pt")
@@ -52,12 +48,6 @@ def write_bundle(run: Run, model: Model, folder: Path, version: str | None, form
                     programs.write(name, network, model, staging / "models")
         else:
             emit("warning", f"{model.name} has no inference config, and `bt` cannot make one for its task.")
-        for part in list(staging.iterdir()) if in_place else [staging]:
-            durable_rename(part, folder / part.name if in_place else folder)
-    except OSError as error:
-        raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another folder.") from None
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _warn_of_gaps(run: Run, staging: Path) -> None:
