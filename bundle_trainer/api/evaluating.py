@@ -13,7 +13,7 @@ from bundle_trainer.api.models import Target, choose_device, folder_of, make_fol
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations
-from bundle_trainer.data import gather_split
+from bundle_trainer.data import fingerprints, gather_split
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.categories import category_key
 from bundle_trainer.data.checks.check import Check, check_split
@@ -25,7 +25,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.plan.patient_scores import case_dimensions
 from bundle_trainer.report import refresh_report
-from bundle_trainer.runs import EVALUATIONS, Run, fingerprints
+from bundle_trainer.runs import EVALUATIONS, Run
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.model import Model
 from bundle_trainer.scores.csv_rows import flatten, write_row

@@ -10,6 +10,7 @@ from bundle_trainer.api.previews import require_objects
 from bundle_trainer.api.training import require_min_metric
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import literal
+from bundle_trainer.data import fingerprints
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.files import write_json
 from bundle_trainer.launch import launch
@@ -19,7 +20,7 @@ from bundle_trainer.plan import make_plan
 from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.plan.folder import keep_model
 from bundle_trainer.plan.model import make_model
-from bundle_trainer.runs import Run, fingerprints
+from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.record import Compute, Record, versions
 from bundle_trainer.settings import Settings, flag

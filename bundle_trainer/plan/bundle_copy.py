@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import loader_transforms
+from bundle_trainer.data.fingerprints import bundle_files
 from bundle_trainer.data.names import scan_suffix
-from bundle_trainer.runs.fingerprints import bundle_files
 from bundle_trainer.runs.model import Model
 
 # Code may open a small file beside it under a name that it computes.

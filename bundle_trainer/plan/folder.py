@@ -9,6 +9,7 @@ from pathlib import Path
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import literal
 from bundle_trainer.data import case_files
+from bundle_trainer.data.fingerprints import code_files, fingerprints
 from bundle_trainer.data.saved import describe
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import require_empty, staged_folder, write_json
@@ -16,7 +17,6 @@ from bundle_trainer.plan import Plan
 from bundle_trainer.plan.bundle_copy import copy_bundle
 from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.fingerprints import code_files, fingerprints
 from bundle_trainer.runs.model import Model
 from bundle_trainer.settings.callback_specs import named
 

@@ -13,6 +13,7 @@ from bundle_trainer.bundle.config import Config, literal
 from bundle_trainer.bundle.inference import config_file, find_parts
 from bundle_trainer.bundle.merge import SUFFIXES, merge, read_mapping
 from bundle_trainer.bundle.transforms import loader_steps
+from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.errors import InputError
@@ -20,7 +21,7 @@ from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.inference import inference_alone, inference_of
 from bundle_trainer.plan.labels import converters
 from bundle_trainer.plan.updates import routed
-from bundle_trainer.runs import Run, fingerprints
+from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.model import Inference, Model, Routes, Training
 from bundle_trainer.runs.record import Adaptation

@@ -13,6 +13,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from bundle_trainer.data.checks.facts import Facts, measure
+from bundle_trainer.data.fingerprints import stamp
 from bundle_trainer.data.names import case_files
 from bundle_trainer.machine import cache_dir, usable_cores
 
@@ -75,10 +76,9 @@ def _digest(content: object) -> bytes:
 
 
 def _stamp(request: Request) -> tuple[bytes, int]:
-    """Return what changes with the files, and their size. The change time betrays an edit that restored the date."""
-    states = [(str(file), file.stat()) for file in case_files({"images": request.images, "mask": request.mask})]
-    marks = [(name, one.st_size, one.st_mtime_ns, one.st_ctime_ns, one.st_ino) for name, one in states]
-    return _digest([_FORMAT, marks]), sum(one.st_size for _, one in states)
+    """Return what changes with the files, and their size."""
+    stamps = [stamp(file) for file in case_files({"images": request.images, "mask": request.mask})]
+    return _digest([_FORMAT, stamps]), sum(one.size for one in stamps)
 
 
 def _store() -> Path:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from bundle_trainer.data.fingerprints import code_files
 from bundle_trainer.data.names import case_files, scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import staged_folder, write_json
@@ -15,7 +16,6 @@ from bundle_trainer.model.building import build_network, inside
 from bundle_trainer.model.export import card, configs, programs
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
-from bundle_trainer.runs.fingerprints import code_files
 from bundle_trainer.runs.model import Model
 from bundle_trainer.settings import flag
 

@@ -19,8 +19,8 @@ from monai.bundle import ReferenceResolver
 from monai.data import get_track_meta
 
 import bundle_trainer
+from bundle_trainer.data.fingerprints import Stamp, code_files, fingerprint, stamp
 from bundle_trainer.data.names import case_files, texts
-from bundle_trainer.runs.fingerprints import code_files, fingerprint
 from bundle_trainer.runs.record import installed_version
 
 _DEPTH = 16
@@ -45,12 +45,6 @@ def code_key(bundle: Path) -> str:
     return digest(files, [installed_version(name) for name in _LIBRARIES], get_track_meta())
 
 
-def _identity(path: Path) -> tuple[Any, ...]:
-    # The change time cannot be set back, so it also tells of a file that was swapped with its dates kept.
-    stat = path.stat()
-    return str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-
-
 def _source(module: str | None) -> Any:
     """Identify the code of a package from outside the bundle, such as a laboratory's own, which has no version."""
     top = (module or "").partition(".")[0]
@@ -62,10 +56,10 @@ def _source(module: str | None) -> Any:
     return file and fingerprint(Path(file))
 
 
-def _files(value: Any) -> list[tuple[Any, ...]]:
+def _files(value: Any) -> list[Stamp]:
     named = [os.path.abspath(text) for text in texts(value) if re.search(r"[^./][./]|/[^./]", text)]  # noqa: PTH100
     try:
-        return [_identity(file) for file in case_files({"": named})]
+        return [stamp(file, shared=True) for file in case_files({"": named})]
     except OSError as error:
         raise Unkeyable(str(error)) from None
 

@@ -1,12 +1,33 @@
-"""Fingerprints of the files that a run was planned on, so that a resume notices a change."""
+"""Tell whether a file is still the one that it was.
+
+A fingerprint survives copying, so runs store it, and its form is part of their format. A stamp reads no content and
+misses no edit, so caches use it.
+"""
 
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 _HASHED_WHOLE = 4 * 2**20
 _ENDS = 2**16
+
+
+class Stamp(NamedTuple):
+    """`changed` cannot be set back, so it also tells of a file that was swapped with its dates kept."""
+
+    path: str
+    size: int
+    modified: int
+    changed: int
+    inode: int | None
+
+
+def stamp(path: Path, *, shared: bool = False) -> Stamp:
+    """A `shared` stamp leaves out the inode, which may differ between the machines that mount one disk."""
+    stat = path.stat()
+    return Stamp(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, None if shared else stat.st_ino)
 
 
 def fingerprint(path: Path) -> str | None:
