@@ -8,6 +8,7 @@ from bundle_trainer.errors import InputError
 
 LIST_BYTES = 256 * 2**20
 CASES = 1_000_000
+HEADER_ROWS = 50
 FIELD_DEPTH = 16
 FOLDER_DEPTH = 12
 FOLDER_FILES = 2_000_000

@@ -5,12 +5,14 @@ import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.formats.pickles import read_pickle
-from bundle_trainer.data.formats.sheets import Row, read_text, text_rows
+from bundle_trainer.data.formats.sheets import Row, guess_delimiter, read_text, text_rows
 from bundle_trainer.data.layouts.datalist import read_json
 from bundle_trainer.data.names import PICTURES, main_path, paths, scan_suffix, side_of, stem, words
 from bundle_trainer.errors import InputError
@@ -37,8 +39,11 @@ def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None) ->
         image = main_path(case.fields) or ""
         if (folder := Path(image).parent) not in nearest:
             nearest[folder] = file or _nearest(folder, root)
-        if (source := nearest[folder]) and _lacks_header(image) and "spacing" not in case.fields:
-            table, rows_first = tables[source] = tables.get(source) or read_spacing(source)
+        source = nearest[folder]
+        if source and _lacks_header(image) and "spacing" not in case.fields:
+            if source not in tables:
+                tables[source] = read_spacing(source)
+            table, rows_first = tables[source]
             values = list(_look_up(table, Path(image), source))
             if rows_first and scan_suffix(image) in PICTURES:
                 values[:2] = values[1::-1]  # MONAI loads a picture with its width first.
@@ -120,15 +125,34 @@ def _look_up(table: Mapping[str, list[float]], image: Path, source: Path) -> lis
     raise InputError(f"{source} has no spacing for {image.name}. Add an entry for {name}, or for its patient.")
 
 
+class _Header(NamedTuple):
+    """`columns` are the places of the name and of each axis."""
+
+    cells: list[str]
+    columns: list[int]
+    rows_first: bool
+
+
 def _read_csv(path: Path) -> tuple[list[tuple[str, Any]], bool]:
+    def count_columns(rows: Iterator[Row]) -> int:
+        header = _find_header(rows, path)
+        return len(header.columns) if header else 0
+
     text = read_text(path)
-    for mark in ",;\t|":
-        rows = text_rows(text, mark, path)
-        for _, header in rows:
-            for axes in (_XYZ, _ROWS_FIRST):
-                if columns := _columns(header, axes, path):
-                    return list(_entries(rows, header, columns, path)), axes is not _XYZ
-    raise InputError(f"{path} has no header that names its columns. Start it with `name,x,y` or `name,x,y,z`.")
+    rows = text_rows(text, guess_delimiter(text, path, count_columns), path)
+    header = _find_header(rows, path)
+    if header is None:
+        raise InputError(f"{path} has no header that names its columns. Start it with `name,x,y` or `name,x,y,z`.")
+    return list(_entries(rows, header.cells, header.columns, path)), header.rows_first
+
+
+def _find_header(rows: Iterator[Row], path: Path) -> _Header | None:
+    """Take rows up to the header, so that those below it remain."""
+    for _, cells in islice(rows, limits.HEADER_ROWS):
+        for axes in (_XYZ, _ROWS_FIRST):
+            if columns := _columns(cells, axes, path):
+                return _Header(cells, columns, rows_first=axes is _ROWS_FIRST)
+    return None
 
 
 def _columns(header: Sequence[str], axes: Sequence[set[str]], path: Path) -> list[int]:

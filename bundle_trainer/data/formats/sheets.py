@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bundle_trainer.data import limits
@@ -27,6 +27,14 @@ def text_rows(text: str, delimiter: str, path: Path, strict: bool = False) -> It
                 yield number, row
     except csv.Error as error:
         raise InputError(f"{path} row {number + 1} is not valid CSV ({error}). Close its quotes.") from None
+
+
+def guess_delimiter(text: str, path: Path, count_columns: Callable[[Iterator[Row]], int]) -> str:
+    """Return the delimiter under which the caller recognises the most columns. A tie goes to the comma.
+
+    `csv.Sniffer` would be misled by a title above the header, and by a table of one column.
+    """
+    return max(",;\t|", key=lambda delimiter: count_columns(text_rows(text, delimiter, path)))
 
 
 def read_text(path: Path) -> str:

@@ -8,13 +8,12 @@ from typing import Any
 
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing
-from bundle_trainer.data.formats.sheets import Row, excel_sheets, read_text, text_rows
+from bundle_trainer.data.formats.sheets import Row, excel_sheets, guess_delimiter, read_text, text_rows
 from bundle_trainer.data.layouts.datalist import numbered_folds
 from bundle_trainer.data.names import IMAGE_WORDS, MASK_WORDS, new_case, plain, resolve, scan_suffix, side_of, words
 from bundle_trainer.errors import InputError, suggest
 
 TABLES = (".csv", ".tsv", ".xlsx", ".txt")
-_HEADER_ROWS = 50
 _FILE_WORDS = {"path", "paths", "file", "files", "filename", "filepath", "name", "dir", "folder"}
 _CLASS_WORDS = MASK_WORDS | {"class", "category"}
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d{1,2})?")
@@ -119,15 +118,12 @@ def _table(path: Path, wanted: Sequence[str]) -> tuple[list[str], list[Row]]:
         header, rows = next(iter(sheets.values()), (None, []))
     else:
         text = read_text(path)
-        headers = {mark: top for mark in ",;\t|" if (top := _header(text_rows(text, mark, path), wanted))}
-        mark = max(headers, key=lambda mark: _columns(headers[mark], text_rows(text, mark, path)), default=",")
-        header, rows = (
-            headers.get(mark),
-            list(islice(text_rows(text, mark, path, strict=True), limits.CASES + _HEADER_ROWS)),
-        )
+        delimiter = guess_delimiter(text, path, lambda rows: _count_columns(rows, wanted))
+        rows = list(islice(text_rows(text, delimiter, path, strict=True), limits.CASES + limits.HEADER_ROWS))
+        header = _header(rows, wanted)
     if header is None:
         raise NoHeader(
-            f"{path} has no header with an image column in its first {_HEADER_ROWS} rows. "
+            f"{path} has no header with an image column in its first {limits.HEADER_ROWS} rows. "
             "Start it with the line `image,label`, or name the columns with --images and --labels."
         )
     return header[1], [row for row in rows if row[0] > header[0] and row[1] != header[1]]
@@ -136,7 +132,7 @@ def _table(path: Path, wanted: Sequence[str]) -> tuple[list[str], list[Row]]:
 def _header(rows: Iterable[Row], wanted: Sequence[str]) -> Row | None:
     """Return the fullest row that names an image column, else the row above the first scan."""
     above, scans = [], False
-    for row in islice(rows, _HEADER_ROWS):
+    for row in islice(rows, limits.HEADER_ROWS):
         if scans := any(scan_suffix(cell) for cell in row[1]):
             break
         above.append(row)
@@ -146,9 +142,13 @@ def _header(rows: Iterable[Row], wanted: Sequence[str]) -> Row | None:
     return named[-1] if named and fullest and _weight(fullest) == 1 else fullest  # One column, perhaps with a title.
 
 
-def _columns(header: Row, rows: Iterable[Row]) -> int:
+def _count_columns(rows: Iterable[Row], wanted: Sequence[str]) -> int:
     """Count the columns that the header shares with the next row. Commas in a title make none."""
-    below = next((row for row in rows if row[0] > header[0]), header)
+    top = list(islice(rows, limits.HEADER_ROWS + 1))
+    header = _header(top, wanted)
+    if header is None:
+        return 0
+    below = next((row for row in top if row[0] > header[0]), header)
     return min(len(header[1]), len(below[1]))
 
 
