@@ -16,6 +16,10 @@ class TrainingError(BtError):
     """Training started and failed."""
 
 
+class OutOfResources(TrainingError):
+    """The memory or the disk did not suffice, which says nothing about the bundle or the data."""
+
+
 class RankLost(TrainingError):
     """This rank is sound, but another one has gone."""
 

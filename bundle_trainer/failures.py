@@ -11,7 +11,8 @@ import torch
 from torch.utils.data import Subset
 
 from bundle_trainer.bundle.requirements import distribution_of
-from bundle_trainer.errors import BtError, InputError, RankLost, TrainingError
+from bundle_trainer.compat.monai import item_being_cached
+from bundle_trainer.errors import BtError, InputError, OutOfResources, RankLost, TrainingError
 from bundle_trainer.runs import Run
 
 HOST_MEMORY = (
@@ -24,7 +25,8 @@ _SHARED_MEMORY = (
 )
 
 
-def causes(error: BaseException | None) -> Iterator[BaseException]:
+def error_chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and each one that it was raised from, the innermost last."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -39,7 +41,7 @@ def _brief(error: BaseException) -> str:
 
 def cause(error: BaseException) -> str:
     """Return in a line what lies under the layers."""
-    chain = list(causes(error))
+    chain = list(error_chain(error))
     ours = next((each for each in chain if isinstance(each, BtError)), None)
     return str(ours) if ours else _resource(chain) or _need(chain) or _brief(chain[-1])
 
@@ -66,7 +68,7 @@ def failed_transform(error: BaseException) -> str | None:
 
 def loading_failure(error: BaseException, cases: Sequence[str]) -> str:
     """Explain why cases could not be loaded, transformed or stacked into a batch."""
-    chain = list(causes(error))
+    chain = list(error_chain(error))
     if known := _resource(chain) or _need(chain):
         return known
     transform = failed_transform(error)
@@ -126,22 +128,13 @@ def _need(chain: Sequence[BaseException]) -> str | None:
     return None
 
 
-def _case_being_cached(chain: Sequence[BaseException]) -> str | None:
-    """A CacheDataset fails while it is built, and only its stack frame knows the case."""
-    for each in chain:
-        for frame, _ in traceback.walk_tb(each.__traceback__):
-            if frame.f_code.co_name == "_load_cache_item" and "idx" in frame.f_locals:
-                return case_name(frame.f_locals["self"], frame.f_locals["idx"])
-    return None
-
-
 def explain(error: BaseException, run: Run, training: bool) -> BtError:
     """Return the error to show. `training` tells whether the bundle was built and had begun to train."""
-    chain = list(causes(error))
+    chain = list(error_chain(error))
     if ours := next((each for each in chain if isinstance(each, BtError)), None):
         return type(ours)(str(ours))
     if known := _resource(chain):
-        return TrainingError(known)
+        return OutOfResources(known)
     text = " ".join(map(str, chain))
     if run.record.world_size > 1 and re.search(r"Timed out waiting|collective operation timeout|Read timeout", text):
         return TrainingError(
@@ -152,8 +145,8 @@ def explain(error: BaseException, run: Run, training: bool) -> BtError:
         return RankLost("Another rank ended unexpectedly. Its own error is in the log.")
     if need := _need(chain):
         return InputError(need)
-    if case := _case_being_cached(chain):
-        return TrainingError(loading_failure(error, [case]))
+    if item := next(filter(None, map(item_being_cached, chain)), None):
+        return TrainingError(loading_failure(error, [case_name(*item)]))
     if not training and isinstance(absent := chain[-1], FileNotFoundError) and absent.filename:
         return InputError(
             f"The bundle needs the file {absent.filename}, which is missing. Fetch it as the bundle's README says, "

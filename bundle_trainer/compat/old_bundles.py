@@ -12,8 +12,9 @@ from types import FrameType
 from typing import Any
 
 import torch
-from monai.bundle import ReferenceResolver
 
+from bundle_trainer.compat.monai import BUILT_TABLE
+from bundle_trainer.compat.patching import replaced_attribute, replaced_item
 from bundle_trainer.compat.unpickling import plain_data, refused_class
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.events import current_listener, emit, listening
@@ -43,7 +44,7 @@ Announce = Callable[[str], None]
 @contextmanager
 def migrated(root: Path, allow_pickle: bool = False) -> Iterator[None]:
     def is_own(caller: FrameType) -> bool:
-        in_config = ReferenceResolver._vars in caller.f_globals
+        in_config = BUILT_TABLE in caller.f_globals
         file = Path(caller.f_code.co_filename)
         # A virtual environment may lie inside the bundle.
         return in_config or (file.is_relative_to(root) and "site-packages" not in file.relative_to(root).parts)
@@ -58,20 +59,10 @@ def migrated(root: Path, allow_pickle: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         for name in ALIASES:
             names = vars(import_module(name))
-            stack.enter_context(_set(names, "__getattr__", _lookup(name, names.get("__getattr__"), is_own, announce)))
-        stack.enter_context(_set(vars(torch), "load", _load(torch.load, allow_pickle, is_own, announce)))
+            lookup = _lookup(name, names.get("__getattr__"), is_own, announce)
+            stack.enter_context(replaced_item(names, "__getattr__", lookup))
+        stack.enter_context(replaced_attribute(torch, "load", _load(torch.load, allow_pickle, is_own, announce)))
         yield
-
-
-@contextmanager
-def _set(names: dict[str, Any], name: str, value: Any) -> Iterator[None]:
-    before = {name: names[name]} if name in names else {}
-    names[name] = value
-    try:
-        yield
-    finally:
-        del names[name]
-        names.update(before)
 
 
 def _lookup(module: str, stock: Callable[[str], Any] | None, is_own: IsOwn, announce: Announce) -> Callable[[str], Any]:

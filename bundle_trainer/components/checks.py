@@ -10,6 +10,7 @@ from monai.utils import ensure_tuple
 
 from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
+from bundle_trainer.tensors import bare
 
 
 class CheckSampled(MapTransform):
@@ -43,7 +44,7 @@ class CheckSampled(MapTransform):
         return dict(data)
 
     def _faults(self, key: Any, first: Any, data: Mapping[Hashable, Any]) -> Iterator[str]:
-        values = torch.as_tensor(data[key]).as_subclass(torch.Tensor)
+        values = bare(data[key])
         wanted = tuple(self.spatial_size or data[first].shape[1:])
         if values.shape[1:] != wanted:
             other = "spatial_size" if self.spatial_size else f"the {first}"

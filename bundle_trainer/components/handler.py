@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 
+from bundle_trainer.compat.ignite import replace_run
 from bundle_trainer.components.callbacks import Callbacks
 from bundle_trainer.components.loop import Loop
 from bundle_trainer.components.parts import place, step_in_epoch, unwrap
@@ -92,13 +93,12 @@ class CallbackHandler:
             world_size=size,
         )
         if evaluator := self._evaluator:
-            run = evaluator.run
 
             def validate(global_epoch: int = 1) -> None:
                 with loop.evaluating():
                     run(global_epoch)
                     loop.validated(dict(evaluator.state.metrics))
 
-            evaluator.run = validate
-            self._stack.callback(setattr, evaluator, "run", run)
+            run = replace_run(evaluator, validate)
+            self._stack.callback(replace_run, evaluator, run)
         loop.begin(self._stack)

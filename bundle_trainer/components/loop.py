@@ -9,8 +9,9 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import IterationEvents
 
+from bundle_trainer.compat.torch import skips_this_update, unscale_now
 from bundle_trainer.components.callbacks import Callbacks
-from bundle_trainer.components.parts import optimizers_of, parameters_of, step_in_epoch
+from bundle_trainer.components.parts import optimizers_of, step_in_epoch
 
 
 def losses_of(output: Any) -> dict[str, Any]:
@@ -122,25 +123,16 @@ class Loop:
         self._whole_batch = self.trainer.state.batch  # Some trainers go on to split theirs into items.
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
-        if self.callbacks.calls["on_gradients"] and not _overflowed(optimizer):
+        if self.callbacks.calls["on_gradients"] and not skips_this_update(optimizer):
             self.optimizer = optimizer
-            if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-                for parameter in parameters_of(optimizer):
-                    if parameter.grad is not None:
-                        parameter.grad.div_(scale.to(parameter.device))
-                optimizer.grad_scale = None
+            unscale_now(optimizer)
             self.fire("on_gradients")
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:
-        if self.callbacks.calls["on_optimizer_step"] and not _overflowed(optimizer):
+        if self.callbacks.calls["on_optimizer_step"] and not skips_this_update(optimizer):
             self.optimizer = optimizer
             self.fire("on_optimizer_step")
 
     def _after_forward(self, evaluator: Engine) -> None:
         output = evaluator.state.output
         self.predicted(evaluator.state.batch, output.get("pred", output) if isinstance(output, dict) else output)
-
-
-def _overflowed(optimizer: Any) -> bool:
-    """A scaler calls a fused optimizer in any case, and leaves it to unscale and to skip the update."""
-    return bool(getattr(optimizer, "found_inf", False))

@@ -11,10 +11,11 @@ from torch.nn import functional
 
 from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError, suggest
+from bundle_trainer.tensors import bare
 
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_subclass(torch.Tensor).float()
+def _floats(tensor: torch.Tensor) -> torch.Tensor:
+    return bare(tensor).float()
 
 
 def _first(outputs: Any) -> torch.Tensor:
@@ -37,7 +38,7 @@ class BoundaryLoss(torch.nn.Module):
         self.activation, self.include_background = activation, include_background
 
     def forward(self, outputs: Any, distance: torch.Tensor) -> torch.Tensor:
-        outputs = _plain(_first(outputs))
+        outputs = _floats(_first(outputs))
         outputs = outputs[:, 0] if outputs.ndim == distance.ndim + 1 else outputs
         if self.activation:
             single = self.activation == "sigmoid" or outputs.shape[1] == 1
@@ -49,7 +50,7 @@ class BoundaryLoss(torch.nn.Module):
                 f"The network gives {times(outputs.shape)} but the distance maps are {times(distance.shape)}. "
                 "Make a map for each class, and add its key to every transform that moves or crops the label."
             )
-        return (outputs[:, -classes:] * _plain(distance)[:, -classes:]).mean()
+        return (outputs[:, -classes:] * _floats(distance)[:, -classes:]).mean()
 
 
 class WeightedCrossEntropyLoss(torch.nn.Module):
@@ -69,9 +70,9 @@ class WeightedCrossEntropyLoss(torch.nn.Module):
                     f"The network gives {times(logits.shape)} but the {name} {times(each.shape)}. "
                     "Add that key to every transform that moves or crops the image."
                 )
-        target = _plain(label).argmax(1) if label.shape[1] > 1 else _plain(label)[:, 0].long()
-        losses = functional.cross_entropy(_plain(logits), target, reduction="none")
-        weights = torch.ones_like(losses) if weight is None else _plain(weight)[:, 0]
+        target = _floats(label).argmax(1) if label.shape[1] > 1 else _floats(label)[:, 0].long()
+        losses = functional.cross_entropy(_floats(logits), target, reduction="none")
+        weights = torch.ones_like(losses) if weight is None else _floats(weight)[:, 0]
         if self.classes is not None:
             weights = weights * torch.isin(target, target.new_tensor(self.classes))
         return (losses * weights).sum() / weights.sum().clamp(min=1e-8)
@@ -165,7 +166,7 @@ class LossSum(torch.nn.Module):
                     f"{', '.join(key for key in batch if batch[key] is not None)}. Add the transform that makes it."
                 )
             read = (batch[key] if key == "label" else batch[key].to(device) for key in ensure_tuple(term.reads))
-            values.append(term.weight_at(min(progress, 1.0)) * _plain(term.loss(outputs, *read)).mean())
+            values.append(term.weight_at(min(progress, 1.0)) * _floats(term.loss(outputs, *read)).mean())
         return torch.stack(values).sum()
 
     def _terms(self, batch: Mapping[str, Any]) -> list[Term]:

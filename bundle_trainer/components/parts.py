@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 from ignite.engine import Engine, State
 
+from bundle_trainer.compat.torch import uncompiled
+
 
 def place() -> tuple[int, int]:
     """Return this process's rank, and the number of ranks."""
@@ -28,7 +30,7 @@ def unwrap(network: torch.nn.Module) -> torch.nn.Module:
     while True:
         if isinstance(network, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
             network = network.module
-        elif "_orig_mod" in network._modules:
-            network = network.get_submodule("_orig_mod")
+        elif (inner := uncompiled(network)) is not None:
+            network = inner
         else:
             return network

@@ -74,8 +74,9 @@ class RouteBatch(PrepareBatch):
         if not isinstance(batch, Mapping) and not self.truth:
             count = len(batch) if isinstance(batch, list | tuple) else 1
             if count != len(self.inputs or [0]) + 1:
+                items = "1 item" if count == 1 else f"{count} items"
                 raise InputError(
-                    f"A batch has {count} item{'s' * (count != 1)}, so it is not clear which are the inputs and which "
+                    f"A batch has {items}, so it is not clear which are the inputs and which "
                     "the truth. Choose them, as in inputs=[0, 1], truth=2."
                 )
         options |= {"device": device, "non_blocking": non_blocking}

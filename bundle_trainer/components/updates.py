@@ -7,8 +7,14 @@ from typing import Any
 
 from ignite.engine import Engine
 
+from bundle_trainer.compat.monai import own_step
 from bundle_trainer.components.parts import step_in_epoch
 from bundle_trainer.errors import InputError
+
+
+def require_count(name: str, count: Any) -> None:
+    if type(count) is not int or count < 1:
+        raise InputError(f"`{name}` must be a whole number of at least 1, not {count!r}.")
 
 
 class Updates:
@@ -18,16 +24,17 @@ class Updates:
     """
 
     def __init__(self, substeps: int = 1, step: Callable[[Engine, Any], Any] | None = None) -> None:
-        if type(substeps) is not int or substeps < 1:
-            raise InputError(f"`substeps` must be a whole number of at least 1, not {substeps!r}.")
+        require_count("substeps", substeps)
         self.substeps, self.step = substeps, step
 
     def __call__(self, engine: Engine, batch: Any) -> Any:
-        step, state, every = self.step or engine._iteration, engine.state, getattr(engine, "accumulation_steps", 1)
-        if every > 1:
+        step, state = self.step or own_step(engine), engine.state
+        batches_per_update = getattr(engine, "accumulation_steps", 1)
+        if batches_per_update > 1:
             if self.substeps > 1:
                 raise InputError("Substeps and accumulation are opposites. Use one of them.")
-            with getattr(engine.network, "no_sync", nullcontext)() if step_in_epoch(state) % every else nullcontext():
+            updates_now = step_in_epoch(state) % batches_per_update == 0
+            with nullcontext() if updates_now else getattr(engine.network, "no_sync", nullcontext)():
                 return step(engine, batch)
         for _ in range(self.substeps - 1):
             # A step takes `state.batch` apart, and its postprocessing may write into it.

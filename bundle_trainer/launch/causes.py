@@ -3,6 +3,7 @@
 import re
 import signal
 
+from bundle_trainer.compat.torchrun import failed_exits
 from bundle_trainer.errors import BtError, InputError, Interrupted, TrainingError
 from bundle_trainer.runs.events import Event
 from bundle_trainer.worker.signals import STOP_SIGNALS
@@ -11,7 +12,6 @@ _HINTS = {
     signal.SIGKILL: " The system does that when memory runs out: lower --batch-size or --workers, or ask for more.",
     signal.SIGABRT: " NCCL does that when a rank hangs. If a step may really take that long, raise --rank-timeout.",
 }
-_EXIT = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\s+exitcode +: (-?\d+) \(pid: (\d+)\)")
 
 
 def is_own(failure: Event) -> bool:
@@ -25,9 +25,8 @@ def _silent_exits(failures: list[Event], log: str) -> list[tuple[int, int]]:
     torchrun's own "first failure" is no guide: it polls, so a rank that only noticed the loss may come first.
     """
     reported = {each.values["rank"] for each in failures}
-    forced = re.findall(r"Unable to shutdown process (\d+)", log)
-    exits = [(int(rank), int(code)) for rank, code, pid in _EXIT.findall(log) if pid not in forced]
-    return [(rank, code) for rank, code in exits if rank not in reported and -code not in STOP_SIGNALS]
+    exits = [each for each in failed_exits(log) if not each.forced and -each.code not in STOP_SIGNALS]
+    return [(each.rank, each.code) for each in exits if each.rank not in reported]
 
 
 def cause(failures: list[Event], stop_signal: int, log: str) -> BtError | Interrupted:
@@ -50,7 +49,7 @@ def cause(failures: list[Event], stop_signal: int, log: str) -> BtError | Interr
         return Interrupted(stopped.values["exit_code"] - 128)
     if failures:
         return TrainingError(f"Rank {failures[0].values['rank']}: {failures[0].text}")
-    if exited := _EXIT.findall(log):
-        return TrainingError(f"The process of rank {exited[-1][0]} was stopped from outside before it could save.")
+    if exited := failed_exits(log):
+        return TrainingError(f"The process of rank {exited[-1].rank} was stopped from outside before it could save.")
     last_error = (re.findall(r"^\S*(?:Error|Exception): .*", log, re.MULTILINE) or ["it gave no reason"])[-1]
     return TrainingError(f"torchrun failed: {last_error[:400]}\nWith several nodes, check --rendezvous on each.")

@@ -11,7 +11,7 @@ from monai.data import SmartCacheDataset
 from monai.transforms import Randomizable
 
 from bundle_trainer.bundle.config import Config, normal_id
-from bundle_trainer.compat.engines import detach
+from bundle_trainer.compat.ignite import detach
 from bundle_trainer.components.callbacks import Callbacks, declared, name_of
 from bundle_trainer.components.handler import CallbackHandler
 from bundle_trainer.components.parts import unwrap

@@ -111,7 +111,7 @@ class _Finder:
         except TypeError as error:
             raise InputError(f"--callback {spec}: {error}. It takes {spec.name}{signature}.") from None
         for name, value in spec.arguments.items():
-            if isinstance(value, str) and (kind := _plain_kind(signature.parameters.get(name))):
+            if isinstance(value, str) and (kind := _non_text_kind(signature.parameters.get(name))):
                 raise InputError(f"--callback {spec}: {name} is text here, but must be {kind}, without quotes.")
         return found
 
@@ -125,7 +125,7 @@ class _Finder:
             raise InputError(f"--callback {spec}: constructing it failed. {failure(error)}") from error
 
 
-def _plain_kind(parameter: inspect.Parameter | None) -> str | None:
+def _non_text_kind(parameter: inspect.Parameter | None) -> str | None:
     """Tell from an argument's annotation, or else its default, that it takes no text. As text, `no` would be true."""
     if parameter is None:
         return None

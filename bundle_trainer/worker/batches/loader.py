@@ -13,12 +13,13 @@ from monai.transforms import Randomizable
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from bundle_trainer import failures
+from bundle_trainer.compat.monai import CACHED_ITEMS
 from bundle_trainer.worker import signals
 from bundle_trainer.worker.batches.reseeding import reseeder
 from bundle_trainer.worker.seeding import derive, own_generators, seed_host
 
 # A batch to load: each item's index in the dataset, and the seed of its augmentation.
-Order = list[tuple[Any, int]]
+BatchSpec = list[tuple[Any, int]]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class _Packed:
 
 
 class Loading(Dataset):
-    """Loads one whole batch for an `Order`, in a worker or in this process."""
+    """Loads one whole batch for a `BatchSpec`, in a worker or in this process."""
 
     def __init__(self, loader: DataLoader, dataset: Any, in_place: bool = False) -> None:
         self.in_place = in_place
@@ -62,17 +63,17 @@ class Loading(Dataset):
         if self.own_init and not getattr(self.own_init, "__module__", "").startswith("monai."):
             self.own_init(number)
 
-    def __getitem__(self, order: Order) -> Any:
+    def __getitem__(self, spec: BatchSpec) -> Any:
         items, suspects = [], []
         try:
             with own_generators():
-                for index, seed in order:
+                for index, seed in spec:
                     suspects = [index]
                     seed_host(seed)
                     for number, reseed in enumerate(self._reseeders):
                         reseed(derive(seed, number))
                     items.append(self.dataset[index])
-                suspects = [index for index, _ in order]
+                suspects = [index for index, _ in spec]
                 batch = self.collate(items if self.batched else items[0])
             return batch if get_worker_info() is None else _Packed(batch)
         except Exception as error:
@@ -84,7 +85,7 @@ def _random_parts(dataset: Any) -> list[Randomizable]:
     """Return what holds random state in a dataset and in those that it wraps."""
     found = []
     for name, part in getattr(dataset, "__dict__", {}).items():
-        for each in part if isinstance(part, list | tuple) and name != "_cache" else [part]:
+        for each in part if isinstance(part, list | tuple) and name != CACHED_ITEMS else [part]:
             if isinstance(each, Dataset):
                 found += _random_parts(each)
             if hasattr(type(each), "set_random_state") and not isinstance(each, Dataset):

@@ -16,8 +16,10 @@ from monai.data.utils import set_rnd
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from bundle_trainer import failures
+from bundle_trainer.compat.monai import has_thread_workers
+from bundle_trainer.compat.torch import kill_loader_workers
 from bundle_trainer.errors import InputError, TrainingError
-from bundle_trainer.worker.batches.loader import Failed, Loading, Order
+from bundle_trainer.worker.batches.loader import BatchSpec, Failed, Loading
 from bundle_trainer.worker.distributed.ranks import Ranks
 from bundle_trainer.worker.seeding import derive, own_generators, seed_host
 from bundle_trainer.worker.speed.common.feeding import sent_ahead
@@ -32,13 +34,9 @@ def is_supported(loader: Any) -> bool:
     )
 
 
-def _has_threads(loader: DataLoader) -> bool:
-    return getattr(loader.multiprocessing_context, "_name", "") == "processthread"
-
-
 def own_workers(loader: DataLoader) -> int:
     """Return the loader's worker processes. Threads count as none: they would share the transforms' random state."""
-    return 0 if _has_threads(loader) else loader.num_workers
+    return 0 if has_thread_workers(loader) else loader.num_workers
 
 
 @dataclass(frozen=True)
@@ -61,12 +59,12 @@ class Batches:
 
     def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply) -> None:
         self.loader, self.seed, self.ranks = loader, seed, ranks
-        self.current: Order = []
-        self._orders: list[Order] = []
+        self.current: BatchSpec = []
+        self._specs: list[BatchSpec] = []
         self._running: Any = None
         self.ahead_to = supply.ahead_to
         workers, context = supply.workers, loader.multiprocessing_context
-        context = None if _has_threads(loader) else context
+        context = None if has_thread_workers(loader) else context
         self.workers = workers = own_workers(loader) if workers is None else workers
         loading = Loading(loader, supply.dataset, supply.reseed_in_place)
         if workers:  # They share the folder that this process will remove. Each would leave its own behind.
@@ -80,7 +78,7 @@ class Batches:
         self.source = DataLoader(
             loading,
             batch_size=None,
-            sampler=self._orders,
+            sampler=self._specs,
             collate_fn=_as_it_is,
             num_workers=workers,
             worker_init_fn=loading.start_worker,
@@ -92,8 +90,8 @@ class Batches:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("loader"), name)
 
-    def cases_of(self, order: Order) -> list[str]:
-        return [failures.case_name(self.loader.dataset, index) for index, _ in order]
+    def cases_of(self, spec: BatchSpec) -> list[str]:
+        return [failures.case_name(self.loader.dataset, index) for index, _ in spec]
 
     def current_cases(self) -> list[str]:
         return self.cases_of(self.current)
@@ -101,13 +99,7 @@ class Batches:
     def close(self) -> None:
         """End the workers now. They ignore SIGTERM, which is how Python would end them at exit."""
         running, self._running = self._running, None
-        if hasattr(running, "_shutdown_workers"):
-            if running._worker_pids_set:  # Otherwise torch would report the deaths as a failure.
-                torch.utils.data._utils.signal_handling._remove_worker_pids(id(running))
-                running._worker_pids_set = False
-            for worker in running._workers:
-                worker.kill()
-            running._shutdown_workers()
+        kill_loader_workers(running)
 
     def _indices(self, *position: object) -> list[list[Any]]:
         """Draw one pass from the bundle's own sampler."""
@@ -125,7 +117,7 @@ class Batches:
                 return [[index] for index in loader.sampler]
             return [list(batch) for batch in loader.batch_sampler]
 
-    def _seeded(self, batches: list[list[Any]], *position: object) -> list[Order]:
+    def _seeded(self, batches: list[list[Any]], *position: object) -> list[BatchSpec]:
         drawn: Counter[Any] = Counter()  # A sampler may draw a case twice, which must not give twins.
 
         def seed(index: Any) -> int:
@@ -135,12 +127,12 @@ class Batches:
 
         return [[(index, seed(index)) for index in batch] for batch in batches]
 
-    def _load(self, orders: Sequence[Order]) -> Iterator[Any]:
-        self._orders[:] = orders
+    def _load(self, specs: Sequence[BatchSpec]) -> Iterator[Any]:
+        self._specs[:] = specs
         self._running = iter(self.source)
-        loaded = zip(orders, self._running, strict=True)
-        for order, batch in sent_ahead(loaded, self.ahead_to) if self.ahead_to else loaded:
-            self.current = order
+        loaded = zip(specs, self._running, strict=True)
+        for spec, batch in sent_ahead(loaded, self.ahead_to) if self.ahead_to else loaded:
+            self.current = spec
             if isinstance(batch, Failed):
                 raise TrainingError(batch.message) from RuntimeError(batch.trace)
             yield batch
@@ -167,19 +159,19 @@ class TrainingBatches(Batches):
     def __len__(self) -> int:
         return self._length
 
-    def _pass(self, number: int) -> list[Order]:
-        orders = self._seeded(self._indices("train", number), "train", number)
-        if self._divided or not orders:
-            return orders
-        share = -(-len(orders) // self.ranks.size)
-        return [orders[(self.ranks.rank + i * self.ranks.size) % len(orders)] for i in range(share)]
+    def _pass(self, number: int) -> list[BatchSpec]:
+        specs = self._seeded(self._indices("train", number), "train", number)
+        if self._divided or not specs:
+            return specs
+        share = -(-len(specs) // self.ranks.size)
+        return [specs[(self.ranks.rank + i * self.ranks.size) % len(specs)] for i in range(share)]
 
     def __iter__(self) -> Iterator[Any]:
         first, length = self._state.iteration, self._state.epoch_length
         steps = Counter(step // self._repeats for step in range(first, first - first % length + length))
         passes = {number: self._pass(number) for number in {place // self._length for place in steps}}
         chosen = [(passes[place // self._length], place % self._length) for place in steps]
-        batches = self._load([orders[place % len(orders)] for orders, place in chosen])
+        batches = self._load([specs[place % len(specs)] for specs, place in chosen])
         for batch, repeats in zip(batches, steps.values(), strict=True):
             for _ in range(repeats):
                 yield batch
@@ -190,10 +182,10 @@ class ValidationBatches(Batches):
 
     def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply, divide: bool = True) -> None:
         super().__init__(loader, seed, ranks, supply)
-        orders = self._seeded(self._indices("val", 0), "val")
+        specs = self._seeded(self._indices("val", 0), "val")
         # With fewer batches than ranks, every rank validates all of them by itself.
-        self.shared = ranks.size == 1 or (divide and len(orders) >= ranks.size)
-        self._share = orders[ranks.rank :: ranks.size] if self.shared else orders
+        self.shared = ranks.size == 1 or (divide and len(specs) >= ranks.size)
+        self._share = specs[ranks.rank :: ranks.size] if self.shared else specs
 
     def __len__(self) -> int:
         return len(self._share)

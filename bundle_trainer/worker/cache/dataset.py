@@ -11,9 +11,11 @@ import monai.data
 import monai.transforms as mt
 import torch
 from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
-from torch.utils._pytree import tree_map_only
 
+from bundle_trainer.compat.monai import may_be_lazy, readers_of
+from bundle_trainer.compat.torch import map_leaves
 from bundle_trainer.files import atomic_write
+from bundle_trainer.tensors import bare
 from bundle_trainer.worker.cache import entry
 from bundle_trainer.worker.cache.keys import Unkeyable, describe, digest
 from bundle_trainer.worker.cache.store import Store
@@ -36,9 +38,7 @@ def fixed_prefix(dataset: Any) -> tuple[list[Any], list[Any], list[Any]]:
         raise Unkeyable(f"the dataset is a {type(dataset).__name__}")
     steps = list(compose.flatten().transforms) if type(compose) is mt.Compose else []
     nested = [each for each in getattr(compose, "transforms", ()) if type(each) is mt.Compose]
-    if any(
-        each._lazy is not False or each.unpack_items or each.map_items != 1 for each in filter(None, [compose, *nested])
-    ):
+    if any(may_be_lazy(each) or each.unpack_items or each.map_items != 1 for each in filter(None, [compose, *nested])):
         raise Unkeyable("its transforms are lazy, or treat lists in their own way")
     # What the bundle would have cached itself is deterministic by its own word.
     vouched = 0
@@ -60,20 +60,20 @@ def fixed_prefix(dataset: Any) -> tuple[list[Any], list[Any], list[Any]]:
 
 
 def _list_places(crop: Any) -> tuple[Any, Callable[[Mapping[str, Any]], dict[str, Any]], Any] | None:
-    """For a crop that searches the whole label each time, return a twin that is told where to look.
+    """For a crop that searches the whole label each time, return a copy that uses cached indices.
 
-    Also return the function that lists those places, and what decides its result.
+    Also return the function that lists those indices, and what decides its result.
     """
-    twin = copy.copy(crop)  # It shares the inner cropper, and with it the random state.
+    copied = copy.copy(crop)  # It shares the inner cropper, and with it the random state.
     if type(crop) is mt.RandCropByPosNegLabeld and crop.fg_indices_key is crop.bg_indices_key is None:
-        twin.fg_indices_key, twin.bg_indices_key = _PLACES
+        copied.fg_indices_key, copied.bg_indices_key = _PLACES
         settings = (crop.cropper.image_threshold,)
 
         def find(label: Any, image: Any) -> Any:
             return map_binary_to_indices(label, image, *settings)
 
     elif type(crop) is mt.RandCropByLabelClassesd and crop.indices_key is crop.cropper.max_samples_per_class is None:
-        twin.indices_key = _PLACES[0]
+        copied.indices_key = _PLACES[0]
         settings = (crop.cropper.num_classes, crop.cropper.image_threshold)  # type: ignore[assignment]
 
         def find(label: Any, image: Any) -> Any:
@@ -85,12 +85,10 @@ def _list_places(crop: Any) -> tuple[Any, Callable[[Mapping[str, Any]], dict[str
     def places(item: Mapping[str, Any]) -> dict[str, Any]:
         label = item[crop.label_key]
         dtype = torch.int32 if label.numel() < 2**31 else torch.int64
-        found = tree_map_only(
-            torch.Tensor, lambda each: each.as_subclass(torch.Tensor).to(dtype), find(label, item.get(crop.image_key))
-        )
+        found = map_leaves(torch.Tensor, lambda each: bare(each).to(dtype), find(label, item.get(crop.image_key)))
         return dict(zip(_PLACES, found, strict=False))
 
-    return twin, places, (type(crop).__name__, crop.label_key, crop.image_key, settings)
+    return copied, places, (type(crop).__name__, crop.label_key, crop.image_key, settings)
 
 
 class CachedDataset(torch.utils.data.Dataset):
@@ -102,9 +100,8 @@ class CachedDataset(torch.utils.data.Dataset):
         # Seeding reaches the random transforms through this, as it would in the original.
         self.transform = original.transform
         self._fixed = mt.Compose(fixed)
-        self.keys = [
-            digest(code, described_key, describe(case)) for described_key in [digest(described)] for case in self.data
-        ]
+        transforms_key = digest(described)
+        self.keys = [digest(code, transforms_key, describe(case)) for case in self.data]
         self._places = None
         if rest and (listed := _list_places(rest[0])):
             rest[0], self._places, self._places_settings = listed
@@ -127,8 +124,8 @@ class CachedDataset(torch.utils.data.Dataset):
             describe(self._fixed.transforms, strict=True)
         except Unkeyable:
             return False
-        loaders = [each._loader for each in self._fixed.transforms if isinstance(each, mt.LoadImaged)]
-        on_gpu = any(getattr(reader, "to_gpu", False) for each in loaders for reader in each.readers)
+        loads = [each for each in self._fixed.transforms if isinstance(each, mt.LoadImaged)]
+        on_gpu = any(getattr(reader, "to_gpu", False) for each in loads for reader in readers_of(each))
         return sys.platform == "linux" and not on_gpu
 
     def _places_key(self, key: str) -> str:
@@ -160,7 +157,7 @@ class CachedDataset(torch.utils.data.Dataset):
         if index not in self._held:
             item = self.prepared(index)
             places = {key: copy.deepcopy(item.pop(key)) for key in _PLACES if isinstance(item, dict) and key in item}
-            self._held[index] = tree_map_only(torch.Tensor, lambda each: each.to(self._device), item), places
+            self._held[index] = map_leaves(torch.Tensor, lambda each: each.to(self._device), item), places
         item, places = self._held[index]
         return copy.deepcopy(item) | places if places else copy.deepcopy(item)
 

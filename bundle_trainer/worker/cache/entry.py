@@ -6,7 +6,6 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from enum import Enum
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,9 @@ import numpy as np
 import torch
 from isal.isal_zlib import crc32
 from monai.data import MetaTensor
+
+from bundle_trainer.compat.monai import attributes_with_history
+from bundle_trainer.tensors import bare
 
 _HEAD = struct.Struct("<8sIQ")
 _MAGIC = b"btcase01"
@@ -57,14 +59,13 @@ def encode(item: Any) -> list[Any]:
 
 def _describe(value: Any, array: Callable[[np.ndarray], list[Any]]) -> Any:
     # Not a closure: one that calls itself is a cycle, which would hold the case until garbage is next collected.
-    describe = partial(_describe, array=array)
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
     if kind is dict:
-        return ["dict", [[describe(key), describe(each)] for key, each in value.items()]]
+        return ["dict", [[_describe(key, array), _describe(each, array)] for key, each in value.items()]]
     if kind in (list, tuple, torch.Size):
-        return [kind.__name__, [describe(each) for each in value]]
+        return [kind.__name__, [_describe(each, array) for each in value]]
     if isinstance(value, Enum) and getattr(monai.utils.enums, kind.__name__, None) is kind:
         return ["enum", kind.__name__, value.name]
     if kind is torch.dtype:
@@ -72,12 +73,12 @@ def _describe(value: Any, array: Callable[[np.ndarray], list[Any]]) -> Any:
     if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
         return ["scalar" if isinstance(value, np.generic) else "array", *array(np.asarray(value))]
     if kind in (torch.Tensor, MetaTensor) and value.is_cpu and value.dtype != torch.bfloat16:
-        tensor = ["tensor", *array(value.detach().as_subclass(torch.Tensor).numpy())]
+        tensor = ["tensor", *array(bare(value).detach().numpy())]
         if kind is torch.Tensor:
             return tensor
         # An operation names its transform by address. Without one, MONAI inverts it by the transform's class.
-        facts = vars(value) | {"_applied_operations": _without_addresses(value.applied_operations)}
-        return ["meta", tensor, describe(facts)]
+        facts = attributes_with_history(value, _without_addresses(value.applied_operations))
+        return ["meta", tensor, _describe(facts, array)]
     raise Unstorable(f"a {kind.__name__}")
 
 
@@ -120,15 +121,14 @@ def _decode(data: Any, verify: bool) -> Any:
 
 
 def _build(node: Any, array: Callable[..., np.ndarray]) -> Any:
-    build = partial(_build, array=array)
     if type(node) is not list:
         return node
     kind, *rest = node
     match kind:
         case "dict":
-            return {build(key): build(each) for key, each in rest[0]}
+            return {_build(key, array): _build(each, array) for key, each in rest[0]}
         case "list" | "tuple" | "Size":
-            return {"list": list, "tuple": tuple, "Size": torch.Size}[kind]([build(each) for each in rest[0]])
+            return {"list": list, "tuple": tuple, "Size": torch.Size}[kind]([_build(each, array) for each in rest[0]])
         case "enum":
             return vars(monai.utils.enums)[rest[0]][rest[1]]
         case "dtype":
@@ -140,7 +140,7 @@ def _build(node: Any, array: Callable[..., np.ndarray]) -> Any:
         case "tensor":
             return torch.from_numpy(array(*rest))
         case "meta":
-            tensor = build(rest[0]).as_subclass(MetaTensor)
-            tensor.__dict__ = build(rest[1])
+            tensor = _build(rest[0], array).as_subclass(MetaTensor)
+            tensor.__dict__ = _build(rest[1], array)
             return tensor
     raise Damaged(f"it describes a {kind}")

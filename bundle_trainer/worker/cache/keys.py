@@ -15,18 +15,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.bundle import ReferenceResolver
 from monai.data import get_track_meta
 
 import bundle_trainer
+from bundle_trainer.compat.monai import BUILT_TABLE, READER_NOTES
 from bundle_trainer.data.fingerprints import Stamp, code_files, fingerprint, stamp
 from bundle_trainer.data.names import case_files, texts
 from bundle_trainer.runs.record import installed_version
 
 _DEPTH = 16
 _LIBRARIES = ("monai", "torch", "numpy", "scipy", "nibabel", "pillow", "itk", "SimpleITK", "pydicom", "pynrrd")
-# Readers note the last file that they read.
-_SCRATCH = {"filenames", "has_series", "_has_series"}
 
 
 class Unkeyable(Exception):
@@ -116,7 +114,7 @@ def _describe_code(value: Any, inner: Any) -> Any:
         return inner([value.__func__, value.__self__])
     if isinstance(value, types.FunctionType):
         # A lambda in a config reaches other ids through MONAI's table, under names that are among its constants.
-        code, table = _code(value.__code__), value.__globals__.get(ReferenceResolver._vars, {})
+        code, table = _code(value.__code__), value.__globals__.get(BUILT_TABLE, {})
         used = [table[text] for text in texts(code) if text in table]
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return (
@@ -128,7 +126,7 @@ def _describe_code(value: Any, inner: Any) -> Any:
     if not hasattr(value, "__dict__") or type(value).__module__ in ("_io", "_thread"):
         raise Unkeyable(f"it holds a {type(value).__name__}")
     parts = {name: part for name, part in vars(value).items() if not isinstance(part, threading.local)}
-    return inner([type(value), {name: part for name, part in parts.items() if name not in _SCRATCH}])
+    return inner([type(value), {name: part for name, part in parts.items() if name not in READER_NOTES}])
 
 
 def _code(code: types.CodeType) -> list[Any]:

@@ -1,6 +1,6 @@
 """Score the starting weights, and say at the end if training made them worse."""
 
-from bundle_trainer.compat.engines import muted
+from bundle_trainer.compat.ignite import muted
 from bundle_trainer.runs.events import emit
 from bundle_trainer.scores.numbers import numbers
 from bundle_trainer.worker.loop.training import Training

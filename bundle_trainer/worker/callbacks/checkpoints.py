@@ -14,7 +14,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.model.weights import require_finite, save_tensors
 from bundle_trainer.runs.events import emit
 from bundle_trainer.worker.callbacks.pace import Pace
-from bundle_trainer.worker.loop.state import capture, is_whole, plain, refill, restore
+from bundle_trainer.worker.loop.state import capture, is_whole, refill, restore, storable
 from bundle_trainer.worker.loop.training import RECORDING, Tally, Training
 
 _KEPT = 2
@@ -83,7 +83,7 @@ class Checkpoints:
             "tally": asdict(training.tally),
             "scores": training.scores,
             "engines": [
-                plain({name: getattr(each, name) for name in ("best_metric", "best_metric_epoch", "metrics")})
+                storable({name: getattr(each, name) for name in ("best_metric", "best_metric_epoch", "metrics")})
                 for each in engines
             ],
             "scaler": scaler.state_dict() if scaler else {},

@@ -6,7 +6,7 @@ import torch
 from monai.engines import SupervisedTrainer
 
 from bundle_trainer import failures
-from bundle_trainer.compat.engines import muted
+from bundle_trainer.compat.ignite import muted
 from bundle_trainer.errors import BtError, InputError
 from bundle_trainer.runs.events import emit
 from bundle_trainer.worker.loop.training import Training

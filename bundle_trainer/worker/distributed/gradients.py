@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from bundle_trainer.compat.torch import after_this_backward
+
 
 def average_after_backward(modules: Sequence[torch.nn.Module], parameters: Sequence[torch.nn.Parameter]) -> None:
     """Start from rank 0's tensors, and average the gradients of `parameters` whenever a backward pass reached any.
@@ -18,7 +20,7 @@ def average_after_backward(modules: Sequence[torch.nn.Module], parameters: Seque
 
     def note(parameter: torch.Tensor) -> None:
         if not reached:
-            torch.autograd.Variable._execution_engine.queue_callback(average)
+            after_this_backward(average)
         reached.add(id(parameter))
 
     def average() -> None:

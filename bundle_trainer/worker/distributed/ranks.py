@@ -1,18 +1,17 @@
 """Keep several ranks in step: their decisions, their networks and their handlers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import ignite.distributed.utils as ignite_dist
 import torch
 import torch.distributed as dist
 from ignite.engine import Engine
-from monai.engines import SupervisedTrainer
 from torch.nn.parallel import DistributedDataParallel
 
-from bundle_trainer.compat.engines import handlers_of
+from bundle_trainer.compat.ignite import handlers_of
+from bundle_trainer.compat.monai import has_supervised_step
+from bundle_trainer.compat.torch import set_group_timeout
 from bundle_trainer.components.parts import optimizers_of, place, unwrap
 from bundle_trainer.errors import InputError
 from bundle_trainer.worker.distributed.gradients import average_after_backward
@@ -35,7 +34,7 @@ class Ranks:
     def limit_waits(self) -> None:
         """Hold the ranks to `--rank-timeout` from now on. They may finish filling their caches far apart."""
         for group in (self._hosts, None) if self.size > 1 else ():
-            dist.distributed_c10d._set_pg_timeout(self._timeout, group)
+            set_group_timeout(group, self._timeout)
 
     def sum(self, *values: float) -> list[float]:
         if self.size == 1:
@@ -74,7 +73,7 @@ def wrap_networks(trainer: Engine, evaluator: Engine | None, device: torch.devic
     owners = {name: module for name, module in modules.items() if trained & set(map(id, module.parameters()))}
     owned = {id(p): p for module in owners.values() for p in module.parameters() if id(p) in trained}
     # Only MONAI's own step is known to call its network, and to use nothing else of it.
-    if list(owners) == ["network"] and getattr(type(trainer), "_iteration", None) is SupervisedTrainer._iteration:
+    if list(owners) == ["network"] and has_supervised_step(trainer):
         device_ids = [device] if device.type == "cuda" else None
         trainer.network = DistributedDataParallel(owners["network"], device_ids=device_ids, find_unused_parameters=True)
     elif owners:
@@ -97,14 +96,3 @@ def restore_handlers(ranks: Ranks, engines: Sequence[Engine], handlers: Sequence
         for handler, here, there in zip(handlers, present, ranks.of_first(present), strict=True):
             if there and not here:
                 handler.attach(engine)
-
-
-@contextmanager
-def alone() -> Iterator[None]:
-    """Let MONAI's and Ignite's metrics see a single process. A rank with no case would leave theirs waiting."""
-    before = ignite_dist._model, ignite_dist._need_to_sync
-    ignite_dist._model, ignite_dist._need_to_sync = ignite_dist._SerialModel(), False
-    try:
-        yield
-    finally:
-        ignite_dist._model, ignite_dist._need_to_sync = before

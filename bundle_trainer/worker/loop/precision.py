@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from ignite.engine import Engine, Events
 
+from bundle_trainer.compat.torch import map_leaves
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.events import emit
 from bundle_trainer.settings import Settings
@@ -44,7 +45,7 @@ def _autocast_on_cpu(engine: Engine) -> None:
     def infer(*args: Any, **kwargs: Any) -> Any:
         with torch.autocast("cpu", torch.bfloat16):
             output = inferer(*args, **kwargs)
-        return torch.utils._pytree.tree_map_only(torch.Tensor, _widen, output)
+        return map_leaves(torch.Tensor, _widen, output)
 
     engine.inferer = infer
 

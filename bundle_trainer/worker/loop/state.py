@@ -12,6 +12,7 @@ from ignite.metrics import Metric
 
 from bundle_trainer.components.parts import unwrap
 from bundle_trainer.errors import InputError
+from bundle_trainer.tensors import bare
 
 _KEEP, _ARRAY = "<as built>", "<array>"
 
@@ -43,7 +44,7 @@ def stateful_parts(built: Mapping[str, Any], trainer: Engine, network: torch.nn.
 
 
 def capture(parts: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: plain(part.state_dict()) for name, part in parts.items()}
+    return {name: storable(part.state_dict()) for name, part in parts.items()}
 
 
 def restore(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
@@ -59,25 +60,25 @@ def restore(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
             ) from None
 
 
-def plain(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """Return `value` as tensors and built-in types. A function or other object is marked to be kept as built."""
     if isinstance(value, torch.Tensor):
-        return value.detach().as_subclass(torch.Tensor)
+        return bare(value).detach()
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {_ARRAY: torch.from_numpy(value.copy())}
     if isinstance(value, Mapping):
-        return {_plain_key(key): plain(item) for key, item in value.items()}
+        return {_storable_key(key): storable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(plain(item) for item in value)
+        return (list if isinstance(value, list) else tuple)(storable(item) for item in value)
     if isinstance(value, str):
         return str.__str__(value)
     return value if value is None or type(value) in (bool, int, float, bytes) else _KEEP
 
 
 def is_whole(captured: Any) -> bool:
-    """Tell whether `plain` could keep everything."""
+    """Tell whether `storable` could keep everything."""
     if isinstance(captured, dict):
         return all(map(is_whole, captured.items()))
     if isinstance(captured, list | tuple):
@@ -85,13 +86,13 @@ def is_whole(captured: Any) -> bool:
     return not (isinstance(captured, str) and captured == _KEEP)
 
 
-def _plain_key(key: Any) -> Any:
+def _storable_key(key: Any) -> Any:
     """MONAI's MetricLogger keys its state by an Enum."""
-    return repr(key) if isinstance(key, Enum) and not isinstance(key, str) else plain(key)
+    return repr(key) if isinstance(key, Enum) and not isinstance(key, str) else storable(key)
 
 
 def refill(saved: Any, fresh: Any = None) -> Any:
-    """Undo `plain`, with the help of the state that a new object has."""
+    """Undo `storable`, with the help of the state that a new object has."""
     if isinstance(saved, str) and saved == _KEEP:
         return fresh
     if isinstance(saved, dict) and list(saved) == [_ARRAY]:
@@ -103,7 +104,7 @@ def refill(saved: Any, fresh: Any = None) -> Any:
         # A copy keeps the type, such as MultiStepLR's Counter, and a module's record of its layers' versions.
         merged = copy.copy(fresh)
         merged.clear()
-        keys = {_plain_key(key): key for key in fresh}
+        keys = {_storable_key(key): key for key in fresh}
         for name, item in saved.items():
             key = keys.get(name, name)
             merged[key] = refill(item, fresh.get(key))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from ignite.engine import Engine, Events
 
+from bundle_trainer.compat.ignite import replace_run
 from bundle_trainer.components.callbacks import name_of
 from bundle_trainer.components.loop import Loop
 from bundle_trainer.components.parts import optimizers_of, step_in_epoch
@@ -91,7 +92,7 @@ class Training(NamingLoop):
             engine.add_event_handler(Events.EXCEPTION_RAISED, _reraise)
         if self.evaluator:
             # Whoever starts a validation, the bundle's handler or the last epoch, comes through here.
-            self._run_evaluator, self.evaluator.run = self.evaluator.run, self.validate
+            self._run_evaluator = replace_run(self.evaluator, self.validate)
         self.fire("on_process_start")
 
     def lap(self, activity: str) -> None:

@@ -11,10 +11,9 @@ from monai.inferers import SlidingWindowInferer
 
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
-from bundle_trainer.compat.engines import handlers_of
-from bundle_trainer.failures import causes
+from bundle_trainer.compat.ignite import as_single_process, forget_failed_run, handlers_of
+from bundle_trainer.failures import error_chain
 from bundle_trainer.runs.events import emit
-from bundle_trainer.worker.distributed.ranks import alone
 
 _ERRORS = re.compile(r"loss|error|distance|hausdorff|(^|_)(r?mse|mae|hd(95)?|dist)($|_)", re.IGNORECASE)
 
@@ -39,13 +38,13 @@ def pools_scores(evaluator: Engine) -> bool:
 
 def run_evaluator(evaluator: Engine, run: Callable[[int], None], epoch: int) -> None:
     """Validate. If whole volumes do not fit on the GPU, begin again and stitch them on the CPU from now on."""
-    with nullcontext() if getattr(evaluator.data_loader, "shared", True) else alone():
+    with nullcontext() if getattr(evaluator.data_loader, "shared", True) else as_single_process():
         try:
             run(epoch)
             return
         except Exception as error:
             inferer = getattr(evaluator, "inferer", None)
-            out_of_memory = any(isinstance(cause, torch.OutOfMemoryError) for cause in causes(error))
+            out_of_memory = any(isinstance(each, torch.OutOfMemoryError) for each in error_chain(error))
             if not out_of_memory or not isinstance(inferer, SlidingWindowInferer) or inferer.device == "cpu":
                 raise
         emit(
@@ -56,6 +55,6 @@ def run_evaluator(evaluator: Engine, run: Callable[[int], None], epoch: int) -> 
         if hasattr(evaluator.data_loader, "ahead_to"):
             evaluator.data_loader.ahead_to = None
         evaluator.state.output = evaluator.state.batch = None
-        evaluator._internal_run_generator = None  # Ignite would go on with the generator that has just failed.
+        forget_failed_run(evaluator)
         torch.cuda.empty_cache()
         run(epoch)

@@ -12,15 +12,16 @@ from monai.engines import IterationEvents, SupervisedEvaluator, SupervisedTraine
 from monai.networks import eval_mode
 from torch.nn.parallel import DistributedDataParallel
 
+from bundle_trainer.compat.monai import own_step
 from bundle_trainer.components.callbacks import Callbacks
 from bundle_trainer.components.freezing import keep_statistics, select
 from bundle_trainer.components.handler import PlainLoop
 from bundle_trainer.components.parts import place
 from bundle_trainer.components.steps import Choice, RouteBatch, RouteLoss, RouteOutputs
-from bundle_trainer.components.updates import Updates
+from bundle_trainer.components.updates import Updates, require_count
 from bundle_trainer.errors import InputError
 from bundle_trainer.worker.standalone.batch_losses import BatchLosses, record_losses
-from bundle_trainer.worker.standalone.extent import extent, length_of, require_batches, require_count
+from bundle_trainer.worker.standalone.extent import extent, length_of, require_batches
 
 
 class Trainer(PlainLoop):
@@ -170,7 +171,7 @@ class Trainer(PlainLoop):
 
         def step(engine: Engine, batch: Any) -> Any:
             with self.evaluating():
-                return engine._iteration(engine, batch)
+                return own_step(engine)(engine, batch)
 
         defaults = {"inferer": self._inferer, "amp": self._amp and self.device.type == "cuda", "decollate": False}
         evaluator = SupervisedEvaluator(

@@ -7,6 +7,7 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import IterationEvents
 
+from bundle_trainer.compat.torch import leaves_of
 from bundle_trainer.errors import InputError
 
 
@@ -42,4 +43,4 @@ def record_losses(evaluator: Engine, loss_function: torch.nn.Module) -> None:
 
 def _size(inputs: Any) -> int:
     """Count the items of a batch by its first tensor."""
-    return next((len(each) for each in torch.utils._pytree.tree_leaves(inputs) if getattr(each, "ndim", 0)), 1)
+    return next((len(each) for each in leaves_of(inputs) if getattr(each, "ndim", 0)), 1)

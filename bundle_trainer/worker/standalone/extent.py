@@ -5,12 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from typing import Any
 
+from bundle_trainer.components.updates import require_count
 from bundle_trainer.errors import InputError
-
-
-def require_count(name: str, count: Any) -> None:
-    if type(count) is not int or count < 1:
-        raise InputError(f"`{name}` must be a whole number of at least 1, not {count!r}.")
 
 
 def require_batches(data: Any) -> None:

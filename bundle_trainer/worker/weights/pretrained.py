@@ -7,7 +7,7 @@ from ignite.engine import Engine
 from monai.handlers import CheckpointLoader
 
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.compat.engines import detach, handlers_of
+from bundle_trainer.compat.ignite import detach, handlers_of
 from bundle_trainer.components.parts import unwrap
 from bundle_trainer.model.weights import load_weights
 from bundle_trainer.runs import Run

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from bundle_trainer.tensors import bare
+
 _MOST_WORKERS = 8
 _END = object()
 
@@ -30,7 +32,7 @@ def sent_ahead(batches: Iterable[tuple[Any, Any]], device: torch.device) -> Iter
         backend.current_stream().wait_stream(side)
         for tensor in sent:
             if tensor.is_cuda:  # Its memory must not be handed out again while the main stream reads it.
-                tensor.as_subclass(torch.Tensor).record_stream(backend.current_stream())
+                bare(tensor).record_stream(backend.current_stream())
         return waiting
 
     for tag, batch in batches:

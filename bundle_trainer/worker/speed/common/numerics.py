@@ -8,6 +8,7 @@ import torch
 from monai.engines import SupervisedTrainer
 from monai.utils import TransformBackends
 
+from bundle_trainer.compat.torch import run_what_fails_to_compile
 from bundle_trainer.components.steps import RouteLoss
 from bundle_trainer.settings import Settings
 from bundle_trainer.worker.cache.dataset import CachedDataset
@@ -64,7 +65,7 @@ class CompileWhenLong:
             return
         left = (state.max_epochs * state.epoch_length - state.iteration) * training.seconds["compute"] / training.steps
         if training.ranks.of_first(left > _WORTH_COMPILING):
-            torch._dynamo.config.suppress_errors = True  # What cannot be compiled runs as before.
+            run_what_fails_to_compile()
             # With the flag, MONAI hands the network plain tensors, which the compiler needs.
             trainer.network, trainer.compile = torch.compile(trainer.network, backend=self.backend), True
             logging.getLogger("bundle_trainer").info("Speed: torch.compile")

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from bundle_trainer.compat.torch import switch_to_fused
+
 _FEW_WEIGHTS = 2**21
 
 
@@ -36,7 +38,6 @@ def fuse_optimizers(parts: Iterable[Any]) -> bool:
         groups = optimizer.param_groups
         chosen = any(group["foreach"] or group["fused"] is not None or group["differentiable"] for group in groups)
         if not chosen and all(each.is_floating_point() for group in groups for each in group["params"]):
-            for group in (*groups, optimizer.defaults):
-                group["fused"] = True
-            optimizer._step_supports_amp_scaling = fused = True
+            switch_to_fused(optimizer)
+            fused = True
     return fused

@@ -7,10 +7,11 @@ from ignite.engine import Engine, Events
 from ignite.metrics import Accuracy
 from monai.data import MetaTensor, decollate_batch, get_track_meta
 from monai.engines import IterationEvents
-from torch.utils._pytree import tree_map_only
 
-from bundle_trainer.compat.engines import handlers_of
-from bundle_trainer.worker.speed.cpu.layers import bare
+from bundle_trainer.compat.ignite import convert_metric_input, handlers_of, replace_handler
+from bundle_trainer.compat.monai import decollating_handler
+from bundle_trainer.compat.torch import map_leaves
+from bundle_trainer.tensors import bare
 
 
 def _split(value: Any, metas: dict[int, list[Any]]) -> Any:
@@ -42,13 +43,11 @@ def _items(batch: Any, metas: dict[int, list[Any]]) -> list[dict[Any, Any]] | No
 
 def split_metadata_once(engine: Engine) -> bool:
     """The batch, the image and the prediction share their metadata, which MONAI takes apart twice for each of them."""
-    listeners = engine._event_handlers[IterationEvents.MODEL_COMPLETED]
-    names = [getattr(function, "__qualname__", "") for function, *_ in listeners]
-    if (name := "Workflow._register_decollate.<locals>._decollate_data") not in names:
+    stock = decollating_handler(engine)
+    if stock is None:
         return False
-    stock, *arguments = listeners[place := names.index(name)]
 
-    def _decollate_data(engine: Engine) -> None:
+    def split(engine: Engine) -> None:
         metas: dict[int, list[Any]] = {}
         batch, output = _items(engine.state.batch, metas), _items(engine.state.output, metas)
         if batch and output and get_track_meta():
@@ -56,15 +55,14 @@ def split_metadata_once(engine: Engine) -> bool:
         else:
             stock(engine)
 
-    listeners[place] = (_decollate_data, *arguments)
+    replace_handler(engine, IterationEvents.MODEL_COMPLETED, stock, split)
     return True
 
 
 def score_bare_tensors(engine: Engine) -> bool:
     metrics = [each for each in handlers_of(engine) if type(each) is Accuracy]
     for metric in metrics:
-        own = metric._output_transform
-        metric._output_transform = lambda output, own=own: tree_map_only(MetaTensor, bare, own(output))
+        convert_metric_input(metric, lambda inputs: map_leaves(MetaTensor, bare, inputs))
     return bool(metrics)
 
 

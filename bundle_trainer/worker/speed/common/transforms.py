@@ -1,7 +1,7 @@
 """Quicker ways to the results of MONAI's `Spacing` and `AsDiscrete`, and to nibabel's decompressed files."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,9 +10,12 @@ import monai.transforms as mt
 import torch
 from isal import igzip
 from monai.data import MetaTensor, get_track_meta
-from nibabel.openers import ImageOpener
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from bundle_trainer.compat.nibabel import reading_gzip_with
+from bundle_trainer.compat.patching import change_class
+from bundle_trainer.tensors import bare
 
 _ROUNDING = 1e-12
 _TIE = 1e-6
@@ -107,7 +110,7 @@ class AsDiscrete(mt.AsDiscrete):
         others = self.kwargs or any(each is not None for each in (threshold, rounding, self.threshold, self.rounding))
         if others or not isinstance(img, MetaTensor) or not get_track_meta() or not img.numel():
             return stock()
-        values, classes = img.as_subclass(torch.Tensor), self.to_onehot if to_onehot is None else to_onehot
+        values, classes = bare(img), self.to_onehot if to_onehot is None else to_onehot
         if self.argmax if argmax is None else argmax:
             values = values.detach().max(0, keepdim=True).indices
         if classes is not None:
@@ -122,7 +125,7 @@ class AsDiscrete(mt.AsDiscrete):
 def _swap(parts: Iterable[Any], stock: type, ours: type) -> bool:
     found = [part for part in parts if type(part) is stock]
     for part in found:
-        part.__class__ = ours
+        change_class(part, ours)
     return bool(found)
 
 
@@ -139,16 +142,6 @@ def argmax_by_max(built: Iterable[Any]) -> bool:
     )
 
 
-@contextmanager
-def quick_gzip() -> Iterator[None]:
-    """Register ISA-L with nibabel for reading `.gz` files."""
-    stock, arguments = before = ImageOpener.compress_ext_map[".gz"]
-
-    def open_gzip(filename: str, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
-        return igzip.IGzipFile(filename, "rb") if mode == "rb" else stock(filename, mode, *args, **kwargs)
-
-    ImageOpener.compress_ext_map[".gz"] = open_gzip, arguments
-    try:
-        yield
-    finally:
-        ImageOpener.compress_ext_map[".gz"] = before
+def quick_gzip() -> AbstractContextManager[None]:
+    """Within the block, nibabel reads `.gz` files with ISA-L."""
+    return reading_gzip_with(partial(igzip.IGzipFile, mode="rb"))

@@ -7,6 +7,10 @@ from monai.data import MetaTensor
 from torch import nn
 from torch.nn import functional
 
+from bundle_trainer.compat.patching import change_class
+from bundle_trainer.compat.torch import writable_view
+from bundle_trainer.tensors import bare
+
 # Measured with AVX2: wider or smaller layers are already near the machine's peak.
 _WIDEST, _NARROW, _LEAST_VALUES, _FEW_VOXELS = 32, 8, 2**16, 2**11
 FEW_CHANNELS = 4
@@ -23,10 +27,6 @@ def _applies(layer: nn.Module, x: torch.Tensor, any_layout: bool = False) -> boo
         and not torch.is_autocast_enabled("cpu")
         and torch.backends.mkldnn.is_available()
     )
-
-
-def bare(x: torch.Tensor) -> torch.Tensor:
-    return x.as_subclass(torch.Tensor)
 
 
 def like(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -110,9 +110,7 @@ def _convolve(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
     blocks = torch.einsum("ab,oi...->aobi...", torch.eye(together), weight).flatten(2, 3).flatten(0, 1)
     stacked = x.view(batch // together, together * inputs, *x.shape[2:])
     result = _onednn(stacked, blocks, None if bias is None else bias.repeat(together))
-    return torch.ops.aten._unsafe_view(
-        result, (batch, outputs, *x.shape[2:])
-    )  # A true view could not be changed in place.
+    return writable_view(result, (batch, outputs, *x.shape[2:]))
 
 
 class Conv3d(nn.Conv3d):
@@ -217,5 +215,5 @@ def reroute_layers(network: nn.Module) -> int:
     """Give each recognised layer its quicker class, and return their number. Names and weights stay as they are."""
     quicker = {layer: kind for layer in network.modules() if (kind := _replacement(layer))}
     for layer, kind in quicker.items():
-        layer.__class__ = kind
+        change_class(layer, kind)
     return len(quicker)

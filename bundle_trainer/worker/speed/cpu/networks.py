@@ -1,6 +1,5 @@
 """Quicker ways through whole networks on the CPU, for those of MONAI whose every layer is known."""
 
-import copy
 from typing import Any
 
 import torch
@@ -13,7 +12,9 @@ from monai.networks.layers import SkipConnection
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from bundle_trainer.compat.torch import copy_sharing_weights, has_forward_hooks
 from bundle_trainer.components.parts import unwrap
+from bundle_trainer.tensors import bare
 from bundle_trainer.worker.speed.cpu import layers
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, layers.Conv3d)
@@ -34,7 +35,7 @@ def _is_known(network: Any) -> bool:
     """A hook may want to see the real layers, so a network with one is left alone."""
     return type(network) in (nets.UNet, nets.DynUNet) and all(
         type(part) in _KNOWN
-        and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
+        and not (has_forward_hooks(part) or "forward" in vars(part))
         and getattr(part, "track_running_stats", True)
         and getattr(part, "padding_mode", "zeros") == "zeros"
         and not isinstance(getattr(part, "padding", 0), str)
@@ -66,18 +67,17 @@ def _fold(block: nn.Module, holder: nn.Module, name: str) -> None:
         setattr(holder, name, nn.Identity())
 
 
-def _outline(module: nn.Module) -> nn.Module:
-    """Copy the tree of modules, but not their weights."""
-    twin = copy.copy(module)
-    twin._modules = {name: _outline(child) for name, child in module._modules.items() if child is not None}
-    return twin
+def _starts_with_norm(block: nn.Module) -> bool:
+    """Tell whether a `Convolution` block normalises right after it has convolved."""
+    following = [name for name, _ in getattr(block, "adn", nn.Module()).named_children()]
+    return following[:1] == ["N"]
 
 
 def folded(network: nn.Module) -> nn.Module:
     """Return a network, for inference with today's weights, whose norms are part of its convolutions."""
-    twin = _outline(network).eval()
+    twin = copy_sharing_weights(network).eval()
     for part in list(twin.modules()):
-        if type(part) is blocks.Convolution and next(iter(getattr(part, "adn", nn.Module())._modules), "") == "N":
+        if type(part) is blocks.Convolution and _starts_with_norm(part):
             _fold(part, part.get_submodule("adn"), "N")
         for number in "123" if type(part) in _NUMBERED else ():
             if hasattr(part, f"conv{number}"):
@@ -91,7 +91,7 @@ def folded(network: nn.Module) -> nn.Module:
     return twin
 
 
-def _is_plain(x: Any) -> bool:
+def _is_cpu_batch(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.is_cpu and x.dtype == torch.float32 and x.ndim in (4, 5)
 
 
@@ -110,10 +110,10 @@ class _Folding:
 
     def __call__(self, inputs: Any, network: Any, *args: Any, **kwargs: Any) -> Any:
         own = unwrap(network)
-        if args or kwargs or not _is_plain(inputs) or torch.is_autocast_enabled("cpu") or not _is_known(own):
+        if args or kwargs or not _is_cpu_batch(inputs) or torch.is_autocast_enabled("cpu") or not _is_known(own):
             return self.inferer(inputs, network, *args, **kwargs)
         twin = self._twin = self._twin or folded(own)
-        return self.inferer(inputs, lambda x: layers.like(twin(layers.bare(x)).contiguous(), x))
+        return self.inferer(inputs, lambda x: layers.like(twin(bare(x)).contiguous(), x))
 
 
 def fold_for_validation(evaluator: Any) -> bool:
@@ -132,9 +132,9 @@ def fold_for_validation(evaluator: Any) -> bool:
 
 class _BareInferer(SimpleInferer):
     def __call__(self, inputs: Any, network: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_plain(inputs) or not _is_known(unwrap(network)):
+        if not _is_cpu_batch(inputs) or not _is_known(unwrap(network)):
             return network(inputs, *args, **kwargs)
-        output = network(layers.bare(inputs), *args, **kwargs)
+        output = network(bare(inputs), *args, **kwargs)
         return [layers.like(each, inputs) for each in output] if type(output) is list else layers.like(output, inputs)
 
 
@@ -148,5 +148,5 @@ def train_on_bare_tensors(trainer: Engine) -> bool:
     if fits:
         trainer.inferer = _BareInferer()
         if type(trainer.loss_function) in _LOSSES:
-            trainer.loss_function.register_forward_pre_hook(lambda _, args: tuple(map(layers.bare, args)))
+            trainer.loss_function.register_forward_pre_hook(lambda _, args: tuple(map(bare, args)))
     return fits

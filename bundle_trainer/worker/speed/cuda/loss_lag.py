@@ -6,7 +6,8 @@ from ignite.engine import Engine, Events
 from monai import handlers
 from monai.engines import IterationEvents, SupervisedTrainer
 
-from bundle_trainer.compat.engines import handlers_of
+from bundle_trainer.compat.ignite import handlers_of, remove_handlers
+from bundle_trainer.compat.monai import is_housekeeping
 
 LAG = 16
 _REPORTERS = (handlers.StatsHandler, handlers.TensorBoardStatsHandler)
@@ -20,8 +21,7 @@ def stop_reading_each_loss(trainer: Engine) -> bool:
     """
 
     def is_known(part: Any) -> bool:
-        inner = getattr(part, "__qualname__", "").rpartition(".")[2] in ("_decollate_data", "set_sampler_epoch")
-        return inner or part is trainer or type(part) in (*_REPORTERS, *_BLIND)
+        return is_housekeeping(part) or part is trainer or type(part) in (*_REPORTERS, *_BLIND)
 
     present = handlers_of(trainer)
     reporters = [part for part in present if type(part) in _REPORTERS]
@@ -29,7 +29,7 @@ def stop_reading_each_loss(trainer: Engine) -> bool:
     readable = all(not each.iteration_log or "from_engine" in repr(each.output_transform) for each in reporters)
     if type(trainer) is not SupervisedTrainer or not all(map(is_known, present)) or not readable:
         return False
-    trainer._event_handlers[IterationEvents.MODEL_COMPLETED].clear()
+    remove_handlers(trainer, IterationEvents.MODEL_COMPLETED)
     for reporter in reporters:
         if reporter.iteration_log is True:
             trainer.remove_event_handler(reporter.iteration_completed, Events.ITERATION_COMPLETED)

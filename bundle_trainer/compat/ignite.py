@@ -1,0 +1,84 @@
+"""Reach into Ignite: an engine's handlers and its run, a metric's input, and its view of the ranks."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ignite.distributed.utils as ignite_dist
+from ignite.engine import Engine, Events
+from ignite.metrics import Metric
+
+from bundle_trainer.compat.patching import replaced_attribute
+
+
+def _owner(function: Any) -> Any:
+    function = inspect.unwrap(function)  # Ignite wraps a handler whose event has a filter.
+    return getattr(function, "__self__", function)
+
+
+def handlers_of(engine: Engine) -> list[Any]:
+    """Return the objects that listen to an engine. Ignite has no public way to list them."""
+    owners = [_owner(function) for entries in engine._event_handlers.values() for function, *_ in entries]
+    return list({id(owner): owner for owner in owners}.values())
+
+
+def detach(engine: Engine, handler: Any) -> None:
+    for entries in engine._event_handlers.values():
+        entries[:] = [entry for entry in entries if _owner(entry[0]) is not handler]
+
+
+@contextmanager
+def muted(evaluator: Engine) -> Iterator[None]:
+    """Let an evaluator compute its metrics without its handlers acting on them, as a scheduler or early stop would."""
+    ends = (Events.EPOCH_COMPLETED, Events.COMPLETED)
+    before = {event: list(evaluator._event_handlers[event]) for event in ends}
+    for event, entries in before.items():
+        evaluator._event_handlers[event] = [entry for entry in entries if isinstance(_owner(entry[0]), Metric)]
+    try:
+        yield
+    finally:
+        evaluator._event_handlers.update(before)
+
+
+def find_handler(engine: Engine, event: Any, qualified_name: str) -> Callable[..., Any] | None:
+    """Return the function of that name among an event's handlers."""
+    functions = (function for function, *_ in engine._event_handlers[event])
+    return next((each for each in functions if getattr(each, "__qualname__", "") == qualified_name), None)
+
+
+def replace_handler(engine: Engine, event: Any, old: Callable[..., Any], new: Callable[..., Any]) -> None:
+    """Put `new` in the place of `old`, so that the order of the handlers stays."""
+    entries = engine._event_handlers[event]
+    entries[:] = [(new if function is old else function, *arguments) for function, *arguments in entries]
+
+
+def remove_handlers(engine: Engine, event: Any) -> None:
+    engine._event_handlers[event].clear()
+
+
+def replace_run(engine: Engine, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Make whoever runs this engine call `run` instead. Return what they called until now."""
+    before, engine.run = engine.run, run
+    return before
+
+
+def forget_failed_run(engine: Engine) -> None:
+    """Let an engine start afresh after an error. Ignite would go on with the generator that has just failed."""
+    engine._internal_run_generator = None
+
+
+def convert_metric_input(metric: Metric, convert: Callable[[Any], Any]) -> None:
+    """Apply `convert` after the metric's own `output_transform`."""
+    own = metric._output_transform
+    metric._output_transform = lambda output: convert(own(output))
+
+
+@contextmanager
+def as_single_process() -> Iterator[None]:
+    """Let MONAI's and Ignite's metrics see no other ranks. A rank with no case would leave theirs waiting."""
+    with (
+        replaced_attribute(ignite_dist, "_model", ignite_dist._SerialModel()),
+        replaced_attribute(ignite_dist, "_need_to_sync", False),
+    ):
+        yield

@@ -1,0 +1,67 @@
+"""Reach into MONAI: its config parser, engines, transforms and datasets."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from ignite.engine import Engine
+from monai.bundle import ReferenceResolver
+from monai.data import MetaTensor
+from monai.engines import IterationEvents, SupervisedTrainer
+from monai.transforms import Compose, LoadImaged
+from torch.utils.data import DataLoader
+
+from bundle_trainer.compat.ignite import find_handler
+
+# Inside a config's expression, this name is MONAI's table of all that it has built.
+BUILT_TABLE: str = ReferenceResolver._vars
+# The attributes in which image readers note the last file that they read.
+READER_NOTES = frozenset({"filenames", "has_series", "_has_series"})
+# The attribute in which a CacheDataset holds its transformed cases.
+CACHED_ITEMS = "_cache"
+
+
+def own_step(engine: Engine) -> Callable[[Engine, Any], Any]:
+    """Return the step of an engine's class, which an `iteration_update` takes the place of."""
+    return engine._iteration
+
+
+def has_supervised_step(trainer: Engine) -> bool:
+    return getattr(type(trainer), "_iteration", None) is SupervisedTrainer._iteration
+
+
+def decollating_handler(engine: Engine) -> Callable[[Engine], None] | None:
+    """Return the handler with which an engine splits a step's batch and output into items, if it does."""
+    name = "Workflow._register_decollate.<locals>._decollate_data"
+    return find_handler(engine, IterationEvents.MODEL_COMPLETED, name)
+
+
+def is_housekeeping(handler: Any) -> bool:
+    """Tell the handlers that an engine adds for itself: to split a batch into items, and to advance its sampler."""
+    return getattr(handler, "__qualname__", "").rpartition(".")[2] in ("_decollate_data", "set_sampler_epoch")
+
+
+def has_thread_workers(loader: DataLoader) -> bool:
+    """Tell a `ThreadDataLoader` whose workers are threads."""
+    return getattr(loader.multiprocessing_context, "_name", "") == "processthread"
+
+
+def may_be_lazy(compose: Compose) -> bool:
+    return compose._lazy is not False
+
+
+def readers_of(load: LoadImaged) -> list[Any]:
+    return load._loader.readers
+
+
+def attributes_with_history(tensor: MetaTensor, operations: list[Any]) -> dict[str, Any]:
+    """Return a MetaTensor's attributes, with `operations` as those that have been applied to it."""
+    return vars(tensor) | {"_applied_operations": operations}
+
+
+def item_being_cached(error: BaseException) -> tuple[Any, int] | None:
+    """Return the CacheDataset that an error arose in while it filled itself, and the index of the case."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "_load_cache_item" and "idx" in frame.f_locals:
+            return frame.f_locals["self"], frame.f_locals["idx"]
+    return None

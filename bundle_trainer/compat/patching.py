@@ -1,0 +1,31 @@
+"""Change another library's objects: a name for a while, or an object's class for good."""
+
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def replaced_item(names: MutableMapping[Any, Any], name: str, value: Any) -> Iterator[None]:
+    before = {name: names[name]} if name in names else {}
+    names[name] = value
+    try:
+        yield
+    finally:
+        del names[name]
+        names.update(before)
+
+
+@contextmanager
+def replaced_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def change_class(part: Any, subclass: type) -> None:
+    """Give a built object the methods of a subclass, so that whoever holds the object already gets them too."""
+    part.__class__ = subclass

@@ -1,0 +1,93 @@
+"""Reach into torch: its modules, optimizers, autograd, loaders and process groups."""
+
+import copy
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils import _pytree
+
+
+def map_leaves(kind: type, convert: Callable[[Any], Any], nested: Any) -> Any:
+    """Return nested dicts, lists and tuples with each value of `kind` converted."""
+    return _pytree.tree_map_only(kind, convert, nested)
+
+
+def leaves_of(nested: Any) -> list[Any]:
+    return _pytree.tree_leaves(nested)
+
+
+def uncompiled(module: nn.Module) -> nn.Module | None:
+    """Return the module inside the result of `torch.compile`, or None for any other module."""
+    return module._modules.get("_orig_mod")
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def copy_sharing_weights(module: nn.Module) -> nn.Module:
+    """Copy the tree of modules, but not their weights."""
+    outline = copy.copy(module)
+    children = module._modules.items()
+    outline._modules = {name: copy_sharing_weights(child) for name, child in children if child is not None}
+    return outline
+
+
+def writable_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Reshape a result of an autograd function. A true view of one could not be changed in place."""
+    return torch.ops.aten._unsafe_view(tensor, shape)
+
+
+def after_this_backward(action: Callable[[], None]) -> None:
+    """From inside a backward pass, call `action` when that pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def run_what_fails_to_compile() -> None:
+    """Let code that `torch.compile` cannot handle run as before."""
+    torch._dynamo.config.suppress_errors = True
+
+
+def switch_to_fused(optimizer: torch.optim.Optimizer) -> None:
+    """Make a built optimizer that has no state yet what `fused=True` would have made it."""
+    for group in (*optimizer.param_groups, optimizer.defaults):
+        group["fused"] = True
+    optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+
+
+def skips_this_update(optimizer: Any) -> bool:
+    """A scaler calls a fused optimizer even after an overflow, and leaves it to skip the update."""
+    return bool(getattr(optimizer, "found_inf", False))
+
+
+def unscale_now(optimizer: Any) -> None:
+    """Unscale the gradients that a scaler has left for a fused optimizer to unscale in its update."""
+    scale = getattr(optimizer, "grad_scale", None)
+    if scale is None:
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                parameter.grad.div_(scale.to(parameter.device))
+    optimizer.grad_scale = None
+
+
+def kill_loader_workers(iterator: Any) -> None:
+    """End the worker processes behind a DataLoader's iterator, if it has any."""
+    if not hasattr(iterator, "_shutdown_workers"):
+        return
+    if iterator._worker_pids_set:  # Otherwise torch would report the deaths as a failure.
+        torch.utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+    for worker in iterator._workers:
+        worker.kill()
+    iterator._shutdown_workers()
+
+
+def set_group_timeout(group: Any, timeout: timedelta) -> None:
+    """Change how long a process group waits for its ranks. None is the default group."""
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
