@@ -62,7 +62,7 @@ def case_name(dataset: Any, index: Any) -> str:
 
 def failed_transform(error: BaseException) -> str | None:
     """Return the class of the innermost transform that failed, if one did."""
-    names = re.findall(r"applying transform <(?:\w+\.)*(\w+)", " ".join(map(str, causes(error))))
+    names = re.findall(r"applying transform <(?:\w+\.)*(\w+)", " ".join(map(str, error_chain(error))))
     return names[-1] if names else None
 
 

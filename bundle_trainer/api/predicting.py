@@ -49,7 +49,8 @@ def predict(
     from bundle_trainer.model.predictor import Predictor
     from bundle_trainer.worker.loop.training import NamingLoop
 
-    with extensions.holding(options) as options, listening(on_event), ExitStack() as stack:
+    options, objects = extensions.set_objects_apart(options)
+    with listening(on_event), ExitStack() as stack:
         settings, here = Settings.gather(data=images, out=out, **options), Path.cwd()
         assert settings.out
         models = open_models(target, settings)
@@ -63,7 +64,7 @@ def predict(
         stack.enter_context(inside(model))
         predictor = Predictor(models, device, mirror)
         with chdir(here):  # A callback's relative paths must not lead into the bundle.
-            callbacks = Callbacks(extensions.build(settings.callback, here))
+            callbacks = Callbacks(extensions.build(settings.callback, objects, here))
             loop = NamingLoop(network=predictor.networks[0], device=device, callbacks=callbacks)
             loop.fire("on_process_start")
 

@@ -1,5 +1,6 @@
 """Check a run's callbacks before it starts, and list them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from bundle_trainer.bundle import Bundle
@@ -11,16 +12,18 @@ from bundle_trainer.settings import Settings
 from bundle_trainer.worker import extensions
 
 
-def require_objects(settings: Settings, compute: Compute) -> None:
+def require_objects(settings: Settings, compute: Compute, objects: Sequence[object]) -> None:
     """An object reaches the worker only where that runs in the calling process."""
     here = not settings.slurm and (compute.world_size == 1 or outer_launch(settings) is not None)
-    extensions.require_objects(settings.callback, here)
+    extensions.require_objects(settings.callback, objects, here)
 
 
-def preview(bundle: Bundle, settings: Settings, compute: Compute) -> tuple[list[object], list[str]]:
+def preview(
+    bundle: Bundle, settings: Settings, compute: Compute, objects: Sequence[object]
+) -> tuple[list[object], list[str]]:
     """Return the user's callbacks as far as they can be read without the bundle's code, and the others' names."""
-    require_objects(settings, compute)
-    found, unread = extensions.preview(settings.callback, Path.cwd(), bundle.root)
+    require_objects(settings, compute, objects)
+    found, unread = extensions.preview(settings.callback, objects, Path.cwd(), bundle.root)
     config = bundle.config
     handlers = [id for id in config.components(*bundle.ids.engines) if config.kind(id) == "CallbackHandler"]
     return found, [*(f"those of `{id}`" for id in handlers), *unread]

@@ -26,7 +26,7 @@ from bundle_trainer.runs.record import Compute, Record, versions
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.settings.callback_specs import is_stand_in
 from bundle_trainer.tasks.guess import decide_task
-from bundle_trainer.worker.extensions import holding
+from bundle_trainer.worker.extensions import set_objects_apart
 
 _LIMITS = ("epochs", "max_iterations", "time_limit")
 _DEVICES = ("device", "gpus", "procs")
@@ -48,7 +48,7 @@ def resume(run: Run | Path | str, *, force: bool = False, on_event: Listener | N
     """
     started = take_start()
     opened = Run.open(run.folder if isinstance(run, Run) else run)
-    objects = {"callback": options.pop("callback", None) or ()}
+    held, objects = set_objects_apart({"callback": options.pop("callback", None) or ()})
     given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() - CHANGEABLE:
         raise InputError(f"A resume cannot change {flag(name)}. {suggest(name, CHANGEABLE)}")
@@ -57,13 +57,13 @@ def resume(run: Run | Path | str, *, force: bool = False, on_event: Listener | N
     @contextmanager
     def claim() -> Iterator[Run]:
         with opened.lock():
-            _reopen(opened, settings, given, force)
+            _reopen(opened, settings, given, force, objects)
             yield opened
 
-    with holding(objects) as held, listening(on_event):
+    with listening(on_event):
         if any(each not in filter(is_stand_in, settings.callback) for each in held["callback"]):
             raise InputError("A resume cannot change the callbacks. Give only the objects that the run began with.")
-        return require_min_metric(launch(claim, settings, started))
+        return require_min_metric(launch(claim, settings, started, objects))
 
 
 def _settings(record: Record, given: dict[str, Any]) -> Settings:
@@ -83,7 +83,7 @@ def _settings(record: Record, given: dict[str, Any]) -> Settings:
     return saved.replace(**reset | given)
 
 
-def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) -> None:
+def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool, objects: list[Any]) -> None:
     """Bring the run folder up to date with where it lies and with what the user now asks."""
     record = run.record
     changed = {name for name in _LIMITS if getattr(settings, name) != getattr(record.settings, name)}
@@ -111,7 +111,7 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
         emit("notice", "The run was killed without warning. If you did not do that, it may have run out of memory.")
 
     compute = choose_compute(settings)
-    require_objects(settings, compute)
+    require_objects(settings, compute, objects)
     forced = _check_sources(run, record, force)
     if record.status != "planned" and compute.world_size != record.world_size:
         emit(
@@ -140,7 +140,7 @@ def _reopen(run: Run, settings: Settings, given: dict[str, Any], force: bool) ->
         ids=record.ids,
         stores_model=True,
         epochs=settings.epochs or record.epochs,
-        leg=record.leg + extends,
+        leg=record.extension_count + extends,
     )
 
 

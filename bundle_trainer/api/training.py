@@ -26,7 +26,7 @@ from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.settings import Settings, flag, settle
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.guess import decide_task
-from bundle_trainer.worker.extensions import holding
+from bundle_trainer.worker.extensions import set_objects_apart
 
 
 def plan(
@@ -40,24 +40,28 @@ def plan(
 
     The user's own callback files are imported, so that a mistake in them shows now.
     """
-    with holding(options) as options, listening(on_event):
-        settings = settle(settings, options)
-        compute = choose_compute(settings)
-        found = Bundle.read(bundle, settings, distributed=compute.world_size > 1)
-        folder = choose_folder(found, settings.out)
-        callbacks, unread = preview(found, settings, compute)
-        if settings.weights and not settings.allow_pickle:  # Unpickling runs code, so it is left to the worker.
-            from bundle_trainer.model.weights import read_weights
+    options, objects = set_objects_apart(options)
+    with listening(on_event):
+        return _plan(bundle, settle(settings, options), objects)
 
-            read_weights(settings.weights)
-        task = decide_task(found, settings.task)
-        adaptation = adaptation_for(found, task, settings)
-        split = _cases(adapt(found, task, adaptation)[0], task, settings)
-        planned = make_plan(found, task, split, settings, compute, folder, adaptation)
-        model = make_model(found, task, split, settings, adaptation)
-        for text in dict.fromkeys([*planned.warnings, *model.inference.warnings]):
-            emit("warning", text)
-        return replace(planned, model=model, callbacks=tuple(callbacks), unread_callbacks=tuple(unread))
+
+def _plan(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -> Plan:
+    compute = choose_compute(settings)
+    found = Bundle.read(bundle, settings, distributed=compute.world_size > 1)
+    folder = choose_folder(found, settings.out)
+    callbacks, unread = preview(found, settings, compute, callback_objects)
+    if settings.weights and not settings.allow_pickle:  # Unpickling runs code, so it is left to the worker.
+        from bundle_trainer.model.weights import read_weights
+
+        read_weights(settings.weights)
+    task = decide_task(found, settings.task)
+    adaptation = adaptation_for(found, task, settings)
+    split = _cases(adapt(found, task, adaptation)[0], task, settings)
+    planned = make_plan(found, task, split, settings, compute, folder, adaptation)
+    model = make_model(found, task, split, settings, adaptation)
+    for text in dict.fromkeys([*planned.warnings, *model.inference.warnings]):
+        emit("warning", text)
+    return replace(planned, model=model, callbacks=tuple(callbacks), unread_callbacks=tuple(unread))
 
 
 def tried(planned: Plan) -> Plan:
@@ -96,15 +100,20 @@ def prepare(
     **options: Any,
 ) -> Run:
     """Write the run folder and stop, as `--plan-only` and `--slurm` do. `resume` starts it."""
-    with holding(options) as options, listening(on_event):
-        planned = plan(bundle, _one_run(settle(settings, options)))
-        run = write_plan(tried(planned))
-        train, val = len(planned.split.train), len(planned.split.val)
-        cases = f"{train} cases, with {val} more for validation," if train else "its own data,"
-        emit("notice", f"Plan: {planned.bundle.name} on {cases} using {planned.record.compute}.")
-        if planned.record.settings.slurm:
-            emit("notice", f"Submit it with: sbatch {shlex.quote(str(write_script(run)))}")
-        return run
+    options, objects = set_objects_apart(options)
+    with listening(on_event):
+        return _prepare(bundle, _one_run(settle(settings, options)), objects)
+
+
+def _prepare(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -> Run:
+    planned = _plan(bundle, settings, callback_objects)
+    run = write_plan(tried(planned))
+    train, val = len(planned.split.train), len(planned.split.val)
+    cases = f"{train} cases, with {val} more for validation," if train else "its own data,"
+    emit("notice", f"Plan: {planned.bundle.name} on {cases} using {planned.record.compute}.")
+    if planned.record.settings.slurm:
+        emit("notice", f"Submit it with: sbatch {shlex.quote(str(write_script(run)))}")
+    return run
 
 
 def train(
@@ -120,16 +129,19 @@ def train(
     `settings` may be a `Settings` or a YAML file. `on_event` receives the progress.
     """
     started = take_start()
+    options, objects = set_objects_apart(options)
 
     @contextmanager
     def claim() -> Iterator[Run]:
-        run = prepare(bundle, chosen)
+        run = _prepare(bundle, chosen, objects)
         with run.lock():
             yield run
 
-    with holding(options) as options, listening(on_event):
+    with listening(on_event):
         chosen = _one_run(settle(settings, options))
-        return prepare(bundle, chosen) if chosen.slurm else require_min_metric(launch(claim, chosen, started))
+        if chosen.slurm:
+            return _prepare(bundle, chosen, objects)
+        return require_min_metric(launch(claim, chosen, started, objects))
 
 
 def require_min_metric(run: Run) -> Run:

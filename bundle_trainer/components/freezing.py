@@ -1,10 +1,11 @@
-"""Choose the parts of a network to hold still, by their names."""
+"""Choose parts of a network by their names, and hold them still."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from bundle_trainer.errors import InputError, suggest
 
@@ -39,5 +40,27 @@ def _depth(name: str) -> tuple[int, str]:
     return name.count("."), name
 
 
-def keep_statistics(layer: torch.nn.Module, _: Any) -> None:
+class Freezer:
+    """Holds parameters still, and the running statistics of layers, until they are thawed."""
+
+    def __init__(self) -> None:
+        self._hooks: dict[torch.nn.Module, RemovableHandle] = {}
+
+    def freeze(self, parameters: Iterable[torch.Tensor], layers: Iterable[torch.nn.Module]) -> None:
+        for parameter in parameters:
+            parameter.requires_grad_(False)
+            parameter.grad = None
+        for layer in layers:
+            if layer not in self._hooks:  # A trainer calls train() on the whole network before every step.
+                self._hooks[layer] = layer.register_forward_pre_hook(_keep_statistics)
+
+    def thaw(self, parameters: Iterable[torch.Tensor], layers: Iterable[torch.nn.Module]) -> None:
+        for parameter in parameters:
+            parameter.requires_grad_(parameter.is_floating_point() or parameter.is_complex())
+        for layer in layers:
+            if layer in self._hooks:
+                self._hooks.pop(layer).remove()
+
+
+def _keep_statistics(layer: torch.nn.Module, _: Any) -> None:
     layer.training = False

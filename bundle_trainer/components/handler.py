@@ -11,13 +11,13 @@ from ignite.engine import Engine, Events
 
 from bundle_trainer.compat.ignite import replace_run
 from bundle_trainer.components.callbacks import Callbacks
-from bundle_trainer.components.loop import Loop
-from bundle_trainer.components.parts import place, step_in_epoch, unwrap
+from bundle_trainer.components.loop import TrainerLoop
+from bundle_trainer.components.parts import place, unwrap
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class PlainLoop(Loop):
-    """Fires the hooks at the ends of steps, epochs and training, and brings all ranks to the same stop."""
+class PlainLoop(TrainerLoop):
+    """The loop where there is no run folder. It keeps each batch's loss."""
 
     losses: list[float] = field(default_factory=list)
     _epoch_from: int = 0
@@ -25,11 +25,8 @@ class PlainLoop(Loop):
 
     def begin(self, stack: ExitStack) -> None:
         """Follow `trainer` until `stack` is closed."""
-        self.losses, self._epoch_from, self._wish, self.stopped_by = [], 0, None, None
+        self.losses, self._epoch_from, self.stop_request, self.stopped_by = [], 0, None, None
         stack.enter_context(self._listen())
-        stack.enter_context(self.trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_batch))
-        stack.enter_context(self.trainer.add_event_handler(Events.EPOCH_COMPLETED, self._end_epoch))
-        stack.enter_context(self.trainer.add_event_handler(Events.COMPLETED, lambda: self.fire("on_train_end")))
         if not self._started:
             self._started = True
             self.fire("on_process_start")
@@ -43,26 +40,25 @@ class PlainLoop(Loop):
         if (loss := self.loss) is not None:
             self.losses.append(loss)
         self.fire("on_batch_end")
-        if step_in_epoch(self.trainer.state) and not self._between_updates and self._agree():
+        if self._may_cut_epoch and self._agree_to_stop():
             self._end_epoch()
 
-    def _end_epoch(self) -> None:
-        self.fire("on_epoch_trained")
+    def _measure_epoch(self) -> dict[str, Any]:
         losses, self._epoch_from = self.losses[self._epoch_from :], len(self.losses)
-        self.row = {"epoch": self.epoch, "train_loss": sum(losses) / len(losses) if losses else None} | self.scores
-        self.fire("on_epoch_end")
-        if self._agree():
-            self.trainer.terminate()
-        self.fire("on_epoch_record")
+        return {"epoch": self.epoch, "train_loss": sum(losses) / len(losses) if losses else None} | self.scores
 
-    def _agree(self) -> bool:
-        wished = bool(self._wish)
+    def _settle_epoch(self) -> bool:
+        return self._agree_to_stop()
+
+    def _agree_to_stop(self) -> bool:
+        requested = bool(self.stop_request)
         if self.world_size > 1:
-            dist.all_reduce(wishes := torch.tensor(float(wished), device=self.device))
-            wished = bool(wishes)
-        if wished:
-            self.stopped_by = self._wish or "another rank"
-        return wished
+            requests = torch.tensor(float(requested), device=self.device)
+            dist.all_reduce(requests)
+            requested = bool(requests)
+        if requested:
+            self.stopped_by = self.stop_request or "another rank"
+        return requested
 
 
 class CallbackHandler:

@@ -1,5 +1,6 @@
 """What a callback sees, and the hooks that follow directly from the events of the engines and optimizers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -42,7 +43,8 @@ class Loop:
     row: dict[str, Any] = field(default_factory=dict)
     stopped_by: str | None = None
     prediction: Any = None
-    _wish: str | None = None
+    # This rank's own reason to stop. It becomes `stopped_by` once all ranks have heard of it.
+    stop_request: str | None = None
     _predicted_batch: Any = None
     _whole_batch: Any = None
     _evaluating: bool = False
@@ -67,7 +69,7 @@ class Loop:
 
     def stop(self, reason: str = "a callback") -> None:
         """End training as finished, on all ranks. Any rank may ask."""
-        self._wish = self._wish or str(reason) or "a callback"
+        self.stop_request = self.stop_request or str(reason) or "a callback"
 
     def fire(self, hook: str) -> None:
         for _, method in self.callbacks.calls[hook]:
@@ -95,17 +97,53 @@ class Loop:
         finally:
             self._predicted_batch, self.prediction = before
 
+
+class TrainerLoop(Loop, ABC):
+    """A loop that follows a trainer. Its subclasses say what an epoch's row holds, and how the ranks agree to stop."""
+
+    @abstractmethod
+    def _after_batch(self) -> None:
+        """Fire `on_batch_end`, and end the epoch early if the ranks agree to stop."""
+
+    @abstractmethod
+    def _measure_epoch(self) -> dict[str, Any]:
+        """Return the epoch's row."""
+
+    @abstractmethod
+    def _settle_epoch(self) -> bool:
+        """Tell whether training ends here, now that the callbacks have seen the row."""
+
+    def _end_epoch(self) -> None:
+        self.fire("on_epoch_trained")
+        self.row = self._measure_epoch()
+        self.fire("on_epoch_end")
+        is_last = self._settle_epoch()
+        self.fire("on_epoch_record")
+        if is_last:
+            self.trainer.terminate()
+
+    def _end(self) -> None:
+        self.fire("on_train_end")
+
+    @property
+    def _may_cut_epoch(self) -> bool:
+        """Tell whether to stop after this batch if asked. Otherwise the epoch's end decides, or the next update."""
+        return step_in_epoch(self.trainer.state) != 0 and not self._between_updates
+
     @property
     def _between_updates(self) -> bool:
         """Tell whether gradients are being accumulated, which a stop would lose."""
         return step_in_epoch(self.trainer.state) % getattr(self.trainer, "accumulation_steps", 1) != 0
 
     def _listen(self) -> ExitStack:
-        """Fire the hooks inside an epoch, until the result is closed."""
+        """Fire the hooks of steps and epochs, until the result is closed."""
         stack, on = ExitStack(), self.trainer.add_event_handler
         stack.enter_context(on(Events.EPOCH_STARTED, lambda: self.fire("on_epoch_begin")))
         stack.enter_context(on(Events.ITERATION_STARTED, self._begin_batch))
         stack.enter_context(on(Events.GET_BATCH_STARTED, lambda: setattr(self, "_whole_batch", None)))
+        stack.enter_context(on(Events.ITERATION_COMPLETED, self._after_batch))
+        stack.enter_context(on(Events.EPOCH_COMPLETED, self._end_epoch))
+        stack.enter_context(on(Events.COMPLETED, self._end))
         # An optimizer's own hooks see every trainer's updates, and none that a scaler or accumulation leaves out.
         optimizers = optimizers_of(self.trainer)
         self.optimizer = next(iter(optimizers), None)

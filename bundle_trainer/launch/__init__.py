@@ -1,8 +1,9 @@
 """Start the worker: in this process, under torchrun, or as one rank of somebody else's launch."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
+from typing import Any
 
 from bundle_trainer.errors import BtError, InputError, Interrupted
 from bundle_trainer.launch.devices import choose_compute
@@ -25,7 +26,7 @@ def is_first(settings: Settings) -> bool:
     return settings.node_rank == 0 and (outer is None or outer.rank == 0)
 
 
-def launch(claim: Claim, settings: Settings, started: float) -> Run:
+def launch(claim: Claim, settings: Settings, started: float, callback_objects: Sequence[Any] = ()) -> Run:
     """Train a run to its end. However it ends, short of SIGKILL, `run.json` says so."""
     outer = outer_launch(settings)
     with signals.handling(signals.raise_interrupted), ExitStack() as stack:
@@ -33,8 +34,12 @@ def launch(claim: Claim, settings: Settings, started: float) -> Run:
         if not is_first(settings):
             run = Run(meeting.listen(outer.rank)) if meeting and outer else _await_first_node(settings)
             emit("run", str(run.folder))
-            if run.record.status != "finished":
-                execute(run, started) if outer else run_ranks(run, choose_compute(settings).procs, settings, started)
+            if run.record.status == "finished":
+                return run
+            if outer:
+                execute(run, started, signals.StopSignal(), callback_objects)
+            else:
+                run_ranks(run, choose_compute(settings).procs, settings, started)
             return run
 
         try:
@@ -51,7 +56,7 @@ def launch(claim: Claim, settings: Settings, started: float) -> Run:
         try:
             run.update(status="running", error=None)
             if outer or record.world_size == 1:
-                execute(run, started)
+                execute(run, started, signals.StopSignal(), callback_objects)
             else:
                 run_ranks(run, record.compute.procs, settings, started)
         except Interrupted as stop:

@@ -14,9 +14,10 @@ from pathlib import Path
 from bundle_trainer.launch.causes import cause, is_own
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import Event, Tail, forward, ranks_done
+from bundle_trainer.runs.events import Event, Tail, forward
 from bundle_trainer.settings import Settings
 from bundle_trainer.worker import signals
+from bundle_trainer.worker.distributed.scratch import Scratch
 from bundle_trainer.worker.speed.common.process import cpu_environment
 
 _PR_SET_PDEATHSIG = 1
@@ -57,17 +58,9 @@ def run_ranks(run: Run, procs: int, settings: Settings, started: float) -> None:
     tail = Tail(events)
     with tempfile.TemporaryDirectory(prefix="bt-") as name, run.log.open("ab") as log:
         scratch, log_start = Path(name), log.tell()
-        rank = [
-            "-m",
-            "bundle_trainer.worker.distributed.rank",
-            run.folder,
-            events,
-            scratch / "stop",
-            os.getpid(),
-            started,
-        ]
+        program = ["-m", "bundle_trainer.worker.distributed.rank", run.folder, events, scratch, os.getpid(), started]
         agent = subprocess.Popen(
-            [*command(procs, settings, scratch), *map(str, rank)],
+            [*command(procs, settings, scratch), *map(str, program)],
             env=environment(procs, settings, scratch, run.record.compute.device),
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -76,14 +69,14 @@ def run_ranks(run: Run, procs: int, settings: Settings, started: float) -> None:
             preexec_fn=_die_with_parent if sys.platform == "linux" else None,
         )
         try:
-            failures, stop_signal = _watch(agent, tail, scratch / "stop")
+            failures, stop_signal = _watch(agent, tail, Scratch(scratch))
         finally:
             if agent.poll() is None:
                 signals.kill_tree(agent.pid)
             agent.wait()
             if settings.nodes == 1:
                 shutil.rmtree(events, ignore_errors=True)
-        done = ranks_done(scratch) == procs
+        done = Scratch(scratch).ranks_done == procs
     if agent.returncode and not done:
         with run.log.open("rb") as log:
             log.seek(log_start)
@@ -94,23 +87,23 @@ def _die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _watch(agent: subprocess.Popen[bytes], tail: Tail, stop_file: Path) -> tuple[list[Event], int]:
+def _watch(agent: subprocess.Popen[bytes], tail: Tail, scratch: Scratch) -> tuple[list[Event], int]:
     failures: list[Event] = []
     deadline = float("inf")
-    with signals.stop_requests():
-        signals.request.deferred = True
+    stop_signal = signals.StopSignal(deferred=True)
+    with stop_signal.noting():
         while time.monotonic() < deadline:
             ended = agent.poll() is not None
-            if signals.request.number:
-                stop_file.touch()
+            if stop_signal.number:
+                scratch.ask_to_stop()
             for event in tail.read():
                 if event.kind == "failure":
                     failures.append(event)
-                    grace = _GRACE if is_own(event) or signals.request.number else _LONG_GRACE
+                    grace = _GRACE if is_own(event) or stop_signal.number else _LONG_GRACE
                     deadline = min(deadline, time.monotonic() + grace)
                 else:
                     forward(event)
             if ended:
                 break
             time.sleep(0.05)
-        return failures, signals.request.number
+        return failures, stop_signal.number

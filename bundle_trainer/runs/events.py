@@ -88,8 +88,3 @@ class Tail:
                         self._offsets[path] += len(line)
                         events.append(Event(**json.loads(line)))
         return sorted(events, key=lambda event: event.time)
-
-
-def ranks_done(scratch: Path) -> int:
-    """Count the ranks of one launch on this machine that have said that their work is done."""
-    return len(list(scratch.glob("done-*")))

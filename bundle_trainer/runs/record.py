@@ -101,7 +101,7 @@ class Record(_Frozen):
     # Why the run ended before its last epoch, and why it failed.
     stopped_by: str | None = None
     error: str | None = None
-    # Counts the extensions, each of which gets a new time limit and new patience.
+    # The stored name of `extension_count`.
     leg: int = 0
     # Where the time went, by activity.
     seconds: dict[str, float] = {}
@@ -113,6 +113,11 @@ class Record(_Frozen):
     ids: Ids
     settings: Settings
     versions: dict[str, str | None]
+
+    @property
+    def extension_count(self) -> int:
+        """How often the run has been extended. Each extension gets a new time limit and new patience."""
+        return self.leg
 
     @property
     def directory(self) -> Path:

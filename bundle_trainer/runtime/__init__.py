@@ -1,1 +1,1 @@
-"""The names by which a run's `config.json` calls the worker. They are part of the run's format, and never change."""
+"""The seven names that stored configs call, with their keyword arguments. Each hands over to the worker."""

@@ -1,5 +1,13 @@
-"""The stored names of `worker.attach`."""
+"""The statement in `config.json` just before the trainer runs."""
 
-from bundle_trainer.worker.attach import attach
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-__all__ = ["attach"]
+import torch
+
+from bundle_trainer.worker.attach import attach_to_engines
+from bundle_trainer.worker.context import context_of
+
+
+def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_rank: Sequence[Any]) -> None:
+    attach_to_engines(context_of(folder), device, built, every_rank)

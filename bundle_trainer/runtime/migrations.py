@@ -1,5 +1,15 @@
-"""The stored names of `worker.migrations`."""
+"""The statements in `config.json` that let an old bundle's code run."""
 
-from bundle_trainer.worker.migrations import accept_whole_labels, apply
+from ignite.engine import Engine
 
-__all__ = ["accept_whole_labels", "apply"]
+from bundle_trainer.compat.old_bundles import cast_whole_labels
+from bundle_trainer.worker import process
+from bundle_trainer.worker.context import context_of
+
+
+def apply(folder: str) -> None:
+    process.apply_migrations(context_of(folder))
+
+
+def accept_whole_labels(trainer: Engine) -> None:
+    cast_whole_labels(getattr(trainer, "loss_function", None))

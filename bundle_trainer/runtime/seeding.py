@@ -1,5 +1,8 @@
-"""The stored names of `worker.seeding`."""
+"""The statement in `config.json` just before the networks are built."""
 
-from bundle_trainer.worker.seeding import seed_networks
+from bundle_trainer.worker import process
+from bundle_trainer.worker.context import context_of
 
-__all__ = ["seed_networks"]
+
+def seed_networks(folder: str) -> None:
+    process.seed_networks(context_of(folder))

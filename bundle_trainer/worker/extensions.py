@@ -6,7 +6,6 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -17,24 +16,18 @@ from bundle_trainer.components.callbacks import Callbacks, check
 from bundle_trainer.errors import BtError, InputError, suggest
 from bundle_trainer.settings.callback_specs import Spec, is_spec, is_stand_in, stand_in
 
-_objects: ContextVar[tuple[Any, ...]] = ContextVar("callback objects", default=())
 
-
-@contextmanager
-def holding(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield `options` with a stand-in for each callback object, and keep the objects for the worker."""
-    if (given := options.get("callback")) is None:
-        yield options
-        return
+def set_objects_apart(options: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """Return `options` with a stand-in for each callback object, since settings hold only text, and those objects."""
+    given = options.get("callback")
+    if given is None:
+        return options, []
     items = list(given) if isinstance(given, Iterable) and not is_spec(given) else [given]
-    token = _objects.set(tuple(Callbacks(each for each in items if not is_spec(each))))
-    try:
-        yield options | {"callback": [each if is_spec(each) else stand_in(each) for each in items]}
-    finally:
-        _objects.reset(token)
+    objects = Callbacks(each for each in items if not is_spec(each))
+    return options | {"callback": [each if is_spec(each) else stand_in(each) for each in items]}, list(objects)
 
 
-def require_objects(texts: Sequence[str], in_this_process: bool) -> None:
+def require_objects(texts: Sequence[str], objects: Sequence[Any], in_this_process: bool) -> None:
     """Refuse to go on without a callback that was given as an object."""
     wanted = [text for text in texts if is_stand_in(text)]
     names = ", ".join(text[1:-1] for text in wanted)
@@ -43,27 +36,27 @@ def require_objects(texts: Sequence[str], in_this_process: bool) -> None:
             f"Callback objects ({names}) cannot be sent to other processes. Name their classes instead, as in "
             "callback='file.py:Class(every=2)', or start your script itself with torchrun."
         )
-    if wanted and wanted != [stand_in(each) for each in _objects.get()]:
+    if wanted and wanted != [stand_in(each) for each in objects]:
         raise InputError(
             f"The run was given callback objects from Python ({names}), and needs them again in that order: "
             "api.resume(run, callback=[...]). A callback named as file.py:Class needs no such help."
         )
 
 
-def build(texts: Sequence[str], folder: Path) -> list[Any]:
-    """Return the callbacks. A module may also lie in `folder`."""
-    require_objects(texts, in_this_process=True)
-    objects, finder = iter(_objects.get()), _Finder(folder)
-    return [next(objects) if is_stand_in(text) else finder.construct(Spec.read(text)) for text in texts]
+def build(texts: Sequence[str], objects: Sequence[Any], folder: Path) -> list[Any]:
+    """Return the callbacks, with `objects` in the places of their stand-ins. A module may also lie in `folder`."""
+    require_objects(texts, objects, in_this_process=True)
+    remaining, finder = iter(objects), _Finder(folder)
+    return [next(remaining) if is_stand_in(text) else finder.construct(Spec.read(text)) for text in texts]
 
 
-def preview(texts: Sequence[str], folder: Path, bundle: Path) -> tuple[list[Any], list[str]]:
+def preview(texts: Sequence[str], objects: Sequence[Any], folder: Path, bundle: Path) -> tuple[list[Any], list[str]]:
     """Check the callbacks without constructing any. Return their classes, and those that are the bundle's code."""
-    objects, finder = iter(_objects.get()), _Finder(None if folder.resolve().is_relative_to(bundle) else folder)
+    remaining, finder = iter(objects), _Finder(None if folder.resolve().is_relative_to(bundle) else folder)
     found, unread = [], []
     for text in texts:
         if is_stand_in(text):
-            found.append(next(objects))
+            found.append(next(remaining))
             continue
         spec = Spec.read(text)
         if spec.file.resolve().is_relative_to(bundle) if spec.file else is_local(bundle, spec.source):

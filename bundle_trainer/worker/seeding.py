@@ -3,14 +3,10 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
-
-from bundle_trainer.runs import Run
-from bundle_trainer.worker.process import current_scope
 
 
 def derive(*position: object) -> int:
@@ -42,18 +38,11 @@ def own_generators() -> Iterator[None]:
         torch.set_rng_state(tensors)
 
 
-def seed_networks(folder: str) -> None:
-    """Seed the first weights. Every rank draws the same ones."""
-    seed = Run(Path(folder)).record.seed
-    seed_host(seed)
-    torch.manual_seed(seed)
-
-
-def choose_algorithms(deterministic: bool | None) -> None:
+def choose_algorithms(deterministic: bool | None, cleanup: ExitStack) -> None:
     """Overrule the bundle, whose `set_determinism` neither selects deterministic kernels nor stays in force."""
     if deterministic is None:
         return
-    current_scope().cleanup.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+    cleanup.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
     torch.backends.cudnn.deterministic = deterministic
     torch.backends.cudnn.benchmark = not deterministic
     # Some 3D operations have no deterministic CUDA kernel. They warn in the log instead of ending the run.

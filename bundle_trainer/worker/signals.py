@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
@@ -14,16 +14,6 @@ import psutil
 from bundle_trainer.errors import Interrupted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-@dataclass
-class _Request:
-    number: int = 0
-    # Until training starts there is nothing to save, and so nothing to wait for.
-    deferred: bool = False
-
-
-request = _Request()
 
 
 @contextmanager
@@ -42,22 +32,26 @@ def raise_interrupted(number: int, frame: FrameType | None) -> None:
     raise Interrupted(number)
 
 
-@contextmanager
-def stop_requests() -> Iterator[None]:
-    """Note signals in `request`. A scheduler may send SIGTERM by several routes, so only Ctrl-C counts twice."""
-    owner = os.getpid()
+@dataclass
+class StopSignal:
+    """The first signal that asked this process to stop, or 0. Unless it is `deferred`, a signal raises at once."""
 
-    def note(number: int, frame: FrameType | None) -> None:
-        if os.getpid() != owner:  # A loader worker that has only just been forked.
-            return
-        again = bool(request.number) and number == signal.SIGINT
-        request.number = request.number or number
-        if again or not request.deferred:
-            raise Interrupted(request.number)
+    number: int = 0
+    deferred: bool = False
 
-    request.number, request.deferred = 0, False
-    with handling(note):
-        yield
+    def noting(self) -> AbstractContextManager[None]:
+        """Note signals in this block. A scheduler may send SIGTERM by several routes, so only Ctrl-C counts twice."""
+        owner = os.getpid()
+
+        def note(number: int, frame: FrameType | None) -> None:
+            if os.getpid() != owner:  # A loader worker that has only just been forked.
+                return
+            again = bool(self.number) and number == signal.SIGINT
+            self.number = self.number or number
+            if again or not self.deferred:
+                raise Interrupted(self.number)
+
+        return handling(note)
 
 
 def serve(parent: int) -> None:

@@ -32,7 +32,7 @@ STOPPER = """
 import os, signal, time
 from pathlib import Path
 from ignite.engine import Events
-from bundle_trainer.worker import signals
+from bundle_trainer.worker.context import context_of
 
 class Stopper:
     def attach(self, engine):
@@ -43,7 +43,7 @@ class Stopper:
         if Path(f"wait-at-{engine.state.iteration}").exists():
             Path(f"waiting-{engine.state.rank}").touch()
             while Path(f"wait-at-{engine.state.iteration}").exists():
-                if signals.request.number:
+                if context_of("run").stop_signal.number:
                     Path(f"heard-{engine.state.rank}").touch()
                 time.sleep(0.02)
 """

@@ -19,10 +19,10 @@ from bundle_trainer import failures
 from bundle_trainer.compat.monai import has_thread_workers
 from bundle_trainer.compat.torch import kill_loader_workers
 from bundle_trainer.errors import InputError, TrainingError
+from bundle_trainer.worker.batches.ahead import sent_ahead
 from bundle_trainer.worker.batches.loader import BatchSpec, Failed, Loading
 from bundle_trainer.worker.distributed.ranks import Ranks
 from bundle_trainer.worker.seeding import derive, own_generators, seed_host
-from bundle_trainer.worker.speed.common.feeding import sent_ahead
 
 
 def is_supported(loader: Any) -> bool:
@@ -39,7 +39,7 @@ def own_workers(loader: DataLoader) -> int:
     return 0 if has_thread_workers(loader) else loader.num_workers
 
 
-@dataclass(frozen=True)
+@dataclass
 class Supply:
     """How batches are made. `dataset` gives the items of the loader's own; `workers` of None keeps the loader's."""
 
@@ -48,6 +48,8 @@ class Supply:
     pinned: bool = False
     ahead_to: torch.device | None = None
     reseed_in_place: bool = False
+    # The cases are held on the GPU, which no worker can reach.
+    on_device: bool = False
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -36,11 +36,13 @@ def digest(*parts: Any) -> str:
 
 
 def code_key(bundle: Path) -> str:
-    """Identify the bundle's scripts, `bt`'s own readers and the libraries."""
+    """Identify the bundle's scripts, `bt` itself and the libraries.
+
+    All of `bt` counts, so that no code that decides an entry can be left out, wherever it moves.
+    """
     package = Path(bundle_trainer.__file__).parent
-    own = [file for folder in ("components", "data", "worker/cache") for file in code_files(package / folder)]
-    files = [fingerprint(file) for file in (*code_files(bundle), *own, package / "worker/speed/common/transforms.py")]
-    return digest(files, [installed_version(name) for name in _LIBRARIES], get_track_meta())
+    files = [fingerprint(file) for file in (*code_files(bundle), *code_files(package))]
+    return digest(files, bundle_trainer.__version__, [installed_version(name) for name in _LIBRARIES], get_track_meta())
 
 
 def _source(module: str | None) -> Any:

@@ -56,7 +56,7 @@ def built_in(training: Training, parts: Mapping[str, Any], caching_seconds: floa
         Examples: (training,),
         IterationLimit: (settings.max_iterations,),
         Patience: (settings.patience,),
-        TimeLimit: (settings.time_limit, settings.epochs is None),
+        TimeLimit: (settings.time_limit, settings.epochs is None, training.context.started),
         ClipGradients: (settings.clip_grad,),
         AverageWeights: (settings.ema,),
         Checkpoints: (parts, settings.checkpoint_every),

@@ -76,7 +76,7 @@ class Checkpoints:
             "iteration": state.iteration,
             "epoch_length": state.epoch_length,
             "max_epochs": state.max_epochs,
-            "leg": training.record.leg,
+            "leg": training.record.extension_count,
             "last": training.last,
             "stopped_by": training.stopped_by,
             "best": training.best.model_dump() if training.best else None,
@@ -122,13 +122,13 @@ class Resume:
         for engine, values in zip(filter(None, (trainer, training.evaluator)), saved["engines"], strict=False):
             vars(engine.state).update(refill(values))
         training.tally, training.scores = Tally(**saved["tally"]), saved.get("scores", {})
-        same_leg = saved["leg"] == training.record.leg
+        extended = saved["leg"] != training.record.extension_count
         states = saved["callbacks"] | saved.get("callbacks_by_rank", {}).get(training.rank, {})
         for name, callback in training.callbacks.stateful().items():
-            if getattr(callback, "per_leg", False) and not same_leg:
+            if getattr(callback, "per_extension", False) and extended:
                 states.pop(name, None)
         training.callbacks.restore(states, lambda name, callback, state: restore({name: callback}, {name: state}))
-        if same_leg:
+        if not extended:
             training.last, training.stopped_by = saved["last"], saved["stopped_by"]
             state.max_epochs = saved["max_epochs"]
 

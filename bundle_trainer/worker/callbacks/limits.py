@@ -6,7 +6,6 @@ from typing import Any
 
 from bundle_trainer.runs.events import emit
 from bundle_trainer.worker.loop.training import Training
-from bundle_trainer.worker.process import current_scope
 
 
 class IterationLimit:
@@ -21,7 +20,7 @@ class IterationLimit:
 class Patience:
     """Stops after a number of validations in a row without a better score."""
 
-    per_leg = True
+    per_extension = True
 
     def __init__(self, validations: int) -> None:
         self.validations = validations
@@ -45,11 +44,11 @@ class Patience:
 class TimeLimit:
     """Stops early enough to validate and save within a budget, and with `fit` makes the epochs fill that budget."""
 
-    per_leg = True
+    per_extension = True
 
-    def __init__(self, seconds: float, fit: bool) -> None:
+    def __init__(self, seconds: float, fit: bool, started: float) -> None:
         self.seconds, self.fit = seconds, fit
-        self._since = current_scope().started
+        self._since = started
         self._announced = False
 
     @property

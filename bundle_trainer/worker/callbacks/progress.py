@@ -5,7 +5,6 @@ import time
 from ignite.engine import Engine, Events
 
 from bundle_trainer.runs.events import emit
-from bundle_trainer.worker import signals
 from bundle_trainer.worker.callbacks.limits import TimeLimit
 from bundle_trainer.worker.loop.training import RECORDING, Training
 
@@ -21,22 +20,22 @@ class Progress:
 
     def on_train_begin(self, training: Training) -> None:
         if training.evaluator:
-            training.evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._validating)
+            training.evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._validating, training)
 
-    def _is_due(self) -> bool:
-        if signals.request.number and not self._stopping:
+    def _is_due(self, training: Training) -> bool:
+        if training.context.stop_signal.number and not self._stopping:
             self._stopping = True
             emit("notice", "Stopping at the next safe point. Press Ctrl-C again to stop at once.")
         if due := time.monotonic() >= self._next:
             self._next = time.monotonic() + _INTERVAL
         return due
 
-    def _validating(self, evaluator: Engine) -> None:
-        if self._is_due():
+    def _validating(self, evaluator: Engine, training: Training) -> None:
+        if self._is_due(training):
             emit("progress", "Validating", done=evaluator.state.iteration, total=evaluator.state.epoch_length)
 
     def on_batch_end(self, training: Training) -> None:
-        if self._is_due():
+        if self._is_due(training):
             state, tally = training.trainer.state, training.tally
             emit(
                 "step",

@@ -4,7 +4,6 @@ import time
 
 from bundle_trainer.runs.advice import ACTIVITIES
 from bundle_trainer.worker.loop.training import RECORDING, Training
-from bundle_trainer.worker.process import current_scope
 
 
 class Timing:
@@ -14,7 +13,7 @@ class Timing:
         self._before = {"caching": caching}
 
     def on_train_begin(self, training: Training) -> None:
-        elapsed = time.time() - current_scope().started
+        elapsed = time.time() - training.context.started
         self._before["start-up"] = elapsed - self._before["caching"] - sum(training.seconds.values())
 
     def on_train_end(self, training: Training) -> None:

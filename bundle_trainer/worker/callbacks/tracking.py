@@ -11,7 +11,6 @@ from urllib.parse import quote
 
 from bundle_trainer.runs.events import emit
 from bundle_trainer.worker.loop.training import RECORDING, Training
-from bundle_trainer.worker.process import current_scope
 
 
 def _scalars(training: Training) -> dict[str, float]:
@@ -43,7 +42,7 @@ class TensorBoard(_Tracker):
             # `purge_step` hides the epochs that a resume trains again.
             folder, first = training.run.folder / "tensorboard", training.trainer.state.epoch + 1
             self._client = SummaryWriter(str(folder), purge_step=None if training.last else first)
-            current_scope().cleanup.callback(self.on_train_end, training)
+            training.context.cleanup.callback(self.on_train_end, training)
 
     def on_epoch_record(self, training: Training) -> None:
         with self._guard():
@@ -78,7 +77,7 @@ class MLflow(_Tracker):
             client.update_run(self._id, status="RUNNING")
             logged = client.get_metric_history(self._id, "seconds")
             self._logged = {metric.step for metric in logged}
-            current_scope().cleanup.push(self._on_exit)
+            training.context.cleanup.push(self._on_exit)
 
     def _create(self, training: Training, artifacts: str | None) -> str:
         from mlflow.entities import Param

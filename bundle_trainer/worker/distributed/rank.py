@@ -8,40 +8,43 @@ from pathlib import Path
 
 from bundle_trainer.errors import BtError, Interrupted, RankLost
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import emit, file_listener, listening, ranks_done
+from bundle_trainer.runs.events import emit, file_listener, listening
 from bundle_trainer.worker import signals
+from bundle_trainer.worker.distributed.scratch import Scratch
 from bundle_trainer.worker.entry import execute
 from bundle_trainer.worker.speed.common.process import import_quickly
 
 
-def main(folder: str, events: str, stop_file: str, launcher: str, started: str) -> int:
+def main(folder: str, events: str, scratch_folder: str, launcher: str, started: str) -> int:
+    run, scratch, stop_signal = Run(Path(folder)), Scratch(Path(scratch_folder)), signals.StopSignal()
+
     def relay_stop() -> None:
-        if Path(stop_file).exists() and not signals.request.number:
+        if scratch.asked_to_stop and not stop_signal.number:
             os.kill(os.getpid(), signal.SIGTERM)
 
     signals.die_with(int(launcher), relay_stop)
-    if Run(Path(folder)).record.settings.speed != "off":
+    if run.record.settings.speed != "off":
         import_quickly()
     rank = int(os.environ["RANK"])
     with listening(file_listener(Path(events), rank)):
         try:
-            execute(Run(Path(folder)), float(started))
+            execute(run, float(started), stop_signal)
         except (BtError, Interrupted) as error:
             # torchrun reduces every exit code to 1, so the real one travels with the message.
             own = not isinstance(error, Interrupted | RankLost)
             emit("failure", str(error), rank=rank, exit_code=error.exit_code, own=own)
             return error.exit_code
-    _finish_together(Path(stop_file).parent, rank)
+    _finish_together(scratch, rank)
     return 0
 
 
-def _finish_together(scratch: Path, rank: int) -> None:
+def _finish_together(scratch: Scratch, rank: int) -> None:
     """Mark this rank's work as done, and wait for this machine's other ranks.
 
     Python can abort while it exits, under a thread of torch's. torchrun then ends all ranks, which must cost nothing.
     """
-    (scratch / f"done-{rank}").touch()
-    while ranks_done(scratch) < int(os.environ["LOCAL_WORLD_SIZE"]):
+    scratch.mark_done(rank)
+    while scratch.ranks_done < int(os.environ["LOCAL_WORLD_SIZE"]):
         time.sleep(0.02)
 
 

@@ -10,13 +10,14 @@ from ignite.engine import Engine, Events
 
 from bundle_trainer.compat.ignite import replace_run
 from bundle_trainer.components.callbacks import name_of
-from bundle_trainer.components.loop import Loop
-from bundle_trainer.components.parts import optimizers_of, step_in_epoch
+from bundle_trainer.components.loop import Loop, TrainerLoop
+from bundle_trainer.components.parts import optimizers_of
 from bundle_trainer.errors import BtError, Interrupted, TrainingError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.record import Best, Record
 from bundle_trainer.scores.numbers import numbers
-from bundle_trainer.worker import extensions, signals
+from bundle_trainer.worker import extensions
+from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.distributed.ranks import Ranks
 from bundle_trainer.worker.loop.schedules import Schedules
 from bundle_trainer.worker.loop.step_losses import Losses
@@ -55,12 +56,10 @@ class NamingLoop(Loop):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Training(NamingLoop):
+class Training(NamingLoop, TrainerLoop):
     """What a callback sees in a run. docs/callbacks.md says when each hook fires."""
 
-    run: Run
-    record: Record
-    ranks: Ranks
+    context: WorkerContext
     schedules: Schedules
     metric: str | None = None
     lower_is_better: bool = False
@@ -76,7 +75,21 @@ class Training(NamingLoop):
     steps: int = 0
     validations: int = 0
     _validated_at: int = -1
+    # The signal that some rank has got, or 0.
+    _agreed_signal: int = 0
     _clock: float = field(default_factory=time.perf_counter)
+
+    @property
+    def run(self) -> Run:
+        return self.context.run
+
+    @property
+    def record(self) -> Record:
+        return self.context.record
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.context.ranks
 
     def attach(self) -> None:
         """Listen after the bundle's own handlers."""
@@ -84,10 +97,7 @@ class Training(NamingLoop):
         self._listen()
         trainer.add_event_handler(Events.STARTED, self._begin)
         trainer.add_event_handler(Events.GET_BATCH_COMPLETED, self._before_batch)
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_batch)
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._end_epoch)
-        trainer.add_event_handler(Events.COMPLETED, self._end)
-        for engine in filter(None, (trainer, self.evaluator)):
+        for engine in self.context.engines:
             # With any listener, Ignite no longer raises by itself, and the bundle's may swallow the error.
             engine.add_event_handler(Events.EXCEPTION_RAISED, _reraise)
         if self.evaluator:
@@ -129,7 +139,7 @@ class Training(NamingLoop):
         self._clock = time.perf_counter()
         self.fire("on_train_begin")
         self._clock = time.perf_counter()
-        signals.request.deferred = True
+        self.context.stop_signal.deferred = True  # Until now there was nothing to save, and so nothing to wait for.
         if self.last:  # The run was killed between its last checkpoint and saying so.
             self.trainer.terminate()
 
@@ -143,75 +153,89 @@ class Training(NamingLoop):
         self.losses.note(self.trainer)
         self.fire("on_batch_end")
         self._hold_termination()
-        signal_number = 0 if self._between_updates else self._agree(read_losses=False)
+        if not self._between_updates:
+            self._agree(read_losses=False)
         self.lap("compute")
-        if step_in_epoch(self.trainer.state) == 0 or self._between_updates:
-            return  # The end of the epoch decides, or the next update.
+        if not self._may_cut_epoch:
+            return
         if self.stopped_by:
             self._end_epoch()
-        elif signal_number:
-            self._interrupt(signal_number)
+        elif self._agreed_signal:
+            self._interrupt()
 
     def _hold_termination(self) -> None:
         if self.trainer.should_terminate:  # One of the bundle's handlers, perhaps on this rank alone.
             self.trainer.should_terminate = False
             self.stop("the bundle's own stopping rule")
 
-    def _agree(self, read_losses: bool = True) -> int:
-        """Pool the loss and any wish to stop, in one exchange. Return the number of a signal that some rank got."""
+    def _agree(self, read_losses: bool = True) -> None:
+        """Pool the loss, any request to stop and any signal, in one exchange."""
         self._hold_termination()
-        number, losses = signals.request.number, self.losses.read(self.trainer, now=read_losses)
-        total, count, wishes, signalled = self.ranks.sum(sum(losses), len(losses), bool(self._wish), bool(number))
+        signal_number = self.context.stop_signal.number
+        losses = self.losses.read(self.trainer, now=read_losses)
+        total, count, requests, signals = self.ranks.sum(
+            sum(losses), len(losses), bool(self.stop_request), bool(signal_number)
+        )
         self.tally.loss_sum += total
         self.tally.losses += int(count)
-        if wishes and not self.stopped_by:
-            self.stopped_by = next(filter(None, self.ranks.gather(self._wish)))
-        return max(self.ranks.gather(number)) if signalled else 0
+        if requests and not self.stopped_by:
+            self.stopped_by = next(filter(None, self.ranks.gather(self.stop_request)))
+        if signals:
+            self._agreed_signal = max(self.ranks.gather(signal_number))
 
-    def _end_epoch(self) -> None:
-        state, tally = self.trainer.state, self.tally
-        self.fire("on_epoch_trained")
+    @property
+    def _epoch_is_whole(self) -> bool:
+        """Tell an epoch that has had all its steps from one that a stop cuts short."""
+        state = self.trainer.state
+        return not state.epoch_length or state.iteration % state.epoch_length == 0
+
+    def _measure_epoch(self) -> dict[str, Any]:
         self._decide_last()
-        is_whole = not state.epoch_length or state.iteration % state.epoch_length == 0
+        state, tally = self.trainer.state, self.tally
         measured = {
             "epoch": state.epoch,
             "train_loss": tally.loss_sum / tally.losses if tally.losses else None,
             "lr": tally.lr,
             "seconds": round(tally.seconds, 3),
         }
-        self.row = measured | (numbers(state.metrics) if is_whole else {}) | tally.scores | measured
-        self.fire("on_epoch_end")
-        signal_number = self._decide_last()  # A callback that has seen the row may want no further step.
-        self.row = numbers(self.row | {name: value for name, value in tally.scores.items() if name not in self.row})
-        if is_whole:
+        training_metrics = numbers(state.metrics) if self._epoch_is_whole else {}
+        # What was measured here comes first in the row, and no metric of the same name replaces it.
+        return measured | training_metrics | tally.scores | measured
+
+    def _settle_epoch(self) -> bool:
+        self._decide_last()  # A callback that has seen the row may want no further step.
+        late_scores = {name: value for name, value in self.tally.scores.items() if name not in self.row}
+        self.row = numbers(self.row | late_scores)
+        if self._epoch_is_whole:
             self.tally = Tally()
-        self.fire("on_epoch_record")
+        return self.last
+
+    def _end_epoch(self) -> None:
+        super()._end_epoch()
         self.lap("saving")
         self.improved = False
-        if self.last:
-            self.trainer.terminate()
-        elif signal_number:
-            self._interrupt(signal_number)
+        if self._agreed_signal and not self.last:
+            self._interrupt()
 
-    def _decide_last(self) -> int:
-        """Agree whether this epoch is the last, which always validates. Return the number of any signal."""
-        state, signal_number = self.trainer.state, self._agree()
+    def _decide_last(self) -> None:
+        """Agree whether this epoch is the last, which always validates."""
+        self._agree()
+        state = self.trainer.state
         self.last = bool(self.stopped_by) or state.epoch >= state.max_epochs
         if self.last and self.evaluator and self._validated_at != state.iteration:
             self.validate(state.epoch)
         self.lap("compute")
-        return signal_number
 
-    def _interrupt(self, number: int) -> None:
+    def _interrupt(self) -> None:
         self._agree()
         self.fire("on_interrupt")
         self.ranks.sum(0)  # No rank leaves before the checkpoint is written.
-        raise Interrupted(number)
+        raise Interrupted(self._agreed_signal)
 
     def _end(self) -> None:
         if not self.last:
             raise TrainingError("The trainer ended without completing an epoch. Check the bundle's handlers and data.")
-        self.fire("on_train_end")
+        super()._end()
         if self.ranks.first:
             self.run.update(status="finished", stopped_by=self.stopped_by, error=None)
         self.ranks.sum(0)

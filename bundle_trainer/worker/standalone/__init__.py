@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bundle_trainer.compat.monai import own_step
 from bundle_trainer.components.callbacks import Callbacks
-from bundle_trainer.components.freezing import keep_statistics, select
+from bundle_trainer.components.freezing import Freezer, select
 from bundle_trainer.components.handler import PlainLoop
 from bundle_trainer.components.parts import place
 from bundle_trainer.components.steps import Choice, RouteBatch, RouteLoss, RouteOutputs
@@ -72,7 +72,7 @@ class Trainer(PlainLoop):
         self._inferer = RouteOutputs(outputs, inferer)
         self._lock, self._fitting = threading.RLock(), threading.Lock()
         self._epochs_before = self._iterations_before = 0
-        self._held_layers: dict[torch.nn.Module, Any] = {}
+        self._freezer = Freezer()
 
     @property
     def epoch(self) -> int:
@@ -208,18 +208,12 @@ class Trainer(PlainLoop):
         """Hold the layers that the patterns name still, or all of them, with their normalisation statistics."""
         parameters, layers = select(self.network, patterns or ["*"], "The pattern")
         with self._lock:
-            for parameter in parameters:
-                parameter.requires_grad_(False).grad = None
-            for layer in set(layers) - self._held_layers.keys():
-                self._held_layers[layer] = layer.register_forward_pre_hook(keep_statistics)
+            self._freezer.freeze(parameters, layers)
 
     def unfreeze(self, *patterns: str) -> None:
         parameters, layers = select(self.network, patterns or ["*"], "The pattern")
         with self._lock:
-            for parameter in parameters:
-                parameter.requires_grad_(parameter.is_floating_point())
-            for layer in set(layers) & self._held_layers.keys():
-                self._held_layers.pop(layer).remove()
+            self._freezer.thaw(parameters, layers)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of all that another trainer needs to go on from here."""

@@ -6,25 +6,24 @@ import torch
 from ignite.engine import Engine
 from monai.handlers import CheckpointLoader
 
-from bundle_trainer.bundle.config import Config
 from bundle_trainer.compat.ignite import detach, handlers_of
 from bundle_trainer.components.parts import unwrap
 from bundle_trainer.model.weights import load_weights
-from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Record, Weights
-from bundle_trainer.worker.distributed.ranks import Ranks
+from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.weights.heads import transfer
 
 
-def start_from_weights(run: Run, record: Record, trainer: Engine, network: torch.nn.Module, group: Ranks) -> None:
+def start_from_weights(context: WorkerContext) -> None:
     """Load the weights ourselves: MONAI's loader can load nothing and report success."""
-    source, key = _take_over_loaders(record, trainer, network)
+    run, record, network = context.run, context.record, context.network
+    source, key = _take_over_loaders(record, context.trainer, network)
     if run.checkpoints:
         return
     weights = Weights(total=len(network.state_dict()))
     if source:
-        fit = transfer(record, Config(run.read("config.json")), network, source)
+        fit = transfer(record, context.config, network, source)
         settings = record.settings
         match = load_weights(source, network, settings.min_weights_match, fit, key, settings.allow_pickle)
         weights = Weights(source=source, loaded=len(match.tensors), total=match.total)
@@ -32,7 +31,7 @@ def start_from_weights(run: Run, record: Record, trainer: Engine, network: torch
         emit("warning" if match.skipped else "notice", summary + (fit.describe() if fit else ""))
     else:
         emit("notice", "Weights: none loaded, so training starts from the network as the bundle builds it.")
-    if group.first:
+    if context.ranks.first:
         run.update(weights=weights)
 
 

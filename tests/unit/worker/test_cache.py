@@ -5,6 +5,7 @@ import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import monai.transforms as mt
@@ -16,6 +17,7 @@ from monai.data import CacheDataset, Dataset
 from sameness import assert_same
 from support import BOTH, write_scans
 
+import bundle_trainer
 from bundle_trainer import api
 from bundle_trainer.errors import TrainingError
 from bundle_trainer.worker.cache import entry
@@ -23,7 +25,7 @@ from bundle_trainer.worker.cache.dataset import CachedDataset
 from bundle_trainer.worker.cache.keys import Unkeyable, code_key, describe
 from bundle_trainer.worker.cache.store import Store
 from bundle_trainer.worker.speed.common import caching
-from bundle_trainer.worker.speed.common.numerics import fits_on_device
+from bundle_trainer.worker.speed.cuda.transfers import fits_on_device
 
 
 @pytest.fixture
@@ -100,6 +102,20 @@ def test_the_key_covers_files_transforms_and_scripts(cases, store, tmp_path):
         file.write(b"\0")
     os.utime(cases[0]["label"], ns=(before.st_atime_ns, before.st_mtime_ns))
     assert len({*keys, key()}) == 4
+
+
+def test_the_key_covers_bts_own_code_wherever_it_lies(tmp_path, monkeypatch):
+    package = shutil.copytree(
+        Path(bundle_trainer.__file__).parent, tmp_path / "package", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    monkeypatch.setattr(bundle_trainer, "__file__", str(package / "__init__.py"))
+    (package / "moved_here").mkdir()
+    keys = [code_key(tmp_path / "bundle")]
+    for name in ("tensors.py", "compat/nibabel.py", "data/grid.py", "moved_here/reader.py"):
+        with (package / name).open("a") as file:
+            file.write("edited = True\n")
+        keys.append(code_key(tmp_path / "bundle"))
+    assert len(set(keys)) == len(keys) and code_key(tmp_path / "bundle") == keys[-1]
 
 
 def test_the_key_covers_what_a_lambda_refers_to():

@@ -15,9 +15,10 @@ from monai.handlers import StatsHandler, from_engine
 from monai.networks.nets import UNet
 
 from bundle_trainer.settings import Settings
-from bundle_trainer.worker.speed.common import feeding, numerics, optimizers, transforms
-from bundle_trainer.worker.speed.cpu import layers
-from bundle_trainer.worker.speed.cuda import loss_lag
+from bundle_trainer.worker.batches.ahead import sent_ahead
+from bundle_trainer.worker.speed.common import feeding, optimizers, transforms
+from bundle_trainer.worker.speed.cpu import discrete, layers
+from bundle_trainer.worker.speed.cuda import compiling, loss_lag, numerics
 
 SPACINGS = st.sampled_from([0.5, 0.79, 1.0, 1.5, 2.0, 3.0, 5.0])
 
@@ -59,7 +60,7 @@ def test_the_winning_class_is_the_stock_one_also_in_ties(monkeypatch):
     scores = MetaTensor(torch.randint(3, (4, 6, 7, 8), generator=torch.manual_seed(0)).float(), meta={"name": "x"})
     stock = mt.AsDiscreted(["pred", "label"], argmax=[True, False], to_onehot=4)
     ours = copy.deepcopy(stock)
-    assert transforms.argmax_by_max([ours])
+    assert discrete.argmax_by_max([ours])
     expected = stock(case := {"pred": scores, "label": scores[:1]})
     with monkeypatch.context() as patched:
         patched.delattr(mt.AsDiscrete, "__call__")
@@ -126,7 +127,7 @@ def test_workers_are_fitted_to_the_cores(own, device, cores, fitted):
 
 def test_batches_sent_ahead_keep_their_order_and_content():
     batches = [(n, {"image": torch.full((1,), n), "note": "x"}) for n in range(3)]
-    assert list(feeding.sent_ahead(batches, torch.device("cpu"))) == batches
+    assert list(sent_ahead(batches, torch.device("cpu"))) == batches
 
 
 def trainer(**options):
@@ -167,7 +168,7 @@ def test_only_a_long_run_is_compiled(seconds, compiled):
     ours = trainer()
     ranks = SimpleNamespace(of_first=lambda value: value)
     training = SimpleNamespace(trainer=ours, seconds={"compute": seconds}, steps=20, ranks=ranks)
-    numerics.CompileWhenLong(backend="eager").on_epoch_end(training)
+    compiling.CompileWhenLong(backend="eager").on_epoch_end(training)
     assert ours.compile == compiled
     torch.testing.assert_close(trained(ours), trained(trainer()))
 

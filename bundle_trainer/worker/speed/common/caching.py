@@ -3,27 +3,32 @@
 import logging
 import multiprocessing
 import os
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from monai.data import CacheDataset
 
 from bundle_trainer import failures
+from bundle_trainer.components.sources import Sources
 from bundle_trainer.errors import TrainingError
 from bundle_trainer.plan.speed import DEFERRED
 from bundle_trainer.runs.events import emit
 from bundle_trainer.worker import signals
 from bundle_trainer.worker.batches.loader import Failed
 from bundle_trainer.worker.cache.dataset import CachedDataset
-from bundle_trainer.worker.cache.keys import Unkeyable
+from bundle_trainer.worker.cache.keys import Unkeyable, code_key
 from bundle_trainer.worker.cache.store import Store
+from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.distributed.ranks import Ranks
+from bundle_trainer.worker.loop.training import Training
+from bundle_trainer.worker.speed.unit import Feed, Unit, cores_of_rank
 
 # Each job holds a whole scan in float64.
 _MOST_JOBS = 8
@@ -141,3 +146,46 @@ class TroubleWatch:
             emit("warning", f"The cache in {folder} leaves cases out, because {reason}. BT_CACHE_DIR moves it.")
 
     on_train_begin = on_epoch_end
+
+
+class DiskCache(Unit[Feed]):
+    """Serves both engines. `datasets` are those that it has cached, in `seconds`."""
+
+    def __init__(self) -> None:
+        self.datasets: list[CachedDataset] = []
+        self.seconds = 0.0
+        self._open_store, self._code_key = cache(open_store), cache(code_key)
+
+    def apply(self, feed: Feed) -> Iterator[str]:
+        started, own = time.perf_counter(), feed.loader.dataset
+        originals = own.datasets if isinstance(own, Sources) else [own]
+        served = []
+        for original in originals:
+            cached = self._cached(original, feed.context)
+            served.append(cached or original)
+            if cached:
+                yield f"disk cache for the {feed.side} cases"
+                if cached.lists_places:
+                    yield "places to crop at, listed once"
+        feed.supply.dataset = Sources(served) if isinstance(own, Sources) else served[0]
+        self.seconds += time.perf_counter() - started
+
+    def _cached(self, dataset: Any, context: WorkerContext) -> CachedDataset | None:
+        cached = on_disk(dataset, self._open_store(), self._code_key(context.record.bundle))
+        if cached:
+            fill(cached, dataset, context.ranks, cores_of_rank(context))
+            self.datasets.append(cached)
+        context.ranks.sum(0)  # Each has filled its share.
+        if not cached or (cached.trouble.value and not any(map(cached.is_stored, range(len(cached))))):
+            fill_in_memory(dataset)
+            return None
+        return cached
+
+
+class ReportTrouble(Unit[Training]):
+    def __init__(self, disk_cache: DiskCache) -> None:
+        self._disk_cache = disk_cache
+
+    def apply(self, training: Training) -> Iterator[str]:
+        training.callbacks.append(TroubleWatch(self._disk_cache.datasets))
+        yield from ()

@@ -1,14 +1,12 @@
-"""Fit the loader's workers to the machine, and move batches to the GPU while it computes."""
+"""Make batches at less cost: fit the loader's workers to the machine, and reseed its transforms in place."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-import torch
-
-from bundle_trainer.tensors import bare
+from bundle_trainer.worker.batches.serving import own_workers
+from bundle_trainer.worker.context import WorkerContext
+from bundle_trainer.worker.speed.unit import Feed, Unit, cores_of_rank, on_cuda
 
 _MOST_WORKERS = 8
-_END = object()
 
 
 def fitted_workers(own: int, device: str, cores: int) -> int:
@@ -21,27 +19,29 @@ def fitted_workers(own: int, device: str, cores: int) -> int:
     return max(1, min(max(own, _MOST_WORKERS), cores - 1))
 
 
-def sent_ahead(batches: Iterable[tuple[Any, Any]], device: torch.device) -> Iterator[tuple[Any, Any]]:
-    """Copy the next batch's image and label on a stream of their own, while the device works on this one."""
-    backend = torch.get_device_module(device)
-    side = backend.Stream()
-    waiting: Any = _END
-    sent: list[torch.Tensor] = []
+class FitWorkers(Unit[Feed]):
+    def apply(self, feed: Feed) -> Iterator[str]:
+        supply, loader = feed.supply, feed.loader
+        if supply.on_device:
+            return
+        if supply.workers is None:
+            supply.workers = fitted_workers(own_workers(loader), feed.context.device.type, cores_of_rank(feed.context))
+        if supply.workers != loader.num_workers:
+            yield f"{supply.workers} {feed.side} workers in place of {loader.num_workers}"
 
-    def release() -> Any:
-        backend.current_stream().wait_stream(side)
-        for tensor in sent:
-            if tensor.is_cuda:  # Its memory must not be handed out again while the main stream reads it.
-                bare(tensor).record_stream(backend.current_stream())
-        return waiting
 
-    for tag, batch in batches:
-        ready: Any = waiting if waiting is _END else release()
-        keys = [key for key in ("image", "label") if isinstance(batch, dict) and torch.is_tensor(batch.get(key))]
-        with backend.stream(side):
-            sent = [batch[key].to(device, non_blocking=True) for key in keys]
-        waiting = tag, batch | dict(zip(keys, sent, strict=True)) if keys else batch
-        if ready is not _END:
-            yield ready
-    if waiting is not _END:
-        yield release()
+class NoPinning(Unit[Feed]):
+    """Pinned memory serves only a copy to a GPU."""
+
+    def applies(self, context: WorkerContext) -> bool:
+        return not on_cuda(context)
+
+    def apply(self, feed: Feed) -> Iterator[str]:
+        feed.supply.pinned = False
+        yield from ()
+
+
+class ReseedInPlace(Unit[Feed]):
+    def apply(self, feed: Feed) -> Iterator[str]:
+        feed.supply.reseed_in_place = True
+        yield f"random {feed.side} transforms reseeded in place, where they are MONAI's"

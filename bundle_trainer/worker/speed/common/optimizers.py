@@ -1,11 +1,13 @@
 """Make Adam and AdamW update many tensors at once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from bundle_trainer.compat.torch import switch_to_fused
+from bundle_trainer.worker.context import WorkerContext
+from bundle_trainer.worker.speed.unit import Unit, at_max, on_cpu
 
 _FEW_WEIGHTS = 2**21
 
@@ -41,3 +43,21 @@ def fuse_optimizers(parts: Iterable[Any]) -> bool:
             switch_to_fused(optimizer)
             fused = True
     return fused
+
+
+class UpdateTogether(Unit[WorkerContext]):
+    def applies(self, context: WorkerContext) -> bool:
+        return on_cpu(context) and not at_max(context)
+
+    def apply(self, context: WorkerContext) -> Iterator[str]:
+        if update_together(vars(context.trainer).values()):
+            yield "Adam updates all tensors in one call"
+
+
+class FusedOptimizers(Unit[WorkerContext]):
+    def applies(self, context: WorkerContext) -> bool:
+        return at_max(context) and context.device.type != "mps"
+
+    def apply(self, context: WorkerContext) -> Iterator[str]:
+        if fuse_optimizers(vars(context.trainer).values()):
+            yield "fused optimizers"

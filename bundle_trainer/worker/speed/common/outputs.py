@@ -1,6 +1,7 @@
 """Spend less on a step's output: on its metadata, and on holding it."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -12,6 +13,9 @@ from bundle_trainer.compat.ignite import convert_metric_input, handlers_of, repl
 from bundle_trainer.compat.monai import decollating_handler
 from bundle_trainer.compat.torch import map_leaves
 from bundle_trainer.tensors import bare
+from bundle_trainer.worker.context import WorkerContext
+from bundle_trainer.worker.loop.training import Training
+from bundle_trainer.worker.speed.unit import Unit
 
 
 def _split(value: Any, metas: dict[int, list[Any]]) -> Any:
@@ -66,12 +70,28 @@ def score_bare_tensors(engine: Engine) -> bool:
     return bool(metrics)
 
 
-def drop_last_validation_case(trainer: Engine, evaluator: Engine | None) -> bool:
+def drop_last_validation_case(trainer: Engine, evaluator: Engine) -> None:
     """An evaluator would hold its last whole volume, with the prediction, through all of the next epoch."""
 
     def drop() -> None:
-        if evaluator:
-            evaluator.state.batch = evaluator.state.output = None
+        evaluator.state.batch = evaluator.state.output = None
 
     trainer.add_event_handler(Events.EPOCH_STARTED, drop)
-    return evaluator is not None
+
+
+class LessMetadata(Unit[Training]):
+    def apply(self, training: Training) -> Iterator[str]:
+        for engine in training.context.engines:
+            if split_metadata_once(engine):
+                yield "a batch's metadata is split once"
+            if score_bare_tensors(engine):
+                yield "accuracy without metadata"
+
+
+class DropLastCase(Unit[Training]):
+    def applies(self, context: WorkerContext) -> bool:
+        return context.evaluator is not None
+
+    def apply(self, training: Training) -> Iterator[str]:
+        drop_last_validation_case(training.trainer, training.evaluator)
+        yield "the last validation case is let go"

@@ -1,6 +1,6 @@
-"""Quicker ways to the results of MONAI's `Spacing` and `AsDiscrete`, and to nibabel's decompressed files."""
+"""Quicker ways to the results of MONAI's `Spacing`, and to nibabel's decompressed files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +9,13 @@ from typing import Any
 import monai.transforms as mt
 import torch
 from isal import igzip
-from monai.data import MetaTensor, get_track_meta
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from bundle_trainer.compat.nibabel import reading_gzip_with
 from bundle_trainer.compat.patching import change_class
-from bundle_trainer.tensors import bare
+from bundle_trainer.worker.context import WorkerContext
+from bundle_trainer.worker.speed.unit import Unit
 
 _ROUNDING = 1e-12
 _TIE = 1e-6
@@ -100,48 +100,27 @@ class SpatialResample(mt.SpatialResample):
             return super().__call__(img, *args, **kwargs)
 
 
-class AsDiscrete(mt.AsDiscrete):
-    """On the CPU, `max` is ten times as fast as `argmax` along the first axis, and comparing beats scattering."""
-
-    def __call__(
-        self, img: Any, argmax: Any = None, to_onehot: Any = None, threshold: Any = None, rounding: Any = None
-    ) -> Any:
-        stock = partial(super().__call__, img, argmax, to_onehot, threshold, rounding)
-        others = self.kwargs or any(each is not None for each in (threshold, rounding, self.threshold, self.rounding))
-        if others or not isinstance(img, MetaTensor) or not get_track_meta() or not img.numel():
-            return stock()
-        values, classes = bare(img), self.to_onehot if to_onehot is None else to_onehot
-        if self.argmax if argmax is None else argmax:
-            values = values.detach().max(0, keepdim=True).indices
-        if classes is not None:
-            values = values.long()
-            low, high = values.aminmax()
-            if type(classes) is not int or values.shape[:1] != (1,) or low < 0 or high >= classes:
-                return stock()  # For its error.
-            values = values == torch.arange(classes, device=values.device).view(-1, *[1] * (values.ndim - 1))
-        return values.to(torch.float, copy=True).as_subclass(MetaTensor).copy_meta_from(img)
-
-
-def _swap(parts: Iterable[Any], stock: type, ours: type) -> bool:
-    found = [part for part in parts if type(part) is stock]
-    for part in found:
-        change_class(part, ours)
-    return bool(found)
-
-
 def resample_by_axis(built: Iterable[Any]) -> bool:
-    spacings = (part.spacing_transform if type(part) is mt.Spacingd else part for part in built)
-    return _swap(
-        (each.sp_resample for each in spacings if type(each) is mt.Spacing), mt.SpatialResample, SpatialResample
-    )
-
-
-def argmax_by_max(built: Iterable[Any]) -> bool:
-    return _swap(
-        (part.converter if type(part) is mt.AsDiscreted else part for part in built), mt.AsDiscrete, AsDiscrete
-    )
+    spacings = [part.spacing_transform if type(part) is mt.Spacingd else part for part in built]
+    resamplers = [each.sp_resample for each in spacings if type(each) is mt.Spacing]
+    stock = [each for each in resamplers if type(each) is mt.SpatialResample]
+    for resampler in stock:
+        change_class(resampler, SpatialResample)
+    return bool(stock)
 
 
 def quick_gzip() -> AbstractContextManager[None]:
     """Within the block, nibabel reads `.gz` files with ISA-L."""
     return reading_gzip_with(partial(igzip.IGzipFile, mode="rb"))
+
+
+class QuickGzip(Unit[WorkerContext]):
+    def apply(self, context: WorkerContext) -> Iterator[str]:
+        context.cleanup.enter_context(quick_gzip())
+        yield "ISA-L for gzip"
+
+
+class ResampleByAxis(Unit[WorkerContext]):
+    def apply(self, context: WorkerContext) -> Iterator[str]:
+        if resample_by_axis(context.built.values()):
+            yield "resampling axis by axis"

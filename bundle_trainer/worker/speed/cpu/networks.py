@@ -1,5 +1,6 @@
 """Quicker ways through whole networks on the CPU, for those of MONAI whose every layer is known."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,10 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from bundle_trainer.compat.torch import copy_sharing_weights, has_forward_hooks
 from bundle_trainer.components.parts import unwrap
 from bundle_trainer.tensors import bare
+from bundle_trainer.worker.context import WorkerContext
+from bundle_trainer.worker.loop.training import Training
 from bundle_trainer.worker.speed.cpu import layers
+from bundle_trainer.worker.speed.unit import Unit, on_cpu
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, layers.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose2d, nn.ConvTranspose3d, layers.ConvTranspose3d)
@@ -150,3 +154,21 @@ def train_on_bare_tensors(trainer: Engine) -> bool:
         if type(trainer.loss_function) in _LOSSES:
             trainer.loss_function.register_forward_pre_hook(lambda _, args: tuple(map(bare, args)))
     return fits
+
+
+class BareTraining(Unit[Training]):
+    def applies(self, context: WorkerContext) -> bool:
+        return on_cpu(context)
+
+    def apply(self, training: Training) -> Iterator[str]:
+        if train_on_bare_tensors(training.trainer):
+            yield "no metadata inside the network"
+
+
+class FoldedValidation(Unit[Training]):
+    def applies(self, context: WorkerContext) -> bool:
+        return on_cpu(context)
+
+    def apply(self, training: Training) -> Iterator[str]:
+        if fold_for_validation(training.evaluator):
+            yield "a folded network for validation"

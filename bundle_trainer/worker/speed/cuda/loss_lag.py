@@ -1,5 +1,6 @@
 """Spare the host its wait for the GPU's loss after each step."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -8,6 +9,9 @@ from monai.engines import IterationEvents, SupervisedTrainer
 
 from bundle_trainer.compat.ignite import handlers_of, remove_handlers
 from bundle_trainer.compat.monai import is_housekeeping
+from bundle_trainer.worker.context import WorkerContext
+from bundle_trainer.worker.loop.training import Training
+from bundle_trainer.worker.speed.unit import Unit, on_cuda
 
 LAG = 16
 _REPORTERS = (handlers.StatsHandler, handlers.TensorBoardStatsHandler)
@@ -35,3 +39,13 @@ def stop_reading_each_loss(trainer: Engine) -> bool:
             trainer.remove_event_handler(reporter.iteration_completed, Events.ITERATION_COMPLETED)
             trainer.add_event_handler(Events.ITERATION_COMPLETED(every=LAG), reporter.iteration_completed)
     return True
+
+
+class LaggingLoss(Unit[Training]):
+    def applies(self, context: WorkerContext) -> bool:
+        return on_cuda(context)
+
+    def apply(self, training: Training) -> Iterator[str]:
+        if stop_reading_each_loss(training.trainer):
+            training.losses.lag = LAG
+            yield f"the loss is read every {LAG} steps"

@@ -1,0 +1,36 @@
+"""Move batches to the GPU while it computes."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from bundle_trainer.tensors import bare
+
+_END = object()
+
+
+def sent_ahead(batches: Iterable[tuple[Any, Any]], device: torch.device) -> Iterator[tuple[Any, Any]]:
+    """Copy the next batch's image and label on a stream of their own, while the device works on this one."""
+    backend = torch.get_device_module(device)
+    side = backend.Stream()
+    waiting: Any = _END
+    sent: list[torch.Tensor] = []
+
+    def release() -> Any:
+        backend.current_stream().wait_stream(side)
+        for tensor in sent:
+            if tensor.is_cuda:  # Its memory must not be handed out again while the main stream reads it.
+                bare(tensor).record_stream(backend.current_stream())
+        return waiting
+
+    for tag, batch in batches:
+        ready: Any = waiting if waiting is _END else release()
+        keys = [key for key in ("image", "label") if isinstance(batch, dict) and torch.is_tensor(batch.get(key))]
+        with backend.stream(side):
+            sent = [batch[key].to(device, non_blocking=True) for key in keys]
+        waiting = tag, batch | dict(zip(keys, sent, strict=True)) if keys else batch
+        if ready is not _END:
+            yield ready
+    if waiting is not _END:
+        yield release()
