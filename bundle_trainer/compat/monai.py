@@ -1,17 +1,21 @@
 """Reach into MONAI: its config parser, engines, transforms and datasets."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 from ignite.engine import Engine
-from monai.bundle import ReferenceResolver
+from monai.bundle import ConfigComponent, ConfigExpression, ReferenceResolver
 from monai.data import MetaTensor
 from monai.engines import IterationEvents, SupervisedTrainer
+from monai.engines.workflow import Workflow
 from monai.transforms import Compose, LoadImaged
 from torch.utils.data import DataLoader
 
 from bundle_trainer.compat.ignite import find_handler
+from bundle_trainer.compat.patching import replaced_attribute
 
 # Inside a config's expression, this name is MONAI's table of all that it has built.
 BUILT_TABLE: str = ReferenceResolver._vars
@@ -65,3 +69,36 @@ def item_being_cached(error: BaseException) -> tuple[Any, int] | None:
         if frame.f_code.co_name == "_load_cache_item" and "idx" in frame.f_locals:
             return frame.f_locals["self"], frame.f_locals["idx"]
     return None
+
+
+@contextmanager
+def watching_builds(after_build: Callable[[str, Any], None]) -> Iterator[None]:
+    """Call `after_build` with the id and the result of each component or expression that a config parser resolves.
+
+    An engine is also shown without an id before its handlers are attached, since they may change it.
+    """
+
+    def reporting(build: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(build)
+        def report(item: Any, /, *args: Any, **kwargs: Any) -> Any:
+            built = build(item, *args, **kwargs)
+            if is_watching:  # The block may have ended inside this very call.
+                after_build(item.get_id(), built)
+            return built
+
+        return report
+
+    def register_handlers(engine: Engine, handlers: Any) -> None:
+        after_build("", engine)
+        stock_register(engine, handlers)
+
+    is_watching, stock_register = True, Workflow._register_handlers
+    with (
+        replaced_attribute(ConfigComponent, "instantiate", reporting(ConfigComponent.instantiate)),
+        replaced_attribute(ConfigExpression, "evaluate", reporting(ConfigExpression.evaluate)),
+        replaced_attribute(Workflow, "_register_handlers", register_handlers),
+    ):
+        try:
+            yield
+        finally:
+            is_watching = False

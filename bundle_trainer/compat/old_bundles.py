@@ -39,10 +39,13 @@ ALIASES = {
 _TAKES_NORM = ("squared_pred", "soft_label")
 IsOwn = Callable[[FrameType], bool]
 Announce = Callable[[str], None]
+OnRead = Callable[[Any, Any], None]
 
 
 @contextmanager
-def migrated(root: Path, allow_pickle: bool = False) -> Iterator[None]:
+def migrated(root: Path, allow_pickle: bool = False, on_read: OnRead | None = None) -> Iterator[None]:
+    """`on_read` is told of each file that `torch.load` reads, and of its content."""
+
     def is_own(caller: FrameType) -> bool:
         in_config = BUILT_TABLE in caller.f_globals
         file = Path(caller.f_code.co_filename)
@@ -61,7 +64,9 @@ def migrated(root: Path, allow_pickle: bool = False) -> Iterator[None]:
             names = vars(import_module(name))
             lookup = _lookup(name, names.get("__getattr__"), is_own, announce)
             stack.enter_context(replaced_item(names, "__getattr__", lookup))
-        stack.enter_context(replaced_attribute(torch, "load", _load(torch.load, allow_pickle, is_own, announce)))
+        stack.enter_context(
+            replaced_attribute(torch, "load", _load(torch.load, allow_pickle, is_own, announce, on_read))
+        )
         yield
 
 
@@ -79,13 +84,19 @@ def _lookup(module: str, stock: Callable[[str], Any] | None, is_own: IsOwn, anno
     return lookup
 
 
-def _load(stock: Callable[..., Any], allow_pickle: bool, is_own: IsOwn, announce: Announce) -> Callable[..., Any]:
+def _load(
+    stock: Callable[..., Any], allow_pickle: bool, is_own: IsOwn, announce: Announce, on_read: OnRead | None
+) -> Callable[..., Any]:
     """Return a `torch.load` for code that was written when it unpickled anything, and on a machine with a GPU."""
 
     @wraps(stock)
     def load(f: Any, map_location: Any = None, *arguments: Any, **options: Any) -> Any:
-        if not is_own(sys._getframe(1)):
-            return stock(f, map_location, *arguments, **options)
+        content = (load_as_before if is_own(sys._getframe(1)) else stock)(f, map_location, *arguments, **options)
+        if on_read:
+            on_read(f, content)
+        return content
+
+    def load_as_before(f: Any, map_location: Any, *arguments: Any, **options: Any) -> Any:
         if not torch.cuda.is_available() and (map_location is None or str(map_location).startswith("cuda")):
             map_location = "cpu"
         start = f.tell() if hasattr(f, "seek") else None

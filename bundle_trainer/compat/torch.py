@@ -2,13 +2,17 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import wraps
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils import _pytree
+
+from bundle_trainer.compat.patching import replaced_attribute
 
 
 def map_leaves(kind: type, convert: Callable[[Any], Any], nested: Any) -> Any:
@@ -35,6 +39,18 @@ def copy_sharing_weights(module: nn.Module) -> nn.Module:
     children = module._modules.items()
     outline._modules = {name: copy_sharing_weights(child) for name, child in children if child is not None}
     return outline
+
+
+def watching_state_dicts(note: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Within the block, call `note` with each state dict that any module is about to load."""
+    stock = nn.Module.load_state_dict
+
+    @wraps(stock)
+    def load_state_dict(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        note(state_dict)
+        return stock(module, state_dict, *args, **kwargs)
+
+    return replaced_attribute(nn.Module, "load_state_dict", load_state_dict)
 
 
 def writable_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

@@ -58,6 +58,8 @@ class Weights(_Frozen):
     source: Path | None = None
     loaded: int = 0
     total: int = 0
+    # The bundle's own code loaded them. `source` is then None if they came from no file of torch's.
+    by_bundle: bool = False
 
 
 class Adaptation(_Frozen):

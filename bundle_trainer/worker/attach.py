@@ -31,7 +31,7 @@ from bundle_trainer.worker.loop.validation import key_metric, pools_scores
 from bundle_trainer.worker.proof import prove_model
 from bundle_trainer.worker.speed.common.caching import fill_in_memory
 from bundle_trainer.worker.speed.tuning import Tuning
-from bundle_trainer.worker.weights.pretrained import start_from_weights
+from bundle_trainer.worker.weights.pretrained import Start
 
 
 def attach_to_engines(
@@ -43,7 +43,8 @@ def attach_to_engines(
     _find_engines(context, by_id)
     context.ranks = ranks.Ranks(context.settings.rank_timeout)
     own_callbacks = _own_callbacks(context, by_id)
-    start_from_weights(context)
+    start = Start(context)
+    start.load_weights()
 
     tuning = Tuning(context)
     tuning.start()
@@ -69,7 +70,7 @@ def attach_to_engines(
     training.callbacks.extend(built_in(training, parts, tuning.caching_seconds))
     training.callbacks.extend(own_callbacks)
     tuning.loop(training)
-    training.attach()
+    training.attach(start)
 
 
 def _find_engines(context: WorkerContext, by_id: Mapping[str, Any]) -> None:

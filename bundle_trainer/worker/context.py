@@ -13,6 +13,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.runs import Run
 from bundle_trainer.worker.distributed.ranks import Ranks
 from bundle_trainer.worker.signals import StopSignal
+from bundle_trainer.worker.weights.own_loads import OwnLoads
 
 
 class WorkerContext:
@@ -41,6 +42,7 @@ class WorkerContext:
         self.settings = self.record.settings
         # What to undo when the run ends.
         self.cleanup = ExitStack()
+        self.own_loads = OwnLoads()
 
     @property
     def engines(self) -> list[Engine]:

@@ -25,11 +25,14 @@ def require_needs(context: WorkerContext) -> None:
 
 def apply_migrations(context: WorkerContext) -> None:
     """Let an old bundle's code run, until the run ends."""
-    context.cleanup.enter_context(migrated(context.record.bundle, context.settings.allow_pickle))
+    on_read = context.own_loads.weights.note_read
+    context.cleanup.enter_context(migrated(context.record.bundle, context.settings.allow_pickle, on_read))
 
 
 def seed_networks(context: WorkerContext) -> None:
-    """Seed the first weights. Every rank draws the same ones."""
+    """Seed the first weights, so that every rank draws the same ones, and watch what the bundle loads over them."""
+    context.cleanup.callback(context.own_loads.close)
+    context.own_loads.watch(set(context.config.reachable(context.record.ids.network)))
     seed_host(context.record.seed)
     torch.manual_seed(context.record.seed)
 

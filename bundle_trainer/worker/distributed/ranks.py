@@ -53,6 +53,13 @@ class Ranks:
         """Return rank 0's `value` on every rank."""
         return self.gather(value)[0]
 
+    def share_weights(self, network: torch.nn.Module) -> None:
+        """Give every rank all of rank 0's network."""
+        if self.size > 1:
+            for parameter in network.parameters():
+                dist.broadcast(parameter.detach(), 0)
+        self.share_buffers(network)
+
     def share_buffers(self, network: torch.nn.Module) -> None:
         """Give every rank rank 0's normalisation statistics, so that the score is that of the saved weights."""
         if self.size > 1:

@@ -14,6 +14,7 @@ from bundle_trainer.components.loop import Loop, TrainerLoop
 from bundle_trainer.components.parts import optimizers_of
 from bundle_trainer.errors import BtError, Interrupted, TrainingError
 from bundle_trainer.runs import Run
+from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Best, Record
 from bundle_trainer.scores.numbers import numbers
 from bundle_trainer.worker import extensions
@@ -23,6 +24,7 @@ from bundle_trainer.worker.loop.schedules import Schedules
 from bundle_trainer.worker.loop.step_losses import Losses
 from bundle_trainer.worker.loop.validation import run_evaluator
 from bundle_trainer.worker.seeding import derive, seed_all
+from bundle_trainer.worker.weights.pretrained import Start
 
 # The `order` of the callbacks that write down what all the others have done.
 RECORDING = 100
@@ -75,6 +77,7 @@ class Training(NamingLoop, TrainerLoop):
     steps: int = 0
     validations: int = 0
     _validated_at: int = -1
+    _first_epoch: int = 1
     # The signal that some rank has got, or 0.
     _agreed_signal: int = 0
     _clock: float = field(default_factory=time.perf_counter)
@@ -91,11 +94,20 @@ class Training(NamingLoop, TrainerLoop):
     def ranks(self) -> Ranks:
         return self.context.ranks
 
-    def attach(self) -> None:
+    def attach(self, start: Start) -> None:
         """Listen after the bundle's own handlers."""
         trainer = self.trainer
+
+        def run_trainer(*args: Any, **kwargs: Any) -> Any:
+            start.before_run()
+            # The statement that runs the trainer may have added handlers of its own.
+            trainer.remove_event_handler(self._begin, Events.STARTED)
+            trainer.add_event_handler(Events.STARTED, self._begin, start)
+            return stock_run(*args, **kwargs)
+
+        stock_run = replace_run(trainer, run_trainer)
         self._listen()
-        trainer.add_event_handler(Events.STARTED, self._begin)
+        trainer.add_event_handler(Events.STARTED, self._begin, start)
         trainer.add_event_handler(Events.GET_BATCH_COMPLETED, self._before_batch)
         for engine in self.context.engines:
             # With any listener, Ignite no longer raises by itself, and the bundle's may swallow the error.
@@ -104,6 +116,7 @@ class Training(NamingLoop, TrainerLoop):
             # Whoever starts a validation, the bundle's handler or the last epoch, comes through here.
             self._run_evaluator = replace_run(self.evaluator, self.validate)
         self.fire("on_process_start")
+        start.watch_until_started()
 
     def lap(self, activity: str) -> None:
         """Book the time since the last lap."""
@@ -135,16 +148,24 @@ class Training(NamingLoop, TrainerLoop):
         for number, part in enumerate(self.random_parts):
             part.set_random_state(seed=derive(seed, number))
 
-    def _begin(self) -> None:
+    def _begin(self, start: Start) -> None:
+        start.settle()
         self._clock = time.perf_counter()
         self.fire("on_train_begin")
         self._clock = time.perf_counter()
+        self._first_epoch = self.epoch + 1
         self.context.stop_signal.deferred = True  # Until now there was nothing to save, and so nothing to wait for.
         if self.last:  # The run was killed between its last checkpoint and saying so.
             self.trainer.terminate()
 
     def _before_batch(self) -> None:
         self.lap("data")
+        if not self.steps and self.epoch != self._first_epoch:
+            emit(
+                "warning",
+                f"A handler moved the trainer from epoch {self._first_epoch} to epoch {self.epoch} after training had "
+                "begun, so the run goes on from there. `bt` undoes only what is restored up to Events.STARTED.",
+            )
         self.steps += 1
         self._seed("step", self.trainer.state.iteration)
         self.tally.lr = next((float(each.param_groups[0]["lr"]) for each in optimizers_of(self.trainer)), None)
