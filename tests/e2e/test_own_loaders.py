@@ -183,6 +183,12 @@ def test_a_trainer_that_is_restored_too_late_to_undo_gets_a_warning(files, scans
     assert "from epoch 1 to epoch 8" in heard.text
 
 
+def test_a_schedule_that_is_built_at_the_checkpoints_epoch_gets_a_warning(files, scans, tmp_path, heard):
+    bundle = restoring(tmp_path / "b", files, first=["$@optimizer.load_state_dict(@saved['opt'])"])
+    api.train(bundle, data=scans, set={"lr_scheduler#last_epoch": 7}, max_iterations=1, on_event=heard)
+    assert "builds its CosineAnnealingLR partway" in heard.text
+
+
 def test_a_loader_that_only_rank_0_has_starts_all_ranks_alike(files, scans, tmp_path, nested):
     bundle = restoring(tmp_path / "b", files, **WAYS["a handler"], multi_gpu=overlay())
     run = api.train(bundle, data=scans, procs=2)

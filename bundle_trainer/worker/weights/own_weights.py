@@ -83,7 +83,7 @@ class WeightWatch:
         anywhere = set().union(*read.values())
         changes = [(tensor, before) for tensor, before in changes if _signature(tensor) in anywhere]
         # Zeros or ones would match any file by chance.
-        telling = {_signature(tensor) for tensor, _ in changes if tensor.min() != tensor.max()}
+        telling = {_signature(tensor) for tensor, _ in changes if not _is_constant(tensor)}
         if not telling:
             return None
         files = [file for file in read if file and read[file] & telling]
@@ -120,6 +120,10 @@ def _has_values(value: Any) -> bool:
     if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
         return False
     return value.layout == torch.strided and not (value.is_meta or value.is_quantized) and value.numel() > 0
+
+
+def _is_constant(tensor: torch.Tensor) -> bool:
+    return bool((tensor == tensor.flatten()[0]).all())
 
 
 def _tensors_of(layer: nn.Module) -> list[tuple[str, torch.Tensor]]:
