@@ -52,20 +52,23 @@ def build(texts: Sequence[str], objects: Sequence[Any], folder: Path) -> list[An
 
 def preview(texts: Sequence[str], objects: Sequence[Any], folder: Path, bundle: Path) -> tuple[list[Any], list[str]]:
     """Check the callbacks without constructing any. Return their classes, and those that are the bundle's code."""
-    remaining, finder = iter(objects), _Finder(None if folder.resolve().is_relative_to(bundle) else folder)
+    remaining = iter(objects)
+    finder = _Finder(None if folder.resolve().is_relative_to(bundle) else folder)
     found, unread = [], []
     for text in texts:
         if is_stand_in(text):
             found.append(next(remaining))
             continue
         spec = Spec.read(text)
-        if spec.file.resolve().is_relative_to(bundle) if spec.file else is_local(bundle, spec.source):
+        in_bundle = spec.file.resolve().is_relative_to(bundle) if spec.file else is_local(bundle, spec.source)
+        if in_bundle:
             unread.append(text)
             continue
         try:
             found.append(finder.find(spec))
         except InputError as error:
-            if not (isinstance(cause := error.__cause__, ImportError) and cause.name and is_local(bundle, cause.name)):
+            missing = error.__cause__.name if isinstance(error.__cause__, ImportError) else None
+            if not (missing and is_local(bundle, missing)):
                 raise
             unread.append(text)  # It imports from the bundle, which is not on the path yet.
     return found, unread

@@ -115,6 +115,10 @@ class Resume:
         if name is None:
             return
         saved = torch.load(training.run.folder / "checkpoints" / name, map_location="cpu", weights_only=True)
+        self._restore_state(training, saved)
+        _restore_position(training, saved)
+
+    def _restore_state(self, training: Training, saved: Mapping[str, Any]) -> None:
         trainer, state = training.trainer, training.trainer.state
         restore(self._parts, saved["parts"])
         if trainer.scaler and saved["scaler"]:
@@ -132,28 +136,32 @@ class Resume:
             training.last, training.stopped_by = saved["last"], saved["stopped_by"]
             state.max_epochs = saved["max_epochs"]
 
-        if not saved["epoch_length"]:  # A stream tells its length only at the end of its first epoch.
-            training.tally = Tally()
-            emit("notice", "Resuming at the start of epoch 1, with the saved weights.")
-            return
-        # With another number of ranks, an epoch has another number of steps.
-        state.epoch_length = state.epoch_length or saved["epoch_length"]
-        state.iteration = saved["iteration"] * state.epoch_length // saved["epoch_length"]
-        state.epoch = state.iteration // state.epoch_length
-        resized = state.epoch_length != saved["epoch_length"]
-        if resized or state.max_epochs != saved["max_epochs"] or training.record.settings.time_limit:
-            training.schedules.rebuild(state.max_epochs, {saved["iteration"]: state.iteration} if resized else None)
-        step = state.iteration % state.epoch_length
-        place = f"in epoch {state.epoch + 1}, after step {step}" if step else f"after epoch {state.epoch}"
-        emit("notice", f"Resuming {place}.")
-        if state.max_epochs != saved["max_epochs"] and training.schedules.exist:
-            emit(
-                "notice",
-                f"The learning-rate schedule now spans {state.max_epochs} epochs instead of {saved['max_epochs']}. "
-                "The rate moves to where that schedule has it by now."
-                if training.schedules.follow_epochs
-                else "The learning-rate schedule does not depend on the number of epochs, and goes on where it was.",
-            )
+
+def _restore_position(training: Training, saved: Mapping[str, Any]) -> None:
+    """Move the trainer to the saved step, and fit the schedules to the length that the run has now."""
+    state = training.trainer.state
+    if not saved["epoch_length"]:  # A stream tells its length only at the end of its first epoch.
+        training.tally = Tally()
+        emit("notice", "Resuming at the start of epoch 1, with the saved weights.")
+        return
+    # With another number of ranks, an epoch has another number of steps.
+    state.epoch_length = state.epoch_length or saved["epoch_length"]
+    state.iteration = saved["iteration"] * state.epoch_length // saved["epoch_length"]
+    state.epoch = state.iteration // state.epoch_length
+    resized = state.epoch_length != saved["epoch_length"]
+    if resized or state.max_epochs != saved["max_epochs"] or training.record.settings.time_limit:
+        training.schedules.rebuild(state.max_epochs, {saved["iteration"]: state.iteration} if resized else None)
+    step = state.iteration % state.epoch_length
+    place = f"in epoch {state.epoch + 1}, after step {step}" if step else f"after epoch {state.epoch}"
+    emit("notice", f"Resuming {place}.")
+    if state.max_epochs != saved["max_epochs"] and training.schedules.exist:
+        emit(
+            "notice",
+            f"The learning-rate schedule now spans {state.max_epochs} epochs instead of {saved['max_epochs']}. "
+            "The rate moves to where that schedule has it by now."
+            if training.schedules.follow_epochs
+            else "The learning-rate schedule does not depend on the number of epochs, and goes on where it was.",
+        )
 
 
 def _newest_sound(paths: list[Path]) -> str | None:

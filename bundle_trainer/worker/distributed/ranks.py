@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from bundle_trainer.compat.ignite import handlers_of
 from bundle_trainer.compat.monai import has_supervised_step
 from bundle_trainer.compat.torch import set_group_timeout
-from bundle_trainer.components.parts import optimizers_of, place, unwrap
+from bundle_trainer.components.parts import optimizers_of, parameters_of, place, unwrap
 from bundle_trainer.errors import InputError
 from bundle_trainer.worker.distributed.gradients import average_after_backward
 
@@ -69,10 +69,9 @@ class Ranks:
 
 def wrap_networks(trainer: Engine, evaluator: Engine | None, device: torch.device) -> None:
     """Keep the trained networks equal on all ranks, unless the bundle does, and take the evaluator's out of DDP."""
-    parts = dict(vars(trainer))
-    optimizers = optimizers_of(trainer)
-    trained = {id(p) for each in optimizers for group in each.param_groups for p in group["params"] if p.requires_grad}
-    modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
+    # The ids of the parameters that train, less those that the bundle has wrapped in DDP itself.
+    trained = {id(p) for each in optimizers_of(trainer) for p in parameters_of(each) if p.requires_grad}
+    modules = {name: part for name, part in vars(trainer).items() if isinstance(part, torch.nn.Module)}
     for module in modules.values():
         for inner in module.modules():
             if isinstance(inner, DistributedDataParallel):
