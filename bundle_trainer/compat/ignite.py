@@ -63,6 +63,11 @@ def replace_run(engine: Engine, run: Callable[..., Any]) -> Callable[..., Any]:
     return before
 
 
+def run_one_step(engine: Engine, batch: Any) -> Any:
+    """Call an engine's step by itself, outside a run."""
+    return engine._process_function(engine, batch)
+
+
 def forget_failed_run(engine: Engine) -> None:
     """Let an engine start afresh after an error. Ignite would go on with the generator that has just failed."""
     engine._internal_run_generator = None

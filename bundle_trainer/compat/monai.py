@@ -1,13 +1,14 @@
 """Reach into MONAI: its config parser, engines, transforms and datasets."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
 from ignite.engine import Engine
 from monai.bundle import ConfigComponent, ConfigExpression, ReferenceResolver
+from monai.bundle.scripts import _get_fake_spatial_shape
 from monai.data import MetaTensor
 from monai.engines import IterationEvents, SupervisedTrainer
 from monai.engines.workflow import Workflow
@@ -61,6 +62,11 @@ def readers_of(load: LoadImaged) -> list[Any]:
 def attributes_with_history(tensor: MetaTensor, operations: list[Any]) -> dict[str, Any]:
     """Return a MetaTensor's attributes, with `operations` as those that have been applied to it."""
     return vars(tensor) | {"_applied_operations": operations}
+
+
+def example_shape(spatial_shape: Sequence[str | int]) -> tuple[int, ...]:
+    """Return sizes that fit a `spatial_shape` of the metadata, which may hold `*` or expressions in `n` and `p`."""
+    return _get_fake_spatial_shape(spatial_shape, p=6, n=4, any=64)
 
 
 def item_being_cached(error: BaseException) -> tuple[Any, int] | None:

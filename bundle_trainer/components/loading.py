@@ -4,7 +4,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from monai.data import ImageReader
 from monai.data.utils import to_affine_nd
 from monai.transforms import LoadImaged
@@ -14,6 +13,7 @@ from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
 from bundle_trainer.errors import InputError
+from bundle_trainer.tensors import bare
 
 
 class LoadScansd(LoadImaged):
@@ -58,7 +58,7 @@ class LoadScansd(LoadImaged):
             else:
                 case[key], case[meta_key or f"{key}_{postfix}"] = loaded
             if key == "label" and self.label_map:
-                LabelMap(dict(self.label_map)).apply(torch.as_tensor(case[key]).as_subclass(torch.Tensor))
+                LabelMap(dict(self.label_map)).apply(bare(case[key]))
         return case
 
     def _reader(self, key: str, case: Mapping[Hashable, Any]) -> "_Loaded":

@@ -17,6 +17,7 @@ from bundle_trainer.data.slices import patients_by_image, with_patients
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs import Run
 from bundle_trainer.scores.dice import DiceCounts, region
+from bundle_trainer.tensors import bare
 
 
 class PatientDice(Metric):
@@ -65,7 +66,7 @@ class PatientDice(Metric):
         for predicted, truth, patient in zip(predictions, truths, patients, strict=True):
             count = self.num_classes or len(predicted)
             classes = range(1 if count > 1 and not self.include_background else 0, count)
-            masks = [mask.as_subclass(torch.Tensor) for mask in (predicted, truth)]
+            masks = [bare(mask) for mask in (predicted, truth)]
             found, true = ([region(mask, each, count, overlap=False) for each in classes] for mask in masks)
             self._counts.add(patient, zip(found, true, strict=True))
 

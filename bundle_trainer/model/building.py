@@ -71,8 +71,3 @@ def built_steps(transform: Any) -> list[Any]:
     if isinstance(transform, list | tuple) or type(transform) is Compose:
         return [step for each in getattr(transform, "transforms", transform) for step in built_steps(each)]
     return [] if transform is None else [transform]
-
-
-def bare(tensor: Any) -> torch.Tensor:
-    """Return a tensor or an array as a tensor without metadata."""
-    return torch.as_tensor(tensor).detach().as_subclass(torch.Tensor)

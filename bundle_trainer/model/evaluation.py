@@ -13,7 +13,6 @@ from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
-from bundle_trainer.model.building import bare
 from bundle_trainer.model.labels import Labels
 from bundle_trainer.model.predictor import Predictor
 from bundle_trainer.model.validation import can_validate, has_same_inferer, validate
@@ -21,6 +20,7 @@ from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Best
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.values import AGREEMENT, Scored, Scorer, Validated
+from bundle_trainer.tensors import bare
 
 
 class _Unscorable(InputError):

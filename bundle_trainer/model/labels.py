@@ -15,7 +15,7 @@ from bundle_trainer.data.grid import Scan, mismatch
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
 from bundle_trainer.errors import InputError
-from bundle_trainer.model.building import bare, built_steps, parser_for
+from bundle_trainer.model.building import built_steps, parser_for
 from bundle_trainer.plan.draft import Draft
 from bundle_trainer.plan.labels import encoder
 from bundle_trainer.plan.repairs import repair_loading
@@ -23,6 +23,7 @@ from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.expectations import changes_values
+from bundle_trainer.tensors import bare
 
 _CPU = torch.device("cpu")
 _LAYOUT = ("LoadImage", "EnsureChannelFirst", "CastToType", "ToNumpy", "ToTensor", "EnsureType")

@@ -17,11 +17,12 @@ from bundle_trainer.bundle.transforms import steps_of
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
 from bundle_trainer.errors import InputError
-from bundle_trainer.model.building import bare, build_part, built_steps, parser_for
+from bundle_trainer.model.building import build_part, built_steps, parser_for
 from bundle_trainer.plan.repairs import OUR_LOADER, why_read
 from bundle_trainer.runs.model import Model
 from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.tasks.values import Loaded, Prediction
+from bundle_trainer.tensors import bare
 
 
 def require_usable(model: Model) -> None:

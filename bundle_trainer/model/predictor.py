@@ -10,10 +10,11 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.components.steps import RouteOutputs
 from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
-from bundle_trainer.model.building import bare, build_network
+from bundle_trainer.model.building import build_network
 from bundle_trainer.model.pipeline import Pipeline
 from bundle_trainer.runs.model import Model
 from bundle_trainer.tasks.values import Loaded, Prediction
+from bundle_trainer.tensors import bare
 
 
 class Predictor:

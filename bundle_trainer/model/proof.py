@@ -17,7 +17,7 @@ from bundle_trainer.components.steps import RouteOutputs, pick
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.wording import times
-from bundle_trainer.model.building import bare, build_network, built_steps
+from bundle_trainer.model.building import build_network, built_steps
 from bundle_trainer.model.labels import Labels
 from bundle_trainer.model.pipeline import Pipeline
 from bundle_trainer.model.tracing import Call, differs, first_call, first_difference
@@ -26,6 +26,7 @@ from bundle_trainer.runs.model import Model, Network, Postprocessing, Proof, Tra
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.values import Loaded
+from bundle_trainer.tensors import bare
 
 
 @dataclass(frozen=True)

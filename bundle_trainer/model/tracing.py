@@ -11,7 +11,7 @@ import torch
 from monai.transforms import apply_transform
 
 from bundle_trainer.errors import InputError
-from bundle_trainer.model.building import bare
+from bundle_trainer.tensors import bare
 
 # Of the largest value. Half precision in a cache, or another kernel on a GPU, stays below it.
 _TOLERANCE = 5e-3
@@ -77,7 +77,7 @@ def _signatures(case: Any, steps: Sequence[Any]) -> Iterator[object]:
         case = apply_transform(step, case)
         image = (case[0] if isinstance(case, list) else case).get("image")
         if hasattr(image, "shape"):
-            yield tuple(image.shape), zlib.crc32(bare(image).cpu().float().contiguous().numpy().data)
+            yield tuple(image.shape), zlib.crc32(bare(image).detach().cpu().float().contiguous().numpy().data)
         else:
             yield None
 

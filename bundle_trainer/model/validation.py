@@ -15,7 +15,7 @@ from bundle_trainer.components.losses import LossSum
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.errors import InputError
-from bundle_trainer.model.building import bare, parser_for
+from bundle_trainer.model.building import parser_for
 from bundle_trainer.model.labels import reading_cases
 from bundle_trainer.model.predictor import Predictor
 from bundle_trainer.plan.patient_scores import score_patients
@@ -23,6 +23,7 @@ from bundle_trainer.runs.model import Model
 from bundle_trainer.scores.numbers import numbers
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.values import Validated
+from bundle_trainer.tensors import bare
 
 _KEYS = ("image", "pred", "label")
 Watcher = Callable[[Case, Validated], None]

@@ -28,7 +28,7 @@ def bundle_seed(config: Config, run: str) -> int:
 
 
 def add_steps(draft: Draft) -> Iterator[Change]:
-    from monai.bundle import ReferenceResolver
+    from bundle_trainer.compat.monai import BUILT_TABLE
 
     config, ids = draft.config, draft.ids
     for name in ("patience", "min_metric"):
@@ -44,8 +44,7 @@ def add_steps(draft: Draft) -> Iterator[Change]:
         "_requires_": [f"@{id}" for id in (*ids.engines, ids.network)],
         "folder": folder,
         "device": f"@{DEVICE}",
-        # Inside an expression, this name is MONAI's table of all that it has built.
-        "built": f"${ReferenceResolver._vars}",
+        "built": f"${BUILT_TABLE}",
         "every_rank": [f"@{id}" for id in draft.components() if _EVERY_RANK.fullmatch(config.kind(id) or "")],
     }
     labels = {"_target_": f"{_MIGRATIONS}.accept_whole_labels", "trainer": f"@{ids.trainer}"}

@@ -14,6 +14,7 @@ import torch
 from ignite.engine import Engine
 from monai.transforms import Compose
 
+from bundle_trainer.compat.ignite import run_one_step
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.names import case_files, new_case, scan_suffix
 from bundle_trainer.errors import InputError
@@ -107,7 +108,7 @@ def _validation(evaluator: Engine, index: int, model: Model) -> Validation:
         amp, evaluator.amp = evaluator.amp, False
         evaluator.state.batch = loader.collate_fn([item])
         try:
-            evaluator._process_function(evaluator, evaluator.state.batch)
+            run_one_step(evaluator, evaluator.state.batch)
         finally:
             evaluator.amp, evaluator.state.batch, evaluator.state.output = amp, None, None
 

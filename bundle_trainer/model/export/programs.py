@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from monai.bundle.scripts import _get_fake_spatial_shape
 
 from bundle_trainer import failures
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.compat.monai import example_shape
 from bundle_trainer.data.formats.extras import extra
 from bundle_trainer.errors import BtError, InputError
 from bundle_trainer.runs.events import emit
@@ -76,7 +76,7 @@ def _input_shape(model: Model) -> list[int]:
     channels = head.size(config, model.inference.parts.network, head.INPUTS) or inputs.get("num_channels")
     window = config.value(f"{model.inference.parts.inferer}#roi_size")
     if not isinstance(window, list) or min(window) < 1:
-        window = _get_fake_spatial_shape(inputs.get("spatial_shape", ()), p=6, n=4, any=64)
+        window = example_shape(inputs.get("spatial_shape", ()))
     if not channels or not window:
         raise InputError("The metadata does not give the input's num_channels and spatial_shape. Add them.")
     return [channels, *window]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import torch
 from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 
@@ -14,6 +13,7 @@ from bundle_trainer.data.names import PICTURES, scan_suffix
 from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
 from bundle_trainer.tasks.values import Loaded
+from bundle_trainer.tensors import bare
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Grid:
 
     def place(self, mask: Any) -> np.ndarray:
         """Return a mask of whole numbers on this grid, by nearest neighbour, with the axes of the file."""
-        voxels = torch.as_tensor(mask).as_subclass(torch.Tensor).cpu().float().round().int().numpy()
+        voxels = bare(mask).cpu().float().round().int().numpy()
         voxels = voxels[None] if voxels.shape == self.scan.shape else voxels
         affine = _whole(mask.affine.cpu()) if isinstance(mask, MetaTensor) else None
         placed = voxels if affine is None else resample(Scan(voxels, affine), self.scan).array

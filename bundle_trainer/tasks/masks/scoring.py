@@ -19,6 +19,7 @@ from bundle_trainer.scores.dice import DiceCounts, region
 from bundle_trainer.scores.masks import MaskTable, PatientTable
 from bundle_trainer.tasks.masks.grid import Grid
 from bundle_trainer.tasks.values import AGREEMENT, Scored, Validated
+from bundle_trainer.tensors import bare
 
 
 class MaskScorer:
@@ -126,7 +127,7 @@ def add_validated(table: MaskTable, name: str, validated: Validated) -> None:
 
 def _tensor(voxels: Any) -> torch.Tensor:
     voxels = np.ascontiguousarray(voxels) if isinstance(voxels, np.ndarray) else voxels
-    return torch.as_tensor(voxels).detach().as_subclass(torch.Tensor)
+    return bare(voxels).detach()
 
 
 def _are_masks(*tensors: torch.Tensor) -> bool:

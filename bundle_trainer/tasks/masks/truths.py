@@ -11,6 +11,7 @@ from bundle_trainer.scores.dice import DiceCounts, region
 from bundle_trainer.tasks.masks.grid import Grid
 from bundle_trainer.tasks.task import Task
 from bundle_trainer.tasks.values import Decoder, Loaded
+from bundle_trainer.tensors import bare
 
 # Resampling moves borders, and a thin structure is mostly border. A fault leaves next to nothing in common.
 _SAME_GRID, _OTHER_GRID, _ROUND_TRIP = 0.99, 0.3, 0.7
@@ -20,7 +21,7 @@ _MOST_VALUES = 2**28
 
 def targets(given: np.ndarray, label: Any) -> dict[int, tuple[float, ...]]:
     """Return, for each value of the mask `given`, the median of each of the label's channels there."""
-    converted = torch.as_tensor(label).as_subclass(torch.Tensor).cpu().float().numpy()
+    converted = bare(label).cpu().float().numpy()
     converted = converted[None] if converted.ndim < given.ndim else converted
     meta = getattr(label, "meta", {})
     if "original_affine" in meta:  # A loader may turn what it reads.
@@ -47,7 +48,7 @@ def decodes_truth(task: Task, validated: Any, loaded: Loaded, count: int, decode
     is_large = count * max(grid.scan.array.size, validated[0].numel()) > _MOST_VALUES
     if is_large or validated.shape[1:] != loaded.image.shape[1:]:
         return True
-    mask = torch.as_tensor(validated).as_subclass(torch.Tensor).cpu().float().round()
+    mask = bare(validated).cpu().float().round()
     regions = torch.stack([region(mask, output, count, task.overlap) for output in range(count)]).float()
     predicted = decode(regions if task.activated else 20 * regions - 10).outputs
     assert predicted is not None

@@ -7,7 +7,7 @@ from monai.engines import SupervisedTrainer
 
 from bundle_trainer import failures
 from bundle_trainer.compat.ignite import muted
-from bundle_trainer.errors import BtError, InputError
+from bundle_trainer.errors import BtError, InputError, OutOfResources
 from bundle_trainer.runs.events import emit
 from bundle_trainer.worker.loop.training import Training
 from bundle_trainer.worker.seeding import own_generators
@@ -27,7 +27,7 @@ class Trial:
             raise
         except Exception as error:
             explained = failures.explain(error, training.run, training=True)
-            if "memory" in str(explained):
+            if isinstance(explained, OutOfResources):
                 raise explained from error
             raise InputError(
                 f"A trial step failed after the classes or channels were changed.\n{explained}\n"
