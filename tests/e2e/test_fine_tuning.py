@@ -9,7 +9,7 @@ from support import DICE, last_weights, nested_config, network, rows, weights, w
 from tuned import HEAD, KERNEL, pretrain, relabel
 
 from bundle_trainer import api
-from bundle_trainer.errors import InputError
+from bundle_trainer.errors import InputError, OutOfResources
 from bundle_trainer.worker.weights.heads import spread_channels
 
 STILL = {"max_iterations": 1, "lr": 1e-30}
@@ -189,3 +189,14 @@ def test_overlapping_outputs_get_one_channel_for_each_class(scans, tmp_path):
     assert api.evaluate(run).scores["mean"]["dice"] == pytest.approx(run.record.best.value, abs=0.05)
     mask = api.predict(run, data.parent / "case0_image.nii.gz", out="masks").files[0]
     assert {9} <= set(np.unique(nib.load(mask).dataobj)) <= {0, 1, 9}
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "words"),
+    [("MemoryError()", OutOfResources, "ran out of memory"), ("KeyError('memory')", InputError, "A trial step failed")],
+)
+def test_a_trial_blames_the_classes_unless_the_memory_has_really_run_out(tmp_path, scans, error, kind, words):
+    config = nested_config() | {"loss": "$scripts.loss"}
+    bundle = write_bundle(tmp_path / "b", config, scripts=f"def loss(*_):\n    raise {error}\n")
+    with pytest.raises(kind, match=words):
+        api.train(bundle, data=relabel(scans, tmp_path / "other"), classes="auto", task="segmentation")

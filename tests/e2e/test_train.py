@@ -267,3 +267,11 @@ def watch(module, inputs, output):
 def test_folds_are_never_trained_as_one_run(nested, scans, call):
     with pytest.raises(InputError, match="folds=3 is several runs"):
         call(nested, data=scans, folds=3)
+
+
+def test_stock_monai_can_execute_a_run_twice_in_one_process(nested, scans):
+    planned = api.prepare(nested, data=scans)
+    twice = "import sys, monai.bundle\nfor _ in range(2): monai.bundle.run(config_file=sys.argv[1])"
+    subprocess.run([sys.executable, "-c", twice, planned.config_file], check=True)
+    assert rows(planned.folder) == rows(api.train(nested, data=scans).folder)
+    assert planned.record.status == "finished"
