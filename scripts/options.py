@@ -1,6 +1,5 @@
 """Write `docs/options.md` from the commands' own help. A test fails when the page is out of date."""
 
-import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import typer
 
 from bundle_trainer.cli import app
+from bundle_trainer.cli.help import panels, text_and_example
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 _OPENING = """\
@@ -18,24 +18,20 @@ What `bt COMMAND --help` says, for every command. `make docs` writes this page.
 """
 
 
-def _row(parameter: Any) -> str:
-    is_option = parameter.param_type_name == "option"
-    names = " / ".join([*parameter.opts, *parameter.secondary_opts]) if is_option else ""
-    value = "" if is_option and parameter.is_flag else parameter.metavar or parameter.name.upper()
-    cells = f"`{f'{names} {value}'.strip()}`", parameter.help or ""
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
-
-
 def _section(name: str, command: Any) -> Iterator[str]:
-    text, _, example = inspect.cleandoc(command.help).partition("Example: ")
-    yield from (f"## bt {name}", "", text.strip(), "")
+    text, example = text_and_example(command)
+    yield from (f"## bt {name}", "", text, "")
     if example:
-        yield from (f"    {' '.join(example.split())}", "")
-    panels: dict[str | None, list[Any]] = {}
-    for parameter in command.params:
-        panels.setdefault(parameter.rich_help_panel, []).append(parameter)
-    for panel, parameters in panels.items():
-        yield from (f"| {panel or 'Arguments'} | |", "|---|---|", *map(_row, parameters), "")
+        yield from (f"    {example}", "")
+    for panel, rows in panels(command.params).items():
+        yield from (f"| {panel} | |", "|---|---|")
+        for typed, help in rows:
+            yield f"| `{_cell(typed)}` | {_cell(help)} |"
+        yield ""
+
+
+def _cell(text: str) -> str:
+    return text.replace("|", r"\|")
 
 
 def page() -> str:

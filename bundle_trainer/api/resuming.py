@@ -25,24 +25,19 @@ from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.record import Compute, Record, versions
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.settings.callback_specs import is_stand_in
+from bundle_trainer.settings.groups import RESUMABLE
 from bundle_trainer.tasks.guess import decide_task
 from bundle_trainer.worker.extensions import set_objects_apart
 
 _LIMITS = ("epochs", "max_iterations", "time_limit")
 _DEVICES = ("device", "gpus", "procs")
 _IN_CONFIG = ("epochs", "time_limit", "batch_size")
-CHANGEABLE = (
-    *_LIMITS,
-    *_DEVICES,
-    *("nodes", "node_rank", "rendezvous", "rank_timeout"),
-    *("patience", "min_metric", "batch_size", "workers", "amp", "amp_dtype", "checkpoint_every"),
-)
 
 
 def resume(run: Run | Path | str, *, force: bool = False, on_event: Listener | None = None, **options: Any) -> Run:
     """Continue a run from its saved plan and split, and return it finished.
 
-    `options` may change the settings in `CHANGEABLE`. `force` accepts data or a bundle that has changed, and
+    `options` may change the settings in `RESUMABLE`. `force` accepts data or a bundle that has changed, and
     settings that this version does not know.
     `callback` takes the objects that the run was started with, if any.
     """
@@ -50,8 +45,8 @@ def resume(run: Run | Path | str, *, force: bool = False, on_event: Listener | N
     opened = Run.open(run.folder if isinstance(run, Run) else run)
     held, objects = set_objects_apart({"callback": options.pop("callback", None) or ()})
     given = {name: value for name, value in options.items() if value is not None}
-    for name in given.keys() - CHANGEABLE:
-        raise InputError(f"A resume cannot change {flag(name)}. {suggest(name, CHANGEABLE)}")
+    for name in given.keys() - RESUMABLE:
+        raise InputError(f"A resume cannot change {flag(name)}. {suggest(name, RESUMABLE)}")
     settings = _settings(opened.record, given)
 
     @contextmanager

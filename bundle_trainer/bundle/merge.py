@@ -12,13 +12,12 @@ import yaml
 from bundle_trainer.bundle.config import Config, alias, literal, normal_id
 from bundle_trainer.bundle.migrations import migrate
 from bundle_trainer.errors import InputError, suggest
-from bundle_trainer.settings import TextLoader
+from bundle_trainer.settings.file import TextLoader
+from bundle_trainer.settings.scalars import read_scalar
 
 SUFFIXES = (".json", ".yaml", ".yml")
 MAX_CONFIG_VALUES = 2_000_000
 _MACRO_DEPTH = 20
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
-_NUMBER = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
@@ -148,10 +147,9 @@ def _typed(value: Any, keep_text: bool = False, nested: bool = False) -> Any:
         return literal(str(value))
     if not isinstance(value, str) or value.startswith(("$", "%")) or alias(value):
         return value
-    if value == "null" or (not keep_text and value.lower() in _WORDS):
-        return _WORDS[value.lower()]
-    if not keep_text and _NUMBER.fullmatch(value):
-        return int(value) if value.lstrip("-").isdecimal() else float(value)
+    scalar = read_scalar(value)
+    if value == "null" or not (keep_text or isinstance(scalar, str)):
+        return scalar
     if not nested and (value[:1], value[-1:]) in (("[", "]"), ("{", "}")):
         try:
             return _escaped(json.loads(value))

@@ -1,21 +1,29 @@
 """The `bt` command. Each command imports its work only when it runs, so that help is instant."""
 
 import gc
-import sys
 from typing import Annotated
 
 import typer
 
 from bundle_trainer import __version__
 from bundle_trainer.cli import cache, check, env, evaluate, export, inspect, new, predict, report, resume, runs, train
+from bundle_trainer.cli.help import PanelledCommand
 
 app = typer.Typer(
-    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 120,
+        # Left at None, these two make Typer import pydantic before a command can show its help.
+        "default_map": {"install_completion": False, "show_completion": False},
+    },
 )
-for command in (train.train, resume.resume, new.new, check.check, inspect.inspect, cache.cache, env.env):
-    app.command()(command)
-for later in (evaluate.evaluate, predict.predict, export.export, report.report, runs.runs):
-    app.command(rich_help_panel="After training")(later)
+_FOR_TRAINING = (train.train, resume.resume, new.new, check.check, inspect.inspect, cache.cache, env.env)
+_AFTER_TRAINING = (evaluate.evaluate, predict.predict, export.export, report.report, runs.runs)
+for command in (*_FOR_TRAINING, *_AFTER_TRAINING):
+    app.command(cls=PanelledCommand)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -37,8 +45,6 @@ def _options(
 
 
 def main() -> None:
-    if sys.argv[1:] in (["--help"], ["-h"]):
-        app.rich_markup_mode = None  # A list of commands needs no panels, and importing them doubles the wait.
     try:
         app(prog_name="bt")
     finally:

@@ -3,14 +3,10 @@
 from dataclasses import asdict
 from typing import Annotated
 
-import typer
-
 from bundle_trainer.cli import options as o
 
 
-def cache(
-    clear: Annotated[bool, typer.Option("--clear", help="Delete all of it.")] = False, json: o.Json = False
-) -> None:
+def cache(clear: Annotated[bool, o.switch("--clear", "Delete all of it.")] = False, json: o.Json = False) -> None:
     """Show or clear the cache of transformed cases. BT_CACHE_DIR moves it, and BT_CACHE_LIMIT caps it.
 
     Example: bt cache --clear

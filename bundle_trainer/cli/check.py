@@ -1,6 +1,6 @@
 """`bt check`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,32 +9,25 @@ from bundle_trainer.cli import options as o
 if TYPE_CHECKING:
     from bundle_trainer.data.case import Profile, Spread
 
+_MOST_CLASSES = 20
 
+
+@o.takes_settings(
+    *("val_data", "val_split", "fold", "folds", "group_by", "limit", "images", "labels", "label_map", "align_labels"),
+    *("config", "set", "task", "id", "classes", "channels", "seed"),
+    most_used=("data",),
+    reworded={
+        "data": "A folder of scans, a JSON list or a table. May repeat.",
+        "fold": "Check the split of fold K, counted from 0.",
+        "folds": "The number of folds.",
+        "seed": "The seed of the split. Default: BT_SEED, else 0.",
+    },
+)
 def check(
-    context: typer.Context,
-    bundle: Annotated[
-        o.Text, typer.Argument(metavar="[BUNDLE]", help="Also check that this bundle takes them.", show_default=False)
-    ] = None,
-    data: Annotated[o.Texts, o.option(o.MAIN, "PATH", "A folder of scans, a JSON list or a table. May repeat.")] = None,
-    val_split: Annotated[o.Text, o.option(o.CASES, "F", "Share to validate on: 0.2. 0: none.")] = None,
-    val_data: Annotated[o.Texts, o.option(o.CASES, "PATH", "Separate cases to validate on.")] = None,
-    fold: Annotated[o.Text, o.option(o.CASES, "K", "Check the split of fold K, counted from 0.")] = None,
-    folds: Annotated[o.Text, o.option(o.CASES, "N", "The number of folds.")] = None,
-    group_by: o.GroupBy = None,
-    limit: o.Limit = None,
-    images: o.Images = None,
-    labels: o.Labels = None,
-    label_map: o.LabelMap = None,
-    align_labels: o.AlignLabels = None,
-    classes: o.Classes = None,
-    channels: o.Channels = None,
-    seed: Annotated[o.Text, o.option(o.CASES, "N", "The seed of the split. Default: BT_SEED, else 0.")] = None,
-    config: o.Config = None,
-    set: o.Set = None,
-    task: o.Task = None,
-    id: o.Id = None,
-    settings: Annotated[o.Text, o.option(o.BUNDLE, "FILE", "The options of `bt train` as YAML.")] = None,
+    bundle: Annotated[str | None, o.argument("[BUNDLE]", "Also check that this bundle takes them.")] = None,
+    settings: o.SettingsFile = None,
     json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Read every case and name each fault, without training. Exits with 2 if there are errors.
 
@@ -48,7 +41,7 @@ def check(
         from bundle_trainer.errors import InputError
 
         try:
-            result = api.check(bundle, settings, **o.given(context, "bundle", "settings", "json"))
+            result = api.check(bundle, settings, **options)
         except InputError as error:
             error.details = {"cases": [], "findings": [{"severity": "error", "case": None, "message": str(error)}]}
             raise
@@ -82,7 +75,9 @@ def _rows(profile: "Profile") -> dict[str, object]:
         + (f", {share.voxels:,} voxels ({share.voxels / total:.2%})" if share.voxels else "")
         for share in profile.classes
     ]
-    return rows | {"Classes": classes[:20] + [f"and {len(classes) - 20} more"] * (len(classes) > 20)}
+    if len(classes) > _MOST_CLASSES:
+        classes[_MOST_CLASSES:] = [f"and {len(classes) - _MOST_CLASSES} more"]
+    return rows | {"Classes": classes}
 
 
 def _range(spread: "Spread") -> str:

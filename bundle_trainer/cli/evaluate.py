@@ -2,36 +2,30 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from bundle_trainer.cli import options as o
 
 if TYPE_CHECKING:
     from bundle_trainer.cli.output import Output
 
 
+@o.takes_settings(
+    *("group_by", "per_slice", "images", "labels", "label_map", "align_labels", "check"),
+    *("config", "set", "task", "weights", "device"),
+    most_used=("data", "out"),
+    reworded={
+        "data": "Labelled cases. Default: the run's validation cases.",
+        "out": "For the JSON and CSV. Default: RUN/evaluations/NAME.",
+        "group_by": "The patient. Default: as in the run.",
+        "check": "Stop at a faulty case.",
+        "weights": o.OTHER_WEIGHTS,
+    },
+)
 def evaluate(
-    context: typer.Context,
     target: o.Target,
-    data: Annotated[o.Texts, o.option(o.MAIN, "PATH", "Labelled cases. Default: the run's validation cases.")] = None,
-    out: Annotated[o.Text, o.option(o.MAIN, "DIR", "For the JSON and CSV. Default: RUN/evaluations/NAME.")] = None,
     mirror: o.Mirror = False,
-    tolerance: Annotated[float, o.option(o.MAIN, "MM", "How far off a surface may lie for the surface Dice: 1.")] = 1.0,
-    group_by: Annotated[o.Text, o.option(o.CASES, "FIELD|REGEX", "The patient. Default: as in the run.")] = None,
-    per_slice: Annotated[
-        bool, o.option(o.CASES, None, "A row for each slice, not each patient.", "--per-slice")
-    ] = False,
-    images: o.Images = None,
-    labels: o.Labels = None,
-    label_map: o.LabelMap = None,
-    align_labels: o.AlignLabels = None,
-    check: Annotated[o.Switch, o.option(o.CASES, None, "Stop at a faulty case.", "--check/--no-check")] = None,
-    weights: o.BundleWeights = None,
-    config: o.Config = None,
-    set: o.Set = None,
-    task: o.Task = None,
-    device: o.Device = None,
+    tolerance: Annotated[float, o.option("MM", "How far off a surface may lie for the surface Dice: 1.")] = 1.0,
     json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Score a model per case and class, on each image's own grid.
 
@@ -42,7 +36,7 @@ def evaluate(
     with Output(json) as output:
         from bundle_trainer import api
 
-        result = api.evaluate(target, **o.given(context, "target", "json"))
+        result = api.evaluate(target, mirror=mirror, tolerance=tolerance, **options)
         output.document(result.scores)
         _show(output, result.scores)
         output.say(f"Scores of each case: {result.folder / 'scores.csv'} and scores.json")

@@ -2,17 +2,15 @@
 
 from typing import Annotated
 
-import typer
-
 from bundle_trainer.cli import options as o
 
 
 def export(
     run: o.RunFolder,
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.", show_default=False)],
-    version: Annotated[o.Text, o.option(o.MAIN, "1.0.0", "Default: the next minor version of the bundle.")] = None,
-    torchscript: Annotated[bool, o.option(o.MAIN, None, "Also write models/model.ts.", "--torchscript")] = False,
-    onnx: Annotated[bool, o.option(o.MAIN, None, "Also write models/model.onnx.", "--onnx")] = False,
+    folder: o.NewFolder,
+    version: Annotated[str | None, o.option("1.0.0", "Default: the next minor version of the bundle.")] = None,
+    torchscript: Annotated[bool, o.switch("--torchscript", "Also write models/model.ts.")] = False,
+    onnx: Annotated[bool, o.switch("--onnx", "Also write models/model.onnx.")] = False,
     json: o.Json = False,
 ) -> None:
     """Write a run as a complete bundle, which stock MONAI and MONAI Label can use.

@@ -3,20 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
-import typer
-
 from bundle_trainer.cli import options as o
 
 
-def inspect(
-    context: typer.Context,
-    bundle: o.BundleFolder,
-    config: o.Config = None,
-    set: o.Set = None,
-    task: o.Task = None,
-    id: o.Id = None,
-    json: o.Json = False,
-) -> None:
+@o.takes_settings("config", "set", "task", "id")
+def inspect(bundle: o.BundleFolder, json: o.Json = False, **options: Any) -> None:
     """Show what a bundle expects and what was discovered in it. Runs none of its code.
 
     Example: bt inspect ./spleen
@@ -26,7 +17,7 @@ def inspect(
     with Output(json) as output:
         from bundle_trainer import api
 
-        found = api.inspect(bundle, **o.given(context, "bundle", "json"))
+        found = api.inspect(bundle, **options)
         output.document(asdict(found))
         missing = " ".join(found.missing_packages)
         output.facts(

@@ -3,13 +3,10 @@
 import shlex
 from typing import Annotated
 
-import typer
+from bundle_trainer.cli import options as o
 
 
-def new(
-    starter: Annotated[str, typer.Argument(metavar="STARTER", help="seg3d, seg2d or classify2d", show_default=False)],
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.", show_default=False)],
-) -> None:
+def new(starter: Annotated[str, o.argument("STARTER", "seg3d, seg2d or classify2d")], folder: o.NewFolder) -> None:
     """Copy a starter bundle.
 
     Example: bt new seg3d my_bundle

@@ -1,80 +1,82 @@
-"""The options that commands share. Values stay text here, so that `Settings` alone decides what is valid."""
+"""Make the flags of a command from the settings' fields, and declare the few that are no setting."""
 
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Annotated, Any
 
 import typer
 
-MAIN, CASES, BUNDLE, WEIGHTS = "Most used", "Cases", "The bundle", "Weights"
-COMPUTE, CLUSTERS, STOPPING, OUTPUT = "Compute", "Clusters", "Stopping", "Output"
-STEPS = "Steps and callbacks"
+from bundle_trainer.settings.flags import flag
+from bundle_trainer.settings.groups import FLAGS, GROUP_OF, BundleSettings, OutputSettings
+
+MOST_USED = "Most used"
+Command = Callable[..., None]
 
 
-def option(panel: str, metavar: str | None, help: str, *names: str) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help, show_default=False)
 
 
-def given(context: typer.Context, *own: str) -> dict[str, Any]:
-    """Return the options that the user typed, apart from those that the command handles itself."""
-    return {name: value for name, value in context.params.items() if name not in own and value not in (None, (), [])}
+def option(metavar: str, help: str, panel: str = MOST_USED) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
-Text = str | None
-Texts = list[str] | None
-Switch = bool | None
+def switch(names: str, help: str, panel: str = MOST_USED) -> Any:
+    return typer.Option(names, help=help, rich_help_panel=panel, show_default=False)
 
-BundleFolder = Annotated[str, typer.Argument(metavar="BUNDLE", help="The bundle's folder.", show_default=False)]
-Json = Annotated[bool, option(OUTPUT, None, "Print one JSON document on standard output.", "--json")]
 
-Data = Annotated[Texts, option(MAIN, "PATH", "The cases. May repeat. Without it, the bundle's own data stands.")]
-Epochs = Annotated[Text, option(MAIN, "N", "Epochs to train. Schedules follow.")]
-BatchSize = Annotated[Text, option(MAIN, "N", "Cases in a batch, on each device.")]
-Gpus = Annotated[Text, option(MAIN, "0,1|all", "GPUs, counted within CUDA_VISIBLE_DEVICES. Default: all.")]
-TimeLimit = Annotated[Text, option(MAIN, "2h", "Finish within this time. Without --epochs, also fill it.")]
-
-GroupBy = Annotated[Text, option(CASES, "FIELD|REGEX", "Keep a patient on one side. A regex reads the file name.")]
-Limit = Annotated[Text, option(CASES, "N", "Train on only N cases, for a smoke test.")]
-Images = Annotated[Texts, option(CASES, "COLUMN|GLOB", "Where the images are. Repeat it for each modality.")]
-Labels = Annotated[Text, option(CASES, "COLUMN|GLOB", "Where the masks or classes are.")]
-LabelMap = Annotated[Text, option(CASES, "255=1,4=3", "Change label values as they are loaded.")]
-AlignLabels = Annotated[Switch, option(CASES, None, "Resample each mask onto its image.", "--align-labels")]
-
-Config = Annotated[Texts, option(BUNDLE, "FILE", "Another config than train.json. Repeat it to merge several.")]
-Set = Annotated[Texts, option(BUNDLE, "ID=VALUE", "Set any id of the config. May repeat.")]
-Id = Annotated[Texts, option(BUNDLE, "PART=ID", "Name a part that was not found, as in trainer=my#trainer.")]
-
-Task = Annotated[
-    Text,
-    option(
-        BUNDLE,
-        "NAME",
-        "segmentation, exclusive-segmentation, overlapping-segmentation, classification or unknown. Default: a guess.",
-    ),
+BundleFolder = Annotated[str, argument("BUNDLE", "The bundle's folder.")]
+RunFolder = Annotated[str, argument("RUN", "The run's folder.")]
+NewFolder = Annotated[str, argument("DIR", "A new or empty folder.")]
+Target = Annotated[str, argument("RUN_OR_BUNDLE", "A run, a cross-validation or a bundle.")]
+Json = Annotated[bool, switch("--json", "Print one JSON document on standard output.", OutputSettings.panel)]
+Mirror = Annotated[bool, switch("--mirror", "Average over all flips. Not for left and right classes.")]
+SettingsFile = Annotated[
+    str | None, option("FILE", "The options of `bt train` as YAML. Flags win over it.", BundleSettings.panel)
 ]
-Classes = Annotated[Text, option(WEIGHTS, "auto|N|NAME,...", "Other classes. N counts the background, names do not.")]
-Channels = Annotated[Text, option(WEIGHTS, "auto|N", "Other input channels. --classes implies auto.")]
-Target = Annotated[
-    str, typer.Argument(metavar="RUN_OR_BUNDLE", help="A run, a cross-validation or a bundle.", show_default=False)
-]
-RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder.", show_default=False)]
-Mirror = Annotated[bool, option(MAIN, None, "Average over all flips. Not for left and right classes.", "--mirror")]
-BundleWeights = Annotated[Text, option(BUNDLE, "FILE", "Other weights than the bundle's models/model.pt.")]
+OTHER_WEIGHTS = "Other weights than the bundle's models/model.pt."
 
-Callback = Annotated[
-    Texts, option(STEPS, "FILE.py:CLASS", "Or MODULE:CLASS, with any arguments as in 'a.py:Log(every=2)'. May repeat.")
-]
 
-Device = Annotated[Text, option(COMPUTE, "auto|cpu|cuda|mps", "Default: the GPUs, else the CPU.")]
-Procs = Annotated[Text, option(COMPUTE, "N", "Train with N processes on the CPU.")]
-Workers = Annotated[Text, option(COMPUTE, "N", "Loader workers of each process. They do not change the result.")]
-Amp = Annotated[Switch, option(COMPUTE, None, "Mixed precision.", "--amp/--no-amp")]
-AmpDtype = Annotated[Text, option(COMPUTE, "float16|bfloat16", "The type for mixed precision. Implies --amp.")]
+def takes_settings(
+    *names: str, most_used: Sequence[str] = (), reworded: Mapping[str, str] | None = None
+) -> Callable[[Command], Command]:
+    """Give a command a flag for each of these settings. Those that the user types arrive in its `**options`.
 
-Nodes = Annotated[Text, option(CLUSTERS, "N", "Machines. Run the same command on each.")]
-NodeRank = Annotated[Text, option(CLUSTERS, "K", "This machine's number, from 0.")]
-Rendezvous = Annotated[Text, option(CLUSTERS, "HOST:PORT", "Node 0's address, and a free port on it.")]
-RankTimeout = Annotated[Text, option(CLUSTERS, "30m", "How long a rank may keep the others waiting.")]
+    Help lists `most_used` first, and the rest in the panels of their groups. `reworded` holds the help of a setting
+    that means something else to this command than to `bt train`.
+    """
+    panels = dict.fromkeys(most_used, MOST_USED) | {
+        name: GROUP_OF[name].panel for name in names if name not in most_used
+    }
+    flags = [_parameter(name, panel, (reworded or {}).get(name, FLAGS[name].help)) for name, panel in panels.items()]
 
-MaxIterations = Annotated[Text, option(STOPPING, "N", "Finish after N steps in all.")]
-Patience = Annotated[Text, option(STOPPING, "N", "Finish after N validations without a better score.")]
-MinMetric = Annotated[Text, option(STOPPING, "X", "Exit with 3 if the best score is worse than X.")]
-CheckpointEvery = Annotated[Text, option(OUTPUT, "N", "Epochs between checkpoints. Default: 1, unless that is slow.")]
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def call(**parsed: Any) -> None:
+            untyped = [name for name in panels if parsed[name] in (None, [])]
+            command(**{name: value for name, value in parsed.items() if name not in untyped})
+
+        # Typer reads a command's parameters from its signature.
+        declared = inspect.signature(command).parameters.values()
+        own = [each.replace(kind=each.KEYWORD_ONLY) for each in declared if each.kind is not each.VAR_KEYWORD]
+        call.__signature__ = inspect.Signature([*flags, *own])  # type: ignore[attr-defined]
+        call.__annotations__ = {each.name: each.annotation for each in (*flags, *own)}
+        return call
+
+    return decorate
+
+
+def _parameter(name: str, panel: str, help: str) -> inspect.Parameter:
+    """Values stay text, so that `Settings` alone decides what is valid."""
+    declared = FLAGS[name]
+    annotation: Any
+    if declared.metavar is None:
+        off_by_default = getattr(GROUP_OF[name], name) is False
+        names = flag(name) if off_by_default else f"{flag(name)}/{flag(f'no_{name}')}"
+        annotation = Annotated[bool | None, switch(names, help, panel)]
+    elif declared.repeats:
+        annotation = Annotated[list[str] | None, option(declared.metavar, help, panel)]
+    else:
+        annotation = Annotated[str | None, option(declared.metavar, help, panel)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,28 +1,21 @@
 """`bt predict`."""
 
-from typing import Annotated
-
-import typer
+from typing import Annotated, Any
 
 from bundle_trainer.cli import options as o
 
+_MOST_NAMED = 10
 
+
+@o.takes_settings("config", "set", "task", "weights", "callback", "device", reworded={"weights": o.OTHER_WEIGHTS})
 def predict(
-    context: typer.Context,
     target: o.Target,
-    images: Annotated[
-        list[str], typer.Argument(metavar="IMAGES...", help="Files, folders or lists of cases.", show_default=False)
-    ],
-    out: Annotated[str, o.option(o.MAIN, "DIR", "Where the masks, or the table of classes, go.")],
+    paths: Annotated[list[str], o.argument("IMAGES...", "Files, folders or lists of cases.")],
+    out: Annotated[str, o.option("DIR", "Where the masks, or the table of classes, go. Required.")],
     mirror: o.Mirror = False,
-    overwrite: Annotated[bool, o.option(o.MAIN, None, "Replace earlier predictions.", "--overwrite")] = False,
-    weights: o.BundleWeights = None,
-    config: o.Config = None,
-    set: o.Set = None,
-    task: o.Task = None,
-    device: o.Device = None,
-    callback: o.Callback = None,
+    overwrite: Annotated[bool, o.switch("--overwrite", "Replace earlier predictions.")] = False,
     json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Predict on each image's own grid. Exits with 2 if an image fails, after doing all the others.
 
@@ -37,10 +30,12 @@ def predict(
         from bundle_trainer.data.wording import plural
         from bundle_trainer.errors import InputError
 
-        result = api.predict(target, images, **o.given(context, "target", "images", "json"))
+        result = api.predict(target, paths, out=out, mirror=mirror, overwrite=overwrite, **options)
         output.document(asdict(result))
         output.clear_progress()
         output.results.print(f"Predicted {plural(len(result.done), 'image')}: {result.folder}")
         if result.failed:
-            names = ", ".join(list(result.failed)[:10]) + ", ..." * (len(result.failed) > 10)
+            names = ", ".join(list(result.failed)[:_MOST_NAMED])
+            if len(result.failed) > _MOST_NAMED:
+                names += ", ..."
             raise InputError(f"{plural(len(result.failed), 'image')} failed, for the reasons above: {names}")

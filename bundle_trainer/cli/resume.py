@@ -1,34 +1,19 @@
 """`bt resume`."""
 
-from typing import Annotated
-
-import typer
+from typing import Annotated, Any
 
 from bundle_trainer.cli import options as o
+from bundle_trainer.settings.groups import RESUMABLE
 
 
+@o.takes_settings(
+    *RESUMABLE, most_used=("epochs", "time_limit", "gpus", "batch_size"), reworded={"epochs": "A new total of epochs."}
+)
 def resume(
-    context: typer.Context,
-    run: Annotated[str, typer.Argument(metavar="RUN", help="The run's folder.", show_default=False)],
-    epochs: Annotated[o.Text, o.option(o.MAIN, "N", "A new total of epochs.")] = None,
-    time_limit: o.TimeLimit = None,
-    gpus: o.Gpus = None,
-    batch_size: o.BatchSize = None,
-    force: Annotated[bool, o.option(o.MAIN, None, "Accept data or a bundle that has changed.", "--force")] = False,
-    device: o.Device = None,
-    procs: o.Procs = None,
-    workers: o.Workers = None,
-    amp: o.Amp = None,
-    amp_dtype: o.AmpDtype = None,
-    max_iterations: o.MaxIterations = None,
-    patience: o.Patience = None,
-    min_metric: o.MinMetric = None,
-    nodes: o.Nodes = None,
-    node_rank: o.NodeRank = None,
-    rendezvous: o.Rendezvous = None,
-    rank_timeout: o.RankTimeout = None,
-    checkpoint_every: o.CheckpointEvery = None,
+    run: o.RunFolder,
+    force: Annotated[bool, o.switch("--force", "Accept data or a bundle that has changed.")] = False,
     json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Start a planned run, continue a broken one, or extend a finished one.
 
@@ -45,8 +30,7 @@ def resume(
         from bundle_trainer.cli.folds import show_folds
         from bundle_trainer.cli.summary import show_run
 
-        options = o.given(context, "run", "json")
         if folds := api.CrossValidation.find(run):
-            show_folds(output, api.resume_folds(folds, **options))
+            show_folds(output, api.resume_folds(folds, force=force, **options))
         else:
-            show_run(output, api.resume(run, **options))
+            show_run(output, api.resume(run, force=force, **options))

@@ -2,13 +2,11 @@
 
 from typing import Annotated
 
-import typer
-
 from bundle_trainer.cli import options as o
 
 
 def runs(
-    folder: Annotated[str, typer.Argument(metavar="[DIR]", help="The folder that holds the runs.")] = "runs",
+    folder: Annotated[str, o.argument("[DIR]", "The folder that holds the runs. Default: runs.")] = "runs",
     json: o.Json = False,
 ) -> None:
     """Compare runs in a table.

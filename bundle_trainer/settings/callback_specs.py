@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from bundle_trainer.settings.scalars import read_scalar
+
 _SPEC = re.compile(r"([^\n]+?)\s*::?\s*(\w+)\s*(\(.*\))?|([\w.]+)\.(?!py\b)(\w+)\s*(\(.*\))?", re.DOTALL)
 _OBJECT = re.compile(r"<.+>")
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
 _FORM = "write file.py:Class or module:Class, with any arguments as in 'file.py:Class(every=2, name=\"a\")'"
 
 
@@ -56,7 +57,7 @@ class _BareWords(ast.NodeTransformer):
     """A shell takes the quotes from `name="a"`."""
 
     def visit_Name(self, node: ast.Name) -> ast.Constant:
-        return ast.Constant(_WORDS.get(node.id.lower(), node.id))
+        return ast.Constant(read_scalar(node.id))
 
 
 def _arguments(call: str) -> dict[str, Any]:

@@ -9,6 +9,8 @@ import yaml
 
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings.callback_specs import spelled
+from bundle_trainer.settings.groups import FLAGS
+from bundle_trainer.settings.scalars import NUMBER, TRUTH_VALUE, read_scalar
 
 
 class TextLoader(yaml.SafeLoader):
@@ -27,40 +29,45 @@ class TextLoader(yaml.SafeLoader):
 
 
 class _ArgumentLoader(TextLoader):
-    """No field says what type a callback's argument has, so what is a number or a truth value in JSON is one here."""
+    """No field gives a callback's argument its type, so unquoted numbers and truth values are read as such.
+
+    `none` stays text, as in `reduction: none`. YAML has its own `null`.
+    """
 
 
-_ArgumentLoader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("(true|false)$", re.I), "tTfF")
-_ArgumentLoader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"-?(0|[1-9]\d*)$"), "-0123456789")
-_ArgumentLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?$"), "-.0123456789"
-)
+_ArgumentLoader.add_implicit_resolver("!scalar", re.compile(f"({TRUTH_VALUE}|{NUMBER})$"), None)
+_ArgumentLoader.add_constructor("!scalar", lambda loader, node: read_scalar(node.value))
 
 
 def read_file(path: Path) -> dict[str, Any]:
     """Return the options in a file, with its paths made relative to the file."""
     try:
-        content = yaml.load(raw := path.read_bytes(), TextLoader) or {}
+        raw = path.read_bytes()
+        content = yaml.load(raw, TextLoader) or {}
     except OSError as error:
         raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML in UTF-8. Correct it:\n{error}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold one `option: value` on each line, such as `epochs: 50`.")
-    values = _options(content)
-    for name in ("data", "val_data", "weights", "out"):
-        if isinstance(values.get(name), str):
-            values[name] = path.parent / Path(values[name]).expanduser()
-        elif isinstance(values.get(name), list):
-            values[name] = [path.parent / Path(str(item)).expanduser() for item in values[name]]
-    if "config" in values:  # A name may also be that of one of the bundle's.
+    values, folder = _options(content), path.parent.absolute()
+    for name, value in values.items():
+        if name in FLAGS and FLAGS[name].is_path:
+            values[name] = _below(folder, value)
+    if "config" in values:  # A name that is no file here may be that of one of the bundle's.
         names = _items(values["config"])
-        values["config"] = [own if (own := path.parent.absolute() / str(name)).is_file() else name for name in names]
+        values["config"] = [folder / str(name) if (folder / str(name)).is_file() else name for name in names]
     if "callback" in values:
-        values["callback"] = given = _items(_options(yaml.load(raw, _ArgumentLoader))["callback"])
+        values["callback"] = _items(_options(yaml.load(raw, _ArgumentLoader))["callback"])
         with suppress(ValueError):  # `Settings` reports it, together with any other fault.
-            values["callback"] = [spelled(each, path.parent.absolute()) for each in given]
+            values["callback"] = [spelled(each, folder) for each in values["callback"]]
     return values
+
+
+def _below(folder: Path, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_below(folder, str(item)) for item in value]
+    return folder / Path(value).expanduser() if isinstance(value, str) else value
 
 
 def _options(content: dict[Any, Any]) -> dict[str, Any]:

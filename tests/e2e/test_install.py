@@ -20,7 +20,7 @@ def test_help_imports_nothing_heavy():
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--epochs" in done.stdout and "typer" in imported
-    assert not imported & {"torch", "monai", "numpy", "bundle_trainer.api"}
+    assert not imported & {"torch", "monai", "numpy", "pydantic", "bundle_trainer.api"}
 
 
 def test_bad_input_is_exit_2_with_one_json_document():

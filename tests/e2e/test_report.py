@@ -12,9 +12,9 @@ from typer.main import get_command
 
 from bundle_trainer import api, report
 from bundle_trainer.cli import app
-from bundle_trainer.cli.options import given
 from bundle_trainer.runs import Run
 from bundle_trainer.settings import Settings
+from bundle_trainer.settings.groups import FLAGS
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_a_run_ends_with_one_page_that_holds_all_and_escapes_names(run):
 def test_the_command_repeats_the_settings(run):
     _, _, *words = shlex.split(report.command_of(run.record))
     context = get_command(app).commands["train"].make_context("train", words)
-    options = given(context, "bundle", "dry_run", "plan_only", "json")
+    options = {name: value for name, value in context.params.items() if name in FLAGS and value not in (None, (), [])}
     assert Settings.gather(**options, out=run.folder) == run.record.settings
 
 

@@ -1,0 +1,76 @@
+"""Combine the settings from flags, a YAML file, the environment or Python, and validate them in one place."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from bundle_trainer.errors import InputError, suggest
+from bundle_trainer.settings.file import read_file
+from bundle_trainer.settings.flags import flag
+from bundle_trainer.settings.groups import FLAGS, AllGroups
+
+# A flag adds to what a settings file holds for these. Any other flag replaces the file's value.
+_ADDED_TO = ("set", "id")
+
+
+class Settings(BaseModel, AllGroups):
+    """Every option of `bt train`, named as its flag is."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _refuse_conflicts(self) -> Self:
+        if conflicts := list(self.conflicts()):
+            raise ValueError("\n".join(conflicts))
+        return self
+
+    @classmethod
+    def gather(cls, file: Path | str | None = None, **options: Any) -> Self:
+        """Combine options, then a settings file, then the environment. An option that is `None` is not given."""
+        values: dict[str, Any] = {}
+        origins: dict[str, str] = {}
+        for name, declared in FLAGS.items():
+            if declared.variable and (text := os.environ.get(declared.variable, "").strip()):
+                values[name], origins[name] = text, declared.variable
+        for name, value in (read_file(Path(file)) if file else {}).items():
+            values[name], origins[name] = value, f"{file}: {name}"
+        for name, value in options.items():
+            if value is None:
+                continue
+            if name in _ADDED_TO and name in values:
+                from_file, from_flag = cls._checked({name: values[name]}, origins), cls._checked({name: value}, {})
+                value = getattr(from_file, name) | getattr(from_flag, name)
+            values[name] = value
+            origins.pop(name, None)
+        return cls._checked(values, origins)
+
+    def replace(self, **changes: Any) -> Self:
+        """Return validated settings that differ by `changes`."""
+        return self._checked(self.model_dump() | changes, {})
+
+    @classmethod
+    def _checked(cls, values: dict[str, Any], origins: dict[str, str]) -> Self:
+        """Validate `values`. `origins` names the file or variable of each one that did not come from a flag."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError("\n".join(_explain(fault, origins) for fault in error.errors())) from None
+
+
+def _explain(fault: Mapping[str, Any], origins: dict[str, str]) -> str:
+    reason = fault["msg"].removeprefix("Value error, ")
+    if not fault["loc"]:
+        return reason
+    name = str(fault["loc"][0])
+    where = origins.get(name, flag(name))
+    if fault["type"] == "extra_forbidden":
+        return f"{where} is not an option. {suggest(name, FLAGS)}"
+    return f"{where} cannot be {fault['input']!r}: {reason[0].lower()}{reason[1:]}."
+
+
+def settle(settings: Settings | Path | str | None, options: dict[str, Any]) -> Settings:
+    """Return the settings of a call: `options` over a `Settings` or a settings file."""
+    return settings.replace(**options) if isinstance(settings, Settings) else Settings.gather(settings, **options)

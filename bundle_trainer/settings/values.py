@@ -1,0 +1,159 @@
+"""The types of the settings. Each reads a value as it is typed, or raises ValueError with what to type instead."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Lt
+
+from bundle_trainer.settings.callback_specs import spelled
+
+_SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+@dataclass(frozen=True)
+class _Read:
+    """Pydantic's `BeforeValidator`, or with `after` its `AfterValidator`, without importing pydantic for help."""
+
+    function: Callable[[Any], Any]
+    after: bool = False
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic import AfterValidator, BeforeValidator
+
+        validator = AfterValidator(self.function) if self.after else BeforeValidator(self.function)
+        return validator.__get_pydantic_core_schema__(source, handler)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _comma_separated(value: Any) -> list[str]:
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    return [str(item).strip() for item in items]
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.normpath(path.expanduser().absolute()))
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    part = r"(\d+(?:\.\d+)?)\s*([dhms])\s*"
+    text = value.strip().lower()
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise ValueError("give a duration with its unit, such as 90s, 10m, 2h or 1h30m")
+    return sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(part, text))
+
+
+def _config_file(name: Any) -> Any:
+    """`Path` would drop the `./` that tells the user's own file from the bundle's of that name."""
+    return Path(name).absolute() if isinstance(name, str) and name.startswith(("./", "../")) else name
+
+
+def _assignments(value: Any) -> Any:
+    """Turn `NAME=VALUE` texts into a mapping."""
+    if isinstance(value, dict):
+        return value
+    items = _listed(value)
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) and "=" in item for item in items):
+        raise ValueError("write each one as NAME=VALUE")
+    return {name.strip(): text for name, _, text in (item.partition("=") for item in items)}
+
+
+def _label_map(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    pairs = [part for part in value.split(",") if part.strip()]
+    mapping = _assignments(pairs)
+    if len(mapping) < len(pairs):
+        raise ValueError("map each value once")
+    return mapping
+
+
+def _val_split(value: Any) -> Any:
+    if value is None or value == "bundle":
+        return value
+    fault = ValueError("give a share below 1 such as 0.2, 0 for no validation, or `bundle` for the bundle's own")
+    try:
+        share = float(value)
+    except (TypeError, ValueError):
+        raise fault from None
+    if share == -1:
+        return "bundle"
+    if not 0 <= share < 1:
+        raise fault
+    return share
+
+
+def _classes(value: Any) -> Any:
+    if isinstance(value, str) and value.strip() != "auto":
+        value = int(value) if value.strip().isdecimal() else value.split(",")
+    if isinstance(value, list | tuple):
+        value = tuple(_comma_separated(value))
+        if not value or not all(value) or len({name.casefold() for name in value}) < len(value):
+            raise ValueError("name each class once, such as liver,tumour")
+    elif value not in (None, "auto") and not (isinstance(value, int) and value >= 2):
+        raise ValueError("give `auto`, the names, or a number of at least 2, which counts the background")
+    return value
+
+
+def _channels(value: Any) -> Any:
+    if value not in (None, "auto") and not (str(value).isdecimal() and int(value)):
+        raise ValueError("give `auto` or a number of at least 1")
+    return value
+
+
+def _keys(value: Any) -> Any:
+    """Read `image,1` as a key and a position."""
+    keys = _comma_separated(value)
+    if not all(keys):
+        raise ValueError("list keys or positions with commas between them, such as image,extra or 0,1")
+    return tuple(int(key) if key.removeprefix("-").isdecimal() else key for key in keys)
+
+
+def _callbacks(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _gpus(value: Any) -> Any:
+    if value is None or value == "all":
+        return value
+    numbers = _comma_separated(value)
+    if not numbers or not all(number.isdecimal() for number in numbers) or len(set(map(int, numbers))) < len(numbers):
+        raise ValueError("list each GPU's number once, such as 0,1, or say `all`")
+    return numbers
+
+
+def _address(value: str) -> str:
+    host, _, port = value.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError("give the first node and a free port as HOST:PORT")
+    return value
+
+
+Count = Annotated[int, Gt(0)]
+Index = Annotated[int, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+Share = Annotated[float, Gt(0), Lt(1)]
+Seconds = Annotated[Positive, _Read(_seconds)]
+Texts = Annotated[tuple[str, ...], _Read(_listed)]
+Location = Annotated[Path, _Read(_absolute, after=True)]
+Locations = Annotated[tuple[Location, ...], _Read(_listed)]
+ConfigFiles = Annotated[tuple[Annotated[Path, _Read(_config_file)], ...], _Read(_listed)]
+Overrides = Annotated[dict[str, Any], _Read(_assignments)]
+NamedIds = Annotated[dict[str, str], _Read(_assignments)]
+LabelMap = Annotated[dict[int, int], _Read(_label_map)]
+ValSplit = Annotated[float | Literal["bundle"] | None, _Read(_val_split)]
+Classes = Annotated[Literal["auto"] | int | tuple[str, ...] | None, _Read(_classes)]
+Channels = Annotated[Literal["auto"] | int | None, _Read(_channels)]
+Keys = Annotated[tuple[int | str, ...], _Read(_keys)]
+Callbacks = Annotated[tuple[Annotated[str, _Read(lambda given: spelled(given))], ...], _Read(_callbacks)]
+Gpus = Annotated[tuple[int, ...] | Literal["all"] | None, _Read(_gpus)]
+TaskName = Literal["segmentation", "exclusive-segmentation", "overlapping-segmentation", "classification", "unknown"]
+Address = Annotated[str, _Read(_address, after=True)]
