@@ -48,6 +48,9 @@ class Interrupted(BaseException):
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """Return a sentence with the valid names nearest to a wrong one, or with the first few if none is near."""
     names = list(valid)
-    if near := difflib.get_close_matches(wrong, names, n=3):
-        return f"Did you mean {' or '.join(near)}?"
-    return f"Valid names: {', '.join(names[:12])}{', ...' if len(names) > 12 else ''}."
+    return did_you_mean(wrong, names) or f"Valid names: {', '.join(names[:12])}{', ...' if len(names) > 12 else ''}."
+
+
+def did_you_mean(wrong: str, valid: Iterable[str]) -> str | None:
+    near = difflib.get_close_matches(wrong, list(valid), n=3)
+    return f"Did you mean {' or '.join(near)}?" if near else None

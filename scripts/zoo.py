@@ -170,8 +170,7 @@ def sweep_one(root: Path, recipe: Recipe, ranks: int, folder: Path) -> Result:
 
 def understands(root: Path) -> bool:
     try:
-        for stage in RECIPES[root.name].stages:
-            api.inspect(root, config=stage.configs)
+        api.inspect(root)
     except InputError:
         return False
     return True

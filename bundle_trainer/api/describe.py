@@ -1,15 +1,21 @@
 """Describe a bundle, or this machine."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle import Bundle, head
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.dangling import dangling_in
 from bundle_trainer.bundle.discovery import Ids
+from bundle_trainer.bundle.forms import Form, InStages, Unsupported
+from bundle_trainer.bundle.metadata import class_names, data_format, listed_packages, read_metadata
+from bundle_trainer.bundle.outline import Outline
+from bundle_trainer.errors import InputError
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs.record import installed_version, versions
-from bundle_trainer.settings import settle
+from bundle_trainer.settings import Settings, settle
 from bundle_trainer.tasks.guess import decide_task
 
 
@@ -24,7 +30,8 @@ class Description:
     multi_gpu_config: Path | None
     inputs: dict[str, dict[str, Any]]
     classes: list[str]
-    ids: Ids
+    # None where there is no trainer, or one in each of the `stages`.
+    ids: Ids | None
     epochs: int | None
     weights: Path | None
     missing_packages: list[str]
@@ -32,31 +39,101 @@ class Description:
     listed_packages: list[str]
     migrations: tuple[str, ...] = ()
     task: str = "unknown"
+    # The network's class.
+    network: str | None = None
+    form: Form = "config"
+    # What stands in the way of `bt train` with these configs.
+    obstacle: str | None = None
+    stages: tuple["Description", ...] = ()
 
 
 def inspect(bundle: Path | str, **options: Any) -> Description:
-    """Describe a bundle without running any of its code. `options` may be `config`, `set` and `id`."""
-    settings = settle(None, options)
-    found = Bundle.read(bundle, settings)
-    metadata, missing = found.metadata, found.missing_packages()
-    listed = [metadata.get(f"{kind}_packages_version") for kind in ("required", "optional")]
-    names = {name for packages in listed if isinstance(packages, dict) for name in packages}
+    """Describe a bundle without running any of its code. `options` may be `config`, `set`, `id` and `task`.
+
+    A bundle that `bt` cannot train is described as far as can be, and its `form` and `obstacle` say why.
+    """
+    root, settings = Path(bundle).expanduser().resolve(), settle(None, options)
+    try:
+        return _trainable(Bundle.read(root, settings), settings)
+    except InStages as staged:
+        return _in_stages(root, settings, staged)
+    except Unsupported as unsupported:
+        return _without_trainer(root, settings, unsupported)
+
+
+def _from_metadata(root: Path, missing: list[str]) -> Description:
+    metadata = read_metadata(root)
     return Description(
-        name=str(metadata.get("name") or found.name),
+        name=str(metadata.get("name") or root.name),
         version=metadata.get("version"),
         description=metadata.get("description"),
-        configs=found.files,
-        multi_gpu_config=found.overlay,
-        inputs=found.data_format("inputs"),
-        classes=found.classes,
-        ids=found.ids,
-        epochs=found.config.value(found.ids.epochs) if found.ids.epochs else None,
-        weights=found.weights,
+        configs=(),
+        multi_gpu_config=None,
+        inputs=data_format(metadata, "inputs"),
+        classes=class_names(metadata),
+        ids=None,
+        epochs=None,
+        weights=None,
         missing_packages=missing,
-        listed_packages=sorted(name for name in names - set(missing) if not installed_version(name)),
-        migrations=found.migrations,
-        task=str(decide_task(found, settings.task)),
+        listed_packages=sorted(
+            name for name in listed_packages(metadata) - set(missing) if not installed_version(name)
+        ),
     )
+
+
+def _trainable(bundle: Bundle, settings: Settings) -> Description:
+    config, ids = bundle.config, bundle.ids
+    dangling = dangling_in(config, bundle.metadata, config.reachable("initialize", ids.run, "finalize"))
+    return replace(
+        _from_metadata(bundle.root, bundle.missing_packages()),
+        configs=bundle.files,
+        multi_gpu_config=bundle.overlay,
+        ids=ids,
+        epochs=config.value(ids.epochs) if ids.epochs else None,
+        weights=bundle.weights,
+        migrations=bundle.migrations,
+        task=str(decide_task(bundle, settings.task)),
+        network=_network_class(config, ids.network),
+        obstacle=bundle.explain(dangling) if dangling else None,
+    )
+
+
+def _in_stages(root: Path, settings: Settings, staged: InStages) -> Description:
+    stages = []
+    for files in staged.stages:
+        try:
+            stages.append(_trainable(Bundle.read(root, settings.replace(config=files)), settings))
+        except InputError as error:  # As when --set names an id that only another stage has.
+            stages.append(replace(_from_metadata(root, []), configs=tuple(files), obstacle=str(error)))
+    if not any(stage.ids for stage in stages):
+        raise InputError(stages[0].obstacle)
+    missing = sorted({name for stage in stages for name in stage.missing_packages})
+    configs = tuple(dict.fromkeys(file for stage in stages for file in stage.configs))
+    return replace(
+        _from_metadata(root, missing), configs=configs, form="stages", obstacle=str(staged), stages=tuple(stages)
+    )
+
+
+def _without_trainer(root: Path, settings: Settings, unsupported: Unsupported) -> Description:
+    outline = Outline.read(root, unsupported.files, settings.set)
+    stated = _from_metadata(root, outline.missing_packages())
+    return replace(
+        stated,
+        configs=tuple(unsupported.files),
+        inputs=stated.inputs or outline.inputs,
+        classes=stated.classes or outline.classes,
+        epochs=outline.epochs,
+        weights=outline.weights,
+        migrations=outline.migrations,
+        network=_network_class(outline.config, outline.network),
+        form=unsupported.form,
+        obstacle=str(unsupported),
+    )
+
+
+def _network_class(config: Config, network: str | None) -> str | None:
+    definition = head.definition(config, network) if network else None
+    return config.kind(definition) if definition else None
 
 
 def env() -> dict[str, Any]:

@@ -21,6 +21,7 @@ from bundle_trainer.plan import Plan, make_plan
 from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.folder import choose_folder, write_plan
 from bundle_trainer.plan.model import make_model
+from bundle_trainer.plan.references import require_parts
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.settings import Settings, flag, settle
@@ -48,6 +49,7 @@ def plan(
 def _plan(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -> Plan:
     compute = choose_compute(settings)
     found = Bundle.read(bundle, settings, distributed=compute.world_size > 1)
+    require_parts(found)
     folder = choose_folder(found, settings.out)
     callbacks, unread = preview(found, settings, compute, callback_objects)
     if settings.weights and not settings.allow_pickle:  # Unpickling runs code, so it is left to the worker.

@@ -1,21 +1,18 @@
 """A MONAI bundle as `bt` reads it: metadata, one merged config, and the ids of its parts."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.bundle import head
+from bundle_trainer.bundle import config_files, dangling, forms
 from bundle_trainer.bundle.config import Config, literal
-from bundle_trainer.bundle.discovery import Ids, discover
-from bundle_trainer.bundle.merge import SUFFIXES, merge, read_mapping
+from bundle_trainer.bundle.discovery import USUAL_RUN_IDS, Ids, PartNotFound, discover
+from bundle_trainer.bundle.merge import BrokenMacro, merge
+from bundle_trainer.bundle.metadata import class_names, data_format, read_metadata
 from bundle_trainer.bundle.requirements import missing_packages
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
-
-_OVERLAY = re.compile(r"multi_?gpu|mgpu")
-_WORKFLOW = re.compile(r"^class \w+\([\w.]*(Bundle|Pythonic)Workflow\)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -38,17 +35,30 @@ class Bundle:
         root = Path(root).expanduser().resolve()
         if not root.is_dir():
             raise InputError(f"{root} is not a folder. Give the bundle's folder, or make one with `bt new seg3d DIR`.")
-        files = [_locate(root, name) for name in settings.config] or [_default_config(root)]
-        overlay = None if any(_OVERLAY.search(file.stem) for file in files) else _overlay(files)
+        files = [config_files.locate(root, name) for name in settings.config] or [forms.default_config(root)]
+        overlay = None if any(map(config_files.is_overlay, files)) else config_files.overlay_of(files)
         if distributed and overlay:
             # A later stage builds on the earlier stage's overlay too.
-            files = [each for file in files for each in (file, _overlay([file])) if each]
-        config, overridden, migrations = merge(files, settings.set, root)
+            files = [each for file in files for each in (file, config_files.overlay_of([file])) if each]
+        try:
+            config, overridden, migrations = merge(files, settings.set, root)
+        except BrokenMacro as error:
+            if found := dangling.dangling_macros(error.config):
+                raise InputError(dangling.explain(root, files, error.config, found)) from None
+            raise
         if "bundle_root" not in overridden:
             config["bundle_root"] = literal(str(root))
-        metadata_file = root / "configs" / "metadata.json"
-        metadata = read_mapping(metadata_file) if metadata_file.exists() else {}
-        return cls(root, metadata, tuple(files), overlay, config, discover(config, settings.id), overridden, migrations)
+        metadata = read_metadata(root)
+        try:
+            ids = discover(config, settings.id)
+        except PartNotFound:
+            # A part cannot be found, or named with --id, if the reference to it leads nowhere.
+            if found := dangling.dangling_in(config, metadata, config.reachable(*USUAL_RUN_IDS)):
+                raise InputError(dangling.explain(root, files, config, found)) from None
+            if "trainer" not in settings.id and not forms.may_have_trainer(root, config):
+                raise forms.unsupported(root, files) from None
+            raise
+        return cls(root, metadata, tuple(files), overlay, config, ids, overridden, migrations)
 
     @property
     def name(self) -> str:
@@ -65,64 +75,17 @@ class Bundle:
         return next((path for path in paths if path.exists() or path.is_symlink()), None)
 
     def data_format(self, side: str) -> dict[str, dict[str, Any]]:
-        """Return what the metadata says of each of the network's `inputs` or `outputs`."""
-        formats = self.metadata.get("network_data_format")
-        described = formats.get(side) if isinstance(formats, dict) else None
-        items = described.items() if isinstance(described, dict) else ()
-        return {name: item for name, item in items if isinstance(item, dict)}
+        return data_format(self.metadata, side)
 
     @property
     def classes(self) -> list[str]:
-        """The names of the first output's channels, from the metadata."""
-        names = head.described(self.metadata, "outputs").get("channel_def")
-        return [str(name).strip() for name in names.values()] if isinstance(names, dict) else []
+        return class_names(self.metadata)
 
     def missing_packages(self) -> list[str]:
         return missing_packages(self.root, self.config, "initialize", self.ids.run)
 
-
-def _configs(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob("[!.]*") if file.suffix in SUFFIXES)
-
-
-def _names(files: Iterable[Path]) -> str:
-    return ", ".join(file.name for file in files if file.stem != "metadata") or "none"
-
-
-def _default_config(root: Path) -> Path:
-    configs = _configs(root / "configs")
-    if found := [file for file in configs if file.stem == "train"]:
-        return found[0]
-    if not configs:
-        raise InputError(f"{root} is not a MONAI bundle: it has no configs/train.json. Give the folder above configs/.")
-    if stages := [file for file in configs if file.stem.startswith("train") and not _OVERLAY.search(file.stem)]:
-        raise InputError(f"{root.name} trains in stages: {_names(stages)}. Choose one with --config.")
-    if workflow := next((file for file in sorted(root.glob("scripts/*.py")) if _defines_workflow(file)), None):
-        raise InputError(
-            f"{root.name} has no training config: it runs the Python workflow in {workflow.relative_to(root)}, "
-            "which `bt` cannot steer. Start it with `python -m monai.bundle run_workflow`, as its README says."
-        )
-    raise InputError(
-        f"{root.name} has no configs/train.json, .yaml or .yml, so it may be for inference only. "
-        f"If one of its configs trains ({_names(configs)}), name it with --config."
-    )
-
-
-def _defines_workflow(file: Path) -> bool:
-    return file.is_file() and bool(_WORKFLOW.search(file.read_text(errors="replace")))
-
-
-def _locate(root: Path, name: Path) -> Path:
-    for candidate in (root / "configs" / name, root / name, name.expanduser().absolute()):
-        if candidate.is_file():
-            return candidate
-    raise InputError(f"--config {name}: no such file. The bundle's configs are {_names(_configs(root / 'configs'))}.")
-
-
-def _overlay(files: list[Path]) -> Path | None:
-    """Return the overlay of the last config that has one: multi_gpu_train.json for train.json."""
-    for file in reversed(files):
-        for candidate in _configs(file.parent):
-            if candidate.stem == f"multi_gpu_{file.stem}":
-                return candidate
-    return None
+    def explain(self, found: Sequence[dangling.Dangling]) -> str:
+        """Say what these references lack, and what would mend them."""
+        # An overlay that `bt` merged in is none that the user has to name.
+        named = [file for file in self.files if not (self.overlay and config_files.is_overlay(file))]
+        return dangling.explain(self.root, named, self.config, found)

@@ -68,6 +68,19 @@ def off_cuda(value: Any, device: str) -> Any:
     return _CUDA_DEVICE.sub(f"@{device}", value).replace(".cuda()", f".to(@{device})")
 
 
+def is_valid_code(value: str, unresolved: str) -> bool:
+    """Tell whether MONAI can evaluate `value` with one reference left as it is written, as inside quotes."""
+    if not value.startswith("$"):
+        return True
+    try:
+        ast.parse(
+            _REFERENCE.sub(lambda match: match[0] if normal_id(match[1]) == unresolved else "_", value[1:]).strip()
+        )
+    except SyntaxError:
+        return False
+    return True
+
+
 class Config:
     """A merged config, addressed by ids such as `train#dataset#data`."""
 

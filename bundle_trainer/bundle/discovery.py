@@ -8,7 +8,12 @@ from bundle_trainer.bundle.config import Config, normal_id, references
 from bundle_trainer.errors import InputError, suggest
 
 _RUN_CALL = re.compile(r"@(\w+(?:(?:#|::)\w+)*)\.run\(")
+USUAL_RUN_IDS = ("run", "training")
 _WRAPPED = ("data", "dataset")
+
+
+class PartNotFound(InputError):
+    """Following references did not lead to a part that every run needs."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,19 @@ def discover(config: Config, named: Mapping[str, str] | None = None) -> Ids:
     )
 
 
+def possible_trainers(config: Config) -> list[str]:
+    """Return the ids that are a trainer, or that only running the bundle's code could tell from one."""
+    nodes = dict(config.walk())
+    found = [id for id, node in nodes.items() if isinstance(node, dict) and "train_data_loader" in node]
+    found += [id for id in nodes if (config.kind(id) or "").endswith("Trainer")]
+    called = [normal_id(id) for node in nodes.values() if isinstance(node, str) for id in _RUN_CALL.findall(node)]
+    for id in map(config.source, called):
+        evaluates = f"{id}#val_data_loader" in config or re.search("eval|infer|valid", id)
+        if id in config and not evaluates:
+            found.append(id)
+    return list(dict.fromkeys(found))
+
+
 def _checked(config: Config, named: Mapping[str, str]) -> dict[str, str]:
     names = [field.name for field in fields(Ids)]
     given = {name.replace("-", "_"): normal_id(id) for name, id in named.items()}
@@ -72,18 +90,21 @@ def _checked(config: Config, named: Mapping[str, str]) -> dict[str, str]:
     return given
 
 
-def _not_found(part: str, reason: str) -> InputError:
-    return InputError(f"The bundle's {part} was not found: {reason}. Name its id with --id {part}=ID.")
+def _not_found(part: str, reason: str) -> PartNotFound:
+    return PartNotFound(f"The bundle's {part} was not found: {reason}. Name its id with --id {part}=ID.")
 
 
 def _run_id(config: Config, trainer: str | None) -> str:
-    usual = [id for id in ("run", "training") if id in config]
+    usual = [id for id in USUAL_RUN_IDS if id in config]
     for id in usual + [id for id in config.content if isinstance(config[id], list | str)]:
         if _trainer(config, id) or (trainer and trainer in config.reachable(id) and id in usual):
             return id
     if usual:
         return usual[0]
-    raise _not_found("run", "no id calls run() on a trainer")
+    trainers = [trainer] if trainer else possible_trainers(config)
+    if not trainers or any(config.source(id) in trainers for _, node in config.walk() for id in references(node)):
+        raise _not_found("run", "no id calls run() on a trainer")
+    raise PartNotFound(f'Nothing starts the trainer. Add this to the config: "run": ["$@{trainers[0]}.run()"]')
 
 
 def _trainer(config: Config, run: str) -> str | None:

@@ -51,6 +51,14 @@ def _plain(node: Any, path: Path, allowance: Any) -> Any:
     return node if node is None or isinstance(node, str | int | float) else str(node)
 
 
+class BrokenMacro(InputError):
+    """MONAI could not expand one of the macros in `config`."""
+
+    def __init__(self, config: Config, message: str) -> None:
+        super().__init__(message)
+        self.config = config
+
+
 class Merged(NamedTuple):
     """A config, the ids in it that were overridden, and a note on each migration that it needed."""
 
@@ -87,7 +95,7 @@ def merge_as_written(files: Iterable[Path], overrides: Mapping[str, Any], root: 
             with chdir(root):  # A macro may name another file, relative to the bundle.
                 parser.resolve_macro_and_relative_ids()
         except (LookupError, ValueError, OSError) as error:
-            raise InputError(f"A %macro in the config of {root} leads nowhere: {error}. Correct it.") from None
+            raise BrokenMacro(config, f"A %macro in the config of {root} leads nowhere: {error}. Correct it.") from None
         config = Config(parser.get())
         if not (macros := [id for id, node in config.walk() if isinstance(node, str) and node.startswith("%")]):
             return config, changed

@@ -18,6 +18,7 @@ from bundle_trainer.plan import (
     paths,
     patient_scores,
     ranks,
+    references,
     repairs,
     speed,
     statements,
@@ -83,6 +84,7 @@ PASSES: tuple[Pass, ...] = (
     ranks.check_precision,
     speed.defer_caches,
     statements.add_steps,
+    references.check_references,
     _check_leftovers,
     repairs.pad_small_images,  # Last, because it moves the ids of the transforms that follow it.
 )

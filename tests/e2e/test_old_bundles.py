@@ -194,7 +194,7 @@ def test_a_python_workflow_is_refused_as_one(tmp_path):
     bundle = write_bundle(tmp_path / "b", {}, scripts="class Flow(BundleWorkflow): ...")
     (bundle / "configs" / "train.json").unlink()
     with pytest.raises(InputError, match=r"Python workflow in scripts/__init__\.py"):
-        api.inspect(bundle)
+        api.train(bundle)
 
 
 def test_a_stage_starts_from_the_weights_that_it_saves(tmp_path):
