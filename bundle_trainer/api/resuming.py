@@ -9,7 +9,7 @@ from bundle_trainer.api.label_trials import with_tried_labels
 from bundle_trainer.api.previews import require_objects
 from bundle_trainer.api.training import require_min_metric
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.config import literal
+from bundle_trainer.bundle.code import literal
 from bundle_trainer.data import fingerprints
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.files import write_json

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.bundle import config_files, dangling, forms
-from bundle_trainer.bundle.config import Config, literal
+from bundle_trainer.bundle import code, config_files, dangling, forms
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import USUAL_RUN_IDS, Ids, PartNotFound, discover
 from bundle_trainer.bundle.merge import BrokenMacro, merge
 from bundle_trainer.bundle.metadata import class_names, data_format, read_metadata
@@ -25,7 +25,6 @@ class Bundle:
     overlay: Path | None
     config: Config
     ids: Ids
-    overridden: tuple[str, ...]
     migrations: tuple[str, ...] = ()
 
     @classmethod
@@ -47,7 +46,7 @@ class Bundle:
                 raise InputError(dangling.explain(root, files, error.config, found)) from None
             raise
         if "bundle_root" not in overridden:
-            config["bundle_root"] = literal(str(root))
+            config["bundle_root"] = code.literal(str(root))
         metadata = read_metadata(root)
         try:
             ids = discover(config, settings.id)
@@ -58,11 +57,16 @@ class Bundle:
             if "trainer" not in settings.id and not forms.may_have_trainer(root, config):
                 raise forms.unsupported(root, files) from None
             raise
-        return cls(root, metadata, tuple(files), overlay, config, ids, overridden, migrations)
+        return cls(root, metadata, tuple(files), overlay, config, ids, migrations)
 
     @property
     def name(self) -> str:
         return self.root.name
+
+    @property
+    def overridden(self) -> tuple[str, ...]:
+        """The ids in `config` that hold a value from `--set`."""
+        return tuple(self.config.overridden.values())
 
     @property
     def weights(self) -> Path | None:

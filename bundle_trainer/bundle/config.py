@@ -1,84 +1,11 @@
 """Read and edit a MONAI config as a graph of ids, without evaluating any of it."""
 
-import ast
 import copy
 import itertools
-import operator
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-_REFERENCE = re.compile(r"@(\w+(?:(?:#|::)\w+)*)")
-_COMMON_KEY = re.compile(r"(?:.*\.)?CommonKeys\.(\w+)")
-_CUDA_DEVICE = re.compile(r"""torch\.device\(\s*['"]cuda(:\d+)?['"]\s*\)""")
-_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.FloorDiv: operator.floordiv, ast.Div: operator.truediv}
-
-
-class NotStatic(Exception):
-    """A value that only running the bundle's code would tell."""
-
-
-def normal_id(id: str) -> str:
-    """Spell an id with `#`, as `bt` does throughout. MONAI also accepts `::`."""
-    return id.replace("::", "#")
-
-
-def literal(text: str) -> str:
-    """Return a config value that MONAI reads back as exactly `text`.
-
-    MONAI rewrites `#` and relative ids in every string, and takes a leading `$`, `@` or `%` for syntax.
-    """
-    if "#" not in text and "::" not in text and not text.startswith(("$", "@", "%")):
-        return text
-    return "$" + repr(text).replace("#", r"\x23").replace("@", r"\x40").replace("%", r"\x25")
-
-
-def references(value: Any) -> list[str]:
-    """Return the ids that one string refers to."""
-    if not isinstance(value, str) or not (value.startswith("$") or _REFERENCE.fullmatch(value)):
-        return []
-    return [normal_id(id) for id in _REFERENCE.findall(value)]
-
-
-def with_references(node: Any, rename: Callable[[str], str]) -> Any:
-    """Return a copy of a part of a config in which each reference leads to `rename(id)`."""
-    if isinstance(node, dict):
-        return {key: with_references(item, rename) for key, item in node.items()}
-    if isinstance(node, list):
-        return [with_references(item, rename) for item in node]
-    return _REFERENCE.sub(lambda match: f"@{rename(normal_id(match[1]))}", node) if references(node) else node
-
-
-def alias(value: Any) -> str | None:
-    """Return X if `value` is just `@X` or `$@X`."""
-    match = _REFERENCE.fullmatch(value.removeprefix("$").strip()) if isinstance(value, str) else None
-    return normal_id(match[1]) if match else None
-
-
-def is_import(value: Any) -> bool:
-    """Tell whether `value` is an import statement, which MONAI runs wherever it stands."""
-    return isinstance(value, str) and bool(re.match(r"\$(import|from)\s", value))
-
-
-def off_cuda(value: Any, device: str) -> Any:
-    """Return an expression with a reference to the id `device` wherever it names CUDA."""
-    # MONAI cannot parse an expression that holds both a reference and the word "import".
-    if not isinstance(value, str) or not value.startswith("$") or "import" in value:
-        return value
-    return _CUDA_DEVICE.sub(f"@{device}", value).replace(".cuda()", f".to(@{device})")
-
-
-def is_valid_code(value: str, unresolved: str) -> bool:
-    """Tell whether MONAI can evaluate `value` with one reference left as it is written, as inside quotes."""
-    if not value.startswith("$"):
-        return True
-    try:
-        ast.parse(
-            _REFERENCE.sub(lambda match: match[0] if normal_id(match[1]) == unresolved else "_", value[1:]).strip()
-        )
-    except SyntaxError:
-        return False
-    return True
+from bundle_trainer.bundle import code
 
 
 class Config:
@@ -86,6 +13,13 @@ class Config:
 
     def __init__(self, content: dict[str, Any]) -> None:
         self.content = copy.deepcopy(content)
+        # Each id that `--set` wrote, and where that value stands now. `update` may move it.
+        self.overridden: dict[str, str] = {}
+
+    def copy(self) -> "Config":
+        duplicate = Config(self.content)
+        duplicate.overridden = dict(self.overridden)
+        return duplicate
 
     def __getitem__(self, id: str) -> Any:
         node: Any = self.content
@@ -105,7 +39,26 @@ class Config:
 
     def update(self, edits: Mapping[str, Any]) -> None:
         for id, value in edits.items():
+            self.overridden = {given: self._place_after(now, id, value) for given, now in self.overridden.items()}
             self[id] = value
+
+    def _place_after(self, id: str, edited: str, value: Any) -> str:
+        """Return where the value at `id` will stand once `edited` is set to `value`.
+
+        An edit that inserts into a list, or wraps a component, holds the very objects that were there before.
+        """
+        if id != edited and not id.startswith(f"{edited}#"):
+            return id
+        keys = id.split("#")
+        for depth in range(edited.count("#") + 1, len(keys) + 1):
+            holder = "#".join(keys[:depth])
+            node = self.get(holder)
+            if not isinstance(node, dict | list | str):  # Equal numbers are one object, wherever they come from.
+                break
+            places = [place for place, each in _descend(edited, value) if each is node]
+            if places:
+                return id if holder in places else "#".join([places[0], *keys[depth:]])
+        return id
 
     def __contains__(self, id: str) -> bool:
         try:
@@ -127,20 +80,14 @@ class Config:
 
     def walk(self, id: str = "") -> Iterator[tuple[str, Any]]:
         """Yield an id and all that is written inside it."""
-
-        def descend(id: str, node: Any) -> Iterator[tuple[str, Any]]:
-            yield id, node
-            children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-            for key, child in children:
-                yield from descend(f"{id}#{key}" if id else str(key), child)
-
-        return descend(id, self.get(id))
+        return _descend(id, self.get(id))
 
     def source(self, id: str) -> str:
         """Follow plain references from `id` to where its value is written."""
         seen = {id}
-        while (target := alias(self.get(id))) and target in self and target not in seen:
-            seen.add(id := target)
+        while (target := code.alias(self.get(id))) and target in self and target not in seen:
+            seen.add(target)
+            id = target
         return id
 
     def reachable(self, *ids: str, stop: Iterable[str] = ()) -> list[str]:
@@ -153,9 +100,8 @@ class Config:
             if id in found or id in closed or id not in self:
                 continue
             found[id] = None
-            node = self[id]
-            keys = node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
-            pending.extend(reversed([f"{id}#{key}" for key in keys] or references(node)))
+            inside = [f"{id}#{key}" for key, _ in _children(self[id])]
+            pending.extend(reversed(inside or code.references(self[id])))
         return list(found)
 
     def kind(self, id: str) -> str | None:
@@ -170,13 +116,15 @@ class Config:
     def steps(self, id: str) -> list[str]:
         """Return the ids of the statements in `initialize`, `run` or `finalize`, which may be a list or just one."""
         node = self.get(id)
-        return [] if node is None else [f"{id}#{i}" for i in range(len(node))] if isinstance(node, list) else [id]
+        if isinstance(node, list):
+            return [f"{id}#{place}" for place in range(len(node))]
+        return [] if node is None else [id]
 
     def value(self, id: str, default: Any = None) -> Any:
         """Return the value at `id` if it follows from literals, references and arithmetic, else `default`."""
         try:
             return self._value(self[id])
-        except (NotStatic, LookupError, TypeError, ValueError, SyntaxError, ArithmeticError, RecursionError):
+        except (LookupError, TypeError, ValueError, SyntaxError, ArithmeticError, RecursionError):
             return default
 
     def _value(self, node: Any) -> Any:
@@ -184,31 +132,22 @@ class Config:
             return [self._value(item) for item in node]
         if isinstance(node, dict):
             if "_target_" in node:
-                raise NotStatic
+                raise ValueError("Only building a component tells its value.")
             return {key: self._value(item) for key, item in node.items()}
-        if target := alias(node):
+        if target := code.alias(node):
             return self._value(self[target])
-        if not (isinstance(node, str) and node.startswith("$")):
-            return node
-        code = _REFERENCE.sub(lambda match: f"__ref__({normal_id(match[1])!r})", node[1:])
-        return self._expression(ast.parse(code.strip(), mode="eval").body)
+        if code.is_expression(node):
+            return code.static_value(node, lambda id: self._value(self[id]))
+        return node
 
-    def _expression(self, node: ast.expr) -> Any:
-        match node:
-            case ast.Call(func=ast.Name("__ref__"), args=[ast.Constant(str(id))]):
-                return self._value(self[id])
-            case ast.Call(func=ast.Name("len"), args=[argument]):
-                return len(self._expression(argument))
-            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return _OPERATORS[type(op)](self._expression(left), self._expression(right))
-            case ast.UnaryOp(ast.Not(), operand):
-                return not self._expression(operand)
-            case ast.IfExp(test, body, otherwise):
-                return self._expression(body if self._expression(test) else otherwise)
-            case ast.List(items) | ast.Tuple(items):
-                return [self._expression(item) for item in items]
-            case ast.Subscript(value, index):
-                return self._expression(value)[self._expression(index)]
-            case ast.Attribute() if key := _COMMON_KEY.fullmatch(ast.unparse(node)):
-                return key[1].lower()
-        return ast.literal_eval(node)
+
+def _children(node: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(node, dict):
+        return node.items()
+    return enumerate(node) if isinstance(node, list) else ()
+
+
+def _descend(id: str, node: Any) -> Iterator[tuple[str, Any]]:
+    yield id, node
+    for key, child in _children(node):
+        yield from _descend(f"{id}#{key}" if id else str(key), child)

@@ -1,12 +1,11 @@
 """Find the references of a config that lead nowhere, and the config file that would define them."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bundle_trainer.bundle import config_files
-from bundle_trainer.bundle.config import Config, normal_id, references
+from bundle_trainer.bundle import code, config_files
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import discover
 from bundle_trainer.bundle.merge import merge, read_mapping
 from bundle_trainer.bundle.metadata import read_metadata
@@ -26,17 +25,13 @@ def dangling_in(config: Config, metadata: Mapping[str, Any], ids: Iterable[str])
     """Return the references at `ids` that MONAI would not find. It looks them up even in a disabled component."""
     # MONAI offers the metadata under this id.
     defined = _ids(config) | _ids(Config({"_meta_": metadata}))
-    return [Dangling(id, target) for id in ids for target in references(config.get(id)) if target not in defined]
+    return [Dangling(id, target) for id in ids for target in code.references(config.get(id)) if target not in defined]
 
 
 def dangling_macros(config: Config) -> list[Dangling]:
     """Return the macros that copy an id which is not defined. MONAI expands all, whether or not they are used."""
     defined = _ids(config)
-    copied = {
-        id: normal_id(node[1:])
-        for id, node in config.walk()
-        if isinstance(node, str) and re.fullmatch(r"%\w+((#|::)\w+)*", node)
-    }
+    copied = {id: target for id, node in config.walk() if (target := code.copied_id(node))}
     # What lies inside another macro appears only once that is expanded.
     inside_macros = tuple(f"{id}#" for id in copied)
     return [
@@ -79,7 +74,7 @@ def explain(root: Path, files: Sequence[Path], config: Config, found: Sequence[D
 
 
 def _ids(config: Config) -> set[str]:
-    return {normal_id(id) for id, _ in config.walk() if id}
+    return {code.normal_id(id) for id, _ in config.walk() if id}
 
 
 def _ids_in(file: Path) -> set[str]:

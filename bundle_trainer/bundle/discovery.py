@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-from bundle_trainer.bundle.config import Config, normal_id, references
+from bundle_trainer.bundle import code
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.errors import InputError, suggest
 
-_RUN_CALL = re.compile(r"@(\w+(?:(?:#|::)\w+)*)\.run\(")
 USUAL_RUN_IDS = ("run", "training")
 _WRAPPED = ("data", "dataset")
 
@@ -70,7 +70,7 @@ def possible_trainers(config: Config) -> list[str]:
     nodes = dict(config.walk())
     found = [id for id, node in nodes.items() if isinstance(node, dict) and "train_data_loader" in node]
     found += [id for id in nodes if (config.kind(id) or "").endswith("Trainer")]
-    called = [normal_id(id) for node in nodes.values() if isinstance(node, str) for id in _RUN_CALL.findall(node)]
+    called = [id for node in nodes.values() for id in code.run_called_on(node)]
     for id in map(config.source, called):
         evaluates = f"{id}#val_data_loader" in config or re.search("eval|infer|valid", id)
         if id in config and not evaluates:
@@ -80,7 +80,7 @@ def possible_trainers(config: Config) -> list[str]:
 
 def _checked(config: Config, named: Mapping[str, str]) -> dict[str, str]:
     names = [field.name for field in fields(Ids)]
-    given = {name.replace("-", "_"): normal_id(id) for name, id in named.items()}
+    given = {name.replace("-", "_"): code.normal_id(id) for name, id in named.items()}
     for name, id in given.items():
         if name not in names:
             raise InputError(f"--id {name}: a bundle has no such part. {suggest(name, names)}")
@@ -102,17 +102,17 @@ def _run_id(config: Config, trainer: str | None) -> str:
     if usual:
         return usual[0]
     trainers = [trainer] if trainer else possible_trainers(config)
-    if not trainers or any(config.source(id) in trainers for _, node in config.walk() for id in references(node)):
+    if not trainers or any(config.source(id) in trainers for _, node in config.walk() for id in code.references(node)):
         raise _not_found("run", "no id calls run() on a trainer")
-    raise PartNotFound(f'Nothing starts the trainer. Add this to the config: "run": ["$@{trainers[0]}.run()"]')
+    start = code.call_on(trainers[0], "run")
+    raise PartNotFound(f'Nothing starts the trainer. Add this to the config: "run": ["{start}"]')
 
 
 def _trainer(config: Config, run: str) -> str | None:
     for id in config.reachable(run):
-        if isinstance(config[id], str):
-            for called in _RUN_CALL.findall(config[id]):
-                if _argument(config, candidate := config.source(normal_id(called)), "train_data_loader"):
-                    return candidate
+        for called in map(config.source, code.run_called_on(config[id])):
+            if _argument(config, called, "train_data_loader"):
+                return called
     return None
 
 
@@ -167,7 +167,9 @@ def _data_slot(config: Config, loader: str | None) -> str | None:
 
 def _shared_list(config: Config, id: str, required: bool = False) -> str | None:
     """Where an expression combines several datasets over one list of cases, as in registration, return that list."""
-    inner = [each for each in config.components(*references(config[config.source(id)])) if "transform" in config[each]]
+    inner = [
+        each for each in config.components(*code.references(config[config.source(id)])) if "transform" in config[each]
+    ]
     lists = {_argument(config, each, "data") for each in inner}
     if len(lists) == 1 and None not in lists:
         return lists.pop()

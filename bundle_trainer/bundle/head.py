@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 
 OUTPUTS = ("out_channels", "num_classes", "n_classes", "out_classes")
@@ -41,8 +42,7 @@ def output_names(metadata: Mapping[str, Any], count: int | None) -> tuple[str, .
 
 
 def channel_def(names: Sequence[str]) -> dict[str, str]:
-    """MONAI parses the metadata as a config, where a leading `$`, `@` or `%` is syntax. A space keeps it text."""
-    return {str(place): " " * name.startswith(("$", "@", "%")) + name for place, name in enumerate(names)}
+    return {str(place): code.metadata_text(name) for place, name in enumerate(names)}
 
 
 def distinct(names: Sequence[str]) -> tuple[str, ...]:

@@ -1,51 +1,49 @@
 """Find the parts of an inference config under whatever ids it has, or give the frame of a new one."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.bundle.config import Config, references
+from bundle_trainer.bundle import code
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.merge import SUFFIXES
 from bundle_trainer.bundle.transforms import loader_transforms
 
-# Calls that move or wrap a network, and leave what it computes as it is.
-_MOVES = re.compile(r"to|cuda|cpu|float|eval|train|device|compile|convert_sync_batchnorm|(Distributed)?DataParallel")
 _FRAME: dict[str, Any] = {
-    "imports": ["$import pathlib"],
+    "imports": [code.import_of("pathlib")],
     "bundle_root": ".",
-    "dataset_dir": "$@bundle_root + '/data'",
-    "output_dir": "$@bundle_root + '/eval'",
-    "device": "$torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')",
-    "datalist": "$sorted(str(path) for path in pathlib.Path(@dataset_dir).glob('[!.]*.*'))",
+    "dataset_dir": code.path_below("bundle_root", "data"),
+    "output_dir": code.path_below("bundle_root", "eval"),
+    "device": code.BEST_DEVICE,
+    "datalist": code.files_in("dataset_dir"),
     "network_def": None,
-    "network": "$@network_def.to(@device)",
+    "network": code.call_on("network_def", "to", "device"),
     "preprocessing": None,
     "dataset": {
         "_target_": "Dataset",
-        "data": "$[{'image': path} for path in @datalist]",
-        "transform": "@preprocessing",
+        "data": code.cases_of("datalist"),
+        "transform": code.reference("preprocessing"),
     },
-    "dataloader": {"_target_": "DataLoader", "dataset": "@dataset", "batch_size": 1},
+    "dataloader": {"_target_": "DataLoader", "dataset": code.reference("dataset"), "batch_size": 1},
     "inferer": None,
     "postprocessing": None,
     "evaluator": {
         "_target_": "SupervisedEvaluator",
-        "device": "@device",
-        "val_data_loader": "@dataloader",
-        "network": "@network",
-        "inferer": "@inferer",
-        "postprocessing": "@postprocessing",
+        "device": code.reference("device"),
+        "val_data_loader": code.reference("dataloader"),
+        "network": code.reference("network"),
+        "inferer": code.reference("inferer"),
+        "postprocessing": code.reference("postprocessing"),
         "val_handlers": [
             {
                 "_target_": "CheckpointLoader",
-                "load_path": "$@bundle_root + '/models/model.pt'",
-                "load_dict": {"model": "@network"},
-                "map_location": "@device",
+                "load_path": code.path_below("bundle_root", "models/model.pt"),
+                "load_dict": {"model": code.reference("network")},
+                "map_location": code.reference("device"),
             }
         ],
     },
-    "run": ["$@evaluator.run()"],
+    "run": [code.call_on("evaluator", "run")],
 }
 
 
@@ -98,10 +96,8 @@ def unwrapped(config: Config, network: str) -> str:
     node = config[id]
     if str(config.kind(id)).endswith("DataParallel") and "module" in node:
         return unwrapped(config, f"{id}#module")
-    inner = [each for each in references(node) if not re.search("device|gpu|rank", each)]
-    if len(inner) == 1 and inner[0] in config and all(map(_MOVES.fullmatch, re.findall(r"(\w+)\(", node))):
-        return unwrapped(config, inner[0]) if re.fullmatch(r"[^\[]*@[\w#:]+(\.\w+\(|[,)]).*", node) else id
-    return id
+    inner = code.only_moved(node)
+    return unwrapped(config, inner) if inner and inner in config else id
 
 
 def _definition(config: Config, network: str) -> str:
@@ -110,12 +106,12 @@ def _definition(config: Config, network: str) -> str:
     if id != config.source(network) or config.kind(id):
         return id
     name = config.free_id("network_def")
-    config.update({name: config[id], id: f"$@{name}.to(@device)"})
+    config.update({name: config[id], id: code.call_on(name, "to", "device")})
     return name
 
 
 def _argument(config: Config, evaluator: str, name: str) -> str:
     if config.get(f"{evaluator}#{name}") is None:
         id = config.free_id(name)
-        config.update({id: None, f"{evaluator}#{name}": f"@{id}"})
+        config.update({id: None, f"{evaluator}#{name}": code.reference(id)})
     return config.source(f"{evaluator}#{name}")

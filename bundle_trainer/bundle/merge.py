@@ -1,15 +1,15 @@
 """Merge a bundle's config files and the user's `--set` values into one config, with MONAI's parser."""
 
 import json
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import chdir
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from bundle_trainer.bundle.config import Config, alias, literal, normal_id
+from bundle_trainer.bundle import code
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.migrations import migrate
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.settings.file import TextLoader
@@ -34,7 +34,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} cannot be parsed. Correct it and save it as UTF-8: {error}") from None
 
 
-def _plain(node: Any, path: Path, allowance: Any) -> Any:
+def _plain(node: Any, path: Path, allowance: Iterator[int]) -> Any:
     """Copy `node` into what JSON can hold, so that a YAML anchor is no longer shared between ids."""
     if next(allowance, None) is None:
         raise InputError(f"{path} holds more than {MAX_CONFIG_VALUES:,} values. Pass long lists with --data.")
@@ -42,9 +42,8 @@ def _plain(node: Any, path: Path, allowance: Any) -> Any:
         return [_plain(item, path, allowance) for item in node]
     if isinstance(node, dict):
         if not all(isinstance(key, str) for key in node):
-            # JSON would turn the keys into text. An expression keeps the numbers.
-            if not re.search(r"['\"][$@%]|#|_target_", repr(node)):
-                return "$" + repr(node).replace("@", r"\x40")
+            if with_own_keys := code.literal_mapping(node):
+                return with_own_keys
             if "_target_" not in node and path.stem != "metadata":
                 raise InputError(f"{path}: a mapping mixes numeric keys with references. Write it as a $ expression.")
         return {str(key): _plain(item, path, allowance) for key, item in node.items()}
@@ -71,7 +70,8 @@ def merge(files: Iterable[Path], overrides: Mapping[str, Any], root: Path) -> Me
     """Merge as `merge_as_written` does, and bring the result up to date with MONAI."""
     config, changed = merge_as_written(files, overrides, root)
     notes = tuple(migrate(config))  # First, because it may remove an overridden id.
-    return Merged(config, tuple(id for id in changed if id in config), notes)
+    config.overridden = {id: id for id in changed if id in config}
+    return Merged(config, tuple(config.overridden), notes)
 
 
 def merge_as_written(files: Iterable[Path], overrides: Mapping[str, Any], root: Path) -> tuple[Config, list[str]]:
@@ -87,7 +87,7 @@ def merge_as_written(files: Iterable[Path], overrides: Mapping[str, Any], root: 
             except (LookupError, ValueError):
                 raise InputError(f"{file} sets {id}, which the files before it lack. Check --config.") from None
     config = Config(parser.get())
-    changed = [_override(config, normal_id(id), value) for id, value in overrides.items()]
+    changed = [_override(config, code.normal_id(id), value) for id, value in overrides.items()]
 
     parser = ConfigParser(config=config.content, globals=False)
     for _ in range(_MACRO_DEPTH):
@@ -97,7 +97,8 @@ def merge_as_written(files: Iterable[Path], overrides: Mapping[str, Any], root: 
         except (LookupError, ValueError, OSError) as error:
             raise BrokenMacro(config, f"A %macro in the config of {root} leads nowhere: {error}. Correct it.") from None
         config = Config(parser.get())
-        if not (macros := [id for id, node in config.walk() if isinstance(node, str) and node.startswith("%")]):
+        macros = [id for id, node in config.walk() if code.is_macro(node)]
+        if not macros:
             return config, changed
     raise InputError(f"The %macro at {macros[0]} leads back to itself. Correct the config.")
 
@@ -108,8 +109,9 @@ def _override(config: Config, wanted: str, value: Any) -> str:
     *parents, last = wanted.split("#")
     for key in parents:
         id = config.source(f"{id}#{key}" if id else key)
-        if isinstance(macro := config.get(id), str) and macro.startswith("%") and normal_id(macro[1:]) in config:
-            config[id] = config[config.source(normal_id(macro[1:]))]
+        copied = code.copied_id(config.get(id))
+        if copied and copied in config:
+            config[id] = config[config.source(copied)]
     # A component may be given an argument that the bundle left at its default.
     new_argument = bool(config.kind(id)) and last.isidentifier()
     parent, id = id, f"{id}#{last}" if id else last
@@ -152,8 +154,8 @@ def _typed(value: Any, keep_text: bool = False, nested: bool = False) -> Any:
     if isinstance(value, dict):
         return {str(key): _typed(item, nested=True) for key, item in value.items()}
     if isinstance(value, Path):
-        return literal(str(value))
-    if not isinstance(value, str) or value.startswith(("$", "%")) or alias(value):
+        return code.literal(str(value))
+    if not isinstance(value, str) or code.is_syntax(value):
         return value
     scalar = read_scalar(value)
     if value == "null" or not (keep_text or isinstance(scalar, str)):
@@ -166,7 +168,7 @@ def _typed(value: Any, keep_text: bool = False, nested: bool = False) -> Any:
                 return _typed(yaml.load(value, TextLoader))
             except yaml.YAMLError:
                 raise InputError(f"--set: {value} is no list or mapping. Write it as JSON, such as [96, 96].") from None
-    return literal(value)
+    return code.literal(value)
 
 
 def _escaped(node: Any) -> Any:
@@ -175,4 +177,4 @@ def _escaped(node: Any) -> Any:
         return [_escaped(item) for item in node]
     if isinstance(node, dict):
         return {key: _escaped(item) for key, item in node.items()}
-    return literal(node) if isinstance(node, str) and not (node.startswith(("$", "%")) or alias(node)) else node
+    return code.literal(node) if isinstance(node, str) and not code.is_syntax(node) else node

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 
 
@@ -70,7 +71,7 @@ def _apply(config: Config, id: str, match: re.Match[str], migration: Migration) 
 
 def _redirect(config: Config, old: str, new: str) -> bool:
     """Make the references to an id follow it, and tell whether there were any."""
-    reference = re.compile("@" + "(?:#|::)".join(map(re.escape, old.split("#"))) + r"\b")
-    users = {id: text for id, text in config.walk() if isinstance(text, str) and reference.search(text)}
-    config.update({id: reference.sub(lambda _: f"@{new}", text) for id, text in users.items()})
-    return bool(users)
+    texts = {id: code.redirected(text, old, new) for id, text in config.walk() if isinstance(text, str)}
+    edits = {id: text for id, text in texts.items() if text != config.get(id, text)}
+    config.update(edits)
+    return bool(edits)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from bundle_trainer.bundle import head
-from bundle_trainer.bundle.config import Config, literal
+from bundle_trainer.bundle import code, head
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.merge import merge
 from bundle_trainer.bundle.requirements import missing_packages
 
@@ -24,7 +24,7 @@ class Outline:
     def read(cls, root: Path, files: Sequence[Path], overrides: Mapping[str, Any]) -> Self:
         config, overridden, migrations = merge(files, overrides, root)
         if "bundle_root" not in overridden:
-            config["bundle_root"] = literal(str(root))
+            config["bundle_root"] = code.literal(str(root))
         return cls(root, config, migrations)
 
     @property

@@ -5,10 +5,11 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bundle_trainer.bundle.config import Config, is_import
+from bundle_trainer.bundle import code
+from bundle_trainer.bundle.config import Config
 
 _DISTRIBUTIONS = {
     "cucim": "cucim-cu12",
@@ -46,10 +47,7 @@ def distribution_of(module: str) -> str:
 
 def imported_modules(statement: str) -> list[str]:
     """Return the modules that a config's `$import` statement names."""
-    try:
-        return list(_imports(ast.parse(statement[1:])))
-    except SyntaxError:
-        return []
+    return list(_imports(code.parsed_import(statement)))
 
 
 def is_local(root: Path, module: str) -> bool:
@@ -64,24 +62,7 @@ def missing_packages(root: Path, config: Config, *ids: str, certain: bool = Fals
     `metadata.json` is not asked, because it both omits needed packages and lists unneeded ones.
     With `certain`, only those are named without which the bundle cannot train.
     """
-    optional = [
-        id for id in config.components(*ids) if certain and config.value(f"{id}#_disabled_", "_disabled_" in config[id])
-    ]
-    texts = [config[id] for id in config.reachable(*ids, stop=optional) if isinstance(config[id], str)]
-    texts = [text for text in texts if not (certain and (is_import(text) or re.search(r"\b(if|and|or)\b", text)))]
-    code = " ".join(text for text in texts if text.startswith("$"))
-    lazy = [*_NEEDED_BY.items(), *({} if certain else _OFTEN_NEEDED_BY).items()]
-    modules = []
-    for _, node in config.walk():
-        # MONAI defers a failed import until its name is used.
-        if is_import(node) and re.search(rf"(?<![\w@.'\"/]){re.escape(node.split()[-1].partition('.')[0])}\b", code):
-            modules += imported_modules(node)
-    for id in config.components(*ids, stop=optional):
-        module, _, name = str(config[id]["_target_"]).rpartition(".")
-        modules += [module] if module else []
-        names = [name, str(config.value(f"{id}#reader"))] if not is_local(root, module or "monai") else []
-        modules += [needed for needed, users in lazy if any(re.fullmatch(users, n, re.I) for n in names)]
-
+    modules = _modules_named(root, config, ids, certain)
     seen: set[str] = set()
     missing = set()
     while modules:
@@ -96,6 +77,32 @@ def missing_packages(root: Path, config: Config, *ids: str, certain: bool = Fals
         elif top.isidentifier() and top not in sys.modules and importlib.util.find_spec(top) is None:
             missing.add(distribution_of(top))
     return sorted(missing)
+
+
+def _modules_named(root: Path, config: Config, ids: Sequence[str], certain: bool) -> list[str]:
+    """Return the modules that the config itself needs, without those that the bundle's scripts import in turn."""
+    left_out = [id for id in config.components(*ids) if certain and _may_be_disabled(config, id)]
+    values = [config[id] for id in config.reachable(*ids, stop=left_out)]
+    if certain:
+        values = [value for value in values if not code.is_import(value) and not code.has_branches(value)]
+    modules = []
+    for _, node in config.walk():
+        # MONAI defers a failed import until its name is used.
+        if code.is_import(node) and any(code.uses_import(value, node) for value in values):
+            modules += imported_modules(node)
+    needed_by = [*_NEEDED_BY.items(), *([] if certain else _OFTEN_NEEDED_BY.items())]
+    for id in config.components(*ids, stop=left_out):
+        module, _, name = str(config[id]["_target_"]).rpartition(".")
+        if module:
+            modules.append(module)
+        if not is_local(root, module or "monai"):
+            names = name, str(config.value(f"{id}#reader"))
+            modules += [needed for needed, users in needed_by if any(re.fullmatch(users, n, re.I) for n in names)]
+    return modules
+
+
+def _may_be_disabled(config: Config, id: str) -> bool:
+    return "_disabled_" in config[id] and bool(config.value(f"{id}#_disabled_", default=True))
 
 
 def _files(root: Path, module: str) -> list[tuple[Path, list[str]]]:

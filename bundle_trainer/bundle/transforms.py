@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from bundle_trainer.bundle.config import Config, references
+from bundle_trainer.bundle import code
+from bundle_trainer.bundle.config import Config
 
 CHOOSERS = ("OneOf", "SomeOf", "RandomOrder")
 # Arguments that may hold a value for each of a transform's keys.
@@ -13,7 +14,6 @@ PER_KEY = ("mode", "padding_mode", "align_corners", "dtype", "anti_aliasing", "a
 _CONTAINERS = ("Compose", *CHOOSERS)
 # Transforms of `monai.apps` that configs name without their module.
 _APPS = re.compile(r".*(Guidance|Click|SeedPoint|ValidSlices|LabelsInDataset|LabelNames|SplitLabel|SetLabelClass)")
-_JOINED_LISTS = re.compile(r"\$\s*@[\w#:]+(\s*\+\s*@[\w#:]+)+\s*")
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def steps_of(config: Config, *ids: str, stop: Iterable[str] = ()) -> list[Step]:
             continue
         if (kind := config.kind(id)) and kind not in _CONTAINERS:
             steps.append(_step(config, id, kind))
-        elif isinstance(config[id], str) and re.match(r"\$.*\b[A-Z]\w+\(", config[id]):
+        elif code.builds_object(config[id]):
             steps.append(Step(config, id, "", None))
     return [step for step in steps if str(step.argument("_disabled_")).lower() != "true"]
 
@@ -89,8 +89,8 @@ def chain(config: Config, id: str) -> list[Step]:
         inner = [f"{id}#{place}" for place in range(len(node))]
     elif config.kind(id) == "Compose" and not node.keys() - {"_target_", "transforms", "_desc_", "log_stats"}:
         inner = [f"{id}#transforms"]
-    elif isinstance(node, str) and _JOINED_LISTS.fullmatch(node):
-        inner = references(node)
+    elif code.joins_references(node):
+        inner = code.references(node)
     elif (kind := config.kind(id)) and kind not in _CONTAINERS:
         return [_step(config, id, kind)]
     else:
@@ -100,7 +100,7 @@ def chain(config: Config, id: str) -> list[Step]:
 
 def as_transform(step: Step) -> Any:
     """Return a step as an item of a list of transforms. Code may give a list itself."""
-    if isinstance(step.node, str) and not step.node.startswith("$lambda"):
+    if isinstance(step.node, str) and not code.is_lambda(step.node):
         return {"_target_": "Compose", "transforms": step.node}
     return step.node
 
@@ -126,8 +126,8 @@ def _step(config: Config, id: str, kind: str) -> Step:
 def inserted(config: Config, id: str, transform: dict[str, Any], after: bool = False) -> dict[str, Any]:
     """Put a transform beside another: in its list, where it can be cached, unless something counts places there."""
     parent, _, place = id.rpartition("#")
-    by_place = re.compile(rf"@{re.escape(parent).replace(re.escape('#'), '(?:#|::)')}(?:#|::|\[)")
-    counted = any(isinstance(node, str) and by_place.search(node) for _, node in config.walk())
+    counted = any(code.refers_by_position(node, parent) for _, node in config.walk())
     if isinstance(config[parent], list) and not counted:
-        return {parent: [*config[parent][: int(place) + after], transform, *config[parent][int(place) + after :]]}
+        position = int(place) + 1 if after else int(place)
+        return {parent: [*config[parent][:position], transform, *config[parent][position:]]}
     return {id: {"_target_": "Compose", "transforms": [config[id], transform] if after else [transform, config[id]]}}

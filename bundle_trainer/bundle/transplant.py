@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from bundle_trainer.bundle.config import Config, is_import, off_cuda, with_references
+from bundle_trainer.bundle import code
+from bundle_trainer.bundle.config import Config
 
 _UNKNOWN = object()
 
@@ -21,10 +22,11 @@ class Transplant:
 
     def carry(self, node: Any) -> Any:
         """Return a part of the source as the target must write it, having added what it needs to the target."""
-        carried = Config({"node": with_references(node, self._bring)})
+        carried = Config({"node": code.with_references(node, self._bring)})
         for id, text in list(carried.walk()):
             if isinstance(text, str):
-                carried[id] = "@device" if re.fullmatch(r"cuda(:\d+)?", text) else off_cuda(text, "device")
+                is_cuda = re.fullmatch(r"cuda(:\d+)?", text)
+                carried[id] = code.reference("device") if is_cuda else code.moved_off_cuda(text, "device")
                 self._add_imports(text)
         return carried["node"]
 
@@ -47,10 +49,9 @@ class Transplant:
         return theirs == ours or not any(isinstance(node, str) for _, node in Config({"both": [theirs, ours]}).walk())
 
     def _add_imports(self, text: str) -> None:
-        if not text.startswith("$"):
+        if not code.is_expression(text):
             return
-        present = [node for _, node in self._target.walk() if is_import(node)]
-        for statement in dict.fromkeys(node for _, node in self._source.walk() if is_import(node)):
-            name = statement.split()[-1].partition(".")[0]
-            if statement not in present and re.search(rf"(?<![\w@.]){re.escape(name)}\b", text):
+        present = [node for _, node in self._target.walk() if code.is_import(node)]
+        for statement in dict.fromkeys(node for _, node in self._source.walk() if code.is_import(node)):
+            if statement not in present and code.uses_import(text, statement):
                 self._target["imports"] = [*(self._target[id] for id in self._target.steps("imports")), statement]

@@ -120,8 +120,7 @@ class Output:
         table.add_column(style="cyan", no_wrap=True)
         table.add_column(overflow="fold")
         for name, value in rows.items():
-            text = (
-                "\n".join(map(str, value)) if isinstance(value, list | tuple) else "" if value is None else str(value)
-            )
+            items = value if isinstance(value, list | tuple) else [value]
+            text = "\n".join(str(item) for item in items if item is not None)
             table.add_row(name, text or "none")
         self.results.print(table, soft_wrap=False, width=None if self.results.is_terminal else 200)

@@ -46,7 +46,9 @@ class Display:
                 row = values["row"]
                 score = _number(values["metric"], row.get(values["metric"]))
                 self._score = score or self._score
-                parts = _number("loss", row["train_loss"]), score + " (best)" * values["best"], duration(row["seconds"])
+                if values["best"]:
+                    score += " (best)"
+                parts = _number("loss", row["train_loss"]), score, duration(row["seconds"])
                 self._line(f"Epoch {row['epoch']}/{values['epochs']}  {_details(values, *parts)}")
 
     def _line(self, text: str, style: str | None = None) -> None:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from bundle_trainer import machine
@@ -19,15 +18,19 @@ def suit_process(folder: str, read_settings: Callable[[], Settings], plans: bool
     machine.note_start()
     # A pipe, as in `--settings <(...)`, could not be read a second time.
     piped = any("/dev/fd" in each or "/dev/stdin" in each or "/proc/" in each for each in sys.argv)
-    if Path(folder).is_dir() and not piped and "bundle_trainer.api" not in sys.modules:
-        with suppress(BtError):
-            if (settings := read_settings()).speed != "off":
-                if (
-                    settings.device == "cpu"
-                    or settings.procs
-                    or (settings.device == "auto" and not process.may_have_gpu())
-                ):
-                    process.restart_for_cpu()
-                if plans or (settings.procs or 1) == 1:  # Otherwise only the ranks need MONAI.
-                    return process.import_quickly
-    return lambda: None
+    if piped or not Path(folder).is_dir() or "bundle_trainer.api" in sys.modules:
+        return _do_nothing
+    try:
+        settings = read_settings()
+    except BtError:
+        return _do_nothing
+    if settings.speed == "off":
+        return _do_nothing
+    if settings.device == "cpu" or settings.procs or (settings.device == "auto" and not process.may_have_gpu()):
+        process.restart_for_cpu()
+    only_ranks_need_monai = not plans and (settings.procs or 1) > 1
+    return _do_nothing if only_ranks_need_monai else process.import_quickly
+
+
+def _do_nothing() -> None:
+    pass

@@ -8,7 +8,7 @@ from pathlib import Path
 from bundle_trainer import api
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.cli.output import Output
-from bundle_trainer.data.wording import duration
+from bundle_trainer.data.wording import duration, plural
 from bundle_trainer.launch import torchrun
 from bundle_trainer.plan import Plan
 from bundle_trainer.runs import Run, advice
@@ -62,12 +62,15 @@ def show_run(output: Output, run: Run) -> None:
         return
     early = f", stopped by {record.stopped_by}" if record.stopped_by else ""
     seconds = duration(sum(row["seconds"] for row in run.metrics))
-    output.say(f"Finished {record.epochs_done} epoch{'s' * (record.epochs_done != 1)} in {seconds}{early}.", "green")
+    output.say(f"Finished {plural(record.epochs_done, 'epoch')} in {seconds}{early}.", "green")
     best = record.best
     score = f"Best {best.metric} {best.value:.4f}, at epoch {best.epoch}." if best else "Kept the last epoch's weights."
     if best and record.before is not None:
-        score += f" Before training: {record.before:.4f}{', which is better' * best.is_worse_than(record.before)}."
-    output.results.print(f"{score}\nModel: {run.model}" + f"\nReport: {run.report}" * run.report.exists())
+        verdict = ", which is better" if best.is_worse_than(record.before) else ""
+        score += f" Before training: {record.before:.4f}{verdict}."
+    output.results.print(f"{score}\nModel: {run.model}")
+    if run.report.exists():
+        output.results.print(f"Report: {run.report}")
     if spent := advice.shares(record):
         where = ", ".join(f"{activity} {share:.0%}" for activity, share in spent.items())
         output.say(f"Time: {where}.\nThe setting most worth changing: {advice.advice(record, _interval_id(run))}")

@@ -10,7 +10,8 @@ from monai.bundle import ConfigParser
 from monai.transforms import Compose
 
 from bundle_trainer import failures
-from bundle_trainer.bundle.config import Config, literal
+from bundle_trainer.bundle import code
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.importing import import_from, one_bundle
 from bundle_trainer.compat.old_bundles import migrated
 from bundle_trainer.errors import BtError, InputError
@@ -35,7 +36,7 @@ def inside(model: Model) -> Iterator[None]:
 
 
 def parser_for(config: Config, model: Model, device: torch.device, **names: Any) -> ConfigParser:
-    content = config.content | {"bundle_root": literal(str(model.root)), "device": f"$torch.device('{device}')"}
+    content = config.content | {"bundle_root": code.literal(str(model.root)), "device": code.torch_device(str(device))}
     return ConfigParser(content, globals=names)
 
 

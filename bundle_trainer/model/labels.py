@@ -6,6 +6,7 @@ import torch
 from monai.transforms import Compose, MapTransform
 
 from bundle_trainer.bundle import Bundle, head
+from bundle_trainer.bundle.code import reference
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import CHOOSERS, Step, array_loader, chain, loader_steps, loader_transforms
 from bundle_trainer.data.case import Case, Split
@@ -110,7 +111,7 @@ def _label_transforms(model: Model, draft: Draft, loader: str | None) -> Compose
         config.update({} if is_needed else {step.id: _NOTHING})
     ids = loader_transforms(config, loader)
     config.update({id: _NOTHING for id in reversed(config.components(*ids)) if config.kind(id) in CHOOSERS})
-    config["bt_labels"] = [*filter(None, [array_loader(config, loader, ["image", "label"])]), *(f"@{id}" for id in ids)]
+    config["bt_labels"] = [*filter(None, [array_loader(config, loader, ["image", "label"])]), *map(reference, ids)]
     steps = built_steps(parser_for(config, model, _CPU).get_parsed_content("bt_labels"))
     for step in steps:
         if isinstance(step, MapTransform):  # A step that made one of its keys may have been left out.

@@ -8,6 +8,7 @@ from ignite.engine import Engine, Events
 from monai.data import MetaTensor
 from monai.engines.utils import IterationEvents
 
+from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import array_loader, loader_transforms
 from bundle_trainer.compat.old_bundles import cast_whole_labels
@@ -132,16 +133,23 @@ def _config(model: Model, split: Split, settings: Settings) -> Config:
     """Return the training config with an evaluator that reads each case once, in order, and acts on nothing."""
     draft = reading_cases(model, split, settings)
     config, ids = draft.config, draft.ids
-    for change in score_patients(draft, "$bt_patients"):
+    for change in score_patients(draft, code.expression("bt_patients")):
         config.update(change.edits)
-    steps = [{"_target_": "Compose", "transforms": f"@{id}"} for id in loader_transforms(config, ids.val_loader)]
+    steps = [
+        {"_target_": "Compose", "transforms": code.reference(id)} for id in loader_transforms(config, ids.val_loader)
+    ]
     steps = [*filter(None, [array_loader(draft.bundle.config, ids.val_loader, ["image", "label"])]), *steps]
     config["bt_loader"] = {
         "_target_": "DataLoader",
-        "dataset": {"_target_": "Dataset", "data": "$bt_cases", "transform": steps},
+        "dataset": {"_target_": "Dataset", "data": code.expression("bt_cases"), "transform": steps},
         "batch_size": config.value(f"{ids.val_loader}#batch_size") or 1,
     }
-    evaluator = {"val_data_loader": "@bt_loader", "network": "$bt_network", "val_handlers": None, "device": "@device"}
+    evaluator = {
+        "val_data_loader": code.reference("bt_loader"),
+        "network": code.expression("bt_network"),
+        "val_handlers": None,
+        "device": code.reference("device"),
+    }
     config.update({f"{ids.evaluator}#{name}": value for name, value in evaluator.items()} | {"device": None})
     return config
 

@@ -1,19 +1,16 @@
 """Turn a bundle, cases and settings into a plan, running none of the bundle's code."""
 
-import re
-import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import Split
 from bundle_trainer.plan import (
     boundary,
     cases,
+    needs,
     overrides,
     paths,
     patient_scores,
@@ -25,7 +22,7 @@ from bundle_trainer.plan import (
     updates,
 )
 from bundle_trainer.plan.adapt import adapt
-from bundle_trainer.plan.draft import Change, Draft, Pass, warning
+from bundle_trainer.plan.draft import Change, Draft, Pass
 from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.record import Adaptation, Compute, Record, Weights, versions
 from bundle_trainer.settings import Settings
@@ -52,21 +49,6 @@ class Plan:
         return [change.reason for change in self.changes if change.warning]
 
 
-def _check_leftovers(draft: Draft) -> Iterator[Change]:
-    used = set(draft.used())
-    shifted = draft.settings.classes or draft.settings.channels or draft.settings.boundary_loss
-    for id in draft.bundle.overridden:
-        if shifted and re.search(r"#\d", id):  # An inserted transform may have moved it down its list.
-            continue
-        if draft.config.get(id) != draft.bundle.config.get(id) and not draft.config.kind(id) and id in used:
-            if not isinstance(draft.config[id], list | dict):
-                yield warning(f"--set {id} has no effect: another option, or `bt` itself, decides that value.")
-        elif id not in used and id != "bundle_root":
-            yield warning(f"--set {id} has no effect: nothing in this run uses it.")
-    if missing := draft.bundle.missing_packages():
-        yield warning(f"The bundle seems to need packages that are missing: pip install {shlex.join(missing)}")
-
-
 PASSES: tuple[Pass, ...] = (
     paths.anchor_inputs,
     cases.inject_cases,
@@ -84,9 +66,10 @@ PASSES: tuple[Pass, ...] = (
     ranks.check_precision,
     speed.defer_caches,
     statements.add_steps,
+    repairs.pad_small_images,
     references.check_references,
-    _check_leftovers,
-    repairs.pad_small_images,  # Last, because it moves the ids of the transforms that follow it.
+    overrides.check_effect,
+    needs.check_packages,
 )
 
 
@@ -105,7 +88,7 @@ def make_plan(
 ) -> Plan:
     """Apply each pass in turn. A pass sees the edits of those before it."""
     bundle, changes = adapt(bundle, task, adaptation)
-    draft = Draft(bundle, task, settings, compute, split, folder, Config(bundle.config.content))
+    draft = Draft(bundle, task, settings, compute, split, folder, bundle.config.copy())
     for apply in PASSES:
         for change in apply(draft):
             changes.append(change)

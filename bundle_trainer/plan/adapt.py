@@ -1,14 +1,12 @@
 """Change all in a config and its metadata that depends on the classes or on the input channels."""
 
-import ast
 import copy
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from bundle_trainer.bundle import Bundle, head
+from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import channel_axis
 from bundle_trainer.bundle.transforms import inserted, loader_transforms, steps_of
@@ -21,7 +19,6 @@ from bundle_trainer.tasks import Task
 _COUNTS = ("to_onehot", "num_classes", "n_classes")
 _PER_CLASS = ("weight", "ce_weight", "focal_weight", "class_weight", "pos_weight", "ratios", "class_thresholds")
 _PER_CHANNEL = ("subtrahend", "divisor")
-_LIST = re.compile(r"\[[-\d.,e\s]+\]")
 # The metadata's prose about the old classes.
 _STALE = ("label_classes", "pred_classes", "eval_metrics")
 
@@ -30,7 +27,7 @@ def adapt(bundle: Bundle, task: Task, adaptation: Adaptation | None) -> tuple[Bu
     """Return the bundle as if it had been written for these classes and channels, and what that took."""
     if adaptation is None:
         return bundle, []
-    config, ids = Config(bundle.config.content), bundle.ids
+    config, ids = bundle.config.copy(), bundle.ids
     pipelines = [loader_transforms(config, loader) for loader in (ids.train_loader, ids.val_loader)]
     changes = adapt_config(config, task, adaptation, ids.network, pipelines)
     return replace(bundle, config=config, metadata=adapt_metadata(bundle.metadata, task, adaptation)), changes
@@ -109,14 +106,14 @@ def _per_class(config: Config, adaptation: Adaptation) -> Iterator[Change]:
         return
     counts = {config.source(id) for id in _arguments(config, (*_COUNTS, *head.OUTPUTS))}
     for id in dict.fromkeys(map(config.source, _arguments(config, _PER_CLASS))):
-        node = config[id]
-        written = _LIST.search(node) if isinstance(node, str) else None
-        values = ast.literal_eval(written[0]) if written else config.value(id)
+        written = code.numbers_in(config[id])
+        values = written or config.value(id)
         if isinstance(values, int | float) or counts.intersection(config.reachable(id)):
             continue
-        if isinstance(values, list) and (skipped := old - len(values)) in (0, 1):  # 1: without the background
+        if isinstance(values, list) and len(values) in (old, old - 1):
+            skipped = old - len(values)  # The shorter list leaves out the background.
             new = [1.0 if row is None or row < skipped else values[row - skipped] for row in rows[skipped:]]
-            yield Change("a value for each class", {id: node.replace(written[0], str(new)) if written else new})
+            yield Change("a value for each class", {id: code.with_numbers(config[id], new) if written else new})
         else:
             yield warning(f"`{id}` was written for the old classes, so all classes now count alike.", {id: None})
     for id in _arguments(config, ["applied_labels"]):
@@ -134,11 +131,11 @@ def _named_outputs(config: Config) -> Iterator[Change]:
         step = id.rpartition("#")[0]
         if "pred" not in str(config.value(f"{step}#keys")) or not isinstance(endings := config.value(id), list):
             continue
-        named = re.compile("|".join(rf"\bpred_{re.escape(str(ending))}\b" for ending in endings))
+        named = [f"pred_{ending}" for ending in endings]
         edits: dict[str, Any] = {f"{step}#_disabled_": True}
         for metric in _arguments(config, ["output_transform"]):
             owner, _, name = metric.removesuffix("#output_transform").rpartition("#")
-            if named.search(str(config[metric])) and isinstance(config[owner], dict):
+            if code.mentions(config[metric], named) and isinstance(config[owner], dict):
                 edits[owner] = {key: item for key, item in edits.get(owner, config[owner]).items() if key != name}
         yield Change("drop the metrics of single old classes", edits)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bundle_trainer.bundle import head
+from bundle_trainer.bundle import code, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import (
     CHOOSERS,
@@ -55,10 +55,10 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
     maps = {"_target_": f"{_COMPONENTS}.maps.SignedDistanceMapd", "keys": _FIELD, "num_classes": max(count, 2)}
     yield from _add_maps(draft, pipeline, maps | {"include_background": overlap})
 
-    activation = None if _is_activated(config, loss) else "sigmoid" if overlap or count == 1 else "softmax"
+    activation = "sigmoid" if overlap or count == 1 else "softmax"
     boundary = {
         "_target_": f"{_COMPONENTS}.losses.BoundaryLoss",
-        "activation": activation,
+        "activation": None if _is_activated(config, loss) else activation,
         "include_background": overlap,
     }
     terms = [
@@ -70,11 +70,11 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
         others = config[config.source(f"{loader}#others")]
         if not isinstance(others, dict):
             raise InputError(f"--boundary-loss must know the sources. Write `{loader}#others` as loaders by name.")
-        terms += [{"loss": f"@{loss}#terms#0#loss", "source": name} for name in others]
+        terms += [{"loss": code.reference(f"{loss}#terms#0#loss"), "source": name} for name in others]
     # A statement, because an overlay may cut the list of handlers.
     statements = [config[step] for step in config.steps(ids.run)]
     first = next((at for at, step in enumerate(config.steps(ids.run)) if ids.trainer in config.reachable(step)), 0)
-    statements.insert(first, f"$@{loss}.attach(@{ids.trainer})")
+    statements.insert(first, code.call_on(loss, "attach", ids.trainer))
     edits = {loss: {"_target_": f"{_COMPONENTS}.losses.LossSum", "terms": terms}, ids.run: statements}
     yield Change(f"the boundary loss, whose share rises from 0 to {share:g} by the last step", edits)
 
@@ -94,7 +94,7 @@ def _add_maps(draft: Draft, pipeline: Sequence[str], maps: dict[str, Any]) -> It
     first = next((id for id in parts if id in too_late or config.kind(id) in CHOOSERS), None)
     later = [step for step in steps if first and parts.index(step.id) >= parts.index(first) and step.changes("label")]
     # A call in an expression may make transforms that the config does not show.
-    calls = [id for id in config.reachable(*pipeline, stop=[step.id for step in steps]) if _is_call(config[id])]
+    calls = [id for id in config.reachable(*pipeline, stop=[step.id for step in steps]) if code.has_call(config[id])]
     obstacles = [step.id for step in later if not _is_followed(step)] + calls
     if first and not obstacles and maps["num_classes"] <= _MOST_CACHED_CLASSES:
         shared = {step.id for step in loader_steps(config, draft.ids.val_loader)}
@@ -116,10 +116,6 @@ def _loses_geometry(step: Step) -> bool:
     """Tell whether the label has no affine after a step, or one that is out of date."""
     plain = step.argument("track_meta") is False or step.argument("data_type") == "numpy"
     return step.changes("label") and (plain or step.kind in ("ToNumpy", "Transpose", "FromMetaTensor"))
-
-
-def _is_call(node: Any) -> bool:
-    return isinstance(node, str) and node.startswith("$") and bool(re.search(r"\w\(|lambda", node))
 
 
 def _is_followed(step: Step) -> bool:
@@ -145,5 +141,5 @@ def _appended(config: Config, transform: str) -> dict[str, Any]:
     id = config.source(transform)
     id = f"{id}#transforms" if config.kind(id) == "Compose" else transform
     if isinstance(node := config[id], str):
-        return {id: f"$[*monai.utils.ensure_tuple({node.removeprefix('$')}), @{_MAPS}]"}
-    return {id: [*(node if isinstance(node, list) else [node]), f"@{_MAPS}"]}
+        return {id: code.followed_by(node, _MAPS)}
+    return {id: [*(node if isinstance(node, list) else [node]), code.reference(_MAPS)]}

@@ -51,6 +51,10 @@ class Draft:
         """Return every id that the run will build."""
         return self.config.reachable("initialize", self.ids.run, "finalize", *self.ids.engines)
 
+    def statements(self) -> list[str]:
+        """Return the id of each statement that the run executes, in order."""
+        return [step for id in ("initialize", self.ids.run, "finalize") for step in self.config.steps(id)]
+
     def components(self) -> list[str]:
         return [id for id in self.used() if self.config.kind(id)]
 

@@ -6,8 +6,7 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.config import literal
+from bundle_trainer.bundle import Bundle, code
 from bundle_trainer.data import case_files
 from bundle_trainer.data.fingerprints import code_files, fingerprints
 from bundle_trainer.data.saved import describe
@@ -51,7 +50,10 @@ def write_plan(plan: Plan) -> Run:
             raise
     # A command that started in the same second has taken the name.
     folder = choose_folder(plan.bundle, None)
-    record, config = plan.record.model_copy(update={"folder": folder}), plan.config | {RUN_FOLDER: literal(str(folder))}
+    record, config = (
+        plan.record.model_copy(update={"folder": folder}),
+        plan.config | {RUN_FOLDER: code.literal(str(folder))},
+    )
     return write_plan(replace(plan, record=record, config=config))
 
 

@@ -6,6 +6,7 @@ An exported bundle holds these steps, so none of them may name `bundle_trainer`.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import Step, inserted, steps_of
 from bundle_trainer.plan.draft import Change
@@ -19,13 +20,13 @@ CONVERTERS = ("MapLabelValue", "ConvertToMultiChannelBasedOnBratsClasses", "Labe
 def encoder(values: Sequence[int], overlap: bool, masks: bool = True) -> dict[str, Any] | None:
     """Return the transform from label values to outputs, unless the values are the outputs' numbers already."""
     if overlap:
-        func = f"$lambda x: torch.stack([x.squeeze(0) == value for value in {list(values)}]).float()"
+        func = code.encode_overlapping(values)
     elif list(values) == list(range(len(values))):
         return None
     elif masks:
         return mapping("label", {value: place for place, value in enumerate(values)})
     else:
-        func = f"$lambda label: {list(values)}.index(label)"
+        func = code.encode_class(values)
     return {"_target_": "Lambdad", "keys": "label", "func": func, "track_meta": False}
 
 

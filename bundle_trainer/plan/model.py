@@ -8,10 +8,11 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.bundle import Bundle, head
-from bundle_trainer.bundle.config import Config, literal
+from bundle_trainer.bundle import Bundle, code, head
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.inference import config_file, find_parts
-from bundle_trainer.bundle.merge import SUFFIXES, merge, read_mapping
+from bundle_trainer.bundle.merge import SUFFIXES, merge
+from bundle_trainer.bundle.metadata import read_metadata
 from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Split
@@ -110,8 +111,7 @@ def _inference_only(root: Path, file: Path, settings: Settings) -> Model:
             f"{file} has no evaluator with a network and transforms, so `bt` cannot follow it. "
             "Run it with: python -m monai.bundle run"
         )
-    metadata_file = root / "configs" / "metadata.json"
-    metadata = read_mapping(metadata_file) if metadata_file.exists() else {}
+    metadata = read_metadata(root)
     model = Model(
         root=root,
         weights=settings.weights or root / "models" / "model.pt",
@@ -129,9 +129,9 @@ def _training(bundle: Bundle) -> Training:
     original = merge(bundle.files, {}, bundle.root).config if bundle.overridden else config
     for id in bundle.overridden:  # A relative path of the user's starts where the command was given.
         if isinstance(text := config.get(id), str) and re.search(r"[./]", text) and os.path.exists(text):  # noqa: PTH110
-            config[id] = literal(str(Path(text).absolute()))
+            config[id] = code.literal(str(Path(text).absolute()))
     files = tuple(file.name for file in bundle.files)
-    defaults = {id: original.get(id) for id in bundle.overridden}
+    defaults = {id: original.get(given) for given, id in bundle.config.overridden.items()}
     return Training(config=config.content, ids=bundle.ids, files=files, defaults=defaults, migrations=bundle.migrations)
 
 

@@ -1,15 +1,13 @@
-"""Apply `--epochs`, `--batch-size`, `--lr` and `--no-pretrained` where the bundle defines each."""
+"""Apply `--epochs`, `--batch-size`, `--lr` and `--no-pretrained` where the bundle defines each, and check `--set`."""
 
-import re
 from collections.abc import Iterator
 
-from bundle_trainer.bundle.config import normal_id, references
+from bundle_trainer.bundle import code
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning
 
 _SCHEDULE_LENGTHS = ("T_max", "total_iters", "t_total", "total_steps", "max_epochs", "epochs")
 _SCHEDULE_POINTS = ("milestones", "step_size", "T_0", "warmup_epochs")
-_LOADS = re.compile(r"\$@([\w:]+)[\w.]*\.load_\w*state_dict\(")
 
 
 def schedulers(draft: Draft) -> list[str]:
@@ -35,8 +33,10 @@ def set_epochs(draft: Draft) -> Iterator[Change]:
             continue
         lengths = [f"{scheduler}#{name}" for name in _SCHEDULE_LENGTHS if name in config[scheduler]]
         if same := [id for id in lengths if before is not None and config.value(id) == before]:
-            yield Change("the schedule is as long as the run", dict.fromkeys(same, f"@{source}"))
-        elif (lengths := lengths or _points(draft, scheduler, before)) and epochs != before:
+            yield Change("the schedule is as long as the run", dict.fromkeys(same, code.reference(source)))
+            continue
+        lengths = lengths or _points(draft, scheduler, before)
+        if lengths and epochs != before:
             yield warning(
                 f"The schedule `{scheduler}` has a length of its own, which does not follow the number of epochs. "
                 f"Change it with --set '{lengths[0]}=N'."
@@ -47,9 +47,13 @@ def set_epochs(draft: Draft) -> Iterator[Change]:
 
 def _points(draft: Draft, scheduler: str, epochs: object) -> list[str]:
     """Return a schedule's fixed turning points. One beyond the bundle's own last epoch never comes, or counts steps."""
-    ids = [f"{scheduler}#{name}" for name in _SCHEDULE_POINTS if name in draft.config[scheduler]]
-    values = {id: value if isinstance(value := draft.config.value(id), list) else [value] for id in ids}
-    return [id for id in ids if any(isinstance(n, int) and isinstance(epochs, int) and n < epochs for n in values[id])]
+    points = []
+    for id in (f"{scheduler}#{name}" for name in _SCHEDULE_POINTS):
+        value = draft.config.value(id)
+        numbers = value if isinstance(value, list) else [value]
+        if isinstance(epochs, int) and any(isinstance(number, int) and number < epochs for number in numbers):
+            points.append(id)
+    return points
 
 
 def set_batch_size(draft: Draft) -> Iterator[Change]:
@@ -83,20 +87,34 @@ def set_lr(draft: Draft) -> Iterator[Change]:
         yield warning(f"--lr sets all of {', '.join(optimizers)}. To give each its own rate, use --set.")
     for id in optimizers:
         groups = config.get(config.source(f"{id}#params"))
-        if re.search(r"""\blr\\?['"=]""", repr(groups)) and not set(rates) & set(references(f"${groups}")):
+        if code.sets_learning_rate(groups) and set(rates).isdisjoint(code.references_within(groups)):
             yield warning(f"Parameter groups of `{id}` have rates of their own, which --lr does not change.")
 
 
 def forgo_pretraining(draft: Draft) -> Iterator[Change]:
     """With `--no-pretrained`, keep a network from downloading weights of its own."""
-    if not draft.settings.pretrained:
-        flags = [f"{id}#pretrained" for id in draft.config.components(draft.ids.network)]
-        if flags := [id for id in flags if draft.config.value(id) is True]:
-            yield Change("--no-pretrained", dict.fromkeys(flags, False))
-        network = draft.config.reachable(draft.ids.network)
-        if urls := [id for id in network if id.endswith("#pretrained_url") and draft.config[id]]:
-            yield Change("--no-pretrained", dict.fromkeys(urls))
-        for id in draft.used():
-            call = _LOADS.match(text) if isinstance(text := draft.config[id], str) else None
-            if call and normal_id(call[1]) in network:
-                yield Change("--no-pretrained", {id: "$None"})
+    if draft.settings.pretrained:
+        return
+    config = draft.config
+    switches = [f"{id}#pretrained" for id in config.components(draft.ids.network)]
+    if switched_on := [id for id in switches if config.value(id) is True]:
+        yield Change("--no-pretrained", dict.fromkeys(switched_on, False))
+    network = config.reachable(draft.ids.network)
+    if urls := [id for id in network if id.endswith("#pretrained_url") and config[id]]:
+        yield Change("--no-pretrained", dict.fromkeys(urls))
+    for id in draft.used():
+        if code.weights_loaded_into(config[id]) in network:
+            yield Change("--no-pretrained", {id: code.NOTHING})
+
+
+def check_effect(draft: Draft) -> Iterator[Change]:
+    """Warn of each `--set` that the planned config does not use, or has replaced."""
+    used, before = set(draft.used()), draft.bundle.config
+    for given, id in draft.config.overridden.items():
+        if id not in used:
+            if given != "bundle_root":
+                yield warning(f"--set {given} has no effect: nothing in this run uses it.")
+            continue
+        wanted, planned = before.get(before.overridden[given]), draft.config[id]
+        if planned != wanted and not isinstance(planned, list | dict) and not code.builds_on(planned, wanted):
+            yield warning(f"--set {given} has no effect: another option, or `bt` itself, decides that value.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from bundle_trainer.bundle import Bundle, head
+from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.plan.draft import RUN_FOLDER, Change, Draft, warning
@@ -31,7 +31,7 @@ def score_patients(draft: Draft, patients: Any = None) -> Iterator[Change]:
     if draft.settings.per_slice or not (draft.validates and grouped):
         return
     in_patches = any(_PATCHES.search(step.kind) for step in loader_steps(config, draft.ids.val_loader))
-    patients = patients or {"_target_": f"{_MODULE}.patients_of_run", "folder": f"@{RUN_FOLDER}"}
+    patients = patients or {"_target_": f"{_MODULE}.patients_of_run", "folder": code.reference(RUN_FOLDER)}
     metrics = [f"{evaluator}#{name}" for name in ("key_val_metric", "additional_metrics")]
     in_training = config.components(
         *(f"{draft.ids.trainer}#{name}" for name in ("key_train_metric", "additional_metrics"))

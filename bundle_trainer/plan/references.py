@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.config import Config, is_valid_code
+from bundle_trainer.bundle import Bundle, code
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.dangling import Dangling, dangling_in
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning
@@ -31,7 +31,7 @@ def _require_defined(bundle: Bundle, config: Config, ids: Iterable[str]) -> list
     found = dangling_in(config, bundle.metadata, ids)
     fatal = found
     if ReferenceResolver.allow_missing_reference:  # The reference then stays as it is written, even in code.
-        fatal = [each for each in found if not is_valid_code(config[each.user], unresolved=each.target)]
+        fatal = [each for each in found if not code.can_run_with(config[each.user], unresolved=each.target)]
     if fatal:
         raise InputError(bundle.explain(fatal))
     return found

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bundle_trainer.bundle.config import Config, alias, literal
+from bundle_trainer.bundle import code
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft
 from bundle_trainer.settings import Settings, flag
@@ -31,26 +32,29 @@ def _route(draft: Draft, engine: str, outputs: Sequence[str | int], truth: Seque
     config, inputs = draft.config, draft.settings.inputs
     edits: dict[str, Any] = {}
     if inputs or truth:
-        if config.get(id := f"{engine}#prepare_batch"):
+        id = f"{engine}#prepare_batch"
+        if config.get(id):
             raise InputError(f"`{id}` already chooses the inputs and the truth. Drop --inputs and --truth.")
         edits[id] = {"_target_": f"{_STEPS}.RouteBatch", "inputs": _keys(inputs), "truth": _keys(truth)}
     if outputs or len(inputs) > 1:
-        own = _set_aside(draft, id := f"{engine}#inferer", edits)
+        id = f"{engine}#inferer"
+        own = _set_aside(draft, id, edits)
         edits[id] = {"_target_": f"{_STEPS}.RouteOutputs", "outputs": _keys(outputs), "inferer": own}
     if len(outputs) > 1 or len(truth) > 1:
-        own = _set_aside(draft, id := f"{engine}#loss_function", edits)
+        id = f"{engine}#loss_function"
+        own = _set_aside(draft, id, edits)
         edits[id] = {"_target_": f"{_STEPS}.RouteLoss", "loss": own}
     return Change(f"{side} uses the chosen inputs, outputs and truth", edits)
 
 
 def _keys(keys: Sequence[str | int]) -> list[str | int] | None:
-    return [literal(key) if isinstance(key, str) else key for key in keys] or None
+    return [code.literal(key) if isinstance(key, str) else key for key in keys] or None
 
 
 def _set_aside(draft: Draft, id: str, edits: dict[str, Any]) -> Any:
     """Return what stands at `id`, for a wrapper that takes its place. Whatever else uses it keeps it unwrapped."""
     own = draft.config.get(id)
-    users = [each for each, node in draft.config.walk() if alias(node) == id]
+    users = [each for each, node in draft.config.walk() if code.alias(node) == id]
     edits |= dict.fromkeys(users, own)
     return own
 

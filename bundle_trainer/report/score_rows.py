@@ -30,21 +30,26 @@ def class_table(scores: dict[str, Any], before: dict[str, Any] | None = None) ->
 
     def row(name: str, cases: int, own: dict[str, Any], earlier: dict[str, Any] | None) -> list[Cell]:
         cells = [Cell(name), Cell(f"{cases:,}")]
-        cells += [Cell(number(earlier["mean"].get(metrics[0]) if earlier else None))] if before else []
+        if before:
+            cells.append(Cell(number(earlier["mean"].get(metrics[0]) if earlier else None)))
         for metric in metrics:
-            digits, ends = 2 if metric in units else 3, own["interval"].get(metric)
-            detail = (
-                f"({number(ends[0], digits)} to {number(ends[1], digits)})" if ends and metric not in _SIZES else ""
-            )
-            cells.append(
-                Cell("") if own is scores and metric in _SIZES else Cell(number(own["mean"][metric], digits), detail)
-            )
+            is_mean_of_sizes = own is scores and metric in _SIZES
+            cells.append(Cell("") if is_mean_of_sizes else _score(own, metric, digits=2 if metric in units else 3))
         return cells
 
     rows = [
         row(name, own["cases"], own, before and before["classes"].get(name)) for name, own in scores["classes"].items()
     ]
-    return [header, *rows, *[row("All", len(scores["cases"]), scores, before)] * (len(rows) > 1)]
+    if len(rows) > 1:
+        rows.append(row("All", len(scores["cases"]), scores, before))
+    return [header, *rows]
+
+
+def _score(scores: dict[str, Any], metric: str, digits: int) -> Cell:
+    mean, interval = number(scores["mean"][metric], digits), scores["interval"].get(metric)
+    if not interval or metric in _SIZES:
+        return Cell(mean)
+    return Cell(mean, f"({number(interval[0], digits)} to {number(interval[1], digits)})")
 
 
 def _title(metric: str) -> str:

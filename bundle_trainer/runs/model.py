@@ -123,4 +123,5 @@ class Model(_Frozen):
             return None
         files = tuple(self.root / "configs" / name for name in training.files)
         config = Config(training.config)
-        return Bundle(self.root, self.metadata, files, None, config, training.ids, tuple(training.defaults))
+        config.overridden = {id: id for id in training.defaults}
+        return Bundle(self.root, self.metadata, files, None, config, training.ids)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from bundle_trainer.bundle import code
 from bundle_trainer.bundle.transforms import as_transform
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.names import main_path
@@ -23,9 +24,9 @@ if TYPE_CHECKING:
 _TABLE = "predictions.csv"
 _SAVER = {
     "_target_": "ClassificationSaver",
-    "output_dir": "@output_dir",
-    "batch_transform": "$lambda batch: [item['image'].meta for item in batch]",
-    "output_transform": "$monai.handlers.from_engine('pred')",
+    "output_dir": code.reference("output_dir"),
+    "batch_transform": code.IMAGE_METADATA_OF_BATCH,
+    "output_transform": code.PREDICTIONS_OF_ENGINE,
 }
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from bundle_trainer.bundle import Bundle, head
+from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import Step, array_loader, loader_steps
 from bundle_trainer.tasks import Classification, Segmentation, Task
@@ -81,14 +81,16 @@ def _text_of(config: Config, id: str) -> str:
     """Return the classes and the code behind an id, since a loss or a metric may be written as either."""
     texts = ((each, config[each]) for each in config.reachable(id))
     return " ".join(
-        text for each, text in texts if isinstance(text, str) and (each.endswith("_target_") or text.startswith("$"))
+        text
+        for each, text in texts
+        if isinstance(text, str) and (each.endswith("_target_") or code.is_expression(text))
     )
 
 
 def _uses_sigmoid(config: Config) -> bool:
     def says(name: str) -> bool:
         in_component = any(config.value(f"{id}#{name}") is True for id, _ in config.walk() if config.kind(id))
-        in_code = any(isinstance(node, str) and re.match(rf"\$.*\b{name}=True", node) for _, node in config.walk())
+        in_code = any(code.switches_on(node, name) for _, node in config.walk())
         return in_component or in_code
 
     return says("sigmoid") and not says("to_onehot_y") and not says("softmax")

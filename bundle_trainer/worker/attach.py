@@ -9,7 +9,7 @@ from ignite.engine import Engine, Events
 from monai.data import SmartCacheDataset
 from monai.transforms import Randomizable
 
-from bundle_trainer.bundle.config import normal_id
+from bundle_trainer.bundle.code import normal_id
 from bundle_trainer.compat.ignite import detach, replace_run
 from bundle_trainer.components.callbacks import Callbacks, declared, name_of
 from bundle_trainer.components.handler import CallbackHandler

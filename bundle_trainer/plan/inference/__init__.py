@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.config import Config, references
+from bundle_trainer.bundle import Bundle, code
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.inference import Parts, config_file, find_parts, frame, unwrapped
 from bundle_trainer.bundle.merge import merge
 from bundle_trainer.bundle.transforms import Step, chain
@@ -64,7 +64,7 @@ def _own(model: Model) -> Inference:
         reason = f"{name} has no evaluator with a network and transforms, so `bt` cannot bring it up to date."
         return Inference(warnings=(reason + instead,))
     used = config.reachable(parts.evaluator or parts.postprocessing, stop=[parts.network, parts.preprocessing])
-    if broken := [(id, target) for id in used for target in references(config[id]) if target not in config]:
+    if broken := [(id, target) for id in used for target in code.references(config[id]) if target not in config]:
         return Inference(
             warnings=(f"In {name}, `{broken[0][0]}` refers to `{broken[0][1]}`, which it lacks.{instead}",)
         )
@@ -124,7 +124,7 @@ def _finish(model: Model, config: Config, parts: Parts, validated: Sequence[Step
         config[parts.postprocessing] = {"_target_": "Compose", "transforms": transforms}
     if any(config.kind(id) == "Invertd" for id in config.components(parts.postprocessing)):
         hide_from_inversion(config, parts.preprocessing)
-    if "@output_dir" in str(transforms):
+    if "output_dir" in code.references_within(transforms):
         config.content.setdefault("output_dir", frame()["output_dir"])
 
 

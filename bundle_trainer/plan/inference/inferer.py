@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle import Bundle, code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transplant import Transplant
 
@@ -22,7 +22,7 @@ def inferer_of(bundle: Bundle, config: Config, id: str, patch: Sequence[int] | N
     if source.get(trained) is None or source.kind(trained) == "SimpleInferer":
         if own_kind == "SliceInferer":  # The bundle learns from slices, and its own config predicts for volumes.
             config[name := config.free_id("volume_inferer")] = own
-            return f"$lambda images, network: @{name}(images, network) if images.ndim == 5 else network(images)"
+            return code.for_volumes_only(name)
         if patch:
             window = {"_target_": "SlidingWindowInferer", "roi_size": list(patch)}
             return own | {"roi_size": list(patch)} if own_kind == "SlidingWindowInferer" else window

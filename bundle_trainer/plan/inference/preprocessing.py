@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any
 
-from bundle_trainer.bundle import Bundle, head
+from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import patch_of
 from bundle_trainer.bundle.transforms import (
@@ -32,8 +32,6 @@ _NEVER_PER_KEY = ("keys", "spatial_size", "roi_size", "roi_start", "roi_end", "p
 _MAPS = {"SignedDistanceMapd": "distance", "BorderWeightsd": "weight", "BackgroundLabeld": "label"}
 _CONVERSIONS = re.compile(r"EnsureType|CastToType|To(Tensor|Numpy|Device)|(Select|Delete)Items|Identity")
 _NOTHING = {"_target_": "Identityd", "keys": UNUSED, "allow_missing_keys": True}
-_PATH_AS_LABEL = "$lambda case: {'label': case['image'], **case}"
-_BLANK_LABEL = "$lambda case: {**case, 'label': case['image'][:1] * 0}"
 
 
 @dataclass(frozen=True)
@@ -94,8 +92,7 @@ def hide_from_inversion(config: Config, preprocessing: str) -> None:
             arguments = {key: value for key, value in step.node.items() if key not in own}
             function = arguments | {"_target_": "NormalizeIntensity"}
             name = "normalize" if config.get("normalize") == function else config.free_id("normalize")
-            code = f"$lambda image: monai.data.MetaTensor(@{name}(image.as_tensor())).copy_meta_from(image)"
-            config.update({name: function, step.id: {"_target_": "Lambdad", **own, "func": code}})
+            config.update({name: function, step.id: {"_target_": "Lambdad", **own, "func": code.untraced(name)}})
         elif step.kind == "ToTensor" or (step.kind in ("ToNumpy", "EnsureType") and place > last_change):
             # Undoing the first gives an array, and the others may drop the record of all earlier steps.
             kept = {key: step.node[key] for key in ("dtype", "device") if key in step.node}
@@ -167,7 +164,7 @@ def _with_blank_label(steps: Sequence[Step]) -> Iterator[Any]:
     """Yield the steps with a stand-in for the label before each one that may insist on it."""
     for place, step in enumerate(steps):
         if step.is_foreign and step.changes("label"):
-            yield _BLANK_LABEL if place else _PATH_AS_LABEL
+            yield code.ADD_BLANK_LABEL if place else code.ADD_PATH_AS_LABEL
         yield as_transform(step)
 
 
@@ -180,16 +177,11 @@ def _without(step: Step, spare: set[str]) -> Any:
     arguments = [name for name in node if name not in _NEVER_PER_KEY and not name.startswith("_")]
     written = {name: step.config[step.config.source(f"{step.id}#{name}")] for name in arguments}
     lists = {name: items for name, items in written.items() if isinstance(items, list) and len(items) == len(keys)}
-    computed = [name for name in arguments if _may_compute_a_list(written[name])]
+    computed = [name for name in arguments if code.may_be_list(written[name])]
     if not step.is_foreign and (computed or lists.keys() - set(PER_KEY)):
         return node | {"keys": [UNUSED if key in spare else key for key in keys], "allow_missing_keys": True}
     cut = {name: [items[place] for place in kept] for name, items in lists.items() if name in PER_KEY}
     return node | cut | {"keys": [keys[place] for place in kept]}
-
-
-def _may_compute_a_list(written: Any) -> bool:
-    is_code = isinstance(written, str) and written.startswith("$")
-    return is_code and not re.fullmatch(r"\$(lambda\b.*|(torch|np|numpy)\.(\w+|device\(.*))", written, re.DOTALL)
 
 
 def _keep_meta_dict(transforms: list[Any], own: Sequence[Step]) -> None:

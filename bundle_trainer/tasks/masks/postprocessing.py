@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bundle_trainer.bundle import code
 from bundle_trainer.bundle.transforms import Step, as_transform
 from bundle_trainer.tasks.task import Task
 from bundle_trainer.tasks.values import Ending, LabelTable
@@ -17,7 +18,7 @@ _IN_PLACE = re.compile(r"LoadImage|Ensure.*|CastToType|Lambda|.*(Intensity|Smoot
 _SAVER = {
     "_target_": "SaveImaged",
     "keys": "pred",
-    "output_dir": "@output_dir",
+    "output_dir": code.reference("output_dir"),
     "output_postfix": "seg",
     "output_dtype": "uint8",
     "separate_folder": False,
@@ -50,7 +51,7 @@ def mapping(key: str, values: Mapping[int, int]) -> dict[str, Any]:
         "keys": key,
         "orig_labels": list(values),
         "target_labels": list(values.values()),
-        "dtype": "$torch.float32",
+        "dtype": code.FLOAT32,
     }
 
 
@@ -66,8 +67,7 @@ def painting(table: LabelTable, values: Sequence[int]) -> str:
 
     # Where regions are nested, the innermost is enough to tell the value.
     needed = [[output for output in row if not any(lies_within(other, output) for other in row)] for row in layers]
-    top = f"torch.stack([(x[at].amin(0) > 0) * layer for layer, at in enumerate({needed}, 1)]).amax(0)"
-    return f"$lambda x: x.new_tensor({[0, *(rows[row] for row in layers)]})[{top}][None]"
+    return code.paint_layers([rows[row] for row in layers], needed)
 
 
 def _decision(steps: Sequence[Step]) -> Step | None:
@@ -118,7 +118,7 @@ def _own_steps(task: Task, own: Sequence[Step], ending: Ending) -> list[Any]:
         if step.kind == "Invert":
             # Class numbers cannot be interpolated.
             nearest = {"nearest_interp": True} if decided else {}
-            nodes.append(step.node | {"transform": f"@{ending.preprocessing_id}"} | nearest)
+            nodes.append(step.node | {"transform": code.reference(ending.preprocessing_id)} | nearest)
         elif not (decided and relabels and ending.relabels):
             nodes.append(as_transform(step))
         decided = decided or step == _decision(own)
@@ -145,7 +145,7 @@ def _inversion(ending: Ending, nearest: bool) -> Node:
     return {
         "_target_": "Invertd",
         "keys": "pred",
-        "transform": f"@{ending.preprocessing_id}",
+        "transform": code.reference(ending.preprocessing_id),
         "orig_keys": ending.image_key,
         "nearest_interp": nearest,
     }

@@ -7,7 +7,8 @@ from typing import Any
 from monai.bundle import ConfigParser
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from bundle_trainer.bundle.config import Config, is_import
+from bundle_trainer.bundle.code import is_import
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 
 

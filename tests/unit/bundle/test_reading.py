@@ -7,7 +7,8 @@ from monai.bundle import ConfigParser
 from support import flat_config, nested_config, write_bundle
 
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.config import Config, literal
+from bundle_trainer.bundle.code import literal
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import discover
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
