@@ -40,9 +40,14 @@ def panels(parameters: list[Any]) -> dict[str, list[tuple[str, str]]]:
     """Return the rows of each panel: a parameter as it is typed, and its help."""
     rows: dict[str, list[tuple[str, str]]] = {panel: [] for panel in _PANEL_ORDER}
     for each in parameters:
-        panel = "Arguments" if each.param_type_name == "argument" else each.rich_help_panel or OutputSettings.panel
-        rows[panel].append((_as_typed(each), each.help))
+        rows[_panel_of(each)].append((_as_typed(each), each.help or ""))
     return {panel: listed for panel, listed in rows.items() if listed}
+
+
+def _panel_of(parameter: Any) -> str:
+    if parameter.param_type_name == "argument":
+        return "Arguments"
+    return OutputSettings.panel if "--help" in parameter.opts else parameter.rich_help_panel
 
 
 def _as_typed(parameter: Any) -> str:
