@@ -13,8 +13,10 @@ def configs_in(folder: Path) -> list[Path]:
     return sorted(file for file in folder.glob("[!.]*") if file.suffix in SUFFIXES and file.stem != "metadata")
 
 
-def config_named(root: Path, stem: str) -> Path | None:
-    return next((file for file in configs_in(root / "configs") if file.stem == stem), None)
+def config_file(root: Path, stem: str) -> Path | None:
+    """Return the bundle's config of this name, whether it is JSON or YAML."""
+    files = (root / "configs" / f"{stem}{suffix}" for suffix in SUFFIXES)
+    return next((file for file in files if file.is_file()), None)
 
 
 def locate(root: Path, name: Path) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.config_files import as_flags, config_named, configs_in, is_overlay, names
+from bundle_trainer.bundle.config_files import as_flags, config_file, configs_in, is_overlay, names
 from bundle_trainer.bundle.dangling import completed
 from bundle_trainer.bundle.discovery import possible_trainers
 from bundle_trainer.bundle.merge import read_mapping
@@ -40,7 +40,7 @@ class Unsupported(InputError):
 
 def default_config(root: Path) -> Path:
     """Return the config to train with when the user names none."""
-    if train := config_named(root, "train"):
+    if train := config_file(root, "train"):
         return train
     if stages := _stages(root):
         raise InStages(root, stages)
@@ -59,8 +59,8 @@ def unsupported(root: Path, tried: Sequence[Path] = ()) -> InputError:
     if with_trainer := [file for file in configs if tried and file not in tried and _has_trainer(root, file)]:
         message = f"There is no trainer in {names(tried)}. The bundle has one in {names(with_trainer)}: use --config."
         return Unsupported("no_trainer", tried, message)
-    parameters = config_named(root, "hyper_parameters")
-    inference = config_named(root, "inference")
+    parameters = config_file(root, "hyper_parameters")
+    inference = config_file(root, "inference")
     if workflow := next(iter(_workflows(root).values()), None):
         return Unsupported(
             "workflow",

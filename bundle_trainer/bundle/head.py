@@ -5,6 +5,7 @@ from typing import Any
 
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.metadata import class_names, data_format
 
 OUTPUTS = ("out_channels", "num_classes", "n_classes", "out_classes")
 INPUTS = ("in_channels", "n_input_channels")
@@ -27,15 +28,12 @@ def definition(config: Config, network: str) -> str | None:
 
 def described(metadata: Mapping[str, Any], side: str) -> dict[str, Any]:
     """Return what the metadata says of the first of the network's `inputs` or `outputs`."""
-    formats = metadata.get("network_data_format")
-    items = formats.get(side) if isinstance(formats, dict) else None
-    return next((item for item in items.values() if isinstance(item, dict)), {}) if isinstance(items, dict) else {}
+    return next(iter(data_format(metadata, side).values()), {})
 
 
 def output_names(metadata: Mapping[str, Any], count: int | None) -> tuple[str, ...]:
     """Return a distinct name for each of `count` outputs. Those of the metadata count only if they are as many."""
-    given = described(metadata, "outputs").get("channel_def")
-    names = [str(name).strip() for name in given.values()] if isinstance(given, dict) else []
+    names = class_names(metadata)
     if count is not None and len(names) != count:
         names = [f"class_{number}" for number in range(count)]
     return distinct(names)

@@ -1,12 +1,10 @@
 """Find the parts of an inference config under whatever ids it has, or give the frame of a new one."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.merge import SUFFIXES
 from bundle_trainer.bundle.transforms import loader_transforms
 
 _FRAME: dict[str, Any] = {
@@ -56,11 +54,6 @@ class Parts:
     inferer: str = "inferer"
     postprocessing: str = "postprocessing"
     evaluator: str | None = "evaluator"
-
-
-def config_file(root: Path, stem: str) -> Path | None:
-    files = (root / "configs" / f"{stem}{suffix}" for suffix in SUFFIXES)
-    return next((file for file in files if file.is_file()), None)
 
 
 def frame() -> Config:

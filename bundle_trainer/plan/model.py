@@ -10,7 +10,8 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.inference import config_file, find_parts
+from bundle_trainer.bundle.config_files import config_file
+from bundle_trainer.bundle.inference import find_parts
 from bundle_trainer.bundle.merge import SUFFIXES, merge
 from bundle_trainer.bundle.metadata import read_metadata
 from bundle_trainer.bundle.transforms import loader_steps

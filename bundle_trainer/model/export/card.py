@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import head
-from bundle_trainer.bundle.inference import config_file
+from bundle_trainer.bundle.config_files import config_file
 from bundle_trainer.data.wording import plural
 from bundle_trainer.plan.adapt import adapt_metadata
 from bundle_trainer.runs import VALIDATION, Run

@@ -10,7 +10,7 @@ import yaml
 
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.inference import config_file
+from bundle_trainer.bundle.config_files import config_file
 from bundle_trainer.bundle.merge import SUFFIXES, merge_as_written, read_mapping
 from bundle_trainer.bundle.transforms import inserted, loader_steps
 from bundle_trainer.data.names import scan_suffix, stem, texts

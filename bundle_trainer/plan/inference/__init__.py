@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from bundle_trainer.bundle import Bundle, code
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.inference import Parts, config_file, find_parts, frame, unwrapped
+from bundle_trainer.bundle.config_files import config_file
+from bundle_trainer.bundle.inference import Parts, find_parts, frame, unwrapped
 from bundle_trainer.bundle.merge import merge
 from bundle_trainer.bundle.transforms import Step, chain
 from bundle_trainer.bundle.transplant import Transplant

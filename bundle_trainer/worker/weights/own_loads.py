@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bundle_trainer.bundle.config import normal_id
+from bundle_trainer.bundle.code import normal_id
 from bundle_trainer.compat.monai import watching_builds
 from bundle_trainer.compat.torch import watching_state_dicts
 from bundle_trainer.worker.weights.own_progress import ProgressGuard
