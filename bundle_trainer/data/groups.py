@@ -46,11 +46,7 @@ def assign_groups(cases: Sequence[Case], group_by: str | None) -> tuple[list[Cas
         group_by = similar[0]
     key = group_by or next((key for key in keys if plain(key) in _PATIENT_FIELDS), None)
     if key is None:
-        images = Counter(main_path(case.fields) for case in cases)
-        return [
-            replace(case, group=image) if (image := main_path(case.fields)) and images[image] > 1 else case
-            for case in cases
-        ], []
+        return _by_image(cases), []
     values = [str(value).strip() if (value := case.fields.get(key)) is not None else "" for case in cases]
     findings = [
         Finding(
@@ -62,6 +58,15 @@ def assign_groups(cases: Sequence[Case], group_by: str | None) -> tuple[list[Cas
         if not value
     ]
     return [replace(case, group=value or None) for case, value in zip(cases, values, strict=True)], findings
+
+
+def _by_image(cases: Sequence[Case]) -> list[Case]:
+    images = [main_path(case.fields) for case in cases]
+    counts = Counter(images)
+    return [
+        replace(case, group=image) if image and counts[image] > 1 else case
+        for case, image in zip(cases, images, strict=True)
+    ]
 
 
 def _by_regex(cases: Sequence[Case], pattern: str, keys: list[str]) -> list[Case]:

@@ -77,11 +77,16 @@ def _strata(cases: Sequence[Case], seed: int) -> list[list[Cases]]:
 def _interleaved(cases: Sequence[Case], seed: int) -> list[Cases]:
     """Order groups so that any leading part has the classes in proportion, and both ends have every class."""
     places = [
-        (1.0 if rank == len(stratum) - 1 else 0.0 if rank == 0 else (rank + 0.5) / len(stratum), group)
-        for stratum in _strata(cases, seed)
-        for rank, group in enumerate(stratum)
+        (_position(rank, len(stratum)), group) for stratum in _strata(cases, seed) for rank, group in enumerate(stratum)
     ]
     return [group for _, group in sorted(places, key=lambda pair: pair[0])]
+
+
+def _position(rank: int, count: int) -> float:
+    """Spread a class's groups from 0 to 1. An only group goes last, so that it trains."""
+    if rank == count - 1:
+        return 1.0
+    return 0.0 if rank == 0 else (rank + 0.5) / count
 
 
 def _flat(groups: Sequence[Cases]) -> Cases:
@@ -89,4 +94,5 @@ def _flat(groups: Sequence[Cases]) -> Cases:
 
 
 def _count(cases: Sequence[Case], groups: Sequence[Cases]) -> str:
-    return plural(len(cases), "case") + f" in {plural(len(groups), 'group')}" * (len(groups) != len(cases))
+    count = plural(len(cases), "case")
+    return count if len(groups) == len(cases) else f"{count} in {plural(len(groups), 'group')}"

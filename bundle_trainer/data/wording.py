@@ -1,7 +1,7 @@
 """Put numbers and findings into words."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from bundle_trainer.data.case import Finding
 
@@ -9,7 +9,12 @@ _SHOWN = {"error": 20, "warning": 3}
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def times(values: Iterable[float]) -> str:
@@ -33,13 +38,13 @@ def lines(findings: Iterable[Finding], severity: str) -> list[str]:
         count = shown if len(alike) > shown + 1 and alike[0].case else len(alike)
         texts += [f"{one.case}: {one.message}" if one.case else one.message for one in alike[:count]]
         if rest := list(dict.fromkeys(str(one.case) for one in alike[count:])):
-            named = ", ".join(rest[: 5 * shown]) + ", ... (`bt check --json` lists all)" * (len(rest) > 5 * shown)
-            texts.append(f"The like in {plural(len(rest), 'more case')}: {named}")
+            verb = "has" if len(rest) == 1 else "have"
+            texts.append(f"{plural(len(rest), 'more case')} {verb} the same problem: {first_few(rest, 5 * shown)}")
     return texts
 
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}h {minutes % 60:02}m" if minutes >= 60 else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
-    )
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"

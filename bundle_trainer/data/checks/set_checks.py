@@ -13,6 +13,7 @@ from bundle_trainer.data.wording import listed, plural, times
 
 _FAR_SPACING = 4
 _FAR_INTENSITY = 8
+_Seen = list[tuple[Case, ImageFacts]]
 
 
 def check_repeats(split: Split, images: Mapping[str, ImageFacts]) -> Iterator[Finding]:
@@ -21,21 +22,32 @@ def check_repeats(split: Split, images: Mapping[str, ImageFacts]) -> Iterator[Fi
     trained = {case.name for case in split.train}
     for case in (*split.train, *split.val):
         if (image := images.get(case.name)) and image.low < image.high:
-            twin = first.setdefault((image.shape, image.low, image.high, image.checksum), case)
-            same = f"its image has the same voxels as that of {twin.name}"
-            if twin.name in trained and case.name not in trained:
+            earlier = first.setdefault((image.shape, image.low, image.high, image.checksum), case)
+            same = f"its image has the same voxels as that of {earlier.name}"
+            if earlier.name in trained and case.name not in trained:
                 remedy = "Remove one, or keep them together with --group-by."
                 message = f"{same}, but that trains and this validates, so the score would flatter. {remedy}"
                 yield finding(case, "leak", message, error=True)
-            elif twin is not case and (main_path(twin.fields) != main_path(case.fields) or twin.fields == case.fields):
+            elif earlier is not case and not _share_a_file(earlier, case):
                 yield finding(case, "repeat", f"{same}, so it counts twice. Remove one.", error=False)
+
+
+def _share_a_file(one: Case, other: Case) -> bool:
+    """Cases of one image that differ in another field, such as a prompt, repeat it on purpose."""
+    return main_path(one.fields) == main_path(other.fields) and one.fields != other.fields
 
 
 def check_alike(cases: list[Case], images: Mapping[str, ImageFacts], expected: Expectations) -> Iterator[Finding]:
     seen = [(case, images[case.name]) for case in cases if case.name in images]
-    if not seen:
-        return
-    rank, channels = Counter((len(image.shape), image.channels) for _, image in seen).most_common(1)[0][0]
+    if seen:
+        rank, channels = Counter((len(image.shape), image.channels) for _, image in seen).most_common(1)[0][0]
+        yield from _odd_layouts(seen, rank, channels, expected)
+        yield from _odd_spacings(seen, rank)
+        if not expected.scales_each_image:
+            yield from _odd_intensities(seen)
+
+
+def _odd_layouts(seen: _Seen, rank: int, channels: int, expected: Expectations) -> Iterator[Finding]:
     for case, image in seen:
         rank_differs = len(image.shape) != rank and expected.dimensions is None
         if rank_differs or (image.channels != channels and expected.channels is None and not image.grey):
@@ -45,6 +57,8 @@ def check_alike(cases: list[Case], images: Mapping[str, ImageFacts], expected: E
             )
             yield finding(case, "unlike", message, error=expected.no_bundle and not image.picture)
 
+
+def _odd_spacings(seen: _Seen, rank: int) -> Iterator[Finding]:
     spacings = [(case, image.spacing) for case, image in seen if image.spacing and len(image.spacing) == rank]
     usual = [median(axis) for axis in zip(*(sorted(spacing) for _, spacing in spacings), strict=True)]
     for case, spacing in spacings if len(spacings) > 2 else ():
@@ -52,10 +66,12 @@ def check_alike(cases: list[Case], images: Mapping[str, ImageFacts], expected: E
             message = f"its voxels are {times(spacing)} mm but the median is {times(usual)} mm. Check its header."
             yield finding(case, "odd spacing", message, error=False)
 
+
+def _odd_intensities(seen: _Seen) -> Iterator[Finding]:
     span = median(image.high - image.low for _, image in seen)
     odd = [(case, image) for case, image in seen if far(image.high - image.low, span, _FAR_INTENSITY)]
     # MRI has no unit. Where many cases differ, that is the nature of the data and not the fault of a file.
-    if len(seen) > 2 and len(odd) <= max(1, len(seen) // 8) and not expected.scales_each_image:
+    if len(seen) > 2 and len(odd) <= max(1, len(seen) // 8):
         low, high = median(image.low for _, image in seen), median(image.high for _, image in seen)
         for case, image in odd:
             message = (
@@ -68,9 +84,8 @@ def check_alike(cases: list[Case], images: Mapping[str, ImageFacts], expected: E
 def check_names(names: Mapping[int, str], expected: Expectations) -> Iterator[Finding]:
     """Notice a class that the data and the bundle both name, but number differently."""
     theirs = {plain(name): value for value, name in expected.classes.items()}
-    if moved := {
-        value: theirs[plain(name)] for value, name in names.items() if theirs.get(plain(name), value) != value
-    }:
+    numbers = {value: theirs.get(plain(name), value) for value, name in names.items()}
+    if moved := {own: other for own, other in numbers.items() if own != other}:
         first = next(iter(moved))
         pairs = ",".join(f"{old}={new}" for old, new in moved.items())
         message = f"{names[first]} is {first} in the data but {moved[first]} in the bundle. Use --label-map {pairs}."

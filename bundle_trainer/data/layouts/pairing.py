@@ -43,26 +43,41 @@ def pair(images: Sequence[Entry], masks: Sequence[Entry], first: Iterable[Key] =
         lambda entry: (tuple(name for name in entry.folders if not names_role(name)), _bare(entry.stem)),
     ]
     for key in keys:
-        free_images, free_masks = _free(images, masks, pairs)
-        candidates = _by(free_images, key)
-        for value, alike in _by(free_masks, key).items():
-            if value is not None and (found := candidates.get(value)):
-                if len(alike) > 1 or len(found) > 1:
-                    raise _ambiguous(found, alike)
-                pairs[alike[0]] = found
+        pairs |= _pair_by_key(*_free(images, masks, pairs), key)
+    pairs |= _pair_by_start(*_free(images, masks, pairs))
+    return pairs | _pair_by_folder(images, masks, pairs)
 
-    free_images, free_masks = _free(images, masks, pairs)
-    owners = _by(free_masks, lambda entry: (_home(entry), _bare(entry.stem)))
-    for image in free_images:
+
+def _pair_by_key(images: Sequence[Entry], masks: Sequence[Entry], key: Key) -> Pairs:
+    pairs, candidates = {}, _by(images, key)
+    for value, alike in _by(masks, key).items():
+        if value is not None and value in candidates:
+            if len(alike) > 1 or len(candidates[value]) > 1:
+                raise _ambiguous(candidates[value], alike)
+            pairs[alike[0]] = candidates[value]
+    return pairs
+
+
+def _pair_by_start(images: Sequence[Entry], masks: Sequence[Entry]) -> Pairs:
+    """Give `p1_t1` and `p1_t2` to the mask `p1_seg`, whose name they start with."""
+    pairs: Pairs = {}
+    by_name = _by(masks, lambda entry: (_home(entry), _bare(entry.stem)))
+    for image in images:
         name = _bare(image.stem)
         starts = ((_home(image), name[:length]) for length in range(len(name) - 1, 0, -1))
-        if len(owner := next((owners[start] for start in starts if start in owners), [])) == 1:
-            pairs.setdefault(owner[0], []).append(image)
+        owners = next((by_name[start] for start in starts if start in by_name), [])
+        if len(owners) == 1:
+            pairs.setdefault(owners[0], []).append(image)
+    return pairs
 
-    beside, taken = _by(images, _home), {image for found in pairs.values() for image in found}
+
+def _pair_by_folder(images: Sequence[Entry], masks: Sequence[Entry], known: Pairs) -> Pairs:
+    """Give all images of a patient's folder to its one mask, if nothing in it has been paired by name."""
+    pairs = {}
+    beside, taken = _by(images, _home), {image for found in known.values() for image in found}
     for home, alike in _by(masks, _home).items():
         found = beside.get(home, [])
-        if found and taken.isdisjoint(found) and not any(mask in pairs for mask in alike):
+        if found and taken.isdisjoint(found) and not any(mask in known for mask in alike):
             if len(alike) == 1 and all(_may_share(alike[0], image) for image in found):
                 pairs[alike[0]] = found
             elif len(alike) > 1 and all(_may_share(mask, found[0]) for mask in alike):

@@ -220,7 +220,7 @@ def test_a_single_case_can_be_checked():
 
 def test_many_findings_of_one_kind_are_shortened():
     shown = lines([Finding("warning", f"c{number}", "Empty.", "empty") for number in range(6)], "warning")
-    assert shown == ["c0: Empty.", "c1: Empty.", "c2: Empty.", "The like in 3 more cases: c3, c4, c5"]
+    assert shown == ["c0: Empty.", "c1: Empty.", "c2: Empty.", "3 more cases have the same problem: c3, c4, c5"]
 
 
 def test_the_whole_of_hippocampus_passes(real_data):

@@ -185,5 +185,5 @@ def test_a_real_series_equals_its_twin_and_real_slicer_overlaps_are_reported(rea
 
 def test_checking_imports_no_heavy_library_until_a_format_needs_it():
     heavy = {"torch", "monai", "scipy", "SimpleITK", "pydicom", "nibabel"}
-    code = f"import sys, bundle_trainer.data.check; print(sorted({heavy} & set(sys.modules)))"
+    code = f"import sys, bundle_trainer.data.checks.check; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
