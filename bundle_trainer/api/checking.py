@@ -10,6 +10,8 @@ from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Finding, Split
+from bundle_trainer.data.channels.naming import declared_channels
+from bundle_trainer.data.channels.ordering import check_training_order
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.splits import TooFewCases
 from bundle_trainer.data.wording import lines, plural
@@ -50,17 +52,18 @@ def check(
         raise InputError("There is nothing to check. Name the cases with --data PATH.")
     found = Bundle.read(bundle, chosen) if bundle is not None else None
     with listening(on_event):
-        expected = Expectations()
+        expected, metadata = Expectations(), {}
         if found:
             task = decide_task(found, chosen.task)
-            expected = expectations(adapt(found, task, adaptation_for(found, task, chosen))[0], task)
+            adapted = adapt(found, task, adaptation_for(found, task, chosen))[0]
+            expected, metadata = expectations(adapted, task), adapted.metadata
         try:
             split = gather_split(
                 chosen, validate=not found or bool(found.ids.evaluator), known=_known(expected, chosen)
             )
         except TooFewCases:  # One case can be checked, though not trained on.
             split = gather_split(chosen, validate=False, known=_known(expected, chosen))
-        return _checked(split, chosen, expected)
+        return _checked(_with_order_checked(split, chosen, metadata), chosen, expected)
 
 
 def adaptation_for(bundle: Bundle, task: Task, settings: Settings) -> Adaptation | None:
@@ -80,6 +83,7 @@ def checked_split(bundle: Bundle, task: Task, settings: Settings) -> Split:
     """Return the cases for a run, after telling the warnings. Errors raise DataError."""
     expected = expectations(bundle, task)
     split = gather_split(settings, validate=bundle.ids.evaluator is not None, known=_known(expected, settings))
+    split = _with_order_checked(split, settings, bundle.metadata)
     if not settings.check:
         findings = (Finding("warning", one.case, one.message, one.kind) for one in split.findings)
         split = replace(split, findings=tuple(findings))
@@ -90,6 +94,11 @@ def checked_split(bundle: Bundle, task: Task, settings: Settings) -> Split:
     if result.errors:
         raise DataError(result)
     return result.split
+
+
+def _with_order_checked(split: Split, settings: Settings, metadata: Mapping[str, Any]) -> Split:
+    findings = check_training_order((*split.train, *split.val), settings.images, declared_channels(metadata))
+    return replace(split, findings=(*split.findings, *findings))
 
 
 def _known(expected: Expectations, settings: Settings) -> Mapping[int, str]:

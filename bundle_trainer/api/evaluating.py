@@ -14,15 +14,18 @@ from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import fingerprints, gather_split
-from bundle_trainer.data.case import Split
+from bundle_trainer.data.case import Finding, Split
 from bundle_trainer.data.categories import category_key
+from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_order
 from bundle_trainer.data.checks.check import Check, check_split
+from bundle_trainer.data.checks.likeness import Familiar
 from bundle_trainer.data.groups import assign_groups
 from bundle_trainer.data.names import case_files, main_path, new_case
 from bundle_trainer.data.slices import patients_by_image
-from bundle_trainer.data.wording import plural
+from bundle_trainer.data.wording import lines, plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
+from bundle_trainer.model.inputs import familiar_to
 from bundle_trainer.plan.patient_scores import case_dimensions
 from bundle_trainer.report import refresh_report
 from bundle_trainer.runs import EVALUATIONS, Run
@@ -68,14 +71,14 @@ def evaluate(
     settings = Settings.gather(**options)
     with listening(on_event):
         models = open_models(target, settings)
-        model, notes = models[0], list[str]()
+        model, notes, warnings = models[0], list[str](), list[str]()
         require_usable(model)
         run = Run(model.run) if model.run else None
         if run:
             saved = run.record.settings
             settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options})
         if settings.data:
-            split = _given_cases(model, settings)
+            split, warnings = _given_cases(model, settings)
             jobs, notes = [(models, split)], _leaks(models, split)
         else:
             jobs = [([each], _validation_cases(each, settings.group_by)) for each in models]
@@ -113,6 +116,7 @@ def evaluate(
             "tolerance": tolerance,
             "bundle_metrics": pooled,
             "notes": [*notes, *dict.fromkeys(scorer.notes)],
+            "warnings": warnings,
         }
         _write(folder, scores, scorer.table.gallery.draw())
         if run and len(models) == 1:
@@ -149,17 +153,39 @@ def _validation_cases(model: Model, group_by: str | None) -> Split:
     return replace(split, train=(), val=cases)
 
 
-def _given_cases(model: Model, settings: Settings) -> Split:
+def _given_cases(model: Model, settings: Settings) -> tuple[Split, list[str]]:
+    """Return the cases of `--data`, and the warnings of how their images differ from the training data."""
+    familiar = familiar_to(model)
     expected = expectations(model.bundle, model.task) if model.bundle else Expectations()
     known = dict(zip(model.values, model.classes, strict=True))
     if model.run and not model.task.label_is_mask:  # As its own data numbered them, before `--label-map`.
         known = dict(Run(model.run).split.classes) or known
-    found = gather_split(settings, validate=False, known=known)
+    found = gather_split(settings, validate=False, known=known, channels=familiar.channels)
     _refuse_other_classes(found, known)
     checked = check_split(replace(found, train=(), val=found.train), settings, expected)
+    _refuse_other_channels(checked, familiar)
     if checked.errors and settings.check:
         raise DataError(Check(replace(checked.split, findings=checked.errors)), "score")
-    return checked.split
+    cases = checked.split.val
+    findings = [finding for finding in found.findings if finding.kind in ASSUMPTIONS]
+    findings += check_order(cases, familiar.channels, settings.images)
+    for case in cases:
+        findings += familiar.compare(case, checked.images[case.name]) if case.name in checked.images else ()
+    warnings = lines(findings, "warning")
+    for line in warnings:
+        emit("warning", line)
+    return checked.split, warnings
+
+
+def _refuse_other_channels(checked: Check, familiar: Familiar) -> None:
+    """The network cannot take such a case, or would give a wrong score for it, so `--no-check` is no remedy."""
+    errors = [finding for finding in checked.errors if finding.kind == NO_ORDER]
+    for name, image in checked.images.items() if not errors else ():
+        is_certain = familiar.expected.channels or (familiar.profile and not image.picture)
+        if is_certain and (wrong := familiar.wrong_channels(image)):
+            errors.append(Finding("error", name, wrong, NO_ORDER))
+    if errors:
+        raise InputError("\n".join(lines(errors, "error")))
 
 
 def _refuse_other_classes(split: Split, known: dict[int, str]) -> None:

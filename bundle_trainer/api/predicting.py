@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.models import Target, choose_device, make_folder, open_models
-from bundle_trainer.bundle import head
-from bundle_trainer.bundle.config import Config
-from bundle_trainer.data.case import Case
+from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.names import case_files
+from bundle_trainer.data.wording import lines
 from bundle_trainer.errors import InputError, TrainingError
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.settings import Settings
@@ -20,12 +19,16 @@ from bundle_trainer.worker import extensions
 
 @dataclass(frozen=True)
 class Predictions:
-    """The files that were written, how many images they cover, and the reason for each image that failed."""
+    """The files that were written, how many images they cover, and the reason for each image that failed.
+
+    `warnings` tell of images that are unlike the training data, and of how their channels were put together.
+    """
 
     folder: Path
     files: list[Path] = field(default_factory=list)
     done: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
 
 def predict(
@@ -33,6 +36,7 @@ def predict(
     images: Path | str | Sequence[Path | str],
     *,
     out: Path | str,
+    modalities: str | Sequence[str] = (),
     mirror: bool = False,
     overwrite: bool = False,
     on_event: Listener | None = None,
@@ -40,24 +44,29 @@ def predict(
 ) -> Predictions:
     """Write a mask for each image, or one table of classes. An image that fails is recorded, and the rest go on.
 
-    The folds of a cross-validation act as an ensemble.
+    The folds of a cross-validation act as an ensemble. `modalities` is `--images`: a pattern or column for each
+    channel, needed only where the names of the files do not tell them.
     """
     from bundle_trainer import failures
     from bundle_trainer.components.callbacks import Callbacks
     from bundle_trainer.model.building import inside
+    from bundle_trainer.model.inputs import InputWatch, familiar_to
     from bundle_trainer.model.pipeline import require_usable
     from bundle_trainer.model.predictor import Predictor
     from bundle_trainer.worker.loop.training import NamingLoop
 
     options, objects = extensions.set_objects_apart(options)
     with listening(on_event), ExitStack() as stack:
-        settings, here = Settings.gather(data=images, out=out, **options), Path.cwd()
+        settings, here = Settings.gather(data=images, images=modalities, out=out, **options), Path.cwd()
         assert settings.out
         models = open_models(target, settings)
         model, result = models[0], Predictions(settings.out)
         require_usable(model)
-        channels = head.size(Config(model.inference.config), model.inference.parts.network, head.INPUTS)
-        cases = find_images(settings, channels or 1)
+        familiar = familiar_to(model)
+        found = find_images(settings, familiar.channels)
+        cases, findings = found.cases, list(found.findings)
+        _report_unusable(found.findings, result, others=bool(cases))
+        _warn(findings, result)
         writer = model.task.writer(settings.out, model.classes, bool(model.profile and model.profile.classes))
         _refuse_taken(cases, [writer.place(case) for case in cases], overwrite)
         device = choose_device(settings)
@@ -77,21 +86,46 @@ def predict(
         if missing := [key for key in model.inference.fields if key not in cases[0].fields]:
             raise InputError(f"The bundle needs the fields {', '.join(missing)}. Give a JSON list or table with them.")
         make_folder(settings.out)
+        inputs = InputWatch(predictor.pipeline, familiar)
+        told: set[str] = set()
         for number, case in enumerate(cases, 1):
             try:
                 prediction = predictor(case.fields)
             except TrainingError:  # A callback failed, which is not this image's fault.
                 raise
             except Exception as error:
-                result.failed[case.name] = failures.cause(error)
+                result.failed[case.name] = inputs.misfit(case) or failures.cause(error)
                 emit("warning", f"{case.name}: {result.failed[case.name]}")
                 continue
+            noticed = inputs.compare(case)
+            findings += noticed
+            # The first of a kind is told at once, since the rest may take hours.
+            _warn([one for one in noticed if one.kind not in told], result)
+            told.update(one.kind for one in noticed)
             writer.write(case, prediction)
             if (file := writer.place(case)) not in result.files[-1:]:
                 result.files.append(file)
             result.done.append(case.name)
             emit("progress", "Predicting", done=number, total=len(cases))
+        _warn(findings, result)
         return result
+
+
+def _report_unusable(findings: Sequence[Finding], result: Predictions, others: bool) -> None:
+    """Record the cases whose channels cannot be put together. Without `others` to predict for, that ends it."""
+    errors = [finding for finding in findings if finding.severity == "error"]
+    if not others:
+        raise InputError("\n".join(lines(errors, "error")))
+    result.failed.update({str(finding.case): finding.message for finding in errors})
+    for line in lines(errors, "error"):
+        emit("warning", line)
+
+
+def _warn(findings: Sequence[Finding], result: Predictions) -> None:
+    for line in lines(findings, "warning"):
+        if line not in result.warnings:
+            result.warnings.append(line)
+            emit("warning", line)
 
 
 def _refuse_taken(cases: Sequence[Case], files: Sequence[Path], overwrite: bool) -> None:

@@ -5,9 +5,13 @@ from typing import Annotated, Any
 from bundle_trainer.cli import options as o
 
 _MOST_NAMED = 10
+_REWORDED = {
+    "images": "Once for each channel, in the model's order. Needed only where the names do not tell them.",
+    "weights": o.OTHER_WEIGHTS,
+}
 
 
-@o.takes_settings("config", "set", "task", "weights", "callback", "device", reworded={"weights": o.OTHER_WEIGHTS})
+@o.takes_settings("images", "config", "set", "task", "weights", "callback", "device", reworded=_REWORDED)
 def predict(
     target: o.Target,
     paths: Annotated[list[str], o.argument("IMAGES...", "Files, folders or lists of cases.")],
@@ -30,7 +34,10 @@ def predict(
         from bundle_trainer.data.wording import plural
         from bundle_trainer.errors import InputError
 
-        result = api.predict(target, paths, out=out, mirror=mirror, overwrite=overwrite, **options)
+        modalities = options.pop("images", ())
+        result = api.predict(
+            target, paths, out=out, modalities=modalities, mirror=mirror, overwrite=overwrite, **options
+        )
         output.document(asdict(result))
         output.clear_progress()
         output.results.print(f"Predicted {plural(len(result.done), 'image')}: {result.folder}")

@@ -57,6 +57,17 @@ class ClassShare:
 
 
 @dataclass(frozen=True)
+class ChannelProfile:
+    """`intensity` has three axes: each image's 0.5th percentile, its 99.5th, and the span between them.
+
+    `masks` counts the images in which this channel looks like a mask.
+    """
+
+    intensity: Spread
+    masks: int
+
+
+@dataclass(frozen=True)
 class Profile:
     """`intensity` has two axes: each image's minimum and its maximum. `groups` is None where nothing is grouped."""
 
@@ -70,6 +81,7 @@ class Profile:
     classes: tuple[ClassShare, ...]
     # What the masks hold before `--label-map`.
     raw_values: tuple[int, ...] = ()
+    each_channel: tuple[ChannelProfile, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides, Split
 from bundle_trainer.data.categories import map_category, number_categories
+from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import assign_groups, name_apart
 from bundle_trainer.data.layouts.recognise import read_source
@@ -15,13 +16,20 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
 
 
-def gather_split(settings: Settings, *, validate: bool = True, known: Mapping[int, str] | None = None) -> Split:
+def gather_split(
+    settings: Settings,
+    *,
+    validate: bool = True,
+    known: Mapping[int, str] | None = None,
+    channels: Channels | None = None,
+) -> Split:
     """Return the cases of `--data` and `--val-data` on their sides. Without `validate`, all of `--data` trains.
 
     `known` are the bundle's classes. Where the data names the same ones, they keep the bundle's numbers.
+    `channels` are those of a trained model that the cases are for.
     """
-    given = _join(settings.data, settings)
-    apart = _join(settings.val_data, settings)
+    given = _join(settings.data, settings, channels)
+    apart = _join(settings.val_data, settings, channels)
     classes, findings = _merged_classes([given, apart])
     cases, categories, respelled = number_categories([*given.cases, *apart.cases], known or classes)
     cases = [map_category(case, settings.label_map) for case in cases]
@@ -100,9 +108,9 @@ def _fold(listing: Listing, settings: Settings, findings: list[Finding]) -> tupl
     return tuple(listing.cases[place] for place in sides.train), tuple(listing.cases[place] for place in sides.val)
 
 
-def _join(paths: Sequence[Path], settings: Settings) -> Listing:
+def _join(paths: Sequence[Path], settings: Settings, channels: Channels | None) -> Listing:
     """Read several sources as one. A source that lacks a fold trains in it."""
-    listings = [read_source(path, settings) for path in dict.fromkeys(paths)]
+    listings = [read_source(path, settings, channels) for path in dict.fromkeys(paths)]
     cases: list[Case] = []
     held_out: set[int] = set()
     folds = {number: Sides() for listing in listings for number in listing.folds}

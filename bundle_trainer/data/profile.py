@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import median_low
 
-from bundle_trainer.data.case import ClassShare, Profile, Split, Spread
-from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.case import ChannelProfile, ClassShare, Profile, Split, Spread
+from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
 
 
 def profile(
@@ -33,7 +33,14 @@ def profile(
             ClassShare(value, names.get(value), present[value], voxels[value] if has_masks else None, examples[value])
             for value in sorted(present)
         ),
+        each_channel=tuple(map(_channel, zip(*(image.sampled for image in images), strict=False))),
     )
+
+
+def _channel(images: Sequence[ChannelFacts]) -> ChannelProfile:
+    intensity = _spread([(image.low, image.high, image.high - image.low) for image in images])
+    assert intensity
+    return ChannelProfile(intensity, masks=sum(image.like_mask for image in images))
 
 
 def _spread(rows: Sequence[Sequence[float]]) -> Spread | None:

@@ -1,20 +1,24 @@
 """A model's way from a case's files to the network's input, and from its outputs to a prediction."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from monai.bundle import ConfigParser
+from monai.data import MetaTensor
+from monai.data.utils import to_affine_nd
 from monai.inferers import SimpleInferer
-from monai.transforms import Compose, MapTransform
+from monai.transforms import Compose, LoadImaged, MapTransform
 
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations, channel_axis
 from bundle_trainer.bundle.transforms import steps_of
 from bundle_trainer.data.formats.scans import read_image
+from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import build_part, built_steps, parser_for
@@ -41,6 +45,16 @@ def require_usable(model: Model) -> None:
         )
 
 
+def _as_scan(image: Any, files: list[str]) -> Scan | None:
+    """Return what `LoadImaged` gave as `bt`'s readers would have. An array's channels cannot be told that way."""
+    if not isinstance(image, MetaTensor) or not files or scan_suffix(files[0]) == ".npy":
+        return None
+    array, shape = bare(image).numpy(), tuple(int(size) for size in image.meta.get("spatial_shape", ()))
+    affine = None if scan_suffix(files[0]) in PICTURES else to_affine_nd(3, image.affine.numpy())
+    layouts = (array[None], array, np.moveaxis(array, -1, 0))
+    return next((Scan(layout, affine) for layout in layouts if layout.shape[1:] == shape), None)
+
+
 class Pipeline:
     """All of prediction but the network."""
 
@@ -53,6 +67,8 @@ class Pipeline:
         # The transforms are built anew for each way of reading, and `Invertd` needs the very ones that were applied.
         self._parsers: dict[str, ConfigParser] = {}
         self._parser = self._parser_for({})
+        # Hears each image as it was read, with its files, where the transforms start with a plain `LoadImaged`.
+        self.on_read: Callable[[Scan, list[str]], None] | None = None
 
     @cached_property
     def inferer(self) -> Any:
@@ -72,7 +88,7 @@ class Pipeline:
         files = paths([fields.get(key) for key in self.fields])
         transforms = self.transforms(fields)
         try:
-            data = transforms(self.given(fields))
+            data = self._apply(transforms, self.given(fields))
         except Exception:
             for file in filter(scan_suffix, files):
                 read_image(file)  # If the file is at fault, this says how.
@@ -81,6 +97,18 @@ class Pipeline:
         if not bare(image).isfinite().all():
             raise InputError("the image has NaN or infinite voxels. Replace them.")
         return Loaded(data, image, data.get(self.fields[0], image), files, self._has_rows_first(files))
+
+    def _apply(self, transforms: Compose, fields: dict[str, Any]) -> Any:
+        while len(transforms.transforms) == 1 and type(transforms.transforms[0]) is Compose:
+            transforms = transforms.transforms[0]
+        own_reader = self._load and any(self._load.node.get(name) for name in ("reader", "converter"))
+        loads_first = len(transforms.transforms) > 1 and isinstance(transforms.transforms[0], LoadImaged)
+        if self.on_read is None or own_reader or not loads_first:
+            return transforms(fields)
+        data, files = transforms(fields, end=1), paths(fields.get("image"))
+        if scan := _as_scan(data.get("image"), files):
+            self.on_read(scan, files)
+        return transforms(data, start=1)
 
     def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
         """Return the prediction for the case that was loaded last."""

@@ -1,5 +1,6 @@
 """Make the `Model` of a planned run, of a run of format 1, or of a bundle."""
 
+import copy
 import logging
 import os
 import re
@@ -17,6 +18,7 @@ from bundle_trainer.bundle.metadata import read_metadata
 from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Split
+from bundle_trainer.data.channels.naming import declared_channels, is_numbered, name_channels
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.adapt import adapt
@@ -56,7 +58,26 @@ def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adap
         metadata=bundle.metadata,
         training=_training(bundle),
     )
-    return completed(model)
+    return completed(_with_channels(model, split, settings))
+
+
+def _with_channels(model: Model, split: Split, settings: Settings) -> Model:
+    """Name the inputs as the cases do, else as the bundle does. The metadata carries the names into an export."""
+    cases, declared = (*split.train, *split.val), declared_channels(model.metadata)
+    if not cases:
+        return model.model_copy(update={"channels": declared})
+    bundle, namings = model.bundle, name_channels(cases, settings.images)
+    assert bundle
+    count = head.size(bundle.config, bundle.ids.network, head.INPUTS) or len(declared)
+    if all(map(is_numbered, namings)) and len(declared) == count > 1:
+        namings = (declared, *(names for names in namings if len(names) == count))
+    names, metadata = namings[0] if namings else (), copy.deepcopy(model.metadata)
+    if names and count in (0, len(names)):
+        inputs = metadata.setdefault("network_data_format", {}).setdefault("inputs", {})
+        described = head.described(metadata, "inputs") or inputs.setdefault("image", {})
+        described.update(num_channels=len(names), channel_def=head.channel_def(names))
+    chosen = {"chosen_images": settings.images, "chosen_labels": settings.labels}
+    return model.model_copy(update={"channels": names, "channel_aliases": namings[1:], "metadata": metadata, **chosen})
 
 
 def completed(model: Model, **evidence: Any) -> Model:
@@ -118,6 +139,7 @@ def _inference_only(root: Path, file: Path, settings: Settings) -> Model:
         weights=settings.weights or root / "models" / "model.pt",
         name=root.name,
         task=decide_inference_task(config, parts.network, metadata, settings.task),
+        channels=declared_channels(metadata),
         metadata=metadata,
     )
     model = _with_classes(model, head.size(config, parts.network, head.OUTPUTS))

@@ -99,6 +99,10 @@ class Model(_Frozen):
     values: tuple[int, ...] = ()
     label_map: dict[int, int] = {}
     channels: tuple[str, ...] = ()
+    # The training data's other names for `channels`, and the `--images` and `--labels` that it was read with.
+    channel_aliases: tuple[tuple[str, ...], ...] = ()
+    chosen_images: tuple[str, ...] = ()
+    chosen_labels: str | None = None
     profile: Profile | None = None
     named: dict[int, str] = {}
     adaptation: Adaptation | None = None

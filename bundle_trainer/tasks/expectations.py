@@ -1,9 +1,11 @@
 """Read from a bundle's config and metadata what it takes as data for its task."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from bundle_trainer.bundle import Bundle, head
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations, channel_axis, numbers, patch_of
 from bundle_trainer.bundle.transforms import Step, loader_steps
 from bundle_trainer.tasks import Task
@@ -58,8 +60,8 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
     shape = inputs.get("spatial_shape")
     dimensions = _network_number(bundle, "spatial_dims") or (len(shape) if isinstance(shape, list) else None)
     channels = _network_number(bundle, *head.INPUTS) or _whole(inputs.get("num_channels"))
-    scaling = next((step for step in on_image if "Intensity" in step.kind and not step.kind.startswith("Rand")), None)
-    return Expectations(
+    return replace(
+        _scaling_and_spacing(on_image, dimensions),
         fields=tuple(required),
         loaded=loaded,
         label_is_mask=is_mask or not (loaded or task.label_is_class),
@@ -70,9 +72,26 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
         channels=channels if plain_image else None,
         channel_axis=channel_axis(on_image) if plain_image else None,
         dimensions=dimensions if plain_image and dimensions in (2, 3) else None,
-        orientation=_first(on_image, "Orientation", "axcodes"),
-        spacing=numbers(_first(on_image, "Spacing", "pixdim"), dimensions or 3),
         patch=next((patch for step in steps if (patch := patch_of(step, steps, dimensions or 3))), None),
+    )
+
+
+def inference_expectations(config: Config, network: str, steps: list[Step]) -> Expectations:
+    """Return what a bundle without a training config takes as its image. `steps` are its preprocessing."""
+    on_image = [step for step in steps if step.changes("image")]
+    dimensions = head.size(config, network, ["spatial_dims"])
+    expected = _scaling_and_spacing(on_image, dimensions)
+    if not all(map(_keeps_layout, on_image)):
+        return expected
+    channels = head.size(config, network, head.INPUTS)
+    return replace(expected, channels=channels, channel_axis=channel_axis(on_image), dimensions=dimensions)
+
+
+def _scaling_and_spacing(steps: list[Step], dimensions: int | None) -> Expectations:
+    scaling = next((step for step in steps if "Intensity" in step.kind and not step.kind.startswith("Rand")), None)
+    return Expectations(
+        orientation=_first(steps, "Orientation", "axcodes"),
+        spacing=numbers(_first(steps, "Spacing", "pixdim"), dimensions or 3),
         window=_window(scaling),
         scales_each_image=bool(scaling and scaling.kind in _OWN_SCALE and scaling.argument("subtrahend") is None),
     )

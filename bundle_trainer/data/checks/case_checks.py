@@ -69,24 +69,37 @@ def check_image(case: Case, key: str, image: ImageFacts, expected: Expectations)
     if image.low == image.high and not image.not_finite:
         message = f"every voxel of the image is {image.low:g}, so it shows nothing. Export it again, or leave it out."
         yield finding(case, "blank", message, error=False)
-    elif expected.window and _misses(image, *expected.window):
-        message = (
-            f"its intensities run from {image.low:.4g} to {image.high:.4g}, but the bundle scales those from "
-            f"{expected.window[0]:g} to {expected.window[1]:g}. Give unscaled scans, or change the range with --set."
-        )
-        yield finding(case, "window", message, error=False)
+    elif miss := misses_window(image, expected):
+        yield finding(case, "window", f"{miss}. Give unscaled scans, or change the range with --set.", error=False)
+    if miss := misses_spacing(image, expected):
+        yield finding(case, "spacing", f"{miss}. Check the header's units, or change it with --set.", error=False)
     shape, spacing = _oriented(image, expected)
     wanted = expected.spacing
-    if spacing and wanted and any(far(own, other, _FAR_SPACING) for own, other in zip(spacing, wanted, strict=False)):
-        message = f"its voxels are {times(spacing)} mm but the bundle resamples to {times(wanted)} mm."
-        yield finding(case, "spacing", f"{message} Check the header's units, or change it with --set.", error=False)
     # A bundle that pads has allowed for small images, so only one that would be mostly padding deserves a word.
     if expected.patch and is_small(image, expected, 0.5 if expected.patch.padded else 1):
         size = times(round(length) for length in _resampled(shape, spacing, wanted))
-        message = (
-            f"the image is {size}{' after resampling' * bool(wanted)} but the patch is {times(expected.patch.size)}"
-        )
+        if wanted:
+            size += " after resampling"
+        message = f"the image is {size} but the patch is {times(expected.patch.size)}"
         yield finding(case, "small", f"{message}, so it is padded. A smaller patch (--set) trains faster.", error=False)
+
+
+def misses_window(image: ImageFacts, expected: Expectations) -> str | None:
+    """An image within a sliver of the window was scaled before. One with nothing below 0 is not in HU."""
+    if not expected.window:
+        return None
+    low, high = expected.window
+    if min(image.high, high) - max(image.low, low) >= 0.05 * (high - low) and not low < 0 <= image.low:
+        return None
+    own = f"its intensities run from {image.low:.4g} to {image.high:.4g}"
+    return f"{own}, but the bundle scales those from {low:g} to {high:g}"
+
+
+def misses_spacing(image: ImageFacts, expected: Expectations) -> str | None:
+    spacing, wanted = _oriented(image, expected)[1], expected.spacing
+    if spacing and wanted and any(far(own, other, _FAR_SPACING) for own, other in zip(spacing, wanted, strict=False)):
+        return f"its voxels are {times(spacing)} mm but the bundle resamples to {times(wanted)} mm"
+    return None
 
 
 def is_small(image: ImageFacts, expected: Expectations, share: float = 1, margin: float = -0.5) -> bool:
@@ -146,11 +159,6 @@ def check_values(
     else:
         message = f"{have}, but the data describes {listed(known, names)}. {remedy}, or correct the description."
     yield finding(case, "values", message, error=expected.values_certain)
-
-
-def _misses(image: ImageFacts, low: float, high: float) -> bool:
-    """An image within a sliver of the window was scaled before. One with nothing below 0 is not in HU."""
-    return min(image.high, high) - max(image.low, low) < 0.05 * (high - low) or (low < 0 <= image.low)
 
 
 def _oriented(image: ImageFacts, expected: Expectations) -> tuple[tuple[int, ...], tuple[float, ...] | None]:

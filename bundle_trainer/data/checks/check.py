@@ -1,8 +1,8 @@
 """Check every case of a split in one pass."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,10 @@ from bundle_trainer.settings import Settings
 
 @dataclass(frozen=True)
 class Check:
-    """The outcome of a check. The split carries all findings, errors first."""
+    """The outcome of a check. The split carries all findings, errors first. `images` go by case."""
 
     split: Split
+    images: Mapping[str, ImageFacts] = field(default_factory=dict)
 
     @property
     def profile(self) -> Profile:
@@ -93,7 +94,7 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
     ordered = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
     summary = profile(split, list(images.values()), counts, {**expected.classes, **names})
     summary = replace(summary, raw_values=tuple(sorted(seen)))
-    return Check(replace(split, findings=ordered, fits_patch=fits, profile=summary))
+    return Check(replace(split, findings=ordered, fits_patch=fits, profile=summary), images)
 
 
 def _request(case: Case, expected: Expectations) -> Request:
@@ -116,10 +117,11 @@ def _is_series(path: Path) -> bool:
 
 def _unread(case: Case, request: Request, expected: Expectations, has_masks: bool) -> Iterator[Finding]:
     """Report the files that should be read and were not."""
-    read = {*request.images, *["label"] * bool(request.mask)}
+    read = {*request.images, "label"} if request.mask else set(request.images)
+    loaded = expected.loaded or (("image", "label") if has_masks else ("image",))
     for key in [key for key in dict.fromkeys((*(expected.loaded or ()), "image", "label")) if key not in read]:
         value = case.fields.get(key)
-        files, needed = paths(value), key in (expected.loaded or ("image", *["label"] * has_masks))
+        files, needed = paths(value), key in loaded
         if missing := [file for file in files if not os.path.exists(file)]:  # noqa: PTH110
             message = f"{missing[0]} is missing. Restore it, or correct its path."
             yield case_checks.finding(case, "unreadable", message, error=True)

@@ -1,24 +1,35 @@
 """Read one case, and keep only the few numbers that the checks need."""
 
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from bundle_trainer.data import limits
 from bundle_trainer.data.formats.extras import MissingExtra
-from bundle_trainer.data.formats.scans import is_grey, read_image, read_mask
+from bundle_trainer.data.formats.scans import NeedsImage, is_grey, read_image, read_mask
 from bundle_trainer.data.grid import Scan, mismatch
 from bundle_trainer.data.names import PICTURES, scan_suffix
 from bundle_trainer.errors import InputError
 
 _CHUNK = 2**17  # Voxels that stay in the processor's cache, so that several passes cost little more than one.
+# Where an image is sampled. Steps of the golden ratio spread evenly, and fall in line with no row or slice.
+_PLACES = np.sort(np.arange(2048) * (5**0.5 - 1) / 2 % 1)
+_MOST_CHANNELS_SAMPLED = 16
 
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+class ChannelFacts(_Frozen):
+    """From a sample of the voxels: the 0.5th and 99.5th percentile, and whether they look like a mask's."""
+
+    low: float
+    high: float
+    like_mask: bool
 
 
 class ImageFacts(_Frozen):
@@ -34,6 +45,7 @@ class ImageFacts(_Frozen):
     high: float
     not_finite: int
     checksum: int
+    sampled: tuple[ChannelFacts, ...]
 
 
 class MaskFacts(_Frozen):
@@ -60,7 +72,7 @@ def measure(images: Mapping[str, list[str]], mask: list[str], segments: Mapping[
     for place, (key, files) in enumerate(images.items()):
         try:
             scan = read_image(files)
-            found[key] = _image_facts(scan, len(files) == 1 and scan_suffix(files[0]) in PICTURES)
+            found[key] = image_facts(scan, files)
             if place == 0:  # Only its grid is needed from here on, so let its voxels go.
                 first = Scan(np.broadcast_to(0, scan.array.shape), scan.affine)
             del scan
@@ -76,10 +88,10 @@ def measure(images: Mapping[str, list[str]], mask: list[str], segments: Mapping[
             outline = _mask_facts(scan, _mismatch(scan, first, arrays) if first else None, notes)
     except MissingExtra:
         raise
+    except NeedsImage as error:
+        faults = faults or [str(error)]  # An image that could not be read is the fault, and is listed already.
     except InputError as error:
-        # Named segments cannot be placed on an unreadable image, and that fault is already listed.
-        if first or not faults or "need the image" not in str(error):
-            faults.append(str(error))
+        faults.append(str(error))
     return Facts(images=found, mask=outline, faults=tuple(faults))
 
 
@@ -91,12 +103,16 @@ def _mismatch(mask: Scan, image: Scan, arrays: bool) -> str | None:
     return mismatch(mask, image)
 
 
-def _image_facts(scan: Scan, picture: bool) -> ImageFacts:
-    # MONAI's first axis varies fastest in nearly every format, so this order needs no copy.
+def image_facts(scan: Scan, files: Sequence[str], order: Literal["F", "K"] = "F") -> ImageFacts:
+    """The `order` F gives equal scans equal checksums, and needs no copy in nearly any format. K never needs one."""
     low, high, not_finite, checksum = np.inf, -np.inf, 0, 0
+    picture = len(files) == 1 and scan_suffix(files[0]) in PICTURES
     grey = picture and is_grey(scan)
+    sampled: list[ChannelFacts] = []
     for channel in scan.array[:1] if grey else scan.array:
-        flat = channel.ravel(order="F")
+        flat = channel.ravel(order=order)
+        if len(sampled) < _MOST_CHANNELS_SAMPLED:
+            sampled.append(_sample(flat))
         for start in range(0, flat.size, _CHUNK):
             with np.errstate(over="ignore"):
                 chunk: Any = flat[start : start + _CHUNK].astype(np.float32, copy=False)
@@ -119,7 +135,31 @@ def _image_facts(scan: Scan, picture: bool) -> ImageFacts:
         high=high if low <= high else 0,
         not_finite=not_finite,
         checksum=checksum,
+        sampled=tuple(sampled),
     )
+
+
+def _sample(flat: np.ndarray) -> ChannelFacts:
+    places = (_PLACES * flat.size).astype(np.intp)
+    values = np.sort(flat[places])
+    if values[100] == values[-100]:  # Nearly all is background, so look at the rest.
+        background, others = values[100], flat != values[100]
+        if others.any():
+            flat = flat[others]
+            places = (_PLACES * flat.size).astype(np.intp)
+            values = np.sort(np.concatenate([flat[places], np.full(20, background)]))
+    if values.dtype.kind == "f":
+        values = values[np.isfinite(values)]
+    if not values.size:
+        return ChannelFacts(low=0, high=0, like_mask=False)
+    levels = 1 + np.count_nonzero(values[1:] != values[:-1])
+    like_mask = 1 < levels <= 256 and values[0] >= -1 and bool((values.astype(float) % 1 == 0).all())
+    if like_mask and levels > 8:
+        # An image of 8 bits has as few values as a mask of many organs, but they change from voxel to voxel.
+        drawn = places[~np.isin(flat[places], [values[0], values[values.size // 2]])]  # Either may be the background.
+        like_mask = drawn.size > 0 and np.mean(flat[drawn] == flat[drawn - 1]) > 0.75
+    cut = values.size // 200
+    return ChannelFacts(low=float(values[cut]), high=float(values[-1 - cut]), like_mask=bool(like_mask))
 
 
 def _mask_facts(scan: Scan, difference: str | None, notes: list[str]) -> MaskFacts:
@@ -141,9 +181,11 @@ def _mask_facts(scan: Scan, difference: str | None, notes: list[str]) -> MaskFac
         if len(counts) <= limits.LABEL_VALUES:
             for value, count in _tally(chunk):
                 counts[int(value)] = counts.get(int(value), 0) + count
+    if drawn < flat.size:
+        counts[0] = flat.size - drawn
     return MaskFacts(
         channels=len(scan.array),
-        counts=dict(sorted((({0: flat.size - drawn} if drawn < flat.size else {}) | counts).items())),
+        counts=dict(sorted(counts.items())),
         fraction=fraction,
         not_finite=not_finite,
         mismatch=difference,

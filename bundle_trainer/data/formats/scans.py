@@ -18,6 +18,10 @@ from bundle_trainer.errors import InputError
 Source = str | Path | Sequence[str | Path]
 
 
+class NeedsImage(InputError):
+    """Named segments have no grid of their own, and no image was given."""
+
+
 def read_image(source: Source) -> Scan:
     """Read a file, a DICOM folder, or one of them for each modality. A fault raises InputError."""
     files = _files(source)
@@ -38,7 +42,7 @@ def read_mask(
             file = segment_file(path)
             if file and (names := segment_names(file)) is not None:
                 if image is None:
-                    raise InputError("its segments need the image on which they were drawn. Add the image.")
+                    raise NeedsImage("its segments need the image on which they were drawn. Add the image.")
                 mask, noticed = paint(file, image, segments or names)
                 masks.append(mask)
                 notes += noticed
@@ -110,7 +114,7 @@ def _reading(path: Path) -> Iterator[None]:
     except MissingExtra:
         raise
     except InputError as error:
-        raise InputError(f"Cannot read {path}: {error}") from None
+        raise type(error)(f"Cannot read {path}: {error}") from None
     except FileNotFoundError as error:
         raise InputError(f"{error.filename or path} is missing. Restore it, or correct its path.") from None
     except UnicodeEncodeError:

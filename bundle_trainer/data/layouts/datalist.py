@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides
+from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.channels.ordering import choose_columns, find_column, in_order
 from bundle_trainer.data.names import new_case, resolve, scan_suffix
 from bundle_trainer.errors import InputError, suggest
 
@@ -20,8 +23,7 @@ _FOLD_SECTION = re.compile(r"(train|training|val|validation)_fold_?(\d+)")
 def read_json(path: Path) -> Any:
     def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(content := dict(pairs)) < len(pairs):
-            seen: set[str] = set()
-            twice = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+            twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
             raise InputError(f"{path} gives {twice!r} twice in one object. Keep one of them.")
         return content
 
@@ -64,13 +66,23 @@ def class_names(description: Any) -> dict[int, str]:
     return dict(sorted(names.items()))
 
 
-def read_datalist(path: Path, images: Sequence[str] = (), label: str | None = None) -> Listing:
-    """Read a list. `images` and `label` name the fields to use in place of `image` and `label`."""
+def read_datalist(
+    path: Path, images: Sequence[str] = (), label: str | None = None, channels: Channels | None = None
+) -> Listing:
+    """Read a list. `images` and `label` name the fields to use in place of `image` and `label`.
+
+    Without them, a model's `channels` choose the fields, or order the files of `image`.
+    """
     content = read_json(path)
     if not isinstance(content, dict | list):
         raise InputError(f'{path} holds no list of cases. Write it as [{{"image": ..., "label": ...}}, ...].')
     sections = {"training": content} if isinstance(content, list) else {k.lower(): v for k, v in content.items()}
     limits.limit_cases(sum(len(items) for items in sections.values() if isinstance(items, list)), path)
+
+    if channels:
+        lists = (items for items in sections.values() if isinstance(items, list))
+        first = next((items[0] for items in lists if items and isinstance(items[0], dict)), {})
+        images, label = images or choose_columns(first, channels), label or find_column(first, channels.labels)
 
     def section(*names: str) -> list[Case]:
         return [case for name in names for case in _cases(sections.get(name) or [], path, name, images, label)]
@@ -78,23 +90,33 @@ def read_datalist(path: Path, images: Sequence[str] = (), label: str | None = No
     train, val = section(*TRAINING), section(*VALIDATION)
     cases, findings = train + val, []
     folds = numbered_folds(cases)
-    if by_fold := [match for key in sections if (match := _FOLD_SECTION.fullmatch(key))]:
-        places = {json.dumps(case.fields, sort_keys=True): place for place, case in enumerate(cases)}
-        sides: dict[int, tuple[list[int], list[int]]] = {}
-        for match in by_fold:
-            for case in section(match[0]):
-                place = places.setdefault(json.dumps(case.fields, sort_keys=True), len(cases))
-                if place == len(cases):
-                    cases.append(case)
-                sides.setdefault(int(match[2]), ([], []))[match[1].startswith("val")].append(place)
-        folds = {number: Sides(tuple(one), tuple(other)) for number, (one, other) in sides.items()}
+    if fold_names := list(filter(None, map(_FOLD_SECTION.fullmatch, sections))):
+        cases, folds = _listed_folds(cases, {name: section(name[0]) for name in fold_names})
     if not cases and (cases := section(*TESTING)):
         findings.append(Finding("warning", None, f"{path} has only a test section, so those cases are used."))
     if not cases:
         keys = f" Its keys are: {', '.join(list(content)[:12])}." if isinstance(content, dict) and content else ""
         raise InputError(f'{path} lists no cases.{keys} Put them in a list, at the top or under "training".')
     held_out = frozenset(range(len(train), len(train) + len(val)))
-    return Listing(tuple(cases), held_out, folds, class_names(content), tuple(findings))
+    listing = Listing(tuple(cases), held_out, folds, class_names(content), tuple(findings))
+    return listing if images else in_order(listing, channels)
+
+
+def _listed_folds(
+    known: Sequence[Case], sections: Mapping[re.Match[str], Sequence[Case]]
+) -> tuple[list[Case], dict[int, Sides]]:
+    """Add the cases of sections such as `train_fold0` to those known, each once, and return them with their folds."""
+    cases = list(known)
+    places = {json.dumps(case.fields, sort_keys=True): place for place, case in enumerate(cases)}
+    sides: dict[int, tuple[list[int], list[int]]] = {}
+    for name, listed in sections.items():
+        for case in listed:
+            place = places.setdefault(json.dumps(case.fields, sort_keys=True), len(cases))
+            if place == len(cases):
+                cases.append(case)
+            train, val = sides.setdefault(int(name[2]), ([], []))
+            (val if name[1].startswith("val") else train).append(place)
+    return cases, {number: Sides(tuple(train), tuple(val)) for number, (train, val) in sides.items()}
 
 
 def numbered_folds(cases: Sequence[Case]) -> dict[int, Sides]:

@@ -2,82 +2,171 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing
-from bundle_trainer.data.layouts.pairing import SETTLE, Pairs, find_masks, modalities, names_role, pair
+from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.channels.ordering import put_in_order
+from bundle_trainer.data.layouts.joining import (
+    Joined,
+    are_names,
+    choose_single,
+    join_as_told,
+    join_channels,
+    without_roles,
+)
+from bundle_trainer.data.layouts.pairing import SETTLE, Key, Pairs, find_masks, modalities, names_role, pair
 from bundle_trainer.data.layouts.parallel import further_fields, with_fields
+from bundle_trainer.data.layouts.patterns import Matches, matches, require_matches
 from bundle_trainer.data.layouts.tree import Entry, find_scans
-from bundle_trainer.data.names import SUFFIXES, new_case, plain, side_of, stem, words
+from bundle_trainer.data.names import SUFFIXES, new_case, plain, side_of, words
 from bundle_trainer.errors import InputError
 
-_ANY_FOLDER = "(?:(.*)/)?"
+
+@dataclass(frozen=True)
+class _Images:
+    """The images to pair with masks: a set for each pattern, or else one. Each has what tells its case, if known.
+
+    A case whose channels are `joined` already is stood for by its first scan. `chosen` tells that other scans were
+    left out on purpose.
+    """
+
+    sets: list[Matches]
+    joined: Mapping[Entry, Joined] = field(default_factory=dict)
+    chosen: bool = False
+
+    def expand(self, found: Sequence[Entry]) -> list[Entry]:
+        return [entry for one in found for entry in (self.joined[one].entries if one in self.joined else [one])]
 
 
-def read_folder(root: Path, image_patterns: Sequence[str] = (), label_pattern: str | None = None) -> Listing:
+def read_folder(
+    root: Path, image_patterns: Sequence[str] = (), label_pattern: str | None = None, channels: Channels | None = None
+) -> Listing:
+    """With `channels`, the cases are for a trained model, and get its channels unless patterns choose others."""
     entries = find_scans(root)
     if not entries:
         raise InputError(f"{root} holds no scans ({', '.join(SUFFIXES)}) and no list of cases. Correct --data.")
     if not image_patterns:
         entries = [entry for entry in entries if _side(entry) != "test"] or entries
-    outlines = _matches(root, entries, label_pattern) if label_pattern else {}
-    series = [_matches(root, [one for one in entries if one not in outlines], text) for text in image_patterns]
-    chosen = {entry for matches in series for entry in matches}
+    if label_pattern:
+        outlines = require_matches(root, entries, label_pattern)
+    else:
+        outlines = matches(root, entries, channels.labels) if channels and channels.labels else {}
     named = find_masks(entries)
+    images = _find_images(root, [entry for entry in entries if entry not in outlines], named, image_patterns, channels)
+    chosen = {entry for found in images.sets for entry in found}
     masks = list(outlines) or [entry for entry in entries if entry in named and entry not in chosen]
-    rest = [entry for entry in entries if entry not in named and entry not in outlines]
-    images = [list(matches) for matches in series] or [rest]
-    limits.limit_cases(len(images[0]), root)
-    if not images[0]:
+    limits.limit_cases(len(images.sets[0]), root)
+    if not images.sets[0]:
         raise InputError(f"Every scan in {root} is named as a mask, such as {masks[0].relative}. {SETTLE}")
+    told = channels if channels and not image_patterns else Channels(namings=(tuple(image_patterns),))
+    findings = [finding for first, case in images.joined.items() for finding in case.findings(first.relative, told)]
     if not masks:
-        if len(images) > 1:
+        if len(images.sets) > 1:
             raise InputError(f"{root} has no masks by which to join the modalities. Add --labels, or list the cases.")
-        return _without_masks(root, images[0])
+        return replace(_without_masks(root, images), findings=tuple(findings))
 
-    pairs: Pairs = {}
-    for place, candidates in enumerate(images):
-        captured = outlines | series[place] if series and outlines else {}
-        for mask, found in pair(candidates, masks, [captured.get]).items():
-            pairs.setdefault(mask, []).extend(found)
-    if outlines and len(images) == 1 and not pairs:  # A folder of any name, beside that of the images.
-        pairs = pair([one for one in images[0] if names_role("".join(one.folders[-1:]))], masks, [_across_folders])
+    pairs = _pair(root, images, masks, outlines)
+    further = {} if images.chosen else _further_fields(pairs, entries)
+    findings += _unpaired_findings(images, masks, pairs, further)
+    if len(images.sets) == 1 and not images.joined and (channels is None or channels.files == 1):
+        findings += _modality_findings(pairs)
+    cases = []
+    for mask, found in pairs.items():
+        case = with_fields(paired_case(images.expand(found), mask), further.get(found[0], {}))
+        if channels and not image_patterns and len(found) > 1:
+            (case,), noticed = put_in_order([case], channels, listed=False)
+            findings += noticed
+        cases.append(case)
+    held_out = frozenset(place for place, mask in enumerate(pairs) if _side(mask) == "val")
+    return Listing(tuple(cases), held_out, findings=tuple(findings))
+
+
+def _find_images(
+    root: Path, entries: Sequence[Entry], masks: set[Entry], patterns: Sequence[str], channels: Channels | None
+) -> _Images:
+    others = [entry for entry in entries if entry not in masks]
+    if patterns and not are_names(root, entries, patterns):
+        return _Images([require_matches(root, entries, pattern) for pattern in patterns], chosen=True)
+    if patterns:
+        joining = join_as_told(root, others, patterns)
+    elif channels and channels.files > 1:
+        joining = join_channels(root, entries if channels.takes_mask else others, channels)
+    elif channels and channels.images and (found := matches(root, entries, channels.images[0])):
+        return _Images([found], chosen=True)
+    else:
+        return _Images([dict.fromkeys(choose_single(root, others, channels) if channels else others, ())])
+    joined = {case.entries[0]: case for case in joining.cases}
+    alone = dict.fromkeys((entry for entry in joining.rest if entry not in masks), ())
+    return _Images([{first: case.key for first, case in joined.items()} | alone], joined, chosen=bool(joined))
+
+
+def _pair(root: Path, images: _Images, masks: Sequence[Entry], outlines: Matches) -> Pairs:
+    """Pair by what the patterns' wildcards stood for and by names. Only if that finds nothing, try looser ways."""
+    pairs = _pair_sets(images, masks, lambda found: (outlines | found).get if outlines and images.chosen else _no_key)
+    if not pairs and images.chosen:  # A folder for each channel, and one for the masks.
+        pairs = _pair_sets(images, masks, lambda found: partial(_case_key, found))
+    if not pairs and outlines and len(images.sets) == 1:  # A folder of any name, beside that of the images.
+        in_folders = [entry for entry in images.sets[0] if names_role("".join(entry.folders[-1:]))]
+        pairs = pair(in_folders, masks, [_across_folders])
     if not pairs:
         raise InputError(
-            f"No mask in {root} is named like an image: compare {masks[0].relative} with {images[0][0].relative}. "
-            f"Rename them, or list the pairs in a table. {SETTLE}"
+            f"No mask in {root} is named like an image: compare {masks[0].relative} with "
+            f"{next(iter(images.sets[0])).relative}. Rename them, or list the pairs in a table. {SETTLE}"
         )
+    return pairs
+
+
+def _pair_sets(images: _Images, masks: Sequence[Entry], key_for: Callable[[Matches], Key]) -> Pairs:
+    pairs: Pairs = {}
+    for candidates in images.sets:
+        keys = [key_for(candidates)]
+        if images.joined:
+            keys.append(partial(_case_key, candidates))
+        for mask, found in pair(list(candidates), masks, keys).items():
+            pairs.setdefault(mask, []).extend(found)
+    return pairs
+
+
+def _no_key(entry: Entry) -> None:
+    return None
+
+
+def _case_key(images: Matches, entry: Entry) -> tuple[str, ...] | None:
+    return without_roles(images.get(entry) or (*entry.folders, entry.stem)) or None
+
+
+def _further_fields(pairs: Pairs, entries: Sequence[Entry]) -> dict[Entry, dict[str, Entry]]:
     paired = {image for found in pairs.values() for image in found}
-    # Whoever chooses the images by a pattern means to leave the other folders out.
-    unpaired = [] if image_patterns else [entry for entry in entries if entry not in paired and entry not in pairs]
+    unpaired = [entry for entry in entries if entry not in paired and entry not in pairs]
     further: dict[Entry, dict[str, Entry]] = {}
-    for held in (False, True):
-        further |= further_fields(
-            [found[0] for mask, found in pairs.items() if (_side(mask) == "val") == held], unpaired
-        )
-    taken = {entry: name for fields in further.values() for name, entry in fields.items()}
+    for validates in (False, True):
+        side = [found[0] for mask, found in pairs.items() if (_side(mask) == "val") == validates]
+        further |= further_fields(side, unpaired)
+    return further
+
+
+def _unpaired_findings(
+    images: _Images, masks: Sequence[Entry], pairs: Pairs, further: Mapping[Entry, Mapping[str, Entry]]
+) -> list[Finding]:
+    paired = {image for found in pairs.values() for image in found}
+    as_fields = {entry: name for fields in further.values() for name, entry in fields.items()}
+    lacking = [(image, "mask") for found in images.sets for image in found if image not in paired]
+    lacking += [(mask, "image") for mask in masks if mask not in pairs]
     findings = [
         Finding("error", entry.relative, f"It has no {other} of the same name. Add it, or move this file away.", other)
-        for other, alone in (
-            ("mask", [image for found in images for image in found if image not in paired]),
-            ("image", [mask for mask in masks if mask not in pairs]),
-        )
-        for entry in alone
-        if entry not in taken
+        for entry, other in lacking
+        if entry not in as_fields
     ]
-    if taken:
-        message = (
-            f"Besides image and label, the cases have a field for each of: {', '.join(sorted({*taken.values()}))}."
-        )
+    if as_fields:
+        names = ", ".join(sorted(set(as_fields.values())))
+        message = f"Besides image and label, the cases have a field for each of: {names}."
         findings.append(Finding("warning", None, f"{message} For further modalities, repeat --images instead."))
-    if len(images) == 1:
-        findings += _modality_findings(pairs)
-    held_out = frozenset(place for place, mask in enumerate(pairs) if _side(mask) == "val")
-    cases = (with_fields(paired_case(found, mask), further.get(found[0], {})) for mask, found in pairs.items())
-    return Listing(tuple(cases), held_out, findings=tuple(findings))
+    return findings
 
 
 def paired_case(images: Sequence[Entry], mask: Entry) -> Case:
@@ -111,14 +200,19 @@ def _modality_findings(pairs: Pairs) -> list[Finding]:
     return findings
 
 
-def _without_masks(root: Path, images: Sequence[Entry]) -> Listing:
+def _without_masks(root: Path, found: _Images) -> Listing:
+    def case_of(image: Entry, category: str | None = None) -> Case:
+        files = [entry.path for entry in found.expand([image])]
+        return new_case({"image": files if len(files) > 1 else files[0]}, category=category)
+
+    images = list(found.sets[0])
     categories = [
         next((name for name in image.folders if not side_of(name) and plain(name) not in ("images", "img")), None)
         for image in images
     ]
     counts = Counter(categories)
     if len(counts) == 1:
-        cases = [new_case({"image": image.path}) for image in images]
+        cases = [case_of(image) for image in images]
     elif None in counts:
         raise InputError(
             f"{images[categories.index(None)].relative} lies beside the folders of {root}, so it has no class. "
@@ -130,7 +224,7 @@ def _without_masks(root: Path, images: Sequence[Entry]) -> Listing:
             f"(label, mask, seg, gt): see {images[0].relative}. {SETTLE} For classes, give a table."
         )
     else:
-        cases = [new_case({"image": one.path}, category=name) for one, name in zip(images, categories, strict=True)]
+        cases = [case_of(one, name) for one, name in zip(images, categories, strict=True)]
     return Listing(tuple(cases), frozenset(place for place, image in enumerate(images) if _side(image) == "val"))
 
 
@@ -148,25 +242,3 @@ def _across_folders(entry: Entry) -> tuple[str, ...]:
 
 def _side(entry: Entry) -> str | None:
     return next(filter(None, map(side_of, entry.folders)), None)
-
-
-def _matches(root: Path, entries: Sequence[Entry], pattern: str) -> dict[Entry, tuple[str, ...]]:
-    """Return the scans that a glob pattern names, at any depth, each with what the wildcards stood for."""
-    wildcards = {"**/": _ANY_FOLDER, "**": "(.*)", "*": "([^/]*)", "?": "([^/])"}
-    text = pattern.replace("\\", "/").removeprefix(f"{root}/").removeprefix("./").rstrip("/")
-    parts = re.findall(r"\*\*/?|\[!?\w[\w-]*\]|.", text)
-    body = "".join(
-        wildcards.get(part) or (f"({part.replace('!', '^')})" if len(part) > 1 else re.escape(part)) for part in parts
-    )
-    try:
-        regex = re.compile(f"{_ANY_FOLDER}{body}(?:/(.*))?")
-    except re.error as error:
-        raise InputError(f"{pattern!r} is not a valid pattern ({error}). {SETTLE}") from None
-    found = {entry: match for entry in entries if (match := regex.fullmatch(entry.relative))}
-    if not found:
-        example = f", where they are named like {entries[0].relative}" if entries else ""
-        raise InputError(f"The pattern {pattern!r} matches no scan in {root}{example}. Correct it, and quote it.")
-    return {
-        entry: tuple(dict.fromkeys(stem(name) for text in match.groups() if text for name in text.split("/")))
-        for entry, match in found.items()
-    }

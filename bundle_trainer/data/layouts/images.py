@@ -1,47 +1,143 @@
 """Find the images to predict for. Unlike cases to train on, they need no labels."""
 
+import os
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_trainer.data.case import Case
+from bundle_trainer.data.case import Case, Finding, Listing
+from bundle_trainer.data.channels.labels import NUMBERED, tokens
+from bundle_trainer.data.channels.naming import Channels, is_numbered
+from bundle_trainer.data.channels.ordering import NO_ORDER, ORDER_ASSUMED, check_order, put_in_order
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.groups import name_apart
+from bundle_trainer.data.layouts.joining import Joined, Joining, choose_single, join_as_told, join_channels
+from bundle_trainer.data.layouts.pairing import find_masks
 from bundle_trainer.data.layouts.recognise import read_source
-from bundle_trainer.data.layouts.tree import find_scans
-from bundle_trainer.data.names import SUFFIXES, new_case, scan_suffix, stem
+from bundle_trainer.data.layouts.tree import Entry, find_scans
+from bundle_trainer.data.names import MASK_WORDS, PICTURES, SUFFIXES, new_case, scan_suffix, stem
+from bundle_trainer.data.wording import first_few, plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 
-_MODALITY = re.compile(r"(.+)_\d{4}")
+# A case, with what was noticed of it. Its findings get its name once that is unique.
+_Found = tuple[Case, list[Finding]]
 
 
-def find_images(settings: Settings, channels: int) -> list[Case]:
-    """Return a case for each file, each scan below a folder and each row of a list.
+def find_images(settings: Settings, channels: Channels) -> Listing:
+    """Return the cases in files, folders and lists, with their channels in the model's order.
 
-    For a network of several channels, files named as nnU-Net has them, `CASE_0000` and so on, form one case.
+    A case whose channels cannot be put together is no case but an error among the findings.
     """
-    cases: list[Case] = []
-    files: dict[tuple[Path, str], list[str]] = {}
+    found: list[_Found] = []
+    scans = []
     for path in dict.fromkeys(settings.data):
         if not path.exists():
             raise InputError(f"{path} does not exist. Give image files, folders of them, or a list of cases.")
-        if path.is_dir():
-            found = [entry.path for entry in find_scans(path) if not entry.segments]
-            if not found:
-                raise InputError(f"{path} holds no scans ({', '.join(SUFFIXES)}). Give the folder with the images.")
-        elif scan_suffix(path) or is_dicom(path):
-            found = [str(path)]
-        else:
-            cases += read_source(path, settings).cases
+        if path.is_dir() or scan_suffix(path) or is_dicom(path):
+            scans.append(path)
             continue
-        for file in found:
-            joined = _MODALITY.fullmatch(stem(file)) if channels > 1 and ".nii" in scan_suffix(file) else None
-            files.setdefault((Path(file).parent, joined[1] if joined else Path(file).name), []).append(file)
-    for parts in (sorted(set(parts)) for parts in files.values()):
-        groups = [parts] if len(parts) == channels > 1 else parts
-        cases += [new_case({"image": group}) for group in groups]
-    if not cases:
+        listing = read_source(path, settings, channels)
+        about = defaultdict(list)
+        for finding in listing.findings:
+            if finding.kind in (NO_ORDER, ORDER_ASSUMED):
+                about[finding.case].append(finding)
+        found += [(case, about[case.origin or case.name]) for case in listing.cases]
+    findings: list[Finding] = []
+    if scans:
+        joined, findings = _join_scans(scans, settings.images, channels)
+        found += joined
+    if not found:
         raise InputError("There is nothing to predict for. Name image files, or folders of them.")
     # A name becomes a path below `--out`, and must stay there.
-    return name_apart([replace(case, name=case.name.strip(".") or "image") for case in cases])
+    named = name_apart([replace(case, name=case.name.strip(".") or "image") for case, _ in found])
+    cases = []
+    for case, (_, noticed) in zip(named, found, strict=True):
+        findings += [replace(finding, case=case.name) for finding in noticed]
+        if not any(finding.severity == "error" for finding in noticed):
+            cases.append(case)
+    return Listing(tuple(cases), findings=(*findings, *check_order(cases, channels, settings.images)))
+
+
+def _join_scans(paths: Sequence[Path], images: Sequence[str], channels: Channels) -> tuple[list[_Found], list[Finding]]:
+    # Names start at the folder that holds them all, and include it, since it may be the patient's.
+    root = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths])).parent
+    entries, masks = _entries(paths, root)
+    takes_mask = channels.takes_mask or any(MASK_WORDS.intersection(tokens(pattern)) for pattern in images)
+    unmasked = entries if takes_mask else [entry for entry in entries if entry not in masks] or entries
+    if images:
+        joining = join_as_told(root, unmasked if len(images) > 1 else entries, images)
+        if channels.names and len(images) not in (1, channels.files):
+            given = f"--images is given {len(images)} times"
+            raise InputError(f"{given}, but the model takes {channels.wanted}. Give it once for each, in that order.")
+        channels = replace(channels, images=tuple(images))
+    elif channels.files > 1:
+        joining = join_channels(root, unmasked, channels)
+    elif channels.images:
+        named = set(map(str, paths))
+        chosen = {*choose_single(root, unmasked, channels), *(entry for entry in entries if entry.path in named)}
+        joining = Joining(
+            unused=[entry for entry in unmasked if entry not in chosen],
+            rest=[entry for entry in entries if entry in chosen],
+        )
+    else:
+        joining = Joining(rest=entries)
+    found = [(_joined_case(case), case.findings("", channels)) for case in joining.cases]
+    found += _numbered_cases(joining.rest, channels)
+    if images or not joining.unused:
+        return found, []
+    shown = first_few([entry.relative for entry in joining.unused])
+    message = f"Left out: {plural(len(joining.unused), 'scan')} that the model takes for none of its channels: {shown}."
+    return found, [Finding("warning", None, f"{message} To choose others, use --images.", "unused")]
+
+
+def _entries(paths: Sequence[Path], root: Path) -> tuple[list[Entry], set[Entry]]:
+    """Return every scan, and those named as masks. The folders above a given path make nothing a mask."""
+    entries, masks = {}, set()
+    for path in paths:
+        if path.is_dir():
+            found = [entry for entry in find_scans(path) if not entry.segments]
+            if not found:
+                raise InputError(f"{path} holds no scans ({', '.join(SUFFIXES)}). Give the folder with the images.")
+        else:
+            found = [Entry(str(path), (), stem(path))]
+        masks |= {entry.path for entry in find_masks(found)}
+        for entry in found:
+            folders = Path(entry.path).relative_to(root).parts[:-1]
+            entries[entry.path] = replace(entry, folders=folders)
+    return list(entries.values()), {entries[path] for path in masks}
+
+
+def _joined_case(joined: Joined) -> Case:
+    """Name the case after what its files' names share, or else after their folder."""
+    entries = joined.entries
+    files = [entry.path for entry in entries]
+    case = new_case({"image": files if len(files) > 1 else files[0]})
+    if len(joined.scans) == 1:
+        return case
+    own = {token for part in joined.key for token in tokens(part)}
+    pieces = re.findall(r"[^\W_]+[\W_]*", entries[0].stem)
+    name = "".join(piece for piece in pieces if own.issuperset(tokens(piece))).rstrip("_-. ")
+    folder = next((name for name in reversed(entries[0].folders) if own.issuperset(tokens(name))), case.name)
+    return replace(case, name=name or ("_".join(joined.key[-1:]) if own & set(tokens(entries[0].stem)) else folder))
+
+
+def _numbered_cases(entries: Sequence[Entry], channels: Channels) -> list[_Found]:
+    """Join `CASE_0000`, `CASE_0001` and so on, as nnU-Net has them. Any other scan is a case by itself."""
+    trained_so = any(map(is_numbered, channels.namings))
+    alike = defaultdict(list)
+    for entry in entries:
+        # The numbered frames of a film are no colours.
+        may_join = channels.files > 1 and (trained_so or scan_suffix(entry.path) not in PICTURES)
+        match = NUMBERED.fullmatch(entry.stem) if may_join else None
+        alike[(entry.folders, match[1]) if match else entry.path].append(entry.path)
+    found: list[_Found] = []
+    for files in map(sorted, alike.values()):
+        if len(files) > 1 and stem(files[0]).endswith("_0000") and (len(files) == channels.files or trained_so):
+            (case,), findings = put_in_order([new_case({"image": files})], channels, listed=True)
+            found.append((case, findings))
+        else:
+            found += [(new_case({"image": file}), []) for file in files]
+    return found

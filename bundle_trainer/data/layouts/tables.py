@@ -8,6 +8,8 @@ from typing import Any
 
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing
+from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.channels.ordering import choose_columns, find_column
 from bundle_trainer.data.formats.sheets import Row, excel_sheets, guess_delimiter, read_text, text_rows
 from bundle_trainer.data.layouts.datalist import numbered_folds
 from bundle_trainer.data.names import IMAGE_WORDS, MASK_WORDS, new_case, plain, resolve, scan_suffix, side_of, words
@@ -24,19 +26,18 @@ class NoHeader(InputError):
     """The table has no image column, so it may be about something else."""
 
 
-def read_table(path: Path, image_columns: Sequence[str] = (), label_column: str | None = None) -> Listing:
-    header, rows = _table(path, image_columns)
-    limits.limit_cases(len(rows), path)
-    names = ["_".join(cell.lower().split()) for cell in header]
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one.")
-    for number, cells in rows:
-        if any(cells[len(names) :]):
-            raise InputError(
-                f"{path} row {number} has {len(cells)} cells but the header has {len(names)}. "
-                "Put quotes around a value that holds the separator."
-            )
-    records = {number: dict(zip(names, cells + [""] * len(names), strict=False)) for number, cells in rows}
+def read_table(
+    path: Path, image_columns: Sequence[str] = (), label_column: str | None = None, channels: Channels | None = None
+) -> Listing:
+    """Read a table. Unless the columns are named, a model's `channels` choose them, or else their headers do."""
+    hints = (*channels.images, *channels.names) if channels else ()
+    names, records = _records(path, image_columns or hints)
+    if not records:
+        raise InputError(f"{path} has a header but no cases. Add a row for each.")
+    if channels:
+        first = {name: next((row[name] for row in records.values() if row[name]), "") for name in names if name}
+        image_columns = image_columns or choose_columns(first, channels)
+        label_column = label_column or find_column(first, channels.labels)
     files = [name for name in names if name and any(scan_suffix(record[name]) for record in records.values())]
     images = [_column(path, name, names) for name in image_columns] or [_image_column(path, names, files)]
     others = [name for name in names if name and name not in images]
@@ -63,6 +64,22 @@ def read_table(path: Path, image_columns: Sequence[str] = (), label_column: str 
         raise InputError(f"{path} has a header but no cases to train on. Add a row for each.")
     held_out = frozenset(place for place, name in enumerate(sides) if name == "val")
     return Listing(tuple(_typed_labels(cases)), held_out, numbered_folds(cases), findings=tuple(findings))
+
+
+def _records(path: Path, wanted: Sequence[str]) -> tuple[list[str], dict[int, dict[str, str]]]:
+    """Return the names of the columns, and each row's cells under the row's number."""
+    header, rows = _table(path, wanted)
+    limits.limit_cases(len(rows), path)
+    names = ["_".join(cell.lower().split()) for cell in header]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one.")
+    for number, cells in rows:
+        if any(cells[len(names) :]):
+            raise InputError(
+                f"{path} row {number} has {len(cells)} cells but the header has {len(names)}. "
+                "Put quotes around a value that holds the separator."
+            )
+    return names, {number: dict(zip(names, cells + [""] * len(names), strict=False)) for number, cells in rows}
 
 
 def _is_remark(record: dict[str, str], image: str, label: str | None, folder: Path) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bundle_trainer.data.case import Finding, Listing, Sides
+from bundle_trainer.data.channels.labels import channel_names
 from bundle_trainer.data.layouts.datalist import class_names, read_json
 from bundle_trainer.data.names import is_junk, new_case, scan_suffix, stem
 from bundle_trainer.errors import InputError
@@ -22,8 +23,8 @@ def read_nnunet(root: Path) -> Listing | None:
     if channels.keys().isdisjoint(masks):
         return None
     description = read_json(root / "dataset.json") if (root / "dataset.json").is_file() else {}
-    described = description.get("channel_names") or description.get("modality") if isinstance(description, dict) else 0
-    count = len(described) if isinstance(described, dict) else max(map(len, channels.values()))
+    described = channel_names(root / "dataset.json")
+    count = len(described) or max(map(len, channels.values()))
 
     cases = []
     for name in sorted(channels.keys() | masks.keys()):

@@ -1,0 +1,132 @@
+"""Compare a new image with those that a model was trained on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bundle_trainer.bundle.expectations import Expectations
+from bundle_trainer.data.case import Case, Finding, Profile, Spread
+from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.checks.case_checks import as_taken, finding, misses_spacing, misses_window
+from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.wording import plural, times
+
+# How many times beyond the most extreme training image a new one may lie.
+_SPAN = 5
+_SPACING = 2
+# Resampling makes up for finer voxels, unless the unit is wrong, and in part for coarser ones.
+_RESAMPLED_FINER, _RESAMPLED_COARSER = 10, 3
+
+
+@dataclass(frozen=True)
+class Familiar:
+    """The images that a model knows: the `profile` of its training data, if kept, and what its transforms expect."""
+
+    channels: Channels
+    profile: Profile | None
+    expected: Expectations
+
+    def wrong_dimensions(self, image: ImageFacts) -> str | None:
+        shape, profile = as_taken(image, self.expected).shape, self.profile
+        wanted = len(profile.shape.median) if profile and profile.shape else self.expected.dimensions
+        if wanted in (None, len(shape)):
+            return None
+        return f"the image is {len(shape)}D ({times(shape)}), but the model takes {wanted}D. Convert it."
+
+    def wrong_channels(self, image: ImageFacts) -> str | None:
+        image, profile = as_taken(image, self.expected), self.profile
+        counts = (self.channels.count, *(profile.channels if profile else ()))
+        if self.channels.count is None or image.channels in counts:
+            return None
+        own = f"the image has {plural(image.channels, 'channel')}"
+        if image.picture and self.channels.count in (1, 3) and not self.channels.names:
+            return f"{own}, but the model takes {self.channels.wanted}. Save it as the training pictures were."
+        return f"{own}, but the model takes {self.channels.wanted}. {self.channels.remedy}"
+
+    def compare(self, case: Case, image: ImageFacts) -> Iterator[Finding]:
+        """Yield a warning for each way in which the image is unlike them."""
+        doubt = "The prediction may be wrong."
+        image = as_taken(image, self.expected)
+        if masks := self._masks(image):
+            message = f"{masks} looks like a mask: it holds patches of a few whole numbers."
+            yield finding(case, "like a mask", f"{message} Give the scan itself.", error=False)
+        elif difference := self._intensity(image):
+            yield finding(case, "unlike intensity", f"{difference}. Check its modality and scale. {doubt}", error=False)
+        if self.profile and not image.picture and (wrong := self.wrong_channels(image)):
+            yield finding(case, "unlike channels", wrong, error=False)
+        if difference := self._spacing(image):
+            yield finding(case, "unlike spacing", f"{difference}. Check its header. {doubt}", error=False)
+
+    def _masks(self, image: ImageFacts) -> str | None:
+        """Name the first channel that looks like a mask, unless it did so in training too."""
+        profile = self.profile
+        for place, channel in enumerate(image.sampled):
+            usual = self.channels.takes_mask
+            if profile and place < len(profile.each_channel):
+                usual = profile.each_channel[place].masks > 0.1 * (profile.train + profile.val)
+            if channel.like_mask and not usual:
+                return "the image" if len(image.sampled) == 1 else self._channel(place, image)
+        return None
+
+    def _intensity(self, image: ImageFacts) -> str | None:
+        profile = self.profile
+        if image.low == image.high:
+            return f"every voxel is {image.low:g}"
+        if profile is None or profile.intensity is None:
+            return misses_window(image, self.expected)
+        if profile.each_channel:
+            pairs = zip(image.sampled, profile.each_channel, strict=False)
+            ranges = [(own.low, own.high, known.intensity) for own, known in pairs]
+        else:
+            ranges = [(image.low, image.high, _with_spans(profile.intensity))]
+        for place, (low, high, known) in enumerate(ranges):
+            if _other_sign(low, high, known) or (self._scale_matters(known) and _other_scale(low, high, known)):
+                whose = "its intensities" if len(ranges) == 1 else f"the intensities of {self._channel(place, image)}"
+                usual = f"{known.median[0]:.4g} to {known.median[1]:.4g}"
+                return f"{whose} run from {low:.4g} to {high:.4g}, but the training images' typically from {usual}"
+        return None
+
+    def _scale_matters(self, known: Spread) -> bool:
+        """MRI has no unit, so a model that scales each image takes any. Values below 0 tell of a unit, as in CT."""
+        return not self.expected.scales_each_image or _is_signed(known)
+
+    def _spacing(self, image: ImageFacts) -> str | None:
+        known = self.profile.spacing if self.profile else None
+        if known is None:
+            return misses_spacing(image, self.expected)
+        if not image.spacing or len(image.spacing) != len(known.median):
+            return None
+        finer, coarser = (_RESAMPLED_FINER, _RESAMPLED_COARSER) if self.expected.spacing else (_SPACING, _SPACING)
+        # Sorted, since files differ in which axis is which.
+        axes = zip(sorted(image.spacing), sorted(known.least), sorted(known.most), strict=True)
+        if all(least / finer < own < most * coarser for own, least, most in axes):
+            return None
+        least, most = times(known.least), times(known.most)
+        usual = least if least == most else f"{least} to {most}"
+        return f"its voxels are {times(image.spacing)} mm, but the training images' were {usual} mm"
+
+    def _channel(self, place: int, image: ImageFacts) -> str:
+        names = self.channels.names
+        return f"channel {names[place] if len(names) == image.channels else place}"
+
+
+def _with_spans(extremes: Spread) -> Spread:
+    """Bound the spans for a profile that kept only each image's minimum and maximum."""
+    least, median, most = extremes.least, extremes.median, extremes.most
+    narrowest = least[1] - most[0] if least[1] > most[0] else (median[1] - median[0]) / _SPAN
+    return Spread((*least, narrowest), (*median, median[1] - median[0]), (*most, most[1] - least[0]))
+
+
+def _is_signed(known: Spread) -> bool:
+    """Tell whether every training image reaches well below 0, as CT does. MRI and PET do so by little, if at all."""
+    return known.most[0] < 0.02 * known.median[0] and known.median[0] < -0.05 * known.median[2]
+
+
+def _other_sign(low: float, high: float, known: Spread) -> bool:
+    if _is_signed(known):
+        return low > 0.02 * known.median[0]
+    return known.least[0] > -0.02 * known.median[2] and low < -0.2 * (high - low)
+
+
+def _other_scale(low: float, high: float, known: Spread) -> bool:
+    apart = max(low - known.most[1], known.least[0] - high) > known.median[2]
+    return apart or not known.least[2] / _SPAN <= high - low <= known.most[2] * _SPAN

@@ -1,0 +1,127 @@
+"""New images reach a model with their channels in its order, and with a warning if they are unlike its own."""
+
+import json
+import shutil
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+from support import bt, nested_config, write_bundle
+
+from bundle_trainer import api
+from bundle_trainer.errors import InputError
+
+CHOSEN = {"images": ["t2", "flair"], "channels": 2}
+
+
+def voxels(path):
+    return np.asarray(nib.load(path).dataobj)
+
+
+def save(path, array, spacing=1):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    nib.save(nib.Nifti1Image(array, np.diag([spacing] * 3 + [1])), path)
+
+
+@pytest.fixture(scope="module")
+def patients(tmp_path_factory, scans):
+    """A folder for each patient. The box is bright in t2 and dark in flair, so the order of the two matters."""
+    root = tmp_path_factory.mktemp("patients")
+    for number in range(6):
+        image, label = (voxels(scans.parent / f"case{number}_{key}.nii.gz") for key in ("image", "label"))
+        for name, array in {"t2": image, "flair": -image, "seg": label}.items():
+            save(root / f"smith{number}" / f"{name}.nii.gz", array)
+    return root
+
+
+@pytest.fixture(scope="module")
+def two_channels(tmp_path_factory, patients):
+    home = tmp_path_factory.mktemp("two_channels")
+    rows = [",".join(f"{folder}/{name}.nii.gz" for name in ("flair", "t2", "seg")) for folder in patients.iterdir()]
+    (home / "cases.csv").write_text("\n".join(["flair,t2,label", *rows]))
+    bundle = write_bundle(home / "bundle", nested_config())
+    return api.train(bundle, data=home / "cases.csv", epochs=10, out=home / "run", **CHOSEN)
+
+
+def as_format_1(run):
+    folder = shutil.copytree(run.folder, Path("old").absolute())
+    (folder / "model.json").unlink()
+    (folder / "run.json").write_text(json.dumps(run.read("run.json") | {"format": 1}))
+    return folder
+
+
+def as_inference_bundle(run):
+    (api.export(run, "shipped") / "configs" / "train.json").unlink()
+    return "shipped"
+
+
+@pytest.mark.parametrize("form", [lambda run: run, as_format_1, lambda run: api.export(run, "b"), as_inference_bundle])
+def test_a_model_gets_its_channels_in_the_order_of_training(two_channels, patients, form):
+    target = form(two_channels)
+    scores = api.evaluate(target, data=patients, out="scores").scores
+    assert scores["mean"]["dice"] > 0.7
+    assert scores["warnings"] == []
+    result = api.predict(target, patients / "smith0", out="masks")
+    assert (result.done, result.warnings) == (["smith0"], [])
+    found, true = voxels(result.files[0]), voxels(patients / "smith0" / "seg.nii.gz")
+    assert 2 * (found * true).sum() / (found.sum() + true.sum()) == pytest.approx(scores["cases"][0]["dice"]["box"])
+    with pytest.raises(InputError, match=r"no flair. The model takes 2 channels \(t2, flair\)"):
+        api.predict(target, patients / "smith0" / "t2.nii.gz", out="masks")
+
+
+def test_another_order_is_obeyed_with_a_warning(two_channels, patients):
+    scores = api.evaluate(two_channels, data=patients, images=["flair", "t2"], out="scores").scores
+    assert scores["mean"]["dice"] < 0.3
+    assert "By name it has flair, t2, but the model takes t2, flair" in scores["warnings"][0]
+
+
+def test_folds_know_their_channels(nested, patients):
+    folds = api.cross_validate(nested, data=patients, folds=2, epochs=1, **CHOSEN)
+    by_name, as_told = (
+        api.predict(folds, patients / "smith0", out=f"m{len(told)}", modalities=told) for told in ([], CHOSEN["images"])
+    )
+    np.testing.assert_array_equal(voxels(by_name.files[0]), voxels(as_told.files[0]))
+
+
+def test_an_export_names_its_channels_and_training_in_another_order_is_warned_of(two_channels, patients, heard):
+    metadata = (api.export(two_channels, "b") / "configs" / "metadata.json").read_text()
+    assert json.loads(metadata)["network_data_format"]["inputs"]["image"]["channel_def"] == {"0": "t2", "1": "flair"}
+    assert "smith" not in metadata
+    api.plan("b", data=patients, on_event=heard)
+    assert "channels are flair, t2, but the bundle's metadata has t2, flair" in heard.text
+
+
+def test_an_image_of_other_channels_is_told_what_the_model_takes(two_channels, scans):
+    wanted = "has 1 channel, but the model takes 2 channels (t2, flair)"
+    assert wanted in api.predict(two_channels, scans.parent / "case0_image.nii.gz", out="m").failed["case0_image"]
+    with pytest.raises(InputError) as refusal:
+        api.evaluate(two_channels, data=scans, check=False)
+    assert wanted in str(refusal.value)
+
+
+def test_the_command_takes_images_and_prints_its_warnings(two_channels, patients):
+    for name, own in (("t2", "y"), ("flair", "x")):
+        save(f"new/{own}.nii.gz", voxels(patients / "smith0" / f"{name}.nii.gz"), spacing=5)
+    done = bt("predict", two_channels.folder, "new", "--images", "y", "--images", "x", "--out", "m", "--json")
+    document = json.loads(done.stdout)
+    assert document["done"] == ["new"]
+    assert "5×5×5 mm, but the training images' were 1×1×1 mm" in document["warnings"][0]
+
+
+def test_unlike_images_are_warned_of_in_a_few_lines_and_read_once(nested, scans, heard, monkeypatch):
+    run = api.train(nested, data=scans, max_iterations=1)
+    image, label = (voxels(scans.parent / f"case0_{key}.nii.gz") for key in ("image", "label"))
+    for number in range(12):
+        save(f"new/images/{number}.nii.gz", image * 1000 + number)
+        save(f"new/labels/{number}.nii.gz", label)
+    scores = api.evaluate(run, data="new").scores
+    monkeypatch.delattr("bundle_trainer.model.inputs.read_image")
+    result = api.predict(run, "new/images", out="m", on_event=heard)
+    for warnings in (result.warnings, scores["warnings"]):
+        assert len(warnings) == 4
+        assert "but the training images' typically from" in warnings[0]
+        assert warnings[-1].startswith("9 more cases have the same problem")
+    assert heard.text.count("typically from") == 3
+    assert "looks like a mask" in api.predict(run, "new/labels/0.nii.gz", out="masks").warnings[0]
+    assert api.predict(run, scans.parent / "case1_image.nii.gz", out="like").warnings == []
