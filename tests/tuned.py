@@ -59,3 +59,43 @@ def relabel(scans, folder, names=None, channels=1, affine=None, values=None):
     labels = {"0": "background"} | (names or {"1": "box", "9": "rim"})
     (folder / "dataset.json").write_text(json.dumps(listing | {"labels": labels}))
     return folder / "dataset.json"
+
+
+def voxels(path):
+    return np.asarray(nib.load(path).dataobj)
+
+
+def own_inference(bundle, further=(), overlap=0.75, **ids):
+    """Give a bundle an inference config with ids of its own, inline parts, more overlap and a clean-up."""
+    steps = [step | {"keys": "image"} for step in LOAD]
+    dataset = {"_target_": "Dataset", "data": "$[{'image': each} for each in @images]", "transform": [*steps, *further]}
+    deciding = [
+        {"_target_": "AsDiscreted", "keys": "pred", "argmax": True},
+        {"_target_": "FillHolesd", "keys": "pred"},
+        {"_target_": "SaveImaged", "keys": "pred", "output_dir": "results"},
+    ]
+    config = ids | {
+        "imports": ["$import glob"],
+        "dataset_dir": "data",
+        "images": "$glob.glob(@dataset_dir + '/imagesTs/*.nii.gz')",
+        "net": network(),
+        "engine": {
+            "_target_": "SupervisedEvaluator",
+            "device": "cpu",
+            "val_data_loader": {"_target_": "DataLoader", "dataset": dataset},
+            "network": "@net",
+            "inferer": {
+                "_target_": "SlidingWindowInferer",
+                "roi_size": [8] * 3,
+                "sw_batch_size": 2,
+                "overlap": overlap,
+            },
+            "postprocessing": {"_target_": "Compose", "transforms": deciding},
+            "val_handlers": [
+                {"_target_": "CheckpointLoader", "load_path": "models/model.pt", "load_dict": {"m": "@net"}}
+            ],
+        },
+        "predicting": ["$@engine.run()"],
+    }
+    (bundle / "configs" / "inference.json").write_text(json.dumps(config))
+    return config

@@ -33,6 +33,7 @@ class Expectations:
     classes: Mapping[int, str] = field(default_factory=dict)
     values: frozenset[int] | None = None
     values_certain: bool = False
+    converts_labels: bool = False
     mask_channels: int | None = None
     channels: int | None = None
     channel_axis: int | None = None

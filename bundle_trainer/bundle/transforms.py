@@ -56,6 +56,15 @@ def loader_steps(config: Config, loader: str | None) -> list[Step]:
     return steps_of(config, *loader_transforms(config, loader))
 
 
+def steps_and_functions(config: Config, loader: str | None) -> list[Step]:
+    """Return a loader's transforms together with the bare functions among them, which may change any field."""
+    ids = loader_transforms(config, loader)
+    written = [step for id in ids for step in chain(config, id)]
+    functions = [step for step in written if not step.kind and not config.components(step.id)]
+    steps = {step.id: step for step in (*steps_of(config, *ids), *functions)}
+    return [steps[id] for id in config.reachable(*ids) if id in steps]
+
+
 def loader_transforms(config: Config, loader: str | None) -> list[str]:
     """Return the id of each of a loader's datasets' `transform`, the innermost first."""
     # The other sources of a MixedLoader have cases of their own.

@@ -1,7 +1,7 @@
 """Copy parts of one config into another, with all that they refer to."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bundle_trainer.bundle import code
@@ -11,14 +11,17 @@ _UNKNOWN = object()
 
 
 class Transplant:
-    """`shared` gives the ids of `source` whose place the ids of `target` take, such as the device."""
+    """`shared` gives the ids of `source` whose place the ids of `target` take, such as the device.
 
-    def __init__(self, source: Config, target: Config, shared: Mapping[str, str]) -> None:
-        self._source, self._target, self._new_ids = source, target, dict(shared)
+    `places` are the ids of `target` that the carried parts will fill. Nothing that those parts need may lead there.
+    """
+
+    def __init__(self, source: Config, target: Config, shared: Mapping[str, str], places: Sequence[str]) -> None:
+        self._source, self._target, self._new_ids, self._places = source, target, dict(shared), places
 
     def drawing_on(self, source: Config) -> "Transplant":
         """Return a transplant from an edited copy of the source."""
-        return Transplant(source, self._target, self._new_ids)
+        return Transplant(source, self._target, self._new_ids, self._places)
 
     def carry(self, node: Any) -> Any:
         """Return a part of the source as the target must write it, having added what it needs to the target."""
@@ -43,6 +46,8 @@ class Transplant:
 
         That holds for sizes and counts. Texts, such as keys and folders, may differ with good reason.
         """
+        if set(self._places).intersection(self._target.reachable(name)):
+            return False
         theirs, ours = self._source.value(id, _UNKNOWN), self._target.value(name, _UNKNOWN)
         if _UNKNOWN in (theirs, ours):
             return bool(self._source[id] == self._target.get(name))

@@ -8,7 +8,14 @@ from monai.transforms import Compose, MapTransform
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.code import reference
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.transforms import CHOOSERS, Step, array_loader, chain, loader_steps, loader_transforms
+from bundle_trainer.bundle.transforms import (
+    CHOOSERS,
+    Step,
+    array_loader,
+    loader_steps,
+    loader_transforms,
+    steps_and_functions,
+)
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.scans import read_mask
 from bundle_trainer.data.formats.segments import match_segments
@@ -43,10 +50,7 @@ def reading_cases(model: Model, split: Split, settings: Settings) -> Draft:
 
 def value_steps(bundle: Bundle, loader: str | None) -> list[Step]:
     """Return the steps of a loader that may change what a label's values mean, code of any kind included."""
-    whole = [step for id in loader_transforms(bundle.config, loader) for step in chain(bundle.config, id)]
-    code = [step for step in whole if not step.kind and not bundle.config.components(step.id)]
-    steps = {step.id: step for step in (*loader_steps(bundle.config, loader), *code)}
-    return [step for step in steps.values() if changes_values(step)]
+    return [step for step in steps_and_functions(bundle.config, loader) if changes_values(step)]
 
 
 class Labels:

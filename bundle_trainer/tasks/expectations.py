@@ -7,7 +7,7 @@ from typing import Any
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations, channel_axis, numbers, patch_of
-from bundle_trainer.bundle.transforms import Step, loader_steps
+from bundle_trainer.bundle.transforms import Step, steps_and_functions
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.guess import takes_plain_batches
 
@@ -27,7 +27,7 @@ _OWN_SCALE = ("NormalizeIntensity", "ScaleIntensity", "ScaleIntensityRangePercen
 
 def expectations(bundle: Bundle, task: Task) -> Expectations:
     config, ids = bundle.config, bundle.ids
-    steps = loader_steps(config, ids.train_loader)
+    steps = steps_and_functions(config, ids.train_loader)
     loads = [step for step in steps if step.kind == "LoadImage"]
     loaded = tuple(dict.fromkeys(key for step in loads for key in step.keys or ()))
     required = [key for step in loads[:1] if step is steps[0] and _insists(step) for key in step.keys or ()]
@@ -68,6 +68,7 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
         classes=classes,
         values=values,
         values_certain=certain and plain_batches and bool(count or one_hot),
+        converts_labels=any(map(changes_values, on_label)),
         mask_channels=1 if one_hot and certain and not remapped else None,
         channels=channels if plain_image else None,
         channel_axis=channel_axis(on_image) if plain_image else None,

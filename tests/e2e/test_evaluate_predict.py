@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from support import bt, nested_config, write_bundle
-from tuned import OBLIQUE, relabel, resampling_config, write_pictures
+from tuned import OBLIQUE, relabel, resampling_config, voxels, write_pictures
 
 from bundle_trainer import api
 from bundle_trainer.data.formats.scans import read_image
@@ -31,10 +31,6 @@ def classifier(tmp_path_factory):
     pictures = write_pictures(folder / "pictures")
     options = {"classes": "auto", "epochs": 8, "batch_size": 4, "val_split": 0.3, "set": {"image_size": [32, 32]}}
     return api.train(api.new("classify2d", folder / "bundle"), data=pictures, out=folder / "run", **options), pictures
-
-
-def voxels(path):
-    return np.asarray(nib.load(path).dataobj)
 
 
 def table(path):

@@ -83,6 +83,8 @@ def _odd_intensities(seen: _Seen) -> Iterator[Finding]:
 
 def check_names(names: Mapping[int, str], expected: Expectations) -> Iterator[Finding]:
     """Notice a class that the data and the bundle both name, but number differently."""
+    if expected.converts_labels:  # Its own code may renumber them, which only trying it can tell.
+        return
     theirs = {plain(name): value for value, name in expected.classes.items()}
     numbers = {value: theirs.get(plain(name), value) for value, name in names.items()}
     if moved := {own: other for own, other in numbers.items() if own != other}:

@@ -27,8 +27,9 @@ def inference_of(model: Model) -> Inference:
     config, parts = (Config(own.config), own.parts) if own.config else (frame(), Parts())
     if model.adaptation:
         adapt_config(config, model.task, model.adaptation, parts.network, [], labelled=False)
-    used_before = config.reachable(parts.network, parts.preprocessing, parts.inferer)
-    transplant = Transplant(bundle.config, config, _shared_ids(bundle, parts))
+    places = (parts.network, parts.preprocessing, parts.inferer)
+    used_before = config.reachable(*places)
+    transplant = Transplant(bundle.config, config, _shared_ids(bundle, parts), places)
     changed = _take_network(model, bundle, config, parts, transplant)
     inference = own.model_copy(update={"notes": (*own.notes, *changed)})
     if model.task.known:
@@ -66,9 +67,8 @@ def _own(model: Model) -> Inference:
         return Inference(warnings=(reason + instead,))
     used = config.reachable(parts.evaluator or parts.postprocessing, stop=[parts.network, parts.preprocessing])
     if broken := [(id, target) for id in used for target in code.references(config[id]) if target not in config]:
-        return Inference(
-            warnings=(f"In {name}, `{broken[0][0]}` refers to `{broken[0][1]}`, which it lacks.{instead}",)
-        )
+        id, target = broken[0]
+        return Inference(warnings=(f"In {name}, `{id}` refers to `{target}`, which it lacks.{instead}",))
     return Inference(config=config.content, parts=parts, file=file.name, warnings=migrations)
 
 
