@@ -17,6 +17,10 @@ def bundle(tmp_path):
     return write_bundle(tmp_path / "b", config)
 
 
+def losses(run):
+    return [row["train_loss"] for row in run.metrics]
+
+
 def units(run):
     return [line.partition("Speed: ")[2] for line in run.log.read_text().splitlines() if "Speed: " in line]
 
@@ -53,6 +57,34 @@ def test_a_changed_scan_is_not_served_from_the_cache(nested, tmp_path):
         api.train(nested, data=datalist, epochs=1, val_split=0, speed=speed) for speed in ("safe", "off")
     )
     assert rows(after.folder) == rows(uncached.folder) != rows(before.folder)
+
+
+def test_randomness_in_a_lambda_gives_the_losses_of_off(scans, tmp_path):
+    config = nested_config()
+    noise = {"_target_": "Lambdad", "keys": "image", "func": {"_target_": "RandGaussianNoise", "prob": 0.5, "std": 1}}
+    config["train"]["load"] = [*LOAD, noise]
+    config["train"]["dataset"]["_target_"] = "Dataset"
+    config["validate"]["preprocessing"]["transforms"] = LOAD
+    bundle = write_bundle(tmp_path / "b", config)
+    assert losses(api.train(bundle, data=scans)) == pytest.approx(losses(api.train(bundle, data=scans, speed="off")))
+
+
+def test_ranks_build_a_stale_cache_again_together(scans, tmp_path, monkeypatch, heard):
+    config = nested_config()
+    # Only the second rank tries the case that changes, and no key holds the variable.
+    code = "$lambda x: x * float(os.getenv('_'.join('AB'))) if 'case1_' in x.meta['filename_or_obj'] else x"
+    config["train"]["load"] = [*LOAD, {"_target_": "Lambdad", "keys": "image", "func": code}]
+    bundle = write_bundle(tmp_path / "b", config)
+
+    def train(factor, **options):
+        monkeypatch.setenv("A_B", factor)
+        return losses(api.train(bundle, data=scans, epochs=1, val_split=0, on_event=heard, **options))
+
+    train("1")
+    rebuilt = train("-5", procs=2)
+    assert heard.text.count("built again for the training cases") == 1
+    api.cache(clear=True)
+    assert rebuilt == train("-5", procs=2)
 
 
 @pytest.mark.parametrize("fault", [{"BT_CACHE_DIR": "/dev/null/cache"}, {"BT_CACHE_LIMIT": "1kB"}])

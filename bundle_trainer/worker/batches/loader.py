@@ -70,6 +70,8 @@ class Loading(Dataset):
                 for index, seed in spec:
                     suspects = [index]
                     seed_host(seed)
+                    # A random transform inside a `Lambda` is out of `Compose`'s reach, and draws from this.
+                    Randomizable.R.seed(derive(seed, "shared"))
                     for number, reseed in enumerate(self._reseeders):
                         reseed(derive(seed, number))
                     items.append(self.dataset[index])

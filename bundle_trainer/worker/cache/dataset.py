@@ -5,58 +5,27 @@ import logging
 import multiprocessing
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
-import monai.data
 import monai.transforms as mt
 import torch
 from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 
-from bundle_trainer.compat.monai import may_be_lazy, readers_of
+from bundle_trainer.compat.monai import readers_of
 from bundle_trainer.compat.torch import map_leaves
+from bundle_trainer.data.names import texts
 from bundle_trainer.files import atomic_write
 from bundle_trainer.tensors import bare
 from bundle_trainer.worker.cache import entry
-from bundle_trainer.worker.cache.keys import Unkeyable, describe, digest
+from bundle_trainer.worker.cache.keys import describe, digest, named_files
+from bundle_trainer.worker.cache.ledger import Ledger, watching_files
+from bundle_trainer.worker.cache.origins import editable_files
+from bundle_trainer.worker.cache.prefix import fixed_prefix
 from bundle_trainer.worker.cache.store import Store
 
-_KINDS = (monai.data.Dataset, monai.data.CacheDataset, monai.data.PersistentDataset)
-# These are called for what they do, not for what they return.
-_EFFECTS = (mt.SaveImaged, mt.SaveImage, mt.DataStatsd, mt.DataStats, mt.WriteFileMappingd, mt.ToCupyd)
 _PLACES = ("bt_places", "bt_background_places")
 _log = logging.getLogger("bundle_trainer")
-
-
-def _is_fixed(transform: Any) -> bool:
-    return isinstance(transform, mt.Transform) and not isinstance(transform, mt.RandomizableTrait)
-
-
-def fixed_prefix(dataset: Any) -> tuple[list[Any], list[Any], list[Any]]:
-    """Return the transforms that can be cached, their descriptions and the remaining ones, or raise `Unkeyable`."""
-    compose: Any = getattr(dataset, "transform", None)
-    if type(dataset) not in _KINDS or not isinstance(dataset.data, list | tuple):
-        raise Unkeyable(f"the dataset is a {type(dataset).__name__}")
-    steps = list(compose.flatten().transforms) if type(compose) is mt.Compose else []
-    nested = [each for each in getattr(compose, "transforms", ()) if type(each) is mt.Compose]
-    if any(may_be_lazy(each) or each.unpack_items or each.map_items != 1 for each in filter(None, [compose, *nested])):
-        raise Unkeyable("its transforms are lazy, or treat lists in their own way")
-    # What the bundle would have cached itself is deterministic by its own word.
-    vouched = 0
-    if type(dataset) is not monai.data.Dataset and getattr(dataset, "cache_num", None) != 0:
-        vouched = next((i for i, each in enumerate(compose.transforms) if not _is_fixed(each)), len(compose.transforms))
-    described = []
-    for number, step in enumerate(steps):
-        try:
-            if not _is_fixed(step) or (number >= vouched and isinstance(step, _EFFECTS)):
-                break
-            described.append(describe(step, strict=number >= vouched))
-        except Unkeyable as reason:
-            if number < vouched and not isinstance(step, mt.ToDeviced | mt.EnsureTyped):
-                raise Unkeyable(f"{type(step).__name__} cannot be told apart from another: {reason}") from None
-            break
-    if not described:
-        raise Unkeyable("no transform comes before the first random or unknown one")
-    return steps[: len(described)], described, steps[len(described) :]
 
 
 def _list_places(crop: Any) -> tuple[Any, Callable[[Mapping[str, Any]], dict[str, Any]], Any] | None:
@@ -95,23 +64,36 @@ class CachedDataset(torch.utils.data.Dataset):
     """Gives the items of `original`. A miss is written and then read back, so it equals a later hit."""
 
     def __init__(self, original: Any, store: Store, code: str) -> None:
-        fixed, described, rest = fixed_prefix(original)
+        prefix = fixed_prefix(original)
         self.data, self.store = original.data, store
         # Seeding reaches the random transforms through this, as it would in the original.
         self.transform = original.transform
-        self._fixed = mt.Compose(fixed)
-        transforms_key = digest(described)
-        self.keys = [digest(code, transforms_key, describe(case)) for case in self.data]
+        self._fixed, self.rest, self.own_code = mt.Compose(prefix.fixed), list(prefix.rest), prefix.own_code
         self._places = None
-        if rest and (listed := _list_places(rest[0])):
-            rest[0], self._places, self._places_settings = listed
-        self.rest = rest
-        self.needed = {*self.keys, *(self._places_key(key) for key in self.keys if self._places)}
-        # Shared with loader workers, which would otherwise check every entry again in each epoch.
-        self._verified = multiprocessing.RawArray("b", 2 * len(self.keys))
+        if self.rest and (listed := _list_places(self.rest[0])):
+            self.rest[0], self._places, self._places_settings = listed
+        self.transforms_key = digest(code, prefix.key)
+        self._case_keys = [digest(describe(case)) for case in self.data]
+        self.ledger = Ledger(store.ledger(self.transforms_key))
+        self._mentioned = {str(file) for file in named_files(prefix.mentioned)} if self.own_code else set()
+        self._begin_generation()
         self.trouble = multiprocessing.RawArray("c", 200)
         self._held: dict[int, Any] = {}
         self._device: torch.device | None = None
+
+    def _begin_generation(self) -> None:
+        self.keys = [digest(self.transforms_key, self.ledger.generation, key) for key in self._case_keys]
+        self.needed = {*self.keys, *(self._places_key(key) for key in self.keys if self._places)}
+        # Shared with loader workers, which would otherwise check every entry again in each epoch.
+        self._verified = multiprocessing.RawArray("b", 2 * len(self.keys))
+        # The files that the ledger has been told of, or need not be, and how many modules were loaded then.
+        self._noted: set[str] = set()
+        self._module_count = 0
+
+    def renew(self, generation: str) -> None:
+        """Retire every entry of these transforms, also those of cases that only other runs use."""
+        self.ledger.renew(generation)
+        self._begin_generation()
 
     @property
     def lists_places(self) -> bool:
@@ -120,13 +102,9 @@ class CachedDataset(torch.utils.data.Dataset):
     @property
     def may_fork(self) -> bool:
         """A forked process cannot use the GPU, as the bundle's own code or a reader with `to_gpu` might."""
-        try:
-            describe(self._fixed.transforms, strict=True)
-        except Unkeyable:
-            return False
         loads = [each for each in self._fixed.transforms if isinstance(each, mt.LoadImaged)]
         on_gpu = any(getattr(reader, "to_gpu", False) for each in loads for reader in readers_of(each))
-        return sys.platform == "linux" and not on_gpu
+        return sys.platform == "linux" and not on_gpu and not self.own_code
 
     def _places_key(self, key: str) -> str:
         return digest(key, self._places_settings)
@@ -141,10 +119,48 @@ class CachedDataset(torch.utils.data.Dataset):
         keys = [self.keys[index], *([self._places_key(self.keys[index])] if self._places else [])]
         return all([self.store.claim(key) for key in keys])  # noqa: C419 - each must be marked as used
 
+    def stored_sizes(self) -> dict[int, int]:
+        """Return the bytes of each case that has an entry, by its index."""
+        sizes = {}
+        for index, key in enumerate(self.keys):
+            with suppress(OSError):
+                sizes[index] = self.store.path(key).stat().st_size
+        return sizes
+
+    def stored(self, index: int) -> Any:
+        """Return what a case's entry holds, or None if it has no sound one."""
+        try:
+            return entry.read(self.store.path(self.keys[index]), verify=True)
+        except (OSError, entry.Damaged):
+            return None
+
+    def keep(self, index: int, item: Any) -> None:
+        self._through(self.keys[index], 2 * index, lambda: item)
+
+    def compute(self, index: int) -> Any:
+        """Put a case through the deterministic transforms, and tell the ledger what the user's code needed for it."""
+        case = copy.deepcopy(self.data[index])
+        if not self.own_code:
+            return self._fixed(case, threading=True)
+        with watching_files() as opened:
+            item = self._fixed(case, threading=True)
+        self._noted |= opened.written
+        in_key = {*map(str, named_files(self.data[index])), *texts(self.data[index])}
+        module_count = len(sys.modules)
+        modules = editable_files() if module_count != self._module_count else []
+        used = {*opened.read, *self._mentioned, *modules} - in_key - self._noted
+        try:
+            self.ledger.note(used)
+        except OSError as error:
+            self._note(f"it cannot be written ({error.strerror})")
+        self._noted |= used
+        self._module_count = module_count
+        return item
+
     def prepared(self, index: int) -> Any:
         """Return a case after the deterministic transforms."""
         key = self.keys[index]
-        item = self._through(key, 2 * index, lambda: self._fixed(copy.deepcopy(self.data[index]), threading=True))
+        item = self._through(key, 2 * index, lambda: self.compute(index))
         if (places := self._places) and isinstance(item, dict):
             item |= self._through(self._places_key(key), 2 * index + 1, lambda: places(item))
         return item

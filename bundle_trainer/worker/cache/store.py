@@ -54,6 +54,9 @@ class Store:
     def path(self, key: str) -> Path:
         return self.folder / f"{key}.case"
 
+    def ledger(self, key: str) -> Path:
+        return self.folder / f"{key}.ledger"
+
     def claim(self, key: str) -> bool:
         """Tell whether an entry exists, and mark it as recently used."""
         try:
@@ -96,5 +99,5 @@ class Store:
         return True
 
     def clear(self) -> None:
-        for path in self.entries():
+        for path in (*self.entries(), *self.folder.glob("*.ledger")):
             path.unlink(missing_ok=True)

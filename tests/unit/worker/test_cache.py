@@ -126,13 +126,7 @@ def test_the_key_covers_what_a_lambda_refers_to():
     assert key(2) == key(2) != key(3)
 
 
-def test_code_that_may_be_random_is_cached_only_on_the_bundles_word(cases, store):
-    def noise():
-        return mt.Lambdad("image", lambda image: image + torch.rand(1))
-
-    plain, vouched = (CachedDataset(dataset(cases, noise(), kind=kind), store, "") for kind in (Dataset, CacheDataset))
-    assert not torch.equal(plain[0]["image"], plain[0]["image"])
-    assert torch.equal(vouched[0]["image"], vouched[0]["image"])
+def test_lazy_transforms_are_left_alone(cases, store):
     with pytest.raises(Unkeyable):
         CachedDataset(Dataset(cases, mt.Compose([mt.LoadImaged(BOTH)], lazy=True)), store, "")
 
@@ -150,7 +144,7 @@ def test_runs_that_write_the_same_entries_at_once_agree(cases, store):
     with ThreadPoolExecutor(4) as pool:
         items = list(pool.map(lambda _: CachedDataset(dataset(cases), store, "")[0], range(8)))
     assert all(torch.equal(item["image"], items[0]["image"]) for item in items)
-    assert len(list(store.folder.iterdir())) == 1
+    assert sorted(path.suffix for path in store.folder.iterdir()) == [".case", ".ledger"]
 
 
 def test_the_limit_evicts_the_longest_unused_and_never_this_runs_own(cases, store):

@@ -24,6 +24,8 @@ from bundle_trainer.worker import signals
 from bundle_trainer.worker.batches.loader import Failed
 from bundle_trainer.worker.cache.dataset import CachedDataset
 from bundle_trainer.worker.cache.keys import Unkeyable, code_key
+from bundle_trainer.worker.cache.ledger import new_generation
+from bundle_trainer.worker.cache.proof import prove
 from bundle_trainer.worker.cache.store import Store
 from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.distributed.ranks import Ranks
@@ -154,6 +156,7 @@ class DiskCache(Unit[Feed]):
     def __init__(self) -> None:
         self.datasets: list[CachedDataset] = []
         self.seconds = 0.0
+        self._proved: set[str] = set()
         self._open_store, self._code_key = cache(open_store), cache(code_key)
 
     def apply(self, feed: Feed) -> Iterator[str]:
@@ -161,7 +164,7 @@ class DiskCache(Unit[Feed]):
         originals = own.datasets if isinstance(own, Sources) else [own]
         served = []
         for original in originals:
-            cached = self._cached(original, feed.context)
+            cached = self._cached(original, feed.context, feed.side)
             served.append(cached or original)
             if cached:
                 yield f"disk cache for the {feed.side} cases"
@@ -170,8 +173,10 @@ class DiskCache(Unit[Feed]):
         feed.supply.dataset = Sources(served) if isinstance(own, Sources) else served[0]
         self.seconds += time.perf_counter() - started
 
-    def _cached(self, dataset: Any, context: WorkerContext) -> CachedDataset | None:
+    def _cached(self, dataset: Any, context: WorkerContext, side: str) -> CachedDataset | None:
         cached = on_disk(dataset, self._open_store(), self._code_key(context.record.bundle))
+        if not self._is_proved(cached, context.ranks, side):
+            cached = None
         if cached:
             fill(cached, dataset, context.ranks, cores_of_rank(context))
             self.datasets.append(cached)
@@ -180,6 +185,25 @@ class DiskCache(Unit[Feed]):
             fill_in_memory(dataset)
             return None
         return cached
+
+    def _is_proved(self, cached: CachedDataset | None, ranks: Ranks, side: str) -> bool:
+        """Prove the cache on every rank, since nodes may each have their own, and act together on what any finds."""
+        fault = None
+        if cached and (cached.own_code or cached.transforms_key not in self._proved):
+            fault = prove(cached, ranks.rank, ranks.size)
+        faults = [each for each in ranks.gather(fault) if each]
+        if lasting := [each for each in faults if not each.stale]:
+            emit("notice", f"The disk cache is not used for the {side} cases, because {lasting[0].reason}.")
+            return False
+        if faults:
+            emit("notice", f"The disk cache is built again for the {side} cases, because {faults[0].reason}.")
+            generation = ranks.of_first(new_generation())
+            if cached:
+                cached.renew(generation)
+            ranks.sum(0)  # No rank may note a file in a ledger that another is about to replace.
+        if cached:
+            self._proved.add(cached.transforms_key)
+        return True
 
 
 class ReportTrouble(Unit[Training]):

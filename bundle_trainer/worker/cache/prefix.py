@@ -1,0 +1,77 @@
+"""Decide which of a dataset's transforms may be cached."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import monai.data
+import monai.transforms as mt
+
+from bundle_trainer.compat.monai import may_be_lazy
+from bundle_trainer.worker.cache.keys import Unkeyable, describe, digest
+from bundle_trainer.worker.cache.origins import installed_packages
+
+_KINDS = (monai.data.Dataset, monai.data.CacheDataset, monai.data.PersistentDataset)
+# These are called for what they do, not for what they return.
+_EFFECTS = (mt.SaveImaged, mt.SaveImage, mt.DataStatsd, mt.DataStats, mt.WriteFileMappingd, mt.ToCupyd)
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The transforms to cache, and the rest. `own_code` is other code than MONAI's; `mentioned` are its texts."""
+
+    fixed: list[Any]
+    rest: list[Any]
+    key: str
+    own_code: bool
+    mentioned: list[str]
+
+
+def fixed_prefix(dataset: Any) -> Prefix:
+    """Split a dataset's transforms, or raise `Unkeyable`."""
+    compose: Any = getattr(dataset, "transform", None)
+    if type(dataset) not in _KINDS or not isinstance(dataset.data, list | tuple):
+        raise Unkeyable(f"the dataset is a {type(dataset).__name__}")
+    steps = list(compose.flatten().transforms) if type(compose) is mt.Compose else []
+    nested = [each for each in getattr(compose, "transforms", ()) if type(each) is mt.Compose]
+    if any(may_be_lazy(each) or each.unpack_items or each.map_items != 1 for each in filter(None, [compose, *nested])):
+        raise Unkeyable("its transforms are lazy, or treat lists in their own way")
+    # What the bundle would have cached itself is deterministic by its own word.
+    vouched, cached_cases = 0, _cached_by_bundle(dataset)
+    if cached_cases:
+        vouched = next((i for i, each in enumerate(compose.transforms) if not _is_fixed(each)), len(compose.transforms))
+    described, mentioned = [], set[str]()
+    for number, step in enumerate(steps):
+        try:
+            if not _is_fixed(step) or (number >= vouched and isinstance(step, _EFFECTS)):
+                break
+            described.append(describe(step, number >= vouched, mentioned))
+        except Unkeyable as reason:
+            if number < vouched and not isinstance(step, mt.ToDeviced | mt.EnsureTyped):
+                raise Unkeyable(f"{type(step).__name__} cannot be kept between runs: {reason}") from None
+            break
+    if not described:
+        raise Unkeyable("no transform comes before the first random or unknown one")
+    fixed, rest = steps[: len(described)], steps[len(described) :]
+    own_code = not all(map(_is_known, fixed))
+    if own_code and cached_cases < len(dataset.data):
+        raise Unkeyable("the bundle caches the result of its own code for only some of the cases")
+    key = digest(described, installed_packages() if own_code else None)
+    return Prefix(fixed, rest, key, own_code, sorted(mentioned))
+
+
+def _cached_by_bundle(dataset: Any) -> int:
+    if type(dataset) is monai.data.CacheDataset:
+        return dataset.cache_num
+    return len(dataset.data) if getattr(dataset, "cache_dir", None) is not None else 0
+
+
+def _is_fixed(transform: Any) -> bool:
+    return isinstance(transform, mt.Transform) and not isinstance(transform, mt.RandomizableTrait)
+
+
+def _is_known(transform: Any) -> bool:
+    try:
+        describe(transform, strict=True)
+    except Unkeyable:
+        return False
+    return True
