@@ -1,9 +1,11 @@
 """Train every bundle of a Project-MONAI/model-zoo checkout on tiny cases: an epoch, then a resume for a second.
 
-    python scripts/zoo.py ZOO RESULTS [BUNDLE ...] [--ranks 1 2] [--again] [--augment]
+    python scripts/zoo.py ZOO RESULTS [BUNDLE ...] [--ranks 1 2] [--again] [--augment] [--keep]
+
+Each run on one rank is then evaluated, used to predict and exported.
 
 RESULTS keeps a file for each bundle and number of ranks, so the same command continues a sweep that was stopped.
-It ends by printing the outcomes for the table in docs/bundles.md.
+It ends by printing the outcomes for the tables in docs/bundles.md.
 """
 
 import argparse
@@ -15,6 +17,7 @@ import socket
 import sys
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -25,6 +28,7 @@ import monai
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from zoo_recipes import RECIPES, REFUSALS, Recipe, Stage
+from zoo_uses import COLUMNS, FAILED, use
 
 from bundle_trainer import api
 from bundle_trainer.bundle import Bundle
@@ -145,6 +149,9 @@ def verify(run: Run, epochs: int, reports: list[Result]) -> None:
 
 def sweep_one(root: Path, recipe: Recipe, ranks: int, folder: Path) -> Result:
     lists, warnings = write_cases(recipe, ranks, folder), []
+    if recipe.download:
+        root = Path(shutil.copytree(root, folder / root.name))
+        recipe.download(root)
     fixed = {"epochs": 1, "batch_size": recipe.batch, "workers": 0, "device": "cpu", "pretrained": False}
     try:
         for number, stage in enumerate(recipe.stages):
@@ -162,10 +169,11 @@ def sweep_one(root: Path, recipe: Recipe, ranks: int, folder: Path) -> Result:
                 raise Fault("The second epoch changed no parameter.")
     except (Fault, InputError) as error:
         return {"outcome": "failed" if number or isinstance(error, Fault) else "refused", "cause": str(error)}
-    finally:
-        for tensors in folder.rglob("*.pt"):  # Some are a gigabyte each.
-            tensors.unlink()
-    return {"outcome": "trains", "warnings": warnings}
+    result = {"outcome": "trains", "warnings": warnings}
+    if ranks > 1:
+        return result
+    with ProcessPoolExecutor(1, PROCESSES) as process:
+        return result | process.submit(use, run).result()
 
 
 def understands(root: Path) -> bool:
@@ -186,6 +194,19 @@ def table(results: Path) -> str:
     return "\n".join(lines)
 
 
+def table_of_uses(results: Path) -> str:
+    lines = [f"| Bundle | {' | '.join(COLUMNS)} |", "|---" * (1 + len(COLUMNS)) + "|"]
+    for name in RECIPES:
+        file = results / f"{name}.1.json"
+        if cells := file.exists() and json.loads(file.read_text()).get("cells"):
+            lines.append(f"| `{name}` | {' | '.join(cells.values())} |")
+    return "\n".join(lines)
+
+
+def has_failed(result: Result) -> bool:
+    return FAILED in (result["outcome"], *result.get("cells", {}).values())
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("zoo", type=Path, help="the checkout, which is only read")
@@ -194,6 +215,7 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, nargs="+", choices=(1, 2), default=[1, 2])
     parser.add_argument("--again", action="store_true", help="also repeat what has trained or was refused")
     parser.add_argument("--augment", action="store_true", help="make every random transform fire; use other RESULTS")
+    parser.add_argument("--keep", action="store_true", help="keep the weights, which can be a gigabyte for a run")
     arguments = parser.parse_args()
     models, results = arguments.zoo.resolve() / "models", arguments.results.resolve()
     names = arguments.bundles or list(RECIPES)
@@ -206,21 +228,24 @@ def main() -> int:
     failed = False
     for ranks, name in ((ranks, name) for ranks in arguments.ranks for name in names):
         file, folder = results / f"{name}.{ranks}.json", results / f"{name}.{ranks}"
-        if file.exists() and not arguments.again and json.loads(file.read_text())["outcome"] != "failed":
+        if file.exists() and not arguments.again and not has_failed(json.loads(file.read_text())):
             continue
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         started = time.monotonic()
         recipe = always_augmenting(RECIPES[name]) if arguments.augment else RECIPES[name]
         result = sweep_one(models / name, recipe, ranks, folder)
+        for tensors in [] if arguments.keep else folder.rglob("*.pt"):
+            tensors.unlink()
         expected = REFUSALS.get((name, ranks)) or REFUSALS.get((name, None))
         if result["outcome"] == "refused" and not (expected and expected in result["cause"]):
             result["outcome"] = "failed"
         result |= {"inspected": understands(models / name), "seconds": round(time.monotonic() - started)}
         file.write_text(json.dumps(result | {"monai": monai.__version__, "torch": torch.__version__}, indent=2))
-        print(f"{name} on {ranks}: {result['outcome']} ({result['seconds']} s) {result.get('cause', '')}", flush=True)
-        failed |= result["outcome"] == "failed"
-    print(table(results))
+        details = result.get("cause") or result.get("cells", "")
+        print(f"{name} on {ranks}: {result['outcome']} ({result['seconds']} s) {details}", flush=True)
+        failed |= has_failed(result)
+    print(table(results), table_of_uses(results), sep="\n\n")
     return int(failed)
 
 

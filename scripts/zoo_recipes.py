@@ -1,9 +1,12 @@
 """Say, for each bundle of the model zoo, which kind of cases it takes and which of its sizes can shrink."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import torch
+from monai.networks.nets import TopologySearch
 from zoo_cases import Kind, arrays, boxes, latents, nuclei, nucleus, pictures, volumes
 
 
@@ -22,11 +25,15 @@ class Stage:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Each rank gets one `batch` of cases to train on."""
+    """Each rank gets one `batch` of cases to train on.
+
+    `download` writes, into a copy of the bundle, a stand-in for a file that its users download.
+    """
 
     cases: Kind
     stages: tuple[Stage, ...] = (Stage(),)
     batch: int = 1
+    download: Callable[[Path], None] | None = None
 
 
 def _plain(cases: Kind, sizes: Mapping[str, Any] | None = None, batch: int = 1) -> Recipe:
@@ -43,6 +50,18 @@ def _latent_diffusion(dimensions: int, sizes: Mapping[str, Any], unet: Mapping[s
     configs = ("train_autoencoder.json", "train_diffusion.json")
     stages = (Stage(first, configs[:1]), Stage(second, configs, takes="load_autoencoder_path"))
     return Recipe(volumes(40, modalities=4), stages)
+
+
+def _write_architecture(root: Path) -> None:
+    """Stand in for the result of a DiNTS search with an architecture that is drawn at random."""
+    torch.manual_seed(0)
+    nodes, paths, cells, _ = TopologySearch(channel_mul=0.125, num_blocks=12, num_depths=4).decode()
+    (root / "models").mkdir(exist_ok=True)
+    torch.save({"node_a": nodes, "arch_code_a": paths, "arch_code_c": cells}, root / "models" / "search_code_18590.pt")
+
+
+def _dints(cases: Kind) -> Recipe:
+    return Recipe(cases, (Stage(_patch(32) | {"channel_mul": 0.25}),), download=_write_architecture)
 
 
 _ONE_CROP = {"num_samples": 1}
@@ -67,8 +86,8 @@ RECIPES = {
     "maisi_ct_generative": _plain(latents(8)),
     "mednist_gan": _plain(pictures(64, field="reals"), batch=2),
     "mednist_reg": _plain(pictures(64), {"batch_size": 2}, batch=2),
-    "multi_organ_segmentation": _plain(volumes(32, range(1, 8))),
-    "pancreas_ct_dints_segmentation": _plain(volumes(32, (1, 2))),
+    "multi_organ_segmentation": _dints(volumes(32, range(1, 8))),
+    "pancreas_ct_dints_segmentation": _dints(volumes(32, (1, 2))),
     "pathology_nuclei_classification": _plain(nucleus(32), batch=2),
     "pathology_nuclei_segmentation_classification": _plain(nuclei(256)),
     "pathology_nuclick_annotation": _plain(nucleus(32)),
@@ -101,8 +120,6 @@ RECIPES = {
 REFUSALS: Mapping[tuple[str, int | None], str] = {
     ("maisi_ct_generative", None): "needs the file",
     ("mednist_reg", 2): "stream",
-    ("multi_organ_segmentation", None): "search_code_18590.pt",
-    ("pancreas_ct_dints_segmentation", None): "search_code_18590.pt",
     ("pathology_tumor_detection", None): "pip install cucim-cu12",
     ("vista2d", None): "Python workflow",
 }

@@ -1,0 +1,104 @@
+"""Evaluate a run of the zoo sweep, predict with it and export it, and hold each result against the one before."""
+
+import csv
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bundle_trainer import api
+from bundle_trainer.data.formats.scans import read_image
+from bundle_trainer.errors import BtError
+from bundle_trainer.runs import Run
+from bundle_trainer.runs.events import Event
+from bundle_trainer.tasks.values import AGREEMENT
+
+COLUMNS = ("Proof", "Evaluate", "Predict", "Export")
+FAILED = "failed"
+
+
+class Disagreement(Exception):
+    """Two paths that must agree do not."""
+
+
+def use(run: Run) -> dict[str, Any]:
+    """Return a cell for each of `COLUMNS`, and all that was said on the way. An unknown task is only exported."""
+    uses = _Uses(run)
+    steps = dict(zip(COLUMNS, (uses.proof, uses.evaluate, uses.predict, uses.export), strict=True))
+    cells = dict.fromkeys(COLUMNS, "")
+    for column in COLUMNS if uses.model.task.known else ("Export",):
+        try:
+            cells[column] = steps[column]()
+        except (BtError, Disagreement) as error:
+            cells[column] = FAILED
+            uses.said.append(f"{column} failed: {error}")
+    return {"cells": cells, "said": uses.said}
+
+
+class _Uses:
+    def __init__(self, run: Run) -> None:
+        self.run, self.model = run, run.stored_model
+        self.said: list[str] = []
+        self._events: list[Event] = []
+        self._row: dict[str, Any] = {}
+        self._case = run.split.val[0] if run.split.val else run.split.train[0]
+
+    def proof(self) -> str:
+        proof = self.model.proof
+        if not proof or proof.faults:
+            raise Disagreement(" ".join(proof.faults) if proof else "The model has no proof.")
+        return "agrees"
+
+    def evaluate(self) -> str:
+        """Return the run's best value and evaluate's. The bundle's own validation must repeat the first."""
+        best = self.run.record.best
+        data = {} if best else {"data": self.run.record.settings.data}
+        scores = api.evaluate(self.run, on_event=self._hear, **data).scores
+        self.said += scores["notes"]
+        self._row = next(row for row in scores["cases"] if row["case"] == self._case.name)
+        value = scores["mean"][self.model.task.main_metric]
+        if not best:
+            return f"{value:.4f}"
+        repeated = scores["bundle_metrics"].get(best.metric)
+        if repeated is None or abs(repeated - best.value) > AGREEMENT:
+            raise Disagreement(f"The best {best.metric} was {best.value}, and is now {repeated}.")
+        return f"{best.value:.4f} / {value:.4f}"
+
+    def predict(self) -> str:
+        """Score the written file with no help from `bt evaluate`, and compare."""
+        listing = self.run.folder.with_name("new.json")
+        listing.write_text(json.dumps([{key: self._case.fields[key] for key in self.model.inference.fields}]))
+        written = api.predict(self.run, listing, out=listing.with_name("predictions"), on_event=self._hear)
+        if written.failed or not self._row:
+            raise Disagreement(str(written.failed or "There is no score to compare with."))
+        if self.model.task.label_is_mask:
+            return self._compare_mask(written.files[0])
+        with written.files[0].open(newline="") as file:
+            predicted = next(csv.DictReader(file))["predicted"]
+        if predicted != self._row["predicted"]:
+            raise Disagreement(f"It predicts {predicted}, where evaluate had {self._row['predicted']}.")
+        return "agrees"
+
+    def export(self) -> str:
+        api.export(self.run, self.run.folder.with_name("export"), on_event=self._hear)
+        return "written"
+
+    def _compare_mask(self, file: Path) -> str:
+        mask, truth = (read_image(path).array for path in (file, self._case.fields["label"]))
+        written = [self.model.restored[value] for value in self.model.values]
+        if mask.shape != truth.shape or not set(np.unique(mask)) <= {0, *written}:
+            raise Disagreement(f"The mask is {mask.shape} and holds {np.unique(mask)}.")
+        if self.model.task.overlap:  # One mask cannot show regions that fail to nest, as an untrained network's do.
+            return "written"
+        for name, value in zip(self.model.classes[1:], written[1:], strict=True):
+            sizes = np.count_nonzero(mask == value) + np.count_nonzero(truth == value)
+            dice = 2 * np.count_nonzero((mask == value) & (truth == value)) / max(sizes, 1)
+            if abs(dice - (self._row["dice"][name] or 0)) > AGREEMENT:
+                raise Disagreement(f"The Dice of {name} is {dice}, where evaluate had {self._row['dice'][name]}.")
+        return "agrees"
+
+    def _hear(self, event: Event) -> None:
+        self._events.append(event)
+        if event.kind in ("warning", "notice"):
+            self.said.append(event.text)
