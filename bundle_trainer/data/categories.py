@@ -36,8 +36,10 @@ def number_categories(cases: list[Case], known: Mapping[int, str]) -> tuple[list
 def map_category(case: Case, label_map: Mapping[int, int]) -> Case:
     """Apply `--label-map` to the class of a whole image. A mask is mapped when it is loaded."""
     label = case.fields.get("label")
-    if isinstance(label, int) and label_map:
+    if label_map and isinstance(label, int):
         return replace(case, fields={**case.fields, "label": LabelMap(label_map)(label)})
+    if label_map and isinstance(label, float) and label.is_integer():  # It stays a float, which the loss may need.
+        return replace(case, fields={**case.fields, "label": float(LabelMap(label_map)(int(label)))})
     return case
 
 

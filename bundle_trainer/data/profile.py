@@ -13,7 +13,7 @@ def profile(
 ) -> Profile:
     cases = (*split.train, *split.val)
     grouped = any(case.group is not None for case in cases)
-    has_masks = not any(isinstance(case.fields.get("label"), int) for case in cases)
+    has_masks = not any(isinstance(case.fields.get("label"), int | float) for case in cases)
     voxels, present = Counter[int](), Counter[int]()
     examples: dict[int, str] = {}
     # Those with the most values come last, so that few cases show all of them.

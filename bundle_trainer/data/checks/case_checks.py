@@ -1,5 +1,6 @@
 """Judge one case against what the bundle takes."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -32,11 +33,15 @@ def as_taken(image: ImageFacts, expected: Expectations) -> ImageFacts:
     return image
 
 
-def label_counts(case: Case, mask: MaskFacts | None, label_map: Mapping[int, int]) -> Counter[int]:
-    """Return the voxels of each value after `--label-map`. A classification case counts once for its class."""
+def label_counts(case: Case, mask: MaskFacts | None, label_map: Mapping[int, int], has_classes: bool) -> Counter[int]:
+    """Return the voxels of each value after `--label-map`. A classification case counts once for its class.
+
+    A label such as 2.0 is a class only if the bundle `has_classes`, since it may be a measurement.
+    """
     counts = LabelMap(label_map).counts(mask.counts if mask else {})
-    if isinstance(label := case.fields.get("label"), int):
-        counts[label] = 1
+    label = case.fields.get("label")
+    if isinstance(label, int) or (has_classes and isinstance(label, float) and label.is_integer()):
+        counts[int(label)] = 1
     return counts
 
 
@@ -48,6 +53,15 @@ def check_fields(case: Case, expected: Expectations, usual: Iterable[str]) -> It
             message = f"it has no {key}, which {who}; its fields are {', '.join(case.fields)}. Add it to the case"
             hint = ", or point to the labels with --labels." if key == "label" else " in a JSON list or table."
             yield finding(case, f"field {key}", message + hint, error=True)
+        elif key == "label" and _is_not_finite(value):
+            message = f"its label is {str(value)[:80]}, but NaN and infinity would spoil the weights."
+            yield finding(case, "not finite", f"{message} Correct it, or leave the case out.", error=True)
+
+
+def _is_not_finite(value: object) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_not_finite, value))
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def check_image(case: Case, key: str, image: ImageFacts, expected: Expectations) -> Iterator[Finding]:

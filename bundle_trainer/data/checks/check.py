@@ -72,7 +72,7 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
             image = case_checks.as_taken(image, expected)
             images.setdefault(case.name, image)
             findings += case_checks.check_image(case, key, image, expected)
-        counts[case.name] = case_checks.label_counts(case, facts.mask, settings.label_map)
+        counts[case.name] = case_checks.label_counts(case, facts.mask, settings.label_map, bool(expected.values))
         if facts.mask:
             seen |= facts.mask.counts.keys()
             findings += case_checks.check_mask(case, facts.mask, counts[case.name], expected)
@@ -132,9 +132,7 @@ def _unread(case: Case, request: Request, expected: Expectations, has_masks: boo
             message = f"its {key} is {str(value)[:80]!r}, but a file is needed. Give the path of one."
             yield case_checks.finding(case, "no file", message, error=True)
         elif key == "label" and key in expected.fields and not needed and isinstance(value, str) and value:
-            message = (
-                f"its label is {value!r}, but the bundle takes the number of a class. Give that, or another bundle."
-            )
+            message = f"its label is {value!r}, but the bundle takes the number of a class. Give that, without quotes, or another bundle."
             yield case_checks.finding(case, "no class", message, error=True)
 
 

@@ -57,8 +57,8 @@ def class_names(description: Any) -> dict[int, str]:
     labels = description.get("labels") if isinstance(description, dict) else None
     names = {}
     for key, value in labels.items() if isinstance(labels, dict) else ():
-        if key.isdecimal() and isinstance(value, str):
-            names[int(key)] = value
+        if key.isdecimal() and isinstance(value, str) and value.strip():
+            names[int(key)] = value.strip()
         elif str(value).isdecimal():
             names[int(value)] = key
         elif isinstance(value, list):

@@ -226,3 +226,25 @@ def test_many_findings_of_one_kind_are_shortened():
 def test_the_whole_of_hippocampus_passes(real_data):
     for bundle in (None, api.new("seg3d", "starter")):
         assert api.check(bundle, data=real_data / "hippocampus").findings == ()
+
+
+def classes_checked(labels, **options):
+    pictures = [save(f"c/{number}.png", np.eye(8, dtype=np.uint8) * (number + 1)) for number in range(len(labels))]
+    cases = [
+        {"image": str(Path(file).absolute()), "label": label} for file, label in zip(pictures, labels, strict=True)
+    ]
+    Path("c.json").write_text(json.dumps(cases))
+    return api.check(api.new("classify2d", "starter"), data="c.json", classes=["a", "b"], val_split=0, **options)
+
+
+@pytest.mark.parametrize("label", [float("nan"), float("inf"), [0, float("nan")]])
+def test_a_label_that_is_not_finite_is_an_error(label):
+    (error,) = classes_checked([0, 1, label]).errors
+    assert (error.case, error.kind) == ("2", "not finite")
+
+
+def test_classes_written_with_a_point_are_mapped_counted_and_checked():
+    result = classes_checked([0.0, 4.0, 7.0], label_map="4=1")
+    assert [repr(case.fields["label"]) for case in result.split.train] == ["0.0", "1.0", "7.0"]
+    assert [(one.value, one.voxels) for one in result.profile.classes] == [(0, None), (1, None), (7, None)]
+    assert [error.case for error in result.errors] == ["2"]
