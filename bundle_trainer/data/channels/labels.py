@@ -17,8 +17,9 @@ Tokens = tuple[str, ...]
 NUMBERED = re.compile(r"(.+)_(\d{4})")
 _SPELLINGS = {
     "t1": ("t1w", "t1n"),
-    "t1c": ("t1ce", "t1gd", "t1post", "t1wce"),
+    "t1c": ("t1ce", "t1gd", "t1post", "t1contrast", "t1wce", "t1wc", "t1wgd", "t1wpost", "t1wcontrast"),
     "t2": ("t2w",),
+    "t2star": ("t2starw",),
     "flair": ("t2f", "t2flair", "t2wflair"),
     "adc": (),
     "dwi": (),
@@ -27,7 +28,7 @@ _SPELLINGS = {
 }
 _MODALITIES = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others)}
 _TOKEN = re.compile(
-    r"""t1w?[ _-](?:ce|c|gd|post)(?![^\W_]) | t2w?[ _-]flair  # One modality in two words
+    r"""t1w?[ _+-]+(?:ce|c|gd|post|contrast)(?![^\W_]) | t2w?[ _-](?:flair|star)  # One modality in two words
     | t[12](?!\d)[a-z]*
     | (?:flair|adc|dwi|ct|pet)(?=\d)
     | [^\W\d_]+\d* | \d+""",
@@ -39,7 +40,7 @@ _TOKEN = re.compile(
 def tokens(text: str) -> Tokens:
     """Split a name into its parts: `p01T1_ce` gives `p01` and `t1ce`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()
-    return tuple(re.sub(r"[ _-]", "", token) for token in _TOKEN.findall(spaced))
+    return tuple(re.sub(r"[ _+-]", "", token) for token in _TOKEN.findall(spaced))
 
 
 def unified(parts: Iterable[str]) -> Tokens:

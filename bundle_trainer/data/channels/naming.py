@@ -100,6 +100,7 @@ def is_name(selector: str) -> bool:
 
 
 def is_numbered(names: Naming) -> bool:
+    """Tell whether these names say no more than each channel's place. So it is where there are none."""
     return all(name.isdecimal() for name in names)
 
 

@@ -122,6 +122,11 @@ def check_training_order(cases: Sequence[Case], images: Sequence[str], declared:
         message = f"The data's channels are {', '.join(names)}, but the bundle's metadata has {', '.join(declared)}"
         remedy = "To start from weights that were trained so, give the files in that order, as with --images."
         yield Finding("warning", None, f"{message}, in this order. {remedy}", "order")
+    file_counts = {len(paths(case.fields.get("image"))) for case in cases}
+    if is_numbered(names) and len(declared) > 1 and len(declared) in file_counts:
+        message = f"The data does not name its channels, so they are taken as the bundle's: {', '.join(declared)}."
+        remedy = "If they are others, name the files after them, or correct channel_def in the bundle's metadata."
+        yield Finding("warning", None, f"{message} Prediction will order files by these names. {remedy}", "order")
     for case in cases if len(names) > 1 and not images else ():
         files = paths(case.fields.get("image"))
         if len(files) == len(names) and any(_contradicts(labels, names) for labels in file_labels(files)):

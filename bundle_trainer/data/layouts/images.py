@@ -75,7 +75,7 @@ def _join_scans(paths: Sequence[Path], images: Sequence[str], channels: Channels
         channels = replace(channels, images=tuple(images))
     elif channels.files > 1:
         joining = join_channels(root, unmasked, channels)
-    elif channels.images:
+    elif channels.images or channels.names:
         named = set(map(str, paths))
         chosen = {*choose_single(root, unmasked, channels), *(entry for entry in entries if entry.path in named)}
         joining = Joining(

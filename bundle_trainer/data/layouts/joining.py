@@ -37,10 +37,11 @@ class Joined:
 
     def findings(self, name: str, channels: Channels) -> list[Finding]:
         shown = ", ".join(entry.relative for entry in self.entries)
-        if self.complete:
-            message = f"{shown} are taken as one case: they share a folder, though not a name. Check that they are."
-            return [] if self.named_alike else [Finding("warning", name, message, JOINED_BY_FOLDER)]
         names = channels.names or channels.images
+        if self.complete:
+            message = f"{shown} are taken as {', '.join(names)} of one case: they share a folder, though not a name."
+            message += " Check that they are."
+            return [] if self.named_alike else [Finding("warning", name, message, JOINED_BY_FOLDER)]
         if missing := [channel for channel, found in zip(names, self.scans, strict=True) if not found]:
             reason = f"It has {shown}, but no {' or '.join(missing)}."
         else:

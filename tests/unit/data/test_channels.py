@@ -194,7 +194,7 @@ def test_files_that_share_only_a_folder_are_joined_with_a_word():
     found = to_predict("new", T2_FLAIR)
     assert held(found.cases) == [[1, 2]] * 3
     assert sorted(case.name for case in found.cases) == sorted(PATIENTS)
-    assert "they share a folder, though not a name" in said(found, "warning")
+    assert "as t2, flair of one case: they share a folder, though not a name" in said(found, "warning")
 
 
 def test_a_bundles_channel_names_order_files_and_warn_of_training_in_another_order():
@@ -206,6 +206,25 @@ def test_a_bundles_channel_names_order_files_and_warn_of_training_in_another_ord
     assert not list(check_training_order(found, (), names))
     (warning,) = check_training_order(trained(data="new")[0], (), names)
     assert "are flair, t1, t1ce, t2, but the bundle's metadata has T1c, T1, T2, FLAIR" in warning.message
+
+
+def test_files_that_only_have_numbers_take_the_bundles_names_with_a_word():
+    write("data", t2="images/{p}_0000", flair="images/{p}_0001", mask="labels/{p}")
+    (warning,) = check_training_order(trained(data="data")[0], (), ("T1", "T2"))
+    assert "taken as the bundle's: T1, T2" in warning.message
+
+
+@pytest.mark.parametrize("spelling", ["T1+C", "t1_contrast", "T1w-Gd", "T1ce"])
+def test_a_scan_with_contrast_is_told_from_the_plain_one(spelling):
+    write("new", t1="{p}/{p}_T1", t2="{p}/{p}_" + spelling)
+    assert held(to_predict("new", Channels(2, (("t1c", "t1"),))).cases) == [[1, 3]] * 3
+
+
+def test_a_model_of_one_modality_takes_only_that_from_a_patients_folder():
+    write("new", t2="{p}/t2", flair="{p}/flair")
+    found = to_predict("new", Channels(1, (("flair",),)))
+    assert held(found.cases) == [[2]] * 3
+    assert "Left out: 3 scans" in said(found, "warning")
 
 
 def test_a_list_whose_cases_differ_in_order_is_noticed():
