@@ -132,7 +132,8 @@ def _unread(case: Case, request: Request, expected: Expectations, has_masks: boo
             message = f"its {key} is {str(value)[:80]!r}, but a file is needed. Give the path of one."
             yield case_checks.finding(case, "no file", message, error=True)
         elif key == "label" and key in expected.fields and not needed and isinstance(value, str) and value:
-            message = f"its label is {value!r}, but the bundle takes the number of a class. Give that, without quotes, or another bundle."
+            message = f"its label is {value!r}, but the bundle takes the number of a class."
+            message += " Give that, without quotes, or another bundle."
             yield case_checks.finding(case, "no class", message, error=True)
 
 
