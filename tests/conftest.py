@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from forked import Forked
 from support import flat_config, nested_config, overlay, write_bundle, write_scans
 
 # The tests' tensors are too small to gain from threads, and the suite runs on every core.
@@ -29,6 +30,13 @@ def real_data():
 def scans(tmp_path_factory):
     """A datalist of ten tiny cases. Shared, so never changed."""
     return write_scans(tmp_path_factory.mktemp("scans"))
+
+
+@pytest.fixture(scope="session")
+def forked():
+    """`bt` at a fraction of its cost, for tests that need many commands."""
+    with Forked() as command:
+        yield command
 
 
 @pytest.fixture

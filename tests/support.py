@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import nibabel as nib
@@ -59,6 +60,22 @@ def write_scans(folder, count=10, name="case{}", size=12):
             nib.save(nib.Nifti1Image(voxels, np.eye(4)), folder / cases[-1][key])
     (folder / "dataset.json").write_text(json.dumps({"training": cases}))
     return folder / "dataset.json"
+
+
+def swap_labels(folder):
+    """Make each mask's box the background and the rest the box. A second call undoes it, byte for byte."""
+    for file in folder.glob("*_label.nii.gz"):
+        nib.save(nib.Nifti1Image(1 - np.asarray(nib.load(file).dataobj), np.eye(4)), file)
+
+
+def zero_block(file):
+    """Zero the start of the largest tensor in a file of torch's, which torch still loads."""
+    with zipfile.ZipFile(file) as archive:
+        tensors = [entry for entry in archive.infolist() if "/data/" in entry.filename]
+        start = max(tensors, key=lambda entry: entry.file_size).header_offset + 256
+    with file.open("r+b") as opened:
+        opened.seek(start)
+        opened.write(bytes(512))
 
 
 def network(**changes):

@@ -1,6 +1,5 @@
 """Score a run, a cross-validation or a bundle."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -9,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.checking import DataError
-from bundle_trainer.api.models import Target, choose_device, folder_of, make_folder, open_models
+from bundle_trainer.api.models import Target, caveats, choose_device, folder_of, make_folder, open_models
+from bundle_trainer.api.overlap import warn_of_overlap
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations
@@ -20,9 +20,9 @@ from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_o
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.likeness import Familiar
 from bundle_trainer.data.groups import assign_groups
-from bundle_trainer.data.names import case_files, main_path, new_case
+from bundle_trainer.data.names import case_files, new_case
 from bundle_trainer.data.slices import patients_by_image
-from bundle_trainer.data.wording import lines, plural
+from bundle_trainer.data.wording import lines
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.model.inputs import familiar_to
@@ -30,6 +30,7 @@ from bundle_trainer.plan.patient_scores import case_dimensions
 from bundle_trainer.report import refresh_report
 from bundle_trainer.runs import EVALUATIONS, Run
 from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.runs.folder import Folder
 from bundle_trainer.runs.model import Model
 from bundle_trainer.scores.csv_rows import flatten, write_row
 from bundle_trainer.settings import Settings
@@ -71,15 +72,16 @@ def evaluate(
     settings = Settings.gather(**options)
     with listening(on_event):
         models = open_models(target, settings)
-        model, notes, warnings = models[0], list[str](), list[str]()
+        model, notes, warnings = models[0], list[str](), caveats(target)
         require_usable(model)
         run = Run(model.run) if model.run else None
         if run:
             saved = run.record.settings
             settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options})
         if settings.data:
-            split, warnings = _given_cases(model, settings)
-            jobs, notes = [(models, split)], _leaks(models, split)
+            checked, unlike = _given_cases(model, settings)
+            warnings += unlike
+            jobs, notes = [(models, checked.split)], warn_of_overlap(models, checked)
         else:
             jobs = [([each], _validation_cases(each, settings.group_by)) for each in models]
         grouped = [_patients(model, split) for _, split in jobs]
@@ -109,7 +111,7 @@ def evaluate(
             notes.append("Each case is a patient, whose slices are scored as one volume.")
         scores |= {
             "data": [str(path) for path in settings.data],
-            "epoch": run and run.weights_epoch,
+            **(run.scores_mark if run else {"epoch": None}),
             "mirror": mirror,
             "models": len(models),
             "units": scorer.units,
@@ -153,7 +155,7 @@ def _validation_cases(model: Model, group_by: str | None) -> Split:
     return replace(split, train=(), val=cases)
 
 
-def _given_cases(model: Model, settings: Settings) -> tuple[Split, list[str]]:
+def _given_cases(model: Model, settings: Settings) -> tuple[Check, list[str]]:
     """Return the cases of `--data`, and the warnings of how their images differ from the training data."""
     familiar = familiar_to(model)
     expected = expectations(model.bundle, model.task) if model.bundle else Expectations()
@@ -174,7 +176,7 @@ def _given_cases(model: Model, settings: Settings) -> tuple[Split, list[str]]:
     warnings = lines(findings, "warning")
     for line in warnings:
         emit("warning", line)
-    return checked.split, warnings
+    return checked, warnings
 
 
 def _refuse_other_channels(checked: Check, familiar: Familiar) -> None:
@@ -197,20 +199,6 @@ def _refuse_other_classes(split: Split, known: dict[int, str]) -> None:
             f"The model does not know {', '.join(absent)}. Its classes are {', '.join(known.values())}. "
             "Rename those classes, or leave them out."
         )
-
-
-def _leaks(models: Sequence[Model], split: Split) -> list[str]:
-    runs = [Run(model.run) for model in models if model.run]
-    trained = [case for run in runs for case in run.split.train]
-    seen = {main_path(case.fields) for case in trained} | {case.group for case in trained if case.group}
-    if leaked := [case for case in split.val if {main_path(case.fields), case.group} & seen]:
-        text = (
-            f"The model was trained on {plural(len(leaked), 'case')} among these, or on the same patient, such as "
-            f"{leaked[0].name}, so the scores flatter."
-        )
-        emit("warning", text)
-        return [text]
-    return []
 
 
 def _pooled(results: Sequence[tuple[int, dict[str, Any]]], name: str) -> float | None:
@@ -236,8 +224,8 @@ def _folder(target: Target, model: Model, settings: Settings, variant: str) -> P
 
 
 def _scored_data(folder: Path) -> list[str] | None:
-    file = folder / "scores.json"
-    return json.loads(file.read_bytes())["data"] if file.exists() else None
+    scores = Folder(folder).read_if_sound("scores.json")
+    return scores["data"] if scores else None
 
 
 def _write(folder: Path, scores: dict[str, Any], examples: list[dict[str, Any]]) -> None:

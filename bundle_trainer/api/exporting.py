@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from bundle_trainer.api.folds import CrossValidation
-from bundle_trainer.api.models import folder_of, open_run
+from bundle_trainer.api.models import caveats, folder_of, open_run
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import require_empty
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.runs.events import Listener, listening
+from bundle_trainer.runs.group import open_one_run
 
 
 def export(
@@ -21,9 +21,8 @@ def export(
     on_event: Listener | None = None,
 ) -> Path:
     """Write a complete bundle into `folder`, which must be new or empty, and return that folder."""
-    if folds := CrossValidation.find(folder_of(run)):
-        raise InputError(f"A bundle holds one model. Export one fold, such as {folds.runs[0].folder}.")
-    opened, target = Run.open(folder_of(run)), Path(folder).expanduser().resolve()
+    opened = open_one_run(folder_of(run), "A bundle holds one model. Export one fold")
+    target = Path(folder).expanduser().resolve()
     if version is not None and not re.fullmatch(r"\d+\.\d+\.\d+([-+][\w.+-]+)?", version):
         raise InputError(f"--version cannot be {version!r}: give three numbers, such as 1.0.0.")
     require_empty(target)
@@ -32,7 +31,7 @@ def export(
     from bundle_trainer.model.export import write_bundle
 
     with listening(on_event):
-        if opened.status != "finished" and opened.model.exists():
-            emit("warning", f"The run is {opened.status}. These are its weights of epoch {opened.weights_epoch}.")
-        write_bundle(opened, open_run(opened), target, version, ["TorchScript"] * torchscript + ["ONNX"] * onnx)
+        model = open_run(opened)
+        caveats(opened)
+        write_bundle(opened, model, target, version, ["TorchScript"] * torchscript + ["ONNX"] * onnx)
     return target

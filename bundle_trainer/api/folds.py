@@ -1,77 +1,30 @@
 """Cross-validation: a child run for each fold, in one folder."""
 
 import shlex
-import statistics
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.api.resuming import resume
+from bundle_trainer.api.reopening import Reopening, decide
+from bundle_trainer.api.resuming import continue_run, read_options, say_finished
 from bundle_trainer.api.training import plan, tried
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.errors import InputError, Interrupted, MetricMissed
-from bundle_trainer.files import write_json
+from bundle_trainer.launch import is_first
 from bundle_trainer.launch.joined import outer_launch
 from bundle_trainer.launch.slurm import write_script
-from bundle_trainer.plan.folder import choose_folder, write_plan
-from bundle_trainer.runs import Run
+from bundle_trainer.plan.folder import choose_folder, write_group
+from bundle_trainer.runs import Run, undo
 from bundle_trainer.runs.events import Event, Listener, current_listener, emit, listening
-from bundle_trainer.runs.record import FORMAT
-from bundle_trainer.runs.upgrade import refuse_later_format
+from bundle_trainer.runs.group import Request, RunGroup
+from bundle_trainer.runs.state import requested_settings
 from bundle_trainer.settings import Settings, settle
+from bundle_trainer.worker.signals import StopSignal
 
-SUMMARY = "folds.json"
-
-
-@dataclass(frozen=True)
-class CrossValidation:
-    """A folder with the runs `fold_0`, `fold_1` and so on. Like a run, it reads the disk for every answer."""
-
-    folder: Path
-
-    @classmethod
-    def find(cls, folder: Path | str) -> "CrossValidation | None":
-        """Return the cross-validation in a folder, if it holds one. One of a later format is refused."""
-        path = Path(folder).expanduser().resolve()
-        if not ((path / SUMMARY).is_file() and (path / "fold_0").is_dir()):
-            return None
-        try:
-            stored = Run(path).read(SUMMARY)
-        except InputError:  # The folds can still predict, and a resume names the damaged file.
-            stored = None
-        refuse_later_format(stored, path)
-        return cls(path)
-
-    @property
-    def runs(self) -> list[Run]:
-        count = Run.open(self.folder / "fold_0").record.settings.folds or 0
-        return [Run.open(self.folder / f"fold_{fold}") for fold in range(count)]
-
-    @property
-    def min_metric(self) -> float | None:
-        value = Run(self.folder).read(SUMMARY).get("min_metric")
-        return None if value is None else float(value)
-
-    def summary(self) -> dict[str, Any]:
-        """Return each fold's best score and, once all have finished, their mean and sample standard deviation."""
-        runs = self.runs
-        bests, states = [run.record.best for run in runs], [run.status for run in runs]
-        status = next((one for one in ("running", "failed", "interrupted", "planned") if one in states), "finished")
-        values = [best.value for best in bests if best]
-        whole = status == "finished" and len(values) == len(runs)
-        return {
-            "format": FORMAT,
-            "status": status,
-            "folder": str(self.folder),
-            "metric": next((best.metric for best in bests if best), None),
-            "mean": statistics.fmean(values) if whole else None,
-            "std": statistics.stdev(values) if whole else None,
-            "min_metric": self.min_metric,
-            "folds": [
-                {"fold": fold, "folder": str(run.folder), "status": state, "best": best and best.model_dump()}
-                for fold, (run, state, best) in enumerate(zip(runs, states, bests, strict=True))
-            ],
-        }
+CrossValidation = RunGroup
+# These place one command among others, so they are not stored.
+_OF_THIS_COMMAND = ("nodes", "node_rank", "rendezvous")
 
 
 def prepare_folds(
@@ -80,7 +33,7 @@ def prepare_folds(
     *,
     on_event: Listener | None = None,
     **options: Any,
-) -> CrossValidation:
+) -> RunGroup:
     """Check and plan every fold before any trains, and write their run folders."""
     chosen = settle(settings, options)
     if not chosen.folds or chosen.fold is not None:
@@ -90,19 +43,16 @@ def prepare_folds(
     found = Bundle.read(bundle, chosen)
     if found.ids.evaluator is None or not chosen.data:
         raise InputError("--folds needs cases from --data, and a bundle with an evaluator to score them.")
-    folder = choose_folder(found, chosen.out)
+    group = RunGroup(choose_folder(found, chosen.out))
     with listening(on_event), listening(_once(current_listener())):
         plans = [
-            plan(bundle, chosen.replace(fold=fold, out=folder / f"fold_{fold}", min_metric=None))
+            plan(bundle, chosen.replace(fold=fold, out=group.place(fold), min_metric=None))
             for fold in range(chosen.folds)
         ]
-        for run in map(write_plan, [tried(each) for each in plans]):
-            if chosen.slurm:
-                emit("notice", f"Submit it with: sbatch {shlex.quote(str(write_script(run)))}")
-    write_json(folder / SUMMARY, {"min_metric": chosen.min_metric})
-    folds = CrossValidation(folder)
-    write_json(folder / SUMMARY, folds.summary())
-    return folds
+        write_group([tried(each) for each in plans], group, chosen.min_metric)
+        for run in group.runs if chosen.slurm else ():
+            emit("notice", f"Submit it with: sbatch {shlex.quote(str(write_script(run)))}")
+    return group
 
 
 def cross_validate(
@@ -111,38 +61,92 @@ def cross_validate(
     *,
     on_event: Listener | None = None,
     **options: Any,
-) -> CrossValidation:
+) -> RunGroup:
     """Train `folds` runs, one after the other. `min_metric` applies to their mean, and `time_limit` to each."""
     chosen = settle(settings, options)
     folds = prepare_folds(bundle, chosen, on_event=on_event)
     return folds if chosen.slurm else resume_folds(folds, on_event=on_event)
 
 
-def resume_folds(folds: CrossValidation, *, on_event: Listener | None = None, **options: Any) -> CrossValidation:
+def resume_folds(folds: RunGroup, *, force: bool = False, on_event: Listener | None = None, **options: Any) -> RunGroup:
     """Train the folds that have not finished. `options` are those of `resume`, and apply to every fold."""
     least = Settings.gather(min_metric=options.pop("min_metric", folds.min_metric)).min_metric
-    runs = folds.runs
-    try:
-        with listening(on_event):
-            for fold, run in enumerate(runs):
-                if run.status != "finished" or options.keys() - {"force"}:
-                    emit("notice", f"Fold {fold} ({fold + 1} of {len(runs)})")
-                    resume(run, **options)
-    except Interrupted as stop:
-        raise Interrupted(
-            stop.signal_number, f"Stopped. Continue with: {Run(folds.folder).command('resume')}"
-        ) from None
-    finally:
-        summary = folds.summary() | {"min_metric": least}
-        # Keys that a later version wrote stay.
-        write_json(folds.folder / SUMMARY, Run(folds.folder).read(SUMMARY) | summary)
-    best, mean = runs[0].record.best, summary["mean"]
-    if least is not None and (not best or mean is None or best.model_copy(update={"value": mean}).is_worse_than(least)):
-        score = "The folds gave no mean score, which" if mean is None else f"The mean {summary['metric']}, {mean:.4f},"
-        missed = MetricMissed(f"{score} misses --min-metric {least:g}.")
-        missed.details = summary
+    first = folds.runs[0]
+    given, objects = read_options(first, options)
+    placing = {name: value for name, value in given.items() if name in _OF_THIS_COMMAND}
+    settings = requested_settings(first.record, given)
+    with listening(on_event):
+        if not is_first(settings):  # Another command of this launch stores the request.
+            _train(folds, given, objects, every=bool(given))
+            return folds
+        stored = settings.model_dump(mode="json", include=given.keys() - placing.keys())
+        with _requested(folds, Request(stored, force), least, objects):
+            if folds.status == "finished":
+                say_finished(folds)
+            _train(folds, placing, objects, every=bool(given) and bool(placing or outer_launch(settings)))
+    if text := folds.missed_min_metric:
+        missed = MetricMissed(text)
+        missed.details = folds.summary()
         raise missed
     return folds
+
+
+@contextmanager
+def _requested(group: RunGroup, request: Request, least: float | None, objects: Sequence[Any]) -> Iterator[None]:
+    """Put a request into the record of every run or of none, so that any later resume goes on with it."""
+    with _locked(group), listening(_once(current_listener())):
+        earlier = group.request, group.min_metric
+        request = group.request.then(request) if group.request else request
+        reopenings = [_decide(run, request, objects) for run in group.runs]
+        ways_back = [each.prepare() for each in reopenings]
+        asks_something = request != Request()
+        group.store(request if asks_something else None, least)
+        for each in reopenings:
+            each.apply()
+        group.store(None, least)
+    try:
+        yield
+    except Exception as error:
+        if undo.is_due(ways_back, error):
+            with _locked(group):
+                group.store(request, least)
+                for way_back in ways_back:
+                    way_back.apply()
+                group.store(*earlier)
+            emit("notice", "Nothing new was saved, so every fold is as it was.")
+        raise
+    finally:
+        group.refresh()
+
+
+@contextmanager
+def _locked(group: RunGroup) -> Iterator[None]:
+    with ExitStack() as stack:
+        for run in group.runs:
+            stack.enter_context(run.lock())
+        yield
+
+
+def _decide(run: Run, request: Request, objects: Sequence[Any]) -> Reopening:
+    try:
+        return decide(run, request.options, request.force, objects)
+    except InputError as error:
+        raise InputError(f"{run.folder.name}: {error}") from None
+
+
+def _train(group: RunGroup, given: Mapping[str, Any], objects: Sequence[Any], every: bool) -> None:
+    """With `every`, finished runs are entered too: the commands of one launch must meet for the same runs."""
+    runs, stop = group.runs, StopSignal()
+    try:
+        for fold, run in enumerate(runs):
+            if run.status == "finished" and not every:
+                continue
+            if stop.number:
+                raise Interrupted(stop.number)
+            emit("notice", f"Fold {fold} ({fold + 1} of {len(runs)})")
+            continue_run(run, given, False, objects, stop := StopSignal())
+    except Interrupted as signal:
+        raise Interrupted(signal.signal_number, f"Stopped. Continue with: {group.command('resume')}") from None
 
 
 def _once(listener: Listener | None) -> Listener:

@@ -3,35 +3,37 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bundle_trainer.api.folds import CrossValidation
 from bundle_trainer.errors import InputError
 from bundle_trainer.launch.devices import choose_compute
 from bundle_trainer.plan.model import completed, model_of_bundle, model_of_run
-from bundle_trainer.runs import Run
+from bundle_trainer.runs import Run, weights
 from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.group import RunGroup, open_runs
 from bundle_trainer.runs.model import Model
 from bundle_trainer.settings import Settings, flag
 
 if TYPE_CHECKING:
     import torch
 
-Target = Run | CrossValidation | Path | str
+Target = Run | RunGroup | Path | str
 
 
 def folder_of(target: Target) -> Path:
-    return target.folder if isinstance(target, Run | CrossValidation) else Path(target).expanduser().resolve()
+    return target.folder if isinstance(target, Run | RunGroup) else Path(target).expanduser().resolve()
 
 
 def open_models(target: Target, settings: Settings) -> list[Model]:
     """Return the model of a run or a bundle, or those of a cross-validation's folds, and say what is amiss in them."""
     folder = folder_of(target)
-    folds = CrossValidation.find(folder)
-    if folds or (folder / "run.json").exists():
+    if holds_runs(folder):
         for name in ("weights", "set", "config", "id", "task"):
             if getattr(settings, name):
                 raise InputError(f"{flag(name)} is for a bundle. A run has its own weights and config, so drop it.")
-        models = [open_run(run) for run in (folds.runs if folds else [Run.open(folder)])]
+        found = open_runs(folder)
+        models = [open_run(run, found) for run in found.runs]
     else:
+        if settings.weights:
+            weights.refuse_damaged(settings.weights)
         models = [model_of_bundle(folder, settings)]
         for note in models[0].inference.notes:
             emit("notice", note)
@@ -47,10 +49,32 @@ def open_models(target: Target, settings: Settings) -> list[Model]:
     return models
 
 
-def open_run(run: Run) -> Model:
+def holds_runs(folder: Path) -> bool:
+    return (folder / "run.json").exists() or RunGroup.find(folder) is not None
+
+
+def caveats(target: Target) -> list[str]:
+    """Warn where a target's weights are not those of finished training, and return the warning."""
+    folder = folder_of(target)
+    if holds_runs(folder) and (caveat := open_runs(folder).caveat):
+        emit("warning", caveat)
+        return [caveat]
+    return []
+
+
+def open_run(run: Run, within: Run | RunGroup | None = None) -> Model:
+    """Return a run's model, with the weights that it recorded."""
+    # A live run may be replacing the file just now, and has verified it at its start.
+    if run.status != "running" and (fault := weights.weights_fault(run)):
+        from bundle_trainer.model import kept
+
+        if not kept.can_restore(run):
+            raise kept.lost(run, fault)
+        with run.lock():
+            kept.restore(run)
     if not run.model.exists():
-        raise InputError(f"{run.folder} has no weights yet. Train it with: {run.command('resume')}")
-    run.warn_of_unknown_keys()
+        raise InputError(f"{run.folder} has no weights yet. Train it with: {(within or run).command('resume')}")
+    run.warn_of_flaws()
     model = model_of_run(run)
     if run.record.stores_model:
         return model

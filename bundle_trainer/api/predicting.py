@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.api.models import Target, choose_device, make_folder, open_models
+from bundle_trainer.api.models import Target, caveats, choose_device, make_folder, open_models
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.names import case_files
@@ -21,7 +21,7 @@ from bundle_trainer.worker import extensions
 class Predictions:
     """The files that were written, how many images they cover, and the reason for each image that failed.
 
-    `warnings` tell of images that are unlike the training data, and of how their channels were put together.
+    `warnings` tell of unfinished training, of images unlike the training data, and of how channels were put together.
     """
 
     folder: Path
@@ -60,7 +60,7 @@ def predict(
         settings, here = Settings.gather(data=images, images=modalities, out=out, **options), Path.cwd()
         assert settings.out
         models = open_models(target, settings)
-        model, result = models[0], Predictions(settings.out)
+        model, result = models[0], Predictions(settings.out, warnings=caveats(target))
         require_usable(model)
         familiar = familiar_to(model)
         found = find_images(settings, familiar.channels)

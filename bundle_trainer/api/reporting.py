@@ -4,35 +4,39 @@ import os
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.api.folds import CrossValidation
 from bundle_trainer.api.models import folder_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.report import write_report
 from bundle_trainer.report.command import options_of
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.group import RunGroup, open_one_run
 
 
 def report(run: Run | Path | str) -> Path:
     """Write `report.html` in the run's folder, and return its path."""
-    if folds := CrossValidation.find(folder_of(run)):
-        raise InputError(f"Each fold has a report of its own. Give one, such as {folds.runs[0].folder}.")
-    opened = Run.open(folder_of(run))
-    opened.warn_of_unknown_keys()
+    opened = open_one_run(folder_of(run), "Each fold has a report of its own. Give one")
+    opened.warn_of_flaws()
     return write_report(opened)
 
 
 def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
-    """Describe each run below a folder, oldest first. `options` are the settings in which the runs differ."""
+    """Describe each run below a folder, oldest first.
+
+    `options` are the settings in which the runs differ. `missed` says how a run, or the mean of its cross-validation,
+    misses `--min-metric`.
+    """
     root = folder_of(folder)
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give the folder that holds your runs.")
-    rows = []
+    rows, missed_by_group = [], {}
     for place, children, files in os.walk(root):
         children[:] = [] if "run.json" in files else [name for name in children if not name.startswith(".")]
         try:
-            CrossValidation.find(place)  # Raises for one of a later format.
-            rows += [_row(Run(Path(place)), root)] if "run.json" in files else []
+            if group := RunGroup.find(place):
+                missed_by_group[group.folder] = group.missed_min_metric
+            elif "run.json" in files:
+                rows.append(_row(Run(Path(place)), root, missed_by_group.get(Path(place).parent)))
         except InputError as error:
             emit("warning", str(error).splitlines()[0])
     every = [row["options"] for row in rows]
@@ -43,15 +47,16 @@ def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (row["created"], row["run"]))
 
 
-def _row(run: Run, root: Path) -> dict[str, Any]:
+def _row(run: Run, root: Path, missed_by_group: str | None) -> dict[str, Any]:
     record = run.record
-    run.warn_of_unknown_keys()
+    run.warn_of_flaws()
     return {
         "run": str(run.folder.relative_to(root)) if run.folder != root else root.name,
         "folder": str(run.folder),
         "bundle": record.bundle.name,
         "created": record.created,
         "status": run.status,
+        "missed": record.missed_min_metric or missed_by_group,
         "epochs_done": record.epochs_done,
         "epochs": record.epochs,
         "before": record.before,

@@ -24,6 +24,7 @@ from bundle_trainer.plan.model import make_model
 from bundle_trainer.plan.references import require_parts
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.runs.weights import refuse_damaged
 from bundle_trainer.settings import Settings, flag, settle
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.guess import decide_task
@@ -52,6 +53,8 @@ def _plan(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -
     require_parts(found)
     folder = choose_folder(found, settings.out)
     callbacks, unread = preview(found, settings, compute, callback_objects)
+    if settings.weights:
+        refuse_damaged(settings.weights)
     if settings.weights and not settings.allow_pickle:  # Unpickling runs code, so it is left to the worker.
         from bundle_trainer.model.weights import read_weights
 
@@ -147,12 +150,6 @@ def train(
 
 
 def require_min_metric(run: Run) -> Run:
-    record = run.record
-    best, least = record.best, record.settings.min_metric
-    if least is None:
-        return run
-    if best is None:
-        raise MetricMissed(f"Validation gave no score to hold against --min-metric {least:g}.")
-    if best.is_worse_than(least):
-        raise MetricMissed(f"The best {best.metric}, {best.value:.4f}, misses --min-metric {least:g}.")
+    if missed := run.record.missed_min_metric:
+        raise MetricMissed(missed)
     return run

@@ -1,6 +1,8 @@
 """The `bt` command. Each command imports its work only when it runs, so that help is instant."""
 
 import gc
+import os
+import sys
 from typing import Annotated
 
 import typer
@@ -44,7 +46,19 @@ def _options(
     """
 
 
+def _fill_closed_streams() -> None:
+    """Otherwise a file of the run would get a closed stream's number, and with it whatever a library prints."""
+    closed = [name for name in ("stdin", "stdout", "stderr") if getattr(sys, name) is None]
+    for name in closed:
+        number = os.open(os.devnull, os.O_RDWR)  # The lowest that is free, which is this stream's.
+        os.set_inheritable(number, True)
+        setattr(sys, name, os.fdopen(number, "r" if name == "stdin" else "w", closefd=False))
+    if "stdout" in closed:
+        print("Warning: standard output is closed, so no result is shown.", file=sys.stderr)
+
+
 def main() -> None:
+    _fill_closed_streams()
     try:
         app(prog_name="bt")
     finally:

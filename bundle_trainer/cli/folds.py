@@ -1,15 +1,14 @@
 """Show a cross-validation."""
 
-from bundle_trainer.api import CrossValidation
 from bundle_trainer.cli.output import Output
-from bundle_trainer.runs import Run
+from bundle_trainer.runs.group import RunGroup
 
 
-def show_folds(output: Output, folds: CrossValidation) -> None:
+def show_folds(output: Output, folds: RunGroup) -> None:
     summary = folds.summary()
     output.document(summary)
     if summary["status"] == "planned":
-        command = Run(folds.folder).command("resume")
+        command = folds.command("resume")
         output.say(f"Planned {len(summary['folds'])} folds in {folds.folder}. To train them here: {command}")
         return
     rows = {

@@ -3,15 +3,14 @@
 import inspect
 from typing import Any
 
-from typer.core import TyperCommand
-
 from bundle_trainer.cli.options import MOST_USED
+from bundle_trainer.cli.repeats import RepeatNotingCommand
 from bundle_trainer.settings.groups import GROUPS, OutputSettings
 
 _PANEL_ORDER = ["Arguments", MOST_USED, *(group.panel for group in GROUPS)]
 
 
-class PanelledCommand(TyperCommand):
+class PanelledCommand(RepeatNotingCommand):
     def format_usage(self, ctx: Any, formatter: Any) -> None:
         arguments = [_as_typed(each) for each in self.params if each.param_type_name == "argument"]
         formatter.write_usage(ctx.command_path, " ".join([*arguments, "[OPTIONS]"]))

@@ -1,5 +1,6 @@
 """What every command shares: results on standard output, progress and errors on standard error, and exit codes."""
 
+import io
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ from rich.console import Console
 from rich.table import Table
 
 from bundle_trainer.cli.progress import Display
+from bundle_trainer.cli.repeats import NOTICES
 from bundle_trainer.errors import BtError, Interrupted, MetricMissed, TrainingError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event, listening
@@ -26,6 +28,21 @@ class _Console(Console):
         """Fall silent. Ctrl-C also ends the `tee` that reads us, and the run must still get to save."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+class _Results(io.FileIO):
+    """Standard output. It keeps a failure for the command's end, as the work is worth more than its display."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data) or 0
+        except BrokenPipeError:  # The reader wants no more.
+            pass
+        except OSError as error:
+            self.failure = error
+        return len(data)
 
 
 class Output:
@@ -42,7 +59,9 @@ class Output:
 
     def __enter__(self) -> Self:
         # Whatever a library or a child process prints must not land between the results.
-        self._stdout = self._stack.enter_context(os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace"))
+        self._results = _Results(os.dup(1), "w")
+        self._stdout = io.TextIOWrapper(io.BufferedWriter(self._results), encoding="utf-8", errors="replace")
+        self._stack.enter_context(self._stdout)
         os.dup2(2, 1)
         self._stack.callback(os.dup2, self._stdout.fileno(), 1)
         self._stack.callback(sys.stdout.flush)
@@ -52,6 +71,8 @@ class Output:
         self._errors = _Console(file=sys.stderr, **plain)
         self._display = Display(_Console(file=sys.stderr, quiet=self._silent, **plain))
         self._stack.enter_context(listening(self._listen))
+        for text in NOTICES.get():
+            self._listen(Event("notice", text))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -61,6 +82,9 @@ class Output:
                 error = Interrupted(signal.SIGINT)
             elif isinstance(error, OSError):
                 error = TrainingError(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+            elif error is None and (failure := self._results.failure):
+                self._run = None  # It is not the run that has failed.
+                error = BtError(f"Cannot write to standard output: {failure.strerror}.")
             if isinstance(error, BtError | Interrupted):
                 self._fail(error)
                 raise typer.Exit(error.exit_code)
@@ -78,13 +102,16 @@ class Output:
             self._errors.print(f"Error: {error}", style="red")
             if self._run and not isinstance(error, MetricMissed):
                 self._errors.print(f"The full log is in {self._run.log}")
-                if self._run.checkpoints:
+                if self._run.checkpoints and self._run.status != "finished":
                     self._errors.print(
                         f"If the options can stay, mend the cause and run: {self._run.command('resume')}"
                     )
         if isinstance(error, BtError) and error.details:
             self.document(error.details | {"error": str(error)})
-        self.document(self._run.record.model_dump(mode="json") if self._run else {"error": str(error)})
+        record = self._run.record.model_dump(mode="json") if self._run else {}
+        # A run that was put back as it was has no error on record.
+        is_recorded = record and isinstance(error, Interrupted | MetricMissed)
+        self.document(record if is_recorded else record | {"error": str(error)})
 
     def document(self, content: Any) -> None:
         """With `--json`, print the command's one JSON document."""

@@ -11,7 +11,7 @@ from bundle_trainer.settings.groups import RESUMABLE
 )
 def resume(
     run: o.RunFolder,
-    force: Annotated[bool, o.switch("--force", "Accept data or a bundle that has changed.")] = False,
+    force: Annotated[bool, o.switch("--force", "Accept changed data or a changed bundle, or lost weights.")] = False,
     json: o.Json = False,
     **options: Any,
 ) -> None:
@@ -21,16 +21,17 @@ def resume(
     """
     from bundle_trainer.cli.output import Output
     from bundle_trainer.cli.startup import suit_process
-    from bundle_trainer.runs import Run
+    from bundle_trainer.runs.group import RunGroup, open_runs
 
-    begin = suit_process(run, lambda: Run.open(run).record.settings, plans=False)
+    begin = suit_process(run, lambda: open_runs(run).runs[0].record.settings, plans=False)
     with Output(json) as output:
         begin()
         from bundle_trainer import api
         from bundle_trainer.cli.folds import show_folds
         from bundle_trainer.cli.summary import show_run
 
-        if folds := api.CrossValidation.find(run):
-            show_folds(output, api.resume_folds(folds, force=force, **options))
+        found = open_runs(run)
+        if isinstance(found, RunGroup):
+            show_folds(output, api.resume_folds(found, force=force, **options))
         else:
-            show_run(output, api.resume(run, force=force, **options))
+            show_run(output, api.resume(found, force=force, **options))

@@ -29,7 +29,9 @@ def runs(
             return
         rows = [
             [
-                *(row[key] for key in ("run", "bundle", "status")),
+                row["run"],
+                row["bundle"],
+                f"{row['status']}, missed --min-metric" if row["missed"] else row["status"],
                 shlex.join(word for words in row["options"].values() for word in words),
                 row["best"]["metric"] if row["best"] else "",
                 "" if row["before"] is None else number(row["before"], 4),

@@ -90,6 +90,7 @@ class Split:
 
     `classes` holds the name of each label value, where the data describes them. `segments` holds the value of
     each name in masks that name their segments. `fits_patch` tells that a check found no image below the patch size.
+    `trained_contents` identifies each training image by its voxels, where a check has read them.
     """
 
     train: tuple[Case, ...] = ()
@@ -99,6 +100,7 @@ class Split:
     segments: Mapping[str, int] = field(default_factory=dict)
     fits_patch: bool = False
     profile: Profile | None = None
+    trained_contents: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ def describe(split: Split) -> dict[str, Any]:
         "classes": dict(split.classes),
         "segments": dict(split.segments),
         "fits_patch": split.fits_patch,
+        "trained_contents": list(split.trained_contents),
         **{side: [{"name": case.name, "group": case.group} for case in cases] for side, cases in sides.items()},
     }
 
@@ -36,4 +37,5 @@ def restore(fields: Mapping[str, Sequence[Mapping[str, Any]]], described: Mappin
         segments=described["segments"],
         fits_patch=described["fits_patch"],
         profile=TypeAdapter(Profile | None).validate_python(described["profile"]),
+        trained_contents=tuple(described.get("trained_contents", ())),
     )

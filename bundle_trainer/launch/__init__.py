@@ -26,8 +26,18 @@ def is_first(settings: Settings) -> bool:
     return settings.node_rank == 0 and (outer is None or outer.rank == 0)
 
 
-def launch(claim: Claim, settings: Settings, started: float, callback_objects: Sequence[Any] = ()) -> Run:
-    """Train a run to its end. However it ends, short of SIGKILL, `run.json` says so."""
+def launch(
+    claim: Claim,
+    settings: Settings,
+    started: float,
+    callback_objects: Sequence[Any] = (),
+    stop_signal: signals.StopSignal | None = None,
+) -> Run:
+    """Train a run to its end. However it ends, short of SIGKILL, `run.json` says so.
+
+    A signal in the last epoch lets the run finish. `stop_signal` then tells the caller not to start another.
+    """
+    stop_signal = stop_signal or signals.StopSignal()
     outer = outer_launch(settings)
     with signals.handling(signals.raise_interrupted), ExitStack() as stack:
         meeting = Meeting(outer, max(600, settings.rank_timeout)) if outer else None
@@ -37,9 +47,9 @@ def launch(claim: Claim, settings: Settings, started: float, callback_objects: S
             if run.record.status == "finished":
                 return run
             if outer:
-                execute(run, started, signals.StopSignal(), callback_objects)
+                execute(run, started, stop_signal, callback_objects)
             else:
-                run_ranks(run, choose_compute(settings).procs, settings, started)
+                run_ranks(run, choose_compute(settings).procs, settings, started, stop_signal)
             return run
 
         try:
@@ -56,11 +66,12 @@ def launch(claim: Claim, settings: Settings, started: float, callback_objects: S
         try:
             run.update(status="running", error=None)
             if outer or record.world_size == 1:
-                execute(run, started, signals.StopSignal(), callback_objects)
+                execute(run, started, stop_signal, callback_objects)
             else:
-                run_ranks(run, record.compute.procs, settings, started)
+                run_ranks(run, record.compute.procs, settings, started, stop_signal)
         except Interrupted as stop:
             if run.record.status == "finished":
+                stop_signal.number = stop.signal_number
                 return run
             with suppress(OSError):
                 run.update(status="interrupted")

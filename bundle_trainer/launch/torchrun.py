@@ -51,7 +51,7 @@ def environment(procs: int, settings: Settings, scratch: Path, device: str) -> d
     return defaults | os.environ
 
 
-def run_ranks(run: Run, procs: int, settings: Settings, started: float) -> None:
+def run_ranks(run: Run, procs: int, settings: Settings, started: float, stop_signal: signals.StopSignal) -> None:
     """Run this machine's ranks to their end. Raises the error of the rank that failed first."""
     events = run.folder / ".events"
     events.mkdir(exist_ok=True)
@@ -69,7 +69,7 @@ def run_ranks(run: Run, procs: int, settings: Settings, started: float) -> None:
             preexec_fn=_die_with_parent if sys.platform == "linux" else None,
         )
         try:
-            failures, stop_signal = _watch(agent, tail, Scratch(scratch))
+            failures = _watch(agent, tail, Scratch(scratch), stop_signal)
         finally:
             if agent.poll() is None:
                 signals.kill_tree(agent.pid)
@@ -80,17 +80,19 @@ def run_ranks(run: Run, procs: int, settings: Settings, started: float) -> None:
     if agent.returncode and not done:
         with run.log.open("rb") as log:
             log.seek(log_start)
-            raise cause(failures, stop_signal, log.read().decode(errors="replace"))
+            raise cause(failures, stop_signal.number, log.read().decode(errors="replace"))
 
 
 def _die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _watch(agent: subprocess.Popen[bytes], tail: Tail, scratch: Scratch) -> tuple[list[Event], int]:
+def _watch(
+    agent: subprocess.Popen[bytes], tail: Tail, scratch: Scratch, stop_signal: signals.StopSignal
+) -> list[Event]:
     failures: list[Event] = []
     deadline = float("inf")
-    stop_signal = signals.StopSignal(deferred=True)
+    stop_signal.deferred = True
     with stop_signal.noting():
         while time.monotonic() < deadline:
             ended = agent.poll() is not None
@@ -106,4 +108,4 @@ def _watch(agent: subprocess.Popen[bytes], tail: Tail, scratch: Scratch) -> tupl
             if ended:
                 break
             time.sleep(0.05)
-        return failures, stop_signal.number
+        return failures

@@ -169,11 +169,11 @@ def save_tensors(content: Any, path: Path) -> None:
         torch.save(content, file)
 
 
-def save_weights(network: torch.nn.Module, path: Path) -> None:
-    """Write a bare state dict that loads on any device."""
+def portable_state(network: torch.nn.Module) -> dict[str, Any]:
+    """Return a bare state dict that loads on any device."""
     require_finite(network)
     state = network.state_dict()
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
             state[name] = value.detach().cpu().contiguous()
-    save_tensors(state, path)
+    return state

@@ -1,6 +1,7 @@
 """Choose a run folder, and write a plan into it."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from itertools import count
@@ -16,6 +17,7 @@ from bundle_trainer.plan import Plan
 from bundle_trainer.plan.bundle_copy import copy_bundle
 from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run
+from bundle_trainer.runs.group import SUMMARY, RunGroup
 from bundle_trainer.runs.model import Model
 from bundle_trainer.settings.callback_specs import named
 
@@ -35,7 +37,7 @@ def choose_folder(bundle: Bundle, out: Path | None) -> Path:
 
 
 def refuse_taken(folder: Path) -> None:
-    if (folder / "run.json").exists():
+    if (folder / "run.json").exists() or RunGroup.find(folder):
         resume = Run(folder).command("resume")
         raise InputError(f"{folder} already holds a run. Choose another --out, or continue it with: {resume}")
     require_empty(folder, "Choose another --out.")
@@ -65,9 +67,18 @@ def _create(plan: Plan) -> Run:
     return Run(folder)
 
 
+def write_group(plans: Sequence[Plan], group: RunGroup, min_metric: float | None) -> None:
+    """Create a group's folder with a run for each plan. It appears whole or not at all."""
+    with staged_folder(group.folder, "Choose another --out.", last=SUMMARY) as staging:
+        for plan in plans:
+            (folder := staging / plan.record.folder.name).mkdir()
+            _write_files(plan, folder)
+        RunGroup(staging).create(min_metric)
+    group.refresh()
+
+
 def _write_files(plan: Plan, folder: Path) -> None:
-    for name in ("checkpoints", "models", "outputs"):
-        (folder / name).mkdir()
+    Run(folder).make_subfolders()
     sides = {"train": plan.split.train, "val": plan.split.val}
     write_json(folder / "split.json", {side: [dict(case.fields) for case in cases] for side, cases in sides.items()})
     write_json(folder / "findings.json", describe(plan.split))

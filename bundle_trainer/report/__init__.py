@@ -70,8 +70,10 @@ def _sections(run: Run) -> list[dict[str, Any]]:
         found["validation"] = scores
     for file in sorted(run.folder.glob(f"{EVALUATIONS}/*/scores.json")):
         if scores := run.scores(str(file.relative_to(run.folder))):
-            found[file.parent.name] = scores | {"examples": run.read(str(file.with_name("examples.json")))}
-    before = run.read(BEFORE) if (run.folder / BEFORE).exists() else None
+            found[file.parent.name] = scores | {
+                "examples": run.read_if_sound(str(file.with_name("examples.json"))) or []
+            }
+    before = run.read_if_sound(BEFORE)
     return [
         {
             "title": "Validation cases" if name == "validation" else f"Evaluation: {name}",

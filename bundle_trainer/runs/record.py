@@ -52,6 +52,14 @@ class Best(_Frozen):
         return value < self.value if self.lower_is_better else value > self.value
 
 
+class Kept(_Frozen):
+    """What `models/model.pt` must be. `sha256` is the file's. `tensors` identifies the same weights in any file."""
+
+    epoch: int
+    sha256: str
+    tensors: str | None = None
+
+
 class Weights(_Frozen):
     """The weights that training started from. `source` is None for a start from scratch."""
 
@@ -94,6 +102,17 @@ class Record(_Frozen):
     epochs_done: int = 0
     world_size: int = 1
     best: Best | None = None
+    kept: Kept | None = None
+    # Counts each change of `models/model.pt` or of the run's files. Scores of another revision are outdated.
+    revision: int = 0
+    # `best` is unknown until the worker has scored the weights again.
+    rescore: bool = False
+    # A resume has changed this record, and has yet to make the config and the stored model follow.
+    replanning: bool = False
+    # A resume has accepted changed files.
+    forced: bool = False
+    # A checkpoint has been written.
+    checkpointed: bool = False
     weights: Weights = Weights()
     # The starting weights' value of the metric that `best` names.
     before: float | None = None
@@ -125,6 +144,18 @@ class Record(_Frozen):
     def directory(self) -> Path:
         """Where the bundle runs: in `working_dir`, for as long as that exists."""
         return self.working_dir if self.working_dir.is_dir() else Path.cwd()
+
+    @property
+    def missed_min_metric(self) -> str | None:
+        """Say how a finished run misses `--min-metric`, if it does."""
+        best, least = self.best, self.settings.min_metric
+        if least is None or self.status != "finished":
+            return None
+        if best is None:
+            return f"Validation gave no score to hold against --min-metric {least:g}."
+        if best.is_worse_than(least):
+            return f"The best {best.metric}, {best.value:.4f}, misses --min-metric {least:g}."
+        return None
 
     def require_bundle(self) -> None:
         if not self.bundle.is_dir():

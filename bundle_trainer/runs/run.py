@@ -1,15 +1,11 @@
-"""The run folder: its files, its status and its lock."""
+"""The run folder: its files and its status."""
 
 import json
 import os
-import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from bundle_trainer import __version__
 from bundle_trainer.data.case import Split
@@ -17,22 +13,20 @@ from bundle_trainer.data.saved import restore
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import atomic_write, write_json
 from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.folder import Folder
 from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.record import Record, Status
+from bundle_trainer.runs.shapes import require_shape
 from bundle_trainer.runs.upgrade import Key, later_version, put_back, read_record, unknown_values, upgrade
 
-# Long enough for the loader workers of a killed run, which share its lock, to notice and leave.
-_LOCK_PATIENCE = 3
 # Scores per case and class: of the starting weights, and of the best validation.
 BEFORE, VALIDATION = "before.json", "validation.json"
 EVALUATIONS = "evaluations"
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Folder):
     """A run folder. Every property reads the disk, so it shows a live run as it is now."""
-
-    folder: Path
 
     @classmethod
     def open(cls, folder: Path | str) -> "Run":
@@ -58,9 +52,21 @@ class Run:
         known = read_record(content, self.folder).model_dump(mode="json")
         return unknown_values(upgrade(content), known)
 
-    def warn_of_unknown_keys(self) -> None:
+    def warn_of_flaws(self) -> None:
+        """Name what every command reads past: unknown keys in the record, and damaged lines of metrics."""
         if keys := [".".join(key) for key in self.unknown_values]:
             emit("warning", f"{self._origin()} This `bt`, {__version__}, ignores: {', '.join(keys)}.")
+        if damaged := [str(number) for number, row in enumerate(self._metric_lines(), 1) if row is None]:
+            lines = f"line {damaged[0]}" if len(damaged) == 1 else f"{len(damaged)} lines, from line {damaged[0]}"
+            emit("warning", f"{self.folder / 'metrics.jsonl'} is damaged in {lines}. That is left out.")
+
+    def require_sound_files(self) -> None:
+        """Refuse now what the worker would trip over."""
+        for name in ("config.json", "metadata.json"):
+            self.read(name)
+        _ = self.split
+        if self.record.stores_model:
+            _ = self.stored_model
 
     def refuse_unknown_settings(self) -> None:
         """Refuse to train on without a setting that the run began with. An empty one was not given."""
@@ -80,18 +86,27 @@ class Run:
             return f"{self.folder} was written by a later version of `bt`, {later}."
         return f"{self.folder / 'run.json'} has unknown keys, as a later version of `bt` may write."
 
-    def read(self, name: str) -> Any:
-        """Return the content of one of the run's JSON files."""
-        try:
-            return json.loads((self.folder / name).read_bytes())
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {self.folder / name}: {error}. Restore it from a backup.") from None
-
     @property
     def status(self) -> Status:
         """The recorded status, except that a killed run, which could not say so, counts as interrupted."""
         status = self.record.status
         return "interrupted" if status == "running" and not self.is_live() else status
+
+    @property
+    def progress(self) -> str:
+        record = self.record
+        return f"{self.status}, with {record.epochs_done} of {record.epochs or 'its'} epochs done"
+
+    @property
+    def runs(self) -> list["Run"]:
+        return [self]
+
+    @property
+    def caveat(self) -> str | None:
+        """Say why the weights are not those of a finished run, if they are not."""
+        if self.status == "finished":
+            return None
+        return f"The run is {self.progress}. These are its weights of epoch {self.weights_epoch}."
 
     @property
     def config_file(self) -> Path:
@@ -120,18 +135,43 @@ class Run:
     @property
     def split(self) -> Split:
         """The cases that `--data` gave. Those that the bundle found for itself are left out."""
-        return restore(self.read("split.json"), self.read("findings.json"))
+        fields, described = self.read("split.json"), self.read("findings.json")
+        for side in ("train", "val"):
+            if described[side] and len(fields[side]) != len(described[side]):
+                raise InputError(
+                    f"{self.folder / 'split.json'} has {len(fields[side])} cases under `{side}`, but the run was "
+                    f"planned with {len(described[side])}. Restore it from a backup."
+                )
+        return restore(fields, described)
+
+    def accept_sources(self, fingerprints: Mapping[str, str | None]) -> None:
+        """Take changed files for the run's own. The starting weights were scored on the earlier ones."""
+        (self.folder / BEFORE).unlink(missing_ok=True)
+        write_json(self.folder / "sources.json", fingerprints)
+
+    def make_subfolders(self) -> None:
+        """An archive may have left out the empty ones."""
+        for name in ("checkpoints", "models", "outputs"):
+            (self.folder / name).mkdir(exist_ok=True)
 
     @property
     def weights_epoch(self) -> int:
         """The epoch that `model` is from."""
         record = self.record
-        return record.best.epoch if record.best else record.epochs_done
+        known = record.best or record.kept
+        return known.epoch if known else record.epochs_done
+
+    @property
+    def scores_mark(self) -> dict[str, int]:
+        """What a file of scores holds to tell which weights it scored, and on which files."""
+        return {"epoch": self.weights_epoch, "revision": self.record.revision}
 
     def scores(self, name: str) -> dict[str, Any] | None:
-        """Return a file of scores, unless it is absent or later training has replaced the weights that it scored."""
-        content = self.read(name) if (self.folder / name).exists() else None
-        return content if content and content["epoch"] == self.weights_epoch else None
+        """Return a file of scores, unless it is absent or damaged, or the weights or the cases have changed since."""
+        if content := self.read_if_sound(name):
+            mark = {"epoch": content["epoch"], "revision": content.get("revision", 0)}
+            return content if mark == self.scores_mark else None
+        return None
 
     @property
     def report(self) -> Path:
@@ -142,18 +182,29 @@ class Run:
         return self.folder / "train.log"
 
     @property
+    def checkpoint_folder(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
     def checkpoints(self) -> list[Path]:
         """The checkpoints, newest first."""
-        return sorted((self.folder / "checkpoints").glob("[0-9]*.pt"), reverse=True)
+        return sorted(self.checkpoint_folder.glob("[0-9]*.pt"), reverse=True)
+
+    @property
+    def has_lost_checkpoints(self) -> bool:
+        """Tell whether finished epochs had a checkpoint, and now have none."""
+        record = self.record
+        return record.checkpointed and record.epochs_done > 0 and not self.checkpoints
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """One row for each epoch. A line that a crash has damaged is left out."""
-        file, rows = self.folder / "metrics.jsonl", []
-        for line in file.read_bytes().split(b"\n")[:-1] if file.exists() else ():
-            with suppress(ValueError):
-                rows.append(json.loads(line))
-        return rows
+        """One row for each epoch. A damaged line is left out."""
+        return [row for row in self._metric_lines() if row is not None]
+
+    def _metric_lines(self) -> list[dict[str, Any] | None]:
+        """What follows the last line break is still being written, or was when the run was killed."""
+        file = self.folder / "metrics.jsonl"
+        return [_row(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
 
     def append_metrics(self, row: dict[str, Any]) -> None:
         with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
@@ -167,27 +218,11 @@ class Run:
         with atomic_write(self.folder / "metrics.jsonl") as file:
             file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
 
-    def command(self, verb: str) -> str:
-        """Return a `bt` command on this run, ready to paste."""
-        inside = self.folder.is_relative_to(Path.cwd())
-        path = str(self.folder.relative_to(Path.cwd()) if inside else self.folder)
-        return shlex.join(["bt", verb, f"./{path}" if path.startswith("-") else path])
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Keep other `bt` commands from writing here. The system frees the lock when its holder dies."""
-        try:
-            held = FileLock(self.folder / ".lock").acquire(timeout=_LOCK_PATIENCE)
-        except Timeout:
-            raise InputError(f"Another `bt` is training {self.folder}. Wait for it, or stop it first.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write in {self.folder}: {error.strerror}. Copy the run elsewhere.") from None
-        with held:
-            yield
-
-    def is_live(self) -> bool:
-        try:
-            with FileLock(self.folder / ".lock").acquire(timeout=0):
-                return False
-        except (Timeout, OSError):
-            return True
+def _row(line: bytes) -> dict[str, Any] | None:
+    try:
+        row: dict[str, Any] = json.loads(line)
+        require_shape("metrics.jsonl", row)
+    except ValueError:
+        return None
+    return row

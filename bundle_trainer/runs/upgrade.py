@@ -14,8 +14,16 @@ Content = dict[str, Any]
 # The way to a value in nested content, such as ("settings", "lr").
 Key = tuple[str, ...]
 
+
+def _from_format_1(content: Content) -> Content:
+    # A kill may fall between the row of an epoch and the first checkpoint, but no later.
+    first_checkpoint = content["settings"].get("checkpoint_every") or 1
+    checkpointed = content["status"] == "finished" or content.get("epochs_done", 0) > first_checkpoint
+    return content | {"stores_model": False, "checkpointed": checkpointed}
+
+
 # STEPS[n] turns the content of format n into that of format n + 1. Whoever raises FORMAT adds a step here.
-STEPS: dict[int, Callable[[Content], Content]] = {1: lambda content: content | {"stores_model": False}}
+STEPS: dict[int, Callable[[Content], Content]] = {1: _from_format_1}
 
 
 def upgrade(content: Content) -> Content:

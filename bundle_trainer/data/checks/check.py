@@ -94,7 +94,8 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
     ordered = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
     summary = profile(split, list(images.values()), counts, {**expected.classes, **names})
     summary = replace(summary, raw_values=tuple(sorted(seen)))
-    return Check(replace(split, findings=ordered, fits_patch=fits, profile=summary), images)
+    contents = tuple(filter(None, (images[case.name].content for case in split.train if case.name in images)))
+    return Check(replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents), images)
 
 
 def _request(case: Case, expected: Expectations) -> Request:

@@ -47,6 +47,13 @@ class ImageFacts(_Frozen):
     checksum: int
     sampled: tuple[ChannelFacts, ...]
 
+    @property
+    def content(self) -> str | None:
+        """Identify the voxels, whatever their file, format or number type. Runs store it. A blank image has none."""
+        if self.low == self.high:
+            return None
+        return f"{'x'.join(map(str, self.shape))} {self.low + 0.0!r} {self.high + 0.0!r} {self.checksum:08x}"
+
 
 class MaskFacts(_Frozen):
     """`counts` holds the voxels of each whole value. `fraction` is a value that is not whole, if there is one."""

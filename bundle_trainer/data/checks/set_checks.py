@@ -18,11 +18,11 @@ _Seen = list[tuple[Case, ImageFacts]]
 
 def check_repeats(split: Split, images: Mapping[str, ImageFacts]) -> Iterator[Finding]:
     """Find the same scan twice, by its voxels, whatever its name, format or number type."""
-    first: dict[object, Case] = {}
+    first: dict[str, Case] = {}
     trained = {case.name for case in split.train}
     for case in (*split.train, *split.val):
-        if (image := images.get(case.name)) and image.low < image.high:
-            earlier = first.setdefault((image.shape, image.low, image.high, image.checksum), case)
+        if (image := images.get(case.name)) and image.content:
+            earlier = first.setdefault(image.content, case)
             same = f"its image has the same voxels as that of {earlier.name}"
             if earlier.name in trained and case.name not in trained:
                 remedy = "Remove one, or keep them together with --group-by."

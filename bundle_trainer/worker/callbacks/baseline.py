@@ -1,8 +1,6 @@
 """Score the starting weights, and say at the end if training made them worse."""
 
-from bundle_trainer.compat.ignite import muted
 from bundle_trainer.runs.events import emit
-from bundle_trainer.scores.numbers import numbers
 from bundle_trainer.worker.loop.training import Training
 
 
@@ -14,10 +12,7 @@ class Baseline:
         if not (evaluator and metric and fresh):
             return
         emit("notice", "Scoring the starting weights.")
-        with muted(evaluator):
-            training.validate()
-        training.tally.seconds = 0
-        value = training.ranks.of_first(numbers(evaluator.state.metrics)).get(metric)
+        value = training.score_aside()
         if isinstance(value, int | float):
             emit("notice", f"Before training: {metric} {value:.4f}")
             if training.ranks.first:

@@ -1,49 +1,40 @@
 """Keep `models/model.pt` at the best validation so far, or at the latest epoch where there is no score."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from bundle_trainer.files import durable_rename
-from bundle_trainer.model.weights import require_finite, save_weights
+import torch
+
+from bundle_trainer.model.kept import keep_weights
+from bundle_trainer.model.weights import load_weights, require_finite
+from bundle_trainer.runs import VALIDATION, weights
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Best
+from bundle_trainer.worker.callbacks.examples import Examples
 from bundle_trainer.worker.callbacks.pace import Pace
 from bundle_trainer.worker.loop.training import Training
 
 
 class BestWeights:
-    """Writes new weights aside, records them in `run.json`, and only then renames them.
-
-    Wherever a crash falls, the next start can make the file and the record agree.
-    """
-
     def __init__(self) -> None:
         self._pace = Pace()
 
     def on_train_begin(self, training: Training) -> None:
-        training.best = training.record.best
         if training.ranks.first:
-            if training.best and (aside := _aside(training, training.best)).exists():
-                durable_rename(aside, training.run.model)
-            folder = training.run.model.parent
-            for leftover in (*folder.glob(".best-*.pt"), *folder.glob(".*.partial")):
-                leftover.unlink()
-            if not training.run.model.exists():
-                training.best = None
-        training.best = training.ranks.of_first(training.best)
+            weights.settle(training.run)
+        training.best = training.ranks.of_first(training.record.best if training.run.model.exists() else None)
+        if training.record.rescore:
+            _score_again(training)
 
     def on_validation_end(self, training: Training) -> None:
         require_finite(training.network)
-        value = training.tally.scores.get(training.metric or "")
-        if training.metric is None or not isinstance(value, int | float):
-            return
-        if training.best is None or training.best.is_worse_than(value):
-            epoch, lower = training.trainer.state.epoch, training.lower_is_better
-            training.best = Best(epoch=epoch, metric=training.metric, value=value, lower_is_better=lower)
-            training.improved = True
+        found = _as_best(training, training.tally.scores.get(training.metric or ""), training.epoch)
+        if found and (training.best is None or training.best.is_worse_than(found.value)):
+            training.best, training.improved = found, True
             if training.ranks.first:
-                save_weights(training.network, aside := _aside(training, training.best))
-                training.run.update(best=training.best)
-                durable_rename(aside, training.run.model)
+                keep_weights(training.run, training.network, found.epoch, best=found)
                 training.lap("saving")
 
     def on_epoch_record(self, training: Training) -> None:
@@ -62,11 +53,41 @@ class BestWeights:
             )
 
 
+def _as_best(training: Training, value: object, epoch: int) -> Best | None:
+    if training.metric is None or not isinstance(value, int | float):
+        return None
+    return Best(epoch=epoch, metric=training.metric, value=value, lower_is_better=training.lower_is_better)
+
+
 def _save_latest(training: Training) -> None:
     with training.evaluating():
         if training.ranks.first:
-            save_weights(training.network, training.run.model)
+            keep_weights(training.run, training.network, training.epochs_begun, best=None)
 
 
-def _aside(training: Training, best: Best) -> Path:
-    return training.run.model.with_name(f".best-{best.epoch}-{best.value!r}.pt")
+def _score_again(training: Training) -> None:
+    """Score `model.pt` on the cases as they are now. If it is lost, the checkpoint's weights take its place."""
+    run, ranks = training.run, training.ranks
+    is_sound = ranks.of_first(ranks.first and run.model.exists() and not weights.weights_fault(run))
+    epoch = ranks.of_first(run.weights_epoch) if is_sound else training.epochs_begun
+    with training.evaluating(), _holding(training.network, run.model) if is_sound else nullcontext():
+        training.best = _as_best(training, training.score_aside(epoch), epoch)
+        if ranks.first and is_sound:
+            run.update(best=training.best, rescore=False)
+        elif ranks.first:
+            weights.set_aside_faulty(run)
+            keep_weights(run, training.network, epoch, best=training.best, rescore=False)
+    if best := training.best:
+        emit("notice", f"The weights of epoch {epoch}, scored again: {best.metric} {best.value:.4f}")
+        for examples in training.callbacks.find(Examples):
+            examples.write(training, VALIDATION)
+
+
+@contextmanager
+def _holding(network: torch.nn.Module, file: Path) -> Iterator[None]:
+    trained = copy.deepcopy(network.state_dict())
+    load_weights(file, network, least=1)
+    try:
+        yield
+    finally:
+        network.load_state_dict(trained)

@@ -1,7 +1,6 @@
 """Save all that a resume needs, and restore it."""
 
 import math
-import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from bundle_trainer import failures
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.weights import require_finite, save_tensors
+from bundle_trainer.runs import Run, checkpoints
 from bundle_trainer.runs.events import emit
 from bundle_trainer.worker.callbacks.pace import Pace
 from bundle_trainer.worker.loop.state import capture, is_whole, refill, restore, storable
@@ -32,7 +32,7 @@ class Checkpoints:
 
     def on_train_begin(self, training: Training) -> None:
         self._saved_at = training.iteration
-        for leftover in training.run.folder.glob("checkpoints/.*.partial") if training.ranks.first else ():
+        for leftover in training.run.checkpoint_folder.glob(".*.partial") if training.ranks.first else ():
             leftover.unlink()
 
     def on_epoch_record(self, training: Training) -> None:
@@ -92,8 +92,9 @@ class Checkpoints:
             "callbacks_by_rank": dict(enumerate(callbacks[1:], 1)),
         }
         earlier = training.run.checkpoints
-        number = int(earlier[0].stem.partition("-")[0]) + 1 if earlier else 1
-        save_tensors(content, training.run.folder / "checkpoints" / f"{number:08}-epoch-{state.epoch}.pt")
+        save_tensors(content, checkpoints.next_checkpoint(training.run, state.epoch))
+        if not earlier:
+            training.run.update(checkpointed=True)
         for old in earlier[_KEPT - 1 :]:
             old.unlink()
 
@@ -111,12 +112,16 @@ class Resume:
         self._parts = parts
 
     def on_train_begin(self, training: Training) -> None:
-        name = training.ranks.of_first(_newest_sound(training.run.checkpoints) if training.ranks.first else None)
-        if name is None:
+        run, state = training.run, training.trainer.state
+        path = training.ranks.of_first(_newest_sound(run) if training.ranks.first else None)
+        if path is None:
             return
-        saved = torch.load(training.run.folder / "checkpoints" / name, map_location="cpu", weights_only=True)
+        saved = torch.load(run.checkpoint_folder / path.name, map_location="cpu", weights_only=True)
+        planned_epochs = state.max_epochs
         self._restore_state(training, saved)
-        _restore_position(training, saved)
+        _restore_position(training, saved, planned_epochs)
+        if training.ranks.first and not training.record.checkpointed:
+            run.update(checkpointed=True)
 
     def _restore_state(self, training: Training, saved: Mapping[str, Any]) -> None:
         trainer, state = training.trainer, training.trainer.state
@@ -135,9 +140,13 @@ class Resume:
         if not extended:
             training.last, training.stopped_by = saved["last"], saved["stopped_by"]
             state.max_epochs = saved["max_epochs"]
+        elif training.record.settings.epochs is None:
+            # A time limit may have taken the run past the bundle's own count, and a new one takes it further.
+            further = saved["epoch"] + 1 if training.record.settings.time_limit else 0
+            state.max_epochs = max(state.max_epochs, saved["max_epochs"], further)
 
 
-def _restore_position(training: Training, saved: Mapping[str, Any]) -> None:
+def _restore_position(training: Training, saved: Mapping[str, Any], planned_epochs: int) -> None:
     """Move the trainer to the saved step, and fit the schedules to the length that the run has now."""
     state = training.trainer.state
     if not saved["epoch_length"]:  # A stream tells its length only at the end of its first epoch.
@@ -149,7 +158,9 @@ def _restore_position(training: Training, saved: Mapping[str, Any]) -> None:
     state.iteration = saved["iteration"] * state.epoch_length // saved["epoch_length"]
     state.epoch = state.iteration // state.epoch_length
     resized = state.epoch_length != saved["epoch_length"]
-    if resized or state.max_epochs != saved["max_epochs"] or training.record.settings.time_limit:
+    if state.epoch >= state.max_epochs:  # A limit had ended the run on the very last step.
+        training.last = True
+    if resized or {saved["max_epochs"], planned_epochs} != {state.max_epochs} or training.record.settings.time_limit:
         training.schedules.rebuild(state.max_epochs, {saved["iteration"]: state.iteration} if resized else None)
     step = state.iteration % state.epoch_length
     place = f"in epoch {state.epoch + 1}, after step {step}" if step else f"after epoch {state.epoch}"
@@ -164,27 +175,10 @@ def _restore_position(training: Training, saved: Mapping[str, Any]) -> None:
         )
 
 
-def _newest_sound(paths: list[Path]) -> str | None:
-    damaged: list[Path] = []
-    for path in paths:
-        if _is_sound(path):
-            for each in damaged:
-                emit("warning", f"The checkpoint {each.name} is damaged. Falling back to {path.name}, the one before.")
-                each.rename(each.with_suffix(".damaged"))
-            return path.name
-        damaged.append(path)
-    if damaged:
-        raise InputError(
-            f"Every checkpoint in {damaged[0].parent} is damaged. Restore one from a backup, "
-            "or start a new run with --weights from this run's models/model.pt."
-        )
-    return None
-
-
-def _is_sound(path: Path) -> bool:
-    """Compare the archive's checksums, which torch writes but does not check."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
-        return False
+def _newest_sound(run: Run) -> Path | None:
+    sound = checkpoints.newest_sound(run)
+    if sound:
+        checkpoints.set_aside_newer(run, sound)
+    elif run.checkpoints or run.has_lost_checkpoints:  # `bt resume` refuses that earlier, but stock MONAI comes here.
+        raise InputError(f"{run.checkpoint_folder} has no sound checkpoint. Restore one from a backup.")
+    return sound

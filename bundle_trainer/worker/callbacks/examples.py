@@ -51,13 +51,13 @@ class Examples:
             task.add_validated(self._table, name, validated)
 
     def on_baseline_end(self, training: Training) -> None:
-        self._write(training, BEFORE)
+        self.write(training, BEFORE)
 
     def on_validation_end(self, training: Training) -> None:
         if (best := training.best) and training.tally.scores.get(best.metric) == best.value:
-            self._write(training, VALIDATION)
+            self.write(training, VALIDATION)
 
-    def _write(self, training: Training, name: str) -> None:
+    def write(self, training: Training, name: str) -> None:
         tables = training.ranks.gather(self._table if self._readable else None)
         if not training.ranks.first or not (table := tables[0]) or None in tables:
             return
@@ -67,8 +67,5 @@ class Examples:
             table.absorb(other)
         table = table.finished()
         examples = table.gallery.draw() if name == VALIDATION else []
-        content = table.summary(intervals=False) | {
-            "epoch": training.best and training.best.epoch,
-            "examples": examples,
-        }
+        content = table.summary(intervals=False) | training.run.scores_mark | {"examples": examples}
         write_json(training.run.folder / name, content)

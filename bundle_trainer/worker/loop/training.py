@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from ignite.engine import Engine, Events
 
-from bundle_trainer.compat.ignite import replace_run
+from bundle_trainer.compat.ignite import muted, replace_run
 from bundle_trainer.components.callbacks import name_of
 from bundle_trainer.components.loop import Loop, TrainerLoop
 from bundle_trainer.components.parts import optimizers_of
@@ -94,6 +94,12 @@ class Training(NamingLoop, TrainerLoop):
     def ranks(self) -> Ranks:
         return self.context.ranks
 
+    @property
+    def epochs_begun(self) -> int:
+        """The number of epochs that have had a step. After a resume within an epoch, `epoch` is one less."""
+        length = self.trainer.state.epoch_length
+        return -(-self.iteration // length) if length else self.epoch
+
     def attach(self, start: Start) -> None:
         """Listen after the bundle's own handlers."""
         trainer = self.trainer
@@ -138,6 +144,16 @@ class Training(NamingLoop, TrainerLoop):
                 self._validated_at = self.iteration
                 self.scores = self.tally.scores = self.ranks.of_first(numbers(self.evaluator.state.metrics))
                 self.fire("on_validation_end")
+
+    def score_aside(self, global_epoch: int = 1) -> Any:
+        """Return the key metric before the first step, unseen by the bundle's handlers and by the epoch's row."""
+        if not (self.evaluator and self.metric):
+            return None
+        seconds = self.tally.seconds
+        with muted(self.evaluator):
+            self.validate(global_epoch)
+        self.tally.seconds = seconds
+        return self.ranks.of_first(numbers(self.evaluator.state.metrics)).get(self.metric)
 
     def _after_forward(self, evaluator: Engine) -> None:
         if self.steps:

@@ -1,0 +1,209 @@
+"""Decide what a resume changes in a run folder, with every refusal, before anything is written."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import chdir
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.api.label_trials import with_tried_labels
+from bundle_trainer.api.previews import require_objects
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle.code import literal
+from bundle_trainer.bundle.discovery import Ids
+from bundle_trainer.data import fingerprints
+from bundle_trainer.data.wording import plural
+from bundle_trainer.errors import InputError
+from bundle_trainer.files import write_json
+from bundle_trainer.launch.devices import choose_compute
+from bundle_trainer.plan import make_plan
+from bundle_trainer.plan.draft import RUN_FOLDER
+from bundle_trainer.plan.folder import keep_model
+from bundle_trainer.plan.model import make_model
+from bundle_trainer.runs import Run, checkpoints, state, weights
+from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.model import Model
+from bundle_trainer.runs.record import Compute, Record, versions
+from bundle_trainer.runs.undo import Undo
+from bundle_trainer.settings import Settings
+from bundle_trainer.tasks.guess import decide_task
+
+_IN_CONFIG = ("epochs", "time_limit", "batch_size")
+
+
+@dataclass(frozen=True)
+class Reopening:
+    """The changes to a run's record, and the new content of its other files. None leaves a file as it is."""
+
+    run: Run
+    changes: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] | None = None
+    model: Model | None = None
+    sources: dict[str, str | None] | None = None
+    restores_weights: bool = False
+
+    def prepare(self) -> Undo:
+        """Restore `model.pt`, which nobody would want undone, and return the way back from all that follows."""
+        if self.restores_weights:
+            from bundle_trainer.model import kept
+
+            kept.restore(self.run)
+        return Undo(self.run, with_bundle=self.model is not None)
+
+    def apply(self) -> None:
+        """The record changes first. If a crash keeps the other files from following, `replanning` says so."""
+        run = self.run
+        if self.config is None:
+            if self.changes:
+                run.update(**self.changes)
+            return
+        replanning = self.model is not None or self.config != run.read("config.json")
+        run.update(**{"kept": weights.as_found(run), **self.changes}, replanning=replanning)
+        run.make_subfolders()
+        if self.sources:
+            run.accept_sources(self.sources)
+        if self.model:
+            keep_model(run, self.model)
+        if replanning:
+            write_json(run.config_file, self.config)
+            run.update(stores_model=True, replanning=False)
+
+
+def decide(run: Run, given: Mapping[str, Any], force: bool, objects: Sequence[Any]) -> Reopening:
+    """Return what brings a run up to date with where it lies and with what the user now asks. Writes nothing."""
+    record = run.record
+    settings = state.requested_settings(record, given)
+    extends = state.extends(record, settings, given)
+    run.warn_of_flaws()
+    fault = weights.weights_fault(run)
+    is_lost = fault is not None and _accept_loss(run, fault, force)
+    restores = bool(fault) and not is_lost
+    changed = fingerprints.changes(run.read("sources.json"))
+    if record.status == "finished" and not (extends or is_lost or (changed and force)):
+        return _left_finished(run, settings, changed, restores)
+
+    has_checkpoint = _require_checkpoint(run, is_lost)
+    if not force:
+        run.refuse_unknown_settings()
+    run.require_sound_files()
+    record.require_bundle()
+    compute = choose_compute(settings)
+    require_objects(settings, compute, objects)
+    sources = _accepted_sources(run, changed, force) if changed else None
+    _tell_differences(record, compute)
+
+    changes: dict[str, Any] = {
+        "status": "interrupted" if record.status in ("finished", "running") else record.status,
+        "settings": settings,
+        "compute": compute,
+        "world_size": compute.world_size,
+        "epochs": settings.epochs or record.epochs,
+        "leg": record.extension_count + extends,
+    }
+    if sources:
+        changes |= {"before": None, "forced": True}
+    if sources or is_lost:  # Without a checkpoint, the weights are about to be trained again.
+        changes |= {"best": None, "rescore": has_checkpoint, "revision": record.revision + 1}
+    if is_lost:  # Format 1 has no checksum, and a damaged file must not be given one.
+        changes["kept"] = record.kept
+
+    model = _new_model(run, settings) if sources or record.replanning or not record.stores_model else None
+    resized = any(getattr(settings, name) != getattr(record.settings, name) for name in _IN_CONFIG)
+    moved = (compute.device, compute.world_size > 1) != (record.compute.device, record.world_size > 1)
+    if sources or record.replanning or resized or moved:
+        config, changes["ids"] = _new_config(run, model or run.stored_model, settings, compute)
+    else:
+        config = run.read("config.json") | {RUN_FOLDER: literal(str(run.folder))}
+    return Reopening(run, changes, config, model, sources, restores)
+
+
+def _accept_loss(run: Run, fault: str, force: bool) -> bool:
+    """Tell whether the run goes on without its best weights. False means that they can be restored."""
+    from bundle_trainer.model import kept
+
+    if kept.can_restore(run):
+        return False
+    starts_anew = not run.checkpoints and not run.has_lost_checkpoints
+    # An earlier resume has accepted the loss, and was stopped before it could replace them.
+    was_accepted = run.record.rescore
+    if not (starts_anew or ((force or was_accepted) and checkpoints.newest_sound(run))):
+        raise kept.lost(run, fault)
+    emit("warning", f"{run.model} {fault}, and its weights are lost. The run goes on without them.")
+    return True
+
+
+def _left_finished(run: Run, settings: Settings, changed: list[str], restores: bool) -> Reopening:
+    if changed:
+        emit("warning", f"The score of {run.folder.name} is that of files that have changed since:{_listed(changed)}")
+    saved = run.record.settings
+    if settings.min_metric == saved.min_metric:
+        return Reopening(run, restores_weights=restores)
+    return Reopening(run, {"settings": saved.replace(min_metric=settings.min_metric)}, restores_weights=restores)
+
+
+def _require_checkpoint(run: Run, weights_are_lost: bool) -> bool:
+    """Tell whether there is a checkpoint to go on from. Only a run that never had one may start at epoch 1."""
+    if checkpoints.newest_sound(run):
+        return True
+    if not (run.checkpoints or run.has_lost_checkpoints):
+        return False
+    record, folder = run.record, run.checkpoint_folder
+    cause = f"Every checkpoint in {folder} is damaged" if run.checkpoints else f"The checkpoints in {folder} are gone"
+    remedy = "train a new run"
+    if run.model.exists() and not weights_are_lost:
+        command = shlex.join(["bt", "train", str(record.bundle), "--weights", str(run.model)])
+        remedy = f"start a new run from this one's weights, adding your --data and options to: {command}"
+    raise InputError(
+        f"{cause}, so the run cannot go on from its {plural(record.epochs_done, 'epoch')}. "
+        f"Restore one from a backup, or {remedy}"
+    )
+
+
+def _accepted_sources(run: Run, changed: list[str], force: bool) -> dict[str, str | None]:
+    if not force:
+        raise InputError(
+            f"Files have changed since the run was planned:{_listed(changed)}\n"
+            "Put them back, or pass --force to train on with them as they are."
+        )
+    emit("warning", f"Training on with changed files:{_listed(changed)}")
+    return fingerprints.fingerprints(map(Path, run.read("sources.json")))
+
+
+def _listed(lines: list[str]) -> str:
+    shown = [*lines[:10], f"and {len(lines) - 10} more"] if len(lines) > 10 else lines
+    return "".join(f"\n  {line}" for line in shown)
+
+
+def _tell_differences(record: Record, compute: Compute) -> None:
+    if record.status == "running":
+        emit("notice", "The run was killed without warning. If you did not do that, it may have run out of memory.")
+    if record.status != "planned" and compute.world_size != record.world_size:
+        emit(
+            "warning",
+            f"The run had {record.world_size} and now has {compute.world_size} processes. Each keeps its batch size, "
+            "so the total batch and the steps in an epoch change, and the result will differ from an unbroken run's.",
+        )
+    now = versions()
+    if others := [f"{name} {was} to {now.get(name)}" for name, was in record.versions.items() if now.get(name) != was]:
+        emit("warning", f"Versions have changed since the run began: {', '.join(others)}.")
+
+
+def _new_model(run: Run, settings: Settings) -> Model:
+    """Make the model from the bundle as it will train from now on. The worker then proves it."""
+    record = run.record
+    with chdir(record.directory):
+        bundle = Bundle.read(record.bundle, settings)
+        model = make_model(bundle, decide_task(bundle, settings.task), run.split, settings, record.adaptation)
+    return with_tried_labels(model, run.split, settings.replace(check=False))
+
+
+def _new_config(run: Run, model: Model, settings: Settings, compute: Compute) -> tuple[dict[str, Any], Ids]:
+    """Plan the config again for other devices or another length, with the same cases."""
+    record = run.record
+    with chdir(record.directory):
+        bundle = Bundle.read(record.bundle, settings, distributed=compute.world_size > 1)
+    planned = make_plan(bundle, model.task, run.split, settings, compute, run.folder, record.adaptation)
+    for text in planned.warnings:
+        emit("warning", text)
+    return planned.config, bundle.ids
