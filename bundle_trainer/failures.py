@@ -46,6 +46,12 @@ def cause(error: BaseException) -> str:
     return str(ours) if ours else _resource(chain) or _need(chain) or _brief(chain[-1])
 
 
+def lack(error: BaseException) -> str | None:
+    """Say what this machine lacks, if that is why something failed: memory, a package, a GPU or a download."""
+    chain = list(error_chain(error))
+    return _resource(chain) or _need(chain)
+
+
 def case_name(dataset: Any, index: Any) -> str:
     """Name an item by its image, or else by its first text."""
     try:

@@ -6,7 +6,7 @@ A matcher takes any config value, and says no to one that is not text.
 import ast
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 _SIGILS = ("$", "@", "%")
@@ -445,6 +445,78 @@ def paint_layers(values: Sequence[int], channels: Sequence[Sequence[int]]) -> st
     """Return a function from channels to a mask: each value is painted, in turn, where all its `channels` are on."""
     top = f"torch.stack([(x[at].amin(0) > 0) * layer for layer, at in enumerate({channels}, 1)]).amax(0)"
     return f"$lambda x: x.new_tensor({[0, *values]})[{top}][None]"
+
+
+# What an export looks for in a config, and the code that it adds
+
+_ABSOLUTE_PATH = r"(?:/|~/|[A-Za-z]:[\\/])\S"
+_APPENDED_TEXT = re.compile(r"""\+\s*['"]+/""")
+
+
+def absolute_path(value: Any) -> str | None:
+    """Return the absolute path that `value` is, or that its code begins with."""
+    if is_expression(value):
+        quoted = re.match(rf"""\$(['"])({_ABSOLUTE_PATH}.*?)\1""", value)
+        return quoted[2] if quoted else None
+    return value if _found(rf"\A{_ABSOLUTE_PATH}", value) else None
+
+
+def holds_absolute_path(value: Any) -> bool:
+    """Tell whether `value` is an absolute path, or code that quotes one."""
+    quotes_one = is_expression(value) and _found(rf"""[$(\[,=\s]['"]{_ABSOLUTE_PATH}""", without_appended(value))
+    return quotes_one or absolute_path(value) is not None
+
+
+def without_appended(text: str) -> str:
+    """Drop each slash that only seems to start an absolute path, as in `@bundle_root + '/data'`."""
+    return _APPENDED_TEXT.sub("+", text)
+
+
+def appends(value: Any, id: str) -> bool:
+    """Tell whether `value` is code that adds the text at `id` to the end of another."""
+    return is_expression(value) and _found(rf"\+\s*{_reference_pattern(id)}\b", value)
+
+
+def lists_every_file(value: Any, folder: str) -> bool:
+    """Tell whether `value` is code that lists all visible files in the folder that the id `folder` holds."""
+    return is_expression(value) and _found(rf"Path\(@{folder}\)\.r?glob\('\[!\.\](\*\.)?\*'\)", value)
+
+
+def numbered_cases(folder: str, numbers: Mapping[str, str | list[str]]) -> str:
+    """Return a case for each `CASE_0000.*` in a folder. `numbers` has each field's numbers. It needs `pathlib`."""
+
+    def file(number: str) -> str:
+        return f"'_{number}.'.join(str(first).rsplit('_0000.', 1))"
+
+    fields = [
+        f"{field!r}: {file(given) if isinstance(given, str) else '[' + ', '.join(map(file, given)) + ']'}"
+        for field, given in numbers.items()
+    ]
+    return f"$[{{{', '.join(fields)}}} for first in sorted(pathlib.Path(@{folder}).glob('[!.]*_0000.*'))]"
+
+
+def inferring_one_output(inferer: str, key: str | int) -> str:
+    """Return an inferer that shows the one at this id only one of a network's outputs, by name or by position."""
+    if isinstance(key, str):
+        pick = f"(given._asdict() if hasattr(given, '_asdict') else given)[{key!r}]"
+    else:
+        pick = f"(list(given.values()) if isinstance(given, dict) else monai.utils.ensure_tuple(given, True))[{key}]"
+    return f"$lambda images, network: @{inferer}(images, lambda part: (lambda given: {pick})(network(part)))"
+
+
+def loading_weights(network: str, file: str) -> str:
+    """Return a statement that gives a network the weights in a file of the bundle."""
+    path = as_python(path_below("bundle_root", file))
+    return f"$@{network}.load_state_dict(torch.load({path}, map_location='cpu'))"
+
+
+def unpickling_all(value: str) -> str:
+    """Return the code with each `torch.load(@X` reading as it did before torch 2.6."""
+    if "weights_only" in value:
+        return value
+    return re.sub(
+        rf"(torch\.load\(\s*(?:f\s*=\s*)?@{_ID}[^()]*(?:\([^()]*\)[^()]*)*)\)", r"\1, weights_only=False)", value
+    )
 
 
 def _found(pattern: str, value: Any) -> bool:

@@ -18,7 +18,7 @@ from bundle_trainer.plan.draft import Change, Draft, warning
 from bundle_trainer.tasks.expectations import expectations
 
 OUR_LOADER = "bundle_trainer.components.loading.LoadScansd"
-_MONAI_READS = (".nii", ".nii.gz", ".npy", ".png", ".jpg", ".jpeg", ".bmp")
+MONAI_READS = (".nii", ".nii.gz", ".npy", ".png", ".jpg", ".jpeg", ".bmp")
 
 
 def repair_loading(draft: Draft) -> Iterator[Change]:
@@ -118,7 +118,7 @@ def why_read(key: str, load: Step, steps: Sequence[Step], cases: Sequence[Case],
     suffixes = {scan_suffix(file) or ".dcm" * (Path(file).is_dir() or is_dicom(Path(file))) for file in files}
     if "" in suffixes:
         return None
-    if foreign := suffixes.difference(_MONAI_READS):
+    if foreign := suffixes.difference(MONAI_READS):
         return f"from {', '.join(sorted(foreign))} files"
     if any(len(field) > 1 for field in fields) and ".npy" not in suffixes:
         return "from one file for each modality"

@@ -122,15 +122,19 @@ class Run(Folder):
         return self.folder / "bundle"
 
     @property
+    def model_file(self) -> Path:
+        return self.folder / "model.json"
+
+    @property
     def stored_model(self) -> Model:
         places = {"root": self.bundle_copy, "weights": self.model, "run": self.folder}
         try:
             return Model.model_validate(self.read("model.json") | places)
         except (ValueError, TypeError) as error:
-            raise InputError(f"{self.folder / 'model.json'} is damaged. Restore it from a backup.\n{error}") from None
+            raise InputError(f"{self.model_file} is damaged. Restore it from a backup.\n{error}") from None
 
     def store_model(self, model: Model) -> None:
-        write_json(self.folder / "model.json", model.model_dump(mode="json"))
+        write_json(self.model_file, model.model_dump(mode="json"))
 
     @property
     def split(self) -> Split:

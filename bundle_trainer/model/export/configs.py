@@ -1,120 +1,182 @@
-"""Write a bundle's configs as the run adapted them, without anybody's paths or cases."""
+"""Write an export's configs: training as it really was, the inference config, and the parent's other configs."""
 
 import json
-import re
+import os
+import pickle
 import shutil
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
-from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle import Bundle, code
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.config_files import config_file
-from bundle_trainer.bundle.merge import SUFFIXES, merge_as_written, read_mapping
+from bundle_trainer.bundle.config_files import config_file, configs_in
+from bundle_trainer.bundle.inference import unwrapped
+from bundle_trainer.bundle.merge import merge_as_written, read_mapping
+from bundle_trainer.bundle.migrations import migrate
 from bundle_trainer.bundle.transforms import inserted, loader_steps
-from bundle_trainer.data.names import scan_suffix, stem, texts
+from bundle_trainer.data.names import texts
 from bundle_trainer.errors import InputError
+from bundle_trainer.model.export.privacy import lists_cases, names_scans, scrub
+from bundle_trainer.model.export.removed_names import with_current_names
 from bundle_trainer.plan import labels
 from bundle_trainer.plan.adapt import adapt_config
 from bundle_trainer.runs.model import Model
-from bundle_trainer.tasks.masks.postprocessing import mapping as mapping_step
+from bundle_trainer.tasks.masks.postprocessing import mapping
 
-_ABSOLUTE = re.compile(r"(\$['\"])?(/|~/|[A-Za-z]:[\\/])[^\s]")
-
-
-def write_configs(model: Model, folder: Path) -> None:
-    """A config that nothing changed is copied, which keeps its comments."""
-    assert model.bundle
-    bundle, adaptation, root = model.bundle, model.adaptation, model.root
-    inference = config_file(root, "inference") or root / "configs" / "inference.json"
-    configs = {bundle.files[0]: _training(model, bundle)} | (
-        {inference: _inference(model)} if model.inference.config else {}
-    )
-    for file, config in configs.items():
-        _scrub(config)
-        if file.exists() and config.content == merge_as_written([file], {}, root)[0].content:
-            shutil.copyfile(file, folder / file.name)
-        else:
-            _dump(config.content, folder / file.name)
-    for file in sorted((root / "configs").glob("[!.]*")):
-        if (
-            file.suffix not in SUFFIXES
-            or file.stem == "metadata"
-            or file in (*configs, *bundle.files)
-            or lists_files(file)
-        ):
-            continue
-        # An overlay's keys are whole ids, which a Config would take apart.
-        own = read_mapping(file)
-        overlay = Config({key.replace("#", "|"): value for key, value in own.items()})
-        if adaptation:
-            adapt_config(overlay, model.task, adaptation, "network_def", [])
-            labels.repaint(overlay, model.task, adaptation)
-        _scrub(overlay)
-        content = {key.replace("|", "#"): value for key, value in overlay.content.items()}
-        shutil.copyfile(file, folder / file.name) if content == own else _dump(content, folder / file.name)
+WEIGHTS = "models/model.pt"
+# The overlay that makes an inference config read a plain folder. Each export writes its own.
+FOLDER_OVERLAY = "inference_folder.json"
 
 
-def lists_files(file: Path) -> bool:
-    """Tell a list of cases from a config."""
-    if file.suffix not in SUFFIXES:
-        return file.suffix.lower() in (".csv", ".tsv", ".xlsx")
-    try:
-        content = read_mapping(file)
-    except InputError:
-        return True  # A list, or nothing that MONAI could read.
-    return "_target_" not in json.dumps(content) and any(map(_is_scan, texts(content)))
+def write_configs(model: Model, inference: Config | None, root: Path) -> Path:
+    """Return the training config's file. `inference` is edited, so that it equals what is written."""
+    bundle = model.bundle
+    assert bundle
+    training_file = root / "configs" / _training_name(bundle)
+    replaced = {"train", "inference"} if inference else {"train"}
+    for file in configs_in(model.root / "configs"):
+        is_replaced = file.stem in replaced or file in bundle.files or file.name == FOLDER_OVERLAY
+        if not is_replaced and not lists_cases(file):
+            _write_other(model, bundle, file, root / "configs" / file.name)
+
+    training = _training(model, bundle)
+    _make_portable(training, model, _leads_to(training, bundle.ids.network))
+    _write(training, model.root, training_file)
+    if inference:
+        _make_portable(inference, model, _leads_to(inference, model.inference.parts.network))
+        _write(inference, model.root, root / "configs" / inference_name(model))
+    return training_file
 
 
-def _training(model: Model, bundle: Bundle) -> Config:
-    config = Config(bundle.config.content)
-    assert model.training
-    defaults = {"bundle_root": "."} | model.training.defaults
-    for id in ("bundle_root", *bundle.overridden):
-        if any("/" in text or _is_scan(text) for text in texts(config.get(id))):
-            config[id] = defaults[id]
-    # Its masks get the files' own values back, so its training must map them as `--label-map` did.
-    if model.task.label_is_mask and (values := model.label_map):
-        mapping = mapping_step("label", values)
-        for loader in (bundle.ids.train_loader, bundle.ids.val_loader):
-            steps = loader_steps(config, loader)
-            load = next((step for step in steps if step.kind == "LoadImage" and step.changes("label")), None)
-            if load and not any(config[step.id] == mapping for step in steps):
-                config.update(inserted(config, load.id, mapping, after=True))
-    return config
+def inference_name(model: Model) -> str:
+    own = config_file(model.root, "inference")
+    return own.name if own else "inference.json"
 
 
-def _inference(model: Model) -> Config:
-    """Make the config load the exported weights, whatever the bundle called its own."""
-    config = Config(model.inference.config)
-    for id in [id for id, _ in config.walk() if config.kind(id) == "CheckpointLoader"]:
-        loads = config.reachable(f"{id}#load_dict")
-        path = config.get(config.source(f"{id}#load_path"))
-        if model.inference.parts.network in loads and not str(path).endswith("/model.pt'"):
-            config[config.source(f"{id}#load_path")] = "$@bundle_root + '/models/model.pt'"
-            config.content.setdefault("bundle_root", ".")
-    return config
-
-
-def _scrub(config: Config) -> None:
-    for id, node in list(config.walk()):
-        if id not in config:
-            continue
-        if isinstance(node, str) and _ABSOLUTE.match(node):
-            folder = "eval" if re.search("out|result|log", id) else "data"
-            config[id] = "." if id == "bundle_root" else f"$@bundle_root + '/{folder}'"
-        elif isinstance(node, list) and "_target_" not in repr(node) and any(map(_is_scan, texts(node))):
-            config[id] = []
-
-
-def _is_scan(text: str) -> bool:
-    return bool(scan_suffix(text) and stem(text)) and "*" not in text and not text.startswith("$")
-
-
-def _dump(content: Any, file: Path) -> None:
+def dump(content: Any, file: Path) -> None:
     if file.suffix == ".json":
         file.write_text(json.dumps(content, indent=4) + "\n", encoding="utf-8")
     else:  # Through JSON, so that no two ids share an anchor.
         plain = json.loads(json.dumps(content))
         file.write_text(yaml.safe_dump(plain, sort_keys=False, width=120), encoding="utf-8")
+
+
+def _training_name(bundle: Bundle) -> str:
+    """However many files were merged, they become `train`. Only one stage of several keeps its name."""
+    first = bundle.files[0]
+    if own := config_file(bundle.root, "train"):
+        return own.name
+    return first.name if first.stem.startswith("train_") and len(bundle.files) == 1 else f"train{first.suffix}"
+
+
+def _training(model: Model, bundle: Bundle) -> Config:
+    """Return the training config without the user's paths."""
+    assert model.training
+    config = Config(bundle.config.content)
+    config["bundle_root"] = "."
+    for id, default in model.training.defaults.items():
+        value = config.get(id)
+        is_private = names_scans(value) or any(map(code.holds_absolute_path, texts(value)))
+        if is_private and id != "bundle_root" and "_target_" not in repr(value):
+            config[id] = default
+    # Its masks get the files' own values back, so its training must map them as `--label-map` did.
+    if model.task.label_is_mask and model.label_map:
+        step = mapping("label", model.label_map)
+        for loader in (bundle.ids.train_loader, bundle.ids.val_loader):
+            steps = loader_steps(config, loader)
+            load = next((each for each in steps if each.kind == "LoadImage" and each.changes("label")), None)
+            if load and all(each.node != step for each in steps):
+                config.update(inserted(config, load.id, step, after=True))
+    return config
+
+
+def _write_other(model: Model, bundle: Bundle, source: Path, file: Path) -> None:
+    """Write a config that the run did not use. Most are overlays of the training config."""
+    original = read_mapping(source)
+    # An overlay's keys are whole ids, which a Config would take apart.
+    config = Config({id.replace("#", "|"): value for id, value in original.items()})
+    migrate(config)
+    if model.adaptation:
+        adapt_config(config, model.task, model.adaptation, "network_def", [])
+        labels.repaint(config, model.task, model.adaptation)
+    is_other_stage = source.stem.startswith("train")
+    is_network = (lambda id: False) if is_other_stage else _leads_to(bundle.config, bundle.ids.network)
+    _make_portable(config, model, is_network, overlay=True)
+    content = {id.replace("|", "#"): value for id, value in config.content.items()}
+    if content == original:
+        shutil.copyfile(source, file)
+    else:
+        dump(content, file)
+
+
+def _write(config: Config, parent: Path, file: Path) -> None:
+    """Copy the parent's file, which keeps its comments, if that means the same in the export."""
+    with suppress(FileNotFoundError, InputError):
+        shutil.copyfile(parent / "configs" / file.name, file)
+        if merge_as_written([file], {}, file.parents[1])[0].content == config.content:
+            return
+    dump(config.content, file)
+
+
+def _leads_to(config: Config, network: str) -> Callable[[str], bool]:
+    """Return a test of whether an id stands for the network, perhaps on a device or in a wrapper."""
+    return lambda id: id in config and unwrapped(config, id) == unwrapped(config, network)
+
+
+def _make_portable(config: Config, model: Model, is_network: Callable[[str], bool], overlay: bool = False) -> None:
+    """Edit a config so that it works on any machine, under today's libraries, with the export's weights."""
+    scrub(config, model.root)
+    if not overlay and "bundle_root" in config:
+        config["bundle_root"] = "."
+    _load_exported_weights(config, is_network)
+    for id, node in list(config.walk()):
+        if code.is_expression(node):
+            config[id] = with_current_names(node)
+            files = [model.root / path for each in code.torch_loaded(node) if (path := _path_at(config, each))]
+            if any(map(_holds_more_than_tensors, files)):
+                config[id] = code.unpickling_all(config[id])
+    if not overlay and "bundle_root" in code.references_within(config.content):
+        config.content.setdefault("bundle_root", ".")
+
+
+def _load_exported_weights(config: Config, is_network: Callable[[str], bool]) -> None:
+    """Point whatever loads the network at the export's weights, whatever the parent called its own."""
+    for id, node in list(config.walk()):
+        if config.kind(id) == "CheckpointLoader":
+            loaded = config.get(config.source(f"{id}#load_dict"))
+            targets = [code.alias(target) for target in loaded.values()] if isinstance(loaded, dict) else []
+            path = config.source(f"{id}#load_path")
+            if len(targets) == 1 and is_network(targets[0] or "") and not _is_exported_weights(config, path):
+                config[path] = code.path_below("bundle_root", WEIGHTS)
+        elif (target := code.weights_loaded_into(node)) and is_network(target):
+            # The exported file is a bare state dict, so code that picks from a checkpoint would fail on it.
+            if node.startswith(code.call_on(target, "load_state_dict")[:-1]) and not code.has_branches(node):
+                config[id] = code.loading_weights(target, WEIGHTS)
+
+
+def _is_exported_weights(config: Config, id: str) -> bool:
+    if path := _path_at(config, id):
+        return path == WEIGHTS
+    return code.mentions(config.get(id), ["model.pt"]) and code.mentions(config.get(id), ["models"])
+
+
+def _path_at(config: Config, id: str) -> str | None:
+    """Return the path that an id holds, from the bundle's folder, if reading the config tells it."""
+    path = Config(config.content | {"bundle_root": "."}).value(id)
+    return os.path.normpath(path) if isinstance(path, str) else None
+
+
+def _holds_more_than_tensors(file: Path) -> bool:
+    """Tell whether a plain `torch.load` refuses one of the parent's files, as it does for NumPy's arrays."""
+    try:
+        torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        return True
+    except (OSError, RuntimeError, EOFError):
+        return False
+    return False

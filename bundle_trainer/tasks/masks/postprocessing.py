@@ -15,7 +15,7 @@ from bundle_trainer.tasks.values import Ending, LabelTable
 Node = dict[str, Any]
 # Transforms after which the image is still on its own grid.
 _IN_PLACE = re.compile(r"LoadImage|Ensure.*|CastToType|Lambda|.*(Intensity|Smooth|Items|Contrast|Normalize).*")
-_SAVER = {
+SAVER = {
     "_target_": "SaveImaged",
     "keys": "pred",
     "output_dir": code.reference("output_dir"),
@@ -38,8 +38,8 @@ def mask_steps(task: Task, ending: Ending) -> list[Any]:
         labelling.append(mapping("pred", restored))
     savers = [step.node for step in own[end:] if keeps_own or (step.kind == "SaveImage" and step.keys == ("pred",))]
     if not savers and not keeps_own:
-        savers = [_SAVER]
-    changes = _wide_enough([ending.restored.get(value, value) for value in values])
+        savers = [SAVER]
+    changes = wide_enough([ending.restored.get(value, value) for value in values])
     if not ending.invert:
         changes |= {"resample": True, "mode": "nearest"}
     return [*deciding, *labelling, *(node | changes if "SaveImage" in str(node) else node for node in savers)]
@@ -158,7 +158,7 @@ def _labelling(task: Task, values: Sequence[int], table: LabelTable) -> list[Nod
     return [mapping("pred", changed)] if changed else []
 
 
-def _wide_enough(values: Sequence[int]) -> Node:
+def wide_enough(values: Sequence[int]) -> Node:
     """Return the saver's type, where a byte cannot hold the values."""
     if not values or (min(values) >= 0 and max(values) < 2**8):
         return {}

@@ -1,0 +1,138 @@
+"""Compare the files that an export wrote with what `bt predict` gives for the same cases."""
+
+import csv
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from bundle_trainer.data.formats.scans import read_image
+from bundle_trainer.data.grid import Scan, mismatch
+from bundle_trainer.data.names import scan_suffix
+from bundle_trainer.data.wording import first_few
+from bundle_trainer.runs.model import Model
+from bundle_trainer.tasks.values import Prediction
+
+# Rounding may decide a voxel whose classes all but tie. Of each label value, this share and this many may differ.
+_VOXEL_SHARE, _VOXEL_COUNT = 0.02, 2
+# A mask with less foreground could be shifted or mirrored and still pass.
+_LEAST_FOREGROUND = 20
+# Probabilities that are nearer than this count as a tie.
+_TIE = 1e-4
+Predictions = Mapping[str, Prediction]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """`share` is the part that agrees: of the voxels that either mask marks, or of the cases."""
+
+    share: float
+    difference: str | None = None
+
+
+class Comparison(Protocol):
+    """`cases` is how many it needs, and `unit` what it counts."""
+
+    cases: int
+    unit: str
+
+    def can_fail(self, expected: Predictions) -> bool:
+        """Tell whether the predictions vary enough that a wrong export could hardly match them."""
+
+    def __call__(self, expected: Predictions, results: Path) -> Agreement: ...
+
+
+def comparison_for(model: Model) -> Comparison:
+    return _Masks() if model.task.label_is_mask else _Classes(model)
+
+
+class _Masks:
+    cases, unit = 1, "the voxels that either marks"
+
+    def can_fail(self, expected: Predictions) -> bool:
+        counts = np.unique(self._mask(expected).array, return_counts=True)[1]
+        return bool(counts.sum() - counts.max() >= _LEAST_FOREGROUND)
+
+    def __call__(self, expected: Predictions, results: Path) -> Agreement:
+        # A config may save more than the mask, such as the probabilities.
+        files = [file for file in sorted(results.rglob("*")) if file.is_file() and scan_suffix(file)]
+        agreements = [self._compare(read_image(file), self._mask(expected)) for file in files]
+        nothing = Agreement(0, "it writes no mask")
+        return max(agreements, key=lambda each: (each.difference is None, each.share), default=nothing)
+
+    def _mask(self, expected: Predictions) -> Scan:
+        (prediction,) = expected.values()
+        assert prediction.mask
+        return prediction.mask
+
+    def _compare(self, written: Scan, expected: Scan) -> Agreement:
+        if written.array.squeeze().shape == expected.array.squeeze().shape:
+            written = Scan(written.array.reshape(expected.array.shape), written.affine)
+        if len(written.array) > 1:
+            return Agreement(0, f"its mask has {len(written.array)} channels, and not one of label values")
+        if difference := mismatch(written, expected, "its mask", "that of `bt predict`"):
+            return Agreement(0, difference)
+        if written.affine is None and expected.affine is not None:
+            return Agreement(0, "its mask is saved in a format that loses the image's position")
+        ours, theirs = expected.array, written.array
+        differing = ours != theirs
+        share = 1 - int(differing.sum()) / max(int(((ours != 0) | (theirs != 0)).sum()), 1)
+        values, sizes = np.unique(ours, return_counts=True)
+        for value, size in zip(values, sizes, strict=True):
+            wrong = int((ours[differing] == value).sum() + (theirs[differing] == value).sum())
+            if wrong > _VOXEL_SHARE * size + _VOXEL_COUNT:
+                break
+        else:
+            if np.isin(theirs[differing], values, invert=True).sum() <= _VOXEL_COUNT:
+                return Agreement(share)
+        pairs, counts = np.unique(np.stack([ours[differing], theirs[differing]]), axis=1, return_counts=True)
+        wanted, found = pairs[:, counts.argmax()]
+        return Agreement(
+            share,
+            f"its mask differs in {differing.sum():,} of {differing.size:,} voxels. "
+            f"Most often it has {found:g} where `bt predict` has {wanted:g}",
+        )
+
+
+class _Classes:
+    cases, unit = 8, "the cases"
+
+    def __init__(self, model: Model) -> None:
+        self._names, self._task = model.classes, model.task
+
+    def can_fail(self, expected: Predictions) -> bool:
+        choices = [self._likeliest(prediction) for prediction in expected.values()]
+        return len({choice[0] for choice in choices if len(choice) == 1}) > 1
+
+    def __call__(self, expected: Predictions, results: Path) -> Agreement:
+        rows = [row for file in results.rglob("*.csv") for row in csv.reader(file.read_text("utf-8").splitlines())]
+        differences = []
+        for name, prediction in expected.items():
+            row = next((row for row in rows if row and Path(row[0]).name.startswith(name)), None)
+            if row is None:
+                return Agreement(0, "it writes no table with a row for each image")
+            if not self._matches([float(number) for number in row[1:]], prediction):
+                wanted = self._likeliest(prediction)[0]
+                differences.append(f"{' '.join(row[1:])} for class {wanted} ({self._names[wanted]})")
+        difference = f"its classes differ in {len(differences)} of {len(expected)} cases: it has "
+        return Agreement(
+            1 - len(differences) / len(expected), difference + first_few(differences, 3) if differences else None
+        )
+
+    def _likeliest(self, prediction: Prediction) -> list[int]:
+        chances = prediction.probabilities or []
+        return [number for number, chance in enumerate(chances) if chance >= max(chances) - _TIE]
+
+    def _matches(self, written: list[float], prediction: Prediction) -> bool:
+        """A config may write the class's number, a yes or no for each class, or a score for each."""
+        chances, likeliest = prediction.probabilities or [], self._likeliest(prediction)
+        if len(written) == 1:
+            return round(written[0]) in likeliest
+        if len(written) != len(chances):
+            return False
+        if self._task.overlap and set(written) <= {0, 1}:
+            pairs = zip(written, chances, strict=True)
+            return all(said == (chance > 0.5) or abs(chance - 0.5) < _TIE for said, chance in pairs)
+        return int(np.argmax(written)) in likeliest

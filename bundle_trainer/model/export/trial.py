@@ -1,0 +1,212 @@
+"""Try an export before it is written: run its card's command under stock MONAI, and compare with `bt predict`."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import torch
+
+from bundle_trainer import failures
+from bundle_trainer.data.case import Case, Split
+from bundle_trainer.data.names import paths
+from bundle_trainer.data.wording import plural
+from bundle_trainer.errors import InputError
+from bundle_trainer.model.building import build_network, inside
+from bundle_trainer.model.export.comparison import Comparison, Predictions, comparison_for
+from bundle_trainer.model.export.configs import WEIGHTS
+from bundle_trainer.model.export.inputs import Layout, place_case, synthetic_case
+from bundle_trainer.model.export.stock import StockFailure, run_stock
+from bundle_trainer.model.export.usage import IMAGES, RESULTS, Usage
+from bundle_trainer.model.predictor import Predictor
+from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.model import Model
+
+Cases = Mapping[str, Mapping[str, Any]]
+# Plans a fine-tuning of the bundle in a folder, and returns the model that it would give.
+Planner = Callable[[Path], Model]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What came of a trial. docs/export.md describes the fields, which scripts read."""
+
+    outcome: Literal["agrees", "inconclusive", "untried", "wrong", "skipped"]
+    reason: str | None = None
+    agreement: float | None = None
+    cases: int = 0
+    synthetic: bool = False
+    converted: bool = False
+    balanced: bool = False
+    fine_tunes: bool | None = None
+
+
+def try_export(model: Model, split: Split, root: Path, usage: Usage, device: torch.device, plan: Planner) -> Trial:
+    """The trial works in a copy of `root`, so that nothing of it stays in the export."""
+    with TemporaryDirectory(prefix="bt-export-") as scratch:
+        copy = Path(scratch).resolve() / "bundle"
+        shutil.copytree(root, copy)
+        fine_tunes: bool | None = True
+        try:
+            _plan_fine_tuning(model, copy, plan)
+        except InputError as error:
+            if not (lack := failures.lack(error)):
+                reason = f"it cannot be fine-tuned. {error}".replace(f"{copy}/", "")
+                return Trial("wrong", reason, fine_tunes=False)
+            emit("warning", f"A fine-tuning of the export could not be planned here. {lack}")
+            fine_tunes = None
+        return replace(_try_prediction(model, split, copy, usage, device), fine_tunes=fine_tunes)
+
+
+def report(trial: Trial, model: Model) -> None:
+    """Tell the outcome in an event whose values hold `trial`, and refuse an export that proved wrong."""
+    values = {"trial": asdict(trial)}
+    if trial.outcome == "wrong":
+        error = InputError(
+            f"The export proved wrong, and was not written: {trial.reason}\n"
+            "To write it regardless and correct it by hand, pass --no-check."
+        )
+        error.details = dict(values)
+        emit("failure", str(error), **values)
+        raise error
+    if trial.outcome == "agrees":
+        emit("notice", _success(trial, model), **values)
+    elif trial.outcome == "skipped":
+        emit("notice", "The export was not tried, because of --no-check.", **values)
+    elif trial.outcome == "untried":
+        emit(
+            "warning", f"The export could not be tried here, so try it before you rely on it. {trial.reason}", **values
+        )
+    else:
+        emit("warning", f"The export runs under stock MONAI, but its agreement proves little: {trial.reason}", **values)
+
+
+def _success(trial: Trial, model: Model) -> str:
+    cases = plural(trial.cases, "synthetic case" if trial.synthetic else "case")
+    unit = comparison_for(model).unit
+    text = f"Under stock MONAI, on {cases}, the export agrees with `bt predict` in {trial.agreement:.2%} of {unit}."
+    if trial.balanced:
+        text += " The trained weights give one class throughout there, so both ran with the last layer's bias shifted."
+    if trial.converted:
+        text += " MONAI does not read your files as `bt` does, so it got them in the form that the card names."
+    return text
+
+
+def _plan_fine_tuning(model: Model, root: Path, plan: Planner) -> None:
+    """Raise an InputError unless the exported training config can start from the exported weights."""
+    planned = plan(root)
+    if planned.inference.config and planned.evidence.network == model.evidence.network:
+        with inside(planned):
+            build_network(planned, torch.device("cpu"))
+
+
+def _try_prediction(model: Model, split: Split, root: Path, usage: Usage, device: torch.device) -> Trial:
+    if not usage.layout:
+        return Trial("untried", _why_not_comparable(model))
+    comparison = comparison_for(model)
+    cases, trial = _lay_out_cases(model, split, usage.layout, root / IMAGES, comparison.cases)
+    try:
+        expected, balanced = _telling_predictions(model, cases, comparison, device)
+    except InputError as error:
+        reason = f"`bt predict` fails on {'a synthetic case' if trial.synthetic else 'a case of the run'}. {error}"
+        if trial.synthetic or failures.lack(error) or _needs_further_fields(model, split, device):
+            return replace(trial, outcome="untried", reason=reason)
+        return replace(trial, outcome="wrong", reason=reason)
+    if balanced:
+        torch.save(balanced, root / WEIGHTS)
+        trial = replace(trial, balanced=True)
+
+    try:
+        run_stock(usage.predict_command, root, device)
+    except StockFailure as failure:
+        if failure.lack:
+            return replace(trial, outcome="untried", reason=failure.lack)
+        return replace(trial, outcome="wrong", reason=f"under stock MONAI, the command on its card fails. {failure}")
+    agreement = comparison(expected, root / RESULTS)
+    trial = replace(trial, agreement=agreement.share)
+    if agreement.difference:
+        return replace(trial, outcome="wrong", reason=f"under stock MONAI, {agreement.difference}.")
+    if not comparison.can_fail(expected):
+        return replace(trial, outcome="inconclusive", reason="the network gives one class throughout the trial.")
+    return replace(trial, outcome="agrees")
+
+
+def _why_not_comparable(model: Model) -> str:
+    if not model.task.known or model.routes.inputs != ("image",):
+        return "`bt predict` cannot run this model, so there is nothing to compare it with."
+    if not model.inference.config:
+        return "It has no inference config."
+    return "Its inference config has no evaluator, so `bt` cannot tell how it reads and writes files."
+
+
+def _lay_out_cases(model: Model, split: Split, layout: Layout, folder: Path, count: int) -> tuple[Cases, Trial]:
+    """Fill `folder` for the export. Return the same cases for `bt predict`, with the files as the user has them."""
+    folder.mkdir(exist_ok=True)
+    cases: dict[str, Mapping[str, Any]] = {}
+    converted = False
+    for case in _cases_at_hand(model, split):
+        name = f"trial{len(cases)}"
+        try:
+            converted |= place_case(model, case.fields, layout, folder, name)
+        except (InputError, PermissionError):  # The file has been damaged since training.
+            continue
+        cases[name] = {field: case.fields[field] for field in layout.counts}
+        if len(cases) == count:
+            break
+    if cases:
+        return cases, Trial("untried", cases=len(cases), converted=converted)
+    cases = {f"trial{seed}": synthetic_case(model, layout, folder, f"trial{seed}", seed) for seed in range(count)}
+    return cases, Trial("untried", cases=count, synthetic=True)
+
+
+def _cases_at_hand(model: Model, split: Split) -> list[Case]:
+    """Return the run's cases whose files still exist. An example of each class comes first, the rarest leading."""
+    shares = sorted(model.profile.classes if model.profile else (), key=lambda share: share.cases)
+    rank = {share.example: place for place, share in enumerate(shares)}
+
+    def exists(case: Case) -> bool:
+        files = [paths(case.fields.get(field)) for field in model.inference.fields]
+        return all(files) and all(Path(file).exists() for each in files for file in each)
+
+    return sorted(filter(exists, (*split.val, *split.train)), key=lambda case: rank.get(case.name, len(shares)))
+
+
+def _needs_further_fields(model: Model, split: Split, device: torch.device) -> bool:
+    """Tell whether `bt predict` works once it has the fields that no image file holds, such as clicks."""
+    try:
+        with inside(model):
+            Predictor([model], device, mirror=False)(_cases_at_hand(model, split)[0].fields)
+    except InputError:
+        return False
+    return True
+
+
+def _telling_predictions(
+    model: Model, cases: Cases, comparison: Comparison, device: torch.device
+) -> tuple[Predictions, dict[str, torch.Tensor] | None]:
+    """Return what `bt predict` gives, and the weights for it if the trained ones would not do.
+
+    A barely trained network gives one class throughout, and so would almost any wrong export of it. Taking each
+    output's mean off its bias makes the classes follow the image.
+    """
+    means: list[torch.Tensor] = []
+    with inside(model):
+        predictor = Predictor([model], device, mirror=False)
+        predictor.watch = lambda data, logits: means.append(logits.reshape(logits[0].shape[0], -1).mean(1))
+        trained = {name: predictor(fields) for name, fields in cases.items()}
+        if comparison.can_fail(trained):
+            return trained, None
+        mean, network = torch.stack(means).mean(0), predictor.networks[0]
+        biases = [
+            each for name, each in network.named_parameters() if name.endswith("bias") and each.shape == mean.shape
+        ]
+        for bias in reversed(biases[-3:]):  # A network may have further heads that it uses only in training.
+            before = bias.data.clone()
+            bias.data -= mean.to(bias)
+            balanced = {name: predictor(fields) for name, fields in cases.items()}
+            if comparison.can_fail(balanced):
+                return balanced, {name: tensor.cpu() for name, tensor in network.state_dict().items()}
+            bias.data.copy_(before)
+    return trained, None
