@@ -81,8 +81,10 @@ class _Uses:
         return "agrees"
 
     def export(self) -> str:
+        """Return how far stock MONAI agrees with `bt predict`. An export that proves wrong raises an error."""
         api.export(self.run, self.run.folder.with_name("export"), on_event=self._hear)
-        return "written"
+        trial = next(event.values["trial"] for event in self._events if "trial" in event.values)
+        return f"{trial['agreement']:.2%}" if trial["outcome"] == "agrees" else str(trial["outcome"])
 
     def _compare_mask(self, file: Path) -> str:
         mask, truth = (read_image(path).array for path in (file, self._case.fields["label"]))

@@ -203,7 +203,7 @@ def test_one_file_for_each_modality_makes_one_case(nested, scans, tmp_path):
 
 def test_a_bundle_for_inference_only_is_scored_without_a_loss(tuned, tmp_path):
     run, data = tuned
-    (api.export(run, "shipped") / "configs" / "train.json").unlink()
+    (api.export(run, "shipped", check=False) / "configs" / "train.json").unlink()
     shipped, own = (api.evaluate(target, data=data, out="out").scores["mean"] for target in ("shipped", run))
     assert shipped == {name: value for name, value in own.items() if name != "loss"}
 

@@ -43,7 +43,7 @@ def exported(tmp_path_factory, scans):
         "num_workers": 0,
     }
     run = api.train(bundle, data=data, classes="auto", set=changes, epochs=10, lr=0.03, out=folder / "run")
-    return run, data.parent, api.export(run, folder / "shipped", torchscript=True, onnx=True)
+    return run, data.parent, api.export(run, folder / "shipped", torchscript=True, onnx=True, check=False)
 
 
 def test_stock_monai_writes_the_masks_that_bt_does(exported, scans, tmp_path):
@@ -56,7 +56,7 @@ def test_stock_monai_writes_the_masks_that_bt_does(exported, scans, tmp_path):
     plain = api.train(tmp_path / "b", data=mapped, label_map="255=1", epochs=4)
     jobs = [
         (*exported, "inference.yaml", {0, 1, 9}),
-        (plain, mapped.parent, api.export(plain, "generated"), "inference.json", {0, 255}),
+        (plain, mapped.parent, api.export(plain, "generated", check=False), "inference.json", {0, 255}),
     ]
     arguments = []
     for number, (_, data, bundle, config, _) in enumerate(jobs):
@@ -84,7 +84,7 @@ def test_an_export_names_no_case_and_no_path(exported):
     for private in ("case0", "private_scans", str(run.folder.parent), sys.prefix, "bundle_trainer."):
         assert not any(private.encode() in content for content in contents), private
     assert {"LICENSE", "README.md", "evaluate.yaml", "model.onnx"} <= {file.name for file in files}
-    assert not (api.export(run, "plain") / "models" / "model.ts").exists()
+    assert not (api.export(run, "plain", check=False) / "models" / "model.ts").exists()
 
 
 def test_the_metadata_tells_the_new_classes_and_where_the_model_came_from(exported):
@@ -120,18 +120,18 @@ def test_a_program_that_differs_from_the_network_leaves_no_bundle(exported, monk
 def test_scripts_travel_unless_they_name_the_users_files(scans, tmp_path):
     bundle = write_bundle(tmp_path / "b", nested_config(), scripts="SIZE = 8\n")
     run = api.train(bundle, data=scans, max_iterations=1)
-    assert (api.export(run, "first") / "scripts" / "__init__.py").read_text() == "SIZE = 8\n"
+    assert (api.export(run, "first", check=False) / "scripts" / "__init__.py").read_text() == "SIZE = 8\n"
     assert "/an/authors" not in (tmp_path / "first" / "configs" / "train.json").read_text()
     with pytest.raises(InputError, match="not an empty folder"):
-        api.export(run, "first")
+        api.export(run, "first", check=False)
     (run.bundle_copy / "scripts" / "__init__.py").write_text("SKIP = 'case3_image.nii.gz'\n")
     with pytest.raises(InputError, match="would give away case3_image"):
-        api.export(run, "second")
+        api.export(run, "second", check=False)
 
 
 def test_an_export_fills_an_empty_folder_in_place(exported, tmp_path):
     before = tmp_path.stat().st_ino
-    api.export(exported[0], ".")
+    api.export(exported[0], ".", check=False)
     assert tmp_path.stat().st_ino == before
     assert {path.name for path in tmp_path.iterdir()} == {"LICENSE", "configs", "docs", "models", "scripts"}
 
@@ -140,7 +140,7 @@ def test_an_export_keeps_the_whole_label_map_and_its_classes_without_any_metadat
     bundle = write_bundle(tmp_path / "b", resampling_config())
     (bundle / "configs" / "metadata.json").unlink()
     run = api.train(bundle, data=relabel(scans, tmp_path / "data"), label_map="1=0,9=1", max_iterations=1)
-    configs = api.export(run, "out") / "configs"
+    configs = api.export(run, "out", check=False) / "configs"
     mapping = json.loads((configs / "train.json").read_text())["train"]["load"][1]
     assert dict(zip(mapping["orig_labels"], mapping["target_labels"], strict=True)) == {1: 0, 9: 1}
     formats = json.loads((configs / "metadata.json").read_text())["network_data_format"]
@@ -152,4 +152,4 @@ def test_a_transform_that_was_set_by_position_survives_an_inserted_one(scans, tm
     bundle = write_bundle(tmp_path / "b", nested_config())
     run = api.train(bundle, data=relabel(scans, tmp_path / "data"), on_event=heard, **options)
     assert "has no effect" not in heard.text
-    assert '"strict_check": false' in (api.export(run, "out") / "configs" / "train.json").read_text()
+    assert '"strict_check": false' in (api.export(run, "out", check=False) / "configs" / "train.json").read_text()

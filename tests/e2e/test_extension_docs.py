@@ -54,7 +54,7 @@ def test_the_steps_page(heard):
     for name in ("flags", "config"):
         with pytest.raises(InputError, match="trained on the inputs image, prior"):
             api.evaluate(f"runs/{name}")
-    api.export("runs/flags", "shipped", on_event=heard)
+    api.export("runs/flags", "shipped", check=False, on_event=heard)
     assert "do not hold the run's --inputs and --outputs and --truth" in heard.text
     assert rows("runs/flags") == rows("runs/config")
     saved = torch.load(max(Path("runs/accumulated/checkpoints").iterdir()), weights_only=True)

@@ -52,11 +52,11 @@ def as_format_1(run):
 
 
 def as_inference_bundle(run):
-    (api.export(run, "shipped") / "configs" / "train.json").unlink()
+    (api.export(run, "shipped", check=False) / "configs" / "train.json").unlink()
     return "shipped"
 
 
-@pytest.mark.parametrize("form", [lambda run: run, as_format_1, lambda run: api.export(run, "b"), as_inference_bundle])
+@pytest.mark.parametrize("form", [lambda run: run, as_format_1, lambda run: api.export(run, "b", check=False), as_inference_bundle])
 def test_a_model_gets_its_channels_in_the_order_of_training(two_channels, patients, form):
     target = form(two_channels)
     scores = api.evaluate(target, data=patients, out="scores").scores
@@ -85,7 +85,7 @@ def test_folds_know_their_channels(nested, patients):
 
 
 def test_an_export_names_its_channels_and_training_in_another_order_is_warned_of(two_channels, patients, heard):
-    metadata = (api.export(two_channels, "b") / "configs" / "metadata.json").read_text()
+    metadata = (api.export(two_channels, "b", check=False) / "configs" / "metadata.json").read_text()
     assert json.loads(metadata)["network_data_format"]["inputs"]["image"]["channel_def"] == {"0": "t2", "1": "flair"}
     assert "smith" not in metadata
     api.plan("b", data=patients, on_event=heard)

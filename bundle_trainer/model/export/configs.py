@@ -155,7 +155,8 @@ def _load_exported_weights(config: Config, is_network: Callable[[str], bool]) ->
                 config[path] = code.path_below("bundle_root", WEIGHTS)
         elif (target := code.weights_loaded_into(node)) and is_network(target):
             # The exported file is a bare state dict, so code that picks from a checkpoint would fail on it.
-            if node.startswith(code.call_on(target, "load_state_dict")[:-1]) and not code.has_branches(node):
+            only_loads = node.startswith(code.call_on(target, "load_state_dict")[:-1])
+            if only_loads and not code.has_branches(node):
                 config[id] = code.loading_weights(target, WEIGHTS)
 
 

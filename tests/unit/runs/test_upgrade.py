@@ -16,7 +16,7 @@ COMMANDS = {
     "resume": api.resume,
     "evaluate": api.evaluate,
     "predict": lambda run: api.predict(run, run.parent / "scans" / "case0_image.nii.gz", out="masks"),
-    "export": lambda run: api.export(run, "exported"),
+    "export": lambda run: api.export(run, "exported", check=False),
 }
 
 
