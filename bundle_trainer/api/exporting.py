@@ -58,9 +58,14 @@ def _try(run: Run, model: Model, root: Path, usage: "Usage", check: bool) -> Non
 
     def plan_fine_tuning(bundle: Path) -> Model:
         settings = run.record.settings
-        options = {"config": [usage.stage] if usage.stage else [], "id": usage.ids, "task": settings.task}
-        # What the plan says of the parent's config was said when the run was planned.
-        planned = plan(bundle, allow_pickle=settings.allow_pickle, on_event=lambda event: None, **options)
+        planned = plan(
+            bundle,
+            config=[usage.stage] if usage.stage else [],
+            id=usage.ids,
+            task=settings.task,
+            allow_pickle=settings.allow_pickle,
+            on_event=lambda event: None,  # What the plan says of the config was said when the run was planned.
+        )
         assert planned.model
         return planned.model
 

@@ -56,7 +56,9 @@ def as_inference_bundle(run):
     return "shipped"
 
 
-@pytest.mark.parametrize("form", [lambda run: run, as_format_1, lambda run: api.export(run, "b", check=False), as_inference_bundle])
+@pytest.mark.parametrize(
+    "form", [lambda run: run, as_format_1, lambda run: api.export(run, "b", check=False), as_inference_bundle]
+)
 def test_a_model_gets_its_channels_in_the_order_of_training(two_channels, patients, form):
     target = form(two_channels)
     scores = api.evaluate(target, data=patients, out="scores").scores
