@@ -1,6 +1,8 @@
 """A `LoadImaged` that reads every format that `bt` checks, and repairs masks as it loads them."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,10 @@ from monai.data import ImageReader
 from monai.data.utils import to_affine_nd
 from monai.transforms import LoadImaged
 
-from bundle_trainer.data.formats.scans import is_grey, read_image, read_mask
-from bundle_trainer.data.grid import Scan
+from bundle_trainer.data.formats.dicom import is_dicom
+from bundle_trainer.data.formats.picture_masks import is_grey
+from bundle_trainer.data.formats.scans import read_grid, read_image, read_mask
+from bundle_trainer.data.grid import Scan, in_plane
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
 from bundle_trainer.errors import InputError
@@ -20,9 +24,9 @@ class LoadScansd(LoadImaged):
     """Load `read` fields with `bt`'s readers, and the other keys as `LoadImaged` does.
 
     `read` gives each such field the axis for its channels. `channels` is the count that the network takes, so that
-    a picture loses its transparency or its three equal colours. The field `label` is a mask: `segments` gives its
-    named segments their values, `align` resamples it onto the field `image_key`, and `label_map` holds pairs of old
-    and new values.
+    a picture loses its transparency or its three equal colours. With 2 `dimensions`, X×Y×1 becomes X×Y. The field
+    `label` is a mask: `segments` gives its named segments their values, `align` resamples it onto the field
+    `image_key`, and `label_map` holds pairs of old and new values.
     """
 
     def __init__(
@@ -31,6 +35,7 @@ class LoadScansd(LoadImaged):
         *,
         read: Mapping[str, int | None] | None = None,
         channels: int | None = None,
+        dimensions: int | None = None,
         image_key: str = "image",
         label_is_mask: bool = True,
         segments: Mapping[str, int] | None = None,
@@ -41,6 +46,7 @@ class LoadScansd(LoadImaged):
         super().__init__(keys, **options)
         self.read = dict(read or {})
         self.channels = channels
+        self.dimensions = dimensions
         self.image_key = image_key
         self.label_is_mask = label_is_mask
         self.segments = dict(segments or {})
@@ -49,38 +55,67 @@ class LoadScansd(LoadImaged):
         self.rows_first = options.get("reverse_indexing") is False
 
     def __call__(self, data: Mapping[Hashable, Any], reader: ImageReader | None = None) -> dict[Hashable, Any]:
-        case = dict(data)
+        case, grid = dict(data), None
         fields = self.key_iterator(case, self.meta_keys, self.meta_key_postfix)
         for key, meta_key, postfix in sorted(fields, key=lambda field: field[0] == "label"):
-            loaded = self._loader(case[key], self._reader(key, case) if key in self.read else reader)
+            if key in self.read:
+                files = paths(case[key]) or case[key]
+                scan = self._scan(key, files, case, grid)
+                grid = scan.without_voxels() if key == self.image_key else grid
+                loaded = self._loader(case[key], self._reader(key, files, scan))
+            else:
+                loaded = self._loader(case[key], reader)
             if self._loader.image_only:
                 case[key] = loaded
             else:
                 case[key], case[meta_key or f"{key}_{postfix}"] = loaded
+            if key == "label" and key not in self.read and self.label_is_mask and grid:
+                _give_spacing(case[key], grid)
             if key == "label" and self.label_map:
                 LabelMap(dict(self.label_map)).apply(bare(case[key]))
         return case
 
-    def _reader(self, key: str, case: Mapping[Hashable, Any]) -> "_Loaded":
-        files = paths(case[key]) or case[key]
-        picture = len(files) == 1 and scan_suffix(files[0]) in PICTURES
+    def _scan(self, key: str, files: Any, case: Mapping[Hashable, Any], grid: Scan | None) -> Scan:
         if key == "label" and self.label_is_mask:
-            image = self._grid(case.get(self.image_key), picture)
-            scan, _ = read_mask(files, image, segments=self.segments, align=self.align)
-        else:
-            scan = read_image(files)
-            if picture and self.channels in (1, 3):
-                if self.channels == 1 and not is_grey(scan):
-                    raise InputError(f"{files[0]} is in colour but the bundle takes 1 channel. Save it in grey.")
-                scan = Scan(scan.array[: self.channels])
-        return _Loaded(Scan(scan.array.swapaxes(1, 2)) if picture and self.rows_first else scan, self.read[key])
+            image = grid or self._grid(case.get(self.image_key))
+            return read_mask(files, image, segments=self.segments, align=self.align)[0]
+        scan = read_image(files)
+        if not _is_picture(files) or scan.bands or self.channels not in (1, 3):
+            return scan
+        if self.channels == 1 and not is_grey(scan):
+            raise InputError(f"{files[0]} is in colour but the bundle takes 1 channel. Save it in grey.")
+        return replace(scan, array=scan.array[: self.channels])
 
-    def _grid(self, image: Any, picture: bool) -> Scan | None:
+    def _reader(self, key: str, files: Any, scan: Scan) -> "_Loaded":
+        if self.dimensions == 2:
+            scan = scan.with_rank(2)
+        if _is_picture(files) and self.rows_first:
+            scan = Scan(scan.array.swapaxes(1, 2))
+        return _Loaded(scan, self.read[key])
+
+    def _grid(self, image: Any) -> Scan | None:
+        """Return the grid of an image that something else loads, or has loaded."""
         if not hasattr(image, "meta"):
             return read_image(image) if paths(image) else None
-        shape = [int(size) for size in image.meta["spatial_shape"]][:: -1 if picture and self.rows_first else 1]
+        file = str(image.meta.get("filename_or_obj"))
+        suffix = scan_suffix(file)
+        if suffix not in ("", ".npy", *PICTURES) or Path(file).is_dir() or is_dicom(Path(file)):
+            return read_grid(file)
+        shape = [int(size) for size in image.meta["spatial_shape"]]
+        shape = shape[::-1] if suffix in PICTURES and self.rows_first else shape
         affine = image.meta.get("original_affine")
         return Scan(np.broadcast_to(0, (1, *shape)), None if affine is None else to_affine_nd(3, np.asarray(affine)))
+
+
+def _is_picture(files: Any) -> bool:
+    return len(files) == 1 and scan_suffix(files[0]) in PICTURES
+
+
+def _give_spacing(label: Any, image: Scan) -> None:
+    """Keep a mask that MONAI read in step with its radiograph, whose spacing it may not know."""
+    fits = hasattr(label, "meta") and tuple(label.meta.get("spatial_shape", ()))[:2] == image.shape
+    if fits and image.affine is not None:
+        label.affine = in_plane(image.affine)
 
 
 class _Loaded(ImageReader):
@@ -98,7 +133,8 @@ class _Loaded(ImageReader):
     def get_data(self, img: Scan) -> tuple[np.ndarray, dict[str, Any]]:
         meta: dict[str, Any] = {"spatial_shape": np.array(img.shape), "space": "RAS"}
         if img.affine is not None:
-            meta |= {"affine": img.affine.copy(), "original_affine": img.affine.copy()}
+            affine = in_plane(img.affine) if len(img.shape) == 2 else img.affine
+            meta |= {"affine": affine.copy(), "original_affine": affine.copy()}
         if len(img.array) == 1 and self.channel_axis != -1:
             array, meta["original_channel_dim"] = img.array[0], float("nan")
         else:

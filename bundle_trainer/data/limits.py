@@ -1,7 +1,7 @@
 """The limits on input. Each lies above real use, and is tested before anything is allocated."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from bundle_trainer.errors import InputError
@@ -15,6 +15,7 @@ FOLDER_FILES = 2_000_000
 VOXELS = 2**32
 SHEET_CELLS = 20_000_000
 LABEL_VALUES = 4096
+_BEST_DEFLATE = 1032  # No gzip stream expands by more than this factor.
 
 
 def read_list(path: Path) -> bytes:
@@ -33,6 +34,17 @@ def read_list(path: Path) -> bytes:
 def limit_cases(count: int, source: Path) -> None:
     if count > CASES:
         raise InputError(f"{source} lists {count:,} cases, but the limit is {CASES:,}. Give a part of them.")
+
+
+def limit_to_file(path: Path, shape: Sequence[int], item_bytes: int, packed: bool = False) -> None:
+    """Refuse a header that claims more voxels than the limit, or than its file can hold."""
+    limit_voxels(shape)
+    needed, size = math.prod(shape) * item_bytes, path.stat().st_size
+    if needed > size * (_BEST_DEFLATE if packed else 1):
+        raise InputError(
+            f"it is truncated: {'×'.join(map(str, shape))} voxels need {needed:,} bytes, but the file has {size:,}. "
+            "Copy or export it again."
+        )
 
 
 def limit_voxels(shape: Iterable[int]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from bundle_trainer.data.case import Case
 
-PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
+PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff")
 SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd", ".npy", ".dcm", *PICTURES)
 IMAGE_WORDS = {"image", "images", "img", "imgs", "imaging", "volume", "volumes", "vol", "scan", "scans"}
 MASK_WORDS = {

@@ -16,10 +16,11 @@ from bundle_trainer.bundle.transforms import (
     loader_transforms,
     steps_and_functions,
 )
+from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.scans import read_mask
 from bundle_trainer.data.formats.segments import match_segments
-from bundle_trainer.data.grid import Scan, mismatch
+from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
 from bundle_trainer.errors import InputError
@@ -85,8 +86,8 @@ class Labels:
             raise InputError("it has no mask to compare with. Give labelled cases, or use `bt predict`.")
         mask, _ = read_mask(files, image, segments=self._segments, align=self._settings.align_labels)
         is_array = scan_suffix(files[0]) == ".npy"  # Its file does not tell its channels from its other axes.
-        if not is_array and (difference := mismatch(mask, image)):
-            raise InputError(f"{difference}. Export the label again, or pass --align-labels.")
+        if not is_array and (difference := misfit(mask, image)):
+            raise InputError(difference)
         values = mask.array.astype("float32")
         LabelMap(self._settings.label_map).apply(values)
         return values

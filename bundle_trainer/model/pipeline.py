@@ -156,7 +156,11 @@ class Pipeline:
             if reading and self._load:
                 own = {name: value for name, value in self._load.node.items() if name != "reader"}
                 own = own if reading.keys() == set(self.fields) else self._load.node
-                options = {"read": reading, "channels": self._expected.channels}
+                options = {
+                    "read": reading,
+                    "channels": self._expected.channels,
+                    "dimensions": self._expected.dimensions,
+                }
                 config[self._load.id] = own | options | {"_target_": OUR_LOADER}
             self._parsers[key] = parser_for(config, self.model, self.device)
         return self._parsers[key]

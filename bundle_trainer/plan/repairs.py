@@ -10,7 +10,9 @@ from bundle_trainer.bundle.expectations import Expectations, channel_axis, patch
 from bundle_trainer.bundle.transforms import Step, inserted, loader_steps
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.formats.dicom import is_dicom
+from bundle_trainer.data.formats.scans import monai_misreads, read_grid
 from bundle_trainer.data.formats.segments import match_segments, segment_key
+from bundle_trainer.data.grid import Scan, mismatch
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
 from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
@@ -19,6 +21,7 @@ from bundle_trainer.tasks.expectations import expectations
 
 OUR_LOADER = "bundle_trainer.components.loading.LoadScansd"
 MONAI_READS = (".nii", ".nii.gz", ".npy", ".png", ".jpg", ".jpeg", ".bmp")
+_READER_OPTIONS = ("converter", "channel_dim", "as_closest_canonical")
 
 
 def repair_loading(draft: Draft) -> Iterator[Change]:
@@ -45,11 +48,16 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
         reasons = {
             key: _why_read_mask(key, expected, draft) or why_read(key, step, steps, cases, expected) for key in keys
         }
+        if "label" in keys and expected.label_is_mask:
+            reasons["label"] = reasons["label"] or _why_follow_image(step, cases)
         reasons = {key: reason for key, reason in reasons.items() if reason}
+        for key in [key for key in keys if key not in reasons]:
+            yield from _unmended(step, cases, key, key == "label" and expected.label_is_mask)
         options: dict[str, Any] = {}
         if reasons:
             axes = {key: channel_axis([one for one in steps if one.changes(key)]) for key in reasons}
             options = {"read": axes, "channels": expected.channels, "label_is_mask": expected.label_is_mask}
+            options |= {"dimensions": 2} if expected.dimensions == 2 else {}
         said = [f"read each {key} {reason}" for key, reason in reasons.items()]
         if "label" in reasons:
             image_key = "image" if "image" in (expected.loaded or ()) else (expected.loaded or keys)[0]
@@ -107,44 +115,80 @@ def _why_read_mask(key: str, expected: Expectations, draft: Draft) -> str | None
     return "by the names of its segments" if draft.split.segments else None
 
 
+def _why_follow_image(load: Step, cases: Sequence[Case]) -> str | None:
+    """A mask may fit its image voxel for voxel although its header differs. Transforms must then treat both alike."""
+    if _reads_its_own_way(load):
+        return None
+    for case in cases:
+        images, labels = paths(case.fields.get("image")), paths(case.fields.get("label"))
+        if images and labels and _may_lie_apart(images[0], labels[0]):
+            return "with its image's position"
+    return None
+
+
+def _may_lie_apart(image: str, label: str) -> bool:
+    suffixes = {_format(image), _format(label)}
+    if suffixes & {"", ".npy"} or suffixes <= set(PICTURES):
+        return False
+    if not suffixes <= {".nii", ".nii.gz"}:
+        return True
+    with suppress(InputError):  # The check, or else loading, names a faulty file.
+        mask, grid = read_grid(label), read_grid(image)
+        is_alike = mask.shape == grid.shape and mismatch(mask, Scan(grid.array, grid.affine)) is None
+        return not is_alike and mismatch(mask, grid) is None
+    return False
+
+
 def why_read(key: str, load: Step, steps: Sequence[Step], cases: Sequence[Case], expected: Expectations) -> str | None:
     """Say why MONAI's own readers would not give the bundle what it takes from this field."""
-    is_mask = key == "label" and expected.label_is_mask
-    reader = load.config.get(f"{load.id}#reader")
-    if reader and not (str(reader).lower() == "itkreader" and find_spec("itk") is None):
+    if _names_a_reader(load):
         return None  # The bundle chose its reader, and knows what that returns.
     fields = [paths(case.fields.get(key)) for case in cases]
     files = [file for field in fields for file in field]
-    suffixes = {scan_suffix(file) or ".dcm" * (Path(file).is_dir() or is_dicom(Path(file))) for file in files}
+    suffixes = set(map(_format, files))
     if "" in suffixes:
         return None
     if foreign := suffixes.difference(MONAI_READS):
         return f"from {', '.join(sorted(foreign))} files"
     if any(len(field) > 1 for field in fields) and ".npy" not in suffixes:
         return "from one file for each modality"
-    if suffixes and suffixes <= set(PICTURES) and "converter" not in load.config[load.id]:
-        axis = channel_axis([step for step in steps if step.changes(key)])
-        wanted = 1 if is_mask and axis != -1 else expected.channels if key == "image" else None
-        if wanted in (1, 3) and any(_bands(file) > wanted for file in files):
-            return "without repeated colours or transparency"
+    if not _reads_its_own_way(load) and (reason := _first_misread(key, steps, files, expected)):
+        return reason
     stacked = key == "image" and (expected.channels or 1) > 1 and expected.dimensions == 3
-    nifti = bool(files) and suffixes <= {".nii", ".nii.gz"}
-    if stacked and nifti and (expected.channel_axis == 0 or _nifti_rank(files[0]) > 4):
+    if stacked and files and suffixes <= {".nii", ".nii.gz"} and expected.channel_axis == 0:
         return "with its channels first"
     return None
 
 
-def _bands(file: str) -> int:
-    from PIL import Image
+def _first_misread(key: str, steps: Sequence[Step], files: Sequence[str], expected: Expectations) -> str | None:
+    is_mask = key == "label" and expected.label_is_mask
+    axis = channel_axis([step for step in steps if step.changes(key)])
+    channels = 1 if is_mask and axis != -1 else expected.channels if key == "image" else None
+    reasons = (monai_misreads(file, is_mask, channels, expected.dimensions) for file in files)
+    return next(filter(None, reasons), None)
 
-    with suppress(OSError, Image.DecompressionBombError), Image.open(file) as picture:
-        return len(picture.getbands())
-    return 0  # Only with --no-check, and then loading names the file.
+
+def _unmended(load: Step, cases: Sequence[Case], key: str, is_mask: bool) -> Iterator[Change]:
+    """Warn where the check has seen a file otherwise than the bundle's own way of reading may."""
+    files = (file for case in cases for file in paths(case.fields.get(key)))
+    for file in files if _reads_its_own_way(load) else ():
+        if reason := monai_misreads(file, is_mask, None, None):
+            yield warning(
+                f"`bt` checks and scores {file} {reason}, but the bundle reads its {key} its own way, in `{load.id}`. "
+                "Make sure that it does the same, or save such files anew.",
+                {},
+            )
+            return
 
 
-def _nifti_rank(file: str) -> int:
-    import nibabel
+def _names_a_reader(load: Step) -> bool:
+    reader = str(load.config.get(f"{load.id}#reader") or "").lower()
+    return reader not in ("", "nibabelreader", "pilreader") and (reader != "itkreader" or bool(find_spec("itk")))
 
-    with suppress(OSError, EOFError, nibabel.filebasedimages.ImageFileError):
-        return len(nibabel.load(file).shape)  # type: ignore[attr-defined]
-    return 0
+
+def _reads_its_own_way(load: Step) -> bool:
+    return _names_a_reader(load) or any(load.node.get(name) not in (None, False) for name in _READER_OPTIONS)
+
+
+def _format(file: str) -> str:
+    return scan_suffix(file) or ".dcm" * (Path(file).is_dir() or is_dicom(Path(file)))

@@ -44,7 +44,7 @@ class MaskTable(ScoreTable):
         row: Row = {"case": case}
         for name, output in self.outputs.items():
             found, true = self._region(predicted, output), self._region(truth, output)
-            for metric, value in _measure(found, true, spacing, tolerance, affine is not None).items():
+            for metric, value in _measure(found, true, spacing, tolerance, _voxel_size(affine, rank)).items():
                 row.setdefault(metric, {})[name] = value
         self.rows.append(row)
         if (dice := mean_of(row["dice"].values())) is not None:
@@ -122,8 +122,16 @@ class PatientTable(MaskTable):
         return self._shown[patient][1]
 
 
+def _voxel_size(affine: np.ndarray | None, rank: int) -> float:
+    """In ml or mm², or 1 without positions. Under a tilted gantry it is less than the product of the spacings."""
+    if affine is None:
+        return 1.0
+    steps = affine[:-1, :rank]
+    return math.sqrt(np.linalg.det(steps.T @ steps)) / (1000 if rank == 3 else 1)
+
+
 def _measure(
-    found: torch.Tensor, true: torch.Tensor, spacing: list[float], tolerance: float | None, in_mm: bool
+    found: torch.Tensor, true: torch.Tensor, spacing: list[float], tolerance: float | None, voxel: float
 ) -> dict[str, float | None]:
     sizes = int(found.count_nonzero()), int(true.count_nonzero())
     pair = found[None, None], true[None, None]
@@ -140,5 +148,4 @@ def _measure(
         scores |= {"hd95": math.hypot(*np.multiply(true.shape, spacing)), "surface_dice": 0.0}
     else:
         scores |= {"hd95": None, "surface_dice": None}
-    voxel = math.prod(spacing) / (1000 if in_mm and len(spacing) == 3 else 1)
     return scores | {"volume": sizes[0] * voxel, "true_volume": sizes[1] * voxel}

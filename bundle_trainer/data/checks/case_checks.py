@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding
-from bundle_trainer.data.checks.facts import ImageFacts, MaskFacts
+from bundle_trainer.data.checks.facts import Facts, ImageFacts, MaskFacts
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.wording import listed, plural, times
 
@@ -25,6 +25,9 @@ def as_taken(image: ImageFacts, expected: Expectations) -> ImageFacts:
     if image.picture:
         fits = (expected.channels == 1 and image.grey) or (expected.channels == 3 and image.channels >= 3)
         return image.model_copy(update={"channels": expected.channels}) if fits else image
+    if image.shape[2:] == (1,) and (expected.dimensions == 2 or expected.no_bundle):
+        spacing, axes = image.spacing and image.spacing[:2], image.axes and image.axes[:2]
+        return image.model_copy(update={"shape": image.shape[:2], "spacing": spacing, "axes": axes})
     axis = expected.channel_axis
     if axis in (0, -1) and image.channels == 1 and len(image.shape) - 1 == expected.dimensions:
         kept = slice(1, None) if axis == 0 else slice(-1)
@@ -62,6 +65,16 @@ def _is_not_finite(value: object) -> bool:
     if isinstance(value, list):
         return any(map(_is_not_finite, value))
     return isinstance(value, float) and not math.isfinite(value)
+
+
+def file_notes(case: Case, facts: Facts) -> Iterator[Finding]:
+    """Tell what the readers decided about a case's files, once for each kind."""
+    told = set()
+    for key, file in (*facts.images.items(), ("label", facts.mask)):
+        for kind, note in file.file_notes.items() if file else ():
+            if kind not in told:
+                told.add(kind)
+                yield finding(case, kind, f"the {key} {note}", error=False)
 
 
 def check_image(case: Case, key: str, image: ImageFacts, expected: Expectations) -> Iterator[Finding]:
@@ -129,8 +142,7 @@ def far(one: float, other: float, factor: float) -> bool:
 
 def check_mask(case: Case, mask: MaskFacts, counts: Counter[int], expected: Expectations) -> Iterator[Finding]:
     if mask.mismatch:
-        remedy = "Export the label again on the image's grid, or resample it with --align-labels."
-        yield finding(case, "grid", f"{mask.mismatch}. {remedy}", error=True)
+        yield finding(case, "grid", mask.mismatch, error=True)
     if mask.not_finite:
         message = f"the label has {plural(mask.not_finite, 'NaN or infinite voxel')}. Set them to 0, or to a class."
         yield finding(case, "not finite", message, error=True)
@@ -160,8 +172,6 @@ def check_values(
         return
     free = min(set(known) - counts.keys() - {0}, default=0)
     remedy = f"Map it, as in --label-map {min(outside)}={free}"
-    if len(outside) > 10 and str(case.fields.get("label")).lower().endswith((".jpg", ".jpeg")):
-        remedy = "JPEG blurs a mask's values: save it as PNG"
     have = f"the label has {listed(outside, names)}"
     if expected.values_certain:
         message = f"{have}, but the bundle takes {listed(known, expected.classes)}. {remedy}, or correct the label."

@@ -61,6 +61,7 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
 
     findings = [*split.findings, *_unused(segments)]
     images: dict[str, ImageFacts] = {}
+    palettes = []
     counts, seen = {}, set[int]()
     for case, request, facts in zip(
         cases, requests, survey(requests, segments, settings.align_labels, progress), strict=True
@@ -68,18 +69,21 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
         findings += case_checks.check_fields(case, expected, usual)
         findings += _unread(case, request, expected, has_masks)
         findings += [case_checks.finding(case, "unreadable", fault, error=True) for fault in facts.faults]
+        findings += case_checks.file_notes(case, facts)
         for key, image in facts.images.items():
             image = case_checks.as_taken(image, expected)
             images.setdefault(case.name, image)
             findings += case_checks.check_image(case, key, image, expected)
         counts[case.name] = case_checks.label_counts(case, facts.mask, settings.label_map, bool(expected.values))
         if facts.mask:
+            palettes.append((case, facts.mask.palette))
             seen |= facts.mask.counts.keys()
             findings += case_checks.check_mask(case, facts.mask, counts[case.name], expected)
         if not facts.mask or facts.mask.fraction is None:
             findings += case_checks.check_values(case, counts[case.name], expected, names)
     findings += set_checks.check_repeats(split, images)
     findings += set_checks.check_alike(cases, images, expected)
+    findings += set_checks.check_palettes(palettes)
     findings += set_checks.check_names(names, expected)
     findings += set_checks.check_classes(split, counts, expected, names)
     if seen and (idle := settings.label_map.keys() - seen):

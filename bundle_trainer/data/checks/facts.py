@@ -8,9 +8,11 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from bundle_trainer.data import limits
+from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.formats.extras import MissingExtra
-from bundle_trainer.data.formats.scans import NeedsImage, is_grey, read_image, read_mask
-from bundle_trainer.data.grid import Scan, mismatch
+from bundle_trainer.data.formats.picture_masks import is_grey
+from bundle_trainer.data.formats.scans import NeedsImage, read_image, read_mask
+from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.names import PICTURES, scan_suffix
 from bundle_trainer.errors import InputError
 
@@ -46,6 +48,7 @@ class ImageFacts(_Frozen):
     not_finite: int
     checksum: int
     sampled: tuple[ChannelFacts, ...]
+    file_notes: dict[str, str] = {}
 
     @property
     def content(self) -> str | None:
@@ -64,6 +67,8 @@ class MaskFacts(_Frozen):
     not_finite: int
     mismatch: str | None
     notes: tuple[str, ...]
+    file_notes: dict[str, str] = {}
+    palette: dict[int, str] = {}
 
 
 class Facts(_Frozen):
@@ -81,7 +86,7 @@ def measure(images: Mapping[str, list[str]], mask: list[str], segments: Mapping[
             scan = read_image(files)
             found[key] = image_facts(scan, files)
             if place == 0:  # Only its grid is needed from here on, so let its voxels go.
-                first = Scan(np.broadcast_to(0, scan.array.shape), scan.affine)
+                first = scan.without_voxels()
             del scan
         except MissingExtra:
             raise
@@ -107,13 +112,13 @@ def _mismatch(mask: Scan, image: Scan, arrays: bool) -> str | None:
     for longer, shorter in ((image.shape, mask.shape), (mask.shape, image.shape)):
         if arrays and shorter in (longer[1:], longer[:-1]):
             return None
-    return mismatch(mask, image)
+    return misfit(mask, image)
 
 
 def image_facts(scan: Scan, files: Sequence[str], order: Literal["F", "K"] = "F") -> ImageFacts:
     """The `order` F gives equal scans equal checksums, and needs no copy in nearly any format. K never needs one."""
     low, high, not_finite, checksum = np.inf, -np.inf, 0, 0
-    picture = len(files) == 1 and scan_suffix(files[0]) in PICTURES
+    picture = len(files) == 1 and scan_suffix(files[0]) in PICTURES and not scan.bands
     grey = picture and is_grey(scan)
     sampled: list[ChannelFacts] = []
     for channel in scan.array[:1] if grey else scan.array:
@@ -143,6 +148,7 @@ def image_facts(scan: Scan, files: Sequence[str], order: Literal["F", "K"] = "F"
         not_finite=not_finite,
         checksum=checksum,
         sampled=tuple(sampled),
+        file_notes=dict(scan.notes),
     )
 
 
@@ -197,6 +203,8 @@ def _mask_facts(scan: Scan, difference: str | None, notes: list[str]) -> MaskFac
         not_finite=not_finite,
         mismatch=difference,
         notes=tuple(notes),
+        file_notes=dict(scan.notes),
+        palette=dict(scan.palette),
     )
 
 

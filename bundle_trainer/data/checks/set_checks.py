@@ -1,7 +1,7 @@
 """Judge the cases against each other, and the two sides of the split."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
 from bundle_trainer.bundle.expectations import Expectations
@@ -79,6 +79,20 @@ def _odd_intensities(seen: _Seen) -> Iterator[Finding]:
                 f"{low:.4g} to {high:.4g}. Check that it was exported like the others."
             )
             yield finding(case, "odd intensity", message, error=False)
+
+
+def check_palettes(palettes: Sequence[tuple[Case, Mapping[int, str]]]) -> Iterator[Finding]:
+    """A program that makes a palette for each file numbers only the colours that the file has."""
+    first: dict[str, tuple[Case, int]] = {}
+    for case, palette in palettes:
+        for value, colour in palette.items():
+            earlier, usual = first.setdefault(colour, (case, value))
+            if value != usual:
+                message = (
+                    f"the colour {colour} is {value} in its label's palette, but {usual} in that of {earlier.name}."
+                )
+                yield finding(case, "palette", f"{message} Save all masks with one palette, or in grey.", error=True)
+                break
 
 
 def check_names(names: Mapping[int, str], expected: Expectations) -> Iterator[Finding]:

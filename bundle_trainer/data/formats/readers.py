@@ -1,7 +1,5 @@
-"""Read one file of voxels, in any format but DICOM."""
+"""Read NRRD, MHA and NPY."""
 
-import gzip
-import math
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +7,16 @@ import numpy as np
 
 from bundle_trainer.data.formats.extras import extra
 from bundle_trainer.data.grid import LPS_TO_RAS, Scan, lps_affine
-from bundle_trainer.data.limits import limit_voxels
-from bundle_trainer.data.wording import times
+from bundle_trainer.data.limits import limit_to_file, limit_voxels
 from bundle_trainer.errors import InputError
 
-_BEST_DEFLATE = 1032  # No gzip stream expands by more than this factor.
-
-
-def read_nifti(path: Path) -> Scan:
-    import nibabel
-
-    packed = path.name.lower().endswith(".gz")
-    with gzip.open(path) if packed else path.open("rb") as file:
-        start = file.read(348)
-        file.seek(0)
-        kind = nibabel.Nifti1Image if start[344:347] == b"n+1" else nibabel.Nifti2Image
-        if kind is nibabel.Nifti2Image and start[4:7] != b"n+2":
-            raise InputError("it has no NIfTI header. Copy or export it again.")
-        image: Any = kind.from_file_map(kind.make_file_map({"image": file}), mmap=False)
-        _fits(path, image.shape, image.get_data_dtype().itemsize, packed)
-        array = np.asanyarray(image.dataobj)
-        file.read(2**16)  # gzip tests its checksum only at the end of the stream.
-    if array.dtype.names:
-        array = np.stack([array[name] for name in array.dtype.names], axis=-1)
-    if array.ndim <= 3:
-        return Scan(array[None], image.affine)
-    return Scan(np.moveaxis(array.reshape(*array.shape[:3], -1, order="F"), -1, 0), image.affine)
+_MILLIMETRES = {
+    **dict.fromkeys(("", "mm", "millimeter", "millimetre", "pixel", "px", "voxel", "unknown"), 1.0),
+    **dict.fromkeys(("m", "meter", "metre"), 1e3),
+    **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
+    **dict.fromkeys(("um", "µm", "μm", "micron", "micrometer", "micrometre"), 1e-3),
+    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
+}
 
 
 def read_nrrd(path: Path) -> tuple[Scan, dict[str, Any]]:
@@ -45,47 +27,63 @@ def read_nrrd(path: Path) -> tuple[Scan, dict[str, Any]]:
         array = nrrd.read_data(header, file, str(path))
     directions = header.get("space directions")
     if directions is not None:
-        spatial = [step is not None and not np.isnan(step).any() for step in directions]
-        origin = header.get("space origin", np.zeros(len(directions[spatial.index(True)])))
-        affine = lps_affine([step for step, real in zip(directions, spatial, strict=True) if real], origin)
-        space = header.get("space", "").lower()
-        if space in ("right-anterior-superior", "ras"):
-            affine = LPS_TO_RAS @ affine
-        elif space in ("left-anterior-superior", "las"):
-            affine[1] *= -1
+        axes = [axis for axis, step in enumerate(directions) if step is not None and np.nansum(np.abs(step[:3]))][:3]
+        steps = np.array([directions[axis][:3] for axis in axes])
+        origin = header.get("space origin", np.zeros(steps.shape[1]))[:3]
+        scale = _scale(header.get("space units", [])[:3])
     else:
-        kinds = header.get("kinds", ["domain"] * min(array.ndim, 3) + ["list"] * (array.ndim - 3))
-        spatial = [kind in ("domain", "space") for kind in kinds]
-        steps = np.nan_to_num(np.asarray(header.get("spacings", np.ones(array.ndim)))[spatial], nan=1)
-        affine = lps_affine(np.diag(steps), np.zeros(len(steps)))
-    return Scan(array[None] if all(spatial) else np.moveaxis(array, spatial.index(False), 0), affine), header
+        kinds = header.get("kinds", ["domain"] * array.ndim)
+        axes = [axis for axis, kind in enumerate(kinds) if kind in ("domain", "space")][:3]
+        steps = np.diag(np.nan_to_num(np.asarray(header.get("spacings", np.ones(array.ndim)))[axes], nan=1))
+        origin = np.zeros(len(axes))
+        scale = _scale([unit for axis, unit in enumerate(header.get("units", [])) if axis in axes])
+    affine = lps_affine(steps, origin)
+    space = header.get("space", "").lower()
+    if space.startswith(("right-anterior-superior", "ras")):
+        affine = LPS_TO_RAS @ affine
+    elif space.startswith(("left-anterior-superior", "las")):
+        affine[1] *= -1
+    array = np.moveaxis(array, axes, range(len(axes)))
+    array = np.moveaxis(array.reshape(*array.shape[: len(axes)], -1, order="F"), -1, 0)
+    # ITK ignores the units, so a mask that was made with it has the image's numbers and no unit.
+    return Scan(array, scale @ affine, (affine,)), header
 
 
-def read_itk(path: Path) -> Scan:
-    sitk = extra("SimpleITK", "MHA and compressed DICOM files")
+def _scale(units: list[str]) -> np.ndarray:
+    """Return the matrix that turns positions in these units into millimetres."""
+    factors = np.ones(4)
+    for axis, unit in enumerate(units):
+        if (name := unit.lower().removesuffix("s")) not in _MILLIMETRES:
+            raise InputError(f"its unit of length, {unit!r}, is not supported. Give the header's sizes in mm.")
+        factors[axis] = _MILLIMETRES[name]
+    return np.diag(factors)
+
+
+def itk_reader(path: Path) -> Any:
+    """Return SimpleITK's reader for a file, once it has read the header."""
+    sitk = extra("SimpleITK", "MHA, multi-frame and compressed DICOM files")
     sitk.ProcessObject.SetGlobalWarningDisplay(False)
     reader = sitk.ImageFileReader()
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
     limit_voxels([*reader.GetSize(), reader.GetNumberOfComponents()])
-    image = reader.Execute()
-    rank = image.GetDimension()
-    array = sitk.GetArrayFromImage(image).T
-    if image.GetNumberOfComponentsPerPixel() == 1:
-        array = np.moveaxis(array, -1, 0) if rank == 4 else array[None]
-    steps = np.reshape(image.GetDirection(), (rank, rank)) * image.GetSpacing()
-    return Scan(array, lps_affine(steps.T[:3, :3], image.GetOrigin()[:3]))
+    return reader
 
 
-def read_picture(path: Path) -> Scan:
-    from PIL import Image
+def itk_affine(reader: Any) -> np.ndarray:
+    rank = reader.GetDimension()
+    steps = np.reshape(reader.GetDirection(), (rank, rank)) * reader.GetSpacing()
+    return lps_affine(steps.T[:3, :3], reader.GetOrigin()[:3])
 
-    with Image.open(path) as picture:
-        if (pages := getattr(picture, "n_frames", 1)) > 1 and picture.format == "TIFF":
-            raise InputError(f"it has {pages} pages, but a picture has one. Save a volume as NIfTI or NRRD.")
-        array = np.asarray(picture.convert("RGB") if picture.mode in ("CMYK", "YCbCr") else picture)
-    array = array.astype(np.uint8) if array.dtype == bool else array
-    return Scan(array.T if array.ndim == 3 else array.T[None])
+
+def read_itk(path: Path) -> Scan:
+    reader = itk_reader(path)
+    array = extra("SimpleITK", "MHA files").GetArrayFromImage(reader.Execute()).T
+    array = array[None] if reader.GetNumberOfComponents() == 1 else array
+    if array.ndim > 4:
+        array = np.moveaxis(array, 0, -1)
+        array = np.moveaxis(array.reshape(*array.shape[:3], -1, order="F"), -1, 0)
+    return Scan(array, itk_affine(reader))
 
 
 def read_npy(path: Path) -> Scan:
@@ -93,18 +91,8 @@ def read_npy(path: Path) -> Scan:
         version = np.lib.format.read_magic(file)
         read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
         shape, _, dtype = read_header(file)
-    _fits(path, shape, dtype.itemsize, packed=False)
+    limit_to_file(path, shape, dtype.itemsize)
     array = np.load(path, allow_pickle=False)
     if array.ndim == 4:
         return Scan(array if array.shape[0] <= array.shape[-1] else np.moveaxis(array, -1, 0))
     return Scan(array[None])
-
-
-def _fits(path: Path, shape: tuple[int, ...], item_bytes: int, packed: bool) -> None:
-    limit_voxels(shape)
-    needed, size = math.prod(shape) * item_bytes, path.stat().st_size
-    if needed > size * (_BEST_DEFLATE if packed else 1):
-        raise InputError(
-            f"it is truncated: {times(shape)} voxels need {needed:,} bytes, but the file has {size:,}. "
-            "Copy or export it again."
-        )

@@ -1,17 +1,22 @@
 """Read a case's image or mask as voxels with their place in the world, whatever the format."""
 
+import gzip
 import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from bundle_trainer.data.formats import readers
-from bundle_trainer.data.formats.dicom import is_dicom, read_dicom
+from bundle_trainer.data.alignment import aligned
+from bundle_trainer.data.formats import nifti, pictures, readers
+from bundle_trainer.data.formats.dicom import is_dicom
+from bundle_trainer.data.formats.dicom_series import read_dicom
 from bundle_trainer.data.formats.extras import MissingExtra
 from bundle_trainer.data.formats.segments import paint, segment_file, segment_names
-from bundle_trainer.data.grid import Scan, mismatch, resample
+from bundle_trainer.data.grid import Scan, is_usable, mismatch
 from bundle_trainer.data.names import PICTURES, SUFFIXES, scan_suffix
 from bundle_trainer.errors import InputError
 
@@ -34,7 +39,7 @@ def read_mask(
     """Read a mask, and return it with what was noticed.
 
     Named segments get their values from `segments`, else from the file, and always land on the image's grid. Other
-    masks do so only with `align`.
+    masks do so with `align`, or if they fit it voxel for voxel.
     """
     files, masks, notes = _files(source), [], []
     for path in files:
@@ -47,26 +52,34 @@ def read_mask(
                 masks.append(mask)
                 notes += noticed
                 continue
-        mask = _read(path)
-        if scan_suffix(path) in PICTURES:
-            if not is_grey(mask):
-                raise InputError(f"{path} is in colour, but a mask holds one number a pixel. Save it in grey.")
-            mask = Scan(mask.array[:1])
-        if scan_suffix(path) == ".nrrd" and image is not None and mask.shape == (*image.shape, 1):
-            mask = Scan(mask.array[..., 0], mask.affine)  # Slicer saves the mask of a picture as a volume.
-        if align and image is not None:
-            placed = resample(mask, image)
-            if mask.array.any() and not placed.array.any():
-                raise InputError(f"{path} lies wholly outside the image, so it cannot be aligned. Export it again.")
-            mask = placed
+        mask = _read(path, as_mask=True)
+        if image is not None:
+            mask = aligned(mask, image, str(path)) if align else mask
+            if mismatch(mask, image) is None:
+                mask = replace(mask.with_rank(len(image.shape)), affine=image.affine, other_affines=())
         masks.append(mask)
     return _stacked(masks, files), notes
 
 
-def is_grey(picture: Scan) -> bool:
-    """Tell whether a picture's colours are all equal. The channel after them is transparency."""
-    colours = picture.array[:3] if len(picture.array) >= 3 else picture.array[:1]
-    return all(np.array_equal(colours[0], colour) for colour in colours[1:])
+def read_grid(file: str | Path) -> Scan:
+    """Return an image's shape and place, without its voxels."""
+    if not scan_suffix(file).startswith(".nii"):
+        return read_image(file).without_voxels()
+    with _reading(Path(file)):
+        return nifti.nifti_grid(Path(file))
+
+
+def monai_misreads(file: str, as_mask: bool, channels: int | None, dimensions: int | None) -> str | None:
+    """Say how a NIfTI file or a picture must be read, if MONAI's own reader would not do that. Only its header is read.
+
+    `channels` and `dimensions` are what the bundle takes, where that is known.
+    """
+    with suppress(InputError), _reading(Path(file)):  # The check, or else loading, names a faulty file.
+        if scan_suffix(file).startswith(".nii"):
+            return nifti.monai_misreads(Path(file), as_mask, dimensions)
+        if scan_suffix(file) in PICTURES:
+            return pictures.monai_misreads(Path(file), as_mask, channels)
+    return None
 
 
 def _files(source: Source) -> list[Path]:
@@ -77,16 +90,20 @@ def _stacked(scans: list[Scan], files: list[Path]) -> Scan:
     for scan, path in zip(scans[1:], files[1:], strict=True):
         if difference := mismatch(scan, scans[0], str(path), files[0].name):
             raise InputError(f"{difference}. Resample the files of a case onto one grid.")
-    return scans[0] if len(scans) == 1 else Scan(np.concatenate([scan.array for scan in scans]), scans[0].affine)
+    if len(scans) == 1:
+        return scans[0]
+    array = np.concatenate([scan.with_rank(len(scans[0].shape)).array for scan in scans])
+    notes = {kind: note for scan in reversed(scans) for kind, note in scan.notes.items()}
+    return Scan(array, scans[0].affine, scans[0].other_affines, notes)
 
 
-def _read(path: Path) -> Scan:
+def _read(path: Path, as_mask: bool = False) -> Scan:
     suffix = scan_suffix(path)
     with _reading(path):
         if path.is_dir() or is_dicom(path):
             scan = read_dicom(path)
         elif suffix.startswith(".nii"):
-            scan = readers.read_nifti(path)
+            scan = nifti.read_nifti(path, as_mask)
         elif suffix.endswith((".nrrd", ".nhdr")):
             scan = readers.read_nrrd(path)[0]
         elif suffix in (".mha", ".mhd"):
@@ -94,19 +111,19 @@ def _read(path: Path) -> Scan:
         elif suffix == ".npy":
             scan = readers.read_npy(path)
         elif suffix in PICTURES:
-            scan = readers.read_picture(path)
+            scan = pictures.read_picture(path, as_mask)
         else:
             raise InputError(f"its format is unknown. Convert it to one of {', '.join(SUFFIXES)}.")
         if scan.array.dtype.kind not in "buif" or not scan.array.size:
             raise InputError(f"it holds {scan.array.size} values of type {scan.array.dtype}. Export real numbers.")
-        if scan.affine is not None and not (np.isfinite(scan.affine).all() and np.linalg.det(scan.affine)):
+        if scan.affine is not None and not is_usable(scan.affine):
             raise InputError("its header gives the voxels no size or direction. Export it again.")
     return scan
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """Name the file in whatever its library raises. Each library has its own errors for damaged files."""
+    """Name the file in whatever its library raises. Few errors tell a damaged file from an unsupported one."""
     try:
         if not path.stat().st_size and path.is_file():
             raise InputError("it is empty. Copy or export it again.")
@@ -123,4 +140,10 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot read {path}: permission is denied. Allow it to be read.") from None
     except Exception as error:
         reason = re.sub(r"\(0x\w+\)", "", (str(error).strip().splitlines() or [type(error).__name__])[-1])[:200]
-        raise InputError(f"{path} is truncated or damaged ({reason.rstrip('.')}). Copy or export it again.") from None
+        reason = reason.rstrip(".")
+        if isinstance(error, EOFError | zlib.error | gzip.BadGzipFile):
+            raise InputError(f"{path} is truncated or damaged ({reason}). Copy or export it again.") from None
+        raise InputError(
+            f"Cannot read {path} ({reason}). If another program opens it, this kind of file is not supported: "
+            "save it from there as NIfTI or PNG. If not, copy or export it again."
+        ) from None

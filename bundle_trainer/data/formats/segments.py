@@ -9,15 +9,12 @@ import numpy as np
 
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.formats import dicom
+from bundle_trainer.data.formats.dicom_masks import Segment, rtstruct_segments, seg_segments
 from bundle_trainer.data.formats.extras import MissingExtra, extra
 from bundle_trainer.data.formats.readers import read_nrrd
-from bundle_trainer.data.grid import LPS_TO_RAS, Scan, resample
-from bundle_trainer.data.limits import limit_voxels
+from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.data.names import paths, plain, scan_suffix, visible_files
 from bundle_trainer.errors import InputError
-
-# A segment's name, its voxels on the image's grid, and whether it has voxels anywhere.
-Segment = tuple[str, np.ndarray, bool]
 
 
 def segment_key(name: str) -> str:
@@ -89,12 +86,13 @@ def match_segments(segments: Mapping[str, int], classes: Mapping[int, str]) -> d
 
 def paint(file: Path, image: Scan, values: Mapping[str, int]) -> tuple[Scan, list[str]]:
     """Return one mask on the image's grid, and what was noticed. Where segments overlap, the smaller one wins."""
+    doubts: dict[str, str] = {}
     if scan_suffix(file).endswith(".nrrd"):
         segments = _slicer(file, image)
     elif dicom.read_header(file, ["Modality"]).Modality == "SEG":
-        segments = _seg(file, image)
+        segments = seg_segments(file, image)
     else:
-        segments = _rtstruct(file, image)
+        segments = rtstruct_segments(file, image, doubts)
     numbers = {segment_key(name): value for name, value in values.items()}
     places, notes = [], []
     for name, voxels, drawn in segments:
@@ -102,6 +100,7 @@ def paint(file: Path, image: Scan, values: Mapping[str, int]) -> tuple[Scan, lis
             raise InputError(f"it has a segment {name!r}, but the known ones are {', '.join(values)}. Rename it.")
         if value := numbers[segment_key(name)]:
             places.append((name, value, np.flatnonzero(voxels)))
+            notes += [doubts[name]] if name in doubts else []
             if drawn and not len(places[-1][2]):
                 raise InputError(f"its segment {name!r} lies wholly outside the image. Pair it with its own scan.")
     mask = np.zeros(image.shape, np.min_scalar_type(max(numbers.values(), default=0)))
@@ -134,59 +133,8 @@ def _slicer_segments(header: Mapping[str, Any]) -> list[tuple[str, int, int]]:
 def _slicer(file: Path, image: Scan) -> Iterator[Segment]:
     layers, header = read_nrrd(file)
     placed = resample(layers, image)
-    if placed.shape != image.shape and placed.shape != (*image.shape, 1):
+    if placed.shape != image.shape:
         raise InputError(f"it has {len(layers.shape)} dimensions but the image has {len(image.shape)}. Pair it anew.")
     for name, layer, value in _slicer_segments(header):
         voxels = placed.array[layer] == value
         yield name, voxels, bool(voxels.any() or (layers.array[layer] == value).any())
-
-
-def _seg(file: Path, image: Scan) -> Iterator[Segment]:
-    header = dicom.read_header(file)
-    limit_voxels([header.Columns, header.Rows, header.get("NumberOfFrames") or 1])
-    segmentation = extra("highdicom", "DICOM SEG files").seg.segread(file)
-    geometry = segmentation.get_volume_geometry()
-    if geometry is None:
-        raise InputError("its frames do not form a regular volume. Export it as NIfTI or NRRD.")
-    limit_voxels(geometry.spatial_shape)
-    for name, number in ((str(one.SegmentLabel), int(one.SegmentNumber)) for one in header.SegmentSequence):
-        if number:
-            volume = segmentation.get_volume(segment_numbers=[number])
-            voxels = (volume.array[..., 0] >= 0.5).astype(np.uint8)
-            yield name, resample(Scan(voxels[None], LPS_TO_RAS @ volume.affine), image).array[0], bool(voxels.any())
-
-
-def _rtstruct(file: Path, image: Scan) -> Iterator[Segment]:
-    if image.affine is None or len(image.shape) != 3:
-        raise InputError("an RTSTRUCT needs an image that is a volume with positions. Pair it with its DICOM series.")
-    header = dicom.read_header(file)
-    names = {int(roi.ROINumber): str(roi.ROIName) for roi in header.StructureSetROISequence}
-    to_voxels = np.linalg.solve(image.affine, LPS_TO_RAS)
-    for roi in header.ROIContourSequence:
-        voxels = np.zeros(image.shape, bool)
-        closed = [one for one in roi.get("ContourSequence", ()) if one.ContourGeometricType.startswith("CLOSED")]
-        heights: dict[tuple[int, int], float] = {}
-        for contour in closed:
-            points = np.array(contour.ContourData, float).reshape(-1, 3) @ to_voxels[:3, :3].T + to_voxels[:3, 3]
-            axis = 2 - int(np.ptp(points, axis=0)[::-1].argmin())
-            if np.ptp(points[:, axis]) > 0.5:
-                raise InputError("its contours do not lie in the image's slices. Pair it with its own series.")
-            height = float(points[:, axis].mean())
-            index = round(height)
-            # Two contours of one plane make a hole. A contour of another plane in the same slice must not.
-            if 0 <= index < image.shape[axis] and abs(heights.setdefault((axis, index), height) - height) < 0.1:
-                plane = np.moveaxis(voxels, axis, 0)[index]
-                plane ^= _inside(np.delete(points, axis, axis=1), plane.shape)
-        yield names[int(roi.ReferencedROINumber)], voxels, bool(closed)
-
-
-def _inside(polygon: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Return the pixels whose centres lie within a polygon, by the even-odd rule."""
-    start, end = polygon, np.roll(polygon, -1, axis=0)
-    lines = np.arange(shape[1])
-    edge, line = np.nonzero((start[:, 1:] <= lines) != (end[:, 1:] <= lines))
-    slope = (end[edge, 0] - start[edge, 0]) / (end[edge, 1] - start[edge, 1])
-    crossing = start[edge, 0] + (line - start[edge, 1]) * slope
-    crossings = np.zeros((shape[0] + 1, shape[1]), np.int32)
-    np.add.at(crossings, (np.clip(np.ceil(crossing), 0, shape[0]).astype(int), line), 1)
-    return crossings.cumsum(axis=0)[:-1] % 2 == 1

@@ -1,6 +1,7 @@
 """Find the scans below a folder. A DICOM series counts as one."""
 
 import os
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,7 +77,7 @@ def _dicom_entries(files: list[Path], parts: tuple[str, ...]) -> Iterator[Entry]
             images[file] = header
     series = [header.get("SeriesInstanceUID") for header in images.values() if header and dicom.is_slice(header)]
     if len(series) > len(set(series)):
-        yield Entry(str(files[0].parent), parts[:-1], stem(files[0].parent), str(series[0]))
+        yield Entry(str(files[0].parent), parts[:-1], stem(files[0].parent), str(statistics.mode(series)))
     else:
         for file, header in images.items():
             yield Entry(str(file), parts, stem(file), header.get("SeriesInstanceUID") if header else None)
@@ -84,6 +85,8 @@ def _dicom_entries(files: list[Path], parts: tuple[str, ...]) -> Iterator[Entry]
 
 _TAGS = (
     "Modality",
+    "SOPClassUID",
+    "BitsAllocated",
     "SeriesInstanceUID",
     "ImagePositionPatient",
     "NumberOfFrames",

@@ -44,6 +44,7 @@ class Grid:
         """Return a mask of whole numbers on this grid, by nearest neighbour, with the axes of the file."""
         voxels = bare(mask).cpu().float().round().int().numpy()
         voxels = voxels[None] if voxels.shape == self.scan.shape else voxels
+        voxels = voxels[..., 0] if voxels.shape[1:] == (*self.scan.shape, 1) else voxels
         affine = _whole(mask.affine.cpu()) if isinstance(mask, MetaTensor) else None
         placed = voxels if affine is None else resample(Scan(voxels, affine), self.scan).array
         if placed.shape[1:] != self.scan.shape:

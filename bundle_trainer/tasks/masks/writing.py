@@ -11,10 +11,16 @@ import numpy as np
 from PIL import Image
 
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.grid import Scan
+from bundle_trainer.data.formats.scans import read_grid
+from bundle_trainer.data.grid import Scan, unsheared
 from bundle_trainer.data.names import PICTURES, main_path, scan_suffix
 from bundle_trainer.files import atomic_write
 from bundle_trainer.tasks.values import Prediction
+
+_GEOMETRY = (
+    *("pixdim", "xyzt_units", "sform_code", "srow_x", "srow_y", "srow_z"),
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+)
 
 
 @dataclass(frozen=True)
@@ -51,12 +57,20 @@ def write_mask(mask: Scan, image: str, path: Path) -> None:
 
 
 def _nifti(voxels: np.ndarray, mask: Scan, image: str) -> Any:
-    volume = nibabel.Nifti1Image(voxels, mask.affine)
-    volume.header.set_xyzt_units("mm")
     if scan_suffix(image).startswith(".nii"):
-        # Viewers differ in which of the header's two positions they believe, so both are the image's.
-        source: Any = nibabel.load(image)
-        for form in ("qform", "sform"):
-            getattr(volume, f"set_{form}")(getattr(source, f"get_{form}")(), int(source.header[f"{form}_code"]))
-        volume.header["xyzt_units"] = source.header["xyzt_units"]
+        # Viewers differ in which of the header's positions they believe, so all are the image's.
+        source: Any = nibabel.load(image).header
+        shape = source.get_data_shape()[:3]
+        volume = nibabel.Nifti1Image(voxels.reshape(shape) if shape == (*voxels.shape, 1) else voxels, None)
+        for name in _GEOMETRY:
+            volume.header[name] = source[name]
+        return volume
+    # The transforms saw a 2D image in its own plane.
+    affine = read_grid(image).affine if voxels.ndim == 2 else mask.affine
+    affine = np.eye(4) if affine is None else affine
+    # A file of two axes could not lie anywhere but in an axial plane, for ITK.
+    volume = nibabel.Nifti1Image(np.atleast_3d(voxels), affine)
+    # ITK refuses the sform of a tilted gantry, and then needs a qform.
+    volume.header.set_qform(unsheared(affine), "scanner")
+    volume.header.set_xyzt_units("mm")
     return volume

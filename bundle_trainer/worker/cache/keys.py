@@ -26,7 +26,10 @@ from bundle_trainer.runs.record import installed_version
 from bundle_trainer.worker.cache.origins import is_editable, source_key
 
 _DEPTH = 48
-_LIBRARIES = ("monai", "torch", "numpy", "scipy", "nibabel", "pillow", "itk", "SimpleITK", "pydicom", "pynrrd")
+_LIBRARIES = (
+    *("monai", "torch", "numpy", "scipy", "nibabel", "pillow", "itk", "SimpleITK", "pydicom", "pynrrd"),
+    *("highdicom", "tifffile", "imagecodecs"),
+)
 _GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
 _KNOWN = ("monai.", "bundle_trainer.")
 

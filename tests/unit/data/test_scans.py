@@ -85,7 +85,7 @@ def test_one_changed_byte_in_a_gzip_file_is_noticed():
         read_image("a.nii.gz")
 
 
-@pytest.mark.parametrize(("side", "message"), [(30000, "the limit is 4,294,967,296"), (1000, "truncated")])
+@pytest.mark.parametrize(("side", "message"), [(30000, "the limit is 4,294,967,296"), (1000, "export it again")])
 def test_a_header_that_claims_too_much_is_refused_before_allocating(side, message):
     header = nib.load(save("a.nii", IMAGE)).header
     header.set_data_shape((side,) * 3)
