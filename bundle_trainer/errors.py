@@ -1,7 +1,9 @@
 """The failures that `bt` explains, each with its exit code."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 
 class BtError(Exception):
@@ -54,3 +56,8 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
 def did_you_mean(wrong: str, valid: Iterable[str]) -> str | None:
     near = difflib.get_close_matches(wrong, list(valid), n=3)
     return f"Did you mean {' or '.join(near)}?" if near else None
+
+
+def quiet_libraries() -> AbstractContextManager[object]:
+    """Spare the user other libraries' warnings. This filter comes last, so `python -W` and the tests still see them."""
+    return warnings.catch_warnings(action="ignore", append=True)

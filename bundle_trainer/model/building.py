@@ -1,6 +1,5 @@
 """Build the parts of a model's configs, with its bundle's code."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager
 from typing import Any
@@ -14,7 +13,7 @@ from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.importing import import_from, one_bundle
 from bundle_trainer.compat.old_bundles import migrated
-from bundle_trainer.errors import BtError, InputError
+from bundle_trainer.errors import BtError, InputError, quiet_libraries
 from bundle_trainer.model.weights import match_weights, read_weights
 from bundle_trainer.runs.model import Model
 
@@ -25,7 +24,7 @@ def inside(model: Model) -> Iterator[None]:
     if not model.root.is_dir():
         raise InputError(f"{model.root}, the run's copy of its bundle, is gone. Restore it from a backup.")
     migrations = migrated(model.root, model.allow_pickle)
-    with one_bundle(model.root), migrations, chdir(model.root), warnings.catch_warnings(action="ignore"):
+    with one_bundle(model.root), migrations, chdir(model.root), quiet_libraries():
         import_from(str(model.root))
         try:
             yield

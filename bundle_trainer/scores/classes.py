@@ -58,8 +58,9 @@ def _of_classes(rows: Sequence[Row], names: list[str]) -> Statistic:
             else math.nan
             for place in range(len(names))
         ]
+        recognised = np.divide(hits, true, out=np.full(len(names), math.nan), where=true > 0)
         return {
-            "accuracy": np.append(hits / true, hits.sum() / len(chosen)),
+            "accuracy": np.append(recognised, hits.sum() / len(chosen)),
             "f1": np.append(f1, np.nanmean(f1)),
             "auc": np.append(auc, np.nanmean(auc)),
         }

@@ -1,7 +1,6 @@
 """Score masks one at a time, with MONAI's metrics."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Self
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surface_dice
 
+from bundle_trainer.errors import quiet_libraries
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
 from bundle_trainer.scores.overlays import Slice, plane_of
 from bundle_trainer.scores.table import Row, ScoreTable, Statistic
@@ -139,7 +139,7 @@ def _measure(
     if tolerance is None:
         return scores
     if all(sizes):
-        with warnings.catch_warnings(action="ignore"):
+        with quiet_libraries():
             distance = compute_hausdorff_distance(*pair, include_background=True, percentile=95, spacing=spacing)
             surface = compute_surface_dice(*pair, [tolerance], include_background=True, spacing=spacing)
         scores |= {"hd95": float(distance), "surface_dice": float(surface)}

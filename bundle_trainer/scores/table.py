@@ -39,7 +39,9 @@ class ScoreTable(ABC):
         """Return the table as a document. A value that does not apply is null."""
         rows = sorted(self.rows, key=lambda row: row["case"])
         statistic = self._statistic(rows)
-        with warnings.catch_warnings(action="ignore"):  # An empty mean is NaN, as intended.
+        with warnings.catch_warnings():
+            # The mean of no values is NaN, as intended.
+            warnings.filterwarnings("ignore", "Mean of empty slice|All-NaN (slice|axis)", RuntimeWarning)
             means = statistic(np.arange(len(rows)))
             bounds = _bootstrap(statistic, rows) if intervals else {}
         return {

@@ -3,7 +3,6 @@
 import copy
 import logging
 import os
-import warnings
 from collections.abc import Mapping
 from contextlib import chdir
 from dataclasses import replace
@@ -17,7 +16,7 @@ from monai.transforms import Compose
 from bundle_trainer.compat.ignite import run_one_step
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.names import case_files, new_case, scan_suffix
-from bundle_trainer.errors import InputError
+from bundle_trainer.errors import InputError, quiet_libraries
 from bundle_trainer.model.building import built_steps
 from bundle_trainer.model.pipeline import require_usable
 from bundle_trainer.model.proof import Validation, prove
@@ -39,7 +38,7 @@ def prove_model(run: Run, network: torch.nn.Module, evaluator: Engine | None, de
     except InputError:
         return
     try:
-        with own_generators(), warnings.catch_warnings(action="ignore"):
+        with own_generators(), quiet_libraries():
             proved = _prove(run, model, network, evaluator, device)
     except Exception:
         logging.getLogger("bundle_trainer").info("The model was not proved.", exc_info=True)

@@ -62,7 +62,9 @@ class Schedules:
                 group["lr"] = group.pop("initial_lr", group["lr"])
         done = {id: (renumber or {}).get(self._built[id].last_epoch, self._built[id].last_epoch) for id in self._outer}
         new = {id: parser.get_parsed_content(id) for id in self._outer}
-        with warnings.catch_warnings(action="ignore"):  # About stepping a schedule without its optimizer.
+        with warnings.catch_warnings():
+            # These steps only catch up, so the optimizer takes none with them.
+            warnings.filterwarnings("ignore", r"(Detected call of|Seems like) .*`optimizer\.step\(\)`", UserWarning)
             for step in range(max(done.values())):
                 for id, scheduler in new.items():
                     if step < done[id]:

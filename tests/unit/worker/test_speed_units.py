@@ -23,6 +23,8 @@ from bundle_trainer.worker.speed.cuda import compiling, loss_lag, numerics
 SPACINGS = st.sampled_from([0.5, 0.79, 1.0, 1.5, 2.0, 3.0, 5.0])
 
 
+# An axis may shrink to one voxel, where torch notes an old change.
+@pytest.mark.filterwarnings("ignore:Since version 1.3.0, affine_grid behavior has changed:UserWarning")
 @settings(derandomize=True, deadline=None, max_examples=120, database=None)
 @given(
     st.lists(st.tuples(st.integers(2, 24), SPACINGS, SPACINGS, st.sampled_from([1, -1])), min_size=2, max_size=3),
@@ -163,6 +165,8 @@ def test_a_fused_optimizer_trains_the_same_up_to_rounding():
     torch.testing.assert_close(trained(ours), trained(trainer()))
 
 
+# MONAI announces what it does for a compiled network.
+@pytest.mark.filterwarnings("ignore:Will convert to PyTorch Tensor if using compile:UserWarning")
 @pytest.mark.parametrize(("seconds", "compiled"), [(1, False), (10**5, True)])
 def test_only_a_long_run_is_compiled(seconds, compiled):
     ours = trainer()

@@ -134,6 +134,8 @@ def test_the_average_follows_its_formula_and_survives_a_save():
     torch.testing.assert_close(second.infer([batches()[0][:2]])[0], history[0].eval()(*batches()[0][:2]))
 
 
+# MONAI's `amp` always asks for CUDA's autocast. Only the scaler matters here.
+@pytest.mark.filterwarnings("ignore:CUDA is not available.* Disabling autocast:UserWarning")
 @pytest.mark.parametrize("fused", [False, True])
 def test_hooks_see_unscaled_gradients_and_no_skipped_update(fused):
     class Watch:
