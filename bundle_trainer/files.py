@@ -1,6 +1,8 @@
 """Write files and folders so that a crash leaves either the old content or the new."""
 
 import errno
+import glob
+import hashlib
 import json
 import os
 import secrets
@@ -36,7 +38,8 @@ def staged_folder(folder: Path, remedy: str = "Choose another folder.", last: st
     named `last` then arrives after all others.
     """
     in_place = folder.is_dir()
-    staging = (folder if in_place else folder.parent) / f".{folder.name[:50]}.{secrets.token_hex(4)}.partial"
+    prefix = f".{folder.name[:50]}.{hashlib.sha256(os.fsencode(folder.name)).hexdigest()[:8]}"
+    staging = (folder if in_place else folder.parent) / f"{prefix}.{secrets.token_hex(4)}.partial"
     try:
         staging.mkdir(parents=True)
         if in_place and any(entry != staging for entry in folder.iterdir()):  # Another command came first.
@@ -47,10 +50,19 @@ def staged_folder(folder: Path, remedy: str = "Choose another folder.", last: st
                 durable_rename(entry, folder / entry.name)
         else:
             durable_rename(staging, folder)
+            # Their commands were killed, or can only fail now.
+            for other in folder.parent.glob(f"{glob.escape(prefix)}.*.partial"):
+                shutil.rmtree(other, ignore_errors=True)
     except OSError as error:
         raise InputError(f"Cannot create {folder}: {error.strerror}. {remedy}") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Remove what killed commands were writing in a folder."""
+    for partial in filter(Path.is_file, folder.glob(".*.partial")):
+        partial.unlink(missing_ok=True)
 
 
 def durable_rename(source: Path, target: Path) -> None:

@@ -1,11 +1,15 @@
-"""What this process has of the machine: its cores, its time and its cache folder."""
+"""What this process has of the machine: its cores, its time, its children and its cache folder."""
 
+import ctypes
 import os
+import signal
+import sys
 import time
 from pathlib import Path
 
 import platformdirs
 
+_PR_SET_PDEATHSIG = 1
 _noted: list[float] = []
 
 
@@ -21,6 +25,12 @@ def note_start() -> None:
 
 def take_start() -> float:
     return _noted.pop() if _noted else time.time()
+
+
+def die_with_parent() -> None:
+    """A `preexec_fn` by which Linux ends a child when this process ends, even by SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def cache_dir() -> Path:

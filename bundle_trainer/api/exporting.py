@@ -47,7 +47,7 @@ def export(
     with listening(on_event):
         model = open_run(opened)
         caveats(opened)
-        with staged_folder(target) as staging:
+        with staged_folder(target, last="configs") as staging:
             usage = write_bundle(opened, model, staging, Identity(target.name, version, authors), formats)
             _try(opened, model, staging, usage, check)
     return target

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.reopening import Reopening, decide
-from bundle_trainer.api.resuming import continue_run, read_options, say_finished
+from bundle_trainer.api.resuming import continue_run, read_options, say_finished, tidy
 from bundle_trainer.api.training import plan, tried
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.errors import InputError, Interrupted, MetricMissed
+from bundle_trainer.files import remove_unfinished
 from bundle_trainer.launch import is_first
 from bundle_trainer.launch.joined import outer_launch
 from bundle_trainer.launch.slurm import write_script
@@ -115,6 +116,11 @@ def _requested(group: RunGroup, request: Request, least: float | None, objects: 
                 group.store(*earlier)
             emit("notice", "Nothing new was saved, so every fold is as it was.")
         raise
+    else:
+        with _locked(group):
+            remove_unfinished(group.folder)
+            for run in group.runs:
+                tidy(run)
     finally:
         group.refresh()
 

@@ -1,9 +1,7 @@
 """Start a run's ranks with torchrun, relay what they say, and leave none of them behind."""
 
-import ctypes
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -12,7 +10,7 @@ import time
 from pathlib import Path
 
 from bundle_trainer.launch.causes import cause, is_own
-from bundle_trainer.machine import usable_cores
+from bundle_trainer.machine import die_with_parent, usable_cores
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event, Tail, forward
 from bundle_trainer.settings import Settings
@@ -20,7 +18,6 @@ from bundle_trainer.worker import signals
 from bundle_trainer.worker.distributed.scratch import Scratch
 from bundle_trainer.worker.speed.common.process import cpu_environment
 
-_PR_SET_PDEATHSIG = 1
 # How long the other ranks get to leave by themselves: after a rank has named the cause, and while none has.
 _GRACE, _LONG_GRACE = 3, 40
 
@@ -66,7 +63,7 @@ def run_ranks(run: Run, procs: int, settings: Settings, started: float, stop_sig
             stdout=log,
             stderr=log,
             start_new_session=True,  # Ctrl-C must not reach torchrun, which would kill the ranks mid-step.
-            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+            preexec_fn=die_with_parent,
         )
         try:
             failures = _watch(agent, tail, Scratch(scratch), stop_signal)
@@ -81,10 +78,6 @@ def run_ranks(run: Run, procs: int, settings: Settings, started: float, stop_sig
         with run.log.open("rb") as log:
             log.seek(log_start)
             raise cause(failures, stop_signal.number, log.read().decode(errors="replace"))
-
-
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _watch(

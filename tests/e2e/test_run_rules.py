@@ -111,6 +111,15 @@ def test_one_fold_that_refuses_leaves_every_fold_alone(train, forked):
     assert contents() == before
 
 
+@pytest.mark.parametrize("options", [(), ("--folds", 2)])
+def test_a_resume_clears_up_after_a_kill_that_came_while_the_report_was_written(train, forked, options):
+    train("--epochs", 1, *options)
+    before, report = contents().keys(), max(RUN.rglob("report.html"))
+    report.rename(report.with_name(".report.html.0123abcd.partial"))
+    forked("resume", RUN, code=0)
+    assert contents().keys() == before
+
+
 @pytest.mark.parametrize("options", [(), ("--ema", 0.5)])
 def test_forcing_changed_labels_scores_the_best_again(train, forked, options):
     train(*options)

@@ -17,6 +17,16 @@ def test_a_folder_whose_writing_fails_leaves_nothing(tmp_path, exists):
     assert list(tmp_path.rglob("*")) == ([folder] if exists else [])
 
 
+def test_a_folder_that_is_made_removes_its_own_abandoned_stagings_and_no_others(tmp_path):
+    folder, other = (tmp_path / f"[{'long' * 20}]{end}" for end in "ab")
+    abandoned, elsewhere = staged_folder(folder), staged_folder(other)
+    abandoned.__enter__()
+    with elsewhere as staging:
+        with staged_folder(folder):
+            pass
+        assert set(tmp_path.iterdir()) == {folder, staging}
+
+
 def test_the_current_folder_is_filled_and_not_replaced(tmp_path):
     before = tmp_path.stat().st_ino
     with staged_folder(Path()) as staging:

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from bundle_trainer import failures
+from bundle_trainer.machine import die_with_parent
 
 _NOT_INSTALLED = "raise ModuleNotFoundError(\"No module named 'bundle_trainer'\", name='bundle_trainer')\n"
 _ERROR_LINE = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)\b.*)", re.MULTILINE)
@@ -44,6 +45,7 @@ def run_stock(command: Sequence[str], root: Path, device: torch.device) -> None:
             encoding="utf-8",
             errors="replace",
             check=False,
+            preexec_fn=die_with_parent,
         )
     if done.returncode == -signal.SIGKILL:
         raise StockFailure("It was killed.", "The system killed its process, as it does when memory runs out.")

@@ -10,6 +10,7 @@ import torch
 
 from bundle_trainer import failures
 from bundle_trainer.errors import InputError
+from bundle_trainer.files import remove_unfinished
 from bundle_trainer.model.weights import require_finite, save_tensors
 from bundle_trainer.runs import Run, checkpoints
 from bundle_trainer.runs.events import emit
@@ -32,8 +33,8 @@ class Checkpoints:
 
     def on_train_begin(self, training: Training) -> None:
         self._saved_at = training.iteration
-        for leftover in training.run.checkpoint_folder.glob(".*.partial") if training.ranks.first else ():
-            leftover.unlink()
+        if training.ranks.first:
+            remove_unfinished(training.run.checkpoint_folder)
 
     def on_epoch_record(self, training: Training) -> None:
         # The first two are never skipped, so that there is one to fall back on.
