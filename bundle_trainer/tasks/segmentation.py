@@ -53,7 +53,7 @@ class Segmentation(Task):
     def decode(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
         from bundle_trainer.tasks.masks.decoding import decode
 
-        return decode(logits, loaded, postprocessing)
+        return decode(logits, loaded, postprocessing, self.overlap)
 
     def writer(self, folder: Path, classes: Sequence[str], one_class_each: bool) -> Writer:
         from bundle_trainer.tasks.masks.writing import MaskWriter

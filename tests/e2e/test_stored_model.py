@@ -275,6 +275,25 @@ def test_a_postprocessing_that_loses_the_mask_is_mended(nested, scans, heard):
     assert api.evaluate(run).scores["mean"]["dice"] > 0.3
 
 
+@pytest.mark.parametrize("merge", ["$lambda x: x[1:] * (1 - x[:1])", None], ids=["merged", "left apart"])
+def test_classes_that_are_decided_one_by_one_are_scored_as_they_are_written(nested, scans, merge):
+    activation = {"_target_": "Activationsd", "keys": "pred", "sigmoid": True}
+    decision = {"_target_": "AsDiscreted", "keys": "pred", "threshold": 0.5}
+    truth = {"_target_": "AsDiscreted", "keys": "label", "to_onehot": 2}
+    own = own_inference(nested)
+    merging = [{"_target_": "Lambdad", "keys": "pred", "func": merge}] if merge else []
+    own["engine"]["postprocessing"]["transforms"][:2] = [activation, decision, *merging]
+    (nested / "configs" / "inference.json").write_text(json.dumps(own))
+    validated = {"_target_": "Compose", "transforms": [activation, decision, truth]}
+    run = api.train(nested, data=scans, epochs=2, set={"validate#evaluator#postprocessing": validated})
+    assert ("Lambdad" in str(run.stored_model.inference.config)) == bool(merge)
+    case, row = run.split.val[0], api.evaluate(run).scores["cases"][0]
+    mask, label = voxels(api.predict(run, case.fields["image"], out="out").files[0]), voxels(case.fields["label"])
+    dice = 2 * (mask * label).sum() / (mask.sum() + label.sum())
+    assert list(row["dice"].values()) == pytest.approx([dice])
+    assert dice > 0
+
+
 def test_a_network_that_does_another_task_is_no_classifier(scans, tmp_path, heard):
     config = nested_config() | {"loss": {"_target_": "torch.nn.MSELoss"}, "network_def": network(out_channels=1)}
     config["validate"]["evaluator"] |= {"postprocessing": None, "key_val_metric": None}

@@ -1,6 +1,7 @@
 """Run a network's outputs through the postprocessing, to a mask on the image's own grid."""
 
 import copy
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,13 +9,14 @@ from monai import transforms
 from monai.data import MetaTensor
 
 from bundle_trainer.data.grid import Scan
+from bundle_trainer.errors import InputError
 from bundle_trainer.tasks.masks.grid import Grid
 from bundle_trainer.tasks.values import Loaded, Prediction, Steps
 
 _RELABELLERS = (transforms.Lambdad, transforms.MapLabelValued)
 
 
-def decode(logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
+def decode(logits: torch.Tensor, loaded: Loaded, postprocessing: Steps, overlap: bool) -> Prediction:
     grid = Grid.of(loaded)
     meta = getattr(loaded.image, "meta", None)
     data = loaded.data | {"pred": logits if meta is None else MetaTensor(logits, meta=copy.deepcopy(meta))}
@@ -24,11 +26,20 @@ def decode(logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Predi
         watching = decided and classes is None
         before = copy.deepcopy(data["pred"]) if watching else None  # A step may work in place.
         data = step(data)
-        if before is not None and (isinstance(step, _RELABELLERS) or len(data["pred"]) != len(before)):
+        if before is not None and _relabels(step, len(before), len(data["pred"]), overlap):
             classes = before
         decided = decided or isinstance(step, transforms.AsDiscreted)
     mask = grid.place(data["pred"])
     outputs = mask if classes is None else grid.place(classes)
+    if len(mask) > 1 and not overlap:
+        raise InputError(f"The postprocessing ends in {len(mask)} channels, not in one mask. Add an argmax to it.")
     if len(mask) > 1:
         mask = (mask * np.arange(1, len(mask) + 1).reshape(-1, *[1] * (mask.ndim - 1))).max(0, keepdims=True)
     return Prediction(Scan(mask, grid.scan.affine if grid.has_place else None), outputs)
+
+
+def _relabels(step: Any, channels_before: int, channels_after: int, overlap: bool) -> bool:
+    """A step that merges exclusive classes still decides between them, so what it gives is what is scored."""
+    if overlap:
+        return isinstance(step, _RELABELLERS) or channels_after != channels_before
+    return isinstance(step, _RELABELLERS) and channels_before == 1

@@ -104,7 +104,8 @@ def _can_keep(task: Task, own: Sequence[Step], ending: Ending) -> bool:
     threshold = _for_pred(decision, "threshold")
     if threshold is None:
         return not task.overlap
-    if not task.overlap and _for_pred(_decision(ending.validated), "threshold") is None:
+    may_merge = any(step.kind == "Lambda" or step.is_foreign for step in own[own.index(decision) :])
+    if not task.overlap and not (may_merge and _for_pred(_decision(ending.validated), "threshold") is not None):
         return False
     kinds = [step.kind for step in own[: own.index(decision)]]
     inverts_logits = "Invert" in kinds and "Activations" not in kinds[: kinds.index("Invert")]
