@@ -8,6 +8,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from monai.data import load_net_with_metadata
 from support import nested_config, write_bundle
 from tuned import OBLIQUE, relabel, resampling_config
 
@@ -153,3 +154,30 @@ def test_a_transform_that_was_set_by_position_survives_an_inserted_one(scans, tm
     run = api.train(bundle, data=relabel(scans, tmp_path / "data"), on_event=heard, **options)
     assert "has no effect" not in heard.text
     assert '"strict_check": false' in (api.export(run, "out", check=False) / "configs" / "train.json").read_text()
+
+
+def test_monai_loads_the_torchscript_with_its_metadata_and_config(exported):
+    network, metadata, files = load_net_with_metadata(
+        str(exported[2] / "models" / "model.ts"), None, ["inference.json"]
+    )
+    assert metadata == json.loads((exported[2] / "configs" / "metadata.json").read_text())
+    assert json.loads(files["inference.json"])["network_def"]["filters"] == [4] * 4
+    assert network(torch.zeros(1, 2, 16, 16, 16)).shape == (1, 3, 16, 16, 16)
+
+
+def test_what_the_parent_said_of_its_organ_scanner_and_authors_is_kept_only_as_credit(nested, scans):
+    file = nested / "configs" / "metadata.json"
+    parent = json.loads(file.read_text())
+    parent |= dict.fromkeys(("name", "task", "description", "data_source", "label_classes"), "spleen in CT")
+    parent |= {"authors": "The parent's team", "eval_metrics": {"spleen": 0.96}}
+    formats = parent["network_data_format"]
+    formats["inputs"]["image"] |= {"modality": "CT", "format": "hounsfield", "channel_def": {"0": "CT"}}
+    formats["outputs"]["pred"]["channel_def"]["1"] = "spleen"
+    file.write_text(json.dumps(parent))
+    run = api.train(nested, data=scans, classes="box", max_iterations=1)
+    bundle = api.export(run, "boxes", authors="Our lab", check=False)
+    metadata = json.loads((bundle / "configs" / "metadata.json").read_text())
+    assert metadata.pop("provenance")["parent_credit"]["authors"] == "The parent's team"
+    assert metadata["authors"] == "Our lab"
+    assert [word for word in ("spleen", "CT", "hounsfield", "team") if word in json.dumps(metadata)] == []
+    assert "by The parent's team" in (bundle / "docs" / "README.md").read_text()

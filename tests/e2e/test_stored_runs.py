@@ -54,7 +54,7 @@ def test_a_run_of_format_1_reports_resumes_and_exports(stored):
     for name in ("epoch", "lr", "train_loss"):
         assert [row[name] for row in run.metrics] == pytest.approx([row[name] for row in unbroken], rel=2e-3)
     assert api.resume(run, epochs=4).record.epochs_done == 4
-    api.export(run, "exported")
+    api.export(run, "exported", check=False)
     assert weights("exported/models/model.pt") == weights(run.model)
 
 

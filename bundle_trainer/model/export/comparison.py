@@ -79,15 +79,12 @@ class _Masks:
         ours, theirs = expected.array, written.array
         differing = ours != theirs
         share = 1 - int(differing.sum()) / max(int(((ours != 0) | (theirs != 0)).sum()), 1)
-        values, sizes = np.unique(ours, return_counts=True)
-        for value, size in zip(values, sizes, strict=True):
-            wrong = int((ours[differing] == value).sum() + (theirs[differing] == value).sum())
-            if wrong > _VOXEL_SHARE * size + _VOXEL_COUNT:
-                break
-        else:
-            if np.isin(theirs[differing], values, invert=True).sum() <= _VOXEL_COUNT:
-                return Agreement(share)
-        pairs, counts = np.unique(np.stack([ours[differing], theirs[differing]]), axis=1, return_counts=True)
+        confused = np.stack([ours[differing], theirs[differing]])
+        sizes = dict(zip(*np.unique(ours, return_counts=True), strict=True))
+        mistakes = zip(*np.unique(confused, return_counts=True), strict=True)
+        if all(count <= _VOXEL_SHARE * sizes.get(value, 0) + _VOXEL_COUNT for value, count in mistakes):
+            return Agreement(share)
+        pairs, counts = np.unique(confused, axis=1, return_counts=True)
         wanted, found = pairs[:, counts.argmax()]
         return Agreement(
             share,
@@ -103,6 +100,9 @@ class _Classes:
         self._names, self._task = model.classes, model.task
 
     def can_fail(self, expected: Predictions) -> bool:
+        if self._task.overlap:
+            findings = {tuple(chance > 0.5 for chance in each.probabilities or []) for each in expected.values()}
+            return len(findings) > 1
         choices = [self._likeliest(prediction) for prediction in expected.values()]
         return len({choice[0] for choice in choices if len(choice) == 1}) > 1
 

@@ -45,19 +45,15 @@ class Trial:
 
 def try_export(model: Model, split: Split, root: Path, usage: Usage, device: torch.device, plan: Planner) -> Trial:
     """The trial works in a copy of `root`, so that nothing of it stays in the export."""
-    with TemporaryDirectory(prefix="bt-export-") as scratch:
-        copy = Path(scratch).resolve() / "bundle"
-        shutil.copytree(root, copy)
-        fine_tunes: bool | None = True
-        try:
-            _plan_fine_tuning(model, copy, plan)
-        except InputError as error:
-            if not (lack := failures.lack(error)):
-                reason = f"it cannot be fine-tuned. {error}".replace(f"{copy}/", "")
-                return Trial("wrong", reason, fine_tunes=False)
-            emit("warning", f"A fine-tuning of the export could not be planned here. {lack}")
-            fine_tunes = None
-        return replace(_try_prediction(model, split, copy, usage, device), fine_tunes=fine_tunes)
+    try:
+        with TemporaryDirectory(prefix="bt-export-") as scratch:
+            copy = shutil.copytree(root, Path(scratch).resolve() / "bundle")
+            planned = _try_fine_tuning(model, copy, plan)
+            if planned.fine_tunes is False:
+                return planned
+            return replace(_try_prediction(model, split, copy, usage, device), fine_tunes=planned.fine_tunes)
+    except OSError as error:  # Such as a full temporary folder, which says nothing about the export.
+        return Trial("untried", str(error)[:400])
 
 
 def report(trial: Trial, model: Model) -> None:
@@ -94,12 +90,19 @@ def _success(trial: Trial, model: Model) -> str:
     return text
 
 
-def _plan_fine_tuning(model: Model, root: Path, plan: Planner) -> None:
-    """Raise an InputError unless the exported training config can start from the exported weights."""
-    planned = plan(root)
-    if planned.inference.config and planned.evidence.network == model.evidence.network:
-        with inside(planned):
-            build_network(planned, torch.device("cpu"))
+def _try_fine_tuning(model: Model, root: Path, plan: Planner) -> Trial:
+    """Tell in `fine_tunes` whether the exported training config can start from the exported weights."""
+    try:
+        planned = plan(root)
+        if planned.inference.config and planned.evidence.network == model.evidence.network:
+            with inside(planned):
+                build_network(planned, torch.device("cpu"))
+    except InputError as error:
+        if lack := failures.lack(error):
+            emit("warning", f"A fine-tuning of the export could not be planned here. {lack}")
+            return Trial("untried")
+        return Trial("wrong", f"it cannot be fine-tuned. {error}".replace(f"{root}/", ""), fine_tunes=False)
+    return Trial("untried", fine_tunes=True)
 
 
 def _try_prediction(model: Model, split: Split, root: Path, usage: Usage, device: torch.device) -> Trial:
@@ -115,7 +118,9 @@ def _try_prediction(model: Model, split: Split, root: Path, usage: Usage, device
             return replace(trial, outcome="untried", reason=reason)
         return replace(trial, outcome="wrong", reason=reason)
     if balanced:
-        torch.save(balanced, root / WEIGHTS)
+        # The file keeps its own keys, so that keys which stock MONAI cannot match still show.
+        exported = torch.load(root / WEIGHTS, map_location="cpu", weights_only=True)
+        torch.save({name: balanced.get(name, tensor) for name, tensor in exported.items()}, root / WEIGHTS)
         trial = replace(trial, balanced=True)
 
     try:

@@ -1,0 +1,96 @@
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+
+from bundle_trainer.bundle import code
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.data.grid import Scan
+from bundle_trainer.model.export.comparison import comparison_for
+from bundle_trainer.model.export.privacy import scrub
+from bundle_trainer.model.export.removed_names import with_current_names
+from bundle_trainer.runs.model import Model
+from bundle_trainer.tasks.classification import Classification
+from bundle_trainer.tasks.segmentation import Segmentation
+from bundle_trainer.tasks.values import Prediction
+
+MASK = np.zeros((20, 20, 20), np.uint16)
+MASK[2:12, 2:12, 2:12], MASK[15:17, 15:17, 15:17] = 1, 300
+
+
+def comparison(task):
+    model = Model.model_construct(root=Path(), weights=Path(), name="m", task=task, classes=("a", "b", "c"))
+    return comparison_for(model)
+
+
+def with_voxel(value):
+    mask = MASK.copy()
+    mask[0, 0, 0] = value
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("written", "affine", "agrees"),
+    [
+        (MASK, np.eye(4), True),
+        (with_voxel(1), np.eye(4), True),
+        (MASK.astype(np.uint8), np.eye(4), False),
+        (MASK * (MASK == 1), np.eye(4), False),
+        (np.roll(MASK, 1, 0), np.eye(4), False),
+        (MASK[:-1], np.eye(4), False),
+        (MASK, np.diag([-1.0, 1, 1, 1]), False),
+    ],
+    ids=["same", "a tie", "overflow", "small class lost", "shifted", "cropped", "mirrored header"],
+)
+def test_a_mask_agrees_only_in_every_class_and_on_the_same_grid(tmp_path, written, affine, agrees):
+    nib.save(nib.Nifti1Image(written, affine), tmp_path / "case_seg.nii.gz")
+    expected = {"case": Prediction(mask=Scan(MASK[None], np.eye(4)))}
+    assert (comparison(Segmentation())(expected, tmp_path).difference is None) == agrees
+
+
+@pytest.mark.parametrize(("rows", "share"), [("x.png,0\ny.png,2", 1), ("x.png,0\ny.png,1", 0.5), ("x.png,0", 0)])
+def test_classes_are_compared_case_by_case(tmp_path, rows, share):
+    (tmp_path / "predictions.csv").write_text(rows)
+    expected = {"x": Prediction(probabilities=[0.8, 0.1, 0.1]), "y": Prediction(probabilities=[0.1, 0.2, 0.7])}
+    agreement = comparison(Classification())(expected, tmp_path)
+    assert (agreement.share, agreement.difference is None) == (share, share == 1)
+
+
+def test_cases_without_any_finding_prove_nothing():
+    expected = {"x": Prediction(probabilities=[0.4, 0.1, 0.1]), "y": Prediction(probabilities=[0.1, 0.2, 0.3])}
+    assert not comparison(Classification(overlap=True)).can_fail(expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("$np.product(x) + np.float(1)", "$np.prod(x) + float(1)"),
+        ("import numpy as npy\nnpy.NaN", "import numpy as npy\nnpy.nan"),
+        ("from numpy import array, product", "from numpy import array, prod as product"),
+        ("itertools.product(np.float32, np.int64)", "itertools.product(np.float32, np.int64)"),
+    ],
+)
+def test_only_removed_names_are_replaced(old, new):
+    assert with_current_names(old) == new
+
+
+@pytest.mark.parametrize(
+    ("id", "path", "place"),
+    [
+        ("ckpt_path", "/models/model.pt", "models/model.pt"),
+        ("ckpt_dir", "/home/me/saved", "models"),
+        ("output_dir", "C:\\results", "eval"),
+        ("dataset_dir", "/mnt/hospital", "data"),
+        ("sample", "/mnt/hospital/patient17.nii.gz", "data/example.nii.gz"),
+    ],
+)
+def test_an_absolute_path_moves_to_its_place_in_the_bundle(tmp_path, id, path, place):
+    config = Config({id: path})
+    scrub(config, tmp_path)
+    assert config[id] == code.path_below("bundle_root", place)
+
+
+@pytest.mark.parametrize("value", ["$lambda x: x / 255", "$@a/2", "$@bundle_root + '/models'", "val/dice"])
+def test_a_slash_alone_makes_no_path(value):
+    assert not code.holds_absolute_path(value)
