@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import nibabel as nib
 import numpy as np
@@ -9,11 +10,13 @@ import pytest
 import torch
 import yaml
 from stored_runs import SCANS, unpack
-from support import BOTH, LOAD, bt, nested_config, write_bundle
+from support import BOTH, DICE, LOAD, bt, nested_config, write_bundle
 from tuned import OBLIQUE, own_inference, relabel, voxels, write_pictures
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
+from bundle_trainer.runs import Run
+from bundle_trainer.runs.weights import replace_weights
 
 # A transform that does as the environment says wherever `bt` is not around.
 FICKLE = """
@@ -47,13 +50,17 @@ def fickle(tmp_path_factory, scans):
     return api.train(write_bundle(folder / "b", config, scripts=FICKLE), data=scans, epochs=3, out=folder / "run")
 
 
+def store_weights(folder, state):
+    replace_weights(Run(folder), partial(torch.save, state), epoch=3, tensors="")
+
+
 @pytest.fixture
 def blank(fickle, tmp_path):
     """The same run with weights that see only background, as after too short a training."""
     folder = shutil.copytree(fickle.folder, tmp_path / "blank")
     state = torch.load(fickle.model)
     state[[name for name in state if name.endswith("bias")][-1]][0] += 100
-    torch.save(state, folder / "models" / "model.pt")
+    store_weights(folder, state)
     return folder
 
 
@@ -68,7 +75,8 @@ def test_edits_overlays_and_code_from_set_all_reach_the_export(scans, tmp_path, 
     scale = "$lambda x: x / 255"
     changes = {"patch_size": [16] * 3, "network_def#filters": [4] * 4, "num_workers": 0, "scale": scale}
     data = relabel(scans, tmp_path / "data", channels=2, affine=OBLIQUE)
-    run = api.train("b", config=["common.yaml", "train.yaml"], data=data, classes="auto", set=changes, epochs=2)
+    fitted = {"classes": "auto", "channels": "auto"}
+    run = api.train("b", config=["common.yaml", "train.yaml"], data=data, set=changes, epochs=2, **fitted)
     bundle = assert_agrees(run, heard, synthetic=False)
     training = yaml.safe_load((bundle / "configs" / "train.yaml").read_text())
     assert (training["scale"], training["network_def"]["act_name"]) == (scale, "tanh")
@@ -97,7 +105,7 @@ def test_lists_an_expression_and_a_label_of_300_survive_without_an_inference_con
     assert set(np.unique(voxels(ours))) == {0, 300}
 
 
-def test_an_old_bundle_with_swapped_labels_and_its_authors_paths_exports(scans, tmp_path, heard):
+def test_an_old_bundle_with_swapped_labels_its_authors_paths_and_scoring_inference_exports(scans, tmp_path, heard):
     config = nested_config()
     scale = {"_target_": "Lambdad", "keys": "image", "func": "$lambda x: scripts.scale(x) * np.product([1, 1])"}
     config["train"]["load"] = [*LOAD, scale]
@@ -105,6 +113,8 @@ def test_an_old_bundle_with_swapped_labels_and_its_authors_paths_exports(scans, 
     bundle = write_bundle(tmp_path / "b", config, scripts=source)
     own = own_inference(bundle, ckpt_path="/models/model.pt")
     own["engine"]["val_handlers"][0]["load_path"] = "@ckpt_path"
+    own["engine"]["key_val_metric"] = {"dice": DICE}
+    own["engine"]["postprocessing"]["transforms"].insert(1, {"_target_": "ToTensord", "keys": ["pred", "label"]})
     (bundle / "configs" / "inference.json").write_text(json.dumps(own))
     data = relabel(scans, tmp_path / "data", {"1": "box", "2": "rim", "3": "corner"}, values={9: 2})
     file = data.parent / "case1_label.nii.gz"
@@ -143,7 +153,7 @@ def test_a_classifier_is_tried_on_cases_of_several_classes(tmp_path):
 
 
 @pytest.mark.parametrize("name", SCANS)
-def test_a_run_of_format_1_exports(name, tmp_path, heard):
+def test_a_stored_run_exports(name, tmp_path, heard):
     home = unpack(name, tmp_path / "stored")
     SCANS[name](home / "scans")
     assert_agrees(min(file.parent for file in (home / "run").rglob("run.json")), heard)
@@ -161,8 +171,7 @@ def test_an_export_that_differs_is_not_written_although_both_masks_are_empty(bla
 
 
 def test_a_network_that_ignores_its_input_proves_nothing(blank, heard):
-    file = blank / "models" / "model.pt"
-    torch.save({name: tensor * 0 for name, tensor in torch.load(file).items()}, file)
+    store_weights(blank, {name: tensor * 0 for name, tensor in torch.load(Run(blank).model).items()})
     api.export(blank, "shipped", on_event=heard)
     assert outcome(heard)["outcome"] == "inconclusive"
     assert "proves little" in heard.text

@@ -7,11 +7,12 @@ from typing import Any
 
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.transforms import loader_transforms
+from bundle_trainer.bundle.transforms import chain, loader_transforms
 from bundle_trainer.data.names import PICTURES
 from bundle_trainer.model.export.configs import FOLDER_OVERLAY, dump, inference_name
 from bundle_trainer.model.export.inference import mask_savers
 from bundle_trainer.model.export.inputs import Layout, layout_of, load_step
+from bundle_trainer.plan.inference.preprocessing import UNUSED
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.model import Model
 
@@ -52,7 +53,8 @@ def write_usage(model: Model, run: Run, inference: Config | None, training_file:
     configs, layout = [inference_name(model)] if inference else [], None
     if inference and model.task.known and model.inference.parts.evaluator and model.routes.inputs == ("image",):
         layout = layout_of(model, run.split)
-        if overlay := _folder_overlay(inference, model, layout) | _upright_masks(inference, model, layout):
+        overlay = _folder_overlay(inference, model, layout) | _without_labels(inference, model)
+        if overlay := overlay | _upright_masks(inference, model, layout):
             dump(overlay, training_file.with_name(FOLDER_OVERLAY))
             configs.append(FOLDER_OVERLAY)
     stage = None if training_file.stem == "train" else training_file.name
@@ -78,6 +80,20 @@ def _folder_overlay(config: Config, model: Model, layout: Layout) -> dict[str, A
     unused = set(displaced) - {"bundle_root", "dataset_dir"}
     stale = [step for step in config.steps("finalize") if unused.intersection(code.references(config[step]))]
     return overlay | dict.fromkeys(stale, code.NOTHING)
+
+
+def _without_labels(config: Config, model: Model) -> dict[str, Any]:
+    """Some inference configs also score their cases, but a folder of images has no labels."""
+    if "label" in model.inference.fields:
+        return {}
+    parts = model.inference.parts
+    metrics = [f"{parts.evaluator}#{name}" for name in ("key_val_metric", "additional_metrics")]
+    overlay: dict[str, Any] = {id: None for id in metrics if config.get(id)}
+    for step in chain(config, parts.postprocessing):
+        if step.keys and "label" in step.keys:
+            keys = [UNUSED if key == "label" else key for key in step.keys]
+            overlay[step.id] = step.node | {"keys": keys, "allow_missing_keys": True}
+    return overlay
 
 
 def _upright_masks(config: Config, model: Model, layout: Layout) -> dict[str, Any]:

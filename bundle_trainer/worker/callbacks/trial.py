@@ -31,8 +31,8 @@ class Trial:
                 raise explained from error
             raise InputError(
                 f"A trial step failed after the classes or channels were changed.\n{explained}\n"
-                "Some part of the bundle still has the old number. --dry-run lists what was changed; "
-                "change the rest with --set."
+                "If that shows a wrong number of classes or channels, give --classes or --channels, or change it "
+                "with --set. --dry-run lists what was changed."
             ) from error
         emit("notice", "A trial step fits the new classes and channels.")
 
