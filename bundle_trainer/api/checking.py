@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Finding, Split
-from bundle_trainer.data.channels.naming import declared_channels
+from bundle_trainer.data.channels.naming import Channels, declared_channels
 from bundle_trainer.data.channels.ordering import check_training_order
 from bundle_trainer.data.checks.check import Check, check_split
+from bundle_trainer.data.checks.skipping import find_faults, without_faults
 from bundle_trainer.data.splits import TooFewCases
 from bundle_trainer.data.wording import lines, plural
 from bundle_trainer.errors import InputError
@@ -34,7 +36,12 @@ class DataError(InputError):
     def __init__(self, check: Check, verb: str = "train") -> None:
         listing = "".join(f"\n  {line}" for line in lines(check.findings, "error"))
         found = plural(len(check.errors), "error")
-        super().__init__(f"The data has {found}:{listing}\nMend that, or pass --no-check to {verb} regardless.")
+        remedy = f"Mend that, or pass --no-check to {verb} regardless."
+        if 2 * len({one.case for one in check.errors}) <= len(check.split.train + check.split.val) and all(
+            one.case and one.kind != "group on both sides" for one in check.errors
+        ):
+            remedy = f"Mend that, leave those cases out with --skip-bad, or pass --no-check to {verb} regardless."
+        super().__init__(f"The data has {found}:{listing}\n{remedy}")
         self.check = check
         self.details = check.to_json()
 
@@ -57,12 +64,11 @@ def check(
             task = decide_task(found, chosen.task)
             adapted = adapt(found, task, adaptation_for(found, task, chosen))[0]
             expected, metadata = expectations(adapted, task), adapted.metadata
+        known = _known(expected, chosen)
         try:
-            split = gather_split(
-                chosen, validate=not found or bool(found.ids.evaluator), known=_known(expected, chosen)
-            )
+            split = sound_split(chosen, expected, validate=not found or bool(found.ids.evaluator), known=known)
         except TooFewCases:  # One case can be checked, though not trained on.
-            split = gather_split(chosen, validate=False, known=_known(expected, chosen))
+            split = sound_split(chosen, expected, validate=False, known=known)
         return _checked(_with_order_checked(split, chosen, metadata), chosen, expected)
 
 
@@ -73,16 +79,40 @@ def adaptation_for(bundle: Bundle, task: Task, settings: Settings) -> Adaptation
     split = Split()
     if settings.data or settings.val_data:
         whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)
-        split = _checked(
-            gather_split(whole, validate=False), settings, replace(expectations(bundle, task), classes={})
-        ).split
+        expected = replace(expectations(bundle, task), classes={})
+        # What the bundle takes is about to change, so it makes no case faulty.
+        open_minded = replace(expected, values=None, channels=None)
+        split = _checked(sound_split(whole, open_minded, validate=False), settings, expected).split
     return choose_adaptation(bundle, task, split, settings)
+
+
+def sound_split(
+    settings: Settings,
+    expected: Expectations,
+    *,
+    validate: bool,
+    known: Mapping[int, str] | None = None,
+    channels: Channels | None = None,
+    section: str | None = None,
+) -> Split:
+    """Return the cases on their sides: with `--skip-bad`, only those that pass the check."""
+    gather = partial(gather_split, known=known, channels=channels, section=section)
+    if not settings.skip_bad:
+        return gather(settings, validate=validate)
+    whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)
+    faults = find_faults(gather(whole, validate=False), lambda split: _checked(split, settings, expected))
+    return without_faults(partial(gather, settings, validate=validate), faults)
 
 
 def checked_split(bundle: Bundle, task: Task, settings: Settings) -> Split:
     """Return the cases for a run, after telling the warnings. Errors raise DataError."""
     expected = expectations(bundle, task)
-    split = gather_split(settings, validate=bundle.ids.evaluator is not None, known=_known(expected, settings))
+    split = sound_split(settings, expected, validate=bundle.ids.evaluator is not None, known=_known(expected, settings))
+    if split.grouped_by and split.val:
+        emit("notice", f"Patients are kept on one side, by {split.grouped_by}. --group-by none turns that off.")
+    if split.skipped:
+        count = plural(len({fault.case for fault in split.skipped}), "faulty case")
+        emit("notice", f"--skip-bad leaves out {count}. The run's findings.json lists all under `skipped`.")
     split = _with_order_checked(split, settings, bundle.metadata)
     if not settings.check:
         findings = (Finding("warning", one.case, one.message, one.kind) for one in split.findings)

@@ -7,20 +7,23 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.api.checking import DataError
+from bundle_trainer.api.checking import DataError, sound_split
 from bundle_trainer.api.models import Target, caveats, choose_device, folder_of, make_folder, open_models
 from bundle_trainer.api.overlap import warn_of_overlap
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations
-from bundle_trainer.data import fingerprints, gather_split
+from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Finding, Split
 from bundle_trainer.data.categories import category_key
 from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_order
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.likeness import Familiar
+from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.groups import assign_groups
-from bundle_trainer.data.names import case_files, new_case
+from bundle_trainer.data.layouts.medmnist import unpack_again
+from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT
+from bundle_trainer.data.names import case_files, new_case, paths
 from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.data.wording import lines
 from bundle_trainer.errors import InputError
@@ -37,7 +40,7 @@ from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.expectations import expectations
 
 # How a run's cases were read, which holds for other cases of its kind too.
-_INHERITED = ("label_map", "group_by", "align_labels", "per_slice")
+_INHERITED = ("label_map", "group_by", "align_labels", "align_images", "per_slice")
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,15 @@ def evaluate(
     mirror: bool = False,
     tolerance: float = 1.0,
     per_slice: bool = False,
+    split: str | None = None,
     on_event: Listener | None = None,
     **options: Any,
 ) -> Evaluation:
     """Score a run's validation cases, or the cases of `data`. `tolerance` is that of the surface Dice, in mm.
 
     Each fold of a cross-validation scores its own validation cases. On `data`, the folds act as an ensemble. Grouped
-    slices give a row for each patient, or with `per_slice` for each slice.
+    slices give a row for each patient, or with `per_slice` for each slice. `split` chooses the `train`, `val` or
+    `test` section of `data`, or the test section of the run's own data.
     """
     from bundle_trainer.model.building import inside
     from bundle_trainer.model.evaluation import Evaluating
@@ -78,24 +83,30 @@ def evaluate(
         if run:
             saved = run.record.settings
             settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options})
+            if split == "test" and not settings.data:
+                settings = settings.replace(data=saved.data)
+        models = [each.model_copy(update={"align_images": settings.align_images}) for each in models]
+        if split not in (None, "val") and not settings.data:
+            raise InputError(f"--split {split} chooses among the cases of --data. Add --data, or drop --split.")
         if settings.data:
-            checked, unlike = _given_cases(model, settings)
+            checked, unlike = _given_cases(model, settings, split)
             warnings += unlike
             jobs, notes = [(models, checked.split)], warn_of_overlap(models, checked)
         else:
             jobs = [([each], _validation_cases(each, settings.group_by)) for each in models]
-        grouped = [_patients(model, split) for _, split in jobs]
+        grouped = [_patients(model, cases) for _, cases in jobs]
         patients = [{} if per_slice or settings.per_slice else each for each in grouped]
-        variant = "-mirrored" * mirror + "-slices" * (grouped != patients)
+        variant = f"-{split}" if split and settings.data else ""
+        variant += "-mirrored" * mirror + "-slices" * (grouped != patients)
         folder, device = _folder(target, model, settings, variant), choose_device(settings)
-        total = sum(len({*each.values()} or split.val) for (_, split), each in zip(jobs, patients, strict=True))
+        total = sum(len({*each.values()} or cases.val) for (_, cases), each in zip(jobs, patients, strict=True))
         scorer, own = model.task.scorer(model.classes, total, tolerance), []
         # Only the validation cases of one run have a best value to be compared with.
         best = run.record.best if run and not settings.data and len(models) == 1 else None
         with inside(model):
-            for (members, split), each in zip(jobs, patients, strict=True):
+            for (members, cases), each in zip(jobs, patients, strict=True):
                 evaluating = Evaluating(Predictor(members, device, mirror), scorer, settings, total, bool(best))
-                own.append((len(split.val), evaluating.score(split, each)))
+                own.append((len(cases.val), evaluating.score(cases, each)))
         scores = scorer.table.summary(intervals=True)
         pooled = {name: _pooled(own, name) for name in own[0][1]}
         scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
@@ -112,6 +123,7 @@ def evaluate(
         scores |= {
             "data": [str(path) for path in settings.data],
             **(run.scores_mark if run else {"epoch": None}),
+            "split": split,
             "mirror": mirror,
             "models": len(models),
             "units": scorer.units,
@@ -119,6 +131,7 @@ def evaluate(
             "bundle_metrics": pooled,
             "notes": [*notes, *dict.fromkeys(scorer.notes)],
             "warnings": warnings,
+            "skipped": sorted({str(fault.case) for fault in jobs[0][1].skipped if settings.data}),
         }
         _write(folder, scores, scorer.table.gallery.draw())
         if run and len(models) == 1:
@@ -147,6 +160,7 @@ def _validation_cases(model: Model, group_by: str | None) -> Split:
         raise InputError("A bundle has no cases of its own to score. Name them with --data PATH.")
     run = Run(model.run)
     fields, split = run.read("split.json"), run.split
+    unpack_again((*run.record.settings.data, *run.record.settings.val_data), paths(fields))
     if not fields["val"]:
         raise InputError("The run has no validation cases. Name cases to score with --data PATH.")
     cases = split.val or tuple(map(new_case, fields["val"]))
@@ -155,21 +169,28 @@ def _validation_cases(model: Model, group_by: str | None) -> Split:
     return replace(split, train=(), val=cases)
 
 
-def _given_cases(model: Model, settings: Settings) -> tuple[Check, list[str]]:
+def _given_cases(model: Model, settings: Settings, section: str | None) -> tuple[Check, list[str]]:
     """Return the cases of `--data`, and the warnings of how their images differ from the training data."""
     familiar = familiar_to(model)
     expected = expectations(model.bundle, model.task) if model.bundle else Expectations()
     known = dict(zip(model.values, model.classes, strict=True))
     if model.run and not model.task.label_is_mask:  # As its own data numbered them, before `--label-map`.
         known = dict(Run(model.run).split.classes) or known
-    found = gather_split(settings, validate=False, known=known, channels=familiar.channels)
+    found = sound_split(settings, expected, validate=False, known=known, channels=familiar.channels, section=section)
+    trained = Run(model.run).split.segments if model.run else {}
+    if found.segments and set(map(segment_key, found.segments)) <= set(map(segment_key, trained)):
+        found = replace(found, segments=trained)  # Numbered among themselves, fewer names would get other values.
     _refuse_other_classes(found, known)
     checked = check_split(replace(found, train=(), val=found.train), settings, expected)
     _refuse_other_channels(checked, familiar)
     if checked.errors and settings.check:
         raise DataError(Check(replace(checked.split, findings=checked.errors)), "score")
     cases = checked.split.val
-    findings = [finding for finding in found.findings if finding.kind in ASSUMPTIONS]
+    findings = [
+        finding
+        for finding in found.findings
+        if finding.kind.startswith((*ASSUMPTIONS, "skipped", "pooled", TESTS_LEFT_OUT))
+    ]
     findings += check_order(cases, familiar.channels, settings.images)
     for case in cases:
         findings += familiar.compare(case, checked.images[case.name]) if case.name in checked.images else ()

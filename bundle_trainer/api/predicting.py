@@ -37,6 +37,7 @@ def predict(
     *,
     out: Path | str,
     modalities: str | Sequence[str] = (),
+    split: str | None = None,
     mirror: bool = False,
     overwrite: bool = False,
     on_event: Listener | None = None,
@@ -45,7 +46,8 @@ def predict(
     """Write a mask for each image, or one table of classes. An image that fails is recorded, and the rest go on.
 
     The folds of a cross-validation act as an ensemble. `modalities` is `--images`: a pattern or column for each
-    channel, needed only where the names of the files do not tell them.
+    channel, needed only where the names of the files do not tell them. `split` chooses the `train`, `val` or `test`
+    section of the data.
     """
     from bundle_trainer import failures
     from bundle_trainer.components.callbacks import Callbacks
@@ -60,10 +62,12 @@ def predict(
         settings, here = Settings.gather(data=images, images=modalities, out=out, **options), Path.cwd()
         assert settings.out
         models = open_models(target, settings)
+        if settings.align_images:
+            models = [each.model_copy(update={"align_images": True}) for each in models]
         model, result = models[0], Predictions(settings.out, warnings=caveats(target))
         require_usable(model)
         familiar = familiar_to(model)
-        found = find_images(settings, familiar.channels)
+        found = find_images(settings, familiar.channels, split)
         cases, findings = found.cases, list(found.findings)
         _report_unusable(found.findings, result, others=bool(cases))
         _warn(findings, result)

@@ -13,6 +13,7 @@ from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.code import literal
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.data import fingerprints
+from bundle_trainer.data.layouts.medmnist import unpack_again
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
@@ -79,7 +80,9 @@ def decide(run: Run, given: Mapping[str, Any], force: bool, objects: Sequence[An
     fault = weights.weights_fault(run)
     is_lost = fault is not None and _accept_loss(run, fault, force)
     restores = bool(fault) and not is_lost
-    changed = fingerprints.changes(run.read("sources.json"))
+    sources, saved = run.read("sources.json"), run.record.settings
+    unpack_again((*saved.data, *saved.val_data), sources)
+    changed = fingerprints.changes(sources)
     if record.status == "finished" and not (extends or is_lost or (changed and force)):
         return _left_finished(run, settings, changed, restores)
 

@@ -77,11 +77,13 @@ def tried(planned: Plan) -> Plan:
 
 def _cases(bundle: Bundle, task: Task, settings: Settings) -> Split:
     if not settings.data:
-        for name in ("val_split", "fold", "folds", "group_by", "limit"):
+        for name in ("val_split", "fold", "folds", "split_seed", "group_by", "limit"):
             if getattr(settings, name) is not None and not (
                 name == "val_split" and settings.val_split in (0, "bundle")
             ):
                 raise InputError(f"{flag(name)} works on the cases of --data. Add --data, or drop {flag(name)}.")
+        if settings.align_images and not settings.val_data:
+            raise InputError("--align-images works on the cases of --data. Add --data, or drop --align-images.")
         if not settings.val_data:
             return Split()
     if settings.folds and settings.fold is None:

@@ -13,14 +13,15 @@ _MOST_CLASSES = 20
 
 
 @o.takes_settings(
-    *("val_data", "val_split", "fold", "folds", "group_by", "limit", "images", "labels", "label_map", "align_labels"),
+    *("val_data", "val_split", "fold", "folds", "split_seed", "group_by", "limit"),
+    *("images", "labels", "label_map", "align_labels", "align_images", "skip_bad"),
     *("config", "set", "task", "id", "classes", "channels", "seed"),
     most_used=("data",),
     reworded={
         "data": "A folder of scans, a JSON list or a table. May repeat.",
         "fold": "Check the split of fold K, counted from 0.",
         "folds": "The number of folds.",
-        "seed": "The seed of the split. Default: BT_SEED, else 0.",
+        "seed": "The run's seed, which the split follows. Default: BT_SEED, else 0.",
     },
 )
 def check(
@@ -50,7 +51,7 @@ def check(
         for severity, style in (("error", "red"), ("warning", "yellow")):
             for line in lines(result.findings, severity):
                 output.results.print(f"{severity.capitalize()}: {line}", style=style)
-        output.facts(_rows(result.profile), "Profile")
+        output.facts(_rows(result.profile, result.split.grouped_by), "Profile")
         errors = len(result.errors)
         counts = f"{plural(errors, 'error')}, {plural(len(result.findings) - errors, 'warning')}."
         output.say(counts if result.findings else "No faults found.", "red" if errors else "green")
@@ -58,10 +59,12 @@ def check(
         raise typer.Exit(InputError.exit_code)
 
 
-def _rows(profile: "Profile") -> dict[str, object]:
+def _rows(profile: "Profile", grouped_by: str | None) -> dict[str, object]:
     rows: dict[str, object] = {"Cases": f"{profile.train + profile.val}: {profile.train} train, {profile.val} validate"}
     if profile.groups:
-        rows["Groups"] = profile.groups
+        rows["Groups"] = (
+            f"{profile.groups}, by {grouped_by}. --group-by none turns that off" if grouped_by else profile.groups
+        )
     if profile.shape and (intensity := profile.intensity):
         rows["Channels"] = ", ".join(map(str, profile.channels))
         rows["Shape"] = _range(profile.shape)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 @o.takes_settings(
-    *("group_by", "per_slice", "images", "labels", "label_map", "align_labels", "check"),
+    *("group_by", "per_slice", "images", "labels", "label_map", "align_labels", "align_images", "check", "skip_bad"),
     *("config", "set", "task", "weights", "device"),
     most_used=("data", "out"),
     reworded={
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 )
 def evaluate(
     target: o.Target,
+    split: o.Section = None,
     mirror: o.Mirror = False,
     tolerance: Annotated[float, o.option("MM", "How far off a surface may lie for the surface Dice: 1.")] = 1.0,
     json: o.Json = False,
@@ -36,7 +37,7 @@ def evaluate(
     with Output(json) as output:
         from bundle_trainer import api
 
-        result = api.evaluate(target, mirror=mirror, tolerance=tolerance, **options)
+        result = api.evaluate(target, split=split, mirror=mirror, tolerance=tolerance, **options)
         output.document(result.scores)
         _show(output, result.scores)
         output.say(f"Scores of each case: {result.folder / 'scores.csv'} and scores.json")

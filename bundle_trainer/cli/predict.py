@@ -11,11 +11,14 @@ _REWORDED = {
 }
 
 
-@o.takes_settings("images", "config", "set", "task", "weights", "callback", "device", reworded=_REWORDED)
+@o.takes_settings(
+    "images", "align_images", "config", "set", "task", "weights", "callback", "device", reworded=_REWORDED
+)
 def predict(
     target: o.Target,
     paths: Annotated[list[str], o.argument("IMAGES...", "Files, folders or lists of cases.")],
     out: Annotated[str, o.option("DIR", "Where the masks, or the table of classes, go. Required.")],
+    split: o.Section = None,
     mirror: o.Mirror = False,
     overwrite: Annotated[bool, o.switch("--overwrite", "Replace earlier predictions.")] = False,
     json: o.Json = False,
@@ -36,7 +39,7 @@ def predict(
 
         modalities = options.pop("images", ())
         result = api.predict(
-            target, paths, out=out, modalities=modalities, mirror=mirror, overwrite=overwrite, **options
+            target, paths, out=out, modalities=modalities, split=split, mirror=mirror, overwrite=overwrite, **options
         )
         output.document(asdict(result))
         output.clear_progress()

@@ -12,10 +12,12 @@ from monai.transforms import LoadImaged
 
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.picture_masks import is_grey
-from bundle_trainer.data.formats.scans import read_grid, read_image, read_mask
+from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.grid import Scan, in_plane
 from bundle_trainer.data.label_map import LabelMap
-from bundle_trainer.data.names import PICTURES, paths, scan_suffix
+from bundle_trainer.data.modalities import read_modalities
+from bundle_trainer.data.names import PICTURES, paths, scan_suffix, structures
+from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.tensors import bare
 
@@ -26,7 +28,8 @@ class LoadScansd(LoadImaged):
     `read` gives each such field the axis for its channels. `channels` is the count that the network takes, so that
     a picture loses its transparency or its three equal colours. With 2 `dimensions`, X×Y×1 becomes X×Y. The field
     `label` is a mask: `segments` gives its named segments their values, `align` resamples it onto the field
-    `image_key`, and `label_map` holds pairs of old and new values.
+    `image_key`, and `label_map` holds pairs of old and new values. `align_images` resamples the files of any other
+    field onto the first.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class LoadScansd(LoadImaged):
         label_is_mask: bool = True,
         segments: Mapping[str, int] | None = None,
         align: bool = False,
+        align_images: bool = False,
         label_map: Sequence[Sequence[int]] = (),
         **options: Any,
     ) -> None:
@@ -51,6 +55,7 @@ class LoadScansd(LoadImaged):
         self.label_is_mask = label_is_mask
         self.segments = dict(segments or {})
         self.align = align
+        self.align_images = align_images
         self.label_map = [(old, new) for old, new in label_map]
         self.rows_first = options.get("reverse_indexing") is False
 
@@ -62,7 +67,7 @@ class LoadScansd(LoadImaged):
                 files = paths(case[key]) or case[key]
                 scan = self._scan(key, files, case, grid)
                 grid = scan.without_voxels() if key == self.image_key else grid
-                loaded = self._loader(case[key], self._reader(key, files, scan))
+                loaded = self._loader(files if structures(case[key]) else case[key], self._reader(key, files, scan))
             else:
                 loaded = self._loader(case[key], reader)
             if self._loader.image_only:
@@ -78,8 +83,8 @@ class LoadScansd(LoadImaged):
     def _scan(self, key: str, files: Any, case: Mapping[Hashable, Any], grid: Scan | None) -> Scan:
         if key == "label" and self.label_is_mask:
             image = grid or self._grid(case.get(self.image_key))
-            return read_mask(files, image, segments=self.segments, align=self.align)[0]
-        scan = read_image(files)
+            return read_label(case[key], image, self.segments, self.align)[0]
+        scan = read_modalities(files, self.align_images)
         if not _is_picture(files) or scan.bands or self.channels not in (1, 3):
             return scan
         if self.channels == 1 and not is_grey(scan):
@@ -96,7 +101,7 @@ class LoadScansd(LoadImaged):
     def _grid(self, image: Any) -> Scan | None:
         """Return the grid of an image that something else loads, or has loaded."""
         if not hasattr(image, "meta"):
-            return read_image(image) if paths(image) else None
+            return read_modalities(paths(image), self.align_images) if paths(image) else None
         file = str(image.meta.get("filename_or_obj"))
         suffix = scan_suffix(file)
         if suffix not in ("", ".npy", *PICTURES) or Path(file).is_dir() or is_dicom(Path(file)):

@@ -1,7 +1,7 @@
 """The values that describe data: a case, a finding about one, and a split."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 
@@ -91,6 +91,7 @@ class Split:
     `classes` holds the name of each label value, where the data describes them. `segments` holds the value of
     each name in masks that name their segments. `fits_patch` tells that a check found no image below the patch size.
     `trained_contents` identifies each training image by its voxels, where a check has read them.
+    `grouped_by` says what told the patients where no option did. `skipped` are the faults that `--skip-bad` left out.
     """
 
     train: tuple[Case, ...] = ()
@@ -101,6 +102,8 @@ class Split:
     fits_patch: bool = False
     profile: Profile | None = None
     trained_contents: tuple[str, ...] = ()
+    grouped_by: str | None = None
+    skipped: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -113,10 +116,28 @@ class Sides:
 
 @dataclass(frozen=True)
 class Listing:
-    """What one `--data` path holds. `held_out` are the positions of the cases in its own validation section."""
+    """What one `--data` path holds. `held_out` are the positions of the cases in its own validation section.
+
+    `tests` counts the cases of its test section that are left out.
+    """
 
     cases: tuple[Case, ...] = ()
     held_out: frozenset[int] = frozenset()
     folds: Mapping[int, Sides] = field(default_factory=dict)
     classes: Mapping[int, str] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
+    tests: int = 0
+
+    def only(self, places: Iterable[int]) -> "Listing":
+        """Return the cases at these positions, each on the sides that it had."""
+        moved = {old: new for new, old in enumerate(places)}
+
+        def kept(side: Iterable[int]) -> tuple[int, ...]:
+            return tuple(moved[place] for place in side if place in moved)
+
+        return replace(
+            self,
+            cases=tuple(self.cases[place] for place in moved),
+            held_out=frozenset(kept(self.held_out)),
+            folds={number: Sides(kept(sides.train), kept(sides.val)) for number, sides in self.folds.items()},
+        )

@@ -1,6 +1,6 @@
 """Read every source that the settings name, and divide the cases into training and validation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +9,10 @@ from bundle_trainer.data.case import Case, Finding, Listing, Sides, Split
 from bundle_trainer.data.categories import map_category, number_categories
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.formats.segments import number_segments
-from bundle_trainer.data.groups import assign_groups, name_apart
+from bundle_trainer.data.groups import NO_GROUPS, assign_groups, in_groups, name_apart, patient_field
+from bundle_trainer.data.identities import dicom_facts, identify, suggested_leak
 from bundle_trainer.data.layouts.recognise import read_source
+from bundle_trainer.data.pooling import check_pooling
 from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
@@ -22,22 +24,38 @@ def gather_split(
     validate: bool = True,
     known: Mapping[int, str] | None = None,
     channels: Channels | None = None,
+    section: str | None = None,
+    without: Collection[str] = (),
 ) -> Split:
     """Return the cases of `--data` and `--val-data` on their sides. Without `validate`, all of `--data` trains.
 
     `known` are the bundle's classes. Where the data names the same ones, they keep the bundle's numbers.
-    `channels` are those of a trained model that the cases are for.
+    `channels` are those of a trained model that the cases are for. `section` is `--split`, and the cases
+    named in `without` are left out.
     """
-    given = _join(settings.data, settings, channels)
+    given = _join(settings.data, settings, channels, section)
     apart = _join(settings.val_data, settings, channels)
     classes, findings = _merged_classes([given, apart])
     cases, categories, respelled = number_categories([*given.cases, *apart.cases], known or classes)
     cases = [map_category(case, settings.label_map) for case in cases]
     cases, ungrouped = assign_groups(name_apart(cases), settings.group_by)
-    findings += [*given.findings, *apart.findings, *respelled, *ungrouped, *check_spacing(cases)]
-    segments = number_segments(cases, classes)
+    findings += [*given.findings, *apart.findings, *respelled, *(one for one in ungrouped if one.case not in without)]
+
+    headers = dicom_facts(cases)
+    identities = identify(cases, (*settings.data, *settings.val_data), headers)
+    asked = bool(settings.images or channels or any(case.origin for case in cases))
+    findings += check_pooling(cases, identities.patients, headers, asked)
+    field = patient_field(cases)
+    grouped_by = f"the field {field}" if field and not settings.group_by else None
+    finds_patients = not (settings.group_by or field)
+    if finds_patients and len(set(identities.patients.values())) < len(identities.patients):
+        cases, grouped_by = in_groups(cases, identities.patients), identities.sign
+
     count = len(given.cases)
-    given, apart = replace(given, cases=tuple(cases[:count])), replace(apart, cases=tuple(cases[count:]))
+    given, apart = _kept(given, cases[:count], without), _kept(apart, cases[count:], without)
+    cases = [*given.cases, *apart.cases]
+    findings += check_spacing(cases)
+    segments = number_segments(cases, classes)
     classes = {value: name for name, value in segments.items() if value} | (categories or classes)
 
     if not validate:
@@ -45,17 +63,27 @@ def gather_split(
     else:
         train, val = _sides(given, apart, settings, findings)
     findings += _leaks(train, val, settings)
+    if finds_patients and not identities.sign:
+        findings += suggested_leak(train, val)
     if settings.limit:
-        seed, kept = settings.seed or 0, min(settings.limit / max(len(train), 1), 1)
+        seed, kept = _seed(settings), min(settings.limit / max(len(train), 1), 1)
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)
         train = splits.sample(train, settings.limit, seed)
-    return Split(_sorted(train), _sorted(val), tuple(findings), classes, segments)
+    return Split(_sorted(train), _sorted(val), tuple(findings), classes, segments, grouped_by=grouped_by)
+
+
+def _kept(listing: Listing, cases: Sequence[Case], without: Collection[str]) -> Listing:
+    places = (place for place, case in enumerate(cases) if case.name not in without)
+    return replace(listing, cases=tuple(cases)).only(places)
+
+
+def _seed(settings: Settings) -> int:
+    return (settings.seed or 0) if settings.split_seed is None else settings.split_seed
 
 
 def _sides(
     given: Listing, apart: Listing, settings: Settings, findings: list[Finding]
 ) -> tuple[splits.Cases, splits.Cases]:
-    seed = settings.seed or 0
     own_train, own_val = _sections(given)
     if settings.val_data:
         val = _sections(apart)[1] or apart.cases
@@ -71,7 +99,7 @@ def _sides(
         return given.cases, ()
     if settings.val_split is None and own_train and own_val:
         return own_train, own_val
-    return splits.hold_out(given.cases, float(settings.val_split or DEFAULT_VAL_SPLIT), seed)
+    return splits.hold_out(given.cases, float(settings.val_split or DEFAULT_VAL_SPLIT), _seed(settings))
 
 
 def _sections(listing: Listing) -> tuple[splits.Cases, splits.Cases]:
@@ -87,7 +115,7 @@ def _fold(listing: Listing, settings: Settings, findings: list[Finding]) -> tupl
                 f"The data has {len(numbers)} folds of its own, but --folds is {settings.folds}, so it is divided anew."
             )
             findings.append(Finding("warning", None, message))
-        return splits.take_fold(listing.cases, fold, settings.folds, settings.seed or 0)
+        return splits.take_fold(listing.cases, fold, settings.folds, _seed(settings))
     if not numbers:
         raise InputError(f"--fold {fold} needs folds, but the data carries none. Add --folds N to make them.")
     if settings.folds:
@@ -108,9 +136,10 @@ def _fold(listing: Listing, settings: Settings, findings: list[Finding]) -> tupl
     return tuple(listing.cases[place] for place in sides.train), tuple(listing.cases[place] for place in sides.val)
 
 
-def _join(paths: Sequence[Path], settings: Settings, channels: Channels | None) -> Listing:
+def _join(paths: Sequence[Path], settings: Settings, channels: Channels | None, section: str | None = None) -> Listing:
     """Read several sources as one. A source that lacks a fold trains in it."""
-    listings = [read_source(path, settings, channels) for path in dict.fromkeys(paths)]
+    listings = [read_source(path, settings, channels, section) for path in dict.fromkeys(paths)]
+    listings = list(map(_without_faults, listings)) if settings.skip_bad else listings
     cases: list[Case] = []
     held_out: set[int] = set()
     folds = {number: Sides() for listing in listings for number in listing.folds}
@@ -129,6 +158,13 @@ def _join(paths: Sequence[Path], settings: Settings, channels: Channels | None) 
     return Listing(tuple(cases), frozenset(held_out), folds, classes, tuple(findings))
 
 
+def _without_faults(listing: Listing) -> Listing:
+    """Leave out the cases that reading has found at fault. The errors stay, to be listed."""
+    faulty = {finding.case for finding in listing.findings if finding.severity == "error" and finding.case}
+    named = enumerate(name_apart(listing.cases))
+    return listing.only(place for place, case in named if faulty.isdisjoint((case.name, case.origin)))
+
+
 def _merged_classes(listings: Sequence[Listing]) -> tuple[dict[int, str], list[Finding]]:
     classes: dict[int, str] = {}
     findings = []
@@ -145,10 +181,11 @@ def _leaks(train: Sequence[Case], val: Sequence[Case], settings: Settings) -> li
     trained = {case.group: case for case in train if case.group is not None}
     return [
         Finding(
-            "error" if settings.group_by else "warning",
+            "error" if settings.group_by not in (None, NO_GROUPS) else "warning",
             case.name,
             f"It validates, but {trained[group].name} of the same group, {group}, trains. "
             "Move one of them, or let --val-split divide the cases.",
+            "group on both sides",
         )
         for group, case in {case.group: case for case in _sorted(val) if case.group is not None}.items()
         if group in trained

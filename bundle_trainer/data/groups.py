@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from bundle_trainer.data.names import main_path, plain
 from bundle_trainer.errors import InputError
 
 _PATIENT_FIELDS = ("patient", "patientid", "subject", "subjectid", "participantid")
+NO_GROUPS = "none"
 
 
 def name_apart(cases: Sequence[Case]) -> list[Case]:
@@ -38,13 +39,15 @@ def name_apart(cases: Sequence[Case]) -> list[Case]:
 
 def assign_groups(cases: Sequence[Case], group_by: str | None) -> tuple[list[Case], list[Finding]]:
     """Group by a field or a regex. Without one, group by a patient field, and keep the cases of one image together."""
+    if group_by == NO_GROUPS:
+        return _by_image([replace(case, group=None) for case in cases]), []
     keys = list(dict.fromkeys(key for case in cases for key in case.fields))
     if group_by is not None and group_by not in keys:
         similar = [key for key in keys if plain(key) == plain(group_by) and re.fullmatch(r"[\w -]+", group_by)]
         if not similar:
             return _by_regex(cases, group_by, keys), []
         group_by = similar[0]
-    key = group_by or next((key for key in keys if plain(key) in _PATIENT_FIELDS), None)
+    key = group_by or patient_field(cases)
     if key is None:
         return _by_image(cases), []
     values = [str(value).strip() if (value := case.fields.get(key)) is not None else "" for case in cases]
@@ -58,6 +61,16 @@ def assign_groups(cases: Sequence[Case], group_by: str | None) -> tuple[list[Cas
         if not value
     ]
     return [replace(case, group=value or None) for case, value in zip(cases, values, strict=True)], findings
+
+
+def patient_field(cases: Sequence[Case]) -> str | None:
+    keys = dict.fromkeys(key for case in cases for key in case.fields)
+    return next((key for key in keys if plain(key) in _PATIENT_FIELDS), None)
+
+
+def in_groups(cases: Sequence[Case], patients: Mapping[str, str]) -> list[Case]:
+    """Put each case into the group of its image's patient, where that is known."""
+    return [replace(case, group=patients.get(main_path(case.fields) or "", case.group)) for case in cases]
 
 
 def _by_image(cases: Sequence[Case]) -> list[Case]:

@@ -14,7 +14,7 @@ SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd", ".
 IMAGE_WORDS = {"image", "images", "img", "imgs", "imaging", "volume", "volumes", "vol", "scan", "scans"}
 MASK_WORDS = {
     *("label", "labels", "labelmap", "labelmaps", "lbl", "mask", "masks", "gt", "ground", "truth", "groundtruth"),
-    *("seg", "segs", "segmentation", "segmentations", "annotation", "annotations"),
+    *("seg", "segs", "dseg", "segmentation", "segmentations", "annotation", "annotations"),
 }
 _SIDES = {
     **dict.fromkeys(("train", "training", "tr"), "train"),
@@ -72,6 +72,14 @@ def texts(value: Any) -> Iterator[str]:
 def paths(value: Any) -> list[str]:
     """Return the paths within a field. Readers make paths absolute, and that tells them from other text."""
     return [text for text in texts(value) if text.startswith(os.sep)]
+
+
+def structures(label: Any) -> Mapping[str, str]:
+    """Return the file of each structure, where a label is a mask for each."""
+    is_named = isinstance(label, Mapping) and all(
+        isinstance(file, str) and scan_suffix(file) for file in label.values()
+    )
+    return label if is_named else {}
 
 
 def case_files(fields: Mapping[str, Any]) -> list[Path]:

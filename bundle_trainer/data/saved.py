@@ -19,6 +19,8 @@ def describe(split: Split) -> dict[str, Any]:
         "segments": dict(split.segments),
         "fits_patch": split.fits_patch,
         "trained_contents": list(split.trained_contents),
+        "grouped_by": split.grouped_by,
+        "skipped": [asdict(finding) for finding in split.skipped],
         **{side: [{"name": case.name, "group": case.group} for case in cases] for side, cases in sides.items()},
     }
 
@@ -38,4 +40,6 @@ def restore(fields: Mapping[str, Sequence[Mapping[str, Any]]], described: Mappin
         fits_patch=described["fits_patch"],
         profile=TypeAdapter(Profile | None).validate_python(described["profile"]),
         trained_contents=tuple(described.get("trained_contents", ())),
+        grouped_by=described.get("grouped_by"),
+        skipped=tuple(Finding(**finding) for finding in described.get("skipped", ())),
     )

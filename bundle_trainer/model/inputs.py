@@ -11,8 +11,8 @@ from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.facts import ImageFacts, image_facts
 from bundle_trainer.data.checks.likeness import Familiar
-from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import Scan
+from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.model import Model
@@ -72,6 +72,6 @@ class InputWatch:
         if self._seen and self._seen[0] == files:
             return self._seen[1]
         try:
-            return image_facts(read_image(files), files) if files else None
+            return image_facts(read_modalities(files, self._pipeline.model.align_images), files) if files else None
         except InputError:
             return None  # A format that only the bundle reads, or a fault that prediction names.

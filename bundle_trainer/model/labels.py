@@ -18,11 +18,11 @@ from bundle_trainer.bundle.transforms import (
 )
 from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.case import Case, Split
-from bundle_trainer.data.formats.scans import read_mask
 from bundle_trainer.data.formats.segments import match_segments
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
+from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import built_steps, parser_for
 from bundle_trainer.plan.draft import Draft
@@ -84,7 +84,7 @@ class Labels:
             return label
         if not (files := paths(label)):
             raise InputError("it has no mask to compare with. Give labelled cases, or use `bt predict`.")
-        mask, _ = read_mask(files, image, segments=self._segments, align=self._settings.align_labels)
+        mask, _ = read_label(label, image, self._segments, self._settings.align_labels)
         is_array = scan_suffix(files[0]) == ".npy"  # Its file does not tell its channels from its other axes.
         if not is_array and (difference := misfit(mask, image)):
             raise InputError(difference)

@@ -146,6 +146,7 @@ class Pipeline:
             # With the rows first, MONAI's reader of pictures reports the shape that they would have otherwise.
             if why_read(key, self._load, self._steps, cases, self._expected)
             or self._has_rows_first(paths(fields.get(key)))
+            or (self.model.align_images and len(paths(fields.get(key))) > 1)
         }
 
     def _parser_for(self, reading: dict[str, int | None]) -> ConfigParser:
@@ -160,6 +161,7 @@ class Pipeline:
                     "read": reading,
                     "channels": self._expected.channels,
                     "dimensions": self._expected.dimensions,
+                    "align_images": self.model.align_images,
                 }
                 config[self._load.id] = own | options | {"_target_": OUR_LOADER}
             self._parsers[key] = parser_for(config, self.model, self.device)

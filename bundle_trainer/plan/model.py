@@ -46,6 +46,7 @@ def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adap
         name=bundle.name,
         task=task,
         label_map=settings.label_map,
+        align_images=settings.align_images,
         profile=split.profile,
         named={} if split.segments else LabelMap(settings.label_map).names(split.classes),
         adaptation=adaptation,

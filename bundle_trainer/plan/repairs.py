@@ -43,6 +43,16 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
             "field `label` with LoadImaged, and this one does not. Drop it, and convert the masks beforehand."
         )
 
+    if (
+        settings.align_images
+        and _has_modalities(cases)
+        and not any("image" in (step.keys or ()) for step, _ in loads.values())
+    ):
+        raise InputError(
+            "--align-images works only where the bundle loads the field `image` with LoadImaged, and this one does "
+            "not. Drop it, and resample the scans beforehand."
+        )
+
     for step, steps in loads.values():
         keys = step.keys or ()
         reasons = {
@@ -51,6 +61,8 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
         if "label" in keys and expected.label_is_mask:
             reasons["label"] = reasons["label"] or _why_follow_image(step, cases)
         reasons = {key: reason for key, reason in reasons.items() if reason}
+        aligns = settings.align_images and "image" in keys and _has_modalities(cases)
+        reasons |= {"image": "with its modalities on the grid of the first"} if aligns else {}
         for key in [key for key in keys if key not in reasons]:
             yield from _unmended(step, cases, key, key == "label" and expected.label_is_mask)
         options: dict[str, Any] = {}
@@ -58,6 +70,7 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
             axes = {key: channel_axis([one for one in steps if one.changes(key)]) for key in reasons}
             options = {"read": axes, "channels": expected.channels, "label_is_mask": expected.label_is_mask}
             options |= {"dimensions": 2} if expected.dimensions == 2 else {}
+        options |= {"align_images": True} if aligns else {}
         said = [f"read each {key} {reason}" for key, reason in reasons.items()]
         if "label" in reasons:
             image_key = "image" if "image" in (expected.loaded or ()) else (expected.loaded or keys)[0]
@@ -105,6 +118,10 @@ def _pipelines(draft: Draft) -> Iterator[list[Step]]:
     for cases, loader in ((split.train, ids.train_loader), (split.val, ids.val_loader)):
         if cases or mends_own or (draft.settings.val_split == "bundle" and draft.settings.label_map):
             yield loader_steps(draft.config, loader)
+
+
+def _has_modalities(cases: Sequence[Case]) -> bool:
+    return any(len(paths(case.fields.get("image"))) > 1 for case in cases)
 
 
 def _why_read_mask(key: str, expected: Expectations, draft: Draft) -> str | None:

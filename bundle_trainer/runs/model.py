@@ -102,7 +102,9 @@ class Model(_Frozen):
     # The training data's other names for `channels`, and the `--images` and `--labels` that it was read with.
     channel_aliases: tuple[tuple[str, ...], ...] = ()
     chosen_images: tuple[str, ...] = ()
-    chosen_labels: str | None = None
+    chosen_labels: str | tuple[str, ...] | None = None
+    # Whether further modalities are resampled onto the first as they are read.
+    align_images: bool = False
     profile: Profile | None = None
     named: dict[int, str] = {}
     adaptation: Adaptation | None = None

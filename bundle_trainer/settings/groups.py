@@ -36,20 +36,28 @@ class CaseSettings(Group):
     ] = None
     fold: Annotated[Index | None, Flag("Validate on fold K, counted from 0.", "K")] = None
     folds: Annotated[int | None, Ge(2), Flag("Cross-validate: train N runs, and report their mean.", "N")] = None
-    group_by: Annotated[str | None, Flag("Keep a patient on one side. A regex reads the file name.", "FIELD|REGEX")] = (
-        None
-    )
+    split_seed: Annotated[Index | None, Flag("The seed of the split. Default: --seed.", "N")] = None
+    group_by: Annotated[
+        str | None, Flag("Keep a patient on one side. Default: as the data tells them.", "FIELD|REGEX|none")
+    ] = None
     per_slice: Annotated[bool, Flag("Score slices, not patients.")] = False
     limit: Annotated[Count | None, Flag("Train on only N cases, for a smoke test.", "N")] = None
     images: Annotated[
         Texts, Flag("Where the images are. Repeat it for each modality.", "COLUMN|GLOB", repeats=True)
     ] = ()
-    labels: Annotated[str | None, Flag("Where the masks or classes are.", "COLUMN|GLOB")] = None
+    labels: Annotated[
+        values.Labels,
+        Flag("Where the masks or classes are. Repeat it for each structure.", "COLUMN|GLOB", repeats=True),
+    ] = None
     label_map: Annotated[values.LabelMap, Flag("Change label values as they are loaded.", "255=1,4=3")] = {}
     align_labels: Annotated[bool, Flag("Resample each mask onto its image.")] = False
+    align_images: Annotated[bool, Flag("Resample a case's further modalities onto its first.")] = False
     check: Annotated[bool, Flag("Check every case first.")] = True
+    skip_bad: Annotated[bool, Flag("Leave out the cases that the check finds faulty, and list them.")] = False
 
     def conflicts(self) -> Iterator[str]:
+        if self.skip_bad and not self.check:
+            yield "--skip-bad leaves out what the check finds, so it cannot go with --no-check. Drop one."
         if self.val_data and self.val_split is not None:
             yield "--val-data and --val-split both choose the validation cases. Drop one."
         if (self.fold is not None or self.folds) and (self.val_data or self.val_split is not None):

@@ -117,6 +117,13 @@ def _keys(value: Any) -> Any:
     return tuple(int(key) if key.removeprefix("-").isdecimal() else key for key in keys)
 
 
+def _labels(value: Any) -> Any:
+    """One value stays a text, as scripts and stored runs have it."""
+    if not isinstance(value, list | tuple):
+        return value
+    return tuple(value) if len(value) > 1 else next(iter(value), None)
+
+
 def _callbacks(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -148,6 +155,7 @@ Locations = Annotated[tuple[Location, ...], _Read(_listed)]
 ConfigFiles = Annotated[tuple[Annotated[Path, _Read(_config_file)], ...], _Read(_listed)]
 Overrides = Annotated[dict[str, Any], _Read(_assignments)]
 NamedIds = Annotated[dict[str, str], _Read(_assignments)]
+Labels = Annotated[str | tuple[str, ...] | None, _Read(_labels)]
 LabelMap = Annotated[dict[int, int], _Read(_label_map)]
 ValSplit = Annotated[float | Literal["bundle"] | None, _Read(_val_split)]
 Classes = Annotated[Literal["auto"] | int | tuple[str, ...] | None, _Read(_classes)]

@@ -58,7 +58,9 @@ def flags_of(command):
 
 @pytest.mark.parametrize("command", RELEASED)
 def test_every_released_flag_keeps_its_form(command):
-    assert set(RELEASED[command].split()) <= flags_of(command)
+    flags = flags_of(command)
+    may_now_repeat = {name.removesuffix("...") for name in flags}
+    assert set(RELEASED[command].split()) <= flags | may_now_repeat
 
 
 def test_every_released_setting_keeps_its_name_in_run_json():

@@ -31,7 +31,7 @@ class Channels:
     count: int | None = None
     namings: tuple[Naming, ...] = ()
     images: tuple[str, ...] = ()
-    labels: str | None = None
+    labels: str | tuple[str, ...] | None = None
 
     @property
     def names(self) -> Naming:
@@ -92,6 +92,11 @@ def declared_channels(metadata: Mapping[str, Any]) -> Naming:
     if len(names) == 1:
         return names if len(tokens(names[0])) == 1 and modality(tokens(names[0])) else ()
     return names if _are_distinct(names) and not any(map(_PLACEHOLDER.fullmatch, names)) else ()
+
+
+def each_label(labels: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Return the values of `--labels`, however often it was given."""
+    return (labels,) if isinstance(labels, str) and labels else tuple(labels or ())
 
 
 def is_name(selector: str) -> bool:

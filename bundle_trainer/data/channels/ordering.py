@@ -6,7 +6,7 @@ from typing import Any
 
 from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.channels.labels import NUMBERED, Tokens, described, file_labels, modality, named_in, tokens
-from bundle_trainer.data.channels.naming import UNMARKED, Channels, Naming, is_numbered, name_channels
+from bundle_trainer.data.channels.naming import UNMARKED, Channels, Naming, each_label, is_numbered, name_channels
 from bundle_trainer.data.names import MASK_WORDS, paths, plain, scan_suffix, stem, words
 from bundle_trainer.errors import InputError
 
@@ -96,8 +96,14 @@ def find_column(record: Mapping[str, Any], name: str | None) -> str | None:
     return next((key for key in record if name and plain(key) == plain(name)), None)
 
 
+def label_columns(record: Mapping[str, Any], channels: Channels) -> list[str]:
+    """Return the columns that the run's `--labels` name, if the list has them all."""
+    found = [find_column(record, name) for name in each_label(channels.labels)]
+    return [str(key) for key in found] if all(found) else []
+
+
 def _may_be_image(column: str, text: str, channels: Channels) -> bool:
-    is_label = not MASK_WORDS.isdisjoint(words(column)) or plain(column) == plain(channels.labels or "")
+    is_label = not MASK_WORDS.isdisjoint(words(column)) or plain(column) in map(plain, each_label(channels.labels))
     return not is_label and bool(scan_suffix(text) or "/" in text or "\\" in text)
 
 

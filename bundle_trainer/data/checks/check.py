@@ -14,7 +14,7 @@ from bundle_trainer.data.checks.survey import Progress, Request, survey
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.segments import match_segments
 from bundle_trainer.data.label_map import LabelMap
-from bundle_trainer.data.names import paths, scan_suffix
+from bundle_trainer.data.names import paths, scan_suffix, structures
 from bundle_trainer.data.profile import profile
 from bundle_trainer.data.wording import listed
 from bundle_trainer.settings import Settings
@@ -45,6 +45,8 @@ class Check:
             "cases": [dict(case.fields) for case in (*self.split.train, *self.split.val)],
             "findings": [asdict(finding) for finding in self.findings],
             "profile": asdict(self.profile),
+            "grouped_by": self.split.grouped_by,
+            "skipped": [asdict(finding) for finding in self.split.skipped],
         }
 
 
@@ -54,7 +56,7 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
     segments = match_segments(split.segments, expected.classes)
     names = {value: name for name, value in segments.items() if value} or dict(split.classes)
     names = {value: name for value, name in names.items() if LabelMap(settings.label_map)(value) == value}
-    requests = [_request(case, expected) for case in cases]
+    requests = [_request(case, expected, settings.align_images) for case in cases]
     usual = [key for key in ("image", "label") if expected.no_bundle and any(key in case.fields for case in cases)]
 
     has_masks = any(request.mask for request in requests)
@@ -84,6 +86,7 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
     findings += set_checks.check_repeats(split, images)
     findings += set_checks.check_alike(cases, images, expected)
     findings += set_checks.check_palettes(palettes)
+    findings += set_checks.check_uncertain(cases, expected)
     findings += set_checks.check_names(names, expected)
     findings += set_checks.check_classes(split, counts, expected, names)
     if seen and (idle := settings.label_map.keys() - seen):
@@ -102,7 +105,7 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
     return Check(replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents), images)
 
 
-def _request(case: Case, expected: Expectations) -> Request:
+def _request(case: Case, expected: Expectations, align_images: bool) -> Request:
     """Choose what to read: the fields that the bundle loads, as far as their format is one of ours."""
     fields = {}
     for key in sorted(expected.loaded or case.fields, key=lambda key: key != "image"):
@@ -113,7 +116,8 @@ def _request(case: Case, expected: Expectations) -> Request:
             continue
         if files and all(scan_suffix(file) or (named and _is_series(Path(file))) for file in files):
             fields[key] = files
-    return Request(fields, fields.pop("label", []) if expected.label_is_mask else [])
+    mask = fields.pop("label", []) if expected.label_is_mask else []
+    return Request(fields, mask and (dict(structures(case.fields["label"])) or mask), align_images)
 
 
 def _is_series(path: Path) -> bool:

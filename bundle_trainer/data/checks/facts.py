@@ -1,7 +1,7 @@
 """Read one case, and keep only the few numbers that the checks need."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,9 +11,11 @@ from bundle_trainer.data import limits
 from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.formats.extras import MissingExtra
 from bundle_trainer.data.formats.picture_masks import is_grey
-from bundle_trainer.data.formats.scans import NeedsImage, read_image, read_mask
+from bundle_trainer.data.formats.scans import NeedsImage
 from bundle_trainer.data.grid import Scan
+from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import PICTURES, scan_suffix
+from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 
 _CHUNK = 2**17  # Voxels that stay in the processor's cache, so that several passes cost little more than one.
@@ -77,13 +79,19 @@ class Facts(_Frozen):
     faults: tuple[str, ...] = ()
 
 
-def measure(images: Mapping[str, list[str]], mask: list[str], segments: Mapping[str, int], align: bool) -> Facts:
+def measure(
+    images: Mapping[str, list[str]],
+    mask: Collection[str],
+    segments: Mapping[str, int],
+    align: bool,
+    align_images: bool = False,
+) -> Facts:
     """Read the image fields and the mask of a case. The mask is compared with the first image."""
     found, faults = {}, []
     first: Scan | None = None
     for place, (key, files) in enumerate(images.items()):
         try:
-            scan = read_image(files)
+            scan = read_modalities(files, align_images)
             found[key] = image_facts(scan, files)
             if place == 0:  # Only its grid is needed from here on, so let its voxels go.
                 first = scan.without_voxels()
@@ -95,7 +103,7 @@ def measure(images: Mapping[str, list[str]], mask: list[str], segments: Mapping[
     outline = None
     try:
         if mask:
-            scan, notes = read_mask(mask, first, segments=segments, align=align)
+            scan, notes = read_label(mask, first, segments, align)
             arrays = any(scan_suffix(file) == ".npy" for files in (mask, *images.values()) for file in files)
             outline = _mask_facts(scan, _mismatch(scan, first, arrays) if first else None, notes)
     except MissingExtra:

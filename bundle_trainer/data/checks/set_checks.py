@@ -95,6 +95,17 @@ def check_palettes(palettes: Sequence[tuple[Case, Mapping[int, str]]]) -> Iterat
                 break
 
 
+def check_uncertain(cases: list[Case], expected: Expectations) -> Iterator[Finding]:
+    """Beside a class 0, a label of -1 says that the class is not known. Where a bundle lacks it, each case says so."""
+    labels = [case.fields.get("label") for case in cases]
+    are_classes = expected.no_bundle or -1 in (expected.values or ())
+    if are_classes and -1 in labels and 0 in labels and all(isinstance(label, int | None) for label in labels):
+        first = cases[labels.index(-1)]
+        found = f"The label is -1 in {plural(labels.count(-1), 'case')}, as in {first.origin or first.name}"
+        remedy = "Give them one, as in --label-map=-1=1."
+        yield Finding("error", None, f"{found}, but classes count from 0. {remedy}", "uncertain")
+
+
 def check_names(names: Mapping[int, str], expected: Expectations) -> Iterator[Finding]:
     """Notice a class that the data and the bundle both name, but number differently."""
     if expected.converts_labels:  # Its own code may renumber them, which only trying it can tell.
@@ -128,5 +139,5 @@ def check_classes(
             message = (
                 f"No {side} case has class {listed(absent, {**expected.classes, **names})}, but the other side has"
             )
-            remedy = "Add cases that have it, or split with another --seed."
+            remedy = "Add cases that have it, or split with another --split-seed."
             yield Finding("warning", None, f"{message}, so it cannot be {outcome}. {remedy}", "absent")

@@ -28,20 +28,24 @@ class Request:
     """The files of a case to read as images, by field, and as its mask."""
 
     images: Mapping[str, list[str]]
-    mask: list[str]
+    mask: list[str] | dict[str, str]
+    align_images: bool = False
 
 
 def survey(
     requests: Sequence[Request], segments: Mapping[str, int], align: bool, progress: Progress | None = None
 ) -> list[Facts]:
     """Return the facts of each case. `progress` hears how many are done, and of how many."""
-    keys = [_digest([request.images, request.mask, segments, align]) for request in requests]
+    keys = [_digest([request.images, request.mask, segments, align, request.align_images]) for request in requests]
     stamps, sizes = zip(*map(_stamp, requests), strict=True) if requests else ((), ())
     facts = dict(_recall(keys, stamps))
     fresh: list[int] = []
 
     def read(batch: list[int]) -> dict[int, Facts]:
-        return {place: measure(requests[place].images, requests[place].mask, segments, align) for place in batch}
+        return {
+            place: measure(requests[place].images, requests[place].mask, segments, align, requests[place].align_images)
+            for place in batch
+        }
 
     batches = _batches([place for place in range(len(requests)) if place not in facts], sizes)
     workers = min(usable_cores(), _MOST_WORKERS)

@@ -30,7 +30,7 @@ class NeedsImage(InputError):
 def read_image(source: Source) -> Scan:
     """Read a file, a DICOM folder, or one of them for each modality. A fault raises InputError."""
     files = _files(source)
-    return _stacked([_read(path) for path in files], files)
+    return stacked([_read(path) for path in files], files)
 
 
 def read_mask(
@@ -58,7 +58,7 @@ def read_mask(
             if mismatch(mask, image) is None:
                 mask = replace(mask.with_rank(len(image.shape)), affine=image.affine, other_affines=())
         masks.append(mask)
-    return _stacked(masks, files), notes
+    return stacked(masks, files), notes
 
 
 def read_grid(file: str | Path) -> Scan:
@@ -86,7 +86,7 @@ def _files(source: Source) -> list[Path]:
     return [Path(source)] if isinstance(source, str | Path) else [Path(item) for item in source]
 
 
-def _stacked(scans: list[Scan], files: list[Path]) -> Scan:
+def stacked(scans: list[Scan], files: list[Path]) -> Scan:
     for scan, path in zip(scans[1:], files[1:], strict=True):
         if difference := mismatch(scan, scans[0], str(path), files[0].name):
             raise InputError(f"{difference}. Resample the files of a case onto one grid.")

@@ -1,7 +1,7 @@
 """Masks that name their segments: 3D Slicer's `.seg.nrrd`, DICOM SEG and RTSTRUCT."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from bundle_trainer.data.formats.dicom_masks import Segment, rtstruct_segments, 
 from bundle_trainer.data.formats.extras import MissingExtra, extra
 from bundle_trainer.data.formats.readers import read_nrrd
 from bundle_trainer.data.grid import Scan, resample
-from bundle_trainer.data.names import paths, plain, scan_suffix, visible_files
+from bundle_trainer.data.names import paths, plain, scan_suffix, structures, visible_files
 from bundle_trainer.errors import InputError
 
 
@@ -52,7 +52,10 @@ def segment_names(file: Path) -> dict[str, int] | None:
 def number_segments(cases: Sequence[Case], classes: Mapping[int, str]) -> dict[str, int]:
     """Give each name one value for all cases: the files' own where they agree, else its place in the alphabet."""
     found: set[tuple[str, int]] = set()
-    for text in {text for case in cases for text in paths(case.fields.get("label"))}:
+    labels = [case.fields.get("label") for case in cases]
+    names = dict.fromkeys(name for label in labels for name in structures(label))
+    found.update((name, value) for value, name in enumerate(names, 1))
+    for text in {text for label in labels if not structures(label) for text in paths(label)}:
         try:
             if file := segment_file(Path(text)):
                 found.update((segment_names(file) or {}).items())
@@ -93,6 +96,13 @@ def paint(file: Path, image: Scan, values: Mapping[str, int]) -> tuple[Scan, lis
         segments = seg_segments(file, image)
     else:
         segments = rtstruct_segments(file, image, doubts)
+    return merge_segments(segments, image, values, doubts)
+
+
+def merge_segments(
+    segments: Iterable[Segment], image: Scan, values: Mapping[str, int], doubts: Mapping[str, str]
+) -> tuple[Scan, list[str]]:
+    """`doubts` has what to say of a segment, once it has been read."""
     numbers = {segment_key(name): value for name, value in values.items()}
     places, notes = [], []
     for name, voxels, drawn in segments:

@@ -10,8 +10,9 @@ from typing import Any
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides
 from bundle_trainer.data.channels.naming import Channels
-from bundle_trainer.data.channels.ordering import choose_columns, find_column, in_order
-from bundle_trainer.data.names import new_case, resolve, scan_suffix
+from bundle_trainer.data.channels.ordering import choose_columns, in_order, label_columns
+from bundle_trainer.data.layouts.structure_files import label_field
+from bundle_trainer.data.names import new_case, resolve, scan_suffix, structures
 from bundle_trainer.errors import InputError, suggest
 
 TRAINING = ("training", "train")
@@ -67,11 +68,16 @@ def class_names(description: Any) -> dict[int, str]:
 
 
 def read_datalist(
-    path: Path, images: Sequence[str] = (), label: str | None = None, channels: Channels | None = None
+    path: Path,
+    images: Sequence[str] = (),
+    labels: Sequence[str] = (),
+    channels: Channels | None = None,
+    test: bool = False,
 ) -> Listing:
-    """Read a list. `images` and `label` name the fields to use in place of `image` and `label`.
+    """Read a list. `images` and `labels` name the fields to use in place of `image` and `label`.
 
-    Without them, a model's `channels` choose the fields, or order the files of `image`.
+    Without them, a model's `channels` choose the fields, or order the files of `image`. With `test`, only the test
+    section is read.
     """
     content = read_json(path)
     if not isinstance(content, dict | list):
@@ -82,23 +88,27 @@ def read_datalist(
     if channels:
         lists = (items for items in sections.values() if isinstance(items, list))
         first = next((items[0] for items in lists if items and isinstance(items[0], dict)), {})
-        images, label = images or choose_columns(first, channels), label or find_column(first, channels.labels)
+        images, labels = images or choose_columns(first, channels), labels or label_columns(first, channels)
 
     def section(*names: str) -> list[Case]:
-        return [case for name in names for case in _cases(sections.get(name) or [], path, name, images, label)]
+        return [case for name in names for case in _cases(sections.get(name) or [], path, name, images, labels)]
 
+    if test:
+        listing = Listing(tuple(section(*TESTING)), classes=class_names(content))
+        return listing if images else in_order(listing, channels)
     train, val = section(*TRAINING), section(*VALIDATION)
     cases, findings = train + val, []
     folds = numbered_folds(cases)
     if fold_names := list(filter(None, map(_FOLD_SECTION.fullmatch, sections))):
         cases, folds = _listed_folds(cases, {name: section(name[0]) for name in fold_names})
+    tests = sum(len(items) for name in TESTING if cases and isinstance(items := sections.get(name), list))
     if not cases and (cases := section(*TESTING)):
         findings.append(Finding("warning", None, f"{path} has only a test section, so those cases are used."))
     if not cases:
         keys = f" Its keys are: {', '.join(list(content)[:12])}." if isinstance(content, dict) and content else ""
         raise InputError(f'{path} lists no cases.{keys} Put them in a list, at the top or under "training".')
     held_out = frozenset(range(len(train), len(train) + len(val)))
-    listing = Listing(tuple(cases), held_out, folds, class_names(content), tuple(findings))
+    listing = Listing(tuple(cases), held_out, folds, class_names(content), tuple(findings), tests)
     return listing if images else in_order(listing, channels)
 
 
@@ -140,7 +150,7 @@ def _fold(case: Case) -> int:
     return int(match[1])
 
 
-def _cases(items: Any, path: Path, section: str, images: Sequence[str], label: str | None) -> list[Case]:
+def _cases(items: Any, path: Path, section: str, images: Sequence[str], labels: Sequence[str]) -> list[Case]:
     if not isinstance(items, list):
         raise InputError(f'{path}: "{section}" must be a list of cases, but it is {str(items)[:40]!r}. Put it in [ ].')
     cases, folder = [], path.parent
@@ -149,12 +159,12 @@ def _cases(items: Any, path: Path, section: str, images: Sequence[str], label: s
         fields = {"image": item} if isinstance(item, str) else item
         if not isinstance(fields, dict) or not fields:
             raise InputError(f'{origin} is {str(item)[:40]}. Write a case as {{"image": ..., "label": ...}}.')
-        if absent := [name for name in (*images, label) if name and name not in fields]:
+        if absent := [name for name in (*images, *labels) if name not in fields]:
             raise InputError(f"{origin} has no field {absent[0]!r}. {suggest(absent[0], fields)}")
         if images:
             fields = {**fields, "image": [fields[name] for name in images] if len(images) > 1 else fields[images[0]]}
-        if label:
-            fields = {**fields, "label": fields[label]}
+        if labels:
+            fields = {**fields, "label": label_field(labels, [fields[name] for name in labels], origin)}
         cases.append(new_case({key: _resolved(key, value, folder, origin) for key, value in fields.items()}, origin))
     return cases
 
@@ -167,7 +177,10 @@ def _resolved(key: str, value: Any, folder: Path, origin: str, depth: int = 0) -
     if isinstance(value, list):
         return [_resolved(key, item, folder, origin, depth + 1) for item in value]
     if isinstance(value, Mapping):
-        return {name: _resolved(name, item, folder, origin, depth + 1) for name, item in value.items()}
+        return {
+            name: _resolved(key if key == "label" and structures(value) else name, item, folder, origin, depth + 1)
+            for name, item in value.items()
+        }
     return value
 
 

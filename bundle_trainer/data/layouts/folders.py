@@ -9,21 +9,37 @@ from pathlib import Path
 
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing
-from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.channels.naming import Channels, each_label
 from bundle_trainer.data.channels.ordering import put_in_order
+from bundle_trainer.data.groups import name_apart
+from bundle_trainer.data.layouts import bids, leftovers
 from bundle_trainer.data.layouts.joining import (
     Joined,
     are_names,
     choose_single,
     join_as_told,
+    join_by_pattern,
     join_channels,
     without_roles,
 )
-from bundle_trainer.data.layouts.pairing import SETTLE, Key, Pairs, find_masks, modalities, names_role, pair
+from bundle_trainer.data.layouts.pairing import (
+    SETTLE,
+    Key,
+    Pairs,
+    bare,
+    find_masks,
+    likenesses,
+    modalities,
+    names_role,
+    pair,
+    pair_across,
+)
 from bundle_trainer.data.layouts.parallel import further_fields, with_fields
-from bundle_trainer.data.layouts.patterns import Matches, matches, require_matches
+from bundle_trainer.data.layouts.patterns import Matches, label_matches, matches, no_match, require_matches
+from bundle_trainer.data.layouts.structure_files import fold_structures, structure_names
 from bundle_trainer.data.layouts.tree import Entry, find_scans
 from bundle_trainer.data.names import SUFFIXES, new_case, plain, side_of, words
+from bundle_trainer.data.wording import first_few, plural
 from bundle_trainer.errors import InputError
 
 
@@ -42,24 +58,75 @@ class _Images:
     def expand(self, found: Sequence[Entry]) -> list[Entry]:
         return [entry for one in found for entry in (self.joined[one].entries if one in self.joined else [one])]
 
+    def is_complete(self, first: Entry) -> bool:
+        return first not in self.joined or self.joined[first].complete
+
+    @property
+    def modalities(self) -> list[str | None]:
+        """The modality of each channel, where all cases agree on it."""
+        cases = [case.entries for case in self.joined.values() if case.complete]
+        channels = zip(*cases, strict=True) if cases else self.sets
+        found = [set(map(leftovers.modality_of, entries)) for entries in channels]
+        return [names.pop() if len(names) == 1 else None for names in found]
+
 
 def read_folder(
-    root: Path, image_patterns: Sequence[str] = (), label_pattern: str | None = None, channels: Channels | None = None
+    root: Path,
+    image_patterns: Sequence[str] = (),
+    label_patterns: Sequence[str] = (),
+    channels: Channels | None = None,
+    test: bool = False,
 ) -> Listing:
-    """With `channels`, the cases are for a trained model, and get its channels unless patterns choose others."""
-    entries = find_scans(root)
-    if not entries:
+    """With `channels`, the cases are for a trained model, and get its channels unless patterns choose others.
+
+    Folders that are named for testing are read with `test`, and then only those.
+    """
+    everything = find_scans(root)
+    if not everything:
         raise InputError(f"{root} holds no scans ({', '.join(SUFFIXES)}) and no list of cases. Correct --data.")
-    if not image_patterns:
-        entries = [entry for entry in entries if _side(entry) != "test"] or entries
-    if label_pattern:
-        outlines = require_matches(root, entries, label_pattern)
-    else:
-        outlines = matches(root, entries, channels.labels) if channels and channels.labels else {}
-    named = find_masks(entries)
-    images = _find_images(root, [entry for entry in entries if entry not in outlines], named, image_patterns, channels)
-    chosen = {entry for found in images.sets for entry in found}
-    masks = list(outlines) or [entry for entry in entries if entry in named and entry not in chosen]
+    tests = [entry for entry in everything if _side(entry) == "test"]
+    if test and not tests:
+        return Listing()
+    entries = tests if test else _without_tests(root, everything, (*image_patterns, *label_patterns))
+    outlines = _find_outlines(root, entries, label_patterns, channels)
+    listing = _read(root, entries, image_patterns, outlines, channels)
+    return replace(listing, tests=len(set(tests) - find_masks(tests) - set(entries)))
+
+
+def _without_tests(root: Path, entries: Sequence[Entry], patterns: Sequence[str]) -> Sequence[Entry]:
+    """A pattern that finds only test files has asked for them."""
+    others = [entry for entry in entries if _side(entry) != "test"]
+    if len(others) in (0, len(entries)):
+        return entries
+    asked = any(matches(root, entries, pattern) and not matches(root, others, pattern) for pattern in patterns)
+    return entries if asked else others
+
+
+def _find_outlines(
+    root: Path, entries: Sequence[Entry], patterns: Sequence[str], channels: Channels | None
+) -> dict[str, Matches]:
+    """Return the masks of each `--labels`, or else of the run's own if all of those match."""
+    inherited = each_label(channels.labels) if channels else ()
+    found = {pattern: label_matches(root, entries, pattern) for pattern in patterns or inherited}
+    if idle := [pattern for pattern, masks in found.items() if not masks]:
+        if patterns:
+            raise no_match(root, entries, idle[0])
+        return {}
+    return found
+
+
+def _read(
+    root: Path,
+    entries: Sequence[Entry],
+    image_patterns: Sequence[str],
+    outlines: Mapping[str, Matches],
+    channels: Channels | None,
+) -> Listing:
+    named, outlined = find_masks(entries), {entry: None for found in outlines.values() for entry in found}
+    free = [entry for entry in entries if entry not in outlined]
+    images = _find_images(root, free, named, image_patterns, channels)
+    chosen = {entry for found in images.sets for entry in images.expand(list(found))}
+    masks = list(outlined) or [entry for entry in entries if entry in named and entry not in chosen]
     limits.limit_cases(len(images.sets[0]), root)
     if not images.sets[0]:
         raise InputError(f"Every scan in {root} is named as a mask, such as {masks[0].relative}. {SETTLE}")
@@ -70,18 +137,34 @@ def read_folder(
             raise InputError(f"{root} has no masks by which to join the modalities. Add --labels, or list the cases.")
         return replace(_without_masks(root, images), findings=tuple(findings))
 
-    pairs = _pair(root, images, masks, outlines)
+    if len(outlines) > 1:
+        pairs, unpaired = _pair_structures(root, images, outlines)
+    else:
+        if images.chosen and not outlines:
+            masks = leftovers.masks_for(masks, images.modalities)
+        masks = fold_structures(masks, list(images.sets[0]))
+        pairs = _pair(root, images, masks, next(iter(outlines.values()), {}))
+        unpaired = [mask for mask in masks if mask not in pairs]
     further = {} if images.chosen else _further_fields(pairs, entries)
-    findings += _unpaired_findings(images, masks, pairs, further)
+    # What the options did not choose has partners of its own, which are no fault.
+    others = [entry for entry in free if entry not in images.sets[0] and entry not in named] if not outlines else []
+    spare = leftovers.namesakes(unpaired, others if images.chosen else ())
+    if outlines and not images.chosen:
+        other_masks = [mask for mask in named if mask not in outlined]
+        spare |= leftovers.namesakes(list(images.sets[0]), other_masks) - leftovers.like_paired(images.sets[0], pairs)
+    findings += _unpaired_findings(images, unpaired, pairs, further, spare)
+
+    pairs = {mask: found for mask, found in pairs.items() if images.is_complete(found[0])}
+    cases = [
+        with_fields(paired_case(images.expand(found), mask), further.get(found[0], {})) for mask, found in pairs.items()
+    ]
+    names = [case.name for case in name_apart(cases)]
     if len(images.sets) == 1 and not images.joined and (channels is None or channels.files == 1):
-        findings += _modality_findings(pairs)
-    cases = []
-    for mask, found in pairs.items():
-        case = with_fields(paired_case(images.expand(found), mask), further.get(found[0], {}))
+        findings += _modality_findings(pairs, names)
+    for place, found in enumerate(pairs.values()):
         if channels and not image_patterns and len(found) > 1:
-            (case,), noticed = put_in_order([case], channels, listed=False)
-            findings += noticed
-        cases.append(case)
+            (cases[place],), noticed = put_in_order([cases[place]], channels, listed=False)
+            findings += [replace(finding, case=names[place]) for finding in noticed]
     held_out = frozenset(place for place, mask in enumerate(pairs) if _side(mask) == "val")
     return Listing(tuple(cases), held_out, findings=tuple(findings))
 
@@ -90,29 +173,68 @@ def _find_images(
     root: Path, entries: Sequence[Entry], masks: set[Entry], patterns: Sequence[str], channels: Channels | None
 ) -> _Images:
     others = [entry for entry in entries if entry not in masks]
+    scans = [entry for entry in others if not bids.is_derived(entry)] or others
     if patterns and not are_names(root, entries, patterns):
-        return _Images([require_matches(root, entries, pattern) for pattern in patterns], chosen=True)
-    if patterns:
-        joining = join_as_told(root, others, patterns)
+        sets = [_image_matches(root, (scans, others, entries), pattern) for pattern in patterns]
+        joining = join_by_pattern(root, [entry for found in sets for entry in found], patterns)
+        if len(sets) == 1 or 2 * joining.complete <= len(joining.cases):
+            return _Images(sets, chosen=True)
+    elif patterns:
+        joining = join_as_told(root, scans, patterns)
     elif channels and channels.files > 1:
-        joining = join_channels(root, entries if channels.takes_mask else others, channels)
-    elif channels and channels.images and (found := matches(root, entries, channels.images[0])):
+        joining = join_channels(root, entries if channels.takes_mask else scans, channels)
+    elif channels and channels.images and (found := matches(root, scans or entries, channels.images[0])):
         return _Images([found], chosen=True)
     else:
-        return _Images([dict.fromkeys(choose_single(root, others, channels) if channels else others, ())])
+        kept = choose_single(root, scans, channels) if channels else scans
+        return _Images([dict.fromkeys(kept, ())], chosen=len(kept) < len(scans))
     joined = {case.entries[0]: case for case in joining.cases}
     alone = dict.fromkeys((entry for entry in joining.rest if entry not in masks), ())
     return _Images([{first: case.key for first, case in joined.items()} | alone], joined, chosen=bool(joined))
 
 
+def _image_matches(root: Path, candidates: Sequence[Sequence[Entry]], pattern: str) -> Matches:
+    """A pattern takes masks only if it matches nothing else, so `*.png` leaves out `a_mask.png`."""
+    found = (matches(root, entries, pattern) for entries in candidates)
+    return next(filter(None, found), None) or require_matches(root, candidates[-1], pattern)
+
+
+def _pair_structures(root: Path, images: _Images, outlines: Mapping[str, Matches]) -> tuple[Pairs, list[Entry]]:
+    """Pair the masks of each pattern by themselves. Return one entry for each case's masks, and those left over."""
+    drawn: dict[tuple[Entry, ...], dict[str, Entry]] = {}
+    unpaired = []
+    for name, found in zip(structure_names(list(outlines)), outlines.values(), strict=True):
+        own = _pair(root, images, list(found), found)
+        unpaired += [mask for mask in found if mask not in own]
+        for mask, scans in own.items():
+            drawn.setdefault(tuple(scans), {})[name] = mask
+    pairs = {}
+    for key, masks in drawn.items():
+        files = tuple((name, mask.path) for name, mask in masks.items())
+        pairs[replace(next(iter(masks.values())), structures=files)] = list(key)
+    return pairs, unpaired
+
+
 def _pair(root: Path, images: _Images, masks: Sequence[Entry], outlines: Matches) -> Pairs:
     """Pair by what the patterns' wildcards stood for and by names. Only if that finds nothing, try looser ways."""
-    pairs = _pair_sets(images, masks, lambda found: (outlines | found).get if outlines and images.chosen else _no_key)
+    if bids.is_bids([*masks, *images.sets[0]]) and any(map(bids.is_derived, masks)) and len(images.sets) == 1:
+        pairs = bids.pair_bids(list(images.sets[0]), masks)
+    else:
+        pairs = _pair_sets(
+            images,
+            masks,
+            lambda found: (outlines | found).get if outlines and images.chosen and all(outlines.values()) else _no_key,
+        )
+    pairs |= _pair_by_later_channels(images, masks, pairs)
     if not pairs and images.chosen:  # A folder for each channel, and one for the masks.
         pairs = _pair_sets(images, masks, lambda found: partial(_case_key, found))
     if not pairs and outlines and len(images.sets) == 1:  # A folder of any name, beside that of the images.
         in_folders = [entry for entry in images.sets[0] if names_role("".join(entry.folders[-1:]))]
         pairs = pair(in_folders, masks, [_across_folders])
+    for name in (partial(_wildcard_name, outlines | images.sets[0]), _bare_name) if len(images.sets) == 1 else ():
+        pairs = pairs or pair_across(
+            {image: name(image) for image in images.sets[0]}, {mask: name(mask) for mask in masks}
+        )
     if not pairs:
         raise InputError(
             f"No mask in {root} is named like an image: compare {masks[0].relative} with "
@@ -130,6 +252,27 @@ def _pair_sets(images: _Images, masks: Sequence[Entry], key_for: Callable[[Match
         for mask, found in pair(list(candidates), masks, keys).items():
             pairs.setdefault(mask, []).extend(found)
     return pairs
+
+
+def _pair_by_later_channels(images: _Images, masks: Sequence[Entry], known: Pairs) -> Pairs:
+    """Give a case whose first scan has no mask the one that was drawn on another of its scans."""
+    taken = {found[0] for found in known.values()}
+    free = {likeness: mask for mask in masks if mask not in known for likeness in likenesses(mask)}
+    pairs = {}
+    for first, case in images.joined.items():
+        found = (free[likeness] for entry in case.entries[1:] for likeness in likenesses(entry) if likeness in free)
+        if first not in taken and (mask := next(found, None)):
+            pairs[mask] = [first]
+    return pairs
+
+
+def _wildcard_name(found: Matches, entry: Entry) -> tuple[str, ...]:
+    """Return what the wildcards stood for, apart from the folders."""
+    return tuple(part for part in found.get(entry, ()) if part not in entry.folders) or (entry.stem,)
+
+
+def _bare_name(entry: Entry) -> tuple[str, ...]:
+    return bare(entry.stem)
 
 
 def _no_key(entry: Entry) -> None:
@@ -151,17 +294,29 @@ def _further_fields(pairs: Pairs, entries: Sequence[Entry]) -> dict[Entry, dict[
 
 
 def _unpaired_findings(
-    images: _Images, masks: Sequence[Entry], pairs: Pairs, further: Mapping[Entry, Mapping[str, Entry]]
+    images: _Images,
+    masks: Sequence[Entry],
+    pairs: Pairs,
+    further: Mapping[Entry, Mapping[str, Entry]],
+    spare: set[Entry],
 ) -> list[Finding]:
     paired = {image for found in pairs.values() for image in found}
     as_fields = {entry: name for fields in further.values() for name, entry in fields.items()}
-    lacking = [(image, "mask") for found in images.sets for image in found if image not in paired]
-    lacking += [(mask, "image") for mask in masks if mask not in pairs]
+    alone = [image for found in images.sets for image in found if image not in paired and image not in spare]
+    masks = [mask for mask in masks if mask not in spare]
+    beside = leftovers.beside_the_cases(pairs, alone, masks)
+    lacking = [*((image, "mask") for image in alone), *((mask, "image") for mask in masks)]
     findings = [
         Finding("error", entry.relative, f"It has no {other} of the same name. Add it, or move this file away.", other)
         for entry, other in lacking
-        if entry not in as_fields
+        if entry not in as_fields and entry not in beside
     ]
+    if beside:
+        shown = first_few(sorted(entry.relative for entry in beside), 3)
+        message = f"Left out: {plural(len(beside), 'file')} beside the cases, which no pair needs: {shown}."
+        findings.append(
+            Finding("warning", None, f"{message} To use them, choose with --images and --labels.", "unused")
+        )
     if as_fields:
         names = ", ".join(sorted(set(as_fields.values())))
         message = f"Besides image and label, the cases have a field for each of: {names}."
@@ -171,25 +326,25 @@ def _unpaired_findings(
 
 def paired_case(images: Sequence[Entry], mask: Entry) -> Case:
     files = [image.path for image in images]
-    case = new_case({"image": files if len(files) > 1 else files[0], "label": mask.path})
+    case = new_case({"image": files if len(files) > 1 else files[0], "label": dict(mask.structures) or mask.path})
     patient = next((name for name in reversed(images[0].folders) if not names_role(name)), None)
     if patient and not side_of(patient) and not any(word.isdecimal() for word in words(case.name)):
         return replace(case, name=f"{patient}/{case.name}")
     return case
 
 
-def _modality_findings(pairs: Pairs) -> list[Finding]:
+def _modality_findings(pairs: Pairs, cases: Sequence[str]) -> list[Finding]:
     names = {mask: modalities(found) for mask, found in pairs.items()}
     usual = Counter(names.values()).most_common(1)[0][0]
     findings = [
         Finding(
             "error",
-            paired_case(pairs[mask], mask).name,
+            case,
             f"Its images are {', '.join(image.stem for image in pairs[mask])}, but most cases have "
             f"{', '.join(usual) if len(usual) > 1 else 'one'}. Make them agree, or choose with --images.",
             "modalities",
         )
-        for mask, own in names.items()
+        for case, (mask, own) in zip(cases, names.items(), strict=True)
         if own != usual
     ]
     if len(usual) > 1 and not all(name.isdecimal() for name in usual):
@@ -205,7 +360,7 @@ def _without_masks(root: Path, found: _Images) -> Listing:
         files = [entry.path for entry in found.expand([image])]
         return new_case({"image": files if len(files) > 1 else files[0]}, category=category)
 
-    images = list(found.sets[0])
+    images = list(filter(found.is_complete, found.sets[0])) or list(found.sets[0])
     categories = [
         next((name for name in image.folders if not side_of(name) and plain(name) not in ("images", "img")), None)
         for image in images

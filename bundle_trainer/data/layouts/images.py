@@ -8,16 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from bundle_trainer.data.case import Case, Finding, Listing
-from bundle_trainer.data.channels.labels import NUMBERED, tokens
-from bundle_trainer.data.channels.naming import Channels, is_numbered
+from bundle_trainer.data.channels.labels import NUMBERED, modality, tokens
+from bundle_trainer.data.channels.naming import Channels, each_label, is_name, is_numbered
 from bundle_trainer.data.channels.ordering import NO_ORDER, ORDER_ASSUMED, check_order, put_in_order
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.groups import name_apart
+from bundle_trainer.data.layouts.bids import is_derived
 from bundle_trainer.data.layouts.joining import Joined, Joining, choose_single, join_as_told, join_channels
+from bundle_trainer.data.layouts.leftovers import films
+from bundle_trainer.data.layouts.medmnist import only_archive
 from bundle_trainer.data.layouts.pairing import find_masks
-from bundle_trainer.data.layouts.recognise import read_source
+from bundle_trainer.data.layouts.patterns import label_matches, matches
+from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT, read_source
 from bundle_trainer.data.layouts.tree import Entry, find_scans
-from bundle_trainer.data.names import MASK_WORDS, PICTURES, SUFFIXES, new_case, scan_suffix, stem
+from bundle_trainer.data.names import MASK_WORDS, PICTURES, SUFFIXES, new_case, scan_suffix, side_of, stem
 from bundle_trainer.data.wording import first_few, plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
@@ -26,29 +30,32 @@ from bundle_trainer.settings import Settings
 _Found = tuple[Case, list[Finding]]
 
 
-def find_images(settings: Settings, channels: Channels) -> Listing:
+def find_images(settings: Settings, channels: Channels, section: str | None = None) -> Listing:
     """Return the cases in files, folders and lists, with their channels in the model's order.
 
-    A case whose channels cannot be put together is no case but an error among the findings.
+    A case whose channels cannot be put together is no case but an error among the findings. `section` is
+    `--split`.
     """
     found: list[_Found] = []
+    findings: list[Finding] = []
     scans = []
     for path in dict.fromkeys(settings.data):
         if not path.exists():
             raise InputError(f"{path} does not exist. Give image files, folders of them, or a list of cases.")
-        if path.is_dir() or scan_suffix(path) or is_dicom(path):
+        if not only_archive(path) if path.is_dir() else scan_suffix(path) or is_dicom(path):
             scans.append(path)
             continue
-        listing = read_source(path, settings, channels)
+        listing = read_source(path, settings, channels, section)
+        findings += [finding for finding in listing.findings if finding.kind == TESTS_LEFT_OUT]
         about = defaultdict(list)
         for finding in listing.findings:
             if finding.kind in (NO_ORDER, ORDER_ASSUMED):
                 about[finding.case].append(finding)
         found += [(case, about[case.origin or case.name]) for case in listing.cases]
-    findings: list[Finding] = []
     if scans:
-        joined, findings = _join_scans(scans, settings.images, channels)
+        joined, noticed = _join_scans(scans, settings.images, channels, section)
         found += joined
+        findings += noticed
     if not found:
         raise InputError("There is nothing to predict for. Name image files, or folders of them.")
     # A name becomes a path below `--out`, and must stay there.
@@ -61,29 +68,37 @@ def find_images(settings: Settings, channels: Channels) -> Listing:
     return Listing(tuple(cases), findings=(*findings, *check_order(cases, channels, settings.images)))
 
 
-def _join_scans(paths: Sequence[Path], images: Sequence[str], channels: Channels) -> tuple[list[_Found], list[Finding]]:
+def _join_scans(
+    paths: Sequence[Path], images: Sequence[str], channels: Channels, section: str | None
+) -> tuple[list[_Found], list[Finding]]:
     # Names start at the folder that holds them all, and include it, since it may be the patient's.
     root = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths])).parent
-    entries, masks = _entries(paths, root)
+    entries, masks = _entries(paths, root, each_label(channels.labels))
+    if section and not (entries := [entry for entry in entries if section in map(side_of, entry.folders)]):
+        raise InputError(f"No scan of {paths[0]} lies in a folder for {section}. Drop --split, or give other data.")
+    named = set(map(str, paths))
     takes_mask = channels.takes_mask or any(MASK_WORDS.intersection(tokens(pattern)) for pattern in images)
     unmasked = entries if takes_mask else [entry for entry in entries if entry not in masks] or entries
+    if not images:
+        spare = films(unmasked) | set(filter(is_derived, unmasked))
+        unmasked = [entry for entry in unmasked if entry not in spare or entry.path in named] or unmasked
     if images:
-        joining = join_as_told(root, unmasked if len(images) > 1 else entries, images)
+        asks_for_masks = (
+            len(images) == 1 and not matches(root, unmasked, images[0]) and matches(root, entries, images[0])
+        )
+        joining = join_as_told(root, entries if asks_for_masks else unmasked, images)
         if channels.names and len(images) not in (1, channels.files):
             given = f"--images is given {len(images)} times"
             raise InputError(f"{given}, but the model takes {channels.wanted}. Give it once for each, in that order.")
         channels = replace(channels, images=tuple(images))
     elif channels.files > 1:
         joining = join_channels(root, unmasked, channels)
-    elif channels.images or channels.names:
-        named = set(map(str, paths))
+    else:
         chosen = {*choose_single(root, unmasked, channels), *(entry for entry in entries if entry.path in named)}
         joining = Joining(
             unused=[entry for entry in unmasked if entry not in chosen],
             rest=[entry for entry in entries if entry in chosen],
         )
-    else:
-        joining = Joining(rest=entries)
     found = [(_joined_case(case), case.findings("", channels)) for case in joining.cases]
     found += _numbered_cases(joining.rest, channels)
     if images or not joining.unused:
@@ -93,8 +108,8 @@ def _join_scans(paths: Sequence[Path], images: Sequence[str], channels: Channels
     return found, [Finding("warning", None, f"{message} To choose others, use --images.", "unused")]
 
 
-def _entries(paths: Sequence[Path], root: Path) -> tuple[list[Entry], set[Entry]]:
-    """Return every scan, and those named as masks. The folders above a given path make nothing a mask."""
+def _entries(paths: Sequence[Path], root: Path, labels: Sequence[str]) -> tuple[list[Entry], set[Entry]]:
+    """Return every scan, and those named as masks or as the run's `labels`. Folders above a path do not count."""
     entries, masks = {}, set()
     for path in paths:
         if path.is_dir():
@@ -104,10 +119,17 @@ def _entries(paths: Sequence[Path], root: Path) -> tuple[list[Entry], set[Entry]
         else:
             found = [Entry(str(path), (), stem(path))]
         masks |= {entry.path for entry in find_masks(found)}
+        masks |= {entry.path for label in labels for entry in _outlined(path, found, label)}
         for entry in found:
             folders = Path(entry.path).relative_to(root).parts[:-1]
             entries[entry.path] = replace(entry, folders=folders)
     return list(entries.values()), {entries[path] for path in masks}
+
+
+def _outlined(root: Path, entries: Sequence[Entry], label: str) -> Sequence[Entry]:
+    """`--labels CT` chose among masks. Where there are none, it would name the images."""
+    found = list(label_matches(root, entries, label))
+    return [] if is_name(label) and modality(tokens(label)) and not MASK_WORDS.intersection(tokens(label)) else found
 
 
 def _joined_case(joined: Joined) -> Case:

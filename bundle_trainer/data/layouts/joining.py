@@ -65,7 +65,7 @@ class Joining:
 def join_channels(root: Path, entries: Sequence[Entry], channels: Channels) -> Joining:
     """Join by the run's own patterns or by the channels' names, whichever completes more cases."""
     by_name = _join_by_name(entries, channels)
-    by_pattern = _join_by_pattern(root, entries, channels.images)
+    by_pattern = join_by_pattern(root, entries, channels.images)
     return by_pattern if by_pattern.complete >= max(by_name.complete, 1) else by_name
 
 
@@ -77,7 +77,7 @@ def join_as_told(root: Path, entries: Sequence[Entry], images: Sequence[str]) ->
             return Joining(joining.cases, unused=joining.unused + joining.rest)
     for pattern in images:
         require_matches(root, entries, pattern)
-    return _join_by_pattern(root, entries, images)
+    return join_by_pattern(root, entries, images)
 
 
 def are_names(root: Path, entries: Sequence[Entry], images: Sequence[str]) -> bool:
@@ -88,8 +88,10 @@ def choose_single(root: Path, entries: Sequence[Entry], channels: Channels) -> l
     """Return the scans for a model of one file: those of the run's pattern, else those of no other modality."""
     if channels.images and (found := matches(root, entries, channels.images[0])):
         return list(found)
+    if channels.images and is_name(channels.images[0]) and (tagged := _tag(entries, channels.images[:1])):
+        return list(tagged)
     wanted = modality(tokens(channels.names[0])) if channels.names else None
-    own = {entry: modality(_parts(entry)) for entry in entries}
+    own = {entry: modality((*tokens(entry.modality), *_parts(entry))) for entry in entries}
     if wanted is None or wanted not in own.values():
         return list(entries)
     return [entry for entry in entries if own[entry] in (None, wanted)]
@@ -100,7 +102,7 @@ def without_roles(parts: Iterable[str]) -> Tokens:
     return tuple(token for part in parts for token in tokens(part) if token not in IMAGE_WORDS | MASK_WORDS)
 
 
-def _join_by_pattern(root: Path, entries: Sequence[Entry], patterns: Sequence[str]) -> Joining:
+def join_by_pattern(root: Path, entries: Sequence[Entry], patterns: Sequence[str]) -> Joining:
     tags: dict[Entry, tuple[int, Tokens]] = {}
     found = [matches(root, entries, pattern) for pattern in patterns]
     # A scan that `*t1*` and `*t1ce*` both match belongs to the narrower.
@@ -147,7 +149,7 @@ def _channel(entry: Entry, names: Naming) -> int | None:
     """A file's own name outweighs its folders, of which the nearest counts."""
     if is_numbered(names):
         return named_in(tokens(entry.stem)[-1:], names)
-    found = (named_in(tokens(name), names) for name in (entry.stem, *reversed(entry.folders)))
+    found = (named_in(tokens(name), names) for name in (entry.stem, *reversed(entry.folders), entry.modality))
     return next((channel for channel in found if channel is not None), None)
 
 

@@ -1,7 +1,7 @@
 """Tell masks from images, and pair them by name. Sort order never pairs anything."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from bundle_trainer.data.layouts.tree import Entry
@@ -18,11 +18,16 @@ def find_masks(entries: Sequence[Entry]) -> set[Entry]:
     """Where masks have folders of their own, a file's folder outweighs its name, as for `images/seg_01.png`."""
     nearest = {entry: next(filter(names_role, reversed(entry.folders)), "") for entry in entries}
     by_folder = {entry for entry, folder in nearest.items() if not MASK_WORDS.isdisjoint(words(folder))}
-    return by_folder | {
+    masks = by_folder | {
         entry
         for entry, folder in nearest.items()
         if entry.segments or (not (folder and by_folder) and not MASK_WORDS.isdisjoint(words(entry.stem)))
     }
+    if masks:
+        return masks
+    # A challenge's folder may have a number in it, as `ISBI2016_Part1_GroundTruth` has.
+    numbered = {entry for entry in entries if any(MASK_WORDS.intersection(words(name)[-1:]) for name in entry.folders)}
+    return numbered if len(numbered) < len(entries) else set()
 
 
 @lru_cache(maxsize=4096)
@@ -39,8 +44,8 @@ def pair(images: Sequence[Entry], masks: Sequence[Entry], first: Iterable[Key] =
         lambda entry: entry.series,
         *first,
         lambda entry: (_home(entry), entry.stem),
-        lambda entry: (_home(entry), _bare(entry.stem)),
-        lambda entry: (tuple(name for name in entry.folders if not names_role(name)), _bare(entry.stem)),
+        lambda entry: (_home(entry), bare(entry.stem)),
+        lambda entry: (tuple(name for name in entry.folders if not names_role(name)), bare(entry.stem)),
     ]
     for key in keys:
         pairs |= _pair_by_key(*_free(images, masks, pairs), key)
@@ -48,12 +53,31 @@ def pair(images: Sequence[Entry], masks: Sequence[Entry], first: Iterable[Key] =
     return pairs | _pair_by_folder(images, masks, pairs)
 
 
+def likenesses(entry: Entry) -> tuple[Hashable, ...]:
+    """Return what an image and its mask have in common where their names or headers leave no doubt."""
+    return (_home(entry), bare(entry.stem)), entry.series or entry.path
+
+
+def pair_across(images: Mapping[Entry, Hashable], masks: Mapping[Entry, Hashable]) -> Pairs:
+    """Pair files in unlike folders by these names: with the folders that vary, or else alone if none comes twice."""
+    names = {**images, **masks}
+    fixed = set().union(*(set.intersection(*(set(entry.folders) for entry in side)) for side in (images, masks)))
+
+    def within_folders(entry: Entry) -> Hashable:
+        return tuple(name for name in entry.folders if name not in fixed and not names_role(name)), names[entry]
+
+    if pairs := _pair_by_key(list(images), list(masks), within_folders):
+        return pairs
+    are_unique = all(len(set(side.values())) == len(side) for side in (images, masks))
+    return _pair_by_key(list(images), list(masks), lambda entry: names[entry] or None) if are_unique else {}
+
+
 def _pair_by_key(images: Sequence[Entry], masks: Sequence[Entry], key: Key) -> Pairs:
     pairs, candidates = {}, _by(images, key)
     for value, alike in _by(masks, key).items():
         if value is not None and value in candidates:
             if len(alike) > 1 or len(candidates[value]) > 1:
-                raise _ambiguous(candidates[value], alike)
+                raise ambiguous(candidates[value], alike)
             pairs[alike[0]] = candidates[value]
     return pairs
 
@@ -61,9 +85,9 @@ def _pair_by_key(images: Sequence[Entry], masks: Sequence[Entry], key: Key) -> P
 def _pair_by_start(images: Sequence[Entry], masks: Sequence[Entry]) -> Pairs:
     """Give `p1_t1` and `p1_t2` to the mask `p1_seg`, whose name they start with."""
     pairs: Pairs = {}
-    by_name = _by(masks, lambda entry: (_home(entry), _bare(entry.stem)))
+    by_name = _by(masks, lambda entry: (_home(entry), bare(entry.stem)))
     for image in images:
-        name = _bare(image.stem)
+        name = bare(image.stem)
         starts = ((_home(image), name[:length]) for length in range(len(name) - 1, 0, -1))
         owners = next((by_name[start] for start in starts if start in by_name), [])
         if len(owners) == 1:
@@ -81,7 +105,7 @@ def _pair_by_folder(images: Sequence[Entry], masks: Sequence[Entry], known: Pair
             if len(alike) == 1 and all(_may_share(alike[0], image) for image in found):
                 pairs[alike[0]] = found
             elif len(alike) > 1 and all(_may_share(mask, found[0]) for mask in alike):
-                raise _ambiguous(found, alike)
+                raise ambiguous(found, alike)
     return pairs
 
 
@@ -95,18 +119,18 @@ def modalities(images: Sequence[Entry]) -> tuple[str, ...]:
 def _may_share(mask: Entry, image: Entry) -> bool:
     """Tell whether a mask can belong to an image of another name, because their folder is the case."""
     home = {word for folder in _home(mask) for word in folder}
-    numbers = [{word for word in _bare(one.stem) if word.isdecimal()} - home for one in (mask, image)]
+    numbers = [{word for word in bare(one.stem) if word.isdecimal()} - home for one in (mask, image)]
     together = mask.folders == image.folders or bool(home) or mask.segments
     return together and (not numbers[0] or numbers[0] <= numbers[1] or mask.segments)
 
 
 @lru_cache(maxsize=4096)
-def _bare(name: str) -> tuple[str, ...]:
+def bare(name: str) -> tuple[str, ...]:
     return tuple(word for word in words(name) if word not in _ROLE_WORDS)
 
 
 def _home(entry: Entry) -> tuple[tuple[str, ...], ...]:
-    return tuple(filter(None, map(_bare, entry.folders)))
+    return tuple(filter(None, map(bare, entry.folders)))
 
 
 def _by(entries: Iterable[Entry], key: Key) -> dict[Hashable, list[Entry]]:
@@ -121,6 +145,9 @@ def _free(images: Sequence[Entry], masks: Sequence[Entry], pairs: Pairs) -> tupl
     return [image for image in images if image not in taken], [mask for mask in masks if mask not in pairs]
 
 
-def _ambiguous(images: Sequence[Entry], masks: Sequence[Entry]) -> InputError:
+def ambiguous(images: Sequence[Entry], masks: Sequence[Entry]) -> InputError:
     one, other = (", ".join(entry.relative for entry in entries[:4]) for entries in (images, masks))
-    return InputError(f"It is unclear which of the masks ({other}) goes with which of the images ({one}). {SETTLE}")
+    each = " If each mask is another structure, repeat --labels for each." if len(masks) > 1 else ""
+    return InputError(
+        f"It is unclear which of the masks ({other}) goes with which of the images ({one}). {SETTLE}{each}"
+    )

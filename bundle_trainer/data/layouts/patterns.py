@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from bundle_trainer.data.layouts.pairing import SETTLE
+from bundle_trainer.data.channels.labels import named_in, tokens
+from bundle_trainer.data.channels.naming import is_name
+from bundle_trainer.data.layouts.pairing import SETTLE, find_masks
 from bundle_trainer.data.layouts.tree import Entry
 from bundle_trainer.data.names import stem
 from bundle_trainer.errors import InputError
@@ -32,8 +34,22 @@ def matches(root: Path, entries: Sequence[Entry], pattern: str) -> Matches:
     }
 
 
+def label_matches(root: Path, entries: Sequence[Entry], pattern: str) -> Matches:
+    """Return the masks that a pattern names. A plain word that is no folder is looked for within the names."""
+    found = matches(root, entries, pattern)
+    if not is_name(pattern):
+        return found
+    found = found or {entry: () for entry in entries if named_in(tokens(entry.stem), [pattern]) is not None}
+    masks = find_masks(entries)
+    return {entry: key for entry, key in found.items() if entry in masks} or found
+
+
 def require_matches(root: Path, entries: Sequence[Entry], pattern: str) -> Matches:
     if found := matches(root, entries, pattern):
         return found
+    raise no_match(root, entries, pattern)
+
+
+def no_match(root: Path, entries: Sequence[Entry], pattern: str) -> InputError:
     example = f", where they are named like {entries[0].relative}" if entries else ""
-    raise InputError(f"The pattern {pattern!r} matches no scan in {root}{example}. Correct it, and quote it.")
+    return InputError(f"The pattern {pattern!r} matches no scan in {root}{example}. Correct it, and quote it.")

@@ -9,10 +9,21 @@ from typing import Any
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.channels.naming import Channels
-from bundle_trainer.data.channels.ordering import choose_columns, find_column
+from bundle_trainer.data.channels.ordering import choose_columns, label_columns
 from bundle_trainer.data.formats.sheets import Row, excel_sheets, guess_delimiter, read_text, text_rows
 from bundle_trainer.data.layouts.datalist import numbered_folds
-from bundle_trainer.data.names import IMAGE_WORDS, MASK_WORDS, new_case, plain, resolve, scan_suffix, side_of, words
+from bundle_trainer.data.layouts.structure_files import label_field
+from bundle_trainer.data.names import (
+    IMAGE_WORDS,
+    MASK_WORDS,
+    new_case,
+    paths,
+    plain,
+    resolve,
+    scan_suffix,
+    side_of,
+    words,
+)
 from bundle_trainer.errors import InputError, suggest
 
 TABLES = (".csv", ".tsv", ".xlsx", ".txt")
@@ -27,9 +38,16 @@ class NoHeader(InputError):
 
 
 def read_table(
-    path: Path, image_columns: Sequence[str] = (), label_column: str | None = None, channels: Channels | None = None
+    path: Path,
+    image_columns: Sequence[str] = (),
+    labels: Sequence[str] = (),
+    channels: Channels | None = None,
+    test: bool = False,
 ) -> Listing:
-    """Read a table. Unless the columns are named, a model's `channels` choose them, or else their headers do."""
+    """Read a table. Unless the columns are named, a model's `channels` choose them, or else their headers do.
+
+    The test rows are read with `test`, and then only those.
+    """
     hints = (*channels.images, *channels.names) if channels else ()
     names, records = _records(path, image_columns or hints)
     if not records:
@@ -37,25 +55,33 @@ def read_table(
     if channels:
         first = {name: next((row[name] for row in records.values() if row[name]), "") for name in names if name}
         image_columns = image_columns or choose_columns(first, channels)
-        label_column = label_column or find_column(first, channels.labels)
+        labels = labels or label_columns(first, channels)
     files = [name for name in names if name and any(scan_suffix(record[name]) for record in records.values())]
     images = [_column(path, name, names) for name in image_columns] or [_image_column(path, names, files)]
     others = [name for name in names if name and name not in images]
-    label = _column(path, label_column, names) if label_column else _label_column(path, others, files)
+    labels = [_column(path, name, names) for name in labels] or [*filter(None, [_label_column(path, others, files)])]
     side = next((name for name in others if name in ("split", "set", "subset", "partition")), "")
+
+    tested = {number for number, record in records.items() if side and side_of(record[side]) == "test"}
+    if test and not tested:
+        return Listing()
+    if channels and len(tested) == len(records):  # A model has no use for any other rows.
+        test = True
 
     cases, sides, findings = [], [], []
     for number, record in records.items():
+        if (number in tested) != test:
+            continue
         origin = f"{path.name} row {number}"
         if empty := [name for name in images if not record[name]]:
             findings.append(
                 Finding("error", origin, f"Its {empty[0]} cell is empty. Fill it, or remove the row.", "row")
             )
-        elif images[0] in files and _is_remark(record, images[0], label, path.parent):
+        elif images[0] in files and _is_remark(record, images[0], labels, path.parent):
             message = f"{record[images[0]]!r} is no scan and has no label, so the row is left out. Remove it."
             findings.append(Finding("warning", origin, message, "remark"))
-        elif not side or side_of(record[side]) != "test":
-            cases.append(_case(record, images, label, path.parent, origin))
+        else:
+            cases.append(_case(record, images, labels, path.parent, origin))
             sides.append(side and side_of(record[side]))
             if side and record[side] and not sides[-1]:
                 message = f"Its {side} is {record[side]!r}, which counts as train. Write train, val or test."
@@ -63,7 +89,13 @@ def read_table(
     if not cases:
         raise InputError(f"{path} has a header but no cases to train on. Add a row for each.")
     held_out = frozenset(place for place, name in enumerate(sides) if name == "val")
-    return Listing(tuple(_typed_labels(cases)), held_out, numbered_folds(cases), findings=tuple(findings))
+    return Listing(
+        tuple(_typed_labels(cases)),
+        held_out,
+        numbered_folds(cases),
+        findings=tuple(findings),
+        tests=0 if test else len(tested),
+    )
 
 
 def _records(path: Path, wanted: Sequence[str]) -> tuple[list[str], dict[int, dict[str, str]]]:
@@ -82,30 +114,34 @@ def _records(path: Path, wanted: Sequence[str]) -> tuple[list[str], dict[int, di
     return names, {number: dict(zip(names, cells + [""] * len(names), strict=False)) for number, cells in rows}
 
 
-def _is_remark(record: dict[str, str], image: str, label: str | None, folder: Path) -> bool:
+def _is_remark(record: dict[str, str], image: str, labels: Sequence[str], folder: Path) -> bool:
     """Tell a line such as `Total` below the cases from a case whose file is missing."""
     text = record[image]
     return (
-        not (label and record[label]) and bool(re.fullmatch(r"[^./\\]+", text)) and not (folder / text[:200]).exists()
+        not any(record[name] for name in labels)
+        and bool(re.fullmatch(r"[^./\\]+", text))
+        and not (folder / text[:200]).exists()
     )
 
 
-def _case(record: dict[str, str], images: list[str], label: str | None, folder: Path, origin: str) -> Case:
+def _case(record: dict[str, str], images: list[str], labels: Sequence[str], folder: Path, origin: str) -> Case:
     files = [resolve("image", record[name], folder) for name in images]
     fields: dict[str, Any] = {"image": files if len(files) > 1 else files[0]}
-    if label and record[label].lower() not in _NO_VALUE:
-        fields["label"] = resolve("label", record[label], folder)
+    cells = [None if record[name].lower() in _NO_VALUE else resolve("label", record[name], folder) for name in labels]
+    if label := label_field(labels, cells, origin):
+        fields["label"] = label
     for name, text in record.items():
         if name == "fold":
             fields[name] = int(float(text)) if _NUMBER.fullmatch(text) and float(text).is_integer() else text or None
-        elif name and name not in (*images, label):
+        elif name and name not in (*images, *labels):
             fields[f"{name}_column" if name in ("image", "label") else name] = resolve(name, text, folder)
     return new_case(fields, origin)
 
 
 def _typed_labels(cases: list[Case]) -> list[Case]:
     """Labels that are no files are classes, unless some are fractions: then all are measurements."""
-    texts = {case.origin: text for case in cases if (text := case.fields.get("label", "/"))[0] != "/"}
+    labels = {case.origin: case.fields.get("label") for case in cases}
+    texts = {origin: label for origin, label in labels.items() if label and not paths(label)}
     numbers = {origin: text for origin, text in texts.items() if _NUMBER.fullmatch(text)}
     masks = sum("label" in case.fields for case in cases) - len(texts)
     for origin, text in texts.items():
@@ -116,7 +152,8 @@ def _typed_labels(cases: list[Case]) -> list[Case]:
                 f"{origin}: the label is {text!r}, but others are {'files' if masks else 'numbers'}. Make them alike."
             )
     numeric = len(numbers) == len(texts)
-    whole = numeric and all(float(text).is_integer() and float(text) >= 0 for text in numbers.values())
+    # Many lists write -1 for a class that is uncertain.
+    whole = numeric and all(float(text).is_integer() and float(text) >= -1 for text in numbers.values())
 
     def typed(case: Case, text: str) -> Case:
         if not numeric:

@@ -12,9 +12,10 @@ from bundle_trainer.data.names import is_junk, new_case, scan_suffix, stem
 from bundle_trainer.errors import InputError
 
 
-def read_nnunet(root: Path) -> Listing | None:
+def read_nnunet(root: Path, test: bool = False) -> Listing | None:
     """Return None unless the images carry nnU-Net's channel numbers."""
-    images, masks = _scans(root / "imagesTr"), _scans(root / "labelsTr")
+    side = "Ts" if test else "Tr"
+    images, masks = _scans(root / f"images{side}"), _scans(root / f"labels{side}")
     channels = defaultdict(list)
     for name, path in images.items():
         if name in masks or not (match := re.fullmatch(r"(.+)_\d{4}", name)):
@@ -31,13 +32,21 @@ def read_nnunet(root: Path) -> Listing | None:
         ending = scan_suffix((channels.get(name) or [masks[name]])[0])
         # A file that should be there is named all the same, so that the check reports it as missing.
         files = [
-            images.get(f"{name}_{channel:04}", f"{root}/imagesTr/{name}_{channel:04}{ending}")
+            images.get(f"{name}_{channel:04}", f"{root}/images{side}/{name}_{channel:04}{ending}")
             for channel in range(max(count, len(channels.get(name, ()))))
         ]
-        label = masks.get(name, f"{root}/labelsTr/{name}{ending}")
+        label = masks.get(name, f"{root}/labels{side}/{name}{ending}")
         cases.append(replace(new_case({"image": files if len(files) > 1 else files[0], "label": label}), name=name))
+    if test:
+        return Listing(tuple(cases), classes=class_names(description))
     folds, findings = _nnunet_folds(root, {case.name: place for place, case in enumerate(cases)})
-    return Listing(tuple(cases), folds=folds, classes=class_names(description), findings=findings)
+    return Listing(
+        tuple(cases),
+        folds=folds,
+        classes=class_names(description),
+        findings=findings,
+        tests=len(_scans(root / "labelsTs")),
+    )
 
 
 def _nnunet_folds(root: Path, places: dict[str, int]) -> tuple[dict[int, Sides], tuple[Finding, ...]]:

@@ -16,13 +16,18 @@ from bundle_trainer.errors import InputError
 
 @dataclass(frozen=True)
 class Entry:
-    """A scan, and the folders between the root and it. `series` is its own DICOM series, or the one it outlines."""
+    """A scan, and the folders between the root and it. `series` is its own DICOM series, or the one it outlines.
+
+    `modality` is DICOM's. `structures` has the name and file of each, where several masks stand as one.
+    """
 
     path: str
     folders: tuple[str, ...]
     stem: str
     series: str | None = None
     segments: bool = False
+    modality: str = ""
+    structures: tuple[tuple[str, str], ...] = ()
 
     @property
     def relative(self) -> str:
@@ -76,11 +81,19 @@ def _dicom_entries(files: list[Path], parts: tuple[str, ...]) -> Iterator[Entry]
         elif dicom.is_image(header):
             images[file] = header
     series = [header.get("SeriesInstanceUID") for header in images.values() if header and dicom.is_slice(header)]
+    modalities = {file: _modality(header) for file, header in images.items() if header}
     if len(series) > len(set(series)):
-        yield Entry(str(files[0].parent), parts[:-1], stem(files[0].parent), str(statistics.mode(series)))
+        folder, modality = files[0].parent, statistics.mode(modalities.values())
+        yield Entry(str(folder), parts[:-1], stem(folder), str(statistics.mode(series)), modality=modality)
     else:
         for file, header in images.items():
-            yield Entry(str(file), parts, stem(file), header.get("SeriesInstanceUID") if header else None)
+            own = header.get("SeriesInstanceUID") if header else None
+            yield Entry(str(file), parts, stem(file), own, modality=modalities.get(file, ""))
+
+
+def _modality(header: Any) -> str:
+    code = str(header.get("Modality") or "")
+    return "PET" if code == "PT" else code
 
 
 _TAGS = (

@@ -45,6 +45,8 @@ def write_bundle(run: Run, model: Model, root: Path, identity: Identity, formats
 
 
 def _warn_of_gaps(run: Run, model: Model, root: Path) -> None:
+    if model.align_images:
+        emit("warning", "Stock MONAI cannot do --align-images. Give the export modalities on the first one's grid.")
     if routes := [flag(name) for name in ("inputs", "outputs", "truth") if getattr(run.record.settings, name)]:
         text = f"The export's configs do not hold the run's {' and '.join(routes)}, so give that again to train it."
         if model.routes.inputs != ("image",):

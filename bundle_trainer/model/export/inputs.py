@@ -16,8 +16,8 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.bundle.transforms import Step, steps_of
 from bundle_trainer.data.case import Split
-from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import Scan
+from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
 from bundle_trainer.plan.repairs import MONAI_READS, why_read
 from bundle_trainer.runs.model import Model
@@ -77,11 +77,11 @@ def place_case(model: Model, fields: Mapping[str, Any], layout: Layout, folder: 
         fits = len(sources) == len(targets) and all(scan_suffix(file) == layout.ending for file in sources)
         if fits and len(sources) == 1 and load:
             fits = not why_read(field, load, _steps(model), [new_case(fields)], _expected(model))
-        if fits:
+        if fits and not (model.align_images and len(sources) > 1):
             for source, target in zip(sources, targets, strict=True):
                 shutil.copyfile(source, target)
         else:
-            scan = read_image(sources)
+            scan = read_modalities(sources, model.align_images)
             # A picture loses its transparency and its repeated colours, as in training.
             _write(Scan(scan.array[: layout.channels if field == "image" else 1], scan.affine), targets)
             converted = True

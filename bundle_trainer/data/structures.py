@@ -1,0 +1,55 @@
+"""A label that is a mask for each structure, written `{name: path}`. It is read as one mask of classes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bundle_trainer.data.case import Case, Finding
+from bundle_trainer.data.formats.scans import NeedsImage, read_mask
+from bundle_trainer.data.formats.segments import merge_segments, segment_key
+from bundle_trainer.data.grid import Scan, mismatch
+from bundle_trainer.data.names import paths, structures
+from bundle_trainer.data.wording import first_few
+from bundle_trainer.errors import InputError
+
+
+def read_label(label: Any, image: Scan | None, segments: Mapping[str, int], align: bool) -> tuple[Scan, list[str]]:
+    """Read a case's field `label` as `read_mask` does, whether it is one mask or one for each structure."""
+    if not (files := structures(label)):
+        return read_mask(paths(label) or label, image, segments=segments, align=align)
+    if image is None:
+        raise NeedsImage("its structures need the image on which they were drawn. Add the image.")
+    values = segments or {name: value for value, name in enumerate(files, 1)}
+    unused = {segment_key(name) for name, value in values.items() if not value}
+    drawn = (
+        (name, _voxels(file, image, align), False) for name, file in files.items() if segment_key(name) not in unused
+    )
+    return merge_segments(drawn, image, values, {})
+
+
+def _voxels(file: str, image: Scan, align: bool) -> np.ndarray:
+    mask, _ = read_mask(file, image, align=align)
+    if difference := mismatch(mask, image, file):
+        raise InputError(f"{difference}. Export that mask again on the image's grid.")
+    voxels: np.ndarray = mask.array != 0
+    marked = mask.array[voxels]
+    if len(voxels) > 1 or (marked.size and not marked.min() == marked.max()):
+        raise InputError(
+            f"{file} holds several values, but the mask of one structure holds 0 and one other. "
+            "If it is a map of classes, choose it alone with --labels."
+        )
+    return np.asarray(voxels[0])
+
+
+def check_structures(cases: Sequence[Case]) -> Iterator[Finding]:
+    """A structure without a file may be absent, or just not drawn. As background, it would be learnt wrongly."""
+    own = [structures(case.fields.get("label")) for case in cases]
+    names = list(dict.fromkeys(name for files in own for name in files))
+    for case, files in zip(cases, own, strict=True):
+        if files and (missing := [name for name in names if name not in files]):
+            message = (
+                f"It has no mask for {first_few(missing)}, which other cases have. Add one, empty if the structure "
+                "is absent, or choose the structures by repeating --labels."
+            )
+            yield Finding("error", case.origin or case.name, message, "structures")
