@@ -27,6 +27,7 @@ SCANS = {
     "format1_slices": write_patients,
     "format1_steps": write_volumes,
     "format1_folds": write_volumes,
+    "format2": write_volumes,
 }
 
 
