@@ -1,5 +1,6 @@
 """Check cases, by themselves or before a run."""
 
+import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,6 +16,7 @@ from bundle_trainer.data.channels.naming import Channels, declared_channels
 from bundle_trainer.data.channels.ordering import check_training_order
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.skipping import find_faults, without_faults
+from bundle_trainer.data.descriptions import described_ignore, described_regions
 from bundle_trainer.data.splits import TooFewCases
 from bundle_trainer.data.wording import lines, plural
 from bundle_trainer.errors import InputError
@@ -22,10 +24,11 @@ from bundle_trainer.plan.adapt import adapt
 from bundle_trainer.plan.classes import choose_adaptation
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.record import Adaptation
-from bundle_trainer.settings import Settings, settle
+from bundle_trainer.settings import Settings, flag, settle
+from bundle_trainer.settings.regions import read_regions
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.expectations import expectations
-from bundle_trainer.tasks.guess import decide_task
+from bundle_trainer.tasks.guess import decide_task, task_of_run
 
 _REDRAW_SECONDS = 0.1
 
@@ -60,10 +63,13 @@ def check(
     found = Bundle.read(bundle, chosen) if bundle is not None else None
     with listening(on_event):
         expected, metadata = Expectations(), {}
+        chosen = as_described(chosen, found)
         if found:
-            task = decide_task(found, chosen.task)
+            task = task_of_run(found, chosen)
             adapted = adapt(found, task, adaptation_for(found, task, chosen))[0]
             expected, metadata = expectations(adapted, task), adapted.metadata
+        elif chosen.regions:
+            expected = Expectations(regions={each.name: each.values for each in read_regions(chosen.regions)})
         known = _known(expected, chosen)
         try:
             split = sound_split(chosen, expected, validate=not found or bool(found.ids.evaluator), known=known)
@@ -72,14 +78,29 @@ def check(
         return _checked(_with_order_checked(split, chosen, metadata), chosen, expected)
 
 
+def as_described(settings: Settings, bundle: Bundle | None) -> Settings:
+    """Return the settings with the `--ignore-label` and `--regions` that the data's description asks for."""
+    task = decide_task(bundle, settings.task) if bundle else None
+    segments = not task or task.label_is_mask
+    loads_mask = segments or (bundle and task and "label" in (expectations(bundle, task).loaded or ()))
+    found = {
+        "ignore_label": described_ignore(settings) if loads_mask else None,
+        "regions": described_regions(settings) if segments else None,
+    }
+    new = {name: value for name, value in found.items() if value not in (None, getattr(settings, name))}
+    for name, value in new.items():
+        emit("notice", f"The data's description asks for {flag(name)} {shlex.quote(str(value))}, so that applies.")
+    return settings.replace(**new) if new else settings
+
+
 def adaptation_for(bundle: Bundle, task: Task, settings: Settings) -> Adaptation | None:
     """Look at what the cases hold, for `--classes` and `--channels`. The check proper finds those facts cached."""
-    if settings.classes is None and settings.channels is None:
+    if settings.classes is None and settings.channels is None and not settings.regions:
         return None
     split = Split()
     if settings.data or settings.val_data:
         whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)
-        expected = replace(expectations(bundle, task), classes={})
+        expected = replace(expectations(bundle, task), classes={}, regions={})
         # What the bundle takes is about to change, so it makes no case faulty.
         open_minded = replace(expected, values=None, channels=None)
         split = _checked(sound_split(whole, open_minded, validate=False), settings, expected).split
@@ -96,7 +117,8 @@ def sound_split(
     section: str | None = None,
 ) -> Split:
     """Return the cases on their sides: with `--skip-bad`, only those that pass the check."""
-    gather = partial(gather_split, known=known, channels=channels, section=section)
+    whole_classes = expected.whole_classes or expected.no_bundle
+    gather = partial(gather_split, known=known, channels=channels, section=section, whole_classes=whole_classes)
     if not settings.skip_bad:
         return gather(settings, validate=validate)
     whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)

@@ -15,11 +15,13 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Finding, Split
-from bundle_trainer.data.categories import category_key
+from bundle_trainer.data.categories import category_key, ignored_cases
 from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_order
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.likeness import Familiar
+from bundle_trainer.data.descriptions import described_ignore
 from bundle_trainer.data.formats.segments import segment_key
+from bundle_trainer.data.gather import IGNORED_CASES
 from bundle_trainer.data.groups import assign_groups
 from bundle_trainer.data.layouts.medmnist import unpack_again
 from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT
@@ -40,7 +42,7 @@ from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.expectations import expectations
 
 # How a run's cases were read, which holds for other cases of its kind too.
-_INHERITED = ("label_map", "group_by", "align_labels", "align_images", "per_slice")
+_INHERITED = ("label_map", "ignore_label", "group_by", "align_labels", "align_images", "per_slice")
 
 
 @dataclass(frozen=True)
@@ -80,11 +82,17 @@ def evaluate(
         model, notes, warnings = models[0], list[str](), caveats(target)
         require_usable(model)
         run = Run(model.run) if model.run else None
+        asked = settings.ignore_label
         if run:
             saved = run.record.settings
             settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options})
             if split == "test" and not settings.data:
                 settings = settings.replace(data=saved.data)
+        if (
+            model.task.label_is_mask
+            and (described := described_ignore(settings.replace(ignore_label=asked))) is not None
+        ):
+            settings = settings.replace(ignore_label=described)
         models = [each.model_copy(update={"align_images": settings.align_images}) for each in models]
         if split not in (None, "val") and not settings.data:
             raise InputError(f"--split {split} chooses among the cases of --data. Add --data, or drop --split.")
@@ -93,7 +101,7 @@ def evaluate(
             warnings += unlike
             jobs, notes = [(models, checked.split)], warn_of_overlap(models, checked)
         else:
-            jobs = [([each], _validation_cases(each, settings.group_by)) for each in models]
+            jobs = [([each], _validation_cases(each, settings)) for each in models]
         grouped = [_patients(model, cases) for _, cases in jobs]
         patients = [{} if per_slice or settings.per_slice else each for each in grouped]
         variant = f"-{split}" if split and settings.data else ""
@@ -120,6 +128,8 @@ def evaluate(
                 notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
         if any(patients):
             notes.append("Each case is a patient, whose slices are scored as one volume.")
+        if settings.ignore_label is not None:
+            notes.append(f"No score counts the label {settings.ignore_label}, which is ignored.")
         scores |= {
             "data": [str(path) for path in settings.data],
             **(run.scores_mark if run else {"epoch": None}),
@@ -155,7 +165,7 @@ def _patients(model: Model, split: Split) -> dict[str, str]:
     return patients_by_image(split.val, dimensions) if model.task.label_is_mask else {}
 
 
-def _validation_cases(model: Model, group_by: str | None) -> Split:
+def _validation_cases(model: Model, settings: Settings) -> Split:
     if not model.run:
         raise InputError("A bundle has no cases of its own to score. Name them with --data PATH.")
     run = Run(model.run)
@@ -164,9 +174,10 @@ def _validation_cases(model: Model, group_by: str | None) -> Split:
     if not fields["val"]:
         raise InputError("The run has no validation cases. Name cases to score with --data PATH.")
     cases = split.val or tuple(map(new_case, fields["val"]))
-    if group_by not in (None, run.record.settings.group_by):
-        cases = tuple(assign_groups(cases, group_by)[0])
-    return replace(split, train=(), val=cases)
+    if settings.group_by not in (None, run.record.settings.group_by):
+        cases = tuple(assign_groups(cases, settings.group_by)[0])
+    ignored = ignored_cases(list(cases), settings.ignore_label)
+    return replace(split, train=(), val=tuple(case for case in cases if case.name not in ignored))
 
 
 def _given_cases(model: Model, settings: Settings, section: str | None) -> tuple[Check, list[str]]:
@@ -189,7 +200,7 @@ def _given_cases(model: Model, settings: Settings, section: str | None) -> tuple
     findings = [
         finding
         for finding in found.findings
-        if finding.kind.startswith((*ASSUMPTIONS, "skipped", "pooled", TESTS_LEFT_OUT))
+        if finding.kind.startswith((*ASSUMPTIONS, "skipped", "pooled", TESTS_LEFT_OUT, IGNORED_CASES))
     ]
     findings += check_order(cases, familiar.channels, settings.images)
     for case in cases:

@@ -41,7 +41,7 @@ def _remedy(model: Model, split: Split, given: Settings) -> str:
     from bundle_trainer.model.label_trial import try_labels
 
     for advice, settings in _alternatives(split.profile, given):
-        adaptation = model.adaptation if settings.classes else None
+        adaptation = model.adaptation if settings.classes or settings.regions else None
         other = make_model(Bundle.read(model.root, settings), model.task, split, settings, adaptation)
         trial = try_labels(other, split, settings, training=True)
         if trial and not trial.vanishes and not trial.strays:
@@ -55,7 +55,7 @@ def _alternatives(profile: Profile | None, settings: Settings) -> Iterator[tuple
         return
     if settings.label_map:
         yield "Drop --label-map", settings.replace(label_map={})
-    if settings.classes:
+    if settings.classes and not settings.regions:
         yield "Drop --classes", settings.replace(classes=None)
     marked = [value for value in profile.raw_values if value]
     for new in (255, 1) if len(marked) == 1 else ():

@@ -28,7 +28,7 @@ from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.record import Compute, Record, versions
 from bundle_trainer.runs.undo import Undo
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks.guess import decide_task
+from bundle_trainer.tasks.guess import task_of_run
 
 _IN_CONFIG = ("epochs", "time_limit", "batch_size")
 
@@ -197,7 +197,7 @@ def _new_model(run: Run, settings: Settings) -> Model:
     record = run.record
     with chdir(record.directory):
         bundle = Bundle.read(record.bundle, settings)
-        model = make_model(bundle, decide_task(bundle, settings.task), run.split, settings, record.adaptation)
+        model = make_model(bundle, task_of_run(bundle, settings), run.split, settings, record.adaptation)
     return with_tried_labels(model, run.split, settings.replace(check=False))
 
 

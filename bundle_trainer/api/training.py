@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.api.checking import adaptation_for, checked_split
+from bundle_trainer.api.checking import adaptation_for, as_described, checked_split
 from bundle_trainer.api.label_trials import with_tried_labels
 from bundle_trainer.api.previews import preview
 from bundle_trainer.bundle import Bundle
@@ -27,7 +27,7 @@ from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.weights import refuse_damaged
 from bundle_trainer.settings import Settings, flag, settle
 from bundle_trainer.tasks import Task
-from bundle_trainer.tasks.guess import decide_task
+from bundle_trainer.tasks.guess import task_of_run
 from bundle_trainer.worker.extensions import set_objects_apart
 
 
@@ -59,7 +59,8 @@ def _plan(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -
         from bundle_trainer.model.weights import read_weights
 
         read_weights(settings.weights)
-    task = decide_task(found, settings.task)
+    settings = as_described(settings, found)
+    task = task_of_run(found, settings)
     adaptation = adaptation_for(found, task, settings)
     split = _cases(adapt(found, task, adaptation)[0], task, settings)
     planned = make_plan(found, task, split, settings, compute, folder, adaptation)
@@ -71,8 +72,15 @@ def _plan(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -
 
 def tried(planned: Plan) -> Plan:
     """Return a plan whose labels have been through the bundle's transforms, which planning alone never runs."""
-    assert planned.model
-    return replace(planned, model=with_tried_labels(planned.model, planned.split, planned.record.settings))
+    model, split, settings = planned.model, planned.split, planned.record.settings
+    assert model
+    if settings.regions or settings.ignore_label is not None:
+        from bundle_trainer.model.ignore_trial import try_ignoring
+        from bundle_trainer.model.loss_trial import try_loss
+
+        try_loss(model, settings)
+        try_ignoring(model, split, settings)
+    return replace(planned, model=with_tried_labels(model, split, settings))
 
 
 def _cases(bundle: Bundle, task: Task, settings: Settings) -> Split:

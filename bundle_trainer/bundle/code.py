@@ -401,6 +401,16 @@ def encode_overlapping(values: Sequence[int]) -> str:
     return f"$lambda x: torch.stack([x.squeeze(0) == value for value in {list(values)}]).float()"
 
 
+def encode_regions(regions: Sequence[Sequence[int]]) -> str:
+    """Return a function from a mask to a channel for each of these unions of label values."""
+    union = "sum(x.squeeze(0) == value for value in values)"
+    return f"$lambda x: torch.stack([{union} for values in {list(map(list, regions))}]).float()"
+
+
+# Two functions: one puts a channel for the background before those of regions, and the other takes it away.
+LENT_BACKGROUND = ("$lambda x: torch.cat([x.amax(0, keepdim=True) == 0, x])", "$lambda x: x[1:]")
+
+
 def encode_class(values: Sequence[int]) -> str:
     """Return a function from a label value to its place in `values`."""
     return f"$lambda label: {list(values)}.index(label)"

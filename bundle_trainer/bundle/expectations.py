@@ -24,6 +24,7 @@ class Expectations:
 
     `fields` must be in every case, and `loaded` are those that `LoadImaged` reads.
     `values` are the label values that the bundle takes. Unless `values_certain`, its own code may accept others.
+    With `regions`, any other value is background. With `whole_classes`, the loss takes a case's class as an integer.
     `channel_axis` is where the bundle looks for an image's channels, if it does not ask the file.
     """
 
@@ -33,6 +34,8 @@ class Expectations:
     classes: Mapping[int, str] = field(default_factory=dict)
     values: frozenset[int] | None = None
     values_certain: bool = False
+    regions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    whole_classes: bool = False
     converts_labels: bool = False
     mask_channels: int | None = None
     channels: int | None = None

@@ -31,6 +31,13 @@ def described(metadata: Mapping[str, Any], side: str) -> dict[str, Any]:
     return next(iter(data_format(metadata, side).values()), {})
 
 
+def regions(metadata: Mapping[str, Any]) -> list[tuple[int, ...]]:
+    """Return the label values of each output, where `--regions` has made them."""
+    listed = described(metadata, "outputs").get("label_regions")
+    is_sound = isinstance(listed, list) and all(isinstance(each, list) for each in listed)
+    return [tuple(each) for each in listed or ()] if is_sound else []
+
+
 def output_names(metadata: Mapping[str, Any], count: int | None) -> tuple[str, ...]:
     """Return a distinct name for each of `count` outputs. Those of the metadata count only if they are as many."""
     names = class_names(metadata)

@@ -11,6 +11,11 @@ from bundle_trainer.bundle.config import Config
 CHOOSERS = ("OneOf", "SomeOf", "RandomOrder")
 # Arguments that may hold a value for each of a transform's keys.
 PER_KEY = ("mode", "padding_mode", "align_corners", "dtype", "anti_aliasing", "anti_aliasing_sigma")
+# Transforms that can take another field wherever they take the label.
+MOVING = re.compile(
+    r"Orientation|Transpose|Spacing|Resize|SelectItems|(?!.*Box).*(Crop|Pad).*|Rand[23]DElastic"
+    r"|(Rand)?(Flip|AxisFlip|Rotate|Rotate90|Zoom|Affine|GridDistortion)"
+)
 _CONTAINERS = ("Compose", *CHOOSERS)
 # Transforms of `monai.apps` that configs name without their module.
 _APPS = re.compile(r".*(Guidance|Click|SeedPoint|ValidSlices|LabelsInDataset|LabelNames|SplitLabel|SetLabelClass)")
@@ -122,6 +127,11 @@ def array_loader(config: Config, loader: str | None, keys: Iterable[str]) -> dic
     return None
 
 
+def step_at(config: Config, id: str) -> Step:
+    """Return any component as a step."""
+    return _step(config, id, str(config.kind(id)))
+
+
 def _step(config: Config, id: str, kind: str) -> Step:
     target = config[id]["_target_"]
     match = re.fullmatch(r"(\w+?)(d|D|Dict)", kind) if target == kind or target.startswith("monai.") else None
@@ -130,6 +140,18 @@ def _step(config: Config, id: str, kind: str) -> Step:
     known = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
     own = "Identity" if target == "bundle_trainer.components.checks.CheckSampled" else ""
     return Step(config, id, match[1] if match else own, tuple(keys) if known else None)
+
+
+def carrying(step: Step, field: str, optional: bool) -> dict[str, Any]:
+    """Return a transform that treats another field just as it treats the label. Cases may lack an `optional` one."""
+    keys = list(step.keys or ())
+    node = step.node | {"keys": [*keys, field]} | ({"allow_missing_keys": True} if optional else {})
+    for name in (*PER_KEY, "func", "device"):
+        written = step.config[step.config.source(f"{step.id}#{name}")] if name in step.node else None
+        values = written if isinstance(written, list) else step.argument(name)
+        if isinstance(values, list) and len(values) == len(keys):
+            node[name] = [*values, values[keys.index("label")]]
+    return dict(node)
 
 
 def inserted(config: Config, id: str, transform: dict[str, Any], after: bool = False) -> dict[str, Any]:

@@ -9,7 +9,18 @@ if TYPE_CHECKING:
 
 
 @o.takes_settings(
-    *("group_by", "per_slice", "images", "labels", "label_map", "align_labels", "align_images", "check", "skip_bad"),
+    *(
+        "group_by",
+        "per_slice",
+        "images",
+        "labels",
+        "label_map",
+        "ignore_label",
+        "align_labels",
+        "align_images",
+        "check",
+        "skip_bad",
+    ),
     *("config", "set", "task", "weights", "device"),
     most_used=("data", "out"),
     reworded={

@@ -1,5 +1,6 @@
 """A `LoadImaged` that reads every format that `bt` checks, and repairs masks as it loads them."""
 
+import copy
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.picture_masks import is_grey
 from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.grid import Scan, in_plane
-from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.data.label_map import IGNORED, LabelMap
 from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix, structures
 from bundle_trainer.data.structures import read_label
@@ -29,7 +30,7 @@ class LoadScansd(LoadImaged):
     a picture loses its transparency or its three equal colours. With 2 `dimensions`, X×Y×1 becomes X×Y. The field
     `label` is a mask: `segments` gives its named segments their values, `align` resamples it onto the field
     `image_key`, and `label_map` holds pairs of old and new values. `align_images` resamples the files of any other
-    field onto the first.
+    field onto the first. The voxels of the value `ignore` become background, and are marked in a field of their own.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class LoadScansd(LoadImaged):
         align: bool = False,
         align_images: bool = False,
         label_map: Sequence[Sequence[int]] = (),
+        ignore: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__(keys, **options)
@@ -57,6 +59,7 @@ class LoadScansd(LoadImaged):
         self.align = align
         self.align_images = align_images
         self.label_map = [(old, new) for old, new in label_map]
+        self.ignore = ignore
         self.rows_first = options.get("reverse_indexing") is False
 
     def __call__(self, data: Mapping[Hashable, Any], reader: ImageReader | None = None) -> dict[Hashable, Any]:
@@ -78,6 +81,8 @@ class LoadScansd(LoadImaged):
                 _give_spacing(case[key], grid)
             if key == "label" and self.label_map:
                 LabelMap(dict(self.label_map)).apply(bare(case[key]))
+            if key == "label" and self.ignore is not None:
+                case[IGNORED] = _set_aside(case[key], self.ignore)
         return case
 
     def _scan(self, key: str, files: Any, case: Mapping[Hashable, Any], grid: Scan | None) -> Scan:
@@ -110,6 +115,14 @@ class LoadScansd(LoadImaged):
         shape = shape[::-1] if suffix in PICTURES and self.rows_first else shape
         affine = image.meta.get("original_affine")
         return Scan(np.broadcast_to(0, (1, *shape)), None if affine is None else to_affine_nd(3, np.asarray(affine)))
+
+
+def _set_aside(label: Any, value: int) -> Any:
+    """Make a value background, and return a mask of where it was, with the label's type and position."""
+    places, marks = bare(label).float() == value, copy.deepcopy(label)
+    bare(marks).copy_(places)
+    bare(label)[places] = 0
+    return marks
 
 
 def _is_picture(files: Any) -> bool:

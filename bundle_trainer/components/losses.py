@@ -138,13 +138,13 @@ class LossSum(torch.nn.Module):
             raise InputError("A LossSum reads its trainer's batches. List it among the train_handlers as well.")
         state = self._engine.state
         if not state.iteration:
-            return self._trial(outputs, label)
+            return self.on_label_alone(outputs, label)
         epochs = state.iteration / state.epoch_length if state.epoch_length else state.epoch - 1
         batch = state.batch if isinstance(state.batch, Mapping) else {}
         return self.total(outputs, {**batch, "label": label}, epochs / state.max_epochs)
 
-    def _trial(self, outputs: Any, label: Any) -> torch.Tensor:
-        """`--classes` tries the loss before the first step, when the engine has no batch to take other fields from."""
+    def on_label_alone(self, outputs: Any, label: Any) -> torch.Tensor:
+        """For trials before the first step, when the engine has no batch to take other fields from."""
         terms = [term for term in self.terms if ensure_tuple(term.reads) == ("label",)]
         return sum((term.loss(outputs, label).mean() for term in terms), 0 * _first(outputs).sum())
 

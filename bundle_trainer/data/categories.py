@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.errors import InputError
 
 
 def number_categories(cases: list[Case], known: Mapping[int, str]) -> tuple[list[Case], dict[int, str], list[Finding]]:
@@ -41,6 +42,32 @@ def map_category(case: Case, label_map: Mapping[int, int]) -> Case:
     if label_map and isinstance(label, float) and label.is_integer():  # It stays a float, which the loss may need.
         return replace(case, fields={**case.fields, "label": float(LabelMap(label_map)(int(label)))})
     return case
+
+
+def with_whole_classes(cases: list[Case]) -> list[Case]:
+    """Read labels such as 1.0 as classes, unless some are fractions: then all are measurements."""
+    floats = [label for case in cases if isinstance(label := case.fields.get("label"), float)]
+    if not all(label.is_integer() for label in floats):
+        return cases
+    return [
+        replace(case, fields={**case.fields, "label": int(label)})
+        if isinstance(label := case.fields.get("label"), float)
+        else case
+        for case in cases
+    ]
+
+
+def ignored_cases(cases: list[Case], value: int | None) -> set[str]:
+    """Return the names of the cases whose class is that of `--ignore-label`."""
+    if value is None:
+        return set()
+    for case in cases:
+        if isinstance(label := case.fields.get("label"), list) and value in label:
+            raise InputError(
+                f"{case.origin or case.name}: its label is a list, and --ignore-label cannot leave out a part of one. "
+                f"Remove such cases, or replace each {value}."
+            )
+    return {case.name for case in cases if case.fields.get("label") == value}
 
 
 def category_key(name: str) -> str:

@@ -6,16 +6,19 @@ from pathlib import Path
 
 from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides, Split
-from bundle_trainer.data.categories import map_category, number_categories
+from bundle_trainer.data.categories import ignored_cases, map_category, number_categories, with_whole_classes
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import NO_GROUPS, assign_groups, in_groups, name_apart, patient_field
 from bundle_trainer.data.identities import dicom_facts, identify, suggested_leak
+from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.pooling import check_pooling
 from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
+
+IGNORED_CASES = "ignored cases"
 
 
 def gather_split(
@@ -26,19 +29,27 @@ def gather_split(
     channels: Channels | None = None,
     section: str | None = None,
     without: Collection[str] = (),
+    whole_classes: bool = False,
 ) -> Split:
     """Return the cases of `--data` and `--val-data` on their sides. Without `validate`, all of `--data` trains.
 
     `known` are the bundle's classes. Where the data names the same ones, they keep the bundle's numbers.
     `channels` are those of a trained model that the cases are for. `section` is `--split`, and the cases
-    named in `without` are left out.
+    named in `without` are left out. With `whole_classes`, a label of 1.0 becomes 1.
     """
     given = _join(settings.data, settings, channels, section)
     apart = _join(settings.val_data, settings, channels)
     classes, findings = _merged_classes([given, apart])
     cases, categories, respelled = number_categories([*given.cases, *apart.cases], known or classes)
+    cases = with_whole_classes(cases) if whole_classes else cases
     cases = [map_category(case, settings.label_map) for case in cases]
     cases, ungrouped = assign_groups(name_apart(cases), settings.group_by)
+    if ignored := ignored_cases(cases, settings.ignore_label):
+        if len(ignored) == len(cases):
+            raise InputError(f"Every case has the label {settings.ignore_label}, which is ignored. Give other cases.")
+        message = f"Left out: {len(ignored)} of {len(cases)} cases, whose label {settings.ignore_label} is ignored."
+        findings.append(Finding("warning", None, message, IGNORED_CASES))
+        without = {*without, *ignored}
     findings += [*given.findings, *apart.findings, *respelled, *(one for one in ungrouped if one.case not in without)]
 
     headers = dicom_facts(cases)
@@ -57,6 +68,7 @@ def gather_split(
     findings += check_spacing(cases)
     segments = number_segments(cases, classes)
     classes = {value: name for name, value in segments.items() if value} | (categories or classes)
+    classes = {value: name for value, name in classes.items() if not _is_ignored(value, settings)}
 
     if not validate:
         train, val = given.cases, tuple[Case, ...]()
@@ -70,6 +82,10 @@ def gather_split(
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)
         train = splits.sample(train, settings.limit, seed)
     return Split(_sorted(train), _sorted(val), tuple(findings), classes, segments, grouped_by=grouped_by)
+
+
+def _is_ignored(value: int, settings: Settings) -> bool:
+    return LabelMap(settings.label_map)(value) == settings.ignore_label
 
 
 def _kept(listing: Listing, cases: Sequence[Case], without: Collection[str]) -> Listing:

@@ -5,6 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+# The field of a loaded case that marks the voxels of `--ignore-label`.
+IGNORED = "bt_ignored"
+
 
 @dataclass(frozen=True)
 class LabelMap:

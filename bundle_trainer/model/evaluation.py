@@ -62,8 +62,9 @@ class Evaluating:
             loaded = self._predictor.pipeline.load(case.fields)
             prediction = self._predictor.decode(self._logits(loaded.image, validated), loaded)
             image = read_image(loaded.files[0])
-            label = self._labels.converted(case, self._labels.given(case, image))
-            self._scorer.add(Scored(case, loaded, image, prediction, label, validated if self._traces else None))
+            given, ignored = self._labels.given_and_ignored(case, image)
+            label, traced = self._labels.converted(case, given), validated if self._traces else None
+            self._scorer.add(Scored(case, loaded, image, prediction, label, traced, ignored))
         except Exception as error:
             raise _Unscorable(f"Cannot score {case.name}: {failures.cause(error)}") from error
         self._done += 1

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from monai.transforms import Compose, MapTransform
 
@@ -26,6 +27,7 @@ from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import built_steps, parser_for
 from bundle_trainer.plan.draft import Draft
+from bundle_trainer.plan.ignoring import carry_ignored
 from bundle_trainer.plan.labels import encoder
 from bundle_trainer.plan.repairs import repair_loading
 from bundle_trainer.runs.model import Model
@@ -44,8 +46,9 @@ def reading_cases(model: Model, split: Split, settings: Settings) -> Draft:
     bundle = model.bundle
     assert bundle
     draft = Draft(bundle, model.task, settings, Compute(), split, bundle.root, Config(bundle.config.content))
-    for change in repair_loading(draft):
-        draft.config.update(change.edits)
+    for apply in (repair_loading, carry_ignored):
+        for change in apply(draft):
+            draft.config.update(change.edits)
     return draft
 
 
@@ -59,7 +62,8 @@ class Labels:
 
     def __init__(self, model: Model, split: Split, settings: Settings, training: bool = False) -> None:
         self._model, self._settings = model, settings
-        self._segments = match_segments(split.segments, dict(zip(model.values, model.classes, strict=True)))
+        classes = {} if model.regions else dict(zip(model.values, model.classes, strict=True))
+        self._segments = match_segments(split.segments, classes)
         self._transforms: Compose | None = None
         self._encoder: Any = None
         self._rows_first = False
@@ -72,16 +76,21 @@ class Labels:
                 self._transforms = _label_transforms(model, reading_cases(model, both_sides, settings), loader)
         elif model.task.overlap and model.task.label_is_mask and len(model.classes) > 1 and not _lists_values(model):
             raise InputError("The bundle's outputs overlap, and it has no training config to derive them from a label.")
-        elif _lists_values(model) and (step := encoder(model.values, model.task.overlap, model.task.label_is_mask)):
+        elif _lists_values(model) and (
+            step := encoder(model.values, model.task.overlap, model.task.label_is_mask, model.regions)
+        ):
             self._encoder = parser_for(Config({"step": step}), model, _CPU).get_parsed_content("step")
 
     def given(self, case: Case, image: Scan) -> Any:
-        """Return a label as the file or the list has it, after `--label-map`."""
+        """Return a label as the file or the list has it, after `--label-map`. Ignored voxels are background."""
+        return self.given_and_ignored(case, image)[0]
+
+    def given_and_ignored(self, case: Case, image: Scan) -> tuple[Any, np.ndarray | None]:
         label = case.fields.get("label")
         if not self._model.task.label_is_mask:
             if label is None:
                 raise InputError("it has no class to compare with. Give labelled cases, or use `bt predict`.")
-            return label
+            return label, None
         if not (files := paths(label)):
             raise InputError("it has no mask to compare with. Give labelled cases, or use `bt predict`.")
         mask, _ = read_label(label, image, self._segments, self._settings.align_labels)
@@ -90,7 +99,11 @@ class Labels:
             raise InputError(difference)
         values = mask.array.astype("float32")
         LabelMap(self._settings.label_map).apply(values)
-        return values
+        if self._settings.ignore_label is None:
+            return values, None
+        ignored = values == self._settings.ignore_label
+        values[ignored] = 0
+        return values, ignored
 
     def converted(self, case: Case, given: Any) -> Any:
         """Return a label after the bundle's own conversion."""

@@ -12,6 +12,7 @@ from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import array_loader, loader_transforms
 from bundle_trainer.compat.old_bundles import cast_whole_labels
+from bundle_trainer.components.ignoring import KeptVoxelsLoss, ignored_in, score_kept_voxels
 from bundle_trainer.components.losses import LossSum
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.slices import patients_by_image
@@ -65,8 +66,10 @@ class Following:
         if isinstance(items, dict):  # The evaluator does not take its batches apart.
             columns = (bare(items[key]) for key in _KEYS)
             items = [dict(zip(_KEYS, each, strict=True)) for each in zip(*columns, strict=True)]
+        ignored = ignored_in(self._evaluator.state.batch)
         return [
-            Validated(item["image"], own, item["pred"], item["label"]) for item, own in zip(items, logits, strict=True)
+            Validated(item["image"], own, item["pred"], item["label"], None if ignored is None else ignored[place])
+            for place, (item, own) in enumerate(zip(items, logits, strict=True))
         ]
 
 
@@ -82,6 +85,7 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     # A loss of several outputs or truths cannot be given the one pair that is scored.
     has_loss = f"{ids.trainer}#loss_function" in config and max(len(model.routes.outputs), len(model.routes.truth)) < 2
     loss = _MeanLoss(parser.get_parsed_content(f"{ids.trainer}#loss_function") if has_loss else None)
+    score_kept_voxels(evaluator)
     inferer = evaluator.inferer
     evaluator.inferer = lambda inputs, _: _like(inputs, predictor.logits(inputs, inferer))
     evaluator.amp = evaluator.amp and predictor.device.type == "cuda"
@@ -108,21 +112,25 @@ class _MeanLoss:
     def __init__(self, loss: Any) -> None:
         cast_whole_labels(loss)
         self._loss, self._total, self._cases = loss, 0.0, 0
+        self._kept = KeptVoxelsLoss(loss)
 
     def add(self, evaluator: Engine) -> None:
         logits, labels = (bare(evaluator.state.output[key]) for key in ("pred", "label"))
         self._cases += len(logits)
+        ignored = ignored_in(evaluator.state.batch)
         if isinstance(self._loss, LossSum):
             batch = evaluator.state.batch | {"label": labels}
-            if self._loss.applies(batch):
+            if self._loss.applies(batch) and ignored is None:
                 self._total += float(self._loss.total(logits, batch)) * len(logits)
             else:
-                self._loss = None  # It reads maps or sources that only training has.
+                self._loss = None  # It reads maps or sources that only training has, or cannot leave voxels out here.
         elif self._loss is not None:
             is_sum = getattr(self._loss, "reduction", None) == "sum"
             try:
-                self._total += float(self._loss(logits, labels).mean()) * (1 if is_sum else len(logits))
-            except (RuntimeError, ValueError, TypeError, AssertionError):
+                self._total += float(self._kept.without(logits, labels, ignored).mean()) * (
+                    1 if is_sum else len(logits)
+                )
+            except (RuntimeError, ValueError, TypeError, AssertionError, InputError):
                 self._loss = None  # It takes what the network gives in training, or labels of training's form.
 
     def result(self) -> dict[str, float]:

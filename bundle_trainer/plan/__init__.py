@@ -10,6 +10,7 @@ from bundle_trainer.data.case import Split
 from bundle_trainer.plan import (
     boundary,
     cases,
+    ignoring,
     needs,
     overrides,
     paths,
@@ -53,6 +54,7 @@ PASSES: tuple[Pass, ...] = (
     paths.anchor_inputs,
     cases.inject_cases,
     repairs.repair_loading,
+    ignoring.leave_out_ignored,
     overrides.set_epochs,
     overrides.set_batch_size,
     overrides.set_lr,

@@ -11,7 +11,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import channel_axis
 from bundle_trainer.bundle.transforms import inserted, loader_transforms, steps_of
 from bundle_trainer.data.formats.segments import segment_key
-from bundle_trainer.plan import labels
+from bundle_trainer.plan import labels, regions
 from bundle_trainer.plan.draft import Change, warning
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.tasks import Task
@@ -46,6 +46,8 @@ def adapt_config(
     if adaptation.names:
         passes += [_per_class(config, adaptation), _counts(config, adaptation, network), _named_outputs(config)]
         passes += [labels.encode(config, task, adaptation, pipeline) for pipeline in pipelines if labelled]
+    if adaptation.regions:
+        passes.append(regions.overlapping_outputs(config, pipelines))
     if adaptation.channels:
         passes.append(_channels(config, adaptation.channels, network, pipelines))
     changes = []
@@ -67,7 +69,11 @@ def adapt_metadata(metadata: dict[str, Any], task: Task, adaptation: Adaptation)
         metadata.pop("image_classes", None)
     if count := len(adaptation.names):
         outputs.update(num_channels=count, channel_def=head.channel_def(adaptation.names))
-        outputs.pop("label_values", None)
+        for key in ("label_values", "label_regions", "painted_in_order"):
+            outputs.pop(key, None)
+        if adaptation.regions:
+            listed = [list(region) for region in adaptation.regions]
+            outputs.update(label_regions=listed, painted_in_order=adaptation.painted_in_order)
         if adaptation.values != tuple(range(count)):
             outputs["label_values"] = list(adaptation.values)
         if outputs.get("value_range") not in ([], [0, 1]):
@@ -112,7 +118,8 @@ def _per_class(config: Config, adaptation: Adaptation) -> Iterator[Change]:
             continue
         if isinstance(values, list) and len(values) in (old, old - 1):
             skipped = old - len(values)  # The shorter list leaves out the background.
-            new = [1.0 if row is None or row < skipped else values[row - skipped] for row in rows[skipped:]]
+            kept = rows if adaptation.regions else rows[skipped:]
+            new = [1.0 if row is None or row < skipped else values[row - skipped] for row in kept]
             yield Change("a value for each class", {id: code.with_numbers(config[id], new) if written else new})
         else:
             yield warning(f"`{id}` was written for the old classes, so all classes now count alike.", {id: None})

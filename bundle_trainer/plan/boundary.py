@@ -8,8 +8,10 @@ from bundle_trainer.bundle import code, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import (
     CHOOSERS,
+    MOVING,
     PER_KEY,
     Step,
+    carrying,
     inserted,
     loader_steps,
     loader_transforms,
@@ -17,16 +19,12 @@ from bundle_trainer.bundle.transforms import (
 )
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft, warning
+from bundle_trainer.plan.statements import before_trainer
 from bundle_trainer.plan.updates import routed
 from bundle_trainer.tasks.expectations import expectations
 
 _COMPONENTS = "bundle_trainer.components"
 _FIELD, _MAPS = "bt_distance", "bt_distance_maps"
-# Transforms that can take the maps wherever they take the label.
-_CARRIES = re.compile(
-    r"Orientation|Transpose|Spacing|Resize|SelectItems|(?!.*Box).*(Crop|Pad).*|Rand[23]DElastic"
-    r"|(Rand)?(Flip|AxisFlip|Rotate|Rotate90|Zoom|Affine|GridDistortion)"
-)
 _LEAVES = re.compile(r"EnsureType|CastToType|To(Tensor|Numpy|Device)|Identity|(FgBg|Classes)ToIndices")
 _TAKE_PROBABILITIES = ("DiceLoss", "GeneralizedDiceLoss", "TverskyLoss")
 # Each class adds a float32 copy of the whole scan to the cache.
@@ -71,11 +69,8 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
         if not isinstance(others, dict):
             raise InputError(f"--boundary-loss must know the sources. Write `{loader}#others` as loaders by name.")
         terms += [{"loss": code.reference(f"{loss}#terms#0#loss"), "source": name} for name in others]
-    # A statement, because an overlay may cut the list of handlers.
-    statements = [config[step] for step in config.steps(ids.run)]
-    first = next((at for at, step in enumerate(config.steps(ids.run)) if ids.trainer in config.reachable(step)), 0)
-    statements.insert(first, code.call_on(loss, "attach", ids.trainer))
-    edits = {loss: {"_target_": f"{_COMPONENTS}.losses.LossSum", "terms": terms}, ids.run: statements}
+    edits = {loss: {"_target_": f"{_COMPONENTS}.losses.LossSum", "terms": terms}}
+    edits |= before_trainer(draft, code.call_on(loss, "attach", ids.trainer))
     yield Change(f"the boundary loss, whose share rises from 0 to {share:g} by the last step", edits)
 
 
@@ -98,7 +93,7 @@ def _add_maps(draft: Draft, pipeline: Sequence[str], maps: dict[str, Any]) -> It
     obstacles = [step.id for step in later if not _is_followed(step)] + calls
     if first and not obstacles and maps["num_classes"] <= _MOST_CACHED_CLASSES:
         shared = {step.id for step in loader_steps(config, draft.ids.val_loader)}
-        carriers = {step.id: _carrying(step, step.id in shared) for step in later if _CARRIES.fullmatch(step.kind)}
+        carriers = {step.id: carrying(step, _FIELD, step.id in shared) for step in later if MOVING.fullmatch(step.kind)}
         yield Change("the distance maps move with the label", carriers)
         yield Change("distance maps, computed once for each case", inserted(config, first, maps))
         return
@@ -123,17 +118,7 @@ def _is_followed(step: Step) -> bool:
         return True
     written = [name for name in PER_KEY if name in step.config[step.id]] if step.kind else []
     known = all(step.argument(name) is not None for name in written)
-    return bool(step.keys and known and _CARRIES.fullmatch(step.kind))
-
-
-def _carrying(step: Step, shared: bool) -> dict[str, Any]:
-    """Return a transform that treats the maps just as it treats the label."""
-    keys = list(step.keys or ())
-    node = step.config[step.id] | {"keys": [*keys, _FIELD]} | ({"allow_missing_keys": True} if shared else {})
-    for name in PER_KEY:
-        if isinstance(values := step.argument(name), list) and len(values) == len(keys):
-            node[name] = [*values, values[keys.index("label")]]
-    return dict(node)
+    return bool(step.keys and known and MOVING.fullmatch(step.kind))
 
 
 def _appended(config: Config, transform: str) -> dict[str, Any]:

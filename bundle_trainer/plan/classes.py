@@ -1,4 +1,4 @@
-"""Decide what `--classes` and `--channels` mean for these cases."""
+"""Decide what `--classes`, `--regions` and `--channels` mean for these cases."""
 
 import difflib
 import itertools
@@ -13,8 +13,10 @@ from bundle_trainer.data.wording import listed
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings
+from bundle_trainer.settings.regions import read_regions
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.expectations import expectations
+from bundle_trainer.tasks.values import table_of
 
 BACKGROUND = "background"
 # More values than this are intensities or instances, not classes.
@@ -34,12 +36,17 @@ def choose_adaptation(bundle: Bundle, task: Task, split: Split, settings: Settin
         channels = None
     if channels and not head.size(config, network, head.INPUTS):
         raise InputError(_no_argument(network, head.INPUTS, f"take {channels} channels"))
-    if settings.classes is None:
+    if settings.classes is None and not settings.regions:
         return Adaptation(channels=channels)
 
     count = head.size(config, network, head.OUTPUTS)
     if count is None:
         raise InputError(_no_argument(network, head.OUTPUTS, "give other classes"))
+    if settings.regions:
+        _require_fit_for_regions(task, settings)
+        return _with_regions(
+            Adaptation(before=head.output_names(bundle.metadata, count), channels=channels), settings.regions
+        )
     if expected.values is None:
         raise InputError("--classes needs a bundle that learns a class for each voxel or image. Use --set instead.")
     masks = task.label_is_mask
@@ -61,6 +68,27 @@ def choose_adaptation(bundle: Bundle, task: Task, split: Split, settings: Settin
         overlap=task.overlap,
         channels=channels,
     )
+
+
+def _require_fit_for_regions(task: Task, settings: Settings) -> None:
+    if not task.label_is_mask:
+        raise InputError(f"--regions needs a bundle that segments, but this one's task is {task}. Name it with --task.")
+    if settings.classes not in (None, "auto") or settings.task == "exclusive-segmentation":
+        other = "--classes" if settings.classes else "--task exclusive-segmentation"
+        raise InputError(f"--regions and {other} both choose the classes. Drop one.")
+
+
+def _with_regions(adaptation: Adaptation, text: str) -> Adaptation:
+    """Unless it is told, a region is painted with its value that the fewest other regions share."""
+    regions = read_regions(text)
+    table = table_of([region.values for region in regions])
+    outputs = {
+        "names": tuple(region.name for region in regions),
+        "values": tuple(each.painted or min(each.values, key=lambda value: len(table[value])) for each in regions),
+        "regions": tuple(region.values for region in regions),
+        "painted_in_order": regions[0].painted is not None,
+    }
+    return adaptation.model_copy(update=outputs | {"overlap": True})
 
 
 def _classes(split: Split, settings: Settings, masks: bool) -> dict[int, str]:

@@ -169,7 +169,7 @@ def _with_classes(model: Model, outputs: int | None) -> Model:
         names = (f"not {described[0]}", described[0])
     listed = head.described(model.metadata, "outputs").get("label_values")
     values = tuple(listed) if isinstance(listed, list) and len(listed) == count else task.default_values(count)
-    values = task.values_in(table, values) if table else values
+    values = task.values_in(table, values) if table and not model.regions else values
     if task.classes_are_values and not listed and not (model.adaptation and model.adaptation.names):
         origins = Counter(table.values())
         is_converted = not table and _converts_labels(model)

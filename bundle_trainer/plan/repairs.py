@@ -43,6 +43,13 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
             "field `label` with LoadImaged, and this one does not. Drop it, and convert the masks beforehand."
         )
 
+    ignores = settings.ignore_label is not None and draft.task.label_is_mask
+    if ignores and not loads_label:
+        raise InputError(
+            f"The label {settings.ignore_label} can be ignored only where the bundle loads the field `label` with "
+            "LoadImaged, and this one does not. Choose another bundle."
+        )
+
     if (
         settings.align_images
         and _has_modalities(cases)
@@ -80,6 +87,9 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
         if "label" in keys and settings.label_map:
             options["label_map"] = [list(pair) for pair in settings.label_map.items()]
             said.append(f"map the labels {', '.join(f'{old}={new}' for old, new in settings.label_map.items())}")
+        if "label" in keys and ignores:
+            options["ignore"] = settings.ignore_label
+            said.append(f"set the voxels of the label {settings.ignore_label} aside")
         if options:
             own = dict(draft.config[step.id])
             if reasons.keys() == set(keys):
@@ -114,9 +124,10 @@ def pad_small_images(draft: Draft) -> Iterator[Change]:
 def _pipelines(draft: Draft) -> Iterator[list[Step]]:
     """Yield the transforms of each side that gets the user's cases, or of both if the bundle keeps its own."""
     split, ids = draft.split, draft.ids
-    mends_own = not (split.train or split.val) and (draft.settings.label_map or draft.settings.align_labels)
+    relabels = draft.settings.label_map or draft.settings.ignore_label is not None
+    mends_own = not (split.train or split.val) and (relabels or draft.settings.align_labels)
     for cases, loader in ((split.train, ids.train_loader), (split.val, ids.val_loader)):
-        if cases or mends_own or (draft.settings.val_split == "bundle" and draft.settings.label_map):
+        if cases or mends_own or (draft.settings.val_split == "bundle" and relabels):
             yield loader_steps(draft.config, loader)
 
 

@@ -29,6 +29,14 @@ def bundle_seed(config: Config, run: str) -> int:
     return 0
 
 
+def before_trainer(draft: Draft, statement: Any) -> dict[str, Any]:
+    """Return the edit that runs a statement before the trainer. A handler would not do, since an overlay may cut it."""
+    config, ids = draft.config, draft.ids
+    statements = [config[step] for step in config.steps(ids.run)]
+    first = next((at for at, step in enumerate(config.steps(ids.run)) if ids.trainer in config.reachable(step)), 0)
+    return {ids.run: [*statements[:first], statement, *statements[first:]]}
+
+
 def add_steps(draft: Draft) -> Iterator[Change]:
     for name in ("patience", "min_metric"):
         if getattr(draft.settings, name) is not None and not draft.validates:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from bundle_trainer import tasks
-from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.bundle.inference import Parts
@@ -14,6 +14,7 @@ from bundle_trainer.data.case import Profile
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.values import LabelTable, table_of
 
 Transforms = Literal["trained", "merged", "blank label", "own"]
 Network = Literal["trained", "own"]
@@ -118,9 +119,24 @@ class Model(_Frozen):
 
     @property
     def restored(self) -> dict[int, int]:
-        """The value in the user's files for each of `values`, and for the background."""
+        """The value in the user's files for each that a prediction may hold."""
         in_files = self.profile.raw_values if self.profile else ()
-        return LabelMap(self.label_map).undo(dict.fromkeys((0, *self.values)), in_files)
+        painted = [value for value, row in self.label_table.items() if row and self.task.overlap]
+        return LabelMap(self.label_map).undo(dict.fromkeys((0, *self.values, *painted)), in_files)
+
+    @property
+    def regions(self) -> list[tuple[int, ...]]:
+        """All the label values of each class, where `--regions` has made them."""
+        return head.regions(self.metadata)
+
+    @property
+    def paints_in_order(self) -> bool:
+        return bool(self.regions and head.described(self.metadata, "outputs").get("painted_in_order"))
+
+    @property
+    def label_table(self) -> LabelTable:
+        """The classes that each label value becomes, as far as that is known."""
+        return table_of(self.regions) or self.evidence.labels
 
     @property
     def bundle(self) -> Bundle | None:

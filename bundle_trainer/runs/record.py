@@ -74,6 +74,7 @@ class Adaptation(_Frozen):
     """What `--classes` and `--channels` came to. What is empty stays as the bundle has it.
 
     `names` and `values` give each new output its class and its label value; `before` names the bundle's own outputs.
+    With `--regions`, `regions` has all the label values of each output, and `values` the one that is painted for it.
     `masks` and `overlap` repeat the task for scripts that read the record. `bt` itself asks the `Task`.
     """
 
@@ -83,6 +84,8 @@ class Adaptation(_Frozen):
     masks: bool = True
     overlap: bool = False
     channels: int | None = None
+    regions: tuple[tuple[int, ...], ...] = ()
+    painted_in_order: bool = False
 
     @property
     def reshapes(self) -> bool:

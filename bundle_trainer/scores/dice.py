@@ -44,8 +44,12 @@ def mean_of(values: Iterable[float | None]) -> float | None:
     return fmean(present) if present else None
 
 
-def region(mask: torch.Tensor, output: int, outputs: int, overlap: bool) -> torch.Tensor:
+def region(
+    mask: torch.Tensor, output: int, outputs: int, overlap: bool, ignored: torch.Tensor | None = None
+) -> torch.Tensor:
     """Return the voxels of one output, from a mask of class numbers or one with a channel for each output."""
+    if ignored is not None:
+        return region(mask, output, outputs, overlap) & ~ignored.to(mask.device)
     if len(mask) == outputs:
         return mask[output] > 0.5
     if len(mask) != 1:

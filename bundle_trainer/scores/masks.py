@@ -12,6 +12,7 @@ from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surf
 from bundle_trainer.errors import quiet_libraries
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
 from bundle_trainer.scores.overlays import Slice, plane_of
+from bundle_trainer.scores.surfaces import known_surface_scores
 from bundle_trainer.scores.table import Row, ScoreTable, Statistic
 
 _METRICS = ("dice", "hd95", "surface_dice", "volume", "true_volume")
@@ -35,36 +36,52 @@ class MaskTable(ScoreTable):
         truth: torch.Tensor,
         affine: np.ndarray | None = None,
         tolerance: float | None = None,
+        ignored: torch.Tensor | None = None,
     ) -> None:
-        """Score two masks, each of output numbers or with a channel for each output. `tolerance` adds distances."""
+        """Score two masks, each of output numbers or with a channel for each output. `tolerance` adds distances.
+
+        The `ignored` voxels count in no score and no volume, and the pictures show nothing there.
+        """
+        ignored = ignored if ignored is not None and ignored.any() else None
         if predicted.shape[1:] != truth.shape[1:]:
             raise ValueError(f"the prediction is {list(predicted.shape[1:])} but the label {list(truth.shape[1:])}")
         rank = truth.ndim - 1
         spacing = [1.0] * rank if affine is None else np.linalg.norm(affine[:-1, :rank], axis=0).tolist()
         row: Row = {"case": case}
         for name, output in self.outputs.items():
-            found, true = self._region(predicted, output), self._region(truth, output)
-            for metric, value in _measure(found, true, spacing, tolerance, _voxel_size(affine, rank)).items():
+            found, true = self._region(predicted, output, ignored), self._region(truth, output, ignored)
+            for metric, value in _measure(found, true, spacing, tolerance, _voxel_size(affine, rank), ignored).items():
                 row.setdefault(metric, {})[name] = value
         self.rows.append(row)
         if (dice := mean_of(row["dice"].values())) is not None:
             flip = affine is not None and rank == 3 and bool(affine[1, 1] > 0)  # Anterior up
             aspect = spacing[1] / spacing[0]
-            self.gallery.offer(case, dice, lambda: self._cut(image, predicted, truth, flip, aspect))
+            self.gallery.offer(case, dice, lambda: self._cut(image, predicted, truth, ignored, flip, aspect))
 
-    def _region(self, mask: torch.Tensor, output: int) -> torch.Tensor:
-        return region(mask, output, len(self.names), self.overlap)
+    def _region(self, mask: torch.Tensor, output: int, ignored: torch.Tensor | None) -> torch.Tensor:
+        return region(mask, output, len(self.names), self.overlap, ignored)
 
     def _cut(
-        self, image: torch.Tensor, predicted: torch.Tensor, truth: torch.Tensor, flip: bool, aspect: float
+        self,
+        image: torch.Tensor,
+        predicted: torch.Tensor,
+        truth: torch.Tensor,
+        ignored: torch.Tensor | None,
+        flip: bool,
+        aspect: float,
     ) -> Slice:
         """Take the slice that shows the most, where a class that is small counts as much as a large one."""
         outputs, place = self.outputs.values(), 0
         if truth.ndim == 4:
-            areas = [(self._region(predicted, at) | self._region(truth, at)).sum((0, 1)) for at in outputs]
+            areas = [
+                (self._region(predicted, at, ignored) | self._region(truth, at, ignored)).sum((0, 1)) for at in outputs
+            ]
             place = int(torch.stack([area / area.max().clamp(min=1) for area in areas]).sum(0).argmax())
             image, predicted, truth = (each[..., place] for each in (image, predicted, truth))
-        found, true = ([plane_of(self._region(mask, at), 0, flip) for at in outputs] for mask in (predicted, truth))
+            ignored = None if ignored is None else ignored[..., place]
+        found, true = (
+            [plane_of(self._region(mask, at, ignored), 0, flip) for at in outputs] for mask in (predicted, truth)
+        )
         return Slice(plane_of(image[0], 0, flip), found, true, aspect)
 
     def _cases_by_class(self) -> dict[str, int]:
@@ -96,10 +113,19 @@ class PatientTable(MaskTable):
         # The slice of each patient that shows the most, with its number of marked pixels.
         self._shown: dict[str, tuple[int, Slice]] = {}
 
-    def add_slice(self, patient: str, image: torch.Tensor, predicted: torch.Tensor, truth: torch.Tensor) -> None:
-        regions = [(self._region(predicted, at), self._region(truth, at)) for at in self.outputs.values()]
+    def add_slice(
+        self,
+        patient: str,
+        image: torch.Tensor,
+        predicted: torch.Tensor,
+        truth: torch.Tensor,
+        ignored: torch.Tensor | None = None,
+    ) -> None:
+        regions = [
+            (self._region(predicted, at, ignored), self._region(truth, at, ignored)) for at in self.outputs.values()
+        ]
         marked = int(self._counts.add(patient, regions)[:, 1:].sum())
-        self._show(patient, (marked, self._cut(image, predicted, truth, flip=False, aspect=1)))
+        self._show(patient, (marked, self._cut(image, predicted, truth, ignored, flip=False, aspect=1)))
 
     def absorb(self, other: Self) -> None:
         self._counts.absorb(other._counts)
@@ -131,14 +157,21 @@ def _voxel_size(affine: np.ndarray | None, rank: int) -> float:
 
 
 def _measure(
-    found: torch.Tensor, true: torch.Tensor, spacing: list[float], tolerance: float | None, voxel: float
+    found: torch.Tensor,
+    true: torch.Tensor,
+    spacing: list[float],
+    tolerance: float | None,
+    voxel: float,
+    ignored: torch.Tensor | None,
 ) -> dict[str, float | None]:
     sizes = int(found.count_nonzero()), int(true.count_nonzero())
     pair = found[None, None], true[None, None]
     scores = {"dice": float(compute_dice(*pair)) if all(sizes) else 0.0 if any(sizes) else None}
     if tolerance is None:
         return scores
-    if all(sizes):
+    if all(sizes) and ignored is not None:
+        scores |= known_surface_scores(found, true, ignored, spacing, tolerance)
+    elif all(sizes):
         with quiet_libraries():
             distance = compute_hausdorff_distance(*pair, include_background=True, percentile=95, spacing=spacing)
             surface = compute_surface_dice(*pair, [tolerance], include_background=True, spacing=spacing)

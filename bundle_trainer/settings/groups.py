@@ -8,6 +8,7 @@ from annotated_types import Ge, Gt, Le, Lt
 
 from bundle_trainer.settings import values
 from bundle_trainer.settings.flags import Flag
+from bundle_trainer.settings.regions import read_regions
 from bundle_trainer.settings.values import Count, Index, Keys, Location, Locations, Positive, Seconds, Share, Texts
 
 DEFAULT_VAL_SPLIT = 0.2
@@ -50,12 +51,21 @@ class CaseSettings(Group):
         Flag("Where the masks or classes are. Repeat it for each structure.", "COLUMN|GLOB", repeats=True),
     ] = None
     label_map: Annotated[values.LabelMap, Flag("Change label values as they are loaded.", "255=1,4=3")] = {}
+    ignore_label: Annotated[int | None, Flag("Leave this label value out of the loss and all scores.", "N")] = None
+    regions: Annotated[values.Regions, Flag("Learn overlapping classes, each a union of values.", "NAME=1+2,...")] = (
+        None
+    )
     align_labels: Annotated[bool, Flag("Resample each mask onto its image.")] = False
     align_images: Annotated[bool, Flag("Resample a case's further modalities onto its first.")] = False
     check: Annotated[bool, Flag("Check every case first.")] = True
     skip_bad: Annotated[bool, Flag("Leave out the cases that the check finds faulty, and list them.")] = False
 
     def conflicts(self) -> Iterator[str]:
+        ignored = self.ignore_label
+        if ignored in self.label_map and ignored not in self.label_map.values():
+            yield f"--label-map changes {ignored} before --ignore-label can find it. Ignore its new value, or drop one."
+        if self.regions and any(ignored in region.values for region in read_regions(self.regions)):
+            yield f"The label {ignored} is ignored, so it cannot be part of the regions {self.regions}. Take it out."
         if self.skip_bad and not self.check:
             yield "--skip-bad leaves out what the check finds, so it cannot go with --no-check. Drop one."
         if self.val_data and self.val_split is not None:

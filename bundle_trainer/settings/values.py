@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge, Gt, Lt
 
 from bundle_trainer.settings.callback_specs import spelled
+from bundle_trainer.settings.regions import read_regions, spell_regions
 
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
@@ -103,6 +104,14 @@ def _classes(value: Any) -> Any:
     return value
 
 
+def _regions(value: Any) -> Any:
+    """In Python and in a settings file, they may also be a mapping from each name to its values."""
+    if isinstance(value, dict):
+        lists = {name: each if isinstance(each, list | tuple) else [each] for name, each in value.items()}
+        value = [f"{name}={'+'.join(map(str, each))}" for name, each in lists.items()]
+    return None if value is None else spell_regions(read_regions(",".join(_comma_separated(value))))
+
+
 def _channels(value: Any) -> Any:
     if value not in (None, "auto") and not (str(value).isdecimal() and int(value)):
         raise ValueError("give `auto` or a number of at least 1")
@@ -159,6 +168,7 @@ Labels = Annotated[str | tuple[str, ...] | None, _Read(_labels)]
 LabelMap = Annotated[dict[int, int], _Read(_label_map)]
 ValSplit = Annotated[float | Literal["bundle"] | None, _Read(_val_split)]
 Classes = Annotated[Literal["auto"] | int | tuple[str, ...] | None, _Read(_classes)]
+Regions = Annotated[str | None, _Read(_regions)]
 Channels = Annotated[Literal["auto"] | int | None, _Read(_channels)]
 Keys = Annotated[tuple[int | str, ...], _Read(_keys)]
 Callbacks = Annotated[tuple[Annotated[str, _Read(lambda given: spelled(given))], ...], _Read(_callbacks)]

@@ -56,6 +56,9 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
     if values and isinstance(own := outputs.get("label_values"), list) and len(own) == len(bundle.classes) == count:
         values, certain = frozenset([*own, *[0] * is_mask]), True
         classes = dict(zip(own, bundle.classes, strict=True))
+    regions = dict(zip(bundle.classes, head.regions(bundle.metadata), strict=False))
+    if values and regions:
+        values, classes = frozenset([0]).union(*regions.values()), {}
     one_hot = any(config.value(f"{id}#to_onehot_y") is True for id in losses)
     shape = inputs.get("spatial_shape")
     dimensions = _network_number(bundle, "spatial_dims") or (len(shape) if isinstance(shape, list) else None)
@@ -68,6 +71,8 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
         classes=classes,
         values=values,
         values_certain=certain and plain_batches and bool(count or one_hot),
+        regions=regions,
+        whole_classes=task.label_is_class and not task.overlap,
         converts_labels=any(map(changes_values, on_label)),
         mask_channels=1 if one_hot and certain and not remapped else None,
         channels=channels if plain_image else None,

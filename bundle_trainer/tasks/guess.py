@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import Step, array_loader, loader_steps
+from bundle_trainer.settings import Settings
 from bundle_trainer.tasks import Classification, Segmentation, Task
 
 _CLASS_LOSSES = re.compile(r"Dice|CrossEntropy|cross_entropy|Focal|Tversky|NLL|nll_loss|BCE")
@@ -22,6 +24,12 @@ def decide_task(bundle: Bundle, chosen: str | None = None) -> Task:
     steps = loader_steps(config, ids.train_loader)
     loss = _text_of(config, f"{ids.trainer}#loss_function")
     return _task(chosen or _guess(bundle, steps, loss), config, ids.network, steps, loss)
+
+
+def task_of_run(bundle: Bundle, settings: Settings) -> Task:
+    """Return the task that a bundle has under a run's settings: regions overlap, whatever its own classes did."""
+    task = decide_task(bundle, settings.task)
+    return replace(task, overlap=True) if settings.regions and task.label_is_mask else task
 
 
 def decide_inference_task(config: Config, network: str, metadata: Mapping[str, Any], chosen: str | None) -> Task:

@@ -22,12 +22,19 @@ AGREEMENT = 1e-3
 LabelTable = Mapping[int, tuple[int, ...]]
 
 
+def table_of(regions: Sequence[Sequence[int]]) -> LabelTable:
+    """Return the regions that each label value is part of."""
+    values = sorted({value for region in regions for value in region})
+    return {value: tuple(place for place, region in enumerate(regions) if value in region) for value in values}
+
+
 @dataclass(frozen=True)
 class Ending:
     """All that decides the postprocessing of an inference config.
 
     `own` is the bundle's, and `validated` is validation's. `values` has the label value of each class, and with
     `relabels` it overrules what `own` writes. `restored` undoes `--label-map`. Without `invert`, `Invertd` fails.
+    With `in_order`, overlapping outputs are painted one over the other, whatever `table` says.
     """
 
     own: Sequence[Step]
@@ -40,6 +47,7 @@ class Ending:
     table: LabelTable
     restored: Mapping[int, int]
     invert: bool = True
+    in_order: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,12 +75,16 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Validated:
-    """What the bundle's evaluator made of one case. `predicted` and `truth` have been through its postprocessing."""
+    """What the bundle's evaluator made of one case. `predicted` and `truth` have been through its postprocessing.
+
+    `ignored` marks the voxels that no score may count, without an axis for channels.
+    """
 
     image: Any
     logits: torch.Tensor
     predicted: Any
     truth: Any
+    ignored: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,8 @@ class Scored:
     prediction: Prediction
     label: Any
     validated: Validated | None
+    # The voxels of `--ignore-label`, as the label's file has them.
+    ignored: np.ndarray | None = None
 
 
 # Builds the postprocessing, for a task that runs it.

@@ -168,10 +168,11 @@ def check_values(
 ) -> Iterator[Finding]:
     """Compare label values with the bundle's classes, or without a bundle with those that the data describes."""
     known = expected.values or (expected.no_bundle and names and {0, *names})
-    if not known or not (outside := counts.keys() - known):
+    if expected.regions or not known or not (outside := counts.keys() - known):
         return
     free = min(set(known) - counts.keys() - {0}, default=0)
     remedy = f"Map it, as in --label-map {min(outside)}={free}"
+    remedy += f", leave it out with --ignore-label {min(outside)}" if len(outside) == 1 else ""
     have = f"the label has {listed(outside, names)}"
     if expected.values_certain:
         message = f"{have}, but the bundle takes {listed(known, expected.classes)}. {remedy}, or correct the label."

@@ -63,7 +63,7 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
 
     findings = [*split.findings, *_unused(segments)]
     images: dict[str, ImageFacts] = {}
-    palettes = []
+    palettes, ignored = [], 0
     counts, seen = {}, set[int]()
     for case, request, facts in zip(
         cases, requests, survey(requests, segments, settings.align_labels, progress), strict=True
@@ -77,6 +77,8 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
             images.setdefault(case.name, image)
             findings += case_checks.check_image(case, key, image, expected)
         counts[case.name] = case_checks.label_counts(case, facts.mask, settings.label_map, bool(expected.values))
+        if settings.ignore_label is not None:
+            ignored += counts[case.name].pop(settings.ignore_label, 0)
         if facts.mask:
             palettes.append((case, facts.mask.palette))
             seen |= facts.mask.counts.keys()
@@ -87,11 +89,15 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
     findings += set_checks.check_alike(cases, images, expected)
     findings += set_checks.check_palettes(palettes)
     findings += set_checks.check_uncertain(cases, expected)
+    findings += set_checks.check_regions(counts, expected)
     findings += set_checks.check_names(names, expected)
     findings += set_checks.check_classes(split, counts, expected, names)
     if seen and (idle := settings.label_map.keys() - seen):
         message = f"--label-map maps {listed(idle, {})}, but the masks hold {listed(seen, {})}."
         findings.append(Finding("warning", None, f"{message} Check the map."))
+    if seen and settings.ignore_label is not None and not ignored:
+        message = f"The label {settings.ignore_label} is to be ignored, but the masks hold {listed(seen, {})}."
+        findings.append(Finding("warning", None, f"{message} Check that value."))
 
     # Resampling rounds, so an image within a voxel of the patch may or may not fit.
     margin = 1 if expected.spacing else 0

@@ -102,8 +102,21 @@ def check_uncertain(cases: list[Case], expected: Expectations) -> Iterator[Findi
     if are_classes and -1 in labels and 0 in labels and all(isinstance(label, int | None) for label in labels):
         first = cases[labels.index(-1)]
         found = f"The label is -1 in {plural(labels.count(-1), 'case')}, as in {first.origin or first.name}"
-        remedy = "Give them one, as in --label-map=-1=1."
+        remedy = "Give them one, as in --label-map=-1=1, or leave them out with --ignore-label -1."
         yield Finding("error", None, f"{found}, but classes count from 0. {remedy}", "uncertain")
+
+
+def check_regions(counts: Mapping[str, Counter[int]], expected: Expectations) -> Iterator[Finding]:
+    present = set[int]().union(*counts.values())
+    if not (expected.regions and present):
+        return
+    if others := present.difference([0], *expected.regions.values()):
+        message = f"No region holds {listed(others, {})}, which therefore counts as background."
+        yield Finding("warning", None, f"{message} If it should not, add it to one, or pass --ignore-label.", "regions")
+    for name, values in expected.regions.items():
+        if present.isdisjoint(values):
+            message = f"No case has a value of the region {name}, so it cannot be learned."
+            yield Finding("warning", None, f"{message} The masks hold {listed(present, {})}.", "absent")
 
 
 def check_names(names: Mapping[int, str], expected: Expectations) -> Iterator[Finding]:

@@ -18,6 +18,8 @@ from bundle_trainer.errors import InputError, suggest
 TRAINING = ("training", "train")
 VALIDATION = ("validation", "val", "valid")
 TESTING = ("test", "testing")
+# nnU-Net's name for the label value that is no class.
+IGNORE = "ignore"
 _FOLD_SECTION = re.compile(r"(train|training|val|validation)_fold_?(\d+)")
 
 
@@ -58,6 +60,9 @@ def class_names(description: Any) -> dict[int, str]:
     labels = description.get("labels") if isinstance(description, dict) else None
     names = {}
     for key, value in labels.items() if isinstance(labels, dict) else ():
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        if key == IGNORE:
+            continue
         if key.isdecimal() and isinstance(value, str) and value.strip():
             names[int(key)] = value.strip()
         elif str(value).isdecimal():

@@ -35,7 +35,7 @@ def write_bundle(run: Run, model: Model, root: Path, identity: Identity, formats
     write_json(root / "configs" / "metadata.json", metadata)
     (root / "docs" / "README.md").write_text(model_card(metadata, usage), encoding="utf-8")
     refuse_private(run, root)
-    _warn_of_gaps(run, model, root)
+    _warn_of_gaps(run, model, root, usage)
     if inference or formats:
         with inside(model):
             network = build_network(model, torch.device("cpu"))  # It refuses weights that do not fit.
@@ -44,7 +44,10 @@ def write_bundle(run: Run, model: Model, root: Path, identity: Identity, formats
     return usage
 
 
-def _warn_of_gaps(run: Run, model: Model, root: Path) -> None:
+def _warn_of_gaps(run: Run, model: Model, root: Path, usage: Usage) -> None:
+    if usage.ignore_label is not None:
+        text = "The export predicts as the run does, but its training config cannot ignore a label under stock MONAI."
+        emit("warning", f"{text} To train it on such masks, use `bt train` with --ignore-label {usage.ignore_label}.")
     if model.align_images:
         emit("warning", "Stock MONAI cannot do --align-images. Give the export modalities on the first one's grid.")
     if routes := [flag(name) for name in ("inputs", "outputs", "truth") if getattr(run.record.settings, name)]:

@@ -20,6 +20,7 @@ def model_card(metadata: dict[str, Any], usage: Usage) -> str:
         _class_table(metadata),
         "## Training",
         _training(metadata),
+        _ignoring(usage.ignore_label),
         "## Use",
         *_prediction(metadata, usage),
         "To fine-tune it with `bundle_trainer`:",
@@ -36,6 +37,8 @@ def _class_table(metadata: dict[str, Any]) -> str:
     if not names:
         return ""
     values = head.described(metadata, "outputs").get("label_values") or range(len(names))
+    if regions := head.regions(metadata):
+        values = [" + ".join(map(str, region)) for region in regions]
     metric = _METRIC_NAMES.get(made["class_metric"], made["class_metric"])
     lines = [f"| Output | Class | Label value | Validation {metric} |", "|---|---|---|---|"]
     for output, (name, value, score) in enumerate(zip(names, values, made["class_scores"], strict=False)):
@@ -53,6 +56,15 @@ def _training(metadata: dict[str, Any]) -> str:
             "Those cases also chose the epoch, so expect less on new ones, and above all on other scanners.",
         ]
     return "\n".join(lines)
+
+
+def _ignoring(value: int | None) -> str:
+    if value is None:
+        return ""
+    return (
+        f"Voxels with the label {value} were left out of the loss and the scores. "
+        "The training config does not do that by itself, so under stock MONAI give it masks without that value."
+    )
 
 
 def _prediction(metadata: dict[str, Any], usage: Usage) -> list[str]:

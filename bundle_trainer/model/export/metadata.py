@@ -9,6 +9,7 @@ from typing import Any
 
 from bundle_trainer.bundle import code, head
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.wording import plural
 from bundle_trainer.plan.adapt import adapt_metadata
 from bundle_trainer.runs import VALIDATION, Run
@@ -108,6 +109,10 @@ def _describe_outputs(outputs: dict[str, Any], model: Model) -> None:
     written = [model.restored[value] for value in model.values]
     if written != list(model.task.default_values(len(written))) or "label_values" in outputs:
         outputs["label_values"] = written
+    if model.regions:
+        mapped = LabelMap(model.label_map)
+        in_files = {*model.restored.values(), *(model.profile.raw_values if model.profile else ())}
+        outputs["label_regions"] = [sorted(old for old in in_files if mapped(old) in each) for each in model.regions]
 
 
 def _describe_size(metadata: dict[str, Any], model: Model) -> None:

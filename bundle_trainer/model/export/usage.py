@@ -8,6 +8,7 @@ from typing import Any
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain, loader_transforms
+from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES
 from bundle_trainer.model.export.configs import FOLDER_OVERLAY, dump, inference_name
 from bundle_trainer.model.export.inference import mask_savers
@@ -30,6 +31,7 @@ class Usage:
     layout: Layout | None
     stage: str | None
     ids: Mapping[str, str]
+    ignore_label: int | None = None
 
     @property
     def predict_command(self) -> list[str]:
@@ -42,7 +44,8 @@ class Usage:
     def train_command(self) -> list[str]:
         stage = ["--config", self.stage] if self.stage else []
         ids = [word for part, id in self.ids.items() for word in ("--id", f"{part}={id}")]
-        return ["bt", "train", ".", *stage, *ids, "--data", "CASES"]
+        ignoring = [] if self.ignore_label is None else ["--ignore-label", str(self.ignore_label)]
+        return ["bt", "train", ".", *stage, *ids, *ignoring, "--data", "CASES"]
 
 
 def write_usage(model: Model, run: Run, inference: Config | None, training_file: Path) -> Usage:
@@ -58,7 +61,14 @@ def write_usage(model: Model, run: Run, inference: Config | None, training_file:
             dump(overlay, training_file.with_name(FOLDER_OVERLAY))
             configs.append(FOLDER_OVERLAY)
     stage = None if training_file.stem == "train" else training_file.name
-    return Usage(tuple(configs), layout, stage, run.record.settings.id)
+    return Usage(tuple(configs), layout, stage, run.record.settings.id, ignored_in_files(model, run))
+
+
+def ignored_in_files(model: Model, run: Run) -> int | None:
+    """Return the run's ignored value as its masks have it, before `--label-map`."""
+    if (value := run.record.settings.ignore_label) is None or not model.task.label_is_mask:
+        return None
+    return LabelMap(model.label_map).undo([value], model.profile.raw_values if model.profile else ())[value]
 
 
 def _folder_overlay(config: Config, model: Model, layout: Layout) -> dict[str, Any]:

@@ -101,7 +101,7 @@ def _take_network(model: Model, bundle: Bundle, config: Config, parts: Parts, tr
 def _finish(model: Model, config: Config, parts: Parts, validated: Sequence[Step]) -> None:
     """Make the postprocessing end in the user's label values."""
     task, fields = model.task, _fields(config, parts)
-    table = model.evidence.labels
+    table = model.label_table
     # Where the labels are the classes as they stand, the bundle's own postprocessing may write what it likes.
     are_converted = bool(table) and (task.overlap or any(row != (value,) for value, row in table.items()))
     are_known = are_converted or bool(model.adaptation and model.adaptation.names)
@@ -119,6 +119,7 @@ def _finish(model: Model, config: Config, parts: Parts, validated: Sequence[Step
         table=table,
         restored=model.restored,
         invert=model.evidence.postprocessing != "resampled",
+        in_order=model.paints_in_order,
     )
     transforms = task.postprocessing(ending)
     if transforms != [step.node for step in chain(config, parts.postprocessing)]:

@@ -33,13 +33,13 @@ def mask_steps(task: Task, ending: Ending) -> list[Any]:
     deciding = _own_steps(task, own[:end], ending) if keeps_own else _new_steps(task, ending)
     values = ending.values
     ends_in_channels = task.overlap and not any(step.kind == "Lambda" or step.is_foreign for step in own[:end])
-    labelling = _labelling(task, values, ending.table) if ending.relabels or not keeps_own or ends_in_channels else []
+    labelling = _labelling(task, ending) if ending.relabels or not keeps_own or ends_in_channels else []
     if restored := {value: written for value, written in ending.restored.items() if value != written}:
         labelling.append(mapping("pred", restored))
     savers = [step.node for step in own[end:] if keeps_own or (step.kind == "SaveImage" and step.keys == ("pred",))]
     if not savers and not keeps_own:
         savers = [SAVER]
-    changes = wide_enough([ending.restored.get(value, value) for value in values])
+    changes = wide_enough([ending.restored.get(value, value) for value in (*values, *ending.restored)])
     if not ending.invert:
         changes |= {"resample": True, "mode": "nearest"}
     return [*deciding, *labelling, *(node | changes if "SaveImage" in str(node) else node for node in savers)]
@@ -55,8 +55,13 @@ def mapping(key: str, values: Mapping[int, int]) -> dict[str, Any]:
     }
 
 
-def painting(table: LabelTable, values: Sequence[int]) -> str:
-    """Return the function that makes one mask of overlapping outputs. A value that stands for more of them wins."""
+def painting(table: LabelTable, values: Sequence[int], in_order: bool = False) -> str:
+    """Return the function that makes one mask of overlapping outputs. A value that stands for more of them wins.
+
+    With `in_order`, each output paints its value over those before it instead, as in nnU-Net.
+    """
+    if in_order:
+        return code.paint_layers(values, [[output] for output in range(len(values))])
     rows = {row: value for value, row in sorted(table.items(), reverse=True) if row}
     rows |= {(output,): value for output, value in enumerate(values) if not any(output in row for row in rows)}
     layers = sorted(rows, key=lambda row: (len(row), rows[row]))
@@ -152,9 +157,10 @@ def _inversion(ending: Ending, nearest: bool) -> Node:
     }
 
 
-def _labelling(task: Task, values: Sequence[int], table: LabelTable) -> list[Node]:
+def _labelling(task: Task, ending: Ending) -> list[Node]:
+    values = ending.values
     if task.overlap:
-        return [{"_target_": "Lambdad", "keys": "pred", "func": painting(table, values)}]
+        return [{"_target_": "Lambdad", "keys": "pred", "func": painting(ending.table, values, ending.in_order)}]
     changed = {output: value for output, value in enumerate(values) if output != value}
     return [mapping("pred", changed)] if changed else []
 

@@ -45,23 +45,26 @@ class MaskScorer:
     def add(self, scored: Scored) -> None:
         case, grid = scored.case, Grid.of(scored.loaded)
         truth, predicted = _tensor(grid.place_label(scored.label)), _tensor(scored.prediction.outputs)
+        ignored = torch.zeros_like(truth[:1], dtype=torch.bool)
+        if scored.ignored is not None:
+            ignored = _tensor(grid.place_label(scored.ignored.any(0, keepdims=True))) > 0
         voxels = _first_channel(scored.image.array, truth.shape[1:])
         listed = spacing_of(case.fields)
         affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else scored.image.affine
         patient = self._patient(case)
         if scored.validated:
-            self._count(patient or case.name, scored.validated, grid, truth)
+            self._count(patient or case.name, scored.validated, grid, truth, ignored[0])
         if not patient:
-            self._add_row(case.name, voxels, predicted, truth, affine)
+            self._add_row(case.name, voxels, predicted, truth, ignored[0], affine)
             if case.group:
                 self.table.rows[-1]["group"] = case.group
             return
         if truth.ndim != 3:
             raise InputError("it is a volume, which cannot be stacked with its patient's others. Pass --per-slice.")
-        self._slices.append((voxels, predicted, truth))
+        self._slices.append((voxels, predicted, truth, ignored.byte()))
         if len(self._slices) == self._due[patient]:
-            voxels, predicted, truth = map(_stacked, zip(*self._slices, strict=True))
-            self._add_row(patient, voxels, predicted, truth, affine)
+            voxels, predicted, truth, ignored = map(_stacked, zip(*self._slices, strict=True))
+            self._add_row(patient, voxels, predicted, truth, ignored[0] > 0, affine)
             self.table.rows[-1]["slices"], self._slices = len(self._slices), []
             guess = f"No spacing file tells how far apart slices are, so 1 {self.units['hd95']} is assumed."
             if scored.image.affine is None and len(listed) < 3 and guess not in self.notes:
@@ -90,39 +93,48 @@ class MaskScorer:
         return self._patients.get(main_path(case.fields) or case.name)
 
     def _add_row(
-        self, name: str, image: torch.Tensor, predicted: torch.Tensor, truth: torch.Tensor, affine: np.ndarray | None
+        self,
+        name: str,
+        image: torch.Tensor,
+        predicted: torch.Tensor,
+        truth: torch.Tensor,
+        ignored: torch.Tensor,
+        affine: np.ndarray | None,
     ) -> None:
         length, size = ("px", "px") if affine is None else ("mm", "ml" if truth.ndim == 4 else "mm²")
         self.units = {"hd95": length, "volume": size, "true_volume": size}
-        self.table.add(name, image, predicted, truth, affine, self._tolerance)
+        self.table.add(name, image, predicted, truth, affine, self._tolerance, ignored)
 
-    def _count(self, name: str, validated: Validated, grid: Grid, truth: torch.Tensor) -> None:
+    def _count(self, name: str, validated: Validated, grid: Grid, truth: torch.Tensor, ignored: torch.Tensor) -> None:
         predicted, label = _tensor(validated.predicted), _tensor(validated.truth)
         if not _are_masks(predicted, label) or {len(predicted), len(label)} - {1, len(self.table.names)}:
             return
-        self._as_validated.add(name, self._regions(predicted, label))
+        self._as_validated.add(name, self._regions(predicted, label, validated.ignored))
         if not self.table.overlap and len(predicted) > 1:
             predicted = predicted.argmax(0, keepdim=True)
         # Its own postprocessing may have gone back to the image's grid already.
         beside = validated.image if validated.image.shape[1:] == predicted.shape[1:] else validated.predicted
         if isinstance(beside, MetaTensor):
             self._other_grid |= sorted(predicted.shape[1:]) != sorted(truth.shape[1:])
-            self._carried.add(name, self._regions(_tensor(grid.place(MetaTensor(predicted, beside.affine))), truth))
+            carried = _tensor(grid.place(MetaTensor(predicted, beside.affine)))
+            self._carried.add(name, self._regions(carried, truth, ignored))
 
-    def _regions(self, predicted: torch.Tensor, truth: torch.Tensor) -> Any:
+    def _regions(self, predicted: torch.Tensor, truth: torch.Tensor, ignored: torch.Tensor | None) -> Any:
         count, overlap = len(self.table.names), self.table.overlap
-        return ((region(predicted, at, count, overlap), region(truth, at, count, overlap)) for at in range(count))
+        return (tuple(region(mask, at, count, overlap, ignored) for mask in (predicted, truth)) for at in range(count))
 
 
 def add_validated(table: MaskTable, name: str, validated: Validated) -> None:
     image, predicted, truth = map(_tensor, (validated.image, validated.predicted, validated.truth))
     if isinstance(table, PatientTable):
-        table.add_slice(name, image, predicted, truth)
+        table.add_slice(name, image, predicted, truth, validated.ignored)
         return
     if not table.rows and not _are_masks(predicted, truth):
         raise ValueError("The evaluator's outputs are not masks.")
     affine = getattr(validated.image, "affine", None)
-    table.add(name, image, predicted, truth, None if affine is None else affine.cpu().numpy())
+    table.add(
+        name, image, predicted, truth, None if affine is None else affine.cpu().numpy(), ignored=validated.ignored
+    )
 
 
 def _tensor(voxels: Any) -> torch.Tensor:
