@@ -137,15 +137,25 @@ def suggested_leak(train: Sequence[Case], val: Sequence[Case]) -> Iterator[Findi
     """Warn where names such as `patient001_frame01` suggest that a patient is on both sides."""
     names = {case.name: Path(main_path(case.fields) or case.name).name for case in (*train, *val)}
     count, starts = _shared_starts(names)
-    trained = {starts[case.name]: case for case in train} if starts else {}
-    if leaked := [case for case in val if starts and starts[case.name] in trained]:
+    if not starts:
+        return
+    trained = {starts[case.name]: case for case in train}
+    alike = [(case, trained[starts[case.name]]) for case in val if starts[case.name] in trained]
+    # A folder for each class may number its files anew.
+    leaked = [pair for pair in alike if names[pair[0].name] != names[pair[1].name] or not _of_two_classes(*pair)]
+    if leaked:
         pattern = r"^(\D*\d+)" if count == 1 else rf"^((?:\D*\d+){{{count}}})"
-        example = f"{leaked[0].name} validates and {trained[starts[leaked[0].name]].name} trains"
+        example = f"{leaked[0][0].name} validates and {leaked[0][1].name} trains"
         message = (
             f"The names suggest that {plural(len(leaked), 'validation case')} may be of patients that also train: "
             f"{example}. If so, the score will flatter: pass --group-by '{pattern}'. If not, pass --group-by none."
         )
         yield Finding("warning", None, message, "patients")
+
+
+def _of_two_classes(one: Case, other: Case) -> bool:
+    labels = [case.fields.get("label") for case in (one, other)]
+    return all(isinstance(label, int) for label in labels) and labels[0] != labels[1]
 
 
 def _shared_starts(names: Mapping[str, str]) -> tuple[int, dict[str, str]]:

@@ -2,17 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from statistics import median
 
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Case, Finding, Split
 from bundle_trainer.data.checks.case_checks import far, finding
 from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.layouts.pairing import SETTLE
 from bundle_trainer.data.names import main_path, plain
-from bundle_trainer.data.wording import listed, plural, times
+from bundle_trainer.data.wording import first_few, listed, plural, times
 
 _FAR_SPACING = 4
 _FAR_INTENSITY = 8
+_INTENSITY_GAP = 2
 _Seen = list[tuple[Case, ImageFacts]]
 
 
@@ -39,12 +42,23 @@ def _share_a_file(one: Case, other: Case) -> bool:
 
 def check_alike(cases: list[Case], images: Mapping[str, ImageFacts], expected: Expectations) -> Iterator[Finding]:
     seen = [(case, images[case.name]) for case in cases if case.name in images]
-    if seen:
+    if unnamed := _unnamed_masks(seen):
+        yield unnamed  # The cases differ because of that, so no other remedy would be right.
+    elif seen:
         rank, channels = Counter((len(image.shape), image.channels) for _, image in seen).most_common(1)[0][0]
         yield from _odd_layouts(seen, rank, channels, expected)
         yield from _odd_spacings(seen, rank)
         if not expected.scales_each_image:
             yield from _odd_intensities(seen)
+
+
+def _unnamed_masks(seen: _Seen) -> Finding | None:
+    """Notice masks among cases without labels, where their names did not give them away."""
+    masks = [case.name for case, image in seen if image.sampled and all(one.like_mask for one in image.sampled)]
+    if any("label" in case.fields for case, _ in seen) or not len(seen) / 4 <= len(masks) < len(seen):
+        return None
+    found = f"No case has a label, but {len(masks):,} of the {len(seen):,} images look like masks"
+    return Finding("warning", None, f"{found}: {first_few(masks, 3)}. {SETTLE}", "unnamed masks")
 
 
 def _odd_layouts(seen: _Seen, rank: int, channels: int, expected: Expectations) -> Iterator[Finding]:
@@ -68,10 +82,15 @@ def _odd_spacings(seen: _Seen, rank: int) -> Iterator[Finding]:
 
 
 def _odd_intensities(seen: _Seen) -> Iterator[Finding]:
-    span = median(image.high - image.low for _, image in seen)
-    odd = [(case, image) for case, image in seen if far(image.high - image.low, span, _FAR_INTENSITY)]
-    # MRI has no unit. Where many cases differ, that is the nature of the data and not the fault of a file.
+    spans = sorted(image.high - image.low for _, image in seen)
+    usual = median(spans)
+    odd = [(case, image) for case, image in seen if far(image.high - image.low, usual, _FAR_INTENSITY)]
+    # MRI has no unit. Where many cases differ, or others lead up to them, that is not the fault of a file.
     if len(seen) > 2 and len(odd) <= max(1, len(seen) // 8):
+        gaps = [pair for pair in pairwise(spans) if far(*pair, _INTENSITY_GAP)]
+        least = max((upper for lower, upper in gaps if lower < usual), default=0)
+        most = min((lower for lower, upper in gaps if upper > usual), default=spans[-1])
+        odd = [(case, image) for case, image in odd if not least <= image.high - image.low <= most]
         low, high = median(image.low for _, image in seen), median(image.high for _, image in seen)
         for case, image in odd:
             message = (

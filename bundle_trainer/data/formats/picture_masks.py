@@ -47,8 +47,11 @@ def from_jpeg(mask: Scan) -> Scan:
     if np.ptp(mask.array, axis=0).max() > _ARTEFACTS:
         raise InputError(_IN_COLOUR)
     grey = mask.array[len(mask.array) // 2]
-    if grey.max() <= 1:
+    if not grey.any():
         return replace(mask, array=grey[None])
+    if grey.max() == 1:
+        note = "is a JPEG of 0 and 1, whose outlines compression moves. Export it again from its source, as PNG."
+        return replace(mask, array=grey[None], notes={**mask.notes, "jpeg": note})
     if not _is_black_and_white(grey):
         raise InputError(
             "it is a JPEG with other greys than black and white, so its classes cannot be told from the artefacts of "

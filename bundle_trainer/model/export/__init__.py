@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from bundle_trainer.data.wording import plural
 from bundle_trainer.files import write_json
 from bundle_trainer.model.building import build_network, inside
 from bundle_trainer.model.export import programs
@@ -35,6 +36,7 @@ def write_bundle(run: Run, model: Model, root: Path, identity: Identity, formats
     write_json(root / "configs" / "metadata.json", metadata)
     (root / "docs" / "README.md").write_text(model_card(metadata, usage), encoding="utf-8")
     refuse_private(run, root)
+    _warn_of_reading(usage)
     _warn_of_gaps(run, model, root, usage)
     if inference or formats:
         with inside(model):
@@ -44,12 +46,22 @@ def write_bundle(run: Run, model: Model, root: Path, identity: Identity, formats
     return usage
 
 
+def _warn_of_reading(usage: Usage) -> None:
+    if usage.misread:
+        file, reason = next(iter(usage.misread.items()))
+        emit(
+            "warning",
+            f"The export cannot read {plural(len(usage.misread), 'image')} of the run as `bt` does, such as {file}, "
+            f"which `bt` reads {reason}. Give it images in the form that its card names, or use `bt predict`.",
+        )
+    if usage.align_images:
+        emit("warning", "Stock MONAI cannot do --align-images. Give the export modalities on the first one's grid.")
+
+
 def _warn_of_gaps(run: Run, model: Model, root: Path, usage: Usage) -> None:
     if usage.ignore_label is not None:
         text = "The export predicts as the run does, but its training config cannot ignore a label under stock MONAI."
         emit("warning", f"{text} To train it on such masks, use `bt train` with --ignore-label {usage.ignore_label}.")
-    if model.align_images:
-        emit("warning", "Stock MONAI cannot do --align-images. Give the export modalities on the first one's grid.")
     if routes := [flag(name) for name in ("inputs", "outputs", "truth") if getattr(run.record.settings, name)]:
         text = f"The export's configs do not hold the run's {' and '.join(routes)}, so give that again to train it."
         if model.routes.inputs != ("image",):

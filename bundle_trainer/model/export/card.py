@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bundle_trainer.bundle import head
+from bundle_trainer.data.names import PICTURES
 from bundle_trainer.data.wording import plural
 from bundle_trainer.model.export.inputs import Layout
 from bundle_trainer.model.export.usage import IMAGES, RESULTS, Usage
@@ -72,11 +73,33 @@ def _prediction(metadata: dict[str, Any], usage: Usage) -> list[str]:
         return []
     command = ["From this folder, with MONAI:", _command(usage.predict_command)]
     if not usage.layout:
-        return [*command, "The config says which files it reads and writes."]
+        return [*command, "The config says which files it reads and writes.", _reading(usage)]
     results = f"The results go into the folder `{RESULTS}`."
     if len(usage.configs) > 1:
         results += " Without the second config, the first finds images as the parent bundle did."
-    return [*command, _images(metadata, usage.layout), results]
+    return [*command, _images(metadata, usage.layout), _reading(usage), results]
+
+
+def _reading(usage: Usage) -> str:
+    """Say what a file must be like for MONAI to read it as the model's training did. Name none of the run's files."""
+    ending, lines = usage.layout.ending if usage.layout else "", []
+    if ending in PICTURES:
+        lines.append(
+            "MONAI takes a picture's pixels as they are stored, so save it upright, without an EXIF orientation or a "
+            "palette, and with only those channels. Only a picture in grey keeps 16 bits."
+        )
+    elif ending.startswith(".nii"):
+        lines.append(
+            "MONAI ignores a header's units, so give sizes in mm. Let sform, qform and pixdim agree, and leave out "
+            "axes of length 1 that the model does not take."
+        )
+    if reasons := sorted(set(usage.misread.values())):
+        lines.append(f"In training, images were read {', and '.join(reasons)}. This bundle does not do that.")
+    if "from .dcm files" in reasons:
+        lines.append("Convert DICOM with its rescale and palette applied, and with MONOCHROME1 inverted.")
+    if usage.align_images:
+        lines.append("Resample each further modality onto the grid of the first, linearly.")
+    return "\n".join(lines)
 
 
 def _images(metadata: dict[str, Any], layout: Layout) -> str:

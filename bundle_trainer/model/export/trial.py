@@ -155,7 +155,7 @@ def _lay_out_cases(model: Model, split: Split, layout: Layout, folder: Path, cou
         name = f"trial{len(cases)}"
         try:
             converted |= place_case(model, case.fields, layout, folder, name)
-        except (InputError, PermissionError):  # The file has been damaged since training.
+        except (InputError, PermissionError):  # It is damaged by now, or the layout cannot hold it.
             continue
         cases[name] = {field: case.fields[field] for field in layout.counts}
         if len(cases) == count:

@@ -12,7 +12,7 @@ from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES
 from bundle_trainer.model.export.configs import FOLDER_OVERLAY, dump, inference_name
 from bundle_trainer.model.export.inference import mask_savers
-from bundle_trainer.model.export.inputs import Layout, layout_of, load_step
+from bundle_trainer.model.export.inputs import Layout, layout_of, load_step, misread_files
 from bundle_trainer.plan.inference.preprocessing import UNUSED
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.model import Model
@@ -24,14 +24,17 @@ IMAGES, RESULTS = "DATA", "RESULTS"
 class Usage:
     """`configs` are the files that predict. Without a `layout`, only the parent's config knows what they read.
 
-    `stage` is the training config where it is not the default one, and `ids` are the run's `--id`.
+    `stage` is the training config where it is not the default one, and `ids` are the run's `--id`. `misread` has
+    the run's files that MONAI's own readers would take otherwise, each with how `bt` reads it.
     """
 
     configs: tuple[str, ...]
     layout: Layout | None
     stage: str | None
     ids: Mapping[str, str]
-    ignore_label: int | None = None
+    misread: Mapping[str, str]
+    align_images: bool
+    ignore_label: int | None
 
     @property
     def predict_command(self) -> list[str]:
@@ -61,7 +64,9 @@ def write_usage(model: Model, run: Run, inference: Config | None, training_file:
             dump(overlay, training_file.with_name(FOLDER_OVERLAY))
             configs.append(FOLDER_OVERLAY)
     stage = None if training_file.stem == "train" else training_file.name
-    return Usage(tuple(configs), layout, stage, run.record.settings.id, ignored_in_files(model, run))
+    misread = misread_files(model, [case.fields for case in (*run.split.train, *run.split.val)]) if inference else {}
+    ids, ignored = run.record.settings.id, ignored_in_files(model, run)
+    return Usage(tuple(configs), layout, stage, ids, misread, model.align_images, ignored)
 
 
 def ignored_in_files(model: Model, run: Run) -> int | None:

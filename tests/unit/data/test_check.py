@@ -228,6 +228,29 @@ def test_the_whole_of_hippocampus_passes(real_data):
         assert api.check(bundle, data=real_data / "hippocampus").findings == ()
 
 
+@pytest.mark.parametrize(("name", "kinds"), [("sarcoma_ct", []), ("sunnybrook", ["patients"]), ("mednist", ["blank"] * 2)])
+def test_the_other_real_sets_get_only_true_warnings(real_data, name, kinds):
+    assert [finding.kind for finding in api.check(data=real_data / name).findings] == kinds
+
+
+@pytest.mark.parametrize(("scales", "odd"), [((1.8, 3, 5, 9), []), ((1, 1, 1, 9), ["c23"]), ((1, 1, 1, 0.1), ["c23"])])
+def test_intensities_are_odd_only_if_no_other_cases_lead_up_to_them(scales, odd):
+    save_pairs("d", 24)
+    for number, scale in enumerate(scales, 20):
+        save(f"d/images/c{number}.nii.gz", phantom(number)[0] * float(scale))
+    assert [case for _, case, _ in found()] == odd
+
+
+def test_masks_that_no_name_gives_away_are_not_advised_to_be_converted():
+    for number in range(3):
+        image, mask = phantom(number, (24, 20))
+        save(f"e/eye{number}.png", np.dstack([image, image // 2, image // 3]))
+        save(f"e/eye{number}_first.png", mask)
+        save(f"e/eye{number}_second.png", mask[::-1])
+    (finding,) = api.check(data="e", val_split=0).findings
+    assert "6 of the 9 images look like masks: eye0_first" in finding.message
+
+
 def classes_checked(labels, **options):
     pictures = [save(f"c/{number}.png", np.eye(8, dtype=np.uint8) * (number + 1)) for number in range(len(labels))]
     cases = [

@@ -1,4 +1,4 @@
-"""Every kind of file gives the check, training, prediction and evaluation one answer, which is also SimpleITK's."""
+"""Every kind of file gives the check, training, prediction, evaluation and export one answer, which is also SimpleITK's."""
 
 import functools
 import json
@@ -12,12 +12,13 @@ import torch
 from dicom_files import LPS
 from file_kinds import KINDS, read_with_itk, write_case
 from monai.bundle import ConfigParser
-from monai.transforms import Compose
+from monai.transforms import Compose, LoadImaged
 from support import nested_config, write_bundle
 
 from bundle_trainer import api
 from bundle_trainer.data.formats.scans import read_image, read_mask
 from bundle_trainer.data.grid import in_plane, mismatch, unsheared
+from bundle_trainer.model.export.inputs import layout_of, misread_files, place_case
 from bundle_trainer.model.pipeline import Pipeline
 from bundle_trainer.plan.model import model_of_bundle
 from bundle_trainer.settings import Settings
@@ -82,7 +83,7 @@ def test_the_reader_gives_the_truth_and_so_does_simpleitk(cases, name):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_the_check_training_and_prediction_see_the_truth(cases, name):
+def test_the_check_training_prediction_and_an_export_see_the_truth(cases, name):
     truth = cases(name)
     rank = truth.mask.ndim
     bundle, weights = threshold_bundle(rank, len(truth.image))
@@ -101,6 +102,16 @@ def test_the_check_training_and_prediction_see_the_truth(cases, name):
     for tensor, array in seen:
         np.testing.assert_array_equal(tensor.numpy(), array.astype(np.float32))
         assert_placed(tensor.affine, affine, rank)
+
+    # An export gets the file itself unless it says that it cannot, and else the form that its card names.
+    layout = layout_of(plan.model, plan.split)
+    is_converted = place_case(plan.model, fields, layout, Path(), "case")
+    assert is_converted == bool(misread_files(plan.model, [fields]))
+    stock = ConfigParser(plan.model.inference.config).get_parsed_content(plan.model.inference.parts.preprocessing)
+    assert type(stock.flatten().transforms[0]) is LoadImaged
+    exported = stock.flatten()({"image": layout.names("case")["image"]}, end=2)["image"]
+    np.testing.assert_array_equal(exported.numpy(), truth.image.astype(np.float32))
+    assert_placed(exported.affine, affine, rank)
 
 
 @pytest.mark.parametrize("rank", [2, 3])

@@ -83,6 +83,11 @@ def test_names_that_only_suggest_a_patient_warn_with_an_option_that_works():
     assert (len(patients(grouped.val)), len(patients(grouped.train)), said(grouped)) == (2, 8, "")
 
 
+def test_files_that_each_class_numbers_anew_suggest_no_patients():
+    lay("{s}/{p}.png")
+    assert said(read()) == ""
+
+
 def test_the_datas_own_split_stands_and_a_patient_on_both_sides_is_named():
     lay("train/p{p}/{s}.nii", "train/p{p}/{s}_seg.nii")
     touch("d", "val/p001/c.nii", "val/p001/c_seg.nii")
