@@ -55,7 +55,7 @@ class KeptVoxelsLoss(torch.nn.Module):
         return self.without(outputs, label, ignored_in(self._engine.state.batch) if self._engine else None)
 
     def without(self, outputs: Any, label: torch.Tensor, ignored: torch.Tensor | None) -> torch.Tensor:
-        loss = self.loss
+        loss: Any = self.loss
         if ignored is None:
             return loss(outputs, label)
         label, ignored = bare(label), ignored.to(label.device)
@@ -113,7 +113,8 @@ def _try_loss(loss: Loss, outputs: Any, label: torch.Tensor, rank: int) -> str:
         return values.to(like.device).requires_grad_()
 
     boxes = torch.zeros(2, *grid)
-    boxes[(0, *[slice(2, 7)] * rank)] = boxes[(1, *[slice(1, 14)] * rank)] = 1
+    boxes[0][(slice(2, 7),) * rank] = 1
+    boxes[1][(slice(1, 14),) * rank] = 1
     if label.ndim > rank + 1:
         channels = label.shape[1]
         boxes = boxes[:, None] if channels == 1 else functional.one_hot(boxes.long(), channels).movedim(-1, 1)
@@ -132,9 +133,9 @@ def _try_loss(loss: Loss, outputs: Any, label: torch.Tensor, rank: int) -> str:
             gaps = {way: float((outcome(_of_kept(loss, given, truth, kept, way)) - own).norm()) for way in ways}
             pooling = min(gaps, key=gaps.__getitem__)
             # One case at a time, since class weights make a batch's loss only nearly that of its cases.
-            first = map_leaves(torch.Tensor, lambda each: each[:1], (given, truth))
-            own = outcome(loss(*first).mean())
-            gap = float((outcome(_of_kept(loss, *first, kept[:1], pooling)) - own).norm())
+            first = map_leaves(torch.Tensor, lambda each: each[:1], given)
+            own = outcome(loss(first, truth[:1]).mean())
+            gap = float((outcome(_of_kept(loss, first, truth[:1], kept[:1], pooling)) - own).norm())
         except Exception as error:
             raise _unfit(loss, f"it fails on voxels in a row ({type(error).__name__}: {error})") from error
     if not gap <= 1e-4 * float(own.norm()):

@@ -34,7 +34,7 @@ def try_ignoring(model: Model, split: Split, settings: Settings) -> None:
     draft = reading_cases(model, split, settings)
     for change in pad_small_images(draft):
         draft.config.update(change.edits)
-    for loader in filter(None, (draft.ids.train_loader, split.val and draft.ids.val_loader)):
+    for loader in filter(None, (draft.ids.train_loader, draft.ids.val_loader if split.val else None)):
         draft.config["bt_steps"] = [code.reference(id) for id in loader_transforms(draft.config, loader)]
         with inside(model):
             try:

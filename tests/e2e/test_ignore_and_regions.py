@@ -135,7 +135,11 @@ def test_the_ignored_voxels_move_with_the_label_and_draw_no_crop(scans, tmp_path
 
 @pytest.mark.parametrize(
     ("step", "refusal"),
-    [({"_target_": "scripts.Mirror", "keys": BOTH}, None), ("$scripts.tidy", None), ("$scripts.mirror", "mirror moves")],
+    [
+        ({"_target_": "scripts.Mirror", "keys": BOTH}, None),
+        ("$scripts.tidy", None),
+        ("$scripts.mirror", "mirror moves"),
+    ],
 )
 def test_a_bundles_own_transform_is_tried(scans, tmp_path, step, refusal):
     config = nested_config()

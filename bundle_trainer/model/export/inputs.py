@@ -75,7 +75,7 @@ def misread_files(model: Model, cases: Sequence[Mapping[str, Any]]) -> dict[str,
     load, steps, expected = load_step(model), _steps(model), _expected(model)
     if load is None:
         return {}
-    one_channel, found = replace(expected, channels=1), {}
+    one_channel, found = replace(expected, channels=1), dict[str, str | None]()
     for field in model.inference.fields:
         for files in (paths(fields.get(field)) for fields in cases):
             wanted = expected if len(files) == 1 else one_channel

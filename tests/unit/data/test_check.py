@@ -228,7 +228,9 @@ def test_the_whole_of_hippocampus_passes(real_data):
         assert api.check(bundle, data=real_data / "hippocampus").findings == ()
 
 
-@pytest.mark.parametrize(("name", "kinds"), [("sarcoma_ct", []), ("sunnybrook", ["patients"]), ("mednist", ["blank"] * 2)])
+@pytest.mark.parametrize(
+    ("name", "kinds"), [("sarcoma_ct", []), ("sunnybrook", ["patients"]), ("mednist", ["blank"] * 2)]
+)
 def test_the_other_real_sets_get_only_true_warnings(real_data, name, kinds):
     assert [finding.kind for finding in api.check(data=real_data / name).findings] == kinds
 

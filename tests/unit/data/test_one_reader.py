@@ -1,4 +1,4 @@
-"""Every kind of file gives the check, training, prediction, evaluation and export one answer, which is also SimpleITK's."""
+"""Every kind of file gives every command and the export one answer, which is also SimpleITK's."""
 
 import functools
 import json
