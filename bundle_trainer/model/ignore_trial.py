@@ -19,6 +19,7 @@ from bundle_trainer.model.tracing import differs
 from bundle_trainer.plan.repairs import pad_small_images
 from bundle_trainer.runs.model import Model
 from bundle_trainer.settings import Settings
+from bundle_trainer.tasks.masks.turns import follows_from
 from bundle_trainer.tensors import bare
 
 # A random step that is not given the ignored voxels gets this many chances to move the label.
@@ -84,11 +85,8 @@ def _is_relabelled(before: Any, after: Any) -> bool:
     old, new = bare(before).cpu().float().squeeze(), bare(after).cpu().float().squeeze()
     if new.shape[-old.ndim :] != old.shape:
         return False
-    values, places = old.flatten().unique(return_inverse=True)
-    new = new.reshape(-1, len(places))
-    table = new.new_zeros(len(new), len(values))
-    table[:, places] = new
-    return torch.equal(table[:, places], new)
+    places = old.flatten().unique(return_inverse=True)[1]
+    return follows_from(places.numpy(), new.reshape(-1, len(places)).numpy())
 
 
 def _applied(step: Any, case: dict[str, Any]) -> dict[str, Any]:

@@ -34,6 +34,7 @@ from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.expectations import changes_values
+from bundle_trainer.tasks.masks.turns import turned_back
 from bundle_trainer.tensors import bare
 
 _CPU = torch.device("cpu")
@@ -106,12 +107,21 @@ class Labels:
         return values, ignored
 
     def converted(self, case: Case, given: Any) -> Any:
-        """Return a label after the bundle's own conversion."""
+        """Return a label after the bundle's own conversion. Where that also turns a mask, it is turned back."""
         if self._transforms:
             label = self._transforms(dict(case.fields))["label"]
             is_picture = any(scan_suffix(file) in PICTURES for file in paths(case.fields["label"]))
-            return bare(label).transpose(-1, -2) if is_picture and self._rows_first else label
+            label = bare(label).transpose(-1, -2) if is_picture and self._rows_first else label
+            return _as_given(label, given) if self._model.task.label_is_mask else label
         return self._encoder({"label": torch.as_tensor(given)})["label"] if self._encoder else given
+
+
+def _as_given(label: Any, given: np.ndarray) -> Any:
+    converted = bare(label).cpu().float().numpy()
+    converted = converted[None] if converted.ndim < given.ndim else converted
+    if len(given) > 1 or converted.ndim != given.ndim or (back := turned_back(given[0], converted)) is None:
+        return label
+    return torch.from_numpy(back)
 
 
 def _lists_values(model: Model) -> bool:

@@ -84,6 +84,7 @@ class _Prover:
         self._loaded: Loaded
         # What the trained network gets and gives for the first window of the case.
         self._trained_call: Call | None = None
+        self._label: Any = None
 
     def mended(self, model: Model) -> Model:
         """Return the model with each part in a way that agrees with validation, as far as there is one."""
@@ -181,11 +182,18 @@ class _Prover:
     def _check_truth(self, model: Model) -> str | None:
         assert self._validation
         labels = Labels(model, self._split, self._settings)
-        label = labels.converted(self.case, labels.given(self.case, read_image(self._loaded.files[0])))
-        if model.task.same_truth(self._validation.item["label"], label, self._loaded, len(model.classes)):
+        self._label = labels.converted(self.case, labels.given(self.case, read_image(self._loaded.files[0])))
+        validated, decode = self._validation.item["label"], partial(self._pipeline.decode, loaded=self._loaded)
+        difference = model.task.truth_difference(validated, self._label, self._loaded, len(model.classes), decode)
+        if not difference:
             return None
         on_label = [step for step in self._validation.steps if "label" in getattr(step, "keys", ["label"])]
-        names = ", ".join(type(step).__name__ for step in on_label)
+        names = ", ".join(getattr(step, "__name__", type(step).__name__) for step in on_label)
+        if difference == "turned":
+            return (
+                f"After {names}, the label is mirrored or turned against its file, and prediction does not turn its "
+                "masks back. It can undo Flipd, Rotate90d and Transposed, so write that step with those."
+            )
         return f"After {names}, validation scores against another label than `bt evaluate` finds for the case."
 
     def _check_postprocessing(self, model: Model) -> str | None:
@@ -196,8 +204,8 @@ class _Prover:
         applied = [each.get("class") for each in getattr(self._loaded.image, "applied_operations", ())]
         if "NormalizeIntensity" in applied and any("Invertd" in str(step.node) for step in steps):
             return "Prediction's Invertd would undo NormalizeIntensity on the network's outputs."
-        decode = partial(self._pipeline.decode, loaded=self._loaded)
-        if model.task.decodes_truth(self._validation.item["label"], self._loaded, len(model.classes), decode):
+        validated, decode = self._validation.item["label"], partial(self._pipeline.decode, loaded=self._loaded)
+        if model.task.decodes_truth(validated, self._label, self._loaded, len(model.classes), decode):
             return None
         names = ", ".join(step.name for step in steps)
         return f"Given the case's own label as the network's output, prediction's postprocessing ({names}) loses it."

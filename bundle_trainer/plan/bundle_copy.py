@@ -15,6 +15,8 @@ from bundle_trainer.runs.model import Model
 
 # Code may open a small file beside it under a name that it computes.
 _SMALL = 2**18
+# Or any file in a folder that it names, as in f"assets/{site}.json", "*.json" or site + ".json".
+_COMPUTED_NAME = re.compile(r"(?:.*[{*%].*)?(\.\w+)")
 _LINKED_FROM = 2**26
 _NOT_READ = (".pyc", ".log", ".ipynb")
 
@@ -38,6 +40,7 @@ def _needed(model: Model) -> list[Path]:
     code = [file.read_text(encoding="utf-8", errors="replace") for file in files if file.suffix == ".py"]
     configs = [json.dumps(each.config, ensure_ascii=False) for each in (model.training, model.inference) if each]
     mentioned, used = _names(*code, *configs), _names(*_used_texts(model))
+    computed = {match[1] for name in mentioned if (match := _COMPUTED_NAME.fullmatch(name))}
 
     def is_needed(file: Path) -> bool:
         if file.suffix == ".py" or file.name in used:
@@ -46,6 +49,8 @@ def _needed(model: Model) -> list[Path]:
             return False
         top, *below = file.relative_to(model.root).parts
         is_beside_code = not below or top in ("docs", "models") or (model.root / top) in code_folders
+        if below and file.parent.name in mentioned and file.suffix in computed:
+            return True
         return top == "configs" or file.name in mentioned or (is_beside_code and file.stat().st_size <= _SMALL)
 
     code_folders = {file.parent for file in files if file.suffix == ".py"}

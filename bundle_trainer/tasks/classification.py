@@ -8,13 +8,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bundle_trainer.bundle import code
-from bundle_trainer.bundle.transforms import as_transform
+from bundle_trainer.bundle.transforms import Step, as_transform
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.names import main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.scores.csv_rows import write_row
+from bundle_trainer.tasks.masks.postprocessing import mapping
 from bundle_trainer.tasks.task import Task
-from bundle_trainer.tasks.values import AGREEMENT, Ending, Loaded, Prediction, Scored, Scorer, Steps, Validated, Writer
+from bundle_trainer.tasks.values import (
+    AGREEMENT,
+    Decoder,
+    Ending,
+    Loaded,
+    Prediction,
+    Scored,
+    Scorer,
+    Steps,
+    TruthDifference,
+    Validated,
+    Writer,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -57,11 +70,16 @@ class Classification(Task):
         return f"Tells apart {', '.join(classes)}."
 
     def postprocessing(self, ending: Ending) -> list[Any]:
-        if ending.own:
-            return [as_transform(step) for step in ending.own]
-        if not self.overlap:
-            return [{"_target_": "AsDiscreted", "keys": "pred", "argmax": True}]
-        return [{"_target_": "AsDiscreted", "keys": "pred", "threshold": 0.5 if self.activated else 0}]
+        steps = [step for step in ending.own if not (ending.relabels and _maps_prediction(step))]
+        nodes = [as_transform(step) for step in steps]
+        if self.overlap:
+            return nodes or [{"_target_": "AsDiscreted", "keys": "pred", "threshold": 0.5 if self.activated else 0}]
+        last = next((step for step in reversed(steps) if step.changes("pred") and step.kind != "EnsureType"), None)
+        ends_in_number = not nodes or (last and last.argument("argmax") is True and not last.argument("to_onehot"))
+        nodes = nodes or [{"_target_": "AsDiscreted", "keys": "pred", "argmax": True}]
+        written = {output: ending.restored[value] for output, value in enumerate(ending.values)}
+        changed = {output: value for output, value in written.items() if output != value}
+        return [*nodes, mapping("pred", changed)] if changed and ends_in_number else nodes
 
     def savers(self) -> list[Any]:
         return [_SAVER]
@@ -78,8 +96,10 @@ class Classification(Task):
     def targets(self, given: Any, label: Any) -> Mapping[int, tuple[float, ...]]:
         return {given: tuple(_numbers(label))} if isinstance(given, int) else {}
 
-    def same_truth(self, validated: Any, label: Any, loaded: Loaded, count: int) -> bool:
-        return _numbers(validated) == _numbers(label) or _class_of(validated) == _class_of(label)
+    def truth_difference(
+        self, validated: Any, label: Any, loaded: Loaded, count: int, decode: Decoder
+    ) -> TruthDifference | None:
+        return None if _numbers(validated) == _numbers(label) or _class_of(validated) == _class_of(label) else "other"
 
     def scorer(self, classes: Sequence[str], total: int, tolerance: float) -> Scorer:
         return _ClassScorer(self.score_table(classes, total, by_patient=False))
@@ -98,6 +118,10 @@ class Classification(Task):
             outputs = outputs.sigmoid() if self.overlap or len(outputs) == 1 else outputs.softmax(0)
         chances: list[float] = outputs.tolist()
         return chances if len(chances) > 1 else [1 - chances[0], chances[0]]
+
+
+def _maps_prediction(step: Step) -> bool:
+    return step.kind == "MapLabelValue" and step.keys == ("pred",)
 
 
 def _numbers(label: Any) -> list[float]:

@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bundle_trainer.tasks.task import Task
-from bundle_trainer.tasks.values import Decoder, Ending, Loaded, Prediction, Scorer, Steps, Validated, Writer
+from bundle_trainer.tasks.values import (
+    Decoder,
+    Ending,
+    Loaded,
+    Prediction,
+    Scorer,
+    Steps,
+    TruthDifference,
+    Validated,
+    Writer,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -65,15 +75,17 @@ class Segmentation(Task):
 
         return targets(given, label)
 
-    def same_truth(self, validated: Any, label: Any, loaded: Loaded, count: int) -> bool:
-        from bundle_trainer.tasks.masks.truths import same_truth
+    def truth_difference(
+        self, validated: Any, label: Any, loaded: Loaded, count: int, decode: Decoder
+    ) -> TruthDifference | None:
+        from bundle_trainer.tasks.masks.truths import truth_difference
 
-        return same_truth(self, validated, label, loaded, count)
+        return truth_difference(self, validated, label, loaded, count, decode)
 
-    def decodes_truth(self, validated: Any, loaded: Loaded, count: int, decode: Decoder) -> bool:
+    def decodes_truth(self, validated: Any, label: Any, loaded: Loaded, count: int, decode: Decoder) -> bool:
         from bundle_trainer.tasks.masks.truths import decodes_truth
 
-        return decodes_truth(self, validated, loaded, count, decode)
+        return decodes_truth(self, validated, label, loaded, count, decode)
 
     def scorer(self, classes: Sequence[str], total: int, tolerance: float) -> Scorer:
         from bundle_trainer.tasks.masks.scoring import MaskScorer

@@ -15,6 +15,7 @@ from bundle_trainer.tasks.values import (
     Prediction,
     Scorer,
     Steps,
+    TruthDifference,
     Validated,
     Writer,
 )
@@ -105,12 +106,14 @@ class Task:
         """Return what the loss gets for each value of a label: `label` is `given` after the bundle's transforms."""
         raise NotImplementedError
 
-    def same_truth(self, validated: Any, label: Any, loaded: Loaded, count: int) -> bool:
-        """Tell whether validation's label for a case is the one that `bt evaluate` scores against."""
+    def truth_difference(
+        self, validated: Any, label: Any, loaded: Loaded, count: int, decode: Decoder
+    ) -> TruthDifference | None:
+        """Tell how validation's label for a case differs from the one that `bt evaluate` scores against."""
         raise NotImplementedError
 
-    def decodes_truth(self, validated: Any, loaded: Loaded, count: int, decode: Decoder) -> bool:
-        """Tell whether outputs that equal validation's label end in a prediction that equals it too."""
+    def decodes_truth(self, validated: Any, label: Any, loaded: Loaded, count: int, decode: Decoder) -> bool:
+        """Tell whether outputs that equal validation's label end in a prediction of it, or of the case's `label`."""
         return True
 
     def scorer(self, classes: Sequence[str], total: int, tolerance: float) -> Scorer:

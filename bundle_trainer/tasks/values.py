@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 AGREEMENT = 1e-3
 # For each label value, after `--label-map`: the classes that the bundle's transforms make of it.
 LabelTable = Mapping[int, tuple[int, ...]]
+# How validation's label differs from the case's: it is mirrored or turned, or differs in another way.
+TruthDifference = Literal["turned", "other"]
 
 
 def table_of(regions: Sequence[Sequence[int]]) -> LabelTable:

@@ -4,7 +4,6 @@ import copy
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from bundle_trainer.compat.ignite import run_one_step
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.names import case_files, new_case, scan_suffix
 from bundle_trainer.errors import InputError, quiet_libraries
-from bundle_trainer.model.building import built_steps
+from bundle_trainer.model.building import built_steps, inside
 from bundle_trainer.model.pipeline import require_usable
 from bundle_trainer.model.proof import Validation, prove
 from bundle_trainer.runs import Run
@@ -63,7 +62,7 @@ def _prove(run: Run, model: Model, network: torch.nn.Module, evaluator: Engine |
     cases = _cases(split, dataset)
     index = _smallest(cases, split)
     validation = _validation(evaluator, index, model) if evaluator else None
-    with chdir(model.root):
+    with inside(model):  # The run's copy of the bundle must be enough, so its code is imported anew.
         return prove(model, replace(split, val=(cases[index],)), run.record.settings, network, validation, device)
 
 

@@ -14,6 +14,7 @@ from support import BOTH, DICE, LOAD, bt, nested_config, write_bundle
 from tuned import OBLIQUE, own_inference, relabel, voxels, write_pictures
 
 from bundle_trainer import api
+from bundle_trainer.bundle.merge import read_mapping
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.weights import replace_weights
@@ -150,6 +151,20 @@ def test_a_classifier_is_tried_on_cases_of_several_classes(tmp_path):
     run = api.train(api.new("classify2d", "b"), data=write_pictures(tmp_path / "pictures"), **options)
     trial = json.loads(bt("export", run.folder, "shipped", "--json").stdout)["trial"]
     assert (trial["outcome"], trial["agreement"], trial["cases"]) == ("agrees", 1, 8)
+
+
+def test_an_exported_classifier_writes_the_users_label_values(tmp_path, heard):
+    files = sorted(write_pictures(tmp_path / "pictures").rglob("*.png"))
+    cases = [{"image": str(file), "label": (1, 2, 9)[number // 10]} for number, file in enumerate(files)]
+    (tmp_path / "cases.json").write_text(json.dumps(cases))
+    options = {"data": "cases.json", "set": {"image_size": [32, 32]}, "epochs": 4, "batch_size": 4}
+    run = api.train(api.new("classify2d", "b"), classes="auto", label_map="9=5", **options)
+    for again in (False, True):
+        export = api.export(run, f"shipped{again}", check=not again, on_event=heard)
+        steps = read_mapping(next(export.glob("configs/inference.*")))["postprocessing"]["transforms"]
+        assert [step["target_labels"] for step in steps if "target_labels" in step] == [[1, 2, 9]]
+        assert again or outcome(heard)["outcome"] == "agrees"
+        run = again or api.train(export, **options | {"epochs": 1})
 
 
 @pytest.mark.parametrize("name", SCANS)

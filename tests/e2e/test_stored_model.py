@@ -264,6 +264,68 @@ def test_what_only_the_evaluator_does_is_found_by_running(nested, scans, heard, 
     assert fault in heard.text
 
 
+def off_centre(scans, folder):
+    """Boxes in a corner of oblong images, where no mirror or turn leaves them."""
+    data, random = shutil.copytree(scans.parent, folder) / scans.name, np.random.default_rng(0)
+    for number, file in enumerate(sorted(folder.glob("*_label.nii.gz"))):
+        label = np.zeros((16, 16, 12), np.uint8)
+        label[1:6, 7 : 12 + number % 3, 2:7] = 1
+        nib.save(nib.Nifti1Image(label, np.eye(4)), file)
+        image = (label + random.normal(0, 0.1, label.shape)).astype(np.float32)
+        nib.save(nib.Nifti1Image(image, np.eye(4)), str(file).replace("_label", "_image"))
+    return data
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"_target_": "Transposed", "keys": BOTH, "indices": [0, 2, 1, 3]}],
+        [
+            {"_target_": "Transposed", "keys": BOTH, "indices": [0, 3, 1, 2]},
+            {"_target_": "Spacingd", "keys": BOTH, "pixdim": 0.5, "mode": "nearest"},
+        ],
+        [{"_target_": "Rotate90d", "keys": BOTH}],
+    ],
+    ids=["transposed", "resampled too", "rotated"],
+)
+def test_a_mask_is_turned_back_although_the_affine_does_not_tell_of_the_turn(scans, tmp_path, steps):
+    config = nested_config()
+    config["train"]["load"] = [*LOAD, *steps]
+    run = api.train(write_bundle(tmp_path / "b", config), data=off_centre(scans, tmp_path / "d"), epochs=8)
+    assert "own grid" not in str(assert_scores_as_validated(run, tolerance=0.2)["notes"]) or len(steps) == 1
+    case = run.split.val[0].fields
+    mask, truth = voxels(api.predict(run, case["image"], out="out").files[0]), voxels(case["label"])
+    assert 2 * (mask * truth).sum() / (mask.sum() + truth.sum()) > 0.6
+
+
+@pytest.mark.parametrize("func", ["x.flip(1)", "x.transpose(1, 2)", "x.flip(2) / x.max()"])
+def test_code_that_turns_the_label_changes_no_value_and_is_named(scans, tmp_path, heard, func):
+    config = nested_config()
+    config["train"]["load"] = [*LOAD, {"_target_": "Lambdad", "keys": BOTH, "func": f"$lambda x: {func}"}]
+    run = api.train(write_bundle(tmp_path / "b", config), data=off_centre(scans, tmp_path / "d"), epochs=1)
+    assert run.stored_model.values == (0, 1)
+    api.predict(run, run.split.val[0].fields["image"], out="out", on_event=heard)
+    assert "Lambdad, the label is mirrored or turned against its file" in heard.text
+
+
+@pytest.mark.parametrize(("name", "is_found"), [("f'assets/{SITE}.json'", True), ("'assets/a.' + 'json'", False)])
+def test_the_proof_is_of_the_runs_copy_of_the_bundle(scans, tmp_path, name, is_found):
+    config = nested_config()
+    config["train"]["load"] = [*LOAD, {"_target_": "Lambdad", "keys": "image", "func": "$scripts.scale"}]
+    scripts = (
+        f"import pathlib\nSITE = 'a'\nFILE = pathlib.Path(__file__).parents[1] / ({name})\n"
+        "def scale(x):\n    return x * (float(FILE.read_text()) if FILE.exists() else 1)\n"
+    )
+    bundle = write_bundle(tmp_path / "b", config, scripts=scripts)
+    (bundle / "assets").mkdir()
+    (bundle / "assets" / "a.json").write_text("3")
+    run = api.train(bundle, data=scans, epochs=2)
+    if is_found:
+        assert_scores_as_validated(run)
+    else:
+        assert "another image than validation does, from validation's Lambdad on" in run.stored_model.proof.faults[0]
+
+
 def test_a_postprocessing_that_loses_the_mask_is_mended(nested, scans, heard):
     own = own_inference(nested)
     own["engine"]["postprocessing"]["transforms"].insert(

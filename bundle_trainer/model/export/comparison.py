@@ -98,6 +98,9 @@ class _Classes:
 
     def __init__(self, model: Model) -> None:
         self._names, self._task = model.classes, model.task
+        # What stands for each class in the table: a yes or no where they overlap, and else the user's label value.
+        restored = model.restored
+        self._written = [at if model.task.overlap else restored[value] for at, value in enumerate(model.values)]
 
     def can_fail(self, expected: Predictions) -> bool:
         if self._task.overlap:
@@ -115,7 +118,7 @@ class _Classes:
                 return Agreement(0, "it writes no table with a row for each image")
             if not self._matches([float(number) for number in row[1:]], prediction):
                 wanted = self._likeliest(prediction)[0]
-                differences.append(f"{' '.join(row[1:])} for class {wanted} ({self._names[wanted]})")
+                differences.append(f"{' '.join(row[1:])} for class {self._written[wanted]} ({self._names[wanted]})")
         difference = f"its classes differ in {len(differences)} of {len(expected)} cases: it has "
         return Agreement(
             1 - len(differences) / len(expected), difference + first_few(differences, 3) if differences else None
@@ -126,10 +129,10 @@ class _Classes:
         return [number for number, chance in enumerate(chances) if chance >= max(chances) - _TIE]
 
     def _matches(self, written: list[float], prediction: Prediction) -> bool:
-        """A config may write the class's number, a yes or no for each class, or a score for each."""
+        """A config may write the class's value, a yes or no for each class, or a score for each."""
         chances, likeliest = prediction.probabilities or [], self._likeliest(prediction)
         if len(written) == 1:
-            return round(written[0]) in likeliest
+            return round(written[0]) in [self._written[each] for each in likeliest]
         if len(written) != len(chances):
             return False
         if self._task.overlap and set(written) <= {0, 1}:

@@ -18,6 +18,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.scores.dice import DiceCounts, region
 from bundle_trainer.scores.masks import MaskTable, PatientTable
 from bundle_trainer.tasks.masks.grid import Grid
+from bundle_trainer.tasks.masks.truths import is_turned
 from bundle_trainer.tasks.values import AGREEMENT, Scored, Validated
 from bundle_trainer.tensors import bare
 
@@ -35,7 +36,7 @@ class MaskScorer:
         self._slices: list[tuple[torch.Tensor, ...]] = []
         # Validation's own masks: as it scores them, and carried to each image's own grid.
         self._as_validated, self._carried = DiceCounts(), DiceCounts()
-        self._other_grid = False
+        self._other_grid, self._can_carry = False, True
 
     def expect(self, cases: Sequence[Case], patients: Mapping[str, str]) -> Sequence[Case]:
         self._patients = patients
@@ -87,7 +88,8 @@ class MaskScorer:
             if self._other_grid
             else "With those masks scored against the labels that `bt` reads"
         )
-        return [(measure, self._as_validated.mean(False, first)), (carried, self._carried.mean(False, first))]
+        steps = [(measure, self._as_validated.mean(False, first))]
+        return [*steps, (carried, self._carried.mean(False, first))] if self._can_carry else steps
 
     def _patient(self, case: Case) -> str | None:
         return self._patients.get(main_path(case.fields) or case.name)
@@ -117,6 +119,9 @@ class MaskScorer:
         if isinstance(beside, MetaTensor):
             self._other_grid |= sorted(predicted.shape[1:]) != sorted(truth.shape[1:])
             carried = _tensor(grid.place(MetaTensor(predicted, beside.affine)))
+            if self._can_carry and label.shape[1:] == predicted.shape[1:]:  # Some steps leave the affine untrue.
+                own = grid.place(MetaTensor(label, beside.affine))
+                self._can_carry = not is_turned(own, truth.numpy(), self.table.overlap)
             self._carried.add(name, self._regions(carried, truth, ignored))
 
     def _regions(self, predicted: torch.Tensor, truth: torch.Tensor, ignored: torch.Tensor | None) -> Any:

@@ -9,8 +9,9 @@ from monai.data.utils import to_affine_nd
 from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.scores.dice import DiceCounts, region
 from bundle_trainer.tasks.masks.grid import Grid
+from bundle_trainer.tasks.masks.turns import fits_better_turned
 from bundle_trainer.tasks.task import Task
-from bundle_trainer.tasks.values import Decoder, Loaded
+from bundle_trainer.tasks.values import Decoder, Loaded, TruthDifference
 from bundle_trainer.tensors import bare
 
 # Resampling moves borders, and a thin structure is mostly border. A fault leaves next to nothing in common.
@@ -33,27 +34,58 @@ def targets(given: np.ndarray, label: Any) -> dict[int, tuple[float, ...]]:
     return {int(value): tuple(np.median(converted[:, given[0] == value], axis=1).tolist()) for value in values}
 
 
-def same_truth(task: Task, validated: Any, label: Any, loaded: Loaded, count: int) -> bool:
+def truth_difference(
+    task: Task, validated: Any, label: Any, loaded: Loaded, count: int, decode: Decoder
+) -> TruthDifference | None:
     grid = Grid.of(loaded)
     if count * grid.scan.array.size > _MOST_VALUES and len(validated) > 1:
+        return None
+    ours = grid.place_label(label)
+    least = _SAME_GRID if sorted(validated.shape[1:]) == sorted(ours.shape[1:]) else _OTHER_GRID
+
+    def difference(theirs: np.ndarray) -> TruthDifference | None:
+        if is_turned(theirs, ours, task.overlap):
+            return "turned"
+        # Validation may crop a part of the label away, so the question is whether what it keeps is there.
+        return None if _share_found(task, theirs, ours, count) >= least else "other"
+
+    found = difference(grid.place(validated))
+    # `Transposed` leaves the affine as it was, so only undoing the steps tells where its voxels belong.
+    decoded = _decoded(task, validated, loaded, count, decode) if found else None
+    return found if decoded is None else difference(decoded)
+
+
+def decodes_truth(task: Task, validated: Any, label: Any, loaded: Loaded, count: int, decode: Decoder) -> bool:
+    if (predicted := _decoded(task, validated, loaded, count, decode)) is None:
         return True
-    theirs, ours = grid.place(validated), grid.place_label(label)
-    # Validation may crop a part of the label away, so the question is whether what it keeps is there.
-    is_resampled = sorted(validated.shape[1:]) != sorted(ours.shape[1:])
-    return _share_found(task, theirs, ours, count) >= (_OTHER_GRID if is_resampled else _SAME_GRID)
-
-
-def decodes_truth(task: Task, validated: Any, loaded: Loaded, count: int, decode: Decoder) -> bool:
     grid = Grid.of(loaded)
-    is_large = count * max(grid.scan.array.size, validated[0].numel()) > _MOST_VALUES
-    if is_large or validated.shape[1:] != loaded.image.shape[1:]:
+    placed = grid.place(validated)
+    # A clean-up may remove most of the label, so the question is whether what is predicted is true.
+    if _share_found(task, predicted, placed, count) >= _ROUND_TRIP:
         return True
+    if label is None:
+        return False
+    ours = grid.place_label(label)
+    return _share_found(task, predicted, ours, count) > max(_share_found(task, placed, ours, count), _OTHER_GRID)
+
+
+def is_turned(mask: np.ndarray, label: np.ndarray, overlap: bool) -> bool:
+    """Tell whether a mask on a label's grid would fit that clearly better if it were mirrored or turned."""
+
+    def numbered(channels: np.ndarray) -> np.ndarray:
+        return np.asarray(channels.any(0) if overlap else channels.argmax(0) if len(channels) > 1 else channels[0])
+
+    return fits_better_turned(numbered(mask), numbered(label))
+
+
+def _decoded(task: Task, validated: Any, loaded: Loaded, count: int, decode: Decoder) -> np.ndarray | None:
+    """Return the prediction from outputs that equal validation's label, unless that cannot be tried."""
+    is_large = count * max(Grid.of(loaded).scan.array.size, validated[0].numel()) > _MOST_VALUES
+    if is_large or validated.shape[1:] != loaded.image.shape[1:]:
+        return None
     mask = bare(validated).cpu().float().round()
     regions = torch.stack([region(mask, output, count, task.overlap) for output in range(count)]).float()
-    predicted = decode(regions if task.activated else 20 * regions - 10).outputs
-    assert predicted is not None
-    # A clean-up may remove most of the label, so the question is whether what is predicted is true.
-    return _share_found(task, predicted, grid.place(validated), count) >= _ROUND_TRIP
+    return decode(regions if task.activated else 20 * regions - 10).outputs
 
 
 def _share_found(task: Task, part: np.ndarray, whole: np.ndarray, count: int) -> float:
