@@ -48,7 +48,7 @@ def relabel(scans, folder, names=None, channels=1, affine=None, values=None):
     folder.mkdir()
     listing = json.loads(scans.read_text())
     for case in listing["training"]:
-        image, label = (np.array(nib.load(scans.parent / case[key]).dataobj) for key in ("image", "label"))
+        image, label = (np.asarray(nib.load(scans.parent / case[key]).dataobj) for key in ("image", "label"))
         label[np.cumsum(label, axis=0) * label > 3] = 9
         image = image + 2 * (label == 9).astype(np.float32)
         for old, new in (values or {}).items():

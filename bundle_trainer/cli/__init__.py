@@ -18,8 +18,8 @@ app = typer.Typer(
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 120,
-        # Left at None, these two make Typer import pydantic before a command can show its help.
-        "default_map": {"install_completion": False, "show_completion": False},
+        # Left at None, these make Typer import pydantic before a command can show its help.
+        "default_map": {"help": False, "install_completion": False, "show_completion": False},
     },
 )
 _FOR_TRAINING = (train.train, resume.resume, new.new, check.check, inspect.inspect, cache.cache, env.env)

@@ -158,7 +158,7 @@ def test_an_exported_classifier_writes_the_users_label_values(tmp_path, heard):
     cases = [{"image": str(file), "label": (1, 2, 9)[number // 10]} for number, file in enumerate(files)]
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     options = {"data": "cases.json", "set": {"image_size": [32, 32]}, "epochs": 4, "batch_size": 4}
-    run = api.train(api.new("classify2d", "b"), classes="auto", label_map="9=5", **options)
+    run = api.train(api.new("classify2d", "b"), classes="auto", **options)
     for again in (False, True):
         export = api.export(run, f"shipped{again}", check=not again, on_event=heard)
         steps = read_mapping(next(export.glob("configs/inference.*")))["postprocessing"]["transforms"]

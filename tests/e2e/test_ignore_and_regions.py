@@ -39,7 +39,7 @@ def with_gap(source, folder, value=255, affine=None):
     shutil.copytree(source.parent, folder)
     for file in folder.glob("*.nii.gz"):
         scan = nib.load(file)
-        array = np.array(scan.dataobj).astype(np.int16 if "label" in file.name else np.float32)
+        array = np.asarray(scan.dataobj).astype(np.int16 if "label" in file.name else np.float32)
         if "label" in file.name:
             array[:, :, 6:9] = value
         nib.save(nib.Nifti1Image(array, scan.affine if affine is None else affine), file)

@@ -272,7 +272,7 @@ def off_centre(scans, folder):
         label[1:6, 7 : 12 + number % 3, 2:7] = 1
         nib.save(nib.Nifti1Image(label, np.eye(4)), file)
         image = (label + random.normal(0, 0.1, label.shape)).astype(np.float32)
-        nib.save(nib.Nifti1Image(image, np.eye(4)), str(file).replace("_label", "_image"))
+        nib.save(nib.Nifti1Image(image, np.eye(4)), folder / file.name.replace("_label", "_image"))
     return data
 
 

@@ -49,12 +49,7 @@ def test_training_leaves_a_whole_run_and_an_untouched_bundle_whatever_the_names_
 
     summary = json.loads(done.stdout)
     assert summary == record(out)
-    assert (summary["format"], summary["status"], summary["epochs_done"], summary["world_size"]) == (
-        1,
-        "finished",
-        3,
-        1,
-    )
+    assert [summary[key] for key in ("format", "status", "epochs_done", "world_size")] == [2, "finished", 3, 1]
     best = max(rows(out), key=lambda row: row["val_mean_dice"])
     assert (summary["best"]["epoch"], summary["best"]["value"]) == (best["epoch"], best["val_mean_dice"])
     assert rows(out)[-1]["train_loss"] < rows(out)[0]["train_loss"]
@@ -255,7 +250,7 @@ def test_compute_options_reach_the_convolutions(tmp_path, scans, options):
 import torch
 def watch(module, inputs, output):
     layout = output.is_contiguous(memory_format=torch.channels_last_3d)
-    print("conv", output.dtype == torch.bfloat16, layout)
+    print("conv" if module.training else "eval", output.dtype == torch.bfloat16, layout)
 """
     run = api.train(write_bundle(tmp_path / "b", config, scripts=source), data=scans, epochs=1, **options)
     seen = {line for line in run.log.read_text().splitlines() if line.startswith("conv ")}

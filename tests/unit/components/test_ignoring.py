@@ -85,7 +85,9 @@ def test_a_loss_that_looks_at_neighbours_is_refused(loss):
 
 
 def scored(predicted, truth, ignored=None):
-    cases = [{"pred": one, "label": other} for one, other in zip(predicted, truth, strict=True)]
+    cases = [
+        {"pred": one.contiguous(), "label": other.contiguous()} for one, other in zip(predicted, truth, strict=True)
+    ]
     engine, pair = Engine(lambda *_: cases), from_engine(["pred", "label"])
     metrics = {
         "dice": MeanDice(output_transform=pair),

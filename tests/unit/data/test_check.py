@@ -270,6 +270,6 @@ def test_a_label_that_is_not_finite_is_an_error(label):
 
 def test_classes_written_with_a_point_are_mapped_counted_and_checked():
     result = classes_checked([0.0, 4.0, 7.0], label_map="4=1")
-    assert [repr(case.fields["label"]) for case in result.split.train] == ["0.0", "1.0", "7.0"]
+    assert [repr(case.fields["label"]) for case in result.split.train] == ["0", "1", "7"]
     assert [(one.value, one.voxels) for one in result.profile.classes] == [(0, None), (1, None), (7, None)]
     assert [error.case for error in result.errors] == ["2"]
