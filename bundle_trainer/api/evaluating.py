@@ -202,6 +202,7 @@ def _given_cases(model: Model, settings: Settings, section: str | None) -> tuple
         for finding in found.findings
         if finding.kind.startswith((*ASSUMPTIONS, "skipped", "pooled", TESTS_LEFT_OUT, IGNORED_CASES))
     ]
+    findings += [finding for finding in checked.split.findings if finding.kind == "regions"]
     findings += check_order(cases, familiar.channels, settings.images)
     for case in cases:
         findings += familiar.compare(case, checked.images[case.name]) if case.name in checked.images else ()

@@ -477,6 +477,13 @@ def holds_absolute_path(value: Any) -> bool:
     return quotes_one or absolute_path(value) is not None
 
 
+def absolute_paths(value: Any) -> list[str]:
+    """Return the absolute path that `value` is, or each that its code quotes."""
+    if not is_expression(value):
+        return [value] if absolute_path(value) else []
+    return [path for _, path in re.findall(rf"""(['"])({_ABSOLUTE_PATH}.*?)\1""", without_appended(value))]
+
+
 def without_appended(text: str) -> str:
     """Drop each slash that only seems to start an absolute path, as in `@bundle_root + '/data'`."""
     return _APPENDED_TEXT.sub("+", text)

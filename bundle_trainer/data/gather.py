@@ -75,8 +75,8 @@ def gather_split(
     else:
         train, val = _sides(given, apart, settings, findings)
     findings += _leaks(train, val, settings)
-    if finds_patients and not identities.sign:
-        findings += suggested_leak(train, val)
+    if finds_patients:
+        findings += suggested_leak(train, val, identities)
     if settings.limit:
         seed, kept = _seed(settings), min(settings.limit / max(len(train), 1), 1)
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)

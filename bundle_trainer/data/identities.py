@@ -3,7 +3,8 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.channels.labels import modality, tokens
 from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
 from bundle_trainer.data.formats.extras import MissingExtra
+from bundle_trainer.data.groups import assign_groups
 from bundle_trainer.data.layouts.pairing import names_role
 from bundle_trainer.data.names import main_path, scan_suffix, side_of, visible_files, words
 from bundle_trainer.data.wording import plural
+from bundle_trainer.errors import InputError
 
 _SUBJECT = re.compile(r"(?:^|[/_])(sub-[A-Za-z0-9]+)(?=[/_.]|$)")
 # Where a scan was made. Each of these may number its patients anew.
@@ -25,6 +28,8 @@ _NO_PATIENT = _SOURCES | {
     *("class", "grade", "stage", "type", "rater", "observer", "view", "ch", "phase", "frame", "slice"),
     *("ses", "session", "visit", "day", "week", "year", "time", "timepoint"),
 }
+_PATIENT = {"p", "pt", "pat", "patient", "sub", "subj", "subject", "participant"}
+BY_FOLDERS = "their folders"
 _YEAR = re.compile(r"(19|20)\d\d")
 # Fewer folders without numbers are more likely views or organs, and fewer numbers in names more likely sites.
 _FEWEST_NAMED, _FEWEST_SUGGESTED = 5, 4
@@ -70,7 +75,7 @@ def identify(cases: Sequence[Case], sources: Sequence[Path], headers: Mapping[st
     signs = {
         "the sub- in their names": {image: found[-1] for image in labels if (found := _SUBJECT.findall(image))},
         "DICOM's PatientID": {image: facts.patient for image, facts in headers.items() if facts.patient},
-        "their folders": _by_folder(labels, sources),
+        BY_FOLDERS: _by_folder(labels, sources),
     }
     # An export that is made anonymous may give everybody the same name.
     telling = [Identities(patients, sign) for sign, patients in signs.items() if len(set(patients.values())) > 1]
@@ -102,12 +107,25 @@ def _patient_folders(images: Sequence[str], classes: int) -> dict[str, str]:
     for level in range(max(map(len, below.values()))):
         deep = {image: below[parent] for image, parent in parents.items() if len(below[parent]) > level}
         names = Counter(folders[level] for folders in deep.values())
-        if len(names) > max(classes, 1) and _are_patients(names):
+        lower = {tuple(folders[level : level + 2]) for folders in deep.values() if len(folders) > level + 1}
+        if len(names) > max(classes, 1) and _are_patients(names) and not _hold_patients(names, lower):
             return {
                 image: "/".join([*filter(_is_source, folders[:level]), folders[level]])
                 for image, folders in deep.items()
             }
     return {}
+
+
+def _hold_patients(names: Collection[str], pairs: Collection[tuple[str, ...]]) -> bool:
+    """Tell `tp1/P007` from `P007/tp1`. `pairs` has each of these folders with each one below it."""
+    below = Counter(inner for _, inner in pairs)
+    if len(below) <= len(names) or all(map(_says_patient, names)) or not _are_patients(below):
+        return False
+    return all(map(_says_patient, below)) or (len(names) < _FEWEST_NAMED and len(below) < len(pairs))
+
+
+def _says_patient(name: str) -> bool:
+    return not _PATIENT.isdisjoint(words(name))
 
 
 def _is_source(name: str) -> bool:
@@ -133,9 +151,13 @@ def _numbers_others(name: str) -> bool:
     return len(numbers) <= 1 and not _NO_PATIENT.isdisjoint(parts) and not {"patient", "case", "subject"} & set(parts)
 
 
-def suggested_leak(train: Sequence[Case], val: Sequence[Case]) -> Iterator[Finding]:
-    """Warn where names such as `patient001_frame01` suggest that a patient is on both sides."""
-    names = {case.name: Path(main_path(case.fields) or case.name).name for case in (*train, *val)}
+def suggested_leak(train: Sequence[Case], val: Sequence[Case], known: Identities) -> Iterator[Finding]:
+    """Warn where files or folders named like `patient001_frame01` suggest that a patient is on both sides."""
+    cases = (*train, *val)
+    images = {case.name: main_path(case.fields) or case.name for case in cases}
+    if known.sign not in (None, BY_FOLDERS):
+        return
+    names = {name: Path(known.patients.get(image, image)).name for name, image in images.items()}
     count, starts = _shared_starts(names)
     if not starts:
         return
@@ -144,13 +166,27 @@ def suggested_leak(train: Sequence[Case], val: Sequence[Case]) -> Iterator[Findi
     # A folder for each class may number its files anew.
     leaked = [pair for pair in alike if names[pair[0].name] != names[pair[1].name] or not _of_two_classes(*pair)]
     if leaked:
-        pattern = r"^(\D*\d+)" if count == 1 else rf"^((?:\D*\d+){{{count}}})"
+        pattern = _pattern_for(starts, count, cases)
+        remedy = f"pass --group-by '{pattern}'" if pattern else "list the cases in a table with a column `patient`"
         example = f"{leaked[0][0].name} validates and {leaked[0][1].name} trains"
         message = (
             f"The names suggest that {plural(len(leaked), 'validation case')} may be of patients that also train: "
-            f"{example}. If so, the score will flatter: pass --group-by '{pattern}'. If not, pass --group-by none."
+            f"{example}. If so, the score will flatter: {remedy}. If not, pass --group-by none."
         )
         yield Finding("warning", None, message, "patients")
+
+
+def _pattern_for(starts: Mapping[str, str], count: int, cases: Sequence[Case]) -> str | None:
+    """Return the first regex that proves to give each case its start: in a file's name, or else in a folder's."""
+    prefix = re.sub(r"\d.*", "", min(starts.values()))
+    patterns = [r"^(\D*\d+)" if count == 1 else rf"^((?:\D*\d+){{{count}}})"]
+    patterns += [rf"({prefix}\d+)"] if re.fullmatch(r"[\w -]+", prefix) else []
+    patterns += [rf"/((?:[^/\d]*\d+){{{count}}})[^/]*(?:/[^/]+){{{depth}}}$" for depth in (1, 2, 3)]
+    for pattern in patterns:
+        with suppress(InputError):
+            if all(case.group == starts[case.name] for case in assign_groups(cases, pattern)[0]):
+                return pattern
+    return None
 
 
 def _of_two_classes(one: Case, other: Case) -> bool:

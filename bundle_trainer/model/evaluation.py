@@ -64,7 +64,9 @@ class Evaluating:
             image = read_image(loaded.files[0])
             given, ignored = self._labels.given_and_ignored(case, image)
             label, traced = self._labels.converted(case, given), validated if self._traces else None
-            self._scorer.add(Scored(case, loaded, image, prediction, label, traced, ignored))
+            self._scorer.add(
+                Scored(case, loaded, image, prediction, label, traced, ignored, self._predictor.model.painted)
+            )
         except Exception as error:
             raise _Unscorable(f"Cannot score {case.name}: {failures.cause(error)}") from error
         self._done += 1

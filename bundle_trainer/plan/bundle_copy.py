@@ -7,6 +7,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from bundle_trainer.bundle.code import absolute_paths
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import loader_transforms
 from bundle_trainer.data.fingerprints import bundle_files
@@ -31,6 +32,12 @@ def copy_bundle(model: Model, folder: Path) -> None:
                 os.link(file.resolve(), copy)
         if not copy.exists():
             shutil.copyfile(file, copy)
+
+
+def files_outside(model: Model) -> list[Path]:
+    """Return the files that a prediction reads by an absolute path, which no copy of the bundle can stand in for."""
+    named = {Path(path) for text in _used_texts(model) for path in absolute_paths(text)}
+    return sorted(filter(os.path.isfile, named))
 
 
 def _needed(model: Model) -> list[Path]:

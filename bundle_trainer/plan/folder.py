@@ -14,7 +14,7 @@ from bundle_trainer.data.saved import describe
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import require_empty, staged_folder, write_json
 from bundle_trainer.plan import Plan
-from bundle_trainer.plan.bundle_copy import copy_bundle
+from bundle_trainer.plan.bundle_copy import copy_bundle, files_outside
 from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.group import SUMMARY, RunGroup
@@ -94,7 +94,7 @@ def keep_model(run: Run, model: Model) -> None:
     """Store a model that lies in its bundle, with a copy of what it needs from there."""
     shutil.rmtree(run.bundle_copy, ignore_errors=True)
     copy_bundle(model, run.bundle_copy)
-    run.store_model(model)
+    run.store_model(model.model_copy(update={"outside": fingerprints(files_outside(model))}))
 
 
 def _write_sources(plan: Plan, folder: Path) -> None:

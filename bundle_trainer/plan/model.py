@@ -99,7 +99,10 @@ def model_of_run(run: Run) -> Model:
     """Return the stored model. A run of format 1 has none, so its model is made from the bundle as that is now."""
     record = run.record
     if record.stores_model:
-        return run.stored_model
+        model = run.stored_model
+        if changes := fingerprints.changes(model.outside):
+            emit("warning", f"The model reads files outside the run, and since training {'; '.join(changes[:5])}.")
+        return model
     record.require_bundle()
     own = {path: mark for path, mark in run.read("sources.json").items() if _is_code(Path(path), record.bundle)}
     if changes := fingerprints.changes(own):

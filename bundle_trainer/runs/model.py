@@ -111,6 +111,8 @@ class Model(_Frozen):
     adaptation: Adaptation | None = None
     routes: Routes = Routes()
     allow_pickle: bool = False
+    # The fingerprint of each file that the configs read by its absolute path, and so not from the run's copy.
+    outside: dict[str, str | None] = {}
     evidence: Evidence = Evidence()
     proof: Proof | None = None
     metadata: dict[str, Any] = {}
@@ -137,6 +139,14 @@ class Model(_Frozen):
     def label_table(self) -> LabelTable:
         """The classes that each label value becomes, as far as that is known."""
         return table_of(self.regions) or self.evidence.labels
+
+    @property
+    def painted(self) -> LabelTable | None:
+        """The overlapping classes that each value of a prediction stands for, if it is a value of the labels."""
+        table = self.label_table or {value: (output,) for output, value in enumerate(self.values)}
+        if not self.task.overlap or not set(self.values) <= table.keys():
+            return None
+        return {written: table[value] for value, written in self.restored.items() if value in table}
 
     @property
     def bundle(self) -> Bundle | None:

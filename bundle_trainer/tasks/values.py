@@ -101,6 +101,8 @@ class Scored:
     validated: Validated | None
     # The voxels of `--ignore-label`, as the label's file has them.
     ignored: np.ndarray | None = None
+    # Where classes overlap: those that each value of the predicted mask stands for.
+    painted: LabelTable | None = None
 
 
 # Builds the postprocessing, for a task that runs it.
@@ -119,7 +121,9 @@ class Scorer(Protocol):
     """Fills `table`. `units` are those of its metrics, and `notes` say what the scores assume."""
 
     units: dict[str, str]
-    notes: list[str]
+
+    @property
+    def notes(self) -> list[str]: ...
 
     @property
     def table(self) -> ScoreTable: ...

@@ -201,6 +201,16 @@ def test_regions_make_a_bundle_of_exclusive_classes_learn_overlapping_ones(neste
     assert set(np.unique(predicted(tuned, run.split.val[0]))) == {0, 9, 40}
 
 
+def test_evaluate_tells_what_the_written_mask_scores_and_of_values_in_no_region(nested, scans, tmp_path):
+    data = relabel(scans, tmp_path / "d")
+    run = api.train(nested, data=data, regions=REGIONS, max_iterations=1)
+    pairs = [(predicted(run, case), voxels(case.fields["label"])) for case in run.split.val]
+    written = np.mean([[dice(mask > 0, truth > 0), dice(mask == 9, truth == 9)] for mask, truth in pairs])
+    assert f"the files of `bt predict` have a Dice of {written:.4f}" in str(api.evaluate(run).scores["notes"])
+    scores = api.evaluate(run, data=with_gap(data, tmp_path / "g")).scores
+    assert "No region holds 255" in str(scores["warnings"])
+
+
 @pytest.mark.parametrize("regions", ["box=1,rim=9", "box=1"])
 def test_crops_find_the_first_region_too(scans, tmp_path, regions):
     config = nested_config()

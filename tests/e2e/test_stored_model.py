@@ -66,6 +66,26 @@ def test_a_size_from_an_overlay_reaches_the_predictions(tmp_path):
     assert_scores_as_validated(run)
 
 
+def test_a_classifier_keeps_a_crop_that_is_random_only_by_name(tmp_path):
+    crop = {"_target_": "RandSpatialCropd", "keys": "image", "roi_size": [32, 32], "random_center": False}
+    edit(api.new("classify2d", "b") / "configs" / "train.yaml", lambda config: config["load"].append(crop))
+    assert_scores_as_validated(api.train("b", data=write_pictures(tmp_path / "pictures"), classes="auto", epochs=2))
+
+
+def test_a_file_outside_the_bundle_is_watched_and_named_by_the_export(scans, tmp_path, heard):
+    (file := tmp_path / "scale.txt").write_text("2")
+    config = nested_config()
+    scale = {"_target_": "ScaleIntensityd", "keys": "image", "maxv": f"$float(pathlib.Path('{file}').read_text())"}
+    config["train"]["load"], config["imports"] = [*LOAD, scale], ["$import glob", "$import pathlib"]
+    run = api.train(write_bundle(tmp_path / "b", config), data=scans, epochs=1)
+    api.export(run, "shipped", check=False, on_event=heard)
+    assert f"The export reads {file}, which lies outside it" in heard.text
+    assert "has changed" not in heard.text
+    file.write_text("3")
+    api.predict(run, scans.parent / "case0_image.nii.gz", out="out", on_event=heard)
+    assert f"{file} has changed" in heard.text
+
+
 def test_nothing_that_happens_to_the_bundle_changes_a_prediction(scans, tmp_path):
     config = nested_config()
     scale = "$lambda x: scripts.scale(x, json.loads(pathlib.Path(@bundle_root, 'configs/scale.json').read_text()))"

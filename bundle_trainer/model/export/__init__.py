@@ -67,7 +67,10 @@ def _warn_of_gaps(run: Run, model: Model, root: Path, usage: Usage) -> None:
         if model.routes.inputs != ("image",):
             text += " Before you use it, see that its inference config gives the network the same inputs."
         emit("warning", text)
-    if any(b"bundle_trainer." in file.read_bytes() for file in root.glob("configs/*.[jy]*")):
+    configs = "".join(file.read_text("utf-8", "replace") for file in root.glob("configs/*.[jy]*"))
+    if outside := [path for path in model.outside if path in configs]:
+        emit("warning", f"The export reads {', '.join(outside)}, which lies outside it. Other machines need that too.")
+    if "bundle_trainer." in configs:
         emit("warning", "The export's configs name components of bundle_trainer, so its users must install that.")
     if not any(root.glob("LICEN[CS]E*")):
         emit("warning", f"{model.name} has no LICENSE, so the export has none. Add one before you share it.")

@@ -51,6 +51,8 @@ def preprocessing_of(model: Model, bundle: Bundle, own: Sequence[Step], transpla
     needs_label = not (model.task.label_is_mask or model.task.label_is_class)
     spare = set() if needs_label else _spare_fields(bundle, steps)
     omitted = [step for step in steps if _is_for_training_only(step, bundle, own, spare)]
+    if not model.task.label_is_mask:  # Windows cannot stand in for a classifier's crop.
+        omitted = [step for step in omitted if not _is_fixed_crop(step)]
     way = model.evidence.transforms or ("merged" if _knows_more(own, steps, needs_label) else "trained")
 
     # The steps change where they are written, so that an expression that slices or chooses among them still holds.
@@ -77,7 +79,7 @@ def preprocessing_of(model: Model, bundle: Bundle, own: Sequence[Step], transpla
         transforms = [*filter(None, [array_loader(config, loader, ["image"])]), *transforms]
     _keep_meta_dict(transforms, own)
     dimensions = head.size(config, bundle.ids.network, ["spatial_dims"]) or 3
-    patches = (patch_of(step, steps, dimensions) for step in omitted)
+    patches = (patch_of(step, steps, dimensions) for step in omitted if model.task.label_is_mask)
     names = [*(step.name for step in omitted), *(str(config.kind(id)) for id in choosers)]
     return Preprocessing(transforms, tuple(names), next((patch.size for patch in patches if patch), None))
 
@@ -136,6 +138,11 @@ def _is_for_training_only(step: Step, bundle: Bundle, own: Sequence[Step], spare
     config, ids = bundle.config, bundle.ids
     in_windows = "Window" in str(config.kind(config.source(f"{ids.evaluator}#inferer")))
     return in_windows and all(other.kind != step.kind for other in (*own, *loader_steps(config, ids.train_loader)))
+
+
+def _is_fixed_crop(step: Step) -> bool:
+    is_centred = step.kind == "RandSpatialCrop" and step.argument("random_center") is False
+    return is_centred and not step.argument("random_size")
 
 
 def _knows_more(own: Sequence[Step], steps: Sequence[Step], needs_label: bool) -> bool:

@@ -29,7 +29,7 @@ class MaskScorer:
     def __init__(self, classes: Sequence[str], overlap: bool, total: int, tolerance: float) -> None:
         self.table = MaskTable(classes, overlap, total)
         self.units: dict[str, str] = {}
-        self.notes: list[str] = []
+        self._notes: list[str] = []
         self._tolerance = tolerance
         self._patients: Mapping[str, str] = {}
         self._due: Counter[str | None] = Counter()
@@ -37,6 +37,19 @@ class MaskScorer:
         # Validation's own masks: as it scores them, and carried to each image's own grid.
         self._as_validated, self._carried = DiceCounts(), DiceCounts()
         self._other_grid, self._can_carry = False, True
+        self._as_written = DiceCounts()
+
+    @property
+    def notes(self) -> list[str]:
+        written = self._as_written.mean()
+        scored = None if written is None else self.table.summary(intervals=False)["mean"]["dice"]
+        if written is None or scored is None or abs(written - scored) < AGREEMENT:
+            return self._notes
+        return [
+            *self._notes,
+            "Each class is scored by itself. One mask shows only the overlaps that the labels have, "
+            f"so the files of `bt predict` have a Dice of {written:.4f}.",
+        ]
 
     def expect(self, cases: Sequence[Case], patients: Mapping[str, str]) -> Sequence[Case]:
         self._patients = patients
@@ -53,6 +66,11 @@ class MaskScorer:
         listed = spacing_of(case.fields)
         affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else scored.image.affine
         patient = self._patient(case)
+        if scored.painted and scored.prediction.mask:
+            mask, outputs = _tensor(scored.prediction.mask.array)[0], range(len(self.table.names))
+            values = ([value for value, row in scored.painted.items() if output in row] for output in outputs)
+            written = torch.stack([torch.isin(mask, torch.tensor(each).to(mask)) for each in values])
+            self._as_written.add(patient or case.name, self._regions(written.byte(), truth, ignored[0]))
         if scored.validated:
             self._count(patient or case.name, scored.validated, grid, truth, ignored[0])
         if not patient:
@@ -68,8 +86,8 @@ class MaskScorer:
             self._add_row(patient, voxels, predicted, truth, ignored[0] > 0, affine)
             self.table.rows[-1]["slices"], self._slices = len(self._slices), []
             guess = f"No spacing file tells how far apart slices are, so 1 {self.units['hd95']} is assumed."
-            if scored.image.affine is None and len(listed) < 3 and guess not in self.notes:
-                self.notes.append(guess)
+            if scored.image.affine is None and len(listed) < 3 and guess not in self._notes:
+                self._notes.append(guess)
 
     def trace(self, bundle_value: float) -> list[tuple[str, float | None]]:
         if not self._as_validated.counts:

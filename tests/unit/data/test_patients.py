@@ -37,6 +37,9 @@ def said(split):
         (("images/p{p}/{s}.png", "masks/p{p}/{s}.png"), "their folders"),
         (("site1/p{p}/{s}/ct.nii", "site1/p{p}/{s}/mask.nii"), "their folders"),
         (("images/sub-{p}_ses-{s}.nii", "labels/sub-{p}_ses-{s}.nii"), "the sub- in their names"),
+        (("tp{s}1/P{p}/ct.nii", "tp{s}1/P{p}/mask.nii"), "their folders"),
+        (("scan{s}1/{p}/ct.nii", "scan{s}1/{p}/mask.nii"), "their folders"),
+        (("{p}/P{s}1/ct.nii", "{p}/P{s}1/mask.nii"), "their folders"),
         (("ill/p{p}/{s}1.png", "well/p{p}/{s}2.png"), "their folders"),
     ],
 )
@@ -74,8 +77,17 @@ def test_dicom_is_grouped_by_its_patient_id_unless_all_share_one():
     assert write("anonymous", lambda number: "ANON").grouped_by is None
 
 
-def test_names_that_only_suggest_a_patient_warn_with_an_option_that_works():
-    lay("images/patient{p}_frame0{s}.nii", "labels/patient{p}_frame0{s}.nii", scans="123")
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("images/patient{p}_frame0{s}.nii", "labels/patient{p}_frame0{s}.nii"),
+        ("patient{p}_frame0{s}/image.nii", "patient{p}_frame0{s}/mask.nii"),
+        ("GLI-9{p}-{s}/GLI-9{p}-{s}-t1c.nii", "GLI-9{p}-{s}/GLI-9{p}-{s}-seg.nii"),
+        ("{p}_1989{s}/ct.nii", "{p}_1989{s}/mask.nii"),
+    ],
+)
+def test_names_that_only_suggest_a_patient_warn_with_an_option_that_works(patterns):
+    lay(*patterns, scans="123")
     split = read()
     assert split.grouped_by is None
     pattern = said(split).partition("--group-by '")[2].partition("'")[0]
