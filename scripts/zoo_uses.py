@@ -93,9 +93,11 @@ class _Uses:
             raise Disagreement(f"The mask is {mask.shape} and holds {np.unique(mask)}.")
         if self.model.task.overlap:  # One mask cannot show regions that fail to nest, as an untrained network's do.
             return "written"
-        for name, value in zip(self.model.classes[1:], written[1:], strict=True):
-            sizes = np.count_nonzero(mask == value) + np.count_nonzero(truth == value)
-            dice = 2 * np.count_nonzero((mask == value) & (truth == value)) / max(sizes, 1)
+        for output, (name, value) in enumerate(zip(self.model.classes[1:], written[1:], strict=True), 1):
+            # The bundle may merge several label values into one class.
+            true = np.isin(truth, [value, *(own for own, row in self.model.label_table.items() if row == (output,))])
+            sizes = np.count_nonzero(mask == value) + np.count_nonzero(true)
+            dice = 2 * np.count_nonzero((mask == value) & true) / max(sizes, 1)
             if abs(dice - (self._row["dice"][name] or 0)) > AGREEMENT:
                 raise Disagreement(f"The Dice of {name} is {dice}, where evaluate had {self._row['dice'][name]}.")
         return "agrees"

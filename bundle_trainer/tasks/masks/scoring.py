@@ -131,6 +131,7 @@ class MaskScorer:
             return
         self._as_validated.add(name, self._regions(predicted, label, validated.ignored))
         if not self.table.overlap and len(predicted) > 1:
+            self._can_carry &= bool(((predicted > 0.5).sum(0) <= 1).all())  # Else choosing one would change the score.
             predicted = predicted.argmax(0, keepdim=True)
         # Its own postprocessing may have gone back to the image's grid already.
         beside = validated.image if validated.image.shape[1:] == predicted.shape[1:] else validated.predicted
