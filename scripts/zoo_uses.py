@@ -61,6 +61,8 @@ class _Uses:
         if not best:
             return f"{value:.4f}"
         repeated = scores["bundle_metrics"].get(best.metric)
+        if repeated is not None and abs(repeated - best.value) > AGREEMENT and self._validates_at_random(scores):
+            return f"{best.value:.4f} (random) / {value:.4f}"
         if repeated is None or abs(repeated - best.value) > AGREEMENT:
             raise Disagreement(f"The best {best.metric} was {best.value}, and is now {repeated}.")
         return f"{best.value:.4f} / {value:.4f}"
@@ -85,6 +87,9 @@ class _Uses:
         api.export(self.run, self.run.folder.with_name("export"), on_event=self._hear)
         trial = next(event.values["trial"] for event in self._events if "trial" in event.values)
         return f"{trial['agreement']:.2%}" if trial["outcome"] == "agrees" else str(trial["outcome"])
+
+    def _validates_at_random(self, scores: dict[str, Any]) -> bool:
+        return bool(api.evaluate(self.run).scores["bundle_metrics"] != scores["bundle_metrics"])
 
     def _compare_mask(self, file: Path) -> str:
         mask, truth = (read_image(path).array for path in (file, self._case.fields["label"]))

@@ -88,11 +88,7 @@ def evaluate(
             settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options})
             if split == "test" and not settings.data:
                 settings = settings.replace(data=saved.data)
-        if (
-            model.task.label_is_mask
-            and (described := described_ignore(settings.replace(ignore_label=asked))) is not None
-        ):
-            settings = settings.replace(ignore_label=described)
+        settings = _with_ignored_label(settings, model, asked)
         models = [each.model_copy(update={"align_images": settings.align_images}) for each in models]
         if split not in (None, "val") and not settings.data:
             raise InputError(f"--split {split} chooses among the cases of --data. Add --data, or drop --split.")
@@ -147,6 +143,19 @@ def evaluate(
         if run and len(models) == 1:
             refresh_report(run)
         return Evaluation(folder, scores)
+
+
+def _with_ignored_label(settings: Settings, model: Model, asked: int | None) -> Settings:
+    """The data's description overrules what the run ignored, and must agree with what the user has `asked` for."""
+    if not model.task.label_is_mask:
+        return settings
+    described = described_ignore(settings.replace(ignore_label=asked))
+    if described in {*model.values, *(value for value, row in model.label_table.items() if model.regions and row)}:
+        raise InputError(
+            f"The label {described} is to be ignored, but the model has learnt it as a class. "
+            "Bring the labels to the model's values with --label-map."
+        )
+    return settings if described is None else settings.replace(ignore_label=described)
 
 
 def _validates_by_patient(run: Run) -> bool:

@@ -35,6 +35,12 @@ def open_models(target: Target, settings: Settings) -> list[Model]:
         if settings.weights:
             weights.refuse_damaged(settings.weights)
         models = [model_of_bundle(folder, settings)]
+        if settings.weights and ((trained := settings.weights.parent.parent) / "run.json").exists():
+            emit(
+                "warning",
+                "These weights are a run's, but the label values and the transforms are the bundle's. "
+                f"To use them as they were trained, name {trained} in place of the bundle.",
+            )
         for note in models[0].inference.notes:
             emit("notice", note)
     faults = [

@@ -24,6 +24,7 @@ from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
 from bundle_trainer.data.structures import read_label
+from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import built_steps, parser_for
 from bundle_trainer.plan.draft import Draft
@@ -34,12 +35,16 @@ from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.expectations import changes_values
-from bundle_trainer.tasks.masks.turns import turned_back
+from bundle_trainer.tasks.masks.turns import is_shifted, turned_back
 from bundle_trainer.tensors import bare
 
 _CPU = torch.device("cpu")
 _LAYOUT = ("LoadImage", "EnsureChannelFirst", "CastToType", "ToNumpy", "ToTensor", "EnsureType")
 _NOTHING = {"_target_": "Identityd", "keys": "label"}
+
+
+class UntracedLabel(InputError):
+    """Nothing tells where the voxels of a converted label belong."""
 
 
 def reading_cases(model: Model, split: Split, settings: Settings) -> Draft:
@@ -118,10 +123,21 @@ class Labels:
 
 def _as_given(label: Any, given: np.ndarray) -> Any:
     converted = bare(label).cpu().float().numpy()
+    is_comparable = len(given) == 1 and converted.ndim == given.ndim
     converted = converted[None] if converted.ndim < given.ndim else converted
-    if len(given) > 1 or converted.ndim != given.ndim or (back := turned_back(given[0], converted)) is None:
-        return label
-    return torch.from_numpy(back)
+    if len(given) == 1 and converted.ndim == given.ndim and (back := turned_back(given[0], converted)) is not None:
+        return torch.from_numpy(back)
+    if is_comparable and _claims_to_be_unmoved(label) and is_shifted(given[0], converted):
+        raise UntracedLabel(
+            f"the bundle's own code makes a label of {times(converted.shape[1:])} from {times(given.shape[1:])}, "
+            "and keeps no record of where it lies. Crop, pad and resize with MONAI's transforms, which do."
+        )
+    return label
+
+
+def _claims_to_be_unmoved(label: Any) -> bool:
+    meta = getattr(label, "meta", {})
+    return "original_affine" in meta and np.array_equal(np.asarray(meta["affine"]), meta["original_affine"])
 
 
 def _lists_values(model: Model) -> bool:

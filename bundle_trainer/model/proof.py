@@ -19,7 +19,7 @@ from bundle_trainer.data.case import Split
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.wording import times
 from bundle_trainer.model.building import build_network, built_steps
-from bundle_trainer.model.labels import Labels
+from bundle_trainer.model.labels import Labels, UntracedLabel
 from bundle_trainer.model.pipeline import Pipeline
 from bundle_trainer.model.tracing import Call, differs, first_call, first_difference
 from bundle_trainer.plan.model import completed
@@ -182,7 +182,10 @@ class _Prover:
     def _check_truth(self, model: Model) -> str | None:
         assert self._validation
         labels = Labels(model, self._split, self._settings)
-        self._label = labels.converted(self.case, labels.given(self.case, read_image(self._loaded.files[0])))
+        try:
+            self._label = labels.converted(self.case, labels.given(self.case, read_image(self._loaded.files[0])))
+        except UntracedLabel as error:
+            return f"Prediction's masks will miss their place: {error}"
         validated, decode = self._validation.item["label"], partial(self._pipeline.decode, loaded=self._loaded)
         difference = model.task.truth_difference(validated, self._label, self._loaded, len(model.classes), decode)
         if not difference:

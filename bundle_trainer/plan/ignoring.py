@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from bundle_trainer.bundle import code
-from bundle_trainer.bundle.transforms import MOVING, Step, carrying, chain, loader_steps
+from bundle_trainer.bundle.transforms import MOVING, Step, carrying, chain, inserted, loader_steps
 from bundle_trainer.data.label_map import IGNORED
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft
@@ -42,6 +42,19 @@ def carry_ignored(draft: Draft) -> Iterator[Change]:
     steps = [step for id in (draft.ids.train_loader, draft.ids.val_loader) for step in loader_steps(draft.config, id)]
     if edits := {step.id: carrying(step, IGNORED, optional=False) for step in steps if _may_move(step)}:
         yield Change("the ignored voxels move with the label", edits)
+    for id in (draft.ids.train_loader, draft.ids.val_loader):
+        marked = [step for step in loader_steps(draft.config, id) if step.changes(IGNORED) and step.keys]
+        load = next(
+            (step for step in loader_steps(draft.config, id) if step.name in _LOADS and step.changes("label")), None
+        )
+        # The label may get its channels from a conversion, as in BraTS, which the ignored voxels do not go through.
+        if (
+            load
+            and not load.argument("ensure_channel_first")
+            and all(step.kind != "EnsureChannelFirst" for step in marked)
+        ):
+            channel = {"_target_": "EnsureChannelFirstd", "keys": IGNORED, "channel_dim": "no_channel"}
+            yield Change("the ignored voxels get a channel", inserted(draft.config, load.id, channel, after=True))
 
 
 def _may_move(step: Step) -> bool:

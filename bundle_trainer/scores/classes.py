@@ -15,8 +15,11 @@ from bundle_trainer.scores.table import Row, ScoreTable, Statistic
 class ClassTable(ScoreTable):
     task = "classification"
 
-    def add(self, case: str, image: torch.Tensor, probabilities: Sequence[float], truth: int) -> None:
-        predicted = self.names[int(np.argmax(probabilities))]
+    def add(
+        self, case: str, image: torch.Tensor, probabilities: Sequence[float], truth: int, chosen: int | None = None
+    ) -> None:
+        """Unless a threshold has `chosen` a class, the likeliest is predicted."""
+        predicted = self.names[int(np.argmax(probabilities)) if chosen is None else chosen]
         chances = dict(zip(self.names, probabilities, strict=True))
         self.rows.append({"case": case, "truth": self.names[truth], "predicted": predicted, "probability": chances})
         place = image.shape[-1] // 2

@@ -45,7 +45,10 @@ _SAVER = {
 
 @dataclass(frozen=True)
 class Classification(Task):
-    """With `pointed`, a case's label is a mask that points at what to classify, and whose value is the class."""
+    """With `pointed`, a case's label is a mask that points at what to classify, and whose value is the class.
+
+    `threshold` is the probability from which validation takes an output for a yes, if it decides that way.
+    """
 
     name: ClassVar[str] = "classification"
     known: ClassVar[bool] = True
@@ -53,6 +56,7 @@ class Classification(Task):
     class_metric: ClassVar[str] = "f1"
 
     pointed: bool = False
+    threshold: float | None = None
 
     @property
     def label_is_class(self) -> bool:
@@ -73,7 +77,10 @@ class Classification(Task):
         steps = [step for step in ending.own if not (ending.relabels and _maps_prediction(step))]
         nodes = [as_transform(step) for step in steps]
         if self.overlap:
-            return nodes or [{"_target_": "AsDiscreted", "keys": "pred", "threshold": 0.5 if self.activated else 0}]
+            decides_otherwise = self.threshold is not None and any(step.kind == "AsDiscrete" for step in steps)
+            activation = [] if self.activated else [{"_target_": "Activationsd", "keys": "pred", "sigmoid": True}]
+            deciding = [*activation, {"_target_": "AsDiscreted", "keys": "pred", "threshold": self._yes_from}]
+            return nodes if nodes and not decides_otherwise else deciding
         last = next((step for step in reversed(steps) if step.changes("pred") and step.kind != "EnsureType"), None)
         ends_in_number = not nodes or (last and last.argument("argmax") is True and not last.argument("to_onehot"))
         nodes = nodes or [{"_target_": "AsDiscreted", "keys": "pred", "argmax": True}]
@@ -88,7 +95,7 @@ class Classification(Task):
         return logits.ndim <= 2
 
     def decode(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
-        return Prediction(probabilities=self._probabilities(logits))
+        return self._decided(logits)
 
     def writer(self, folder: Path, classes: Sequence[str], one_class_each: bool) -> Writer:
         return _TableWriter(folder / _TABLE, classes, several=self.overlap and not one_class_each and len(classes) > 2)
@@ -110,14 +117,22 @@ class Classification(Task):
         return ClassTable(classes, total)
 
     def add_validated(self, table: Any, name: str, validated: Validated) -> None:
-        table.add(name, validated.image, self._probabilities(validated.logits), _class_of(validated.truth))
+        decided = self._decided(validated.logits)
+        table.add(name, validated.image, decided.probabilities, _class_of(validated.truth), decided.chosen)
 
-    def _probabilities(self, logits: torch.Tensor) -> list[float]:
+    @property
+    def _yes_from(self) -> float:
+        return 0.5 if self.threshold is None else self.threshold
+
+    def _decided(self, logits: torch.Tensor) -> Prediction:
         outputs = logits.float().flatten()
         if not self.activated:
             outputs = outputs.sigmoid() if self.overlap or len(outputs) == 1 else outputs.softmax(0)
         chances: list[float] = outputs.tolist()
-        return chances if len(chances) > 1 else [1 - chances[0], chances[0]]
+        affirmed = tuple(output for output, chance in enumerate(chances) if chance >= self._yes_from)
+        if len(chances) == 1:
+            return Prediction(probabilities=[1 - chances[0], chances[0]], chosen=len(affirmed))
+        return Prediction(probabilities=chances, chosen=chances.index(max(chances)), affirmed=affirmed)
 
 
 def _maps_prediction(step: Step) -> bool:
@@ -141,7 +156,7 @@ def _class_of(label: Any) -> int:
 
 
 class _TableWriter:
-    """One row for each image. With `several`, a row names every class that is more likely than not."""
+    """One row for each image. With `several`, a row names every class that reaches the threshold."""
 
     def __init__(self, file: Path, classes: Sequence[str], several: bool) -> None:
         self._file, self._classes, self._several = file, classes, several
@@ -153,9 +168,9 @@ class _TableWriter:
     def write(self, case: Case, prediction: Prediction) -> None:
         chances = dict(zip(self._classes, prediction.probabilities or (), strict=True))
         if self._several:
-            predicted = "; ".join(name for name, chance in chances.items() if chance > 0.5)
+            predicted = "; ".join(self._classes[each] for each in prediction.affirmed)
         else:
-            predicted = max(chances, key=chances.__getitem__)
+            predicted = self._classes[prediction.chosen]
         with self._file.open("a" if self._begun else "w", encoding="utf-8", newline="") as table:
             if not self._begun:
                 write_row(table, ["case", "image", "predicted", *(f"probability_{name}" for name in chances)])
@@ -180,7 +195,7 @@ class _ClassScorer:
         if not 0 <= truth < len(self.table.names):
             raise InputError(f"its class is {truth}, but the model knows {', '.join(self.table.names)}.")
         voxels = torch.from_numpy(scored.image.array[:1].astype("float32"))
-        self.table.add(case.name, voxels, scored.prediction.probabilities or (), truth)
+        self.table.add(case.name, voxels, scored.prediction.probabilities or (), truth, scored.prediction.chosen)
         if case.group:
             self.table.rows[-1]["group"] = case.group
         if validated := scored.validated:

@@ -1,5 +1,6 @@
 """Decide a bundle's task from its config and metadata. Without evidence, it stays unknown."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,9 +8,10 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.transforms import Step, array_loader, loader_steps
+from bundle_trainer.bundle.transforms import Step, array_loader, chain, loader_steps
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks import Classification, Segmentation, Task
+from bundle_trainer.tasks.masks.postprocessing import activates, threshold_of
 
 _CLASS_LOSSES = re.compile(r"Dice|CrossEntropy|cross_entropy|Focal|Tversky|NLL|nll_loss|BCE")
 _MASK_MEASURES = re.compile(r"Dice|Tversky|IoU|Hausdorff|SurfaceDistance")
@@ -23,7 +25,10 @@ def decide_task(bundle: Bundle, chosen: str | None = None) -> Task:
     config, ids = bundle.config, bundle.ids
     steps = loader_steps(config, ids.train_loader)
     loss = _text_of(config, f"{ids.trainer}#loss_function")
-    return _task(chosen or _guess(bundle, steps, loss), config, ids.network, steps, loss)
+    task = _task(chosen or _guess(bundle, steps, loss), config, ids.network, steps, loss)
+    if isinstance(task, Classification) and task.overlap:
+        return replace(task, threshold=_threshold(task, chain(config, f"{ids.evaluator}#postprocessing")))
+    return task
 
 
 def task_of_run(bundle: Bundle, settings: Settings) -> Task:
@@ -83,6 +88,14 @@ def _task(name: str | None, config: Config, network: str, steps: list[Step], los
         case "classification":
             return Classification(overlap, activated, pointed="label" in _loaded(steps) and _label_reaches_image(steps))
     return Task()
+
+
+def _threshold(task: Task, validated: list[Step]) -> float | None:
+    """Return the threshold of validation's postprocessing as a probability, also where it is one for logits."""
+    threshold = threshold_of(validated)
+    if threshold is None or task.activated or activates(validated):
+        return threshold
+    return 1 / (1 + math.exp(-threshold))
 
 
 def _text_of(config: Config, id: str) -> str:

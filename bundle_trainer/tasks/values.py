@@ -68,11 +68,16 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Prediction:
-    """On the image's own grid: `mask` holds the user's label values, and `outputs` the network's classes."""
+    """On the image's own grid: `mask` holds the user's label values, and `outputs` the network's classes.
+
+    For a whole image: the one class that is `chosen`, and all that are `affirmed` where each answers by itself.
+    """
 
     mask: Scan | None = None
     outputs: np.ndarray | None = None
     probabilities: list[float] | None = None
+    chosen: int = 0
+    affirmed: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What was trained is what predicts: whatever changed the training, and whatever happens to the bundle later."""
 
+import csv
 import json
 import shutil
 
@@ -326,6 +327,49 @@ def test_code_that_turns_the_label_changes_no_value_and_is_named(scans, tmp_path
     assert run.stored_model.values == (0, 1)
     api.predict(run, run.split.val[0].fields["image"], out="out", on_event=heard)
     assert "Lambdad, the label is mirrored or turned against its file" in heard.text
+
+
+@pytest.mark.parametrize("cut", ["1:, 1:", "4:, 4:", ":-2, :-1"])
+def test_a_crop_in_code_is_named_where_it_shifts_the_masks(scans, tmp_path, cut):
+    config = nested_config()
+    config["train"]["load"] = [*LOAD, {"_target_": "Lambdad", "keys": BOTH, "func": f"$lambda x: x[:, {cut}]"}]
+    run = api.train(write_bundle(tmp_path / "b", config), data=off_centre(scans, tmp_path / "d"), epochs=2)
+    if cut.startswith(":"):
+        assert_scores_as_validated(run)
+        return
+    assert "masks will miss their place" in run.stored_model.proof.faults[0]
+    with pytest.raises(InputError, match="keeps no record of where it lies"):
+        api.evaluate(run)
+
+
+def test_a_classifier_of_one_output_decides_at_validations_threshold(tmp_path, heard):
+    def one_output(config):
+        config |= {"num_classes": 1, "loss": "$lambda x, y: torch.nn.BCEWithLogitsLoss()(x[:, 0], y.float())"}
+        deciding = [{"_target_": "Activationsd", "keys": "pred", "sigmoid": True}]
+        deciding += [{"_target_": "AsDiscreted", "keys": "pred", "threshold": 0.0001}]
+        config["validate"]["evaluator"]["postprocessing"] = {"_target_": "Compose", "transforms": deciding}
+        pair = "$lambda output: (output['pred'][:, 0], output['label'])"
+        config["validate"]["evaluator"]["key_val_metric"] = {
+            "val_accuracy": {"_target_": "ignite.metrics.Accuracy", "output_transform": pair}
+        }
+
+    edit(api.new("classify2d", "b") / "configs" / "train.yaml", one_output)
+    pictures = write_pictures(tmp_path / "pictures")
+    shutil.rmtree(pictures / "plain")
+    run = api.train("b", data=pictures, epochs=2, check=False)
+    cases, second = assert_scores_as_validated(run)["cases"], run.stored_model.classes[1]
+    assert min(case["probability"][second] for case in cases) < 0.5
+    assert {case["predicted"] for case in cases} == {second}
+    with api.predict(run, pictures, out="out").files[0].open() as table:
+        assert {row["predicted"] for row in csv.DictReader(table)} == {second}
+    api.export(run, "shipped", on_event=heard)
+    assert "argmax" not in (tmp_path / "shipped" / "configs" / "inference.yaml").read_text()
+
+
+def test_a_runs_weights_in_a_bundle_are_not_taken_for_its_model(nested, scans, heard):
+    run = api.train(nested, data=scans, max_iterations=1)
+    api.predict(nested, scans.parent / "case0_image.nii.gz", weights=run.model, out="out", on_event=heard)
+    assert f"name {run.folder} in place of the bundle" in heard.text
 
 
 @pytest.mark.parametrize(("name", "is_found"), [("f'assets/{SITE}.json'", True), ("'assets/a.' + 'json'", False)])

@@ -77,12 +77,12 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
             images.setdefault(case.name, image)
             findings += case_checks.check_image(case, key, image, expected)
         counts[case.name] = case_checks.label_counts(case, facts.mask, settings.label_map, bool(expected.values))
-        if settings.ignore_label is not None:
-            ignored += counts[case.name].pop(settings.ignore_label, 0)
         if facts.mask:
             palettes.append((case, facts.mask.palette))
             seen |= facts.mask.counts.keys()
             findings += case_checks.check_mask(case, facts.mask, counts[case.name], expected)
+        if settings.ignore_label is not None:
+            ignored += counts[case.name].pop(settings.ignore_label, 0)
         if not facts.mask or facts.mask.fraction is None:
             findings += case_checks.check_values(case, counts[case.name], expected, names)
     findings += set_checks.check_repeats(split, images)

@@ -98,14 +98,14 @@ class _Classes:
 
     def __init__(self, model: Model) -> None:
         self._names, self._task = model.classes, model.task
+        self._threshold = getattr(model.task, "threshold", None) or 0.5
         # What stands for each class in the table: a yes or no where they overlap, and else the user's label value.
         restored = model.restored
         self._written = [at if model.task.overlap else restored[value] for at, value in enumerate(model.values)]
 
     def can_fail(self, expected: Predictions) -> bool:
         if self._task.overlap:
-            findings = {tuple(chance > 0.5 for chance in each.probabilities or []) for each in expected.values()}
-            return len(findings) > 1
+            return len({(each.chosen, each.affirmed) for each in expected.values()}) > 1
         choices = [self._likeliest(prediction) for prediction in expected.values()]
         return len({choice[0] for choice in choices if len(choice) == 1}) > 1
 
@@ -126,7 +126,8 @@ class _Classes:
 
     def _likeliest(self, prediction: Prediction) -> list[int]:
         chances = prediction.probabilities or []
-        return [number for number, chance in enumerate(chances) if chance >= max(chances) - _TIE]
+        tied = (number for number, chance in enumerate(chances) if abs(chance - chances[prediction.chosen]) <= _TIE)
+        return list(dict.fromkeys([prediction.chosen, *tied]))
 
     def _matches(self, written: list[float], prediction: Prediction) -> bool:
         """A config may write the class's value, a yes or no for each class, or a score for each."""
@@ -136,6 +137,8 @@ class _Classes:
         if len(written) != len(chances):
             return False
         if self._task.overlap and set(written) <= {0, 1}:
-            pairs = zip(written, chances, strict=True)
-            return all(said == (chance > 0.5) or abs(chance - 0.5) < _TIE for said, chance in pairs)
+            return all(
+                said == (output in prediction.affirmed) or abs(chances[output] - self._threshold) < _TIE
+                for output, said in enumerate(written)
+            )
         return int(np.argmax(written)) in likeliest

@@ -85,15 +85,19 @@ def _for_pred(step: Step | None, name: str) -> Any:
     return value[(step.keys or ("pred",)).index("pred")] if step and isinstance(value, list) else value
 
 
-def _activates(steps: Sequence[Step]) -> bool:
+def activates(steps: Sequence[Step]) -> bool:
     return any(step.kind == "Activations" and step.changes("pred") and _for_pred(step, "sigmoid") for step in steps)
+
+
+def threshold_of(steps: Sequence[Step]) -> float | None:
+    threshold = _for_pred(_decision(steps), "threshold")
+    return threshold if isinstance(threshold, int | float) else None
 
 
 def _threshold(task: Task, ending: Ending) -> tuple[bool, float]:
     """Return whether validation takes the sigmoid of the outputs, and the threshold that it then applies."""
-    threshold = _for_pred(_decision(ending.validated), "threshold")
-    if isinstance(threshold, int | float):
-        return _activates(ending.validated), threshold
+    if (threshold := threshold_of(ending.validated)) is not None:
+        return activates(ending.validated), threshold
     return not task.activated, 0.5
 
 
@@ -114,7 +118,7 @@ def _can_keep(task: Task, own: Sequence[Step], ending: Ending) -> bool:
         return False
     kinds = [step.kind for step in own[: own.index(decision)]]
     inverts_logits = "Invert" in kinds and "Activations" not in kinds[: kinds.index("Invert")]
-    return (_activates(own), threshold) == _threshold(task, ending) and not (inverts_logits and _crops(ending))
+    return (activates(own), threshold) == _threshold(task, ending) and not (inverts_logits and _crops(ending))
 
 
 def _own_steps(task: Task, own: Sequence[Step], ending: Ending) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Find out whether a mask was mirrored or turned. A bundle's own code can do that and leave no record of it."""
+"""Find out whether a mask was mirrored, turned or shifted. A bundle's code can do that and keep no record of it."""
 
 from collections.abc import Iterator
 from itertools import permutations, product
@@ -36,6 +36,12 @@ def turned_back(given: np.ndarray, converted: np.ndarray) -> np.ndarray | None:
     if converted.shape[1:] == given.shape and fits(converted):
         return None
     return next((view.copy() for view in turns(converted, given.shape) if fits(view)), None)
+
+
+def is_shifted(given: np.ndarray, converted: np.ndarray) -> bool:
+    """Tell whether a converted label has another size than `given`, and not only by a change at the far ends."""
+    shared = tuple(slice(min(sizes)) for sizes in zip(given.shape, converted.shape[1:], strict=True))
+    return converted[0].size != given.size and not follows_from(given[shared], converted[(slice(None), *shared)])
 
 
 def fits_better_turned(mask: np.ndarray, label: np.ndarray) -> bool:
