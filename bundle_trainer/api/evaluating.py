@@ -13,7 +13,6 @@ from bundle_trainer.api.overlap import warn_of_overlap
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations
-from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Finding, Split
 from bundle_trainer.data.categories import category_key, ignored_cases
 from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_order
@@ -25,7 +24,7 @@ from bundle_trainer.data.gather import IGNORED_CASES
 from bundle_trainer.data.groups import assign_groups
 from bundle_trainer.data.layouts.medmnist import unpack_again
 from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT
-from bundle_trainer.data.names import case_files, new_case, paths
+from bundle_trainer.data.names import new_case, paths
 from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.data.wording import lines
 from bundle_trainer.errors import InputError
@@ -119,7 +118,7 @@ def evaluate(
             validated = _patients(model, run.split) if by_patient else {}
             if patients == [validated] and (grouped == patients or settings.per_slice):
                 value = scores["mean"][model.task.main_metric]
-                notes.append(evaluating.compare(best, pooled.get(best.metric), value, _changed_cases(run)))
+                notes.append(evaluating.compare(best, pooled.get(best.metric), value, run.changed_validation_files()))
             elif any(patients) and not by_patient:
                 notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
         if any(patients):
@@ -161,11 +160,6 @@ def _with_ignored_label(settings: Settings, model: Model, asked: int | None) -> 
 def _validates_by_patient(run: Run) -> bool:
     config = Config(run.read("config.json"))
     return any(config.kind(id) == "PatientDice" for id in config.components(str(run.record.ids.evaluator)))
-
-
-def _changed_cases(run: Run) -> list[str]:
-    files = {str(file) for case in run.split.val for file in case_files(case.fields)}
-    return fingerprints.changes({path: mark for path, mark in run.read("sources.json").items() if path in files})
 
 
 def _patients(model: Model, split: Split) -> dict[str, str]:

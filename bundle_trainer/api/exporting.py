@@ -47,6 +47,8 @@ def export(
     with listening(on_event):
         model = open_run(opened)
         caveats(opened)
+        if changed := [line for line in opened.changed_validation_files() if not line.endswith("is gone")]:
+            emit("warning", f"The card's scores are those from training, and since then {'; '.join(changed[:3])}.")
         with staged_folder(target, last="configs") as staging:
             usage = write_bundle(opened, model, staging, Identity(target.name, version, authors), formats)
             _try(opened, model, staging, usage, check)

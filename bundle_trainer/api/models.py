@@ -56,7 +56,9 @@ def open_models(target: Target, settings: Settings) -> list[Model]:
 
 
 def holds_runs(folder: Path) -> bool:
-    return (folder / "run.json").exists() or RunGroup.find(folder) is not None
+    return (
+        any((place / "run.json").exists() for place in (folder, folder / "fold_0")) or RunGroup.find(folder) is not None
+    )
 
 
 def caveats(target: Target) -> list[str]:

@@ -1,5 +1,6 @@
 """Decide what a resume changes in a run folder, with every refusal, before anything is written."""
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import chdir
@@ -112,6 +113,9 @@ def decide(run: Run, given: Mapping[str, Any], force: bool, objects: Sequence[An
         changes["kept"] = record.kept
 
     model = _new_model(run, settings) if sources or record.replanning or not record.stores_model else None
+    if model and record.stores_model:
+        _warn_of_idle_edits(run.stored_model, model)
+    _warn_of_newer_lists(run)
     resized = any(getattr(settings, name) != getattr(record.settings, name) for name in _IN_CONFIG)
     moved = (compute.device, compute.world_size > 1) != (record.compute.device, record.world_size > 1)
     if sources or record.replanning or resized or moved:
@@ -138,7 +142,10 @@ def _accept_loss(run: Run, fault: str, force: bool) -> bool:
 
 def _left_finished(run: Run, settings: Settings, changed: list[str], restores: bool) -> Reopening:
     if changed:
-        emit("warning", f"The score of {run.folder.name} is that of files that have changed since:{_listed(changed)}")
+        stale = f"The score of {run.folder.name} is that of files that have changed since:{_listed(changed)}\n"
+        if settings.min_metric is not None:
+            raise InputError(f"{stale}So --min-metric cannot judge it. Put them back, or score it again with --force.")
+        emit("warning", f"{stale}To score it again, pass --force.")
     saved = run.record.settings
     if settings.min_metric == saved.min_metric:
         return Reopening(run, restores_weights=restores)
@@ -190,6 +197,29 @@ def _tell_differences(record: Record, compute: Compute) -> None:
     now = versions()
     if others := [f"{name} {was} to {now.get(name)}" for name, was in record.versions.items() if now.get(name) != was]:
         emit("warning", f"Versions have changed since the run began: {', '.join(others)}.")
+
+
+def _warn_of_idle_edits(before: Model, now: Model) -> None:
+    """A checkpoint holds the optimizer's settings, and those of each schedule that is not built again."""
+    if not (before.bundle and (bundle := now.bundle)):
+        return
+    old, new, ids = before.bundle.config, bundle.config, bundle.ids
+    schedules = [id for id, _ in new.walk() if re.search("LR|Schedule$", str(new.kind(id)))]
+    kept = [id for id in schedules if ids.epochs not in new.reachable(id, stop=ids.optimizers)]
+    numbers = [id for id in new.reachable(*ids.optimizers, *kept, stop=[ids.network]) if type(new[id]) in (int, float)]
+    if edits := [f"`{id}` stays {old[id]}" for id in numbers if id in old and old[id] != new[id]]:
+        emit(
+            "warning",
+            f"The optimizer and its schedule go on from the checkpoint, so for them {' and '.join(edits)}. "
+            f"To train with another value, start a new run with --weights {shlex.quote(str(before.weights))}",
+        )
+
+
+def _warn_of_newer_lists(run: Run) -> None:
+    settings, planned = run.record.settings, (run.folder / "split.json").stat().st_mtime
+    for file in (*settings.data, *settings.val_data):
+        if file.is_file() and file.stat().st_mtime > planned:
+            emit("warning", f"{file} was saved after the run was planned. The run keeps the cases that it began with.")
 
 
 def _new_model(run: Run, settings: Settings) -> Model:

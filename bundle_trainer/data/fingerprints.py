@@ -59,6 +59,16 @@ def code_files(root: Path) -> list[Path]:
     return [file for file in bundle_files(root) if file.suffix == ".py"]
 
 
+def tables_of_code(root: Path) -> list[Path]:
+    """Return the small files among a bundle's scripts that these name, and may read once as they are imported."""
+    files = bundle_files(root)
+    scripts = [file for file in files if file.suffix == ".py"]
+    code = "".join(file.read_text(encoding="utf-8", errors="replace") for file in scripts if os.access(file, os.R_OK))
+    folders = {file.parent for file in scripts} - {root}
+    tables = (file for file in files if file.parent in folders and file.suffix != ".py" and file.name in code)
+    return [file for file in tables if file.is_file() and file.stat().st_size <= _HASHED_WHOLE]
+
+
 def bundle_files(root: Path) -> list[Path]:
     """Return a bundle's files, leaving out hidden folders, environments and runs."""
     found, seen = [], set()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bundle_trainer.bundle import Bundle, code
 from bundle_trainer.data import case_files
-from bundle_trainer.data.fingerprints import code_files, fingerprints
+from bundle_trainer.data.fingerprints import code_files, fingerprints, tables_of_code
 from bundle_trainer.data.saved import describe
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import require_empty, staged_folder, write_json
@@ -102,4 +102,5 @@ def _write_sources(plan: Plan, folder: Path) -> None:
     data = (file for case in plan.split.train + plan.split.val for file in case_files(case.fields))
     configs = [*bundle.files, *filter(None, [bundle.overlay])]
     callbacks = (spec.file for spec in named(plan.record.settings.callback) if spec.file)
-    write_json(folder / "sources.json", fingerprints([*configs, *code_files(bundle.root), *callbacks, *data]))
+    code = [*code_files(bundle.root), *tables_of_code(bundle.root)]
+    write_json(folder / "sources.json", fingerprints([*configs, *code, *callbacks, *data]))

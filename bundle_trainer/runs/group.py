@@ -15,8 +15,13 @@ from bundle_trainer.runs.record import FORMAT, Status
 from bundle_trainer.runs.run import Run
 from bundle_trainer.runs.state import DEVICES
 from bundle_trainer.runs.upgrade import refuse_later_format
+from bundle_trainer.settings import flag
+from bundle_trainer.settings.groups import FLAGS, RESUMABLE
 
 SUMMARY = "folds.json"
+_SHARED = [
+    name for name in FLAGS if name not in (*RESUMABLE, "fold", "out", "nodes", "node_rank", "rendezvous", "slurm")
+]
 _LEAST_ADVANCED_FIRST: tuple[Status, ...] = ("running", "failed", "interrupted", "planned", "finished")
 
 
@@ -52,8 +57,16 @@ class RunGroup(Folder):
 
     @property
     def runs(self) -> list[Run]:
-        count = Run.open(self.place(0)).record.settings.folds or 0
-        return [Run.open(self.place(number)) for number in range(count)]
+        return [self._fold(number) for number in range(self._fold(0).record.settings.folds or 0)]
+
+    def _fold(self, number: int) -> Run:
+        place = self.place(number)
+        if not place.is_dir():
+            raise InputError(f"{place} is gone. Restore it from a backup, or use the other folds one by one.")
+        run = Run.open(place)
+        if (held := run.record.settings.fold) != number:
+            raise InputError(f"{place} holds fold {held}, not fold {number}. Restore the right one from a backup.")
+        return run
 
     @property
     def min_metric(self) -> float | None:
@@ -133,6 +146,11 @@ class RunGroup(Folder):
                 f"The cross-validation has not finished: {states}. Every fold counts alike all the same. "
                 f"To finish it: {self.command('resume')}"
             )
+        first = runs[0].record.settings
+        for run in runs[1:]:
+            own = run.record.settings
+            if other := [flag(name) for name in _SHARED if getattr(own, name) != getattr(first, name)]:
+                return f"{run.folder.name} was trained with another {', '.join(other)} than fold_0, and counts alike."
         # Under a time limit, each fold's count follows from its pace.
         if len({run.record.epochs for run in runs if not run.record.settings.time_limit}) > 1:
             lengths = ", ".join(str(run.record.epochs) for run in runs)

@@ -9,6 +9,8 @@ from typing import Any
 
 from bundle_trainer import __version__
 from bundle_trainer.data.case import Split
+from bundle_trainer.data.fingerprints import changes
+from bundle_trainer.data.names import case_files
 from bundle_trainer.data.saved import restore
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import atomic_write, write_json
@@ -32,6 +34,8 @@ class Run(Folder):
     def open(cls, folder: Path | str) -> "Run":
         run = cls(Path(folder).expanduser().resolve())
         if not (run.folder / "run.json").is_file():
+            if (run.folder / "fold_0" / "run.json").is_file() and not (run.folder / "folds.json").exists():
+                raise InputError(f"{run.folder} has folds but no folds.json. Restore that file, or name one fold.")
             raise InputError(f"{run.folder} is not a run: it has no run.json. Give a folder that `bt train` made.")
         return run
 
@@ -147,6 +151,11 @@ class Run(Folder):
                     f"planned with {len(described[side])}. Restore it from a backup."
                 )
         return restore(fields, described)
+
+    def changed_validation_files(self) -> list[str]:
+        """Describe each file of a validation case that is no longer as the run last accepted it."""
+        files = {str(file) for case in self.split.val for file in case_files(case.fields)}
+        return changes({path: mark for path, mark in self.read("sources.json").items() if path in files})
 
     def accept_sources(self, fingerprints: Mapping[str, str | None]) -> None:
         """Take changed files for the run's own. The starting weights were scored on the earlier ones."""

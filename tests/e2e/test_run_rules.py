@@ -14,6 +14,7 @@ import torch
 from stored_runs import unpack
 from support import (
     BT,
+    LOAD,
     nested_config,
     record,
     rows,
@@ -26,6 +27,7 @@ from support import (
 )
 
 from bundle_trainer.runs import Run
+from bundle_trainer.worker.cache.keys import code_key
 
 RUN, MODEL = Path("run"), Path("run/models/model.pt")
 FOLDS = [RUN / f"fold_{fold}" for fold in range(3)]
@@ -127,6 +129,8 @@ def test_forcing_changed_labels_scores_the_best_again(train, forked, options):
     forked("evaluate", RUN, code=0)
     swap_labels(Path("scans"))
     assert "have changed since" in forked("resume", RUN, code=0).output
+    assert "cannot judge it" in forked("resume", RUN, "--min-metric", 0, code=2).output
+    assert "scores are those from training" in forked("export", RUN, "stale", "--no-check", code=0).output
     forked("resume", RUN, "--force", code=0)
     new = record(RUN)["best"]
     assert MODEL.read_bytes() == model and len(rows(RUN)) == 2 and new["epoch"] == old["epoch"]
@@ -135,6 +139,47 @@ def test_forcing_changed_labels_scores_the_best_again(train, forked, options):
     assert new["value"] == pytest.approx(json.loads(Path("scores/scores.json").read_text())["mean"]["dice"], abs=1e-3)
     assert new["value"] != pytest.approx(old["value"], abs=0.02)
     assert Run(RUN).scores("validation.json")["mean"]["dice"] == pytest.approx(new["value"], abs=1e-3)
+
+
+def test_edits_that_a_resume_cannot_take_up_are_named(train, forked):
+    train()
+    config, listed = Path("bundle/configs/train.json"), Path("scans/dataset.json")
+    config.write_text(config.read_text().replace("0.02", "0.0001"))
+    listed.write_text(listed.read_text())
+    said = " ".join(forked("resume", RUN, "--force", "--epochs", 3, code=0).output.split())
+    assert "`optimizer#lr` stays 0.02" in said and "keeps the cases that it began with" in said
+    assert rows(RUN)[-1]["lr"] > 0.0001
+
+
+def test_a_table_that_the_bundles_code_reads_once_is_one_of_its_sources(train, forked):
+    config = nested_config()
+    config["train"]["load"] = [*LOAD, {"_target_": "Lambdad", "keys": "image", "func": "$scripts.scale"}]
+    scripts = (
+        "import functools, pathlib\n@functools.cache\n"
+        "def factor():\n    return float((pathlib.Path(__file__).parent / 'factor.txt').read_text())\n"
+        "def scale(x):\n    return x * factor()\n"
+    )
+    shutil.rmtree("bundle")
+    table = write_bundle(Path("bundle"), config, scripts=scripts) / "scripts" / "factor.txt"
+    table.write_text("1")
+    train()
+    key = code_key(Path("bundle"))
+    table.write_text("2")
+    assert code_key(Path("bundle")) != key
+    assert "factor.txt has changed" in forked("resume", RUN, "--epochs", 3, code=2).output
+
+
+def test_folds_that_do_not_belong_together_are_named(train, forked):
+    train("--folds", 3, "--epochs", 1)
+    shutil.rmtree(FOLDS[1])
+    assert "fold_1 is gone" in forked("resume", RUN, code=2).output
+    shutil.copytree(FOLDS[0], FOLDS[1])
+    assert "holds fold 0, not fold 1" in forked("evaluate", RUN, code=2).output
+    shutil.rmtree(FOLDS[1])
+    train("--folds", 3, "--epochs", 1, "--fold", 1, "--lr", 0.01, "--out", FOLDS[1])
+    assert "fold_1 was trained with another --lr than" in forked("predict", RUN, IMAGE, "--out", "masks", code=0).output
+    (RUN / "folds.json").unlink()
+    assert "has folds but no folds.json" in forked("evaluate", RUN, code=2).output
 
 
 def test_scoring_again_leaves_training_where_it_was(train, forked):

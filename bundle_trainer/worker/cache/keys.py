@@ -20,7 +20,7 @@ from monai.data import get_track_meta
 
 import bundle_trainer
 from bundle_trainer.compat.monai import BUILT_TABLE, READER_NOTES
-from bundle_trainer.data.fingerprints import code_files, fingerprint, stamp
+from bundle_trainer.data.fingerprints import code_files, fingerprint, stamp, tables_of_code
 from bundle_trainer.data.names import case_files, texts
 from bundle_trainer.runs.record import installed_version
 from bundle_trainer.worker.cache.origins import is_editable, source_key
@@ -47,12 +47,12 @@ def digest(*parts: Any) -> str:
 
 
 def code_key(bundle: Path) -> str:
-    """Identify the bundle's scripts, `bt` itself and the libraries.
+    """Identify the bundle's scripts with their tables, `bt` itself and the libraries.
 
     All of `bt` counts, so that no code that decides an entry can be left out, wherever it moves.
     """
     package = Path(bundle_trainer.__file__).parent
-    files = [fingerprint(file) for file in (*code_files(bundle), *code_files(package))]
+    files = [fingerprint(file) for file in (*code_files(bundle), *tables_of_code(bundle), *code_files(package))]
     return digest(files, bundle_trainer.__version__, [installed_version(name) for name in _LIBRARIES], get_track_meta())
 
 
