@@ -1,21 +1,36 @@
 """What this process has of the machine: its cores, its time, its children and its cache folder."""
 
 import ctypes
+import math
 import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
 _PR_SET_PDEATHSIG = 1
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _noted: list[float] = []
 
 
 def usable_cores() -> int:
     """Return the cores that a scheduler or container has left to this process."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # Without a quota, the file is absent or says `max`.
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def cores_for_each(procs: int) -> int:
+    """Return one process's share of the cores. A task of srun has been given its own already."""
+    own, tasks = (int(os.environ.get(f"SLURM_{name}", 0)) for name in ("CPUS_PER_TASK", "STEP_NUM_TASKS"))
+    if own and tasks > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+        return min(usable_cores(), own)
+    return max(1, usable_cores() // procs)
 
 
 def note_start() -> None:

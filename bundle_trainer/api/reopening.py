@@ -31,7 +31,7 @@ from bundle_trainer.runs.undo import Undo
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.guess import task_of_run
 
-_IN_CONFIG = ("epochs", "time_limit", "batch_size")
+_IN_CONFIG = ("epochs", "time_limit", "batch_size", "speed")
 
 
 @dataclass(frozen=True)

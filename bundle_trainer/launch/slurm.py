@@ -14,7 +14,7 @@ _SCRIPT = """\
 {directives}
 
 # One task for each device. `bt resume` starts a planned run and continues a broken one.
-srun --kill-on-bad-exit=1 {python} -m bundle_trainer resume {folder}
+srun --kill-on-bad-exit=1 --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" {python} -m bundle_trainer resume {folder}
 status=$?
 
 # 143: the time was nearly up, and the run has saved and stopped. After a pre-emption Slurm requeues by itself.

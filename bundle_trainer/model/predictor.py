@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from monai.inferers import SlidingWindowInferer
 
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.components.steps import RouteOutputs
@@ -12,6 +13,7 @@ from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import build_network
 from bundle_trainer.model.pipeline import Pipeline
+from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.model import Model
 from bundle_trainer.tasks.values import Loaded, Prediction
 from bundle_trainer.tensors import bare
@@ -26,6 +28,7 @@ class Predictor:
         self.networks = [build_network(model, device) for model in models]
         inference = self.model.inference
         self._amp = device.type == "cuda" and Config(inference.config).value(f"{inference.parts.evaluator}#amp") is True
+        self.stitches_on_cpu = False
         # Hears each case as the network got it, and its logits as a batch of one.
         self.watch: Callable[[Any, torch.Tensor], None] = lambda data, logits: None
 
@@ -35,12 +38,26 @@ class Predictor:
 
     def logits(self, inputs: Any, inferer: Callable[..., Any] | None = None) -> torch.Tensor:
         """Return the outputs for a batch, by the model's own inferer unless another is given."""
-        task, inputs = self.model.task, bare(inputs).to(self.device)
+        inferer = inferer or self.pipeline.inferer
+        try:
+            return self._logits(inputs, inferer)
+        except torch.OutOfMemoryError:
+            if self.stitches_on_cpu or not isinstance(inferer, SlidingWindowInferer):
+                raise InputError("The GPU ran out of memory. Pass --device cpu, or use a larger GPU.") from None
+        emit("warning", "The GPU ran out of memory, so the windows are now stitched on the CPU, which is slower.")
+        self.stitches_on_cpu = True
+        return self.logits(inputs, inferer)
+
+    def _logits(self, inputs: Any, inferer: Callable[..., Any]) -> torch.Tensor:
+        device = self.device
+        if self.stitches_on_cpu and isinstance(inferer, SlidingWindowInferer):
+            device, inferer.device, inferer.sw_device = torch.device("cpu"), "cpu", self.device
+        task, inputs = self.model.task, bare(inputs).to(device)
         axes = range(2, inputs.ndim if self.mirror else 2)
         flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
         total: Any = 0
         # Inside the inferer, as in training: a sliding window would put named outputs into another order.
-        infer = RouteOutputs(self.model.routes.outputs[:1] or None, inferer or self.pipeline.inferer)
+        infer = RouteOutputs(self.model.routes.outputs[:1] or None, inferer)
         with torch.no_grad(), torch.autocast("cuda", enabled=self._amp):
             for network, flip in itertools.product(self.networks, flips):
                 output = infer(inputs.flip(flip) if flip else inputs, network)

@@ -12,6 +12,7 @@ from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import array_loader, loader_transforms
 from bundle_trainer.compat.old_bundles import cast_whole_labels
+from bundle_trainer.compat.torch import map_leaves
 from bundle_trainer.components.ignoring import KeptVoxelsLoss, ignored_in, score_kept_voxels
 from bundle_trainer.components.losses import LossSum
 from bundle_trainer.data.case import Case, Split
@@ -87,7 +88,15 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     loss = _MeanLoss(parser.get_parsed_content(f"{ids.trainer}#loss_function") if has_loss else None)
     score_kept_voxels(evaluator)
     inferer = evaluator.inferer
-    evaluator.inferer = lambda inputs, _: _like(inputs, predictor.logits(inputs, inferer))
+
+    def infer(inputs: Any, _: torch.nn.Module) -> torch.Tensor:
+        logits = predictor.logits(inputs, inferer)
+        if predictor.stitches_on_cpu:  # The label must follow the outputs there.
+            evaluator.state.device = logits.device
+            evaluator.state.output.update(map_leaves(torch.Tensor, lambda each: each.cpu(), evaluator.state.output))
+        return _like(inputs, logits)
+
+    evaluator.inferer = infer
     evaluator.amp = evaluator.amp and predictor.device.type == "cuda"
     following, pending = Following(evaluator), list(reversed(cases))
 

@@ -152,7 +152,8 @@ class ComputeSettings(Group):
     ] = None
     procs: Annotated[Count | None, Flag("Train with N processes on the CPU.", "N", resumable=True)] = None
     speed: Annotated[
-        Literal["off", "safe", "max"], Flag("Default: safe, the same mathematics up to rounding.", "off|safe|max")
+        Literal["off", "safe", "max"],
+        Flag("Default: safe, the same mathematics up to rounding.", "off|safe|max", resumable=True),
     ] = "safe"
     workers: Annotated[
         Index | None, Flag("Loader workers of each process. They do not change the result.", "N", resumable=True)

@@ -1,5 +1,6 @@
 """Load one batch with the seeds that it is given, in a worker or in the training process."""
 
+import gc
 import os
 import pickle
 import traceback
@@ -59,6 +60,7 @@ class Loading(Dataset):
         return [reseeder(part, self.in_place) for part in self.random]
 
     def start_worker(self, number: int) -> None:
+        gc.freeze()  # The parent's garbage may hold tensors on a GPU, which only the parent can free.
         signals.serve(self.parent)
         if self.own_init and not getattr(self.own_init, "__module__", "").startswith("monai."):
             self.own_init(number)

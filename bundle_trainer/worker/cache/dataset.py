@@ -6,6 +6,7 @@ import multiprocessing
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import monai.transforms as mt
@@ -34,30 +35,31 @@ def _list_places(crop: Any) -> tuple[Any, Callable[[Mapping[str, Any]], dict[str
     Also return the function that lists those indices, and what decides its result.
     """
     copied = copy.copy(crop)  # It shares the inner cropper, and with it the random state.
+    settings: tuple[Any, ...]
     if type(crop) is mt.RandCropByPosNegLabeld and crop.fg_indices_key is crop.bg_indices_key is None:
         copied.fg_indices_key, copied.bg_indices_key = _PLACES
         settings = (crop.cropper.image_threshold,)
-
-        def find(label: Any, image: Any) -> Any:
-            return map_binary_to_indices(label, image, *settings)
-
     elif type(crop) is mt.RandCropByLabelClassesd and crop.indices_key is crop.cropper.max_samples_per_class is None:
         copied.indices_key = _PLACES[0]
-        settings = (crop.cropper.num_classes, crop.cropper.image_threshold)  # type: ignore[assignment]
-
-        def find(label: Any, image: Any) -> Any:
-            return [map_classes_to_indices(label, settings[0], image, settings[-1])]
-
+        settings = (crop.cropper.num_classes, crop.cropper.image_threshold)
     else:
         return None
+    # Not a closure, which could not be sent to a worker that is spawned.
+    return copied, partial(_places, crop), (type(crop).__name__, crop.label_key, crop.image_key, settings)
 
-    def places(item: Mapping[str, Any]) -> dict[str, Any]:
-        label = item[crop.label_key]
-        dtype = torch.int32 if label.numel() < 2**31 else torch.int64
-        found = map_leaves(torch.Tensor, lambda each: bare(each).to(dtype), find(label, item.get(crop.image_key)))
-        return dict(zip(_PLACES, found, strict=False))
 
-    return copied, places, (type(crop).__name__, crop.label_key, crop.image_key, settings)
+def _places(crop: Any, item: Mapping[str, Any]) -> dict[str, Any]:
+    label, image, cropper = item[crop.label_key], item.get(crop.image_key), crop.cropper
+    if type(crop) is mt.RandCropByPosNegLabeld:
+        found = map_binary_to_indices(label, image, cropper.image_threshold)
+    else:
+        found = [map_classes_to_indices(label, cropper.num_classes, image, cropper.image_threshold)]
+    dtype = torch.int32 if label.numel() < 2**31 else torch.int64
+    return dict(zip(_PLACES, map_leaves(torch.Tensor, lambda each: bare(each).to(dtype), found), strict=False))
+
+
+def _unwritable(error: OSError) -> str:
+    return f"it cannot be written ({error.strerror}). BT_CACHE_DIR moves it"
 
 
 class CachedDataset(torch.utils.data.Dataset):
@@ -152,7 +154,7 @@ class CachedDataset(torch.utils.data.Dataset):
         try:
             self.ledger.note(used)
         except OSError as error:
-            self._note(f"it cannot be written ({error.strerror})")
+            self._note(_unwritable(error))
         self._noted |= used
         self._module_count = module_count
         return item
@@ -199,9 +201,9 @@ class CachedDataset(torch.utils.data.Dataset):
                     file.writelines(buffers)
                 self._verified[slot] = True
                 return entry.read(path, verify=False)
-            self._note("it is at its limit (BT_CACHE_LIMIT), or its disk is nearly full")
+            self._note("it is at its limit (BT_CACHE_LIMIT), or its disk is nearly full. BT_CACHE_DIR moves it")
         except OSError as error:
-            self._note(f"it cannot be written ({error.strerror})")
+            self._note(_unwritable(error))
         return entry.decode(buffers)
 
     def _note(self, trouble: str) -> None:

@@ -39,6 +39,8 @@ def fixed_prefix(dataset: Any) -> Prefix:
     vouched, cached_cases = 0, _cached_by_bundle(dataset)
     if cached_cases:
         vouched = next((i for i, each in enumerate(compose.transforms) if not _is_fixed(each)), len(compose.transforms))
+    if any(map(_sends_to_gpu, steps[:vouched])):
+        raise Unkeyable("the bundle keeps its cases on the GPU")
     described, mentioned = [], set[str]()
     for number, step in enumerate(steps):
         try:
@@ -46,7 +48,7 @@ def fixed_prefix(dataset: Any) -> Prefix:
                 break
             described.append(describe(step, number >= vouched, mentioned))
         except Unkeyable as reason:
-            if number < vouched and not isinstance(step, mt.ToDeviced | mt.EnsureTyped):
+            if number < vouched:
                 raise Unkeyable(f"{type(step).__name__} cannot be kept between runs: {reason}") from None
             break
     if not described:
@@ -57,6 +59,16 @@ def fixed_prefix(dataset: Any) -> Prefix:
         raise Unkeyable("the bundle caches the result of its own code for only some of the cases")
     key = digest(described, installed_packages() if own_code else None)
     return Prefix(fixed, rest, key, own_code, sorted(mentioned))
+
+
+def works_on_gpu(dataset: Any) -> bool:
+    compose = getattr(dataset, "transform", None)
+    return isinstance(compose, mt.Compose) and any(map(_sends_to_gpu, compose.flatten().transforms))
+
+
+def _sends_to_gpu(step: Any) -> bool:
+    is_sender = isinstance(step, mt.ToDeviced | mt.EnsureTyped | mt.ToTensord)
+    return is_sender and str(step.converter.device) not in ("None", "cpu")
 
 
 def _cached_by_bundle(dataset: Any) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
+from monai.engines import IterationEvents, SupervisedEvaluator, SupervisedTrainer
 
 from bundle_trainer.compat.torch import map_leaves
 from bundle_trainer.errors import InputError
@@ -17,7 +18,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def set_precision(engines: Sequence[Engine], settings: Settings, device: torch.device) -> None:
     wanted = True if settings.amp_dtype else settings.amp
     bfloat16 = settings.amp_dtype == "bfloat16"
-    if bfloat16 and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+    if bfloat16 and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise InputError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Use --amp-dtype float16.")
     for engine in engines:
         if settings.non_blocking is not None:
@@ -31,9 +32,21 @@ def set_precision(engines: Sequence[Engine], settings: Settings, device: torch.d
             if settings.amp_dtype:
                 engine.amp_kwargs = {**engine.amp_kwargs, "dtype": getattr(torch, settings.amp_dtype)}
     if bfloat16 and device.type == "cuda":
-        # bfloat16 does not overflow, but MONAI only autocasts when the trainer has a scaler.
-        trainer = engines[0]
-        trainer.on(Events.STARTED)(lambda: setattr(trainer, "scaler", torch.GradScaler("cuda", enabled=False)))
+        engines[0].add_event_handler(Events.STARTED, scale_nothing)
+        for engine in engines:
+            if isinstance(engine, SupervisedTrainer | SupervisedEvaluator):
+                engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, widen_outputs)
+
+
+def scale_nothing(trainer: Engine) -> None:
+    """bfloat16 does not overflow, but MONAI only autocasts when the trainer has a scaler."""
+    trainer.scaler = torch.GradScaler("cuda", enabled=False)
+
+
+def widen_outputs(engine: Engine) -> None:
+    """Metrics and postprocessing may use NumPy, which has no bfloat16."""
+    if isinstance(output := engine.state.output, dict) and "pred" in output:
+        output["pred"] = map_leaves(torch.Tensor, _widen, output["pred"])
 
 
 def _autocast_on_cpu(engine: Engine) -> None:

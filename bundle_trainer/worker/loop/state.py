@@ -49,15 +49,28 @@ def capture(parts: Mapping[str, Any]) -> dict[str, Any]:
 
 def restore(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     for name, part in parts.items():
-        essential = isinstance(part, torch.nn.Module | torch.optim.Optimizer)
         try:
-            if name in saved or essential:
+            if isinstance(part, torch.optim.Optimizer):
+                _restore_optimizer(part, refill(saved[name], part.state_dict()))
+            elif name in saved or isinstance(part, torch.nn.Module):
                 part.load_state_dict(refill(saved[name], part.state_dict()))
         except (KeyError, RuntimeError, ValueError) as error:
             raise InputError(
                 f"The checkpoint does not fit the bundle's `{name}` any more: {str(error)[:300]}\n"
                 "Put the bundle back as it was, or start a new run with --weights."
             ) from None
+
+
+def _restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Keep this process's kernels and layout, which may not be those that the checkpoint was written with."""
+    for group, own in zip(saved.get("param_groups", ()), optimizer.param_groups, strict=False):
+        group.update({name: own[name] for name in ("fused", "foreach") if name in own})
+    optimizer.load_state_dict(saved)
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items() if torch.is_tensor(parameter) else ():
+            # A fused kernel walks a weight and its moments side by side, whatever their strides.
+            if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 
 
 def storable(value: Any) -> Any:

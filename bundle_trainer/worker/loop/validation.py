@@ -1,5 +1,6 @@
 """Run the bundle's evaluator, and read a score from it."""
 
+import gc
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -56,5 +57,6 @@ def run_evaluator(evaluator: Engine, run: Callable[[int], None], epoch: int) -> 
             evaluator.data_loader.ahead_to = None
         evaluator.state.output = evaluator.state.batch = None
         forget_failed_run(evaluator)
+        gc.collect()  # A forked worker would abort if it were the one to free the failed attempt's tensors.
         torch.cuda.empty_cache()
         run(epoch)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from ignite.engine import Engine
 
+from bundle_trainer.runs.events import emit
 from bundle_trainer.worker.batches.serving import Supply
+from bundle_trainer.worker.cache.prefix import works_on_gpu
 from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.loop.training import Training
 from bundle_trainer.worker.speed.common import caching, feeding, imports, optimizers, outputs, transforms
@@ -20,6 +22,7 @@ class Tuning:
     def __init__(self, context: WorkerContext) -> None:
         self._context = context
         self._cache = caching.DiskCache()
+        self._on_device = transfers.CasesOnDevice()
 
     @property
     def caching_seconds(self) -> float:
@@ -50,10 +53,14 @@ class Tuning:
         """Decide how an engine gets its batches, and fill the cache for it."""
         loader = engine.data_loader
         supply = Supply(loader.dataset, self._context.settings.workers, loader.pin_memory)
+        if works_on_gpu(loader.dataset):
+            if supply.workers:
+                emit("notice", f"The {side} transforms work on the GPU, which a worker cannot, so they get none.")
+            supply.on_device, supply.workers, supply.pinned = True, 0, False
         units = [
             feeding.ReseedInPlace(),
             self._cache,
-            transfers.CasesOnDevice(),
+            self._on_device,
             feeding.FitWorkers(),
             feeding.NoPinning(),
             transfers.PinnedBatches(),

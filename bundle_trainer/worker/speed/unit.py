@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from ignite.engine import Engine
 
-from bundle_trainer.machine import usable_cores
+from bundle_trainer.machine import cores_for_each
 from bundle_trainer.worker.batches.serving import Supply
 from bundle_trainer.worker.context import WorkerContext
 
@@ -54,4 +54,4 @@ def at_max(context: WorkerContext) -> bool:
 
 
 def cores_of_rank(context: WorkerContext) -> int:
-    return max(1, usable_cores() // context.record.compute.procs)
+    return cores_for_each(context.record.compute.procs)

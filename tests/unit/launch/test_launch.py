@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from bundle_trainer import api
+from bundle_trainer import api, machine
 from bundle_trainer.errors import InputError
 from bundle_trainer.launch.devices import choose_compute, choose_gpus
 from bundle_trainer.launch.joined import outer_launch
@@ -39,8 +39,26 @@ def test_the_sbatch_script_quotes_its_paths_and_requeues_only_a_stopped_run(nest
     for name, code in (("srun", status), ("scontrol", 0)):
         (tmp_path / name).write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" > {name}.arguments\nexit {code}\n')
         (tmp_path / name).chmod(0o755)
-    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "8"}
     assert subprocess.run(["bash", run.folder / "job.sbatch"], env=env).returncode == status
     arguments = (tmp_path / "srun.arguments").read_text().splitlines()
-    assert arguments[1:] == [sys.executable, "-m", "bundle_trainer", "resume", str(run.folder)]
+    assert arguments[1:] == ["--cpus-per-task=8", sys.executable, "-m", "bundle_trainer", "resume", str(run.folder)]
     assert (tmp_path / "scontrol.arguments").exists() == requeued and not (tmp_path / "oops").exists()
+
+
+@pytest.mark.parametrize(
+    ("quota", "variables", "cores"),
+    [
+        ("max 100000", {}, 2),
+        ("350000 100000", {}, 1),
+        ("max 100000", {"SLURM_CPUS_PER_TASK": "8", "SLURM_STEP_NUM_TASKS": "4"}, 8),
+        ("max 100000", {"SLURM_CPUS_PER_TASK": "8", "SLURM_STEP_NUM_TASKS": "2", "TORCHELASTIC_RUN_ID": "a"}, 2),
+    ],
+)
+def test_a_rank_gets_its_share_of_the_cores_once(tmp_path, monkeypatch, quota, variables, cores):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(machine, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert machine.cores_for_each(4) == cores

@@ -165,15 +165,13 @@ def test_a_fused_optimizer_trains_the_same_up_to_rounding():
     torch.testing.assert_close(trained(ours), trained(trainer()))
 
 
-# MONAI announces what it does for a compiled network.
-@pytest.mark.filterwarnings("ignore:Will convert to PyTorch Tensor if using compile:UserWarning")
 @pytest.mark.parametrize(("seconds", "compiled"), [(1, False), (10**5, True)])
 def test_only_a_long_run_is_compiled(seconds, compiled):
     ours = trainer()
-    ranks = SimpleNamespace(of_first=lambda value: value)
+    ranks, stock = SimpleNamespace(of_first=lambda value: value), ours.inferer
     training = SimpleNamespace(trainer=ours, seconds={"compute": seconds}, steps=20, ranks=ranks)
     compiling.CompileWhenLong(backend="eager").on_epoch_end(training)
-    assert ours.compile == compiled
+    assert (ours.inferer is not stock) == compiled
     torch.testing.assert_close(trained(ours), trained(trainer()))
 
 

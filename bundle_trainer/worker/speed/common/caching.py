@@ -145,7 +145,7 @@ class TroubleWatch:
         if troubled := next((each for each in self._datasets if each.trouble.value), None):
             self._datasets = []
             folder, reason = troubled.store.folder, troubled.trouble.value.decode()
-            emit("warning", f"The cache in {folder} leaves cases out, because {reason}. BT_CACHE_DIR moves it.")
+            emit("warning", f"The cache in {folder} leaves cases out, because {reason}.")
 
     on_train_begin = on_epoch_end
 

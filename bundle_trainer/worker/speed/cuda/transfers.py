@@ -1,9 +1,11 @@
 """Spare the GPU its wait for batches: hold the cases there, or send each batch ahead."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from monai.engines import default_prepare_batch
+from monai.transforms import Lambda, Lambdad
 from monai.utils import TransformBackends
 
 from bundle_trainer.worker.cache.dataset import CachedDataset
@@ -14,28 +16,33 @@ from bundle_trainer.worker.speed.unit import Feed, Unit, at_max, on_cuda
 _CACHE_SHARE = 0.25
 
 
-def fits_on_device(cached: CachedDataset, free_bytes: int) -> bool:
-    """Tell whether the cases fit on the GPU, and every remaining transform is one of MONAI's that runs there."""
-    paths = [cached.store.path(key) for key in cached.keys]
-    in_torch = all(
-        type(each).__module__.startswith("monai.") and TransformBackends.TORCH in getattr(each, "backend", ())
-        for each in cached.rest
-    )
-    return (
-        in_torch
-        and all(path.exists() for path in paths)
-        and sum(path.stat().st_size for path in paths) < _CACHE_SHARE * free_bytes
-    )
+def fits_on_device(cached: CachedDataset, free_bytes: int, taken: int = 0) -> bool:
+    """Tell whether the cases fit on the GPU beside those `taken`, and every remaining transform runs there."""
+    sizes = cached.stored_sizes()
+    fits = len(sizes) == len(cached) and taken + sum(sizes.values()) < _CACHE_SHARE * free_bytes
+    return fits and all(map(_runs_in_torch, cached.rest))
+
+
+def _runs_in_torch(transform: Any) -> bool:
+    """A `Lambda` claims to, whatever its function does."""
+    is_monais = type(transform).__module__.startswith("monai.") and not isinstance(transform, Lambda | Lambdad)
+    return is_monais and TransformBackends.TORCH in getattr(transform, "backend", ())
 
 
 class CasesOnDevice(Unit[Feed]):
+    """Serves both engines, which share one part of the memory."""
+
+    def __init__(self) -> None:
+        self._taken = 0
+
     def applies(self, context: WorkerContext) -> bool:
         return on_cuda(context) and at_max(context) and not context.settings.workers
 
     def apply(self, feed: Feed) -> Iterator[str]:
         supply, device = feed.supply, feed.context.device
         free_bytes, _ = torch.cuda.mem_get_info(device)
-        if isinstance(supply.dataset, CachedDataset) and fits_on_device(supply.dataset, free_bytes):
+        if isinstance(supply.dataset, CachedDataset) and fits_on_device(supply.dataset, free_bytes, self._taken):
+            self._taken += sum(supply.dataset.stored_sizes().values())
             supply.dataset.hold_on(device)
             supply.on_device, supply.workers, supply.pinned = True, 0, False
             yield f"{feed.side} cases and their augmentation on the GPU"
