@@ -9,6 +9,8 @@ import pytest
 import torch
 from support import BOTH, LOAD, bt, last_weights, nested_config, overlay, record, rows, write_bundle
 
+from bundle_trainer import api
+
 STANDIN = str(Path(__file__).parents[1] / "standin")
 # Taken before each test hides the GPUs.
 REAL_GPUS, VISIBLE = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -43,11 +45,16 @@ def gpus(count=1, **variables):
 
 
 def train(bundle, scans, *options, env, out="run", code=0):
-    return bt("train", bundle, "--data", scans, "--out", out, *options, env=env, code=code)
+    steady = ("--set", "network_def#dropout=0")  # What it draws depends on the device and the layout.
+    return bt("train", bundle, "--data", scans, "--out", out, *steady, *options, env=env, code=code)
 
 
 def losses(folder):
     return [row["train_loss"] for row in rows(Path(folder))]
+
+
+def losses_on_cpu(bundle, scans):
+    return losses(api.train(bundle, data=scans, device="cpu", set={"network_def#dropout": 0}).folder)
 
 
 def log():
@@ -62,8 +69,7 @@ def evaluated(env):
 def test_a_run_on_a_gpu_has_the_losses_of_the_cpu_and_is_resumed_scored_and_exported(nested, scans):
     train(nested, scans, "--gpus", 0, "--no-amp", "--workers", 1, "--max-iterations", 6, env=gpus())
     bt("resume", "run", "--epochs", 2, "--max-iterations", 8, env=gpus())
-    train(nested, scans, "--device", "cpu", out="cpu", env={})
-    assert losses("run") == pytest.approx(losses("cpu"), rel=0.01)
+    assert losses("run") == pytest.approx(losses_on_cpu(nested, scans), rel=0.01)
     assert evaluated(gpus())[0] == pytest.approx(record(Path("run"))["best"]["value"], abs=0.01)
     assert json.loads(bt("export", "run", "shipped", "--json", env=gpus()).stdout)["trial"]["outcome"] == "agrees"
 
@@ -91,13 +97,12 @@ def test_max_compiles_logs_its_loss_scores_bfloat16_and_leaves_the_users_code_on
     assert losses("run")[-1] < losses("run")[0]
 
 
-def test_a_run_of_max_resumes_on_the_cpu_at_another_speed_and_back(nested, scans):
-    train(nested, scans, "--gpus", 0, "--speed", "max", "--no-amp", "--max-iterations", 3, env=gpus())
-    bt("resume", "run", "--device", "cpu", "--max-iterations", 5)
-    bt("resume", "run", "--speed", "off", "--max-iterations", 7)
+def test_a_run_of_max_resumes_on_the_cpu_at_another_speed_and_back(nested, scans, forked):
+    train(nested, scans, "--gpus", 0, "--speed", "max", "--no-amp", "--max-iterations", 2, env=gpus())
+    forked("resume", "run", "--device", "cpu", "--max-iterations", 5, code=0)
+    forked("resume", "run", "--speed", "off", "--max-iterations", 7, code=0)
     bt("resume", "run", "--gpus", 0, "--speed", "max", "--max-iterations", 8, env=gpus())
-    train(nested, scans, "--device", "cpu", out="cpu", env={})
-    assert losses("run") == pytest.approx(losses("cpu"), rel=0.01)
+    assert losses("run") == pytest.approx(losses_on_cpu(nested, scans), rel=0.005)
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
