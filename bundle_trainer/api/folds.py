@@ -81,7 +81,8 @@ def resume_folds(folds: RunGroup, *, force: bool = False, on_event: Listener | N
             _train(folds, given, objects, every=bool(given))
             return folds
         stored = settings.model_dump(mode="json", include=given.keys() - placing.keys())
-        with _requested(folds, Request(stored, force), least, objects):
+        only_more_time = "time_limit" in given and "epochs" not in given and folds.status != "finished"
+        with _requested(folds, Request(stored, force, only_more_time), least, objects):
             if folds.status == "finished":
                 say_finished(folds)
             _train(folds, placing, objects, every=bool(given) and bool(placing or outer_launch(settings)))
@@ -135,7 +136,7 @@ def _locked(group: RunGroup) -> Iterator[None]:
 
 def _decide(run: Run, request: Request, objects: Sequence[Any]) -> Reopening:
     try:
-        return decide(run, request.options, request.force, objects)
+        return decide(run, request.options_for(run.record), request.force, objects)
     except InputError as error:
         raise InputError(f"{run.folder.name}: {error}") from None
 

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import chdir
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.code import literal
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.data import fingerprints
+from bundle_trainer.data.checks.check import check_split
 from bundle_trainer.data.layouts.medmnist import unpack_again
-from bundle_trainer.data.wording import plural
+from bundle_trainer.data.wording import lines, plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.launch.devices import choose_compute
@@ -29,6 +30,7 @@ from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.record import Compute, Record, versions
 from bundle_trainer.runs.undo import Undo
 from bundle_trainer.settings import Settings
+from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.tasks.guess import task_of_run
 
 _IN_CONFIG = ("epochs", "time_limit", "batch_size", "speed")
@@ -113,6 +115,8 @@ def decide(run: Run, given: Mapping[str, Any], force: bool, objects: Sequence[An
         changes["kept"] = record.kept
 
     model = _new_model(run, settings) if sources or record.replanning or not record.stores_model else None
+    if model and sources and settings.check:
+        _require_sound_cases(run, model, settings)
     if model and record.stores_model:
         _warn_of_idle_edits(run.stored_model, model)
     _warn_of_newer_lists(run)
@@ -197,6 +201,19 @@ def _tell_differences(record: Record, compute: Compute) -> None:
     now = versions()
     if others := [f"{name} {was} to {now.get(name)}" for name, was in record.versions.items() if now.get(name) != was]:
         emit("warning", f"Versions have changed since the run began: {', '.join(others)}.")
+
+
+def _require_sound_cases(run: Run, model: Model, settings: Settings) -> None:
+    """Changed files get the check that new ones would."""
+    from bundle_trainer.model.label_trial import try_labels
+
+    assert model.bundle
+    split = replace(run.split, findings=())
+    errors = lines(check_split(split, settings, expectations(model.bundle, model.task)).errors, "error")
+    if (trial := try_labels(model, split, settings, training=True)) and trial.vanishes:
+        errors.append(f"The labels vanish: {trial.describe(sorted(trial.targets))}.")
+    if errors:
+        raise InputError(f"The run cannot go on with its files as they are now:{_listed(errors)}\nMend them first.")
 
 
 def _warn_of_idle_edits(before: Model, now: Model) -> None:

@@ -11,7 +11,7 @@ from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.runs.folder import Folder
-from bundle_trainer.runs.record import FORMAT, Status
+from bundle_trainer.runs.record import FORMAT, Record, Status
 from bundle_trainer.runs.run import Run
 from bundle_trainer.runs.state import DEVICES
 from bundle_trainer.runs.upgrade import refuse_later_format
@@ -27,15 +27,25 @@ _LEAST_ADVANCED_FIRST: tuple[Status, ...] = ("running", "failed", "interrupted",
 
 @dataclass(frozen=True)
 class Request:
-    """What a resume asks of every run of a group."""
+    """What a resume asks of every run of a group. With `spares_finished`, its time limit is for the others alone."""
 
     options: dict[str, Any] = field(default_factory=dict)
     force: bool = False
+    spares_finished: bool = False
+
+    def options_for(self, record: Record) -> dict[str, Any]:
+        """Leave out the limits that would make a run go on, although it has done all that the group is asked."""
+        is_whole = record.epochs_done == record.epochs and record.stopped_by not in ("--max-iterations", "--time-limit")
+        has_done_it = is_whole and self.options.get("epochs") == record.epochs
+        idle = ("epochs", "time_limit") if has_done_it else ("time_limit",) * self.spares_finished
+        return {name: each for name, each in self.options.items() if record.status != "finished" or name not in idle}
 
     def then(self, later: "Request") -> "Request":
         replaced = DEVICES if later.options.keys() & DEVICES else ()
         earlier = {name: value for name, value in self.options.items() if name not in replaced}
-        return Request(earlier | later.options, self.force or later.force)
+        return Request(
+            earlier | later.options, self.force or later.force, self.spares_finished or later.spares_finished
+        )
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,7 @@ class RunGroup(Folder):
     def request(self) -> Request | None:
         """What a resume has asked for, until every run has it in its own record."""
         stored = self.read(SUMMARY).get("request")
-        return Request(stored["options"], stored["force"]) if stored else None
+        return Request(stored["options"], stored["force"], stored.get("spares_finished", False)) if stored else None
 
     @property
     def status(self) -> Status:
@@ -152,7 +162,8 @@ class RunGroup(Folder):
             if other := [flag(name) for name in _SHARED if getattr(own, name) != getattr(first, name)]:
                 return f"{run.folder.name} was trained with another {', '.join(other)} than fold_0, and counts alike."
         # Under a time limit, each fold's count follows from its pace.
-        if len({run.record.epochs for run in runs if not run.record.settings.time_limit}) > 1:
+        by_time = all(run.record.settings.time_limit for run in runs)
+        if len({run.record.epochs for run in runs}) > 1 and not by_time:
             lengths = ", ".join(str(run.record.epochs) for run in runs)
             longest = max(run.record.epochs or 0 for run in runs)
             return (

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ from bundle_trainer.runs.upgrade import Key, later_version, put_back, read_recor
 # Scores per case and class: of the starting weights, and of the best validation.
 BEFORE, VALIDATION = "before.json", "validation.json"
 EVALUATIONS = "evaluations"
+# Any other file among the checkpoints is the user's, and is neither read nor removed.
+_CHECKPOINT = re.compile(r"\d{8}-epoch-\d+\.pt")
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class Run(Folder):
         if damaged := [str(number) for number, row in enumerate(self._metric_lines(), 1) if row is None]:
             lines = f"line {damaged[0]}" if len(damaged) == 1 else f"{len(damaged)} lines, from line {damaged[0]}"
             emit("warning", f"{self.folder / 'metrics.jsonl'} is damaged in {lines}. That is left out.")
+        if self.record.status == "finished" and not (self.folder / "metrics.jsonl").exists():
+            emit("warning", f"{self.folder / 'metrics.jsonl'} is missing, so the history of its epochs is lost.")
 
     def require_sound_files(self) -> None:
         """Refuse now what the worker would trip over."""
@@ -201,7 +206,8 @@ class Run(Folder):
     @property
     def checkpoints(self) -> list[Path]:
         """The checkpoints, newest first."""
-        return sorted(self.checkpoint_folder.glob("[0-9]*.pt"), reverse=True)
+        files = self.checkpoint_folder.glob("*.pt")
+        return sorted((file for file in files if _CHECKPOINT.fullmatch(file.name)), reverse=True)
 
     @property
     def has_lost_checkpoints(self) -> bool:

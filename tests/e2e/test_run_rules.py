@@ -182,6 +182,54 @@ def test_folds_that_do_not_belong_together_are_named(train, forked):
     assert "has folds but no folds.json" in forked("evaluate", RUN, code=2).output
 
 
+def test_forcing_checks_the_changed_files(train, forked):
+    train()
+    before, split = contents(), Run(RUN).split
+    for key in ("image", "label"):
+        shutil.copyfile(split.train[0].fields[key], split.val[0].fields[key])
+    assert "same voxels" in " ".join(forked("resume", RUN, "--force", code=2).output.split())
+    assert contents() == before
+
+
+def test_the_users_own_copy_of_a_checkpoint_is_neither_read_nor_removed(train, forked):
+    train()
+    kept = shutil.copyfile(Run(RUN).checkpoints[-1], RUN / "checkpoints" / "1_good.pt")
+    assert "Resuming after epoch 2" in forked("resume", RUN, "--epochs", 5, code=0).output
+    assert kept.exists()
+
+
+def test_a_backup_of_another_age_or_another_run_is_not_taken_at_its_word(train, forked):
+    train("--val-split", 0)
+    backup = (RUN / "run.json").read_bytes()
+    forked("resume", RUN, "--epochs", 3, code=0)
+    (RUN / "run.json").write_bytes(backup)
+    forked("resume", RUN, "--epochs", 5, "--force", code=0)
+    assert len(rows(RUN)) == 5
+    train("--out", "other")
+    shutil.rmtree(RUN / "checkpoints")
+    shutil.copytree("other/checkpoints", RUN / "checkpoints")
+    assert "other training cases" in " ".join(forked("resume", RUN, "--epochs", 6, code=2).output.split())
+    assert len(rows(RUN)) == 5
+
+
+def test_more_time_for_a_stopped_cross_validation_leaves_its_finished_folds(train, forked):
+    train("--folds", 2, "--epochs", 2, "--lr", 1e-12, "--patience", 1, fault=("stop", 5), at="step", code=143)
+    assert [record(fold)["status"] for fold in FOLDS[:2]] == ["finished", "interrupted"]
+    before = contents(FOLDS[0])
+    forked("resume", RUN, "--time-limit", "1h", code=0)
+    forked("resume", RUN, "--epochs", 2, code=0)
+    assert [len(rows(fold)) for fold in FOLDS[:2]] == [2, 2] and contents(FOLDS[0]) == before
+
+
+def test_a_copy_of_a_run_gets_its_own_mlflow_run_and_a_moved_one_keeps_its_own(train, forked):
+    train("--tracking", "mlflow")
+    shutil.copytree(RUN, "copy")
+    forked("resume", "copy", "--epochs", 3, code=0)
+    first = record(RUN)["mlflow_run"]
+    forked("resume", RUN.rename("moved"), "--epochs", 3, code=0)
+    assert record(Path("moved"))["mlflow_run"] == first != record(Path("copy"))["mlflow_run"]
+
+
 def test_scoring_again_leaves_training_where_it_was(train, forked):
     """A comment in the config is a change that alters no result, so the run must equal the unbroken one."""
     train("--deterministic", "--epochs", 4)

@@ -1,6 +1,8 @@
 """Save all that a resume needs, and restore it."""
 
+import json
 import math
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -29,11 +31,13 @@ class Checkpoints:
     def __init__(self, parts: Mapping[str, Any], every: int | None) -> None:
         self._parts, self._every, self._pace = parts, every, Pace()
         self._saved_at = -1
+        self._cases: int | None = None
         self._warned: set[str] = set()
 
     def on_train_begin(self, training: Training) -> None:
         self._saved_at = training.iteration
         if training.ranks.first:
+            self._cases = _cases_mark(training.run)
             remove_unfinished(training.run.checkpoint_folder)
 
     def on_epoch_record(self, training: Training) -> None:
@@ -78,6 +82,8 @@ class Checkpoints:
             "epoch_length": state.epoch_length,
             "max_epochs": state.max_epochs,
             "leg": training.record.extension_count,
+            "asked_epochs": training.record.settings.epochs,
+            "cases": self._cases,
             "last": training.last,
             "stopped_by": training.stopped_by,
             "best": training.best.model_dump() if training.best else None,
@@ -100,6 +106,10 @@ class Checkpoints:
             old.unlink()
 
 
+def _cases_mark(run: Run) -> int:
+    return zlib.crc32(json.dumps(sorted(case.name for case in run.split.train)).encode())
+
+
 def _few(training: Training) -> bool:
     return training.ranks.first and len(training.run.checkpoints) < _KEPT
 
@@ -118,6 +128,8 @@ class Resume:
         if path is None:
             return
         saved = torch.load(run.checkpoint_folder / path.name, map_location="cpu", weights_only=True)
+        if saved.get("cases") not in (None, _cases_mark(run)):
+            raise InputError(f"{path} is of a run with other training cases. Restore this run's own from a backup.")
         planned_epochs = state.max_epochs
         self._restore_state(training, saved)
         _restore_position(training, saved, planned_epochs)
@@ -132,7 +144,10 @@ class Resume:
         for engine, values in zip(filter(None, (trainer, training.evaluator)), saved["engines"], strict=False):
             vars(engine.state).update(refill(values))
         training.tally, training.scores = Tally(**saved["tally"]), saved.get("scores", {})
-        extended = saved["leg"] != training.record.extension_count
+        # A record that was restored from a backup may count to the same number again.
+        asked = training.record.settings.epochs
+        asks_more = saved.get("asked_epochs", asked) != asked and asked not in (None, saved["max_epochs"])
+        extended = saved["leg"] != training.record.extension_count or asks_more
         states = saved["callbacks"] | saved.get("callbacks_by_rank", {}).get(training.rank, {})
         for name, callback in training.callbacks.stateful().items():
             if getattr(callback, "per_extension", False) and extended:

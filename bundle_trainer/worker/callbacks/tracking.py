@@ -5,10 +5,13 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from bundle_trainer.errors import InputError
+from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
 from bundle_trainer.worker.loop.training import RECORDING, Training
 
@@ -71,13 +74,27 @@ class MLflow(_Tracker):
             record, runs = training.record, training.run.folder.parent
             chosen = record.settings.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
             self._client = client = MlflowClient(uri := chosen or f"sqlite:///{quote(str(runs))}/mlflow.db")
-            self._id = record.mlflow_run or self._create(training, None if chosen else (runs / "mlartifacts").as_uri())
+            self._id = self._own(training) or self._create(
+                training, None if chosen else (runs / "mlartifacts").as_uri()
+            )
             if not chosen:  # So that a run that is moved finds its store again.
                 training.run.update(settings=record.settings.replace(tracking_uri=uri))
             client.update_run(self._id, status="RUNNING")
             logged = client.get_metric_history(self._id, "seconds")
             self._logged = {metric.step for metric in logged}
             training.context.cleanup.push(self._on_exit)
+
+    def _own(self, training: Training) -> str | None:
+        """Return the record's MLflow run, unless this folder is a copy and the original still has it."""
+        id, folder = training.record.mlflow_run, training.run.folder
+        if not id or (home := Path(self._client.get_run(id).data.tags.get("bt.folder", folder))) == folder:
+            return id
+        with suppress(InputError):
+            if (original := Run.open(home)).folder != folder and original.record.mlflow_run == id:
+                emit("notice", f"This run is a copy of {home}, so it gets an MLflow run of its own.")
+                return None
+        self._client.set_tag(id, "bt.folder", str(folder))
+        return id
 
     def _create(self, training: Training, artifacts: str | None) -> str:
         from mlflow.entities import Param
@@ -86,7 +103,7 @@ class MLflow(_Tracker):
         name = record.settings.experiment or record.bundle.name
         existing = client.get_experiment_by_name(name)
         experiment = existing.experiment_id if existing else client.create_experiment(name, artifacts)
-        tags = {"bt.folder": str(record.folder), "bt.bundle": str(record.bundle)}
+        tags = {"bt.folder": str(training.run.folder), "bt.bundle": str(record.bundle)}
         run = client.create_run(experiment, tags=tags, run_name=record.settings.run_name or record.folder.name)
         training.run.update(mlflow_run=run.info.run_id)
         # The URI may hold a password.
