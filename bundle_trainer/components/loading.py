@@ -30,7 +30,8 @@ class LoadScansd(LoadImaged):
     a picture loses its transparency or its three equal colours. With 2 `dimensions`, X×Y×1 becomes X×Y. The field
     `label` is a mask: `segments` gives its named segments their values, `align` resamples it onto the field
     `image_key`, and `label_map` holds pairs of old and new values. `align_images` resamples the files of any other
-    field onto the first. The voxels of the value `ignore` become background, and are marked in a field of their own.
+    field onto the first. The voxels of the value `ignore` become background, and are marked in a field of their own,
+    which `ignored_with_channel` gives an axis for channels.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class LoadScansd(LoadImaged):
         align_images: bool = False,
         label_map: Sequence[Sequence[int]] = (),
         ignore: int | None = None,
+        ignored_with_channel: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(keys, **options)
@@ -59,7 +61,7 @@ class LoadScansd(LoadImaged):
         self.align = align
         self.align_images = align_images
         self.label_map = [(old, new) for old, new in label_map]
-        self.ignore = ignore
+        self.ignore, self.ignored_with_channel = ignore, ignored_with_channel
         self.rows_first = options.get("reverse_indexing") is False
 
     def __call__(self, data: Mapping[Hashable, Any], reader: ImageReader | None = None) -> dict[Hashable, Any]:
@@ -82,7 +84,8 @@ class LoadScansd(LoadImaged):
             if key == "label" and self.label_map:
                 LabelMap(dict(self.label_map)).apply(bare(case[key]))
             if key == "label" and self.ignore is not None:
-                case[IGNORED] = _set_aside(case[key], self.ignore)
+                marks = _set_aside(case[key], self.ignore)
+                case[IGNORED] = marks[None] if self.ignored_with_channel else marks
         return case
 
     def _scan(self, key: str, files: Any, case: Mapping[Hashable, Any], grid: Scan | None) -> Scan:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from bundle_trainer.bundle import code
-from bundle_trainer.bundle.transforms import MOVING, Step, carrying, chain, inserted, loader_steps
+from bundle_trainer.bundle.transforms import MOVING, Step, carrying, chain, loader_steps
 from bundle_trainer.data.label_map import IGNORED
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import Change, Draft
@@ -53,8 +53,7 @@ def carry_ignored(draft: Draft) -> Iterator[Change]:
             and not load.argument("ensure_channel_first")
             and all(step.kind != "EnsureChannelFirst" for step in marked)
         ):
-            channel = {"_target_": "EnsureChannelFirstd", "keys": IGNORED, "channel_dim": "no_channel"}
-            yield Change("the ignored voxels get a channel", inserted(draft.config, load.id, channel, after=True))
+            yield Change("the ignored voxels get a channel", {f"{load.id}#ignored_with_channel": True})
 
 
 def _may_move(step: Step) -> bool:

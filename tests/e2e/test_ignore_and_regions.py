@@ -113,11 +113,11 @@ def test_training_is_that_on_the_rest_of_the_image(scans, tmp_path):
 
 def test_a_label_that_gets_its_channels_from_a_conversion_can_be_ignored(scans, tmp_path):
     config = nested_config()
-    convert = {"_target_": "Lambdad", "keys": "label", "func": "$lambda x: x[None]"}
+    convert = {"_target_": "Lambdad", "keys": "label", "func": "$lambda x: (x[None] > 0).float()"}
     config["train"]["load"] = [LOAD[0], {"_target_": "EnsureChannelFirstd", "keys": "image"}, convert]
-    run = api.train(
-        write_bundle(tmp_path / "b", config), data=with_gap(scans, tmp_path / "d"), ignore_label=255, epochs=3
-    )
+    data = with_gap(relabel(scans, tmp_path / "r"), tmp_path / "d")
+    run = api.train(write_bundle(tmp_path / "b", config), data=data, ignore_label=255, epochs=3)
+    assert (run.stored_model.evidence.labels, run.stored_model.proof.faults) == ({0: (0,), 1: (1,), 9: (1,)}, ())
     assert 0.1 < run.record.best.value == pytest.approx(api.evaluate(run).scores["mean"]["dice"], abs=1e-5)
     with pytest.raises(InputError, match="is to be ignored, but the model has learnt it"):
         api.evaluate(run, ignore_label=1)
