@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bundle_trainer.api.models import caveats, choose_device, folder_of, open_run
+from bundle_trainer.api.models import caveats, choose_device, folder_of, open_run, proof_faults
 from bundle_trainer.api.training import plan
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import require_empty, staged_folder
@@ -47,6 +47,8 @@ def export(
     with listening(on_event):
         model = open_run(opened)
         caveats(opened)
+        for fault in proof_faults([model]):
+            emit("warning", fault)
         if changed := [line for line in opened.changed_validation_files() if not line.endswith("is gone")]:
             emit("warning", f"The card's scores are those from training, and since then {'; '.join(changed[:3])}.")
         with staged_folder(target, last="configs") as staging:

@@ -1,5 +1,6 @@
 """Find the models behind a `RUN_OR_BUNDLE` argument."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,16 +44,15 @@ def open_models(target: Target, settings: Settings) -> list[Model]:
             )
         for note in models[0].inference.notes:
             emit("notice", note)
-    faults = [
-        f"Before training, on {proof.case}: {fault}"
-        for each in models
-        if (proof := each.proof)
-        for fault in proof.faults
-    ]
     migrations = training.migrations if (training := models[0].training) else ()
-    for text in dict.fromkeys([*migrations, *models[0].inference.warnings, *faults[:3]]):
+    for text in dict.fromkeys([*migrations, *models[0].inference.warnings, *proof_faults(models)]):
         emit("warning", text)
     return models
+
+
+def proof_faults(models: Sequence[Model]) -> list[str]:
+    proofs = [model.proof for model in models if model.proof]
+    return [f"Before training, on {proof.case}: {fault}" for proof in proofs for fault in proof.faults][:3]
 
 
 def holds_runs(folder: Path) -> bool:

@@ -7,7 +7,9 @@ import shutil
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 import yaml
+from monai.bundle import ConfigParser
 from support import BOTH, LOAD, nested_config, network, write_bundle
 from tuned import OBLIQUE, own_inference, relabel, voxels, write_pictures
 
@@ -282,7 +284,26 @@ def test_what_only_the_evaluator_does_is_found_by_running(nested, scans, heard, 
     assert fault in run.stored_model.proof.faults[0]
     heard.clear()
     api.predict(run, scans.parent / "case0_image.nii.gz", out="out", on_event=heard)
-    assert fault in heard.text
+    api.export(run, "shipped", check=False, on_event=heard)
+    assert heard.text.count(fault) == 2
+
+
+def test_an_export_is_fine_tuned_from_its_own_weights_though_its_parent_restored_a_trainer(scans, tmp_path):
+    config = nested_config()
+    parts = {"model": "@network", "trainer": "@train#trainer"}
+    path = "$@bundle_root + '/models/old.pt'"
+    config["restore"] = {"_target_": "CheckpointLoader", "load_path": path, "load_dict": parts}
+    config["run"] = ["$@restore.attach(@train#trainer)", *config["run"]]
+    bundle = write_bundle(tmp_path / "b", config)
+    (bundle / "models").mkdir(exist_ok=True)
+    old = ConfigParser({"network": network()}).get_parsed_content("network").state_dict()
+    torch.save(
+        {"model": old, "trainer": {"iteration": 4, "epoch_length": 4, "max_epochs": 2}}, bundle / "models/old.pt"
+    )
+    run = api.train(bundle, data=scans)
+    export = api.export(run, "shipped", check=False)
+    assert [file.name for file in (export / "models").iterdir()] == ["model.pt"]
+    assert api.train(export, data=scans, epochs=1).record.before == pytest.approx(run.record.best.value, abs=1e-5)
 
 
 def off_centre(scans, folder):

@@ -149,9 +149,12 @@ def _load_exported_weights(config: Config, is_network: Callable[[str], bool]) ->
     for id, node in list(config.walk()):
         if config.kind(id) == "CheckpointLoader":
             loaded = config.get(config.source(f"{id}#load_dict"))
-            targets = [code.alias(target) for target in loaded.values()] if isinstance(loaded, dict) else []
+            targets = loaded if isinstance(loaded, dict) else {}
+            own = {name: target for name, target in targets.items() if is_network(code.alias(target) or "")}
             path = config.source(f"{id}#load_path")
-            if len(targets) == 1 and is_network(targets[0] or "") and not _is_exported_weights(config, path):
+            if own and len(targets) > 1:  # The rest of that file, such as a trainer's state, is of the old weights.
+                config.update({f"{id}#load_dict": own, f"{id}#load_path": code.path_below("bundle_root", WEIGHTS)})
+            elif own and not _is_exported_weights(config, path):
                 config[path] = code.path_below("bundle_root", WEIGHTS)
         elif (target := code.weights_loaded_into(node)) and is_network(target):
             # The exported file is a bare state dict, so code that picks from a checkpoint would fail on it.
