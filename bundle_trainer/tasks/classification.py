@@ -131,7 +131,9 @@ class Classification(Task):
         chances: list[float] = outputs.tolist()
         affirmed = tuple(output for output, chance in enumerate(chances) if chance >= self._yes_from)
         if len(chances) == 1:
-            return Prediction(probabilities=[1 - chances[0], chances[0]], chosen=len(affirmed))
+            return Prediction(
+                probabilities=[1 - chances[0], chances[0]], chosen=len(affirmed), affirmed=(1,) * len(affirmed)
+            )
         return Prediction(probabilities=chances, chosen=chances.index(max(chances)), affirmed=affirmed)
 
 

@@ -105,7 +105,7 @@ class _Classes:
 
     def can_fail(self, expected: Predictions) -> bool:
         if self._task.overlap:
-            return len({(each.chosen, each.affirmed) for each in expected.values()}) > 1
+            return len({each.affirmed for each in expected.values()}) > 1
         choices = [self._likeliest(prediction) for prediction in expected.values()]
         return len({choice[0] for choice in choices if len(choice) == 1}) > 1
 

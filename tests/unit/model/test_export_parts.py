@@ -3,6 +3,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
@@ -20,8 +21,14 @@ MASK[2:12, 2:12, 2:12], MASK[15:17, 15:17, 15:17] = 1, 300
 
 
 def comparison(task):
-    model = Model.model_construct(root=Path(), weights=Path(), name="m", task=task, classes=("a", "b", "c"))
+    model = Model.model_construct(
+        root=Path(), weights=Path(), name="m", task=task, classes=("a", "b", "c"), values=(0, 1, 5)
+    )
     return comparison_for(model)
+
+
+def predicted(task, **logits):
+    return {name: task.decode(torch.tensor(each), None, None) for name, each in logits.items()}
 
 
 def with_voxel(value):
@@ -49,17 +56,17 @@ def test_a_mask_agrees_only_in_every_class_and_on_the_same_grid(tmp_path, writte
     assert (comparison(Segmentation())(expected, tmp_path).difference is None) == agrees
 
 
-@pytest.mark.parametrize(("rows", "share"), [("x.png,0\ny.png,2", 1), ("x.png,0\ny.png,1", 0.5), ("x.png,0", 0)])
+@pytest.mark.parametrize(("rows", "share"), [("x.png,0\ny.png,5", 1), ("x.png,0\ny.png,2", 0.5), ("x.png,0", 0)])
 def test_classes_are_compared_case_by_case(tmp_path, rows, share):
     (tmp_path / "predictions.csv").write_text(rows)
-    expected = {"x": Prediction(probabilities=[0.8, 0.1, 0.1]), "y": Prediction(probabilities=[0.1, 0.2, 0.7])}
-    agreement = comparison(Classification())(expected, tmp_path)
+    agreement = comparison(Classification())(predicted(Classification(), x=[2, 0, 0], y=[0, 1, 2]), tmp_path)
     assert (agreement.share, agreement.difference is None) == (share, share == 1)
 
 
 def test_cases_without_any_finding_prove_nothing():
-    expected = {"x": Prediction(probabilities=[0.4, 0.1, 0.1]), "y": Prediction(probabilities=[0.1, 0.2, 0.3])}
-    assert not comparison(Classification(overlap=True)).can_fail(expected)
+    task = Classification(overlap=True)
+    assert not comparison(task).can_fail(predicted(task, x=[-1, -2, -2], y=[-3, -2, -1]))
+    assert comparison(task).can_fail(predicted(task, x=[1, -2, -2], y=[-3, -2, -1]))
 
 
 @pytest.mark.parametrize(
