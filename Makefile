@@ -28,8 +28,7 @@ wheel-check:
 
 demo: install
 	test -d demo/scans || $(BIN)/python scripts/phantoms.py demo/scans
-	test -d demo/bundle || $(BIN)/bt new seg3d demo/bundle
-	cd demo && ../$(BIN)/bt train bundle --data scans --epochs 10
+	cd demo && ../$(BIN)/bt train --data scans --time-limit 1m
 
 # make bench SPLEEN=model-zoo/models/spleen_ct_segmentation
 bench: install

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Install as a user would, with no extras and away from the checkout, and then train a starter.
+# Install as a user would, with no extras and away from the checkout, and then train.
 # Usage: install_check.sh wheel|git
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -19,7 +19,8 @@ env/bin/pip install --quiet --constraint "$root/constraints.txt" "$source"
 
 env/bin/python "$root/scripts/phantoms.py" scans
 env/bin/bt new seg3d bundle
-env/bin/bt train bundle --data scans --epochs 10 --min-metric 0.25 --out run
+env/bin/bt train bundle --data scans --dry-run > /dev/null
+env/bin/bt train --data scans --epochs 5 --min-metric 0.25 --out run
 env/bin/bt export run exported
 test -s run/report.html
 echo "The install from $1 works."

@@ -2,6 +2,7 @@
 
 from bundle_trainer.api.caching import CacheUse, cache
 from bundle_trainer.api.checking import DataError, check
+from bundle_trainer.api.configuring import new
 from bundle_trainer.api.describe import Description, env, inspect
 from bundle_trainer.api.evaluating import Evaluation, evaluate
 from bundle_trainer.api.exporting import export
@@ -11,7 +12,6 @@ from bundle_trainer.api.previews import hooks
 from bundle_trainer.api.reporting import report, runs
 from bundle_trainer.api.resuming import resume
 from bundle_trainer.api.training import plan, prepare, train
-from bundle_trainer.recipes.starters import new
 
 __all__ = [
     "CacheUse",

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,8 @@ from bundle_trainer.data.channels.ordering import check_training_order
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.skipping import find_faults, without_faults
 from bundle_trainer.data.descriptions import described_ignore, described_regions
-from bundle_trainer.data.splits import TooFewCases
+from bundle_trainer.data.names import paths
+from bundle_trainer.data.splits import TooFewCases, sample
 from bundle_trainer.data.wording import lines, plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.adapt import adapt
@@ -31,6 +32,8 @@ from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.tasks.guess import decide_task, task_of_run
 
 _REDRAW_SECONDS = 0.1
+# A planner learns little more from the anatomy of further cases.
+_MOST_STUDIED = 100
 
 
 class DataError(InputError):
@@ -107,6 +110,23 @@ def adaptation_for(bundle: Bundle, task: Task, settings: Settings) -> Adaptation
     return choose_adaptation(bundle, task, split, settings)
 
 
+def surveyed(settings: Settings) -> Check:
+    """Check the cases by themselves, and measure the anatomy of training cases for a planner. Errors raise."""
+    expected = Expectations(fields=("image", "label"), loaded=("image", "label"))
+    split = sound_split(settings, expected, validate=True)
+    if not any(paths(case.fields.get("label")) for case in split.train):
+        raise InputError(
+            "No case has a mask, and `bt` plans only for segmentation. Name the masks with --labels. "
+            "For a class of each image, start with: bt new classify2d DIR"
+        )
+    studied = {case.name for case in sample(split.train, _MOST_STUDIED, seed=0)}
+    result = _checked(split, settings, expected, studied)
+    if result.errors and settings.check:
+        _warn(result.split)
+        raise DataError(result)
+    return result
+
+
 def sound_split(
     settings: Settings,
     expected: Expectations,
@@ -163,7 +183,7 @@ def _warn(split: Split) -> None:
         emit("warning", line)
 
 
-def _checked(split: Split, settings: Settings, expected: Expectations) -> Check:
+def _checked(split: Split, settings: Settings, expected: Expectations, studied: Collection[str] = ()) -> Check:
     drawn = 0.0
 
     def progress(done: int, total: int) -> None:
@@ -172,4 +192,4 @@ def _checked(split: Split, settings: Settings, expected: Expectations) -> Check:
             emit("progress", "Checking", done=done, total=total)
             drawn = time.monotonic()
 
-    return check_split(split, settings, expected, progress)
+    return check_split(split, settings, expected, progress, studied)

@@ -6,9 +6,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from bundle_trainer.api.configuring import configured
 from bundle_trainer.api.reopening import Reopening, decide
 from bundle_trainer.api.resuming import continue_run, read_options, say_finished, tidy
-from bundle_trainer.api.training import plan, tried
+from bundle_trainer.api.training import plan_from, tried
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.errors import InputError, Interrupted, MetricMissed
 from bundle_trainer.files import remove_unfinished
@@ -29,27 +30,28 @@ _OF_THIS_COMMAND = ("nodes", "node_rank", "rendezvous")
 
 
 def prepare_folds(
-    bundle: Path | str,
+    bundle: Path | str | None = None,
     settings: Settings | Path | str | None = None,
     *,
     on_event: Listener | None = None,
     **options: Any,
 ) -> RunGroup:
-    """Check and plan every fold before any trains, and write their run folders."""
+    """Check and plan every fold before any trains, and write their run folders.
+
+    All folds share one bundle. If that has to be planned or adapted, it is from the training cases of fold 0.
+    """
     chosen = settle(settings, options)
-    if not chosen.folds or chosen.fold is not None:
+    if not (folds := chosen.folds) or chosen.fold is not None:
         raise InputError("Cross-validation needs --folds N, without --fold.")
     if outer_launch(chosen) or (chosen.nodes > 1 and not chosen.slurm):
         raise InputError("--folds starts its own runs. Under another launcher, start each with --folds N --fold K.")
-    found = Bundle.read(bundle, chosen)
-    if found.ids.evaluator is None or not chosen.data:
-        raise InputError("--folds needs cases from --data, and a bundle with an evaluator to score them.")
-    group = RunGroup(choose_folder(found, chosen.out))
-    with listening(on_event), listening(_once(current_listener())):
-        plans = [
-            plan(bundle, chosen.replace(fold=fold, out=group.place(fold), min_metric=None))
-            for fold in range(chosen.folds)
-        ]
+    with listening(on_event), listening(_once(current_listener())), configured(bundle, chosen) as (root, chosen):
+        found = Bundle.read(root, chosen)
+        if found.ids.evaluator is None or not chosen.data:
+            raise InputError("--folds needs cases from --data, and a bundle with an evaluator to score them.")
+        group = RunGroup(choose_folder(found, chosen.out))
+        each_fold = [chosen.replace(fold=fold, out=group.place(fold), min_metric=None) for fold in range(folds)]
+        plans = [plan_from(root, each, [], is_own=bundle is None) for each in each_fold]
         write_group([tried(each) for each in plans], group, chosen.min_metric)
         for run in group.runs if chosen.slurm else ():
             emit("notice", f"Submit it with: sbatch {shlex.quote(str(write_script(run)))}")
@@ -57,7 +59,7 @@ def prepare_folds(
 
 
 def cross_validate(
-    bundle: Path | str,
+    bundle: Path | str | None = None,
     settings: Settings | Path | str | None = None,
     *,
     on_event: Listener | None = None,

@@ -11,7 +11,6 @@ from typing import Any
 from bundle_trainer.api.label_trials import with_tried_labels
 from bundle_trainer.api.previews import require_objects
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.code import literal
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.checks.check import check_split
@@ -21,8 +20,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.launch.devices import choose_compute
 from bundle_trainer.plan import make_plan
-from bundle_trainer.plan.draft import RUN_FOLDER
-from bundle_trainer.plan.folder import keep_model
+from bundle_trainer.plan.folder import keep_model, placed
 from bundle_trainer.plan.model import make_model
 from bundle_trainer.runs import Run, checkpoints, state, weights
 from bundle_trainer.runs.events import emit
@@ -83,9 +81,9 @@ def decide(run: Run, given: Mapping[str, Any], force: bool, objects: Sequence[An
     fault = weights.weights_fault(run)
     is_lost = fault is not None and _accept_loss(run, fault, force)
     restores = bool(fault) and not is_lost
-    sources, saved = run.read("sources.json"), run.record.settings
-    unpack_again((*saved.data, *saved.val_data), sources)
-    changed = fingerprints.changes(sources)
+    known, saved = run.sources, run.record.settings
+    unpack_again((*saved.data, *saved.val_data), known)
+    changed = fingerprints.changes(known)
     if record.status == "finished" and not (extends or is_lost or (changed and force)):
         return _left_finished(run, settings, changed, restores)
 
@@ -125,7 +123,7 @@ def decide(run: Run, given: Mapping[str, Any], force: bool, objects: Sequence[An
     if sources or record.replanning or resized or moved:
         config, changes["ids"] = _new_config(run, model or run.stored_model, settings, compute)
     else:
-        config = run.read("config.json") | {RUN_FOLDER: literal(str(run.folder))}
+        config = placed(run.read("config.json"), record)
     return Reopening(run, changes, config, model, sources, restores)
 
 
@@ -181,7 +179,7 @@ def _accepted_sources(run: Run, changed: list[str], force: bool) -> dict[str, st
             "Put them back, or pass --force to train on with them as they are."
         )
     emit("warning", f"Training on with changed files:{_listed(changed)}")
-    return fingerprints.fingerprints(map(Path, run.read("sources.json")))
+    return fingerprints.fingerprints(map(Path, run.sources))
 
 
 def _listed(lines: list[str]) -> str:

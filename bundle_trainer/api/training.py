@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.checking import adaptation_for, as_described, checked_split
+from bundle_trainer.api.configuring import configured
 from bundle_trainer.api.label_trials import with_tried_labels
 from bundle_trainer.api.previews import preview
 from bundle_trainer.bundle import Bundle
@@ -19,7 +20,7 @@ from bundle_trainer.launch.slurm import write_script
 from bundle_trainer.machine import take_start
 from bundle_trainer.plan import Plan, make_plan
 from bundle_trainer.plan.adapt import adapt
-from bundle_trainer.plan.folder import choose_folder, write_plan
+from bundle_trainer.plan.folder import choose_folder, moved_to, write_plan
 from bundle_trainer.plan.model import make_model
 from bundle_trainer.plan.references import require_parts
 from bundle_trainer.runs import Run
@@ -32,7 +33,7 @@ from bundle_trainer.worker.extensions import set_objects_apart
 
 
 def plan(
-    bundle: Path | str,
+    bundle: Path | str | None = None,
     settings: Settings | Path | str | None = None,
     *,
     on_event: Listener | None = None,
@@ -43,11 +44,12 @@ def plan(
     The user's own callback files are imported, so that a mistake in them shows now.
     """
     options, objects = set_objects_apart(options)
-    with listening(on_event):
-        return _plan(bundle, settle(settings, options), objects)
+    with listening(on_event), configured(bundle, settle(settings, options)) as (root, chosen):
+        return plan_from(root, chosen, objects, is_own=bundle is None)
 
 
-def _plan(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -> Plan:
+def plan_from(bundle: Path | str, settings: Settings, callback_objects: list[Any], is_own: bool) -> Plan:
+    """A bundle that `is_own` was planned for this run, which will keep it."""
     compute = choose_compute(settings)
     found = Bundle.read(bundle, settings, distributed=compute.world_size > 1)
     require_parts(found)
@@ -67,6 +69,7 @@ def _plan(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -
     model = make_model(found, task, split, settings, adaptation)
     for text in dict.fromkeys([*planned.warnings, *model.inference.warnings]):
         emit("warning", text)
+    planned = moved_to(planned, folder, with_bundle=is_own)
     return replace(planned, model=model, callbacks=tuple(callbacks), unread_callbacks=tuple(unread))
 
 
@@ -108,7 +111,7 @@ def _one_run(settings: Settings) -> Settings:
 
 
 def prepare(
-    bundle: Path | str,
+    bundle: Path | str | None = None,
     settings: Settings | Path | str | None = None,
     *,
     on_event: Listener | None = None,
@@ -120,9 +123,10 @@ def prepare(
         return _prepare(bundle, _one_run(settle(settings, options)), objects)
 
 
-def _prepare(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -> Run:
-    planned = _plan(bundle, settings, callback_objects)
-    run = write_plan(tried(planned))
+def _prepare(bundle: Path | str | None, settings: Settings, callback_objects: list[Any]) -> Run:
+    with configured(bundle, settings) as (root, chosen):
+        planned = plan_from(root, chosen, callback_objects, is_own=bundle is None)
+        run = write_plan(tried(planned))
     train, val = len(planned.split.train), len(planned.split.val)
     cases = f"{train} cases, with {val} more for validation," if train else "its own data,"
     emit("notice", f"Plan: {planned.bundle.name} on {cases} using {planned.record.compute}.")
@@ -132,13 +136,13 @@ def _prepare(bundle: Path | str, settings: Settings, callback_objects: list[Any]
 
 
 def train(
-    bundle: Path | str,
+    bundle: Path | str | None = None,
     settings: Settings | Path | str | None = None,
     *,
     on_event: Listener | None = None,
     **options: Any,
 ) -> Run:
-    """Train a bundle and return the finished run.
+    """Train a bundle and return the finished run. Without a bundle, one is planned from the cases.
 
     `options` are the fields of `Settings`, as in `train("spleen", data="dataset.json", epochs=50, gpus=[0, 1])`.
     `settings` may be a `Settings` or a YAML file. `on_event` receives the progress.

@@ -11,11 +11,12 @@ _CROPS = ("RandCropByPosNegLabel", "RandCropByLabelClasses", "RandWeightedCrop",
 
 @dataclass(frozen=True)
 class Patch:
-    """The crop that training takes. `padded` tells that the bundle itself pads what is smaller."""
+    """The crop that training takes. `padded` tells that the bundle itself pads what is smaller. `id` sets it."""
 
     size: tuple[int, ...]
     padded: bool
     trimmed_first: bool
+    id: str = ""
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Expectations:
     `values` are the label values that the bundle takes. Unless `values_certain`, its own code may accept others.
     With `regions`, any other value is background. With `whole_classes`, the loss takes a case's class as an integer.
     `channel_axis` is where the bundle looks for an image's channels, if it does not ask the file.
+    The ids are where `--set` changes the spacing and the window's two ends.
     """
 
     fields: tuple[str, ...] = ()
@@ -46,6 +48,8 @@ class Expectations:
     patch: Patch | None = None
     window: tuple[float, float] | None = None
     scales_each_image: bool = False
+    spacing_id: str = ""
+    window_ids: tuple[str, ...] = ()
 
     @property
     def no_bundle(self) -> bool:
@@ -76,7 +80,8 @@ def patch_of(crop: Step, steps: list[Step], dimensions: int) -> Patch | None:
         if step.kind in ("SpatialPad", "ResizeWithPadOrCrop")
     ]
     padded = any(pad is None or all(one >= other for one, other in zip(pad, size, strict=False)) for pad in pads)
-    return Patch(tuple(map(int, size)), padded, any(step.kind == "CropForeground" for step in before))
+    trimmed = any(step.kind == "CropForeground" for step in before)
+    return Patch(tuple(map(int, size)), padded, trimmed, crop.source("spatial_size", "roi_size"))
 
 
 def numbers(value: Any, repeat: int) -> tuple[float, ...] | None:

@@ -38,6 +38,11 @@ class Step:
         written = [id for name in names if (id := f"{self.id}#{name}") in self.config]
         return self.config.value(written[0]) if written else default
 
+    def source(self, *names: str) -> str:
+        """Return the id that holds the value of the first of these arguments that is written."""
+        ids = [f"{self.id}#{name}" for name in names]
+        return self.config.source(next((id for id in ids if id in self.config), ids[0]))
+
     @property
     def node(self) -> Any:
         return self.config[self.id]

@@ -42,7 +42,7 @@ def _options(
 ) -> None:
     """Train and fine-tune MONAI bundles.
 
-    Example: bt new seg3d my_bundle && bt train my_bundle --data dataset.json --epochs 50
+    Example: bt train --data scans --time-limit 10m
     """
 
 

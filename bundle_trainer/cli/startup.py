@@ -10,7 +10,7 @@ from bundle_trainer.settings import Settings
 from bundle_trainer.worker.speed.common import process
 
 
-def suit_process(folder: str, read_settings: Callable[[], Settings], plans: bool = True) -> Callable[[], None]:
+def suit_process(folder: str | None, read_settings: Callable[[], Settings], plans: bool = True) -> Callable[[], None]:
     """Restart under the CPU's environment where that applies, and return what the command should do first.
 
     Bad input is left for the command to report.
@@ -18,7 +18,7 @@ def suit_process(folder: str, read_settings: Callable[[], Settings], plans: bool
     machine.note_start()
     # A pipe, as in `--settings <(...)`, could not be read a second time.
     piped = any("/dev/fd" in each or "/dev/stdin" in each or "/proc/" in each for each in sys.argv)
-    if piped or not Path(folder).is_dir() or "bundle_trainer.api" in sys.modules:
+    if piped or not Path(folder or ".").is_dir() or "bundle_trainer.api" in sys.modules:
         return _do_nothing
     try:
         settings = read_settings()

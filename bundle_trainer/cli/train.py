@@ -10,7 +10,7 @@ from bundle_trainer.settings.groups import FLAGS, OutputSettings
     *FLAGS, most_used=("data", "epochs", "batch_size", "lr", "gpus", "weights", "val_split", "time_limit", "out")
 )
 def train(
-    bundle: o.BundleFolder,
+    bundle: Annotated[str | None, o.argument("[BUNDLE]", "Without one, a bundle is planned from --data.")] = None,
     dry_run: Annotated[bool, o.switch("--dry-run", "Show the plan and write nothing.")] = False,
     settings: o.SettingsFile = None,
     plan_only: Annotated[bool, o.switch("--plan-only", "Write the run folder and stop.", OutputSettings.panel)] = False,
@@ -20,6 +20,8 @@ def train(
     """Check, plan and train. Training runs the bundle's code, so train only bundles that you trust.
 
     Example: bt train ./spleen --data dataset.json --epochs 50 --gpus 0,1
+
+    Example: bt train --data scans --time-limit 10m
     """
     from bundle_trainer.cli.startup import suit_process
     from bundle_trainer.settings import Settings

@@ -15,6 +15,11 @@ from torch.utils import _pytree
 from bundle_trainer.compat.patching import replaced_attribute
 
 
+def cpu_has_bfloat16() -> bool:
+    """Tell whether the processor has instructions for bfloat16. Any other emulates it, at a loss."""
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
+
+
 def map_leaves(kind: type, convert: Callable[[Any], Any], nested: Any) -> Any:
     """Return nested dicts, lists and tuples with each value of `kind` converted."""
     return _pytree.tree_map_only(kind, convert, nested)

@@ -40,7 +40,7 @@ def inject_cases(draft: Draft) -> Iterator[Change]:
     if still_reading and not kept:
         yield warning(
             f"Besides your cases, the bundle still reads its own data through `{still_reading[0]}`. "
-            "If that data is absent, give the ids that use it a value with --set."
+            f"If that data is absent, give that id a value with --set '{still_reading[0]}=...'."
         )
     follows_score = any(config.kind(id) == "ReduceLROnPlateau" for id in draft.components())
     if follows_score and ids.evaluator and not draft.validates:

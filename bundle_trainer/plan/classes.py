@@ -14,7 +14,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings
 from bundle_trainer.settings.regions import read_regions
-from bundle_trainer.tasks import Task
+from bundle_trainer.tasks import Segmentation, Task
 from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.tasks.values import table_of
 
@@ -52,12 +52,7 @@ def choose_adaptation(bundle: Bundle, task: Task, split: Split, settings: Settin
     masks = task.label_is_mask
     if task.overlap and not masks:
         raise InputError("--classes cannot change a classifier whose classes may overlap. Use --set instead.")
-    classes = _classes(split, settings, masks)
-    if len(classes) < 2 or (masks and len(classes) > _MOST_MASK_CLASSES):
-        raise InputError(
-            f"The labels hold {listed(classes, {}) or 'no values'}, which cannot be the classes: there must be at "
-            f"least 2, and in masks at most {_MOST_MASK_CLASSES}. Check them with `bt check`, or use --label-map."
-        )
+    classes = _enough_classes(split, settings, masks)
     if task.overlap:
         del classes[0]
     return Adaptation(
@@ -68,6 +63,25 @@ def choose_adaptation(bundle: Bundle, task: Task, split: Split, settings: Settin
         overlap=task.overlap,
         channels=channels,
     )
+
+
+def classes_of_masks(split: Split, settings: Settings) -> Adaptation:
+    """Return the outputs that checked cases call for, where there is no bundle to begin from."""
+    if settings.regions:
+        _require_fit_for_regions(Segmentation(overlap=True), settings)
+        return _with_regions(Adaptation(), settings.regions)
+    classes = _enough_classes(split, settings, masks=True)
+    return Adaptation(names=head.distinct(list(classes.values())), values=tuple(classes))
+
+
+def _enough_classes(split: Split, settings: Settings, masks: bool) -> dict[int, str]:
+    classes = _classes(split, settings, masks)
+    if len(classes) < 2 or (masks and len(classes) > _MOST_MASK_CLASSES):
+        raise InputError(
+            f"The labels hold {listed(classes, {}) or 'no values'}, which cannot be the classes: there must be at "
+            f"least 2, and in masks at most {_MOST_MASK_CLASSES}. Check them with `bt check`, or use --label-map."
+        )
+    return classes
 
 
 def _require_fit_for_regions(task: Task, settings: Settings) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from bundle_trainer.bundle import Bundle, code
 from bundle_trainer.data import case_files
@@ -19,6 +20,7 @@ from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.group import SUMMARY, RunGroup
 from bundle_trainer.runs.model import Model
+from bundle_trainer.runs.record import OWN_BUNDLE, Record
 from bundle_trainer.settings.callback_specs import named
 
 
@@ -51,12 +53,20 @@ def write_plan(plan: Plan) -> Run:
         if plan.record.settings.out or not (plan.record.folder / "run.json").exists():
             raise
     # A command that started in the same second has taken the name.
-    folder = choose_folder(plan.bundle, None)
-    record, config = (
-        plan.record.model_copy(update={"folder": folder}),
-        plan.config | {RUN_FOLDER: code.literal(str(folder))},
-    )
-    return write_plan(replace(plan, record=record, config=config))
+    return write_plan(moved_to(plan, choose_folder(plan.bundle, None), plan.record.has_own_bundle))
+
+
+def moved_to(plan: Plan, folder: Path, with_bundle: bool) -> Plan:
+    """Return a plan for a run in `folder`. `with_bundle`, that run will keep the whole bundle, and train its copy."""
+    bundle = folder / OWN_BUNDLE if with_bundle else plan.record.bundle
+    record = plan.record.model_copy(update={"folder": folder, "bundle": bundle, "has_own_bundle": with_bundle})
+    return replace(plan, record=record, config=placed(plan.config, record))
+
+
+def placed(config: dict[str, Any], record: Record) -> dict[str, Any]:
+    """Return a run's config for where the run lies now."""
+    places = {RUN_FOLDER: record.folder} | ({"bundle_root": record.bundle} if record.has_own_bundle else {})
+    return config | {id: code.literal(str(path)) for id, path in places.items()}
 
 
 def _create(plan: Plan) -> Run:
@@ -84,6 +94,8 @@ def _write_files(plan: Plan, folder: Path) -> None:
     write_json(folder / "findings.json", describe(plan.split))
     write_json(folder / "config.json", plan.config)
     write_json(folder / "metadata.json", plan.bundle.metadata)
+    if plan.record.has_own_bundle:
+        shutil.copytree(plan.bundle.root, folder / OWN_BUNDLE, ignore=shutil.ignore_patterns("__pycache__"))
     _write_sources(plan, folder)
     assert plan.model
     keep_model(Run(folder), plan.model)
@@ -103,4 +115,7 @@ def _write_sources(plan: Plan, folder: Path) -> None:
     configs = [*bundle.files, *filter(None, [bundle.overlay])]
     callbacks = (spec.file for spec in named(plan.record.settings.callback) if spec.file)
     code = [*code_files(bundle.root), *tables_of_code(bundle.root)]
-    write_json(folder / "sources.json", fingerprints([*configs, *code, *callbacks, *data]))
+    own = [*configs, *code]
+    if plan.record.has_own_bundle:
+        own = [folder / OWN_BUNDLE / file.relative_to(bundle.root) for file in own]
+    Run(folder).store_sources(fingerprints([*own, *callbacks, *data]))

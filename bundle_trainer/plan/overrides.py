@@ -84,7 +84,8 @@ def set_lr(draft: Draft) -> Iterator[Change]:
     rates += [config.source(f"{id}#max_lr") for id in schedulers(draft) if "max_lr" in config[id]]
     yield Change(f"--lr {lr:g}", dict.fromkeys(rates, lr))
     if len(optimizers) > 1:
-        yield warning(f"--lr sets all of {', '.join(optimizers)}. To give each its own rate, use --set.")
+        each = " ".join(f"--set '{id}#lr=RATE'" for id in optimizers)
+        yield warning(f"--lr sets all of {', '.join(optimizers)}. To give each its own rate, drop it for {each}.")
     for id in optimizers:
         groups = config.get(config.source(f"{id}#params"))
         if code.sets_learning_rate(groups) and set(rates).isdisjoint(code.references_within(groups)):

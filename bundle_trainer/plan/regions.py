@@ -71,7 +71,7 @@ def _decisions(config: Config) -> Iterator[Change]:
     for step in on_outputs if is_exclusive else ():
         if step.kind == "AsDiscrete" and (_has(step, "argmax") or _has(step, "threshold")):
             edits[step.id] = {"_target_": "Compose", "transforms": [dict(each) for each in _DECIDING]}
-        elif step.kind in ("Activations", "AsDiscrete", *_CLEAN_UPS):
+        elif step.kind in ("Activations", "AsDiscrete") or step.name.startswith(_CLEAN_UPS):
             edits[f"{step.id}#_disabled_"] = True
     if edits:
         yield Change("each region is decided by itself, and no step takes one class for each voxel", edits)

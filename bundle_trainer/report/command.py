@@ -12,42 +12,47 @@ from bundle_trainer.settings.groups import FLAGS
 
 def command_of(record: Record) -> str:
     """Paths below the folder in which the run was started are relative to that folder."""
-    options = [word for words in options_of(record).values() for word in words]
-    return shlex.join(["bt", "train", _text(record.bundle, record), *options])
+    settings = record.settings.replace(gpu_memory=None)  # The bundle that was planned for it is named instead.
+    options = [word for words in words_of(settings, record.working_dir).values() for word in words]
+    return shlex.join(["bt", "train", _text(record.bundle, record.working_dir), *options])
 
 
 def options_of(record: Record) -> dict[str, list[str]]:
+    return words_of(record.settings, record.working_dir)
+
+
+def words_of(settings: Settings, here: Path) -> dict[str, list[str]]:
     """Return the words for each setting that is not at its default."""
     defaults = Settings()
     return {
-        name: _words(name, value, record)
-        for name, value in record.settings
+        name: _words(name, value, here)
+        for name, value in settings
         if value != getattr(defaults, name) and name != "out"
     }
 
 
-def _words(name: str, value: Any, record: Record) -> list[str]:
+def _words(name: str, value: Any, here: Path) -> list[str]:
     if isinstance(value, bool):
         return [flag(name if value else f"no_{name}")]
-    items = _items(name, value, record)
+    items = _items(name, value, here)
     if not FLAGS[name].repeats:
         items = [",".join(items)]
     return [word for item in items for word in (flag(name), item)]
 
 
-def _items(name: str, value: Any, record: Record) -> list[str]:
+def _items(name: str, value: Any, here: Path) -> list[str]:
     if name == "callback":
-        return [text.removeprefix(f"{record.working_dir}/") for text in value]
+        return [text.removeprefix(f"{here}/") for text in value]
     if name == "config":  # Without `./`, a name is looked for in the bundle first.
-        return [f"./{_text(file, record)}" if file.is_relative_to(record.working_dir) else str(file) for file in value]
+        return [f"./{_text(file, here)}" if file.is_relative_to(here) else str(file) for file in value]
     if isinstance(value, dict):
         return [f"{key}={item if isinstance(item, str) else json.dumps(item)}" for key, item in value.items()]
     if isinstance(value, tuple):
-        return [_text(item, record) for item in value]
+        return [_text(item, here) for item in value]
     unit = FLAGS[name].unit
-    return [f"{value:.10g}{unit}" if unit else _text(value, record)]
+    return [f"{value:.10g}{unit}" if unit else _text(value, here)]
 
 
-def _text(value: Any, record: Record) -> str:
-    inside = isinstance(value, Path) and value.is_relative_to(record.working_dir)
-    return str(value.relative_to(record.working_dir) if inside else value)
+def _text(value: Any, here: Path) -> str:
+    inside = isinstance(value, Path) and value.is_relative_to(here)
+    return str(value.relative_to(here) if inside else value)

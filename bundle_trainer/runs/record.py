@@ -13,6 +13,8 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 
 FORMAT = 2
+# The folder in which a run keeps a bundle that was planned for it.
+OWN_BUNDLE = "auto"
 Status = Literal["planned", "running", "finished", "interrupted", "failed"]
 
 
@@ -100,6 +102,8 @@ class Record(_Frozen):
     status: Status = "planned"
     folder: Path
     bundle: Path
+    # The bundle lies within the run, and moves with it.
+    has_own_bundle: bool = False
     created: str
     epochs: int | None = None
     epochs_done: int = 0

@@ -18,7 +18,7 @@ from bundle_trainer.files import atomic_write, write_json
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.folder import Folder
 from bundle_trainer.runs.model import Model
-from bundle_trainer.runs.record import Record, Status
+from bundle_trainer.runs.record import OWN_BUNDLE, Record, Status
 from bundle_trainer.runs.shapes import require_shape
 from bundle_trainer.runs.upgrade import Key, later_version, put_back, read_record, unknown_values, upgrade
 
@@ -157,15 +157,28 @@ class Run(Folder):
                 )
         return restore(fields, described)
 
+    @property
+    def sources(self) -> dict[str, str | None]:
+        """The fingerprint of each file that the run was planned from. Those of its own bundle are stored relative."""
+        return {str(self.folder / path): mark for path, mark in self.read("sources.json").items()}
+
     def changed_validation_files(self) -> list[str]:
         """Describe each file of a validation case that is no longer as the run last accepted it."""
         files = {str(file) for case in self.split.val for file in case_files(case.fields)}
-        return changes({path: mark for path, mark in self.read("sources.json").items() if path in files})
+        return changes({path: mark for path, mark in self.sources.items() if path in files})
 
     def accept_sources(self, fingerprints: Mapping[str, str | None]) -> None:
         """Take changed files for the run's own. The starting weights were scored on the earlier ones."""
         (self.folder / BEFORE).unlink(missing_ok=True)
-        write_json(self.folder / "sources.json", fingerprints)
+        self.store_sources(fingerprints)
+
+    def store_sources(self, fingerprints: Mapping[str, str | None]) -> None:
+        own = f"{self.folder / OWN_BUNDLE}/"
+        marks = {
+            path.replace(own, f"{OWN_BUNDLE}/", 1) if path.startswith(own) else path: mark
+            for path, mark in fingerprints.items()
+        }
+        write_json(self.folder / "sources.json", marks)
 
     def make_subfolders(self) -> None:
         """An archive may have left out the empty ones."""

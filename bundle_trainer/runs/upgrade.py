@@ -7,7 +7,7 @@ from typing import Any
 
 from bundle_trainer import __version__
 from bundle_trainer.errors import InputError
-from bundle_trainer.runs.record import FORMAT, Record
+from bundle_trainer.runs.record import FORMAT, OWN_BUNDLE, Record
 from bundle_trainer.settings import Settings
 
 Content = dict[str, Any]
@@ -50,7 +50,8 @@ def read_record(content: Any, folder: Path) -> Record:
         present = upgrade(content)
         # The record's other parts skip unknown keys by themselves. Settings are strict, to catch a user's typo.
         settings = {name: value for name, value in present["settings"].items() if name in Settings.model_fields}
-        return Record.model_validate(present | {"folder": folder, "settings": settings})
+        places = {"folder": folder} | ({"bundle": folder / OWN_BUNDLE} if present.get("has_own_bundle") else {})
+        return Record.model_validate(present | places | {"settings": settings})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         if later := later_version(content):
             raise InputError(

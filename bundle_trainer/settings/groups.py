@@ -89,6 +89,10 @@ class BundleSettings(Group):
     task: Annotated[
         values.TaskName | None, Flag(f"One of {', '.join(get_args(values.TaskName))}. Default: a guess.", "NAME")
     ] = None
+    adapt: Annotated[bool, Flag("Fit the bundle's intensity window, spacing and patch to the cases.")] = False
+    gpu_memory: Annotated[
+        values.Bytes | None, Flag("Without a bundle: plan for a GPU of this size, here or elsewhere.", "24G", unit="B")
+    ] = None
     epochs: Annotated[Count | None, Flag("Epochs to train. Schedules follow.", "N", resumable=True)] = None
     batch_size: Annotated[Count | None, Flag("Cases in a batch, on each device.", "N", resumable=True)] = None
     lr: Annotated[Positive | None, Flag("The learning rate.", "RATE")] = None

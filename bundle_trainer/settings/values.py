@@ -13,6 +13,7 @@ from bundle_trainer.settings.callback_specs import spelled
 from bundle_trainer.settings.regions import read_regions, spell_regions
 
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_BYTES_IN = {None: 1, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,15 @@ def _seconds(value: Any) -> Any:
     if not re.fullmatch(f"(?:{part})+", text):
         raise ValueError("give a duration with its unit, such as 90s, 10m, 2h or 1h30m")
     return sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(part, text))
+
+
+def _bytes(value: Any) -> Any:
+    """Cards are sold in powers of two, whatever their unit says."""
+    match = re.fullmatch(r"([\d.]+(?:e\+?\d+)?)\s*(?:([mgt])i?b?|b)", str(value).strip().lower())
+    size = float(match[1]) * _BYTES_IN[match[2]] if match else value
+    if not isinstance(size, int | float) or size < 2**30:
+        raise ValueError("give at least 1G, with its unit, such as 24G")
+    return size
 
 
 def _config_file(name: Any) -> Any:
@@ -158,6 +168,7 @@ Index = Annotated[int, Ge(0)]
 Positive = Annotated[float, Gt(0)]
 Share = Annotated[float, Gt(0), Lt(1)]
 Seconds = Annotated[Positive, _Read(_seconds)]
+Bytes = Annotated[float, _Read(_bytes)]
 Texts = Annotated[tuple[str, ...], _Read(_listed)]
 Location = Annotated[Path, _Read(_absolute, after=True)]
 Locations = Annotated[tuple[Location, ...], _Read(_listed)]

@@ -99,7 +99,10 @@ def _scaling_and_spacing(steps: list[Step], dimensions: int | None) -> Expectati
         orientation=_first(steps, "Orientation", "axcodes"),
         spacing=numbers(_first(steps, "Spacing", "pixdim"), dimensions or 3),
         window=_window(scaling),
-        scales_each_image=bool(scaling and scaling.kind in _OWN_SCALE and scaling.argument("subtrahend") is None),
+        spacing_id=next((step.source("pixdim") for step in steps if step.kind == "Spacing"), ""),
+        window_ids=(scaling.source("a_min"), scaling.source("a_max")) if scaling and _window(scaling) else (),
+        scales_each_image=bool(scaling and scaling.kind in _OWN_SCALE and scaling.argument("subtrahend") is None)
+        or any(map(_is_scaling, steps)),
     )
 
 
@@ -132,7 +135,12 @@ def _only_encodes(step: Step) -> bool:
 
 def _keeps_layout(step: Step) -> bool:
     converts = step.kind == "LoadImage" and any(name in step.config[step.id] for name in ("converter", "channel_dim"))
-    return bool(_GEOMETRY.fullmatch(step.kind) or _INTENSITY.fullmatch(step.kind)) and not converts
+    return bool(_GEOMETRY.fullmatch(step.kind) or _INTENSITY.fullmatch(step.kind) or _is_scaling(step)) and not converts
+
+
+def _is_scaling(step: Step) -> bool:
+    """Tell the step by which a self-configured bundle gives each channel its own rule."""
+    return step.name == "ScaleChannelIntensityd"
 
 
 def _insists(load: Step) -> bool:

@@ -141,3 +141,10 @@ def test_a_gpu_without_bfloat16_is_refused_and_one_without_float64_trains(nested
     assert "has no bfloat16" in done.stderr
     train(nested, scans, "--device", "mps", env=with_standin(STANDIN="mps"))
     assert losses("run")[1] < losses("run")[0]
+
+
+def test_a_self_configured_bundle_trains_on_two_gpus(scans):
+    options = ("--epochs", 2, "--set", "steps_per_epoch=6", "--gpus", "0,1", "--out", "run")
+    bt("train", "--data", scans, *options, env=gpus(2))
+    assert "bfloat16_on: " in Path("run/auto/configs/train.yaml").read_text()
+    assert losses("run")[1] < losses("run")[0]

@@ -97,9 +97,11 @@ def check_image(case: Case, key: str, image: ImageFacts, expected: Expectations)
         message = f"every voxel of the image is {image.low:g}, so it shows nothing. Export it again, or leave it out."
         yield finding(case, "blank", message, error=False)
     elif miss := misses_window(image, expected):
-        yield finding(case, "window", f"{miss}. Give unscaled scans, or change the range with --set.", error=False)
+        remedy = f"Give unscaled scans, pass --adapt, or {' '.join(_setting(id, 'N') for id in expected.window_ids)}."
+        yield finding(case, "window", f"{miss}. {remedy}", error=False)
     if miss := misses_spacing(image, expected):
-        yield finding(case, "spacing", f"{miss}. Check the header's units, or change it with --set.", error=False)
+        remedy = f"Check the header's units, pass --adapt, or {_setting(expected.spacing_id, '[...]')}."
+        yield finding(case, "spacing", f"{miss}. {remedy}", error=False)
     shape, spacing = _oriented(image, expected)
     wanted = expected.spacing
     # A bundle that pads has allowed for small images, so only one that would be mostly padding deserves a word.
@@ -108,7 +110,12 @@ def check_image(case: Case, key: str, image: ImageFacts, expected: Expectations)
         if wanted:
             size += " after resampling"
         message = f"the image is {size} but the patch is {times(expected.patch.size)}"
-        yield finding(case, "small", f"{message}, so it is padded. A smaller patch (--set) trains faster.", error=False)
+        remedy = f"A smaller patch trains faster: {_setting(expected.patch.id, '[...]')}."
+        yield finding(case, "small", f"{message}, so it is padded. {remedy}", error=False)
+
+
+def _setting(id: str, value: str) -> str:
+    return f"--set '{id}={value}'"
 
 
 def misses_window(image: ImageFacts, expected: Expectations) -> str | None:

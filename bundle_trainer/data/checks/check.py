@@ -1,7 +1,7 @@
 """Check every case of a split in one pass."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Case, Finding, Profile, Split
 from bundle_trainer.data.checks import case_checks, set_checks
+from bundle_trainer.data.checks.anatomy import Anatomy
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.checks.survey import Progress, Request, survey
 from bundle_trainer.data.formats.dicom import is_dicom
@@ -22,10 +23,11 @@ from bundle_trainer.settings import Settings
 
 @dataclass(frozen=True)
 class Check:
-    """The outcome of a check. The split carries all findings, errors first. `images` go by case."""
+    """The outcome of a check. The split carries all findings, errors first. `images` and `anatomies` go by case."""
 
     split: Split
     images: Mapping[str, ImageFacts] = field(default_factory=dict)
+    anatomies: Mapping[str, Anatomy] = field(default_factory=dict)
 
     @property
     def profile(self) -> Profile:
@@ -50,19 +52,29 @@ class Check:
         }
 
 
-def check_split(split: Split, settings: Settings, expected: Expectations, progress: Progress | None = None) -> Check:
-    """Read each case, and judge it by itself, against the bundle and against the others."""
+def check_split(
+    split: Split,
+    settings: Settings,
+    expected: Expectations,
+    progress: Progress | None = None,
+    studied: Collection[str] = (),
+) -> Check:
+    """Read each case, and judge it by itself, against the bundle and against the others.
+
+    The cases that are named in `studied` have their anatomy measured in the same reading.
+    """
     cases = [*split.train, *split.val]
     segments = match_segments(split.segments, expected.classes)
     names = {value: name for name, value in segments.items() if value} or dict(split.classes)
     names = {value: name for value, name in names.items() if LabelMap(settings.label_map)(value) == value}
-    requests = [_request(case, expected, settings.align_images) for case in cases]
+    requests = [_request(case, expected, settings.align_images, case.name in studied) for case in cases]
     usual = [key for key in ("image", "label") if expected.no_bundle and any(key in case.fields for case in cases)]
 
     has_masks = any(request.mask for request in requests)
 
     findings = [*split.findings, *_unused(segments)]
     images: dict[str, ImageFacts] = {}
+    anatomies: dict[str, Anatomy] = {}
     palettes, ignored = [], 0
     counts, seen = {}, set[int]()
     for case, request, facts in zip(
@@ -77,6 +89,8 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
             images.setdefault(case.name, image)
             findings += case_checks.check_image(case, key, image, expected)
         counts[case.name] = case_checks.label_counts(case, facts.mask, settings.label_map, bool(expected.values))
+        if facts.anatomy and request.with_anatomy:
+            anatomies[case.name] = facts.anatomy
         if facts.mask:
             palettes.append((case, facts.mask.palette))
             seen |= facts.mask.counts.keys()
@@ -108,10 +122,11 @@ def check_split(split: Split, settings: Settings, expected: Expectations, progre
     summary = profile(split, list(images.values()), counts, {**expected.classes, **names})
     summary = replace(summary, raw_values=tuple(sorted(seen)))
     contents = tuple(filter(None, (images[case.name].content for case in split.train if case.name in images)))
-    return Check(replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents), images)
+    checked = replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents)
+    return Check(checked, images, anatomies)
 
 
-def _request(case: Case, expected: Expectations, align_images: bool) -> Request:
+def _request(case: Case, expected: Expectations, align_images: bool, with_anatomy: bool) -> Request:
     """Choose what to read: the fields that the bundle loads, as far as their format is one of ours."""
     fields = {}
     for key in sorted(expected.loaded or case.fields, key=lambda key: key != "image"):
@@ -123,7 +138,7 @@ def _request(case: Case, expected: Expectations, align_images: bool) -> Request:
         if files and all(scan_suffix(file) or (named and _is_series(Path(file))) for file in files):
             fields[key] = files
     mask = fields.pop("label", []) if expected.label_is_mask else []
-    return Request(fields, mask and (dict(structures(case.fields["label"])) or mask), align_images)
+    return Request(fields, mask and (dict(structures(case.fields["label"])) or mask), align_images, with_anatomy)
 
 
 def _is_series(path: Path) -> bool:

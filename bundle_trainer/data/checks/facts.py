@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from bundle_trainer.data import limits
 from bundle_trainer.data.alignment import misfit
+from bundle_trainer.data.checks.anatomy import Anatomy, measure_anatomy
 from bundle_trainer.data.formats.extras import MissingExtra
 from bundle_trainer.data.formats.picture_masks import is_grey
 from bundle_trainer.data.formats.scans import NeedsImage
@@ -77,6 +78,7 @@ class Facts(_Frozen):
     images: dict[str, ImageFacts] = {}
     mask: MaskFacts | None = None
     faults: tuple[str, ...] = ()
+    anatomy: Anatomy | None = None
 
 
 def measure(
@@ -85,6 +87,7 @@ def measure(
     segments: Mapping[str, int],
     align: bool,
     align_images: bool = False,
+    with_anatomy: bool = False,
 ) -> Facts:
     """Read the image fields and the mask of a case. The mask is compared with the first image."""
     found, faults = {}, []
@@ -93,26 +96,28 @@ def measure(
         try:
             scan = read_modalities(files, align_images)
             found[key] = image_facts(scan, files)
-            if place == 0:  # Only its grid is needed from here on, so let its voxels go.
-                first = scan.without_voxels()
+            if place == 0:  # The check needs only its grid from here on, so let its voxels go.
+                first = scan if with_anatomy else scan.without_voxels()
             del scan
         except MissingExtra:
             raise
         except InputError as error:
             faults.append(str(error))
-    outline = None
+    outline, anatomy = None, Anatomy() if with_anatomy else None
     try:
         if mask:
             scan, notes = read_label(mask, first, segments, align)
             arrays = any(scan_suffix(file) == ".npy" for files in (mask, *images.values()) for file in files)
             outline = _mask_facts(scan, _mismatch(scan, first, arrays) if first else None, notes)
+            if with_anatomy and first:
+                anatomy = measure_anatomy(first, scan, list(outline.counts))
     except MissingExtra:
         raise
     except NeedsImage as error:
         faults = faults or [str(error)]  # An image that could not be read is the fault, and is listed already.
     except InputError as error:
         faults.append(str(error))
-    return Facts(images=found, mask=outline, faults=tuple(faults))
+    return Facts(images=found, mask=outline, faults=tuple(faults), anatomy=anatomy)
 
 
 def _mismatch(mask: Scan, image: Scan, arrays: bool) -> str | None:

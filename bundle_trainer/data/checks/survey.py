@@ -30,6 +30,7 @@ class Request:
     images: Mapping[str, list[str]]
     mask: list[str] | dict[str, str]
     align_images: bool = False
+    with_anatomy: bool = False
 
 
 def survey(
@@ -38,14 +39,14 @@ def survey(
     """Return the facts of each case. `progress` hears how many are done, and of how many."""
     keys = [_digest([request.images, request.mask, segments, align, request.align_images]) for request in requests]
     stamps, sizes = zip(*map(_stamp, requests), strict=True) if requests else ((), ())
-    facts = dict(_recall(keys, stamps))
+    facts = {at: known for at, known in _recall(keys, stamps) if known.anatomy or not requests[at].with_anatomy}
     fresh: list[int] = []
 
+    def read_one(request: Request) -> Facts:
+        return measure(request.images, request.mask, segments, align, request.align_images, request.with_anatomy)
+
     def read(batch: list[int]) -> dict[int, Facts]:
-        return {
-            place: measure(requests[place].images, requests[place].mask, segments, align, requests[place].align_images)
-            for place in batch
-        }
+        return {place: read_one(requests[place]) for place in batch}
 
     batches = _batches([place for place in range(len(requests)) if place not in facts], sizes)
     workers = min(usable_cores(), _MOST_WORKERS)

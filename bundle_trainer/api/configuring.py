@@ -1,0 +1,185 @@
+"""Give cases a bundle of their own, or fit the user's bundle to them."""
+
+import json
+import shlex
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.api.checking import as_described, surveyed
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.data.channels.labels import described, modality, tokens
+from bundle_trainer.data.channels.naming import is_numbered, name_channels
+from bundle_trainer.data.checks.check import Check
+from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.data.names import paths
+from bundle_trainer.errors import InputError
+from bundle_trainer.files import require_empty, staged_folder
+from bundle_trainer.launch.devices import choose_compute
+from bundle_trainer.plan.classes import classes_of_masks
+from bundle_trainer.plan.folder import refuse_taken
+from bundle_trainer.recipes import starters
+from bundle_trainer.recipes.auto.adapting import fit_bundle
+from bundle_trainer.recipes.auto.cohort import Cohort, best_orientation, sum_up
+from bundle_trainer.recipes.auto.planner import plan_recipe
+from bundle_trainer.recipes.auto.recipe import Recipe
+from bundle_trainer.recipes.auto.writing import write_bundle
+from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.runs.record import OWN_BUNDLE, Adaptation
+from bundle_trainer.settings import Settings, flag, settle
+from bundle_trainer.tasks.guess import task_of_run
+
+# After a step that did not fit, the plan is made again for this share of the memory.
+_LESS_MEMORY = 0.7
+
+
+def new(
+    starter: str,
+    folder: Path | str,
+    settings: Settings | Path | str | None = None,
+    *,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Path:
+    """Write a bundle into `folder`, which must be new or empty, and return that folder.
+
+    `starter` names one to copy. With `auto`, the bundle is planned from `data` and the other options of `train`.
+    """
+    if starter != starters.AUTO:
+        if settings or options:
+            given = flag(next(iter(options), "settings"))
+            raise InputError(f"{given} is for `bt new auto`. The starter {starter} is copied as it is, so drop that.")
+        return starters.new(starter, folder)
+    target = Path(folder).expanduser()
+    require_empty(target)
+    with listening(on_event), staged_folder(target) as staging:
+        _configure(staging, settle(settings, options))
+    return target
+
+
+@contextmanager
+def configured(bundle: Path | str | None, settings: Settings) -> Iterator[tuple[Path | str, Settings]]:
+    """Yield the bundle to plan a run from, and its settings. One that is planned here lasts only for the block."""
+    if bundle is not None:
+        if settings.gpu_memory:
+            raise InputError("--gpu-memory is for a bundle that configures itself. Drop it, or leave out the bundle.")
+        yield bundle, _adapted(bundle, settings) if settings.adapt else settings
+        return
+    if settings.out:
+        refuse_taken(settings.out.resolve())
+    with tempfile.TemporaryDirectory(prefix="bt-") as scratch:
+        (folder := Path(scratch, OWN_BUNDLE)).mkdir()
+        yield folder, _configure(folder, settings)
+
+
+def _configure(folder: Path, settings: Settings) -> Settings:
+    """Write a bundle for the cases, and return the settings with what their description adds."""
+    _refuse_unfit(settings)
+    settings = as_described(settings, None)
+    check = surveyed(settings)
+    classes = classes_of_masks(check.split, settings)
+    channels = _channel_names(check, settings)
+    cohort = _cohort(check, classes, settings, best_orientation(_training_images(check).values()))
+    recipe = _fitting_recipe(cohort, settings)
+    for choice in recipe.choices:
+        emit("notice", f"{choice.topic}: {choice.reason}")
+    write_bundle(folder, recipe, cohort, classes, channels if len(channels) == len(cohort.channels) else ())
+    return settings
+
+
+def _refuse_unfit(settings: Settings) -> None:
+    if not settings.data:
+        raise InputError("Name a bundle to train, or give cases with --data PATH, from which one is configured.")
+    for name in ("config", "id", "adapt"):
+        if getattr(settings, name):
+            raise InputError(f"{flag(name)} works on a bundle of yours. Name one, or drop {flag(name)}.")
+    if settings.val_split == "bundle":
+        raise InputError("--val-split bundle needs a bundle with cases of its own. Name one, or give a share.")
+    if settings.task == "overlapping-segmentation" and not settings.regions:
+        raise InputError("Without a bundle, classes overlap as --regions says. Add that, or drop --task.")
+    if settings.task and "segmentation" not in settings.task:
+        raise InputError(f"A bundle configures itself only for segmentation. Name one for --task {settings.task}.")
+
+
+def _channel_names(check: Check, settings: Settings) -> tuple[str, ...]:
+    """One file for each case has a name only if its description, or the name of every file, gives a modality."""
+    namings = name_channels(check.split.train, settings.images)
+    if namings and not is_numbered(namings[0]):
+        return namings[0]
+    files = [own for case in check.split.train if len(own := paths(case.fields.get("image"))) == 1]
+    found = {modality(tokens(" ".join(described(own)) or Path(own[0]).name)) for own in files}
+    return tuple(name for name in found if name) if len(found) == 1 else ()
+
+
+def _training_images(check: Check) -> dict[str, ImageFacts]:
+    images = {case.name: check.images[case.name] for case in check.split.train if case.name in check.images}
+    if not images:
+        raise InputError("No training image is in a format that `bt` reads. `bt check --data PATH` tells why.")
+    return images
+
+
+def _cohort(check: Check, classes: Adaptation, settings: Settings, orientation: str | None) -> Cohort:
+    mapped = LabelMap(settings.label_map)
+    outputs = dict(zip(classes.names, classes.regions or [(value,) for value in classes.values], strict=True))
+    in_files = {
+        name: [raw for raw in check.profile.raw_values if mapped(raw) in values]
+        for name, values in outputs.items()
+        if classes.overlap or values != (0,)
+    }
+    channels = _channel_names(check, settings)
+    return sum_up(_training_images(check), check.anatomies, channels, in_files, classes.overlap, orientation)
+
+
+def _fitting_recipe(cohort: Cohort, settings: Settings) -> Recipe:
+    """Plan for the device. A GPU that is here has to take a step of the recipe, which shrinks until it does."""
+    import torch
+
+    from bundle_trainer.recipes.auto import device
+
+    with listening(lambda event: None):  # Planning the run tells of the device.
+        compute = choose_compute(settings)
+    if device.is_elsewhere(settings, compute):
+        if not settings.gpu_memory:
+            raise InputError("--slurm cannot try the node's GPU. Say how large it is, as in --gpu-memory 24G.")
+        emit("notice", "The plan is for a GPU that is not here, so its pace is a guess and no step has been tried.")
+        return plan_recipe(cohort, device.measure_budget(settings, compute))
+    try:
+        budget = device.measure_budget(settings, compute)
+        recipe = plan_recipe(cohort, budget)
+        while compute.device == "cuda" and not device.fits(recipe, device.device_of(compute)):
+            if budget.memory < 2**28:
+                raise torch.OutOfMemoryError
+            too_large = recipe.values
+            while recipe.values == too_large and budget.memory >= 2**28:
+                budget = replace(budget, memory=_LESS_MEMORY * budget.memory)
+                recipe = plan_recipe(cohort, budget)
+            emit("notice", f"A trial step did not fit, so the plan is now for {budget.memory / 2**30:.1f} GB.")
+    except torch.OutOfMemoryError:
+        raise InputError(f"Not even a small step fits on {compute}. Free its memory, or choose other --gpus.") from None
+    if compute.device == "cuda":
+        torch.cuda.empty_cache()
+    return recipe
+
+
+def _adapted(root: Path | str, settings: Settings) -> Settings:
+    """Return the settings with `--adapt` spelled out as `--set`, under the user's own values."""
+    if not settings.data:
+        raise InputError("--adapt fits the bundle to the cases of --data. Add --data, or drop --adapt.")
+    bundle = Bundle.read(root, settings)
+    if not task_of_run(bundle, settings).label_is_mask:
+        raise InputError("--adapt needs a bundle that segments. Drop it, or name the task with --task.")
+    settings = as_described(settings, bundle)
+    check = surveyed(settings)
+    classes = classes_of_masks(check.split, settings.replace(classes=None))
+    edits: dict[str, Any] = {}
+    for choice in fit_bundle(bundle, partial(_cohort, check, classes, settings)):
+        emit("notice", f"--adapt, {choice.topic.lower()}: {choice.reason}")
+        for id, value in choice.values.items():
+            emit("notice", f"    --set {shlex.quote(f'{id}={json.dumps(value)}')}")
+        edits |= choice.values
+    return settings.replace(adapt=False, set=edits | settings.set)

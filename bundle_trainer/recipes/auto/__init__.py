@@ -1,0 +1,1 @@
+"""Plan a segmentation bundle from a cohort and a budget, and write it."""

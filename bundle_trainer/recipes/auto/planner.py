@@ -1,0 +1,218 @@
+"""The planner: a pure function from a cohort and a budget to a recipe, with the reason for each choice."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bundle_trainer.data.wording import duration, first_few, plural, times
+from bundle_trainer.recipes.auto.cohort import THICK, Cohort
+from bundle_trainer.recipes.auto.effort import STEPPING, Effort, divide
+from bundle_trainer.recipes.auto.geometry import Geometry, choose_geometry, context_held, thicknesses
+from bundle_trainer.recipes.auto.intensities import choose_scaling
+from bundle_trainer.recipes.auto.mirroring import unmirrorable
+from bundle_trainer.recipes.auto.recipe import Budget, Choice, Recipe
+
+_EPOCHS, _STEPS_PER_EPOCH = 50, (10, 250)
+# However little a step computes, loading it and launching its kernels takes about this long.
+_LEAST_STEP_SECONDS = 0.02
+_VALIDATION_SHARE, _VALIDATIONS = 0.03, (2, 10)
+_NEAR_CLASS = 0.6
+# Pieces are dropped only from a class that so many masks show, all but this share of them in one piece.
+_WITNESSES, _EXCEPTIONS = 20, 0.02
+# Patches this large are their own sample of a scan's statistics.
+_INSTANCE_NORM_FROM = 500_000
+
+
+def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
+    effort = divide(cohort, budget)
+    geometry = choose_geometry(cohort, effort, budget)
+    step_seconds = max(geometry.step_work / budget.pace / STEPPING, _LEAST_STEP_SECONDS)
+    steps = budget.seconds * budget.devices / step_seconds if budget.seconds else effort.work / geometry.step_work
+    if not budget.seconds:  # Small scans make cheap steps, but gain nothing from ever more of them.
+        steps = min(steps, effort.work / effort.step)
+    repeats = steps * geometry.batch * math.prod(geometry.patch) / geometry.voxels(cohort)
+    seconds = steps * step_seconds / budget.devices
+    choices = (
+        _classes(cohort),
+        choose_scaling(cohort),
+        *_frame(cohort),
+        _spacing(cohort, geometry),
+        _layout(cohort, geometry),
+        _network(geometry, budget),
+        _augmentation(cohort, geometry, repeats),
+        _mirroring(cohort, geometry),
+        _postprocessing(cohort),
+        _length(budget, steps, seconds),
+        _validation(cohort, geometry, effort),
+    )
+    return Recipe(choices, geometry.network, seconds)
+
+
+def _classes(cohort: Cohort) -> Choice:
+    listed = first_few(cohort.names)
+    reason = f"The background and {listed}, under Dice and cross-entropy."
+    if cohort.overlap:
+        reason = f"The regions {listed} may overlap, so each has a sigmoid, under Dice and binary cross-entropy."
+    reason += f" {_NEAR_CLASS:.0%} of the patches lie near one, each as often as another, so that small ones are seen."
+    return Choice("Classes", reason, {"num_classes": cohort.outputs, "near_class": _NEAR_CLASS})
+
+
+def _frame(cohort: Cohort) -> Iterator[Choice]:
+    if cohort.is_oriented:
+        yield Choice("Orientation", "Each scan is turned to RAS, however it was saved.", {"orientation": "RAS"})
+    elif cohort.rank == 3 and cohort.has_spacing:
+        reason = "The slices lie at many angles to the body, so the axes stay as saved. Save new scans like these."
+        yield Choice("Orientation", reason, {})
+    if cohort.filled:
+        reason = f"The zeros around a scan are cut off. That keeps about {cohort.filled:.0%} of it, and every label."
+        yield Choice("Cropping", reason, {"crop_margin": 4})
+
+
+def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
+    unit = "mm" if cohort.has_spacing else "pixels"
+    spacing = [float(f"{size:.3g}") for size in geometry.spacing]
+    shown = times(spacing if geometry.neighbours else [spacing[axis] for axis in geometry.axes])
+    if geometry.held_by == "scans":
+        if not cohort.has_spacing:
+            return Choice("Spacing", "The images keep their pixels, since nothing is gained by fewer.", {})
+        reason = f"{shown} mm, as fine as the typical scan."
+    else:
+        aim = "so that a patch shows more" if geometry.held_by == "context" else "or validation would take too long"
+        reason = f"{shown} {unit}, coarser than the typical {times(cohort.spacing)}, {aim}."
+        if found := thicknesses(cohort):
+            reason += f" The thinnest class is still {min(found) / min(spacing):.1f} voxels thick."
+        reason += " Validation scores on that grid, and `bt evaluate` on each scan's own."
+    if not cohort.has_spacing and _holds_scans(cohort, geometry):
+        # Pixels have no size, so a picture with more of them most likely shows the same in more detail.
+        return Choice("Spacing", reason, {"longest_side": round(max(cohort.extent) / min(spacing))})
+    if geometry.slice_axis is not None and not geometry.neighbours:
+        spacing[geometry.slice_axis] = -1
+        reason += " Slices keep their own thickness, which -1 stands for."
+    return Choice("Spacing", reason, {"spacing": spacing})
+
+
+def _holds_scans(cohort: Cohort, geometry: Geometry) -> bool:
+    return bool((np.multiply(geometry.patch, geometry.spacing) >= 0.8 * np.array(cohort.extent)).all())
+
+
+def _layout(cohort: Cohort, geometry: Geometry) -> Choice:
+    values: dict[str, Any] = {"patch_size": list(geometry.patch), "batch_size": geometry.batch}
+    limit = "fits the memory" if geometry.is_held_by_memory else "leaves time for enough steps"
+    held = min(1, context_held(cohort, geometry.patch, geometry.spacing, geometry.axes))
+    reason = (
+        f"{geometry.batch} of {times(geometry.patch[axis] for axis in geometry.axes)} in a step, which {limit}. "
+        f"One spans {held:.0%} of the structures with their surroundings."
+    )
+    if geometry.slice_axis is not None:
+        values |= {"slice_axis": geometry.slice_axis, "neighbours": geometry.neighbours}
+        ratio = geometry.spacing[geometry.slice_axis] / min(geometry.spacing)
+        if geometry.neighbours:
+            reason += " Each is a slice with its two neighbours (2.5D): a 3D patch of that cost would show too little."
+        else:
+            reason += f" Each is one slice (2D), since the next lies {ratio:.0f} voxels' widths away."
+        reason += " Scores and predictions are of whole volumes."
+    return Choice("Patches", reason, values)
+
+
+def _network(geometry: Geometry, budget: Budget) -> Choice:
+    network = geometry.network
+    is_large = geometry.batch < 4 and math.prod(geometry.patch) >= _INSTANCE_NORM_FROM
+    reason = f"A U-Net of {plural(len(network.widths), 'level')}, as deep as the patch allows and as wide as the time."
+    if any(1 in kernel for kernel in network.kernels):
+        reason += " Its first levels work within the slices."
+    if is_large:
+        reason += " Instance norm, since a batch has few patches."
+    if budget.bfloat16:
+        reason += " It trains in bfloat16, which the device computes natively."
+    values = {
+        "widths": list(network.widths),
+        "kernels": [list(kernel) for kernel in network.kernels],
+        "strides": [list(stride) for stride in network.strides],
+        "convolutions_up": network.convolutions_up,
+        "norm": "instance" if is_large else "batch",
+        "bfloat16_on": budget.device if budget.bfloat16 else None,
+    }
+    return Choice("Network", reason, values)
+
+
+def _augmentation(cohort: Cohort, geometry: Geometry, repeats: float) -> Choice:
+    """The more often each voxel comes round, and the fewer the cases, the more of the patches are warped."""
+    axes = [axis for axis in geometry.axes if geometry.spacing[axis] < THICK * min(geometry.spacing)]
+    if len(axes) < 2:
+        axes = sorted(sorted(geometry.axes, key=lambda axis: geometry.spacing[axis])[:2])
+    cases = len(cohort.extents)
+    warped = round(min(max(0.3 + 0.1 * math.log2(max(repeats, 1) * 4 / cases), 0.3), 0.9), 1)
+    margin = [max(1, side // 8) for side in geometry.patch]
+    if geometry.slice_axis is not None:
+        margin[geometry.slice_axis] = geometry.neighbours
+    reason = (
+        f"Training goes through the voxels of {plural(cases, 'case')} about {plural(max(1, round(repeats)), 'time')}, "
+        f"so {warped:.0%} of the patches are turned and zoomed. All change their contrast."
+    )
+    values = {
+        "margin": margin,
+        "turning_axes": axes,
+        "warped": warped,
+        "rotation": 0.5 if len(axes) == 2 else 0.25,
+        "zoom": 0.2,
+        "contrast": 0.2,
+    }
+    return Choice("Augmentation", reason, values)
+
+
+def _mirroring(cohort: Cohort, geometry: Geometry) -> Choice:
+    """Bodies are about symmetric from left to right alone. Any other mirror image would be one more thing to learn."""
+    wanted = [axis for axis in geometry.axes if axis == 0 or not cohort.is_oriented]
+    objections = unmirrorable(cohort)
+    axes = [axis for axis in wanted if axis not in objections]
+    names = {axis: "from left to right" if cohort.is_oriented else f"along axis {axis}" for axis in wanted}
+    reasons = [f"Not {names[axis]}: {objections[axis]}." for axis in wanted if axis in objections]
+    if axes:
+        allowed = " and ".join(names[axis] for axis in axes)
+        reasons.insert(0, f"{allowed.capitalize()}, where no class keeps to a side or mirrors another.")
+    return Choice("Mirroring", " ".join(reasons) or "None: the slices run from left to right.", {"mirror_axes": axes})
+
+
+def _postprocessing(cohort: Cohort) -> Choice:
+    single = {
+        number: name
+        for number, (name, cases) in enumerate(zip(cohort.names, cohort.sightings, strict=False), 1)
+        if len(cases) >= _WITNESSES and np.mean([not one.is_one_piece for one in cases.values()]) <= _EXCEPTIONS
+    }
+    if cohort.overlap:
+        return Choice("Postprocessing", "None, since regions are decided each by itself.", {})
+    if not single:
+        return Choice("Postprocessing", f"None: no class is reliably one piece in {_WITNESSES} or more masks.", {})
+    reason = f"Only the largest piece of {first_few(list(single.values()))} is kept, since the masks show them in one."
+    return Choice("Postprocessing", reason, {"single_piece_classes": list(single)})
+
+
+def _length(budget: Budget, steps: float, seconds: float) -> Choice:
+    """Devices share an epoch's steps."""
+    least, most = _STEPS_PER_EPOCH
+    in_epoch = budget.devices * round(min(max(steps / budget.devices / _EPOCHS, least), most))
+    epochs = max(1, round(steps / in_epoch))
+    if budget.seconds:
+        reason = f"About {epochs * in_epoch:,} steps of Muon fill the {duration(seconds)}."
+    else:
+        reason = (
+            f"{epochs * in_epoch:,} steps of Muon suit this much data, and should take about {duration(seconds)}. "
+            "--time-limit plans for another length."
+        )
+    return Choice("Length", reason, {"epochs": epochs, "steps_per_epoch": in_epoch, "learning_rate": 0.004})
+
+
+def _validation(cohort: Cohort, geometry: Geometry, effort: Effort) -> Choice:
+    """At least two, since a time limit must know how long the last will take."""
+    share = geometry.validation_work(cohort) / effort.work
+    count = min(max(math.floor(_VALIDATION_SHARE / share), _VALIDATIONS[0]), _VALIDATIONS[1])
+    overlap = 0.5 if share < _VALIDATION_SHARE / 30 else 0.25
+    slices = 8 if geometry.neighbours else 1
+    values = {
+        "val_interval": f"$max(1, round(@epochs / {count - 0.4:g}))",
+        "overlap": [0.25 if axis == geometry.slice_axis else overlap for axis in range(cohort.rank)],
+        "windows_at_once": max(1, geometry.batch // slices),
+    }
+    return Choice("Validation", f"About {count} times, since each should take {share:.1%} of the time.", values)

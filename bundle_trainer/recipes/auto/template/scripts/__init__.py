@@ -1,0 +1,1 @@
+"""The code of this bundle. It needs only MONAI, torch and SciPy."""

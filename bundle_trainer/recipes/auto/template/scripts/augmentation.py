@@ -1,0 +1,105 @@
+"""Augment a whole batch on the training device, with one resampling."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from torch.nn import functional
+
+
+class Augmentation:
+    """A handler that cuts each patch from a larger crop: turned, zoomed and mirrored, with other intensities.
+
+    Every tensor of the batch that lies on the image's grid moves with it. `turning_axes` are the two or three axes
+    within which patches turn and zoom. Along any other they keep their voxels, and so along `slice_axis`, where the
+    label also loses the `neighbours` on either side. A share `warped` of the patches turns by up to `rotation` radians
+    and zooms by up to `zoom`; the rest is not interpolated. `contrast` is the strength of all changes of intensity.
+    """
+
+    def __init__(
+        self,
+        patch_size: Sequence[int],
+        spacing: Sequence[float],
+        turning_axes: Sequence[int],
+        mirror_axes: Sequence[int],
+        warped: float,
+        rotation: float,
+        zoom: float,
+        contrast: float,
+        slice_axis: int | None = None,
+        neighbours: int = 0,
+    ) -> None:
+        self.patch_size, self.spacing = list(patch_size), list(spacing)
+        self.turning_axes, self.mirror_axes = list(turning_axes), list(mirror_axes)
+        self.warped, self.rotation, self.zoom, self.contrast = warped, rotation, zoom, contrast
+        self.slice_axis, self.neighbours = slice_axis, neighbours
+
+    def attach(self, trainer: Engine) -> None:
+        trainer.add_event_handler(Events.ITERATION_STARTED, self)
+
+    def __call__(self, trainer: Engine) -> None:
+        trainer.state.batch = self.augment(trainer.state.batch, trainer.state.device)
+
+    def augment(self, batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
+        count, _, *crop = batch["image"].shape
+        grid = self._grid(count, crop, device)
+        patches = {}
+        for key, value in batch.items():
+            if isinstance(value, torch.Tensor) and list(value.shape[2:]) == crop:
+                values = value.as_subclass(torch.Tensor).to(device, non_blocking=True)
+                patches[key] = self._resample(values, grid, is_image=key == "image")
+        patches["image"] = self._vary_intensities(patches["image"])
+        return batch | patches
+
+    @property
+    def _axes(self) -> list[int]:
+        return [axis for axis in range(len(self.patch_size)) if axis != self.slice_axis]
+
+    def _grid(self, count: int, crop: list[int], device: torch.device) -> torch.Tensor:
+        """Return where each voxel of each patch lies in its crop. The few numbers are drawn on the host."""
+        axes = self._axes
+        patch, whole, spacing = (
+            torch.tensor([float(sizes[axis]) for axis in axes]) for sizes in (self.patch_size, crop, self.spacing)
+        )
+        turns = torch.tensor([float(axis in self.turning_axes) for axis in axes])
+        mirrors = torch.tensor([axis in self.mirror_axes for axis in axes])
+        warps = (torch.rand(count, 1, 1) < self.warped).float()
+
+        angles = (_uniform(count, len(axes), len(axes)) * self.rotation * warps * turns * turns[:, None]).triu(1)
+        in_millimetres = torch.matrix_exp(angles - angles.mT) * (1 + self.zoom) ** (
+            _uniform(count, 1, 1) * warps * turns
+        )
+        signs = torch.where(mirrors & (torch.rand(count, 1, len(axes)) < 0.5), -1, 1)
+        in_voxels = in_millimetres * signs * spacing / spacing[:, None]
+
+        # torch counts from -1 to 1 along each axis, and lists the last axis first.
+        linear = (in_voxels * patch / whole[:, None]).flip(1, 2)
+        affine = functional.pad(linear, [0, 1]).to(device, non_blocking=True)
+        return functional.affine_grid(
+            affine, [count, 1, *(self.patch_size[axis] for axis in axes)], align_corners=False
+        )
+
+    def _resample(self, values: torch.Tensor, grid: torch.Tensor, is_image: bool) -> torch.Tensor:
+        mode = "bilinear" if is_image else "nearest"
+        if self.slice_axis is None:
+            return functional.grid_sample(values.float(), grid, mode, align_corners=False)
+        slices = values.movedim(2 + self.slice_axis, 2)
+        if not is_image:
+            slices = slices[:, :, self.neighbours : slices.shape[2] - self.neighbours]
+        sampled = functional.grid_sample(slices.flatten(1, 2).float(), grid, mode, align_corners=False)
+        return sampled.unflatten(1, slices.shape[1:3]).movedim(2, 2 + self.slice_axis)
+
+    def _vary_intensities(self, image: torch.Tensor) -> torch.Tensor:
+        """Change the gamma, contrast and brightness of each channel of each patch, and add noise to some."""
+        axes = list(range(2, image.ndim))
+        draws = _uniform(4, *image.shape[:2], *[1] * len(axes)).to(image.device, non_blocking=True)
+        gamma, gain, offset, noise = draws * self.contrast
+        low, high = image.amin(axes, keepdim=True), image.amax(axes, keepdim=True)
+        span = (high - low).clamp(min=1e-6)
+        bent = low + span * ((image - low) / span) ** gamma.exp()
+        return bent * gain.exp() + offset + torch.randn_like(image) * (noise - self.contrast / 2).clamp(min=0)
+
+
+def _uniform(*shape: int) -> torch.Tensor:
+    return 2 * torch.rand(shape) - 1

@@ -1,0 +1,104 @@
+"""A U-Net for pictures, for volumes, and for volumes slice by slice."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+# Nearly every voxel is background. A network that starts out saying so need not spend its first steps on that.
+_BACKGROUND_BIAS = 3.0
+
+
+class UNet(nn.Module):
+    """Each level has a width, a kernel and a stride. Skips are added, which is quicker than joining their channels.
+
+    With `slice_axis`, a 2D network takes each slice of a volume, together with `neighbours` slices on either side.
+    Training then segments only the slices that come with all their neighbours.
+    `bfloat16_on` names the kind of device on which training computes in that type. Prediction is always in float32.
+    """
+
+    def __init__(
+        self,
+        spatial_dims: int,
+        in_channels: int,
+        out_channels: int,
+        widths: Sequence[int],
+        kernels: Sequence[Sequence[int]],
+        strides: Sequence[Sequence[int]],
+        norm: str = "batch",
+        convolutions_up: int = 1,
+        slice_axis: int | None = None,
+        neighbours: int = 0,
+        has_background: bool = True,
+        bfloat16_on: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.slice_axis, self.neighbours, self.bfloat16_on = slice_axis, neighbours, bfloat16_on
+        self.strides = list(strides)
+        rank = spatial_dims - (slice_axis is not None)
+        convolution = getattr(nn, f"Conv{rank}d")
+        normalisation = getattr(nn, f"{norm.capitalize()}Norm{rank}d")
+
+        def unit(inputs: int, width: int, kernel: Sequence[int], stride: Sequence[int] | int = 1) -> nn.Module:
+            padding = [size // 2 for size in kernel]
+            return nn.Sequential(
+                convolution(inputs, width, kernel, stride, padding, bias=False),
+                normalisation(width, affine=True),
+                nn.ReLU(inplace=True),
+            )
+
+        self.down, self.narrow, self.up = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
+        inputs = in_channels * (1 + 2 * neighbours)
+        for width, kernel, stride in zip(widths, kernels, strides, strict=True):
+            self.down.append(nn.Sequential(unit(inputs, width, kernel, stride), unit(width, width, kernel)))
+            inputs = width
+        for width, kernel in zip(widths[-2::-1], kernels[-2::-1], strict=True):
+            self.narrow.append(convolution(inputs, width, 1, bias=False))
+            self.up.append(nn.Sequential(*(unit(width, width, kernel) for _ in range(convolutions_up))))
+            inputs = width
+        self.head = convolution(inputs, out_channels, 1)
+        with torch.no_grad():
+            self.head.bias.fill_(0 if has_background else -_BACKGROUND_BIAS)
+            if has_background:
+                self.head.bias[0] = _BACKGROUND_BIAS + math.log(max(1, (out_channels - 1) / 3))
+        self.to(memory_format=torch.channels_last if rank == 2 else torch.channels_last_3d)  # type: ignore[call-overload]
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        if self.training and _has_bfloat16(image.device, self.bfloat16_on):
+            with torch.autocast(image.device.type, torch.bfloat16):
+                return self._segment(image).to(torch.float32, memory_format=torch.contiguous_format)
+        return self._segment(image).contiguous()
+
+    def _segment(self, image: torch.Tensor) -> torch.Tensor:
+        if self.slice_axis is None:
+            return self._through_levels(image)
+        slices = image.movedim(2 + self.slice_axis, 1)
+        if self.neighbours:
+            if not self.training:
+                slices = functional.pad(slices, [0] * 6 + [self.neighbours] * 2)
+            count = slices.shape[1] - 2 * self.neighbours
+            slices = torch.cat([slices[:, first : first + count] for first in range(1 + 2 * self.neighbours)], 2)
+        outputs = self._through_levels(slices.flatten(0, 1))
+        return outputs.reshape(*slices.shape[:2], *outputs.shape[1:]).movedim(1, 2 + self.slice_axis)
+
+    def _through_levels(self, features: torch.Tensor) -> torch.Tensor:
+        skips = []
+        for level in self.down:
+            features = level(features)
+            skips.append(features)
+        skips.pop()
+        for narrow, level, stride in zip(self.narrow, self.up, self.strides[:0:-1], strict=True):
+            skip = skips.pop()
+            enlarged = functional.interpolate(narrow(features), scale_factor=[float(step) for step in stride])
+            if enlarged.shape != skip.shape:  # An odd side was rounded up on the way down.
+                enlarged = enlarged[tuple(slice(side) for side in skip.shape)]
+            features = level(enlarged + skip)
+        return self.head(features)
+
+
+def _has_bfloat16(device: torch.device, planned_for: str | None) -> bool:
+    if device.type != planned_for:
+        return False
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
