@@ -68,6 +68,8 @@ def _decisions(config: Config) -> Iterator[Change]:
     for step in steps:
         if step.kind == "AsDiscrete" and step.keys == ("label",) and _has(step, "to_onehot"):
             edits[f"{step.id}#_disabled_"] = True
+        elif step.kind == "AsDiscrete" and step.keys == ("label",) and _has(step, "argmax"):
+            edits[step.id] = {"_target_": "AsDiscreted", "keys": "label", "threshold": 0.5}
     for step in on_outputs if is_exclusive else ():
         if step.kind == "AsDiscrete" and (_has(step, "argmax") or _has(step, "threshold")):
             edits[step.id] = {"_target_": "Compose", "transforms": [dict(each) for each in _DECIDING]}

@@ -22,6 +22,7 @@ _ABOUT_LABELS = re.compile(
     r"(Transpose|FindAllValidSlices|AddInitialSeedPoint|AddLabelNames|SignedDistanceMap|BorderWeights|DataStats).*"
 )
 _INTENSITY = re.compile(r".*(Intensity|Noise|Smooth|Sharpen|Contrast|Histogram|BiasField|Coarse|LowResolution).*")
+_ONLY_ARGMAX = {"_target_", "keys", "argmax"}
 _OWN_SCALE = ("NormalizeIntensity", "ScaleIntensity", "ScaleIntensityRangePercentiles", "HistogramNormalize")
 
 
@@ -32,7 +33,7 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
     loaded = tuple(dict.fromkeys(key for step in loads for key in step.keys or ()))
     required = [key for step in loads[:1] if step is steps[0] and _insists(step) for key in step.keys or ()]
     on_image = [step for step in steps if step.changes("image")]
-    on_label = [step for step in steps if step.changes("label")]
+    on_label = _without_round_trip([step for step in steps if step.changes("label")])
     plain_batches = takes_plain_batches(bundle)
     plain_image = "image" in loaded and plain_batches and all(map(_keeps_layout, on_image))
 
@@ -127,6 +128,13 @@ def _values(steps: list[Step], count: int) -> tuple[frozenset[int] | None, bool,
     if first.kind == "MapLabelValue" and (mapped := numbers(first.argument("orig_labels"), 1)) and values:
         return values | set(map(int, mapped)), len(changing) == 1, True
     return values, False, False
+
+
+def _without_round_trip(steps: list[Step]) -> list[Step]:
+    """Leave out an argmax that only undoes a one-hot encoding, as around a resampling."""
+    first = next((place for place, step in enumerate(steps) if _only_encodes(step)), len(steps))
+    undoing = [step for step in steps[first:] if step.kind == "AsDiscrete" and step.node.keys() == _ONLY_ARGMAX]
+    return [step for step in steps if step not in undoing]
 
 
 def _only_encodes(step: Step) -> bool:

@@ -24,7 +24,7 @@ _COARSER = 1.1
 # One validation, on a quarter as many cases as train, may take this share of the work.
 _MOST_VALIDATION = 0.08
 # Predicting a voxel in float32, with the windows' overlap and the score, as a share of training on it.
-_PREDICTING = 0.9
+_PREDICTING = {2: 0.7, 3: 1.2}
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Geometry:
         return float(np.maximum(np.array(cohort.extents) / self.spacing, self.patch).prod(axis=1).sum())
 
     def validation_work(self, cohort: Cohort) -> float:
-        return _PREDICTING * self.network.work * self.voxels(cohort) / 4
+        return _PREDICTING[len(self.axes)] * self.network.work * self.voxels(cohort) / 4
 
 
 def choose_geometry(cohort: Cohort, effort: Effort, budget: Budget) -> Geometry:

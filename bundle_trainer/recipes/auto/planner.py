@@ -23,6 +23,12 @@ _NEAR_CLASS = 0.6
 _WITNESSES, _EXCEPTIONS = 20, 0.02
 # Patches this large are their own sample of a scan's statistics.
 _INSTANCE_NORM_FROM = 500_000
+# The values of a mask with a channel for each class, beyond which resampling it would take too long.
+_MOST_SMOOTHED = 2e7
+# A slice of up to so many pixels is predicted in one piece, which is quicker and no worse. Others take such windows.
+_WHOLE_SLICE, _SLICE_WINDOW = 2**21, 1024
+# A window's outer slices lack a neighbour, so it is several deep and the next overlaps it.
+_SLAB = 8
 
 
 def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
@@ -47,7 +53,9 @@ def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
         _length(budget, steps, seconds),
         _validation(cohort, geometry, effort),
     )
-    return Recipe(choices, geometry.network, seconds)
+    largest = max(map(math.prod, np.divide(cohort.extents, cohort.spacings)))
+    smooths_labels = not cohort.overlap and cohort.outputs * largest <= _MOST_SMOOTHED
+    return Recipe(choices, geometry.network, seconds, smooths_labels)
 
 
 def _classes(cohort: Cohort) -> Choice:
@@ -208,11 +216,16 @@ def _validation(cohort: Cohort, geometry: Geometry, effort: Effort) -> Choice:
     """At least two, since a time limit must know how long the last will take."""
     share = geometry.validation_work(cohort) / effort.work
     count = min(max(math.floor(_VALIDATION_SHARE / share), _VALIDATIONS[0]), _VALIDATIONS[1])
-    overlap = 0.5 if share < _VALIDATION_SHARE / 30 else 0.25
-    slices = 8 if geometry.neighbours else 1
-    values = {
-        "val_interval": f"$max(1, round(@epochs / {count - 0.4:g}))",
-        "overlap": [0.25 if axis == geometry.slice_axis else overlap for axis in range(cohort.rank)],
-        "windows_at_once": max(1, geometry.batch // slices),
-    }
+    values: dict[str, Any] = {"val_interval": f"$max(1, round(@epochs / {count - 0.4:g}))"}
+    if len(geometry.axes) == 3:
+        overlap = 0.5 if share < _VALIDATION_SHARE / 10 else 0.25
+        values |= {"roi_size": "@patch_size", "overlap": overlap, "windows_at_once": geometry.batch}
+    else:
+        pixels = max(
+            math.prod(each[axis] / geometry.spacing[axis] for axis in geometry.axes) for each in cohort.extents
+        )
+        side, depth = -1 if pixels <= _WHOLE_SLICE else _SLICE_WINDOW, _SLAB if geometry.neighbours else 1
+        window = [depth if axis == geometry.slice_axis else side for axis in range(cohort.rank)]
+        at_once = max(1, min(int(2**18 / pixels / depth), 32))
+        values |= {"roi_size": window, "overlap": 0.25, "windows_at_once": at_once}
     return Choice("Validation", f"About {count} times, since each should take {share:.1%} of the time.", values)

@@ -33,11 +33,12 @@ class Choice:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`seconds` is how long its training should take."""
+    """`seconds` is how long its training should take. `smooths_labels`: masks are resampled class by class."""
 
     choices: tuple[Choice, ...]
     network: Network
     seconds: float
+    smooths_labels: bool
 
     @property
     def values(self) -> dict[str, Any]:

@@ -43,6 +43,7 @@ def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: Adaptati
         "shared": [id for id in shared if id not in _UNSHARED],
         "cases": plural(len(cohort.extents), "training case"),
         "rank": cohort.rank,
+        "smooths_labels": recipe.smooths_labels,
         "regions": classes.regions,
         "lent_background": code.LENT_BACKGROUND,
         "encoder": encoder(classes.values, classes.overlap, regions=classes.regions),
