@@ -23,7 +23,8 @@ def with_tried_labels(model: Model, split: Split, settings: Settings) -> Model:
         if settings.check:
             raise InputError(f"{message} To train regardless, pass --no-check.")
         emit("warning", message)
-    elif odd := next((trial for trial in trials if trial.strays), None):
+        return model  # Such a table would give the predictions values that no label has.
+    if odd := next((trial for trial in trials if trial.strays), None):
         classes = f"The network has {len(model.classes)} classes"
         emit("warning", f"{classes}, but {odd.describe(odd.strays)}. {_remedy(model, split, settings)}")
     if not trials:

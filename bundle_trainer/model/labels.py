@@ -34,7 +34,7 @@ from bundle_trainer.plan.repairs import repair_loading
 from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks.expectations import changes_values
+from bundle_trainer.tasks.expectations import changing_values
 from bundle_trainer.tasks.masks.turns import is_shifted, turned_back
 from bundle_trainer.tensors import bare
 
@@ -60,7 +60,7 @@ def reading_cases(model: Model, split: Split, settings: Settings) -> Draft:
 
 def value_steps(bundle: Bundle, loader: str | None) -> list[Step]:
     """Return the steps of a loader that may change what a label's values mean, code of any kind included."""
-    return [step for step in steps_and_functions(bundle.config, loader) if changes_values(step)]
+    return changing_values(steps_and_functions(bundle.config, loader))
 
 
 class Labels:

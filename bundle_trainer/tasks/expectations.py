@@ -74,7 +74,7 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
         values_certain=certain and plain_batches and bool(count or one_hot),
         regions=regions,
         whole_classes=task.label_is_class and not task.overlap,
-        converts_labels=any(map(changes_values, on_label)),
+        converts_labels=bool(changing_values(on_label)),
         mask_channels=1 if one_hot and certain and not remapped else None,
         channels=channels if plain_image else None,
         channel_axis=channel_axis(on_image) if plain_image else None,
@@ -107,10 +107,14 @@ def _scaling_and_spacing(steps: list[Step], dimensions: int | None) -> Expectati
     )
 
 
-def changes_values(step: Step) -> bool:
-    """Tell whether a step may change what the values of a label mean."""
+def changing_values(steps: list[Step]) -> list[Step]:
+    """Return the steps that may change what the values of a label mean."""
+    return list(filter(_changes_values, _without_round_trip([step for step in steps if step.changes("label")])))
+
+
+def _changes_values(step: Step) -> bool:
     harmless = _GEOMETRY.fullmatch(step.kind) or _ABOUT_LABELS.fullmatch(step.name) or _only_encodes(step)
-    return step.changes("label") and not harmless and not step.kind.startswith("Rand")
+    return not harmless and not step.kind.startswith("Rand")
 
 
 def _values(steps: list[Step], count: int) -> tuple[frozenset[int] | None, bool, bool]:
