@@ -27,6 +27,7 @@ class Expectations:
     `values` are the label values that the bundle takes. Unless `values_certain`, its own code may accept others.
     With `regions`, any other value is background. With `whole_classes`, the loss takes a case's class as an integer.
     `channel_axis` is where the bundle looks for an image's channels, if it does not ask the file.
+    `planned_spacing` is that of the scans from which the bundle was planned.
     The ids are where `--set` changes the spacing and the window's two ends.
     """
 
@@ -45,6 +46,7 @@ class Expectations:
     dimensions: int | None = None
     orientation: str | None = None
     spacing: tuple[float, ...] | None = None
+    planned_spacing: tuple[float, ...] | None = None
     patch: Patch | None = None
     window: tuple[float, float] | None = None
     scales_each_image: bool = False

@@ -17,9 +17,10 @@ def _owner(function: Any) -> Any:
     return getattr(function, "__self__", function)
 
 
-def handlers_of(engine: Engine) -> list[Any]:
-    """Return the objects that listen to an engine. Ignite has no public way to list them."""
-    owners = [_owner(function) for entries in engine._event_handlers.values() for function, *_ in entries]
+def handlers_of(engine: Engine, event: Any = None) -> list[Any]:
+    """Return the objects that listen to an engine, or to one of its events. Ignite has no public way to list them."""
+    heard = [entries for each, entries in engine._event_handlers.items() if event is None or each == event]
+    owners = [_owner(function) for entries in heard for function, *_ in entries]
     return list({id(owner): owner for owner in owners}.values())
 
 

@@ -66,6 +66,7 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
     channels = _network_number(bundle, *head.INPUTS) or _whole(inputs.get("num_channels"))
     return replace(
         _scaling_and_spacing(on_image, dimensions),
+        planned_spacing=numbers(inputs.get("typical_spacing"), dimensions or 3),
         fields=tuple(required),
         loaded=loaded,
         label_is_mask=is_mask or not (loaded or task.label_is_class),

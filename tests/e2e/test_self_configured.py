@@ -61,7 +61,7 @@ def test_thick_slices_train_in_2d_and_come_back_as_volumes_of_the_users_values(f
     assert "Each is one slice (2D)" in done.output and "should take about" in done.output
     assert "Prediction agrees with validation" in done.output and "Warning" not in done.output
     assert "# Patches: " in Path("run/auto/configs/train.yaml").read_text()
-    assert api.evaluate("run").to_json()["mean"]["dice"] == pytest.approx(record("run")["best"]["value"], abs=0.01)
+    assert api.evaluate("run").scores["mean"]["dice"] == pytest.approx(record("run")["best"]["value"], abs=0.01)
     forked("predict", "run", scans / "imagesTr" / "c1.nii.gz", "--out", "masks", code=0)
     assert agreement(next(Path("masks").glob("*.nii.gz")), scans / "labelsTr" / "c1.nii.gz") > 0.97
     assert '"agrees"' in forked("export", "run", "shipped", "--json", code=0).output
@@ -113,7 +113,7 @@ def test_regions_with_an_ignored_label_and_two_kinds_of_channel(heard):
     run = api.train(data=scans, regions="whole=1+2,core=2", ignore_label=255, on_event=heard, **STEPS)
     assert len(planned(run.record.bundle)["channel_rules"]) == 2 and "Prediction agrees" in heard.text
     assert run.record.best.value > 0.8
-    assert api.evaluate(run.folder).to_json()["mean"]["dice"] == pytest.approx(run.record.best.value, abs=0.01)
+    assert api.evaluate(run.folder).scores["mean"]["dice"] == pytest.approx(run.record.best.value, abs=0.01)
 
 
 def test_colour_pictures_of_many_sizes_with_masks_of_255():
@@ -123,9 +123,27 @@ def test_colour_pictures_of_many_sizes_with_masks_of_255():
         for folder, picture in (("images", np.stack([mask, mask // 3, 90 + 0 * mask], -1)), ("masks", mask)):
             Path("pictures", folder).mkdir(parents=True, exist_ok=True)
             Image.fromarray(picture).save(f"pictures/{folder}/p{number}.png")
-    run = api.train(data="pictures", **STEPS)
+    run = api.train(data="pictures", epochs=1, lr=0.02, batch_size=4, set={"steps_per_epoch": 120})
     assert planned(run.record.bundle)["longest_side"] < 200 and planned(run.record.bundle)["in_channels"] == 3
-    assert api.evaluate(run.folder).to_json()["mean"]["dice"] > 0.9
+    assert api.evaluate(run.folder).scores["mean"]["dice"] > 0.9
+
+
+def test_a_run_on_slices_with_neighbours_is_fine_tuned_to_other_classes_without_a_warning(heard):
+    first = api.new("auto", "b", data=write_cohort("scans", spacing=(1.0, 1.0, 3.5), shape=(24, 20, 6)))
+    assert planned(first)["neighbours"] == 1
+    other = write_cohort("other", spacing=(1.0, 1.0, 3.5), shape=(24, 20, 6), values=(4, 4))
+    run = api.train(first, data=other, classes="auto", set={"spacing": [5, 5, 3.5], "steps_per_epoch": 2}, epochs=1)
+    assert run.stored_model.values == (0, 4)
+    api.plan(first, data=other, classes="auto", set={"spacing": [5, 5, 3.5]}, on_event=heard)
+    assert "resamples to" not in heard.text
+
+
+def test_mirroring_ends_when_a_planned_bundle_gets_new_classes(heard):
+    bundle, scans = api.new("auto", "b", data=write_cohort("one", values=(1, 1))), write_cohort("two")
+    assert planned(bundle)["mirror_axes"] == [0]
+    assert api.plan(bundle, data=scans, classes="left,right", on_event=heard).config["mirror_axes"] == []
+    assert "--set 'mirror_axes=[0]'" in heard.text
+    assert api.plan(bundle, data=scans, classes="left,right", set={"mirror_axes": [0]}).config["mirror_axes"] == [0]
 
 
 def test_class_names_stay_text():

@@ -17,8 +17,8 @@ Box = tuple[tuple[int, int], ...]
 class Structure(BaseModel):
     """One label value of a mask, in voxels along the file's own axes.
 
-    `thickness` is the mean length of its unbroken runs along each axis, and `largest` the share of its largest piece.
-    `intensities` has a sample of its voxels for each channel.
+    `thickness` is the mean length of its unbroken runs along each axis. `second_piece` counts the voxels of its
+    second largest piece. `intensities` has a sample of its voxels for each channel.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -27,7 +27,7 @@ class Structure(BaseModel):
     box: Box
     centre: tuple[float, ...]
     thickness: tuple[float, ...]
-    largest: float
+    second_piece: int
     intensities: tuple[tuple[float, ...], ...]
 
 
@@ -77,7 +77,7 @@ def _structure(present: np.ndarray, channels: np.ndarray, origin: list[int]) -> 
         box=tuple((start, start + size) for start, size in zip(starts, inside.shape, strict=True)),
         centre=tuple(start + 0.5 + float(along.mean()) for start, along in zip(starts, sample, strict=True)),
         thickness=tuple(places.size / _runs(inside.swapaxes(0, axis)) for axis in range(inside.ndim)),
-        largest=_largest_share(inside),
+        second_piece=_second_piece(inside),
         intensities=np.nan_to_num([channel[sample].astype(float) for channel in channels]).tolist(),
     )
 
@@ -87,12 +87,18 @@ def _runs(inside: np.ndarray) -> int:
     return int(np.count_nonzero(inside[0]) + np.count_nonzero(inside[1:] > inside[:-1]))
 
 
-def _largest_share(inside: np.ndarray) -> float:
+def _second_piece(inside: np.ndarray) -> int:
+    """Blocks of two voxels lose no piece, and join those that nearly touch, as thick slices leave them."""
     from scipy.ndimage import label
 
-    thinned = inside[(slice(None, None, _step(inside.shape)),) * inside.ndim]
-    sizes = np.bincount(label(thinned, np.ones((3,) * inside.ndim))[0][thinned])
-    return float(sizes.max() / sizes.sum()) if sizes.size else 0.0
+    counts = inside.astype(np.uint8)
+    for axis in range(inside.ndim):
+        along = counts.swapaxes(0, axis)
+        along[:-1:2] += along[1::2]
+        counts = along[::2].swapaxes(0, axis)
+    filled = counts > 0
+    pieces, count = label(filled, np.ones((3,) * inside.ndim))
+    return int(np.sort(np.bincount(pieces[filled], counts[filled]))[-2]) if count > 1 else 0
 
 
 def _step(shape: tuple[int, ...]) -> int:

@@ -131,7 +131,11 @@ def misses_window(image: ImageFacts, expected: Expectations) -> str | None:
 
 def misses_spacing(image: ImageFacts, expected: Expectations) -> str | None:
     spacing, wanted = _oriented(image, expected)[1], expected.spacing
-    if spacing and wanted and any(far(own, other, _FAR_SPACING) for own, other in zip(spacing, wanted, strict=False)):
+
+    def is_far(usual: tuple[float, ...]) -> bool:
+        return any(far(own, other, _FAR_SPACING) for own, other in zip(spacing or (), usual, strict=False))
+
+    if spacing and wanted and is_far(wanted) and is_far(expected.planned_spacing or wanted):
         return f"its voxels are {times(spacing)} mm but the bundle resamples to {times(wanted)} mm"
     return None
 

@@ -23,6 +23,7 @@ _CHUNK = 2**17  # Voxels that stay in the processor's cache, so that several pas
 # Where an image is sampled. Steps of the golden ratio spread evenly, and fall in line with no row or slice.
 _PLACES = np.sort(np.arange(2048) * (5**0.5 - 1) / 2 % 1)
 _MOST_CHANNELS_SAMPLED = 16
+_SOFT_TISSUE = (-200, 150)
 
 
 class _Frozen(BaseModel):
@@ -30,11 +31,15 @@ class _Frozen(BaseModel):
 
 
 class ChannelFacts(_Frozen):
-    """From a sample of the voxels: the 0.5th and 99.5th percentile, and whether they look like a mask's."""
+    """From a sample of the voxels: the 0.5th and 99.5th percentile, and whether they look like a mask's.
+
+    `soft_tissue` is the share that CT would show as fat or soft tissue, of those that are neither zero nor air.
+    """
 
     low: float
     high: float
     like_mask: bool
+    soft_tissue: float = 0.0
 
 
 class ImageFacts(_Frozen):
@@ -185,7 +190,10 @@ def _sample(flat: np.ndarray) -> ChannelFacts:
         drawn = places[~np.isin(flat[places], [values[0], values[values.size // 2]])]  # Either may be the background.
         like_mask = drawn.size > 0 and np.mean(flat[drawn] == flat[drawn - 1]) > 0.75
     cut = values.size // 200
-    return ChannelFacts(low=float(values[cut]), high=float(values[-1 - cut]), like_mask=bool(like_mask))
+    body = values[(values > _SOFT_TISSUE[0]) & (values != 0)]
+    soft_tissue = np.count_nonzero(body < _SOFT_TISSUE[1]) / max(1, body.size)
+    low, high = float(values[cut]), float(values[-1 - cut])
+    return ChannelFacts(low=low, high=high, like_mask=bool(like_mask), soft_tissue=soft_tissue)
 
 
 def _mask_facts(scan: Scan, difference: str | None, notes: list[str]) -> MaskFacts:

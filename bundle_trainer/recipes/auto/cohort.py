@@ -9,13 +9,16 @@ import numpy as np
 
 from bundle_trainer.data.channels.labels import modality, tokens
 from bundle_trainer.data.checks.anatomy import Anatomy, Structure
-from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
 
 Vector = tuple[float, ...]
 # A voxel that is this many times as long as it is wide belongs to a thick slice.
 THICK = 3
-# In Hounsfield units. Fat lies below the first and tissue above the second, and no other scan has both.
+# In Hounsfield units. Fat lies below the first and tissue above the second.
 _FAT, _TISSUE, _FAR_BELOW_AIR = -80, 30, -3100
+_MOSTLY = 0.75
+# A piece of up to so many voxels is a slip of the pen.
+_SPECK = 3
 _BODY_AXES = {"R": 0, "L": 0, "A": 1, "P": 1, "S": 2, "I": 2}
 
 
@@ -37,6 +40,7 @@ class Sighting:
     place: Vector
     thickness: float
     is_one_piece: bool
+    length: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Cohort:
     names: tuple[str, ...] = ()
     sightings: tuple[Mapping[str, Sighting], ...] = ()
     labelled_extent: Vector | None = None
+    is_grey_in_colour: bool = False
 
     @property
     def rank(self) -> int:
@@ -126,6 +131,7 @@ def sum_up(
         names=tuple(classes),
         sightings=tuple(_sightings(values, anatomies, frames) for values in classes.values()),
         labelled_extent=_median(around) if around else None,
+        is_grey_in_colour=len(channels) == 1 and any(image.channels > 1 for image in images.values()),
     )
 
 
@@ -161,15 +167,19 @@ def _channels(images: Sequence[ImageFacts], names: Sequence[str], drawn: Sequenc
     channels = []
     for place in range(count):
         name = names[place] if len(names) == count else "image" if count == 1 else f"channel {place}"
-        ends = [(each.low, each.high) for image in images for each in image.sampled[place : place + 1]]
-        low, high = _median(ends) if ends else (0, 0)
         named = modality(tokens(name))
-        is_ct = named == "ct" or (not named and _FAR_BELOW_AIR < low < _FAT and high > _TISSUE)
+        samples = [each for image in images for each in image.sampled[place : place + 1]]
+        is_ct = named == "ct" or (not named and sum(map(_looks_like_ct, samples)) > _MOSTLY * len(samples))
         kind: Literal["ct", "pet", "other"] = "ct" if is_ct else "pet" if named == "pet" else "other"
         channels.append(
             Channel(name, kind, _percentiles([one for one in drawn if len(one.intensities) == count], place))
         )
     return tuple(channels)
+
+
+def _looks_like_ct(sample: ChannelFacts) -> bool:
+    """MR that has been centred on zero has low values too, but seldom most of its tissue at CT's."""
+    return _FAR_BELOW_AIR < sample.low < _FAT and sample.high > _TISSUE and sample.soft_tissue > 0.5
 
 
 def _percentiles(drawn: Sequence[Structure], channel: int) -> tuple[float, float] | None:
@@ -218,7 +228,8 @@ def _sightings(
                 centre=_vector(place * frame.shape * frame.spacing),
                 place=_vector(place),
                 thickness=float(max(frame.millimetres(one.thickness).min() for one in parts)),
-                is_one_piece=len(parts) == 1 and parts[0].largest > 0.98,
+                is_one_piece=len(parts) == 1 and parts[0].second_piece <= _SPECK,
+                length=float(frame.millimetres(np.diff(_around(parts))[:, 0]).max()),
             )
     return sightings
 

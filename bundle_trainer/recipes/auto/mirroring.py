@@ -29,7 +29,7 @@ def _objections(cohort: Cohort) -> Iterator[tuple[int, str]]:
     seen = {name: cases for name, cases in zip(cohort.names, cohort.sightings, strict=False) if cases}
     for (name, cases), (other, other_cases) in combinations(seen.items(), 2):
         for axis in _axes_between(cases, other_cases, cohort.rank):
-            yield axis, f"{name} and {other} could pass for each other's mirror image"
+            yield axis, f"it would swap the places of {name} and {other}, which are of like size"
     for name, cases in seen.items():
         places = np.array([one.place for one in cases.values()])
         for axis in _one_sided(places, _ASIDE, _MOSTLY):

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from statistics import median
 from typing import Any
 
 import numpy as np
 
 from bundle_trainer.data.wording import duration, first_few, plural, times
-from bundle_trainer.recipes.auto.cohort import THICK, Cohort
+from bundle_trainer.recipes.auto.cohort import THICK, Cohort, Sighting
 from bundle_trainer.recipes.auto.effort import STEPPING, Effort, divide
 from bundle_trainer.recipes.auto.geometry import Geometry, choose_geometry, context_held, thicknesses
 from bundle_trainer.recipes.auto.intensities import choose_scaling
@@ -21,6 +22,8 @@ _VALIDATION_SHARE, _VALIDATIONS = 0.03, (2, 10)
 _NEAR_CLASS = 0.6
 # Pieces are dropped only from a class that so many masks show, all but this share of them in one piece.
 _WITNESSES, _EXCEPTIONS = 20, 0.02
+# The most that such a class may be longer than it is thick.
+_SLENDER = 15
 # Patches this large are their own sample of a scan's statistics.
 _INSTANCE_NORM_FROM = 500_000
 # The values of a mask with a channel for each class, beyond which resampling it would take too long.
@@ -68,6 +71,9 @@ def _classes(cohort: Cohort) -> Choice:
 
 
 def _frame(cohort: Cohort) -> Iterator[Choice]:
+    if cohort.is_grey_in_colour:
+        reason = "They are grey but saved in colour, so `bt` reads one channel. For stock MONAI, save them in grey."
+        yield Choice("Pictures", reason, {})
     if cohort.is_oriented:
         yield Choice("Orientation", "Each scan is turned to RAS, however it was saved.", {"orientation": "RAS"})
     elif cohort.rank == 3 and cohort.has_spacing:
@@ -184,17 +190,21 @@ def _mirroring(cohort: Cohort, geometry: Geometry) -> Choice:
 
 
 def _postprocessing(cohort: Cohort) -> Choice:
-    single = {
-        number: name
-        for number, (name, cases) in enumerate(zip(cohort.names, cohort.sightings, strict=False), 1)
-        if len(cases) >= _WITNESSES and np.mean([not one.is_one_piece for one in cases.values()]) <= _EXCEPTIONS
-    }
+    seen = enumerate(zip(cohort.names, cohort.sightings, strict=False), 1)
+    single = {number: name for number, (name, cases) in seen if _is_one_solid_piece(list(cases.values()))}
     if cohort.overlap:
         return Choice("Postprocessing", "None, since regions are decided each by itself.", {})
     if not single:
-        return Choice("Postprocessing", f"None: no class is reliably one piece in {_WITNESSES} or more masks.", {})
+        return Choice("Postprocessing", f"None: no class is one solid piece in {_WITNESSES} or more masks.", {})
     reason = f"Only the largest piece of {first_few(list(single.values()))} is kept, since the masks show them in one."
     return Choice("Postprocessing", reason, {"single_piece_classes": list(single)})
+
+
+def _is_one_solid_piece(cases: list[Sighting]) -> bool:
+    """A prediction of something long and thin, such as a tree of vessels, breaks into pieces that are all right."""
+    if len(cases) < _WITNESSES or sum(not one.is_one_piece for one in cases) > _EXCEPTIONS * len(cases):
+        return False
+    return median(one.length / one.thickness for one in cases) <= _SLENDER
 
 
 def _length(budget: Budget, steps: float, seconds: float) -> Choice:

@@ -59,7 +59,7 @@ def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: Adaptati
     templates.filters |= {"flow": _flow, "comment": _comment}
     for name in ("configs/train.yaml", "configs/inference.yaml", "docs/README.md"):
         (folder / name).write_text(templates.get_template(f"{name}.jinja").render(given), encoding="utf-8")
-    metadata = _metadata(recipe, classes, channels)
+    metadata = _metadata(recipe, cohort, classes, channels)
     (folder / "configs" / "metadata.json").write_text(json.dumps(metadata, indent=4) + "\n", encoding="utf-8")
 
 
@@ -84,7 +84,7 @@ def _decoder(classes: Adaptation) -> dict[str, Any] | None:
     return mapping("pred", changed) if changed else None
 
 
-def _metadata(recipe: Recipe, classes: Adaptation, channels: Sequence[str]) -> dict[str, Any]:
+def _metadata(recipe: Recipe, cohort: Cohort, classes: Adaptation, channels: Sequence[str]) -> dict[str, Any]:
     metadata = json.loads((STARTERS / "seg3d" / "configs" / "metadata.json").read_bytes())
     patch = recipe.values["patch_size"]
     metadata |= {
@@ -98,6 +98,8 @@ def _metadata(recipe: Recipe, classes: Adaptation, channels: Sequence[str]) -> d
     metadata = adapt_metadata(metadata, Segmentation(classes.overlap), inputs)
     for side in ("inputs", "outputs"):
         head.described(metadata, side)["spatial_shape"] = patch
+    if cohort.has_spacing:
+        head.described(metadata, "inputs")["typical_spacing"] = [round(size, 4) for size in cohort.spacing]
     if channels:
         head.described(metadata, "inputs")["channel_def"] = head.channel_def(channels)
     return metadata

@@ -3,12 +3,14 @@
 import copy
 
 import torch
+from ignite.engine import Events
 from monai.engines import SupervisedTrainer
 
 from bundle_trainer import failures
-from bundle_trainer.compat.ignite import muted
+from bundle_trainer.compat.ignite import handlers_of, muted
 from bundle_trainer.errors import BtError, InputError, OutOfResources
 from bundle_trainer.runs.events import emit
+from bundle_trainer.worker.cache.origins import is_editable
 from bundle_trainer.worker.loop.training import Training
 from bundle_trainer.worker.seeding import own_generators
 
@@ -40,7 +42,9 @@ class Trial:
 def _step(training: Training) -> None:
     trainer, network = training.trainer, training.network
     loader = trainer.data_loader
-    if not isinstance(trainer, SupervisedTrainer) or not hasattr(loader, "collate_fn"):
+    early = handlers_of(trainer, Events.ITERATION_STARTED)
+    may_change_batch = any(is_editable(type(handler).__module__) for handler in early)
+    if not isinstance(trainer, SupervisedTrainer) or not hasattr(loader, "collate_fn") or may_change_batch:
         return  # Its first real step is the trial.
     item = next(iter(loader.dataset))
     # Batch normalisation needs two values.

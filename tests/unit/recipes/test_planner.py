@@ -131,6 +131,22 @@ def test_pieces_are_dropped_only_from_a_class_that_many_masks_show_whole():
     assert "single_piece_classes" not in plan_recipe(measured(cases[:5], classes), LAPTOP).values
 
 
+@pytest.mark.parametrize("side", [20, 70])
+def test_small_satellites_and_slender_classes_keep_their_pieces(side):
+    mask = np.zeros((side + 10,) * 3, np.uint8)
+    mask[:side, :side, :side] = mask[-2:, -2:, -2:] = 1
+    mask[-1, 0, :] = 2
+    found = measured([(1.0 + mask[None], mask)] * 20, {"lesion": [1], "vessel": [2]})
+    assert [cases["c0"].is_one_piece for cases in found.sightings] == [False, True]
+    assert "single_piece_classes" not in plan_recipe(found, LAPTOP).values
+
+
+def test_mr_that_is_centred_on_zero_is_not_taken_for_ct():
+    image, mask = boxes((1, (17, 15, 12)))
+    cases = [((image - 10.5) * gain, mask) for gain in (400, 900, 1500, 3000)]
+    assert "window" not in plan_recipe(measured(cases, {"a": [1]}), LAPTOP).values
+
+
 def test_each_channel_gets_the_rule_of_its_kind():
     image, mask = boxes((1, (17, 15, 12)))
     ct = np.where(mask, 40 + 50 * (image - 11), -1000.0)

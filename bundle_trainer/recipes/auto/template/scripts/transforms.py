@@ -47,7 +47,7 @@ def _scaled(
 class KeepLargestConnectedComponentd(MapTransform):
     """Keep only the largest piece of each of these classes, in a mask of class numbers.
 
-    MONAI's transform of this name needs scikit-image.
+    Unlike in MONAI's transform of this name, a gap of two voxels does not part two pieces.
     """
 
     def __init__(self, keys: Sequence[str] | str, applied_labels: Sequence[int]) -> None:
@@ -60,7 +60,8 @@ class KeepLargestConnectedComponentd(MapTransform):
             mask = case[key][0].detach().cpu().numpy().astype(np.int16)
             for number, box in enumerate(ndimage.find_objects(mask), 1):
                 if box and number in self.applied_labels:
-                    pieces, _ = ndimage.label(mask[box] == number, np.ones((3,) * mask.ndim))
+                    inside = mask[box] == number
+                    pieces = inside * ndimage.label(ndimage.maximum_filter(inside, 3), np.ones((3,) * mask.ndim))[0]
                     largest = 1 + np.bincount(pieces.ravel())[1:].argmax()
                     mask[box][(pieces != 0) & (pieces != largest)] = 0
             case[key] = case[key].clone()
