@@ -71,7 +71,7 @@ def test_a_single_voxel_is_drawn_as_often_as_a_large_class_and_small_scans_are_p
     assert torch.equal(batch["image"], (batch["label"] + 5) * (batch["image"] > 0))
 
 
-def test_only_the_named_classes_lose_their_small_pieces():
-    mask = torch.tensor([[[1.0, 0, 1, 1, 0, 2, 0, 2, 2]]])
+def test_only_the_named_classes_lose_their_small_and_distant_pieces():
+    mask = torch.tensor([[[1.0, 0, 0, 0, 1, 1, 0, 1, 2, 0, 0, 0, 2, 2]]])
     kept = KeepLargestConnectedComponentd("pred", [1, 3])({"pred": mask})["pred"]
-    assert kept.flatten().tolist() == [0, 0, 1, 1, 0, 2, 0, 2, 2] and mask[0, 0, 0] == 1
+    assert kept.flatten().tolist() == [0, 0, 0, 0, 1, 1, 0, 1, 2, 0, 0, 0, 2, 2] and mask[0, 0, 0] == 1
