@@ -18,7 +18,7 @@ from bundle_trainer.data.names import case_files
 from bundle_trainer.machine import cache_dir, usable_cores
 
 Progress = Callable[[int, int], None]
-_FORMAT = 4  # Raise it when the same files would give other facts.
+_FORMAT = 5  # Raise it when the same files would give other facts.
 _MOST_WORKERS = 8
 _BATCH_BYTES = 2**20
 
