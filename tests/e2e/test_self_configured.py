@@ -68,7 +68,7 @@ def test_thick_slices_train_in_2d_and_come_back_as_volumes_of_the_users_values(f
 
 
 def test_stock_monai_trains_the_written_bundle_and_predicts_with_a_value_changed_in_one_place():
-    scans = write_cohort("scans", values=(7, 9), base=-400.0)
+    scans = write_cohort("scans", values=(7, 9), base=-100.0)
     bundle = api.new("auto", "b", data=scans)
     assert "window" in planned(bundle) and "bundle_trainer." not in str(planned(bundle))
     config = bundle / "configs" / "train.yaml"
@@ -218,7 +218,7 @@ def test_warnings_name_the_ids_that_adapt_then_sets(for_ct, heard):
 
 
 def test_adapt_moves_the_window_of_ct_and_leaves_what_the_user_has_set(for_ct):
-    scans = write_cohort("scans", base=-400.0, values=(1, 1))
+    scans = write_cohort("scans", base=-100.0, values=(1, 1))
     edits = api.plan(for_ct, data=scans, adapt=True, set={"fixed#1#pixdim": [2, 2, 2]}).record.settings.set
-    assert -250 < edits["fixed#2#a_min"] < -100 and edits["fixed#1#pixdim"] == [2, 2, 2]
+    assert 50 < edits["fixed#2#a_min"] < 200 and edits["fixed#1#pixdim"] == [2, 2, 2]
     assert edits["crop#0#roi_size"] == [12, 10, 8]

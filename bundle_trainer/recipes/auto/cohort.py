@@ -16,6 +16,7 @@ Vector = tuple[float, ...]
 THICK = 3
 # In Hounsfield units. Fat lies below the first and tissue above the second.
 _FAT, _TISSUE, _FAR_BELOW_AIR = -80, 30, -3100
+_AIR = (-1150, -900)
 _MOSTLY = 0.75
 # A piece of up to so many voxels is a slip of the pen.
 _SPECK = 3
@@ -178,8 +179,9 @@ def _channels(images: Sequence[ImageFacts], names: Sequence[str], drawn: Sequenc
 
 
 def _looks_like_ct(sample: ChannelFacts) -> bool:
-    """MR that has been centred on zero has low values too, but seldom most of its tissue at CT's."""
-    return _FAR_BELOW_AIR < sample.low < _FAT and sample.high > _TISSUE and sample.soft_tissue > 0.5
+    """MR that has been centred on zero has low values too, but neither its air nor its tissue at CT's."""
+    is_calibrated = _AIR[0] < sample.low < _AIR[1] or sample.soft_tissue > 0.5
+    return _FAR_BELOW_AIR < sample.low < _FAT and sample.high > _TISSUE and is_calibrated
 
 
 def _percentiles(drawn: Sequence[Structure], channel: int) -> tuple[float, float] | None:

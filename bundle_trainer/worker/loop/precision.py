@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from ignite.engine import Engine, Events
 from monai.engines import IterationEvents, SupervisedEvaluator, SupervisedTrainer
+from torch.overrides import TorchFunctionMode
 
 from bundle_trainer.compat.torch import map_leaves
 from bundle_trainer.errors import InputError
@@ -49,6 +50,16 @@ def widen_outputs(engine: Engine) -> None:
         output["pred"] = map_leaves(torch.Tensor, _widen, output["pred"])
 
 
+class _ThinVolumesInFloat32(TorchFunctionMode):
+    """On the CPU, torch 2.13 gives a wrong gradient for a 3D convolution in bfloat16 with a side of 2 or less."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.conv3d, torch.conv_transpose3d) and args and min(args[0].shape[-3:]) <= 2:
+            with torch.autocast("cpu", enabled=False):
+                return func(args[0].float(), *args[1:], **(kwargs or {})).bfloat16()
+        return func(*args, **(kwargs or {}))
+
+
 def _autocast_on_cpu(engine: Engine) -> None:
     if not hasattr(engine, "inferer"):
         emit("warning", f"--amp-dtype has no effect on {type(engine).__name__}, which has no inferer.")
@@ -56,7 +67,7 @@ def _autocast_on_cpu(engine: Engine) -> None:
     inferer = engine.inferer
 
     def infer(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16), _ThinVolumesInFloat32():
             output = inferer(*args, **kwargs)
         return map_leaves(torch.Tensor, _widen, output)
 

@@ -66,10 +66,17 @@ class UNet(nn.Module):
         self.to(memory_format=torch.channels_last if rank == 2 else torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
-        if self.training and _has_bfloat16(image.device, self.bfloat16_on):
+        if self.training and _has_bfloat16(image.device, self.bfloat16_on) and not self._is_too_thin(image):
             with torch.autocast(image.device.type, torch.bfloat16):
                 return self._segment(image).to(torch.float32, memory_format=torch.contiguous_format)
         return self._segment(image).contiguous()
+
+    def _is_too_thin(self, image: torch.Tensor) -> bool:
+        """On the CPU, torch 2.13 gives a wrong gradient for a 3D convolution in bfloat16 with a side of 2 or less."""
+        if not image.is_cpu or len(self.strides[0]) < 3:
+            return False
+        shrinking = map(math.prod, zip(*self.strides, strict=True))
+        return any(side <= 2 * factor for side, factor in zip(image.shape[2:], shrinking, strict=True))
 
     def _segment(self, image: torch.Tensor) -> torch.Tensor:
         if self.slice_axis is None:
