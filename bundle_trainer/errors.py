@@ -22,6 +22,10 @@ class OutOfResources(TrainingError):
     """The memory or the disk did not suffice, which says nothing about the bundle or the data."""
 
 
+class OutOfMemory(OutOfResources):
+    """It was the memory of the device or of the machine."""
+
+
 class RankLost(TrainingError):
     """This rank is sound, but another one has gone."""
 

@@ -12,13 +12,14 @@ from torch.utils.data import Subset
 
 from bundle_trainer.bundle.requirements import distribution_of
 from bundle_trainer.compat.monai import item_being_cached
-from bundle_trainer.errors import BtError, InputError, OutOfResources, RankLost, TrainingError
+from bundle_trainer.errors import BtError, InputError, OutOfMemory, OutOfResources, RankLost, TrainingError
 from bundle_trainer.runs import Run
 
 HOST_MEMORY = (
     "The machine ran out of memory. Lower --batch-size or --workers, or the dataset's cache_rate with --set, "
     "or ask for more memory."
 )
+_GPU_MEMORY = "The GPU ran out of memory. Lower --batch-size, pass --amp, or shrink the patches with --set."
 _SHARED_MEMORY = (
     "/dev/shm is too small for the loader workers to pass batches through. "
     "Enlarge it (in Docker: --shm-size 8g), or pass --workers 0."
@@ -100,7 +101,7 @@ def _resource(chain: Sequence[BaseException]) -> str | None:
     if re.search(r"shared memory|/torch_\w+|signal: Bus error", text):
         return _SHARED_MEMORY
     if any(isinstance(each, torch.OutOfMemoryError) for each in chain) or re.search("(CUDA|MPS).*out of memory", text):
-        return "The GPU ran out of memory. Lower --batch-size, pass --amp, or shrink the patches with --set."
+        return _GPU_MEMORY
     if any(isinstance(each, MemoryError) for each in chain) or re.search(
         "can.?n?o?t allocate mem|: Killed", text, re.I
     ):
@@ -140,7 +141,7 @@ def explain(error: BaseException, run: Run, training: bool) -> BtError:
     if ours := next((each for each in chain if isinstance(each, BtError)), None):
         return type(ours)(str(ours))
     if known := _resource(chain):
-        return OutOfResources(known)
+        return OutOfMemory(known) if known in (_GPU_MEMORY, HOST_MEMORY) else OutOfResources(known)
     text = " ".join(map(str, chain))
     if run.record.world_size > 1 and re.search(r"Timed out waiting|collective operation timeout|Read timeout", text):
         return TrainingError(

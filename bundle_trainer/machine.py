@@ -1,4 +1,4 @@
-"""What this process has of the machine: its cores, its time, its children and its cache folder."""
+"""What this process has of the machine: its cores, memory and time, its children and its cache folder."""
 
 import ctypes
 import math
@@ -13,6 +13,7 @@ import platformdirs
 
 _PR_SET_PDEATHSIG = 1
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _noted: list[float] = []
 
 
@@ -23,6 +24,16 @@ def usable_cores() -> int:
         quota, period = map(int, _CPU_QUOTA.read_text().split())
         return min(cores, math.ceil(quota / period))
     return cores
+
+
+def usable_memory() -> int:
+    """Return the bytes of memory that the machine has, or that a container has left to this process."""
+    import psutil
+
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # Without a limit, the file is absent or says `max`.
+        return min(total, int(_MEMORY_LIMIT.read_text()))
+    return total
 
 
 def cores_for_each(procs: int) -> int:

@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from bench_workloads import EPOCHS, WORKLOADS, Workload
+from bench_workloads import WORKLOADS, Workload
 
 from bundle_trainer.worker.speed.common.process import cpu_environment
 
@@ -40,6 +40,10 @@ NOTE_MEMORY = [
 ]
 
 
+class Failed(SystemExit):
+    """A contender ended with an error. Its text has the end of the log."""
+
+
 @dataclass(frozen=True)
 class Contest:
     workload: Workload
@@ -51,7 +55,7 @@ class Contest:
 
     def stock_configs(self) -> list[str]:
         work, out = self.workload, str(self.folder / "out")
-        values = {"train#dataset#data": work.train, "validate#dataset#data": work.val, "epochs": EPOCHS, "run": RUN}
+        values = {"train#dataset#data": work.train, "validate#dataset#data": work.val, "epochs": work.epochs, "run": RUN}
         values |= {"bundle_root": str(work.bundle), "ckpt_dir": out, "output_dir": out}
         if work.name == "C":  # These crops are smaller than the patch. `bt` pads them by itself; stock must be told.
             steps = json.loads((work.bundle / "configs" / "train.json").read_bytes())["train"]["random_transforms"]
@@ -64,14 +68,19 @@ class Contest:
         if contender == "stock":
             return ["-m", "monai.bundle", "run", "--config_file", repr(self.stock_configs())]
         if contender == "floor":
-            script, steps = Path(__file__).with_name("bench_floor.py"), 150 if work.name == "B" else 4
+            script, steps = Path(__file__).with_name("bench_floor.py"), {"B": 150, "G": 3 * work.epochs}.get(work.name, 4)
             return [str(script), str(self.folder / "stamps"), str(steps), *self.stock_configs()]
+        options = ["--epochs", str(work.epochs), "--set", f"run={json.dumps(RUN)}"]
+        return self.training(*options, "--speed", "max" if contender == "bt max" else "safe")
+
+    def training(self, *options: str) -> list[str]:
+        """Return the arguments of Python that make `bt` train the workload."""
+        work, out = self.workload, str(self.folder / "out")
         cases = ["--data", self.write("train.json", work.train), "--val-data", self.write("val.json", work.val)]
-        options = ["--epochs", str(EPOCHS), "--no-pretrained", "--set", f"run={json.dumps(RUN)}"]
-        return ["-m", "bundle_trainer", "train", str(work.bundle), *cases, *options, "--out", str(self.folder / "out")]
+        return ["-m", "bundle_trainer", "train", str(work.bundle), *cases, "--no-pretrained", *options, "--out", out]
 
     def run(self, contender: str, watch_memory: bool = False) -> dict[str, float]:
-        """Run one contender. `bt cold` starts without a cache, and `bt warm` with the one that it left."""
+        """Run one contender. `bt cold` starts without a cache, and the others with the one that it left."""
         stamps, log = self.folder / "stamps", self.folder / "log"
         stamps.unlink(missing_ok=True)
         for name in ("out", "cache") if contender == "bt cold" else ("out",):
@@ -88,7 +97,7 @@ class Contest:
                 peak = max(peak, total_pss(process))
                 time.sleep(0.1)
             if process.wait():
-                sys.exit(f"{contender} failed:\n{log.read_text()[-3000:]}")
+                raise Failed(f"{contender} failed:\n{log.read_text()[-3000:]}")
             wall = time.time() - started
         if watch_memory:
             return {"peak PSS, MB": peak / 1e6}

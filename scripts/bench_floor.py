@@ -20,11 +20,15 @@ def main(stamps: str, steps: str, *configs: str) -> None:
     if sys.platform == "linux":  # A floor that paid for page faults would flatter what is held against it.
         for option, value in ((-4, 0), (-1, -1)):
             ctypes.CDLL(None).mallopt(option, value)
-    times = []
+    amp = device.type == "cuda" and parser.get_parsed_content("train#trainer#amp", default=False)
+    scaler, times = torch.GradScaler(device.type, enabled=amp), []
     for _ in range(int(steps)):
         optimizer.zero_grad()
-        loss(network(image), label).backward()
-        optimizer.step()
+        with torch.autocast(device.type, enabled=amp):
+            value = loss(network(image), label)
+        scaler.scale(value).backward()
+        scaler.step(optimizer)
+        scaler.update()
         torch.get_device_module(device).synchronize()
         times.append([1, time.time()])
     Path(stamps).write_text("".join(json.dumps(each) + "\n" for each in times))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+from phantoms import write_phantoms
 from scipy import ndimage
 
-EPOCHS = 3
 BOTH = ["image", "label"]
 
 
@@ -18,6 +18,7 @@ class Workload:
     bundle: Path
     train: list[dict[str, str]]
     val: list[dict[str, str]]
+    epochs: int = 3
 
 
 def paint_ct(mask_file: Path, folder: Path) -> dict[str, str]:
@@ -52,16 +53,31 @@ def spleen_on_sarcoma(spleen: Path, data: Path, folder: Path) -> Workload:
 def unet_on_hippocampus(spleen: Path | None, data: Path, folder: Path) -> Workload:
     listed = json.loads((data / "hippocampus" / "dataset.json").read_bytes())["training"]
     cases = [{key: str(data / "hippocampus" / case[key]) for key in BOTH} for case in listed]
-    configs = folder / "small_unet" / "configs"
-    configs.mkdir(parents=True, exist_ok=True)
-    (configs / "train.json").write_text(json.dumps(_small_unet(), indent=2))
-    (configs / "metadata.json").write_text("{}")
-    return Workload("B", configs.parent, cases[:208], cases[208:])
+    bundle = _write_bundle(folder / "small_unet", _zoo_style_unet(side=32, channels=[16, 32, 64]))
+    return Workload("B", bundle, cases[:208], cases[208:])
 
 
-def _small_unet() -> dict[str, object]:
+def unet_on_phantoms(folder: Path, side: int, count: int, epochs: int) -> Workload:
+    """The network, patches and precision of the zoo's spleen bundle, on generated volumes. `side` is the patch's."""
+    listed = json.loads(write_phantoms(folder / "phantoms", count, (2 * side, 2 * side, side + side // 2)).read_bytes())
+    cases = [{key: str(folder / "phantoms" / case[key]) for key in BOTH} for case in listed["training"]]
+    config = _zoo_style_unet(side, channels=[16, 32, 64, 128, 256], batch_size=2, crops=4, amp=True)
+    validated = max(1, count // 6)
+    return Workload("G", _write_bundle(folder / "unet", config), cases[validated:], cases[:validated], epochs)
+
+
+def _write_bundle(folder: Path, config: dict[str, object]) -> Path:
+    (folder / "configs").mkdir(parents=True, exist_ok=True)
+    (folder / "configs" / "train.json").write_text(json.dumps(config, indent=2))
+    (folder / "configs" / "metadata.json").write_text("{}")
+    return folder
+
+
+def _zoo_style_unet(
+    side: int, channels: list[int], batch_size: int = 4, crops: int = 1, amp: bool = False
+) -> dict[str, object]:
     """A config as the zoo writes them: CacheDataset, four workers, a metric and logs for every training step."""
-    patch, outputs = [32, 32, 32], "$monai.handlers.from_engine(['pred', 'label'])"
+    patch, outputs = [side] * 3, "$monai.handlers.from_engine(['pred', 'label'])"
     loss = "$monai.handlers.from_engine(['loss'], first=True)"
     fixed = [
         {"_target_": "LoadImaged", "keys": BOTH},
@@ -71,8 +87,9 @@ def _small_unet() -> dict[str, object]:
         {"_target_": "NormalizeIntensityd", "keys": "image"},
         {"_target_": "SpatialPadd", "keys": BOTH, "spatial_size": patch},
     ]
+    crop = {"label_key": "label", "spatial_size": patch, "num_samples": crops}
     random = [
-        {"_target_": "RandCropByPosNegLabeld", "keys": BOTH, "label_key": "label", "spatial_size": patch},
+        {"_target_": "RandCropByPosNegLabeld", "keys": BOTH, **crop},
         {"_target_": "RandFlipd", "keys": BOTH, "spatial_axis": 0, "prob": 0.5},
         {"_target_": "RandShiftIntensityd", "keys": "image", "offsets": 0.1, "prob": 0.5},
     ]
@@ -82,7 +99,7 @@ def _small_unet() -> dict[str, object]:
         "transforms": [{"_target_": "Activationsd", "keys": "pred", "softmax": True}, discrete],
     }
 
-    def side(name: str, transforms: list[dict[str, object]], batch_size: int) -> dict[str, object]:
+    def supply(name: str, transforms: list[dict[str, object]], batch_size: int) -> dict[str, object]:
         compose = {"_target_": "Compose", "transforms": transforms}
         loader = {"dataset": f"@{name}#dataset", "batch_size": batch_size, "shuffle": name == "train", "num_workers": 4}
         return {
@@ -95,22 +112,24 @@ def _small_unet() -> dict[str, object]:
         "bundle_root": ".",
         "ckpt_dir": "$@bundle_root + '/models'",
         "output_dir": "$@bundle_root + '/eval'",
-        "epochs": EPOCHS,
+        "epochs": 3,
+        "amp": amp,
         "device": "$torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')",
         "network_def": {
             "_target_": "UNet",
             **{"spatial_dims": 3, "in_channels": 1, "out_channels": 3, "norm": "batch"},
-            **{"channels": [16, 32, 64], "strides": [2, 2], "num_res_units": 2},
+            **{"channels": channels, "strides": [2] * (len(channels) - 1), "num_res_units": 2},
         },
         "network": "$@network_def.to(@device)",
         "loss": {"_target_": "DiceCELoss", "to_onehot_y": True, "softmax": True},
         "optimizer": {"_target_": "torch.optim.Adam", "params": "$@network.parameters()", "lr": 0.002},
-        "train": side("train", fixed + random, 4)
+        "train": supply("train", fixed + random, batch_size)
         | {
             "trainer": {
                 "_target_": "SupervisedTrainer",
                 **{"device": "@device", "max_epochs": "@epochs", "train_data_loader": "@train#dataloader"},
                 **{"network": "@network", "loss_function": "@loss", "optimizer": "@optimizer", "postprocessing": after},
+                "amp": "@amp",
                 "key_train_metric": {
                     "train_accuracy": {"_target_": "ignite.metrics.Accuracy", "output_transform": outputs}
                 },
@@ -121,13 +140,14 @@ def _small_unet() -> dict[str, object]:
                 ],
             }
         },
-        "validate": side("validate", fixed, 1)
+        "validate": supply("validate", fixed, 1)
         | {
             "evaluator": {
                 "_target_": "SupervisedEvaluator",
                 **{"device": "@device", "val_data_loader": "@validate#dataloader", "network": "@network"},
                 "inferer": {"_target_": "SlidingWindowInferer", "roi_size": patch, "sw_batch_size": 4},
                 "postprocessing": after,
+                "amp": "@amp",
                 "key_val_metric": {
                     "val_mean_dice": {"_target_": "MeanDice", "include_background": False, "output_transform": outputs}
                 },

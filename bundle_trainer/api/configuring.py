@@ -80,6 +80,8 @@ def configured(bundle: Path | str | None, settings: Settings) -> Iterator[tuple[
 def _configure(folder: Path, settings: Settings) -> Settings:
     """Write a bundle for the cases, and return the settings with what their description adds."""
     _refuse_unfit(settings)
+    if settings.batch_size == "auto":  # The plan's own batch is chosen to fit.
+        settings = settings.replace(batch_size=None)
     settings = as_described(settings, None)
     check = surveyed(settings)
     classes = classes_of_masks(check.split, settings)

@@ -9,7 +9,7 @@ from typing import Any
 from bundle_trainer.api.configuring import configured
 from bundle_trainer.api.reopening import Reopening, decide
 from bundle_trainer.api.resuming import continue_run, read_options, say_finished, tidy
-from bundle_trainer.api.training import plan_from, tried
+from bundle_trainer.api.training import plan_from, tried, with_batch_size
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.errors import InputError, Interrupted, MetricMissed
 from bundle_trainer.files import remove_unfinished
@@ -18,7 +18,7 @@ from bundle_trainer.launch.joined import outer_launch
 from bundle_trainer.launch.slurm import write_script
 from bundle_trainer.plan.folder import choose_folder, write_group
 from bundle_trainer.runs import Run, undo
-from bundle_trainer.runs.events import Event, Listener, current_listener, emit, listening
+from bundle_trainer.runs.events import Listener, emit, listening, without_repeats
 from bundle_trainer.runs.group import Request, RunGroup
 from bundle_trainer.runs.state import requested_settings
 from bundle_trainer.settings import Settings, settle
@@ -45,11 +45,13 @@ def prepare_folds(
         raise InputError("Cross-validation needs --folds N, without --fold.")
     if outer_launch(chosen) or (chosen.nodes > 1 and not chosen.slurm):
         raise InputError("--folds starts its own runs. Under another launcher, start each with --folds N --fold K.")
-    with listening(on_event), listening(_once(current_listener())), configured(bundle, chosen) as (root, chosen):
+    with listening(on_event), without_repeats(), configured(bundle, chosen) as (root, chosen):
         found = Bundle.read(root, chosen)
         if found.ids.evaluator is None or not chosen.data:
             raise InputError("--folds needs cases from --data, and a bundle with an evaluator to score them.")
         group = RunGroup(choose_folder(found, chosen.out))
+        sized = with_batch_size(root, chosen.replace(fold=0), [])
+        chosen = chosen.replace(batch_size=sized.batch_size)
         each_fold = [chosen.replace(fold=fold, out=group.place(fold), min_metric=None) for fold in range(folds)]
         plans = [plan_from(root, each, [], is_own=bundle is None) for each in each_fold]
         write_group([tried(each) for each in plans], group, chosen.min_metric)
@@ -98,7 +100,7 @@ def resume_folds(folds: RunGroup, *, force: bool = False, on_event: Listener | N
 @contextmanager
 def _requested(group: RunGroup, request: Request, least: float | None, objects: Sequence[Any]) -> Iterator[None]:
     """Put a request into the record of every run or of none, so that any later resume goes on with it."""
-    with _locked(group), listening(_once(current_listener())):
+    with _locked(group), without_repeats():
         earlier = group.request, group.min_metric
         request = group.request.then(request) if group.request else request
         reopenings = [_decide(run, request, objects) for run in group.runs]
@@ -156,15 +158,3 @@ def _train(group: RunGroup, given: Mapping[str, Any], objects: Sequence[Any], ev
             continue_run(run, given, False, objects, stop := StopSignal())
     except Interrupted as signal:
         raise Interrupted(signal.signal_number, f"Stopped. Continue with: {group.command('resume')}") from None
-
-
-def _once(listener: Listener | None) -> Listener:
-    """All folds hold the same cases, so they would repeat each other's warnings."""
-    told: set[str] = set()
-
-    def listen(event: Event) -> None:
-        if listener and not (event.kind in ("warning", "notice") and event.text in told):
-            told.add(event.text)
-            listener(event)
-
-    return listen

@@ -42,6 +42,8 @@ def read_options(run: Run, options: Mapping[str, Any]) -> tuple[dict[str, Any], 
     given = {name: value for name, value in options.items() if value is not None and name != "callback"}
     for name in given.keys() - RESUMABLE:
         raise InputError(f"A resume cannot change {flag(name)}. {suggest(name, RESUMABLE)}")
+    if given.get("batch_size") == "auto":
+        raise InputError("--batch-size auto is for a new run. To change this one's, give a number.")
     if any(each not in filter(is_stand_in, run.record.settings.callback) for each in held["callback"]):
         raise InputError("A resume cannot change the callbacks. Give only the objects that the run began with.")
     return given, objects

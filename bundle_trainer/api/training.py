@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bundle_trainer.api.batch_size import fitting_batch_size
 from bundle_trainer.api.checking import adaptation_for, as_described, checked_split
 from bundle_trainer.api.configuring import configured
 from bundle_trainer.api.label_trials import with_tried_labels
@@ -24,7 +25,7 @@ from bundle_trainer.plan.folder import choose_folder, moved_to, write_plan
 from bundle_trainer.plan.model import make_model
 from bundle_trainer.plan.references import require_parts
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.runs.events import Listener, emit, listening, without_repeats
 from bundle_trainer.runs.weights import refuse_damaged
 from bundle_trainer.settings import Settings, flag, settle
 from bundle_trainer.tasks import Task
@@ -71,6 +72,13 @@ def plan_from(bundle: Path | str, settings: Settings, callback_objects: list[Any
         emit("warning", text)
     planned = moved_to(planned, folder, with_bundle=is_own)
     return replace(planned, model=model, callbacks=tuple(callbacks), unread_callbacks=tuple(unread))
+
+
+def with_batch_size(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -> Settings:
+    """Return the settings with a number in the place of `--batch-size auto`."""
+    if settings.batch_size != "auto":
+        return settings
+    return settings.replace(batch_size=fitting_batch_size(plan_from(bundle, settings, callback_objects, is_own=False)))
 
 
 def tried(planned: Plan) -> Plan:
@@ -124,7 +132,8 @@ def prepare(
 
 
 def _prepare(bundle: Path | str | None, settings: Settings, callback_objects: list[Any]) -> Run:
-    with configured(bundle, settings) as (root, chosen):
+    with without_repeats(), configured(bundle, settings) as (root, chosen):
+        chosen = with_batch_size(root, chosen, callback_objects)
         planned = plan_from(root, chosen, callback_objects, is_own=bundle is None)
         run = write_plan(tried(planned))
     train, val = len(planned.split.train), len(planned.split.val)

@@ -1,19 +1,20 @@
 """Reach into Ignite: an engine's handlers and its run, a metric's input, and its view of the ranks."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import ignite.distributed.utils as ignite_dist
+import torch
 from ignite.engine import Engine, Events
-from ignite.metrics import Metric
+from ignite.metrics import Accuracy, Metric
 
 from bundle_trainer.compat.patching import replaced_attribute
 
 
 def _owner(function: Any) -> Any:
-    function = inspect.unwrap(function)  # Ignite wraps a handler whose event has a filter.
+    function = inspect.unwrap(function, stop=inspect.ismethod)  # Ignite wraps a handler whose event has a filter.
     return getattr(function, "__self__", function)
 
 
@@ -54,6 +55,12 @@ def replace_handler(engine: Engine, event: Any, old: Callable[..., Any], new: Ca
     entries[:] = [(new if function is old else function, *arguments) for function, *arguments in entries]
 
 
+def add_first_handler(engine: Engine, event: Any, handler: Callable[[], None]) -> None:
+    engine.add_event_handler(event, handler)
+    entries = engine._event_handlers[event]
+    entries.insert(0, entries.pop())
+
+
 def remove_handlers(engine: Engine, event: Any) -> None:
     engine._event_handlers[event].clear()
 
@@ -78,6 +85,28 @@ def convert_metric_input(metric: Metric, convert: Callable[[Any], Any]) -> None:
     """Apply `convert` after the metric's own `output_transform`."""
     own = metric._output_transform
     metric._output_transform = lambda output: convert(own(output))
+
+
+def count_on_device(metric: Accuracy, device: torch.device) -> None:
+    """Let an accuracy read nothing from the device until it is computed, not even to check its input."""
+    update, compute = metric.update, metric.compute
+    has_other_values = torch.zeros((), dtype=torch.bool, device=device)
+
+    def note_values(output: Sequence[torch.Tensor]) -> None:
+        for values in output:
+            has_other_values.logical_or_((values != values**2).any().to(device))
+
+    def update_there(output: Sequence[torch.Tensor]) -> None:
+        metric._num_correct = metric._num_correct.to(device)  # A checkpoint restores it on the host.
+        update(output)
+
+    def check_and_compute() -> float:
+        if has_other_values:
+            raise ValueError("Accuracy takes predictions and labels of one shape only if they hold 0 and 1.")
+        return compute()
+
+    metric._device = device
+    vars(metric).update(update=update_there, compute=check_and_compute, _check_binary_multilabel_cases=note_values)
 
 
 @contextmanager

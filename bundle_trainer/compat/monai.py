@@ -1,5 +1,6 @@
 """Reach into MONAI: its config parser, engines, transforms and datasets."""
 
+import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,9 +42,17 @@ def decollating_handler(engine: Engine) -> Callable[[Engine], None] | None:
     return find_handler(engine, IterationEvents.MODEL_COMPLETED, name)
 
 
+def postprocessing_of(engine: Engine) -> Any:
+    """Return the transform that an engine applies to a step's output, or None."""
+    name = "Workflow._register_postprocessing.<locals>._run_postprocessing"
+    handler = find_handler(engine, IterationEvents.MODEL_COMPLETED, name)
+    return inspect.getclosurevars(handler).nonlocals["posttrans"] if handler else None
+
+
 def is_housekeeping(handler: Any) -> bool:
-    """Tell the handlers that an engine adds for itself: to split a batch into items, and to advance its sampler."""
-    return getattr(handler, "__qualname__", "").rpartition(".")[2] in ("_decollate_data", "set_sampler_epoch")
+    """Tell the handlers that an engine adds for itself."""
+    own = ("_decollate_data", "_run_postprocessing", "_compare_metrics", "set_sampler_epoch")
+    return getattr(handler, "__qualname__", "").rpartition(".")[2] in own
 
 
 def has_thread_workers(loader: DataLoader) -> bool:

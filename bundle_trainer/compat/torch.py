@@ -109,6 +109,11 @@ def kill_loader_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
+def retire_ddp(wrapper: nn.parallel.DistributedDataParallel) -> None:
+    """Make a DDP let go of its network, so that another can take it."""
+    wrapper._remove_autograd_hooks()
+
+
 def set_group_timeout(group: Any, timeout: timedelta) -> None:
     """Change how long a process group waits for its ranks. None is the default group."""
     dist.distributed_c10d._set_pg_timeout(timeout, group)

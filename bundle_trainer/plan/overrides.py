@@ -67,6 +67,9 @@ def set_batch_size(draft: Draft) -> Iterator[Change]:
             f"--batch-size cannot be applied, because `{owner}` forms the batches in its own way. "
             "Set the id that it takes its size from with --set."
         )
+    if size == "auto":
+        yield Change("--batch-size auto: trial steps will find the size, which is the bundle's own until then")
+        return
     yield Change(f"--batch-size {size}", {config.source(f"{owner}#batch_size"): size})
 
 

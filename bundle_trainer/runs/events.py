@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -89,3 +89,15 @@ class Tail:
                         self._offsets[path] += len(line)
                         events.append(Event(**json.loads(line)))
         return sorted(events, key=lambda event: event.time)
+
+
+def without_repeats() -> AbstractContextManager[None]:
+    """Tell each warning and notice once in this block, for plans that hold the same cases."""
+    listener, told = current_listener(), set()
+
+    def listen(event: Event) -> None:
+        if listener and not (event.kind in ("warning", "notice") and event.text in told):
+            told.add(event.text)
+            listener(event)
+
+    return listening(listen)

@@ -94,7 +94,9 @@ class BundleSettings(Group):
         values.Bytes | None, Flag("Without a bundle: plan for a GPU of this size, here or elsewhere.", "24G", unit="B")
     ] = None
     epochs: Annotated[Count | None, Flag("Epochs to train. Schedules follow.", "N", resumable=True)] = None
-    batch_size: Annotated[Count | None, Flag("Cases in a batch, on each device.", "N", resumable=True)] = None
+    batch_size: Annotated[
+        values.BatchSize, Flag("Cases in a batch, on each device. auto: as many as fit.", "N|auto", resumable=True)
+    ] = None
     lr: Annotated[Positive | None, Flag("The learning rate.", "RATE")] = None
     boundary_loss: Annotated[Share | None, Flag("Add the boundary loss, with this share.", "WEIGHT")] = None
     allow_pickle: Annotated[bool, Flag("Let an old bundle unpickle its files, which can run code.")] = False

@@ -128,6 +128,14 @@ def _channels(value: Any) -> Any:
     return value
 
 
+def _batch_size(value: Any) -> Any:
+    if value in (None, "auto"):
+        return value
+    if not (number := re.fullmatch(r"\s*\+?0*([1-9][0-9]*)(\.0*)?\s*", str(value))):
+        raise ValueError("give `auto` or a whole number greater than 0")
+    return int(number[1])
+
+
 def _keys(value: Any) -> Any:
     """Read `image,1` as a key and a position."""
     keys = _comma_separated(value)
@@ -181,6 +189,7 @@ ValSplit = Annotated[float | Literal["bundle"] | None, _Read(_val_split)]
 Classes = Annotated[Literal["auto"] | int | tuple[str, ...] | None, _Read(_classes)]
 Regions = Annotated[str | None, _Read(_regions)]
 Channels = Annotated[Literal["auto"] | int | None, _Read(_channels)]
+BatchSize = Annotated[Literal["auto"] | int | None, _Read(_batch_size)]
 Keys = Annotated[tuple[int | str, ...], _Read(_keys)]
 Callbacks = Annotated[tuple[Annotated[str, _Read(lambda given: spelled(given))], ...], _Read(_callbacks)]
 Gpus = Annotated[tuple[int, ...] | Literal["all"] | None, _Read(_gpus)]

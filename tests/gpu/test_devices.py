@@ -1,20 +1,14 @@
-"""`bt` on GPUs: real ones where the machine has them, and otherwise the stand-in of `tests/standin`."""
+"""Training, resuming, scoring and exporting on one GPU and on two."""
 
 import json
-import os
 import re
 from pathlib import Path
 
 import pytest
-import torch
-from support import BOTH, LOAD, bt, last_weights, nested_config, overlay, record, rows, write_bundle
+from devices import CROP, gpus, log, losses, losses_on_cpu, only_on_standin, train, with_standin
+from support import BOTH, LOAD, bt, last_weights, nested_config, overlay, record, write_bundle
 
-from bundle_trainer import api
 
-STANDIN = str(Path(__file__).parents[1] / "standin")
-# Taken before each test hides the GPUs.
-REAL_GPUS, VISIBLE = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-CROP = {"_target_": "RandCropByPosNegLabeld", "keys": BOTH, "label_key": "label", "spatial_size": [8, 8, 8]}
 SCRIPTS = """
 import os, torch
 from monai.inferers import SlidingWindowInferer
@@ -31,34 +25,6 @@ def compile_at_once():
     from bundle_trainer.worker.speed.cuda import compiling
     compiling._WORTH_COMPILING, compiling.CompileWhenLong.__init__.__defaults__ = -1, ("eager",)
 """
-
-
-def with_standin(**variables):
-    return {"PYTHONPATH": os.pathsep.join([STANDIN, os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep), **variables}
-
-
-def gpus(count=1, **variables):
-    """Return the environment of a machine with this many GPUs."""
-    if count <= REAL_GPUS:
-        return with_standin(CUDA_VISIBLE_DEVICES=VISIBLE or ",".join(map(str, range(count))), **variables)
-    return with_standin(STANDIN=f"cuda:{count}", CUDA_VISIBLE_DEVICES="0,1", **variables)
-
-
-def train(bundle, scans, *options, env, out="run", code=0):
-    steady = ("--set", "network_def#dropout=0")  # What it draws depends on the device and the layout.
-    return bt("train", bundle, "--data", scans, "--out", out, *steady, *options, env=env, code=code)
-
-
-def losses(folder):
-    return [row["train_loss"] for row in rows(Path(folder))]
-
-
-def losses_on_cpu(bundle, scans):
-    return losses(api.train(bundle, data=scans, device="cpu", set={"network_def#dropout": 0}).folder)
-
-
-def log():
-    return Path("run", "train.log").read_text()
 
 
 def evaluated(env):
@@ -91,7 +57,7 @@ def test_max_compiles_logs_its_loss_scores_bfloat16_and_leaves_the_users_code_on
     evaluator = config["validate"]["evaluator"]
     evaluator["postprocessing"] = {"_target_": "Compose", "transforms": [as_array, evaluator["postprocessing"]]}
     train(write_bundle(tmp_path / "b", config, scripts=SCRIPTS), scans, "--gpus", 0, "--speed", "max", env=gpus())
-    assert "Speed: torch.compile" in log() and "the loss is read every 16 steps" in log()
+    assert "Speed: torch.compile" in log() and "the bundle logs every 16 steps" in log()
     assert "training cases and their augmentation on the GPU" not in log()
     assert re.search(r"Iter: \d+/\d+ -- \w+: \d", log())
     assert losses("run")[-1] < losses("run")[0]
@@ -135,7 +101,7 @@ def test_what_runs_out_of_memory_is_stitched_on_the_cpu(tmp_path, scans):
     assert dice == pytest.approx(record(Path("run"))["best"]["value"], abs=0.01)
 
 
-@pytest.mark.skipif(bool(REAL_GPUS), reason="only the stand-in can be another kind of GPU")
+@only_on_standin
 def test_a_gpu_without_bfloat16_is_refused_and_one_without_float64_trains(nested, scans):
     done = train(nested, scans, "--amp-dtype", "bfloat16", out="old", env=gpus(STANDIN_MAJOR="7"), code=2)
     assert "has no bfloat16" in done.stderr

@@ -4,10 +4,10 @@ import math
 import time
 from inspect import signature
 
-import psutil
 import torch
 
 from bundle_trainer.compat.torch import cpu_has_bfloat16
+from bundle_trainer.machine import usable_memory
 from bundle_trainer.recipes.auto.networks import lay_out
 from bundle_trainer.recipes.auto.recipe import Budget, Recipe
 from bundle_trainer.recipes.auto.template.scripts.network import UNet
@@ -53,7 +53,7 @@ def _memory(device: torch.device) -> float:
     """The whole of it, not what is free just now, so that the same command gives the same plan."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[1]
-    return psutil.virtual_memory().total / 2
+    return usable_memory() / 2
 
 
 def _pace(device: torch.device, bfloat16: bool) -> float:

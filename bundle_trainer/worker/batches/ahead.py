@@ -1,6 +1,7 @@
-"""Move batches to the GPU while it computes."""
+"""Load batches, and move them to the GPU, while it computes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -8,6 +9,18 @@ import torch
 from bundle_trainer.tensors import bare
 
 _END = object()
+
+
+def loaded_ahead(load: Callable[[Any], Any], specs: Iterable[Any], device: torch.device) -> Iterator[Any]:
+    """Load the next batch in a thread. A new thread would take GPU 0 for its own."""
+    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
+        waiting: Future[Any] | None = None
+        for spec in specs:
+            ready, waiting = waiting, thread.submit(load, spec)
+            if ready:
+                yield ready.result()
+        if waiting:
+            yield waiting.result()
 
 
 def sent_ahead(batches: Iterable[tuple[Any, Any]], device: torch.device) -> Iterator[tuple[Any, Any]]:

@@ -5,6 +5,7 @@ import os
 import pickle
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
@@ -45,10 +46,13 @@ class _Packed:
 
 
 class Loading(Dataset):
-    """Loads one whole batch for a `BatchSpec`, in a worker or in this process."""
+    """Loads one whole batch for a `BatchSpec`, in a worker or in this process.
 
-    def __init__(self, loader: DataLoader, dataset: Any, in_place: bool = False) -> None:
-        self.in_place = in_place
+    Beside the training thread it must leave the global generators alone, and so may not `seed_globals`.
+    """
+
+    def __init__(self, loader: DataLoader, dataset: Any, in_place: bool = False, seed_globals: bool = True) -> None:
+        self.in_place, self.seed_globals = in_place, seed_globals
         self.dataset, self.collate, self.batched = dataset, loader.collate_fn, loader.batch_sampler is not None
         self.own_init = loader.worker_init_fn
         self.random = _random_parts(loader.dataset)
@@ -68,10 +72,11 @@ class Loading(Dataset):
     def __getitem__(self, spec: BatchSpec) -> Any:
         items, suspects = [], []
         try:
-            with own_generators():
+            with own_generators() if self.seed_globals else nullcontext():
                 for index, seed in spec:
                     suspects = [index]
-                    seed_host(seed)
+                    if self.seed_globals:
+                        seed_host(seed)
                     # A random transform inside a `Lambda` is out of `Compose`'s reach, and draws from this.
                     Randomizable.R.seed(derive(seed, "shared"))
                     for number, reseed in enumerate(self._reseeders):

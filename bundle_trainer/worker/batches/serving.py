@@ -6,8 +6,9 @@ augmentation, whatever the number of workers and wherever the run was last resum
 
 import multiprocessing.util
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -19,8 +20,9 @@ from bundle_trainer import failures
 from bundle_trainer.compat.monai import has_thread_workers
 from bundle_trainer.compat.torch import kill_loader_workers
 from bundle_trainer.errors import InputError, TrainingError
-from bundle_trainer.worker.batches.ahead import sent_ahead
+from bundle_trainer.worker.batches.ahead import loaded_ahead, sent_ahead
 from bundle_trainer.worker.batches.loader import BatchSpec, Failed, Loading
+from bundle_trainer.worker.cache.keys import snapshot
 from bundle_trainer.worker.distributed.ranks import Ranks
 from bundle_trainer.worker.seeding import derive, own_generators, seed_host
 
@@ -50,6 +52,10 @@ class Supply:
     reseed_in_place: bool = False
     # The cases are held on the GPU, which no worker can reach.
     on_device: bool = False
+    # Workers outlive an epoch, until the dataset is no longer what they got.
+    lasting: bool = False
+    # Without workers, a thread that uses this device loads the next batch.
+    thread_on: torch.device | None = None
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -64,29 +70,32 @@ class Batches:
         self.current: BatchSpec = []
         self._specs: list[BatchSpec] = []
         self._running: Any = None
-        self.ahead_to = supply.ahead_to
-        workers, context = supply.workers, loader.multiprocessing_context
-        context = None if has_thread_workers(loader) else context
-        self.workers = workers = own_workers(loader) if workers is None else workers
-        loading = Loading(loader, supply.dataset, supply.reseed_in_place)
-        if workers:  # They share the folder that this process will remove. Each would leave its own behind.
+        self.ahead_to, self._supply = supply.ahead_to, supply
+        self.workers = own_workers(loader) if supply.workers is None else supply.workers
+        self._loading = Loading(loader, supply.dataset, supply.reseed_in_place, supply.thread_on is None)
+        if self.workers:  # They share the folder that this process will remove. Each would leave its own behind.
             multiprocessing.util.get_temp_dir()
+        self._source = self._new_source()
+        self._held_by_workers: object = None
+
+    def _new_source(self) -> DataLoader:
+        loader = self.loader
         parallel: dict[str, Any] = {
             "prefetch_factor": loader.prefetch_factor,
-            "persistent_workers": loader.persistent_workers,
-            "multiprocessing_context": context,
+            "persistent_workers": loader.persistent_workers or self._supply.lasting,
+            "multiprocessing_context": None if has_thread_workers(loader) else loader.multiprocessing_context,
             "timeout": loader.timeout,
         }
-        self.source = DataLoader(
-            loading,
+        return DataLoader(
+            self._loading,
             batch_size=None,
             sampler=self._specs,
             collate_fn=_as_it_is,
-            num_workers=workers,
-            worker_init_fn=loading.start_worker,
-            pin_memory=supply.pinned and torch.cuda.is_available(),
+            num_workers=self.workers,
+            worker_init_fn=self._loading.start_worker,
+            pin_memory=self._supply.pinned and torch.cuda.is_available(),
             generator=torch.Generator(),
-            **(parallel if workers else {}),
+            **(parallel if self.workers else {}),
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -129,9 +138,21 @@ class Batches:
 
         return [[(index, seed(index)) for index in batch] for batch in batches]
 
+    def _replace_outdated_workers(self) -> None:
+        """Workers hold a copy of the dataset, which a handler or callback may have changed since."""
+        before, self._held_by_workers = self._held_by_workers, snapshot([self.loader.dataset, self.loader.collate_fn])
+        if before is not None and before != self._held_by_workers:
+            self.close()
+            self._source = self._new_source()
+
     def _load(self, specs: Sequence[BatchSpec]) -> Iterator[Any]:
+        if self._supply.lasting:
+            self._replace_outdated_workers()
         self._specs[:] = specs
-        self._running = iter(self.source)
+        if self._supply.thread_on:
+            self._running = loaded_ahead(self._loading.__getitem__, specs, self._supply.thread_on)
+        else:
+            self._running = iter(self._source)
         loaded = zip(specs, self._running, strict=True)
         for spec, batch in sent_ahead(loaded, self.ahead_to) if self.ahead_to else loaded:
             self.current = spec
@@ -160,6 +181,13 @@ class TrainingBatches(Batches):
 
     def __len__(self) -> int:
         return self._length
+
+    def trial_batches(self, sizes: Iterable[int]) -> Iterator[Any]:
+        """Yield a batch of each size, from the start of the first pass."""
+        items = [item for spec in self._pass(0) for item in spec]
+        for size in sizes:
+            self.batch_size = size  # A GAN's trainer draws so many latent codes.
+            yield from self._load([list(islice(cycle(items), size))])
 
     def _pass(self, number: int) -> list[BatchSpec]:
         specs = self._seeded(self._indices("train", number), "train", number)

@@ -16,10 +16,11 @@ from typing import Any
 import monai.transforms as mt
 import numpy as np
 import torch
-from monai.data import get_track_meta
+from ignite.engine import Engine
+from monai.data import CacheDataset, get_track_meta
 
 import bundle_trainer
-from bundle_trainer.compat.monai import BUILT_TABLE, READER_NOTES
+from bundle_trainer.compat.monai import BUILT_TABLE, CACHED_ITEMS, READER_NOTES
 from bundle_trainer.data.fingerprints import code_files, fingerprint, stamp, tables_of_code
 from bundle_trainer.data.names import case_files, texts
 from bundle_trainer.runs.record import installed_version
@@ -71,6 +72,14 @@ def describe(value: Any, strict: bool = False, mentioned: set[str] | None = None
     return _Walk(strict, set() if mentioned is None else mentioned).describe(value)
 
 
+def snapshot(value: Any) -> object:
+    """Return something that stays equal within this process for as long as `value` acts alike, but for its draws."""
+    try:
+        return digest(_Snapshot(strict=False, mentioned=set()).describe(value))
+    except Exception:
+        return object()
+
+
 class _Walk:
     """One description, which visits each function, class and object once."""
 
@@ -94,9 +103,7 @@ class _Walk:
         if isinstance(value, Enum | np.dtype | torch.dtype | torch.memory_format | slice | range | re.Pattern):
             return repr(value)
         if isinstance(value, torch.device) or (isinstance(value, str) and re.fullmatch(r"(cuda|mps)(:\d+)?", value)):
-            if str(value) != "cpu" and not self._within_code:
-                raise Unkeyable("it works on a GPU")
-            return str(value)
+            return self._device(str(value))
         if isinstance(value, str | os.PathLike):
             return self._text(os.fspath(value))
         if value is None or value is ... or isinstance(value, bool | int | float | complex | bytes | np.generic):
@@ -115,13 +122,21 @@ class _Walk:
             return sorted(repr(self.describe(each)) for each in value)
         if isinstance(value, logging.Logger):
             return None
-        _refuse_random(value)
+        return self._object(value)
+
+    def _object(self, value: Any) -> Any:
+        self._refuse_random(value)
         if self._strict:
             _refuse_unknown(value)
         if id(value) in self._seen:
             return "seen", self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value
         return self._code(value)
+
+    def _device(self, name: str) -> str:
+        if name != "cpu" and not self._within_code:
+            raise Unkeyable("it works on a GPU")
+        return name
 
     def _text(self, text: str) -> Any:
         if self._within_code:
@@ -136,7 +151,7 @@ class _Walk:
         if isinstance(value, types.ModuleType):
             return value.__name__, source_key(value.__name__)
         if isinstance(value, types.BuiltinFunctionType | np.ufunc):
-            _refuse_random(getattr(value, "__self__", None))
+            self._refuse_random(getattr(value, "__self__", None))
             return getattr(value, "__module__", None), value.__name__
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_names, self.describe(value.co_consts)
@@ -185,10 +200,32 @@ class _Walk:
         finally:
             self._within_code = was_within
 
+    def _refuse_random(self, value: Any) -> None:
+        if isinstance(value, (mt.RandomizableTrait, *_GENERATORS)) and type(value) is not mt.Compose:
+            raise _Random(f"it holds a {type(value).__name__}, which is random")
 
-def _refuse_random(value: Any) -> None:
-    if isinstance(value, (mt.RandomizableTrait, *_GENERATORS)) and type(value) is not mt.Compose:
-        raise _Random(f"it holds a {type(value).__name__}, which is random")
+
+class _Snapshot(_Walk):
+    """Files, devices and generators are the same to a copy of the value in another process. An engine is not."""
+
+    def _device(self, name: str) -> str:
+        return name
+
+    def _text(self, text: str) -> Any:
+        return text, os.environ.get(text) if text.isidentifier() else None
+
+    def _refuse_random(self, value: Any) -> None:
+        pass
+
+    def _object(self, value: Any) -> Any:
+        if isinstance(value, _GENERATORS):
+            return None
+        if isinstance(value, Engine):
+            return value.state.iteration, value.state.epoch
+        if isinstance(value, CacheDataset):  # Its items are large, and are replaced rather than changed.
+            items = list(map(id, getattr(value, CACHED_ITEMS)))
+            return super()._object(type(value)), items, self.describe(vars(value) | {CACHED_ITEMS: None})
+        return super()._object(value)
 
 
 def _refuse_unknown(value: Any) -> None:

@@ -1,5 +1,6 @@
 """Decide which of a dataset's transforms may be cached."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,10 @@ from bundle_trainer.compat.monai import may_be_lazy
 from bundle_trainer.worker.cache.keys import Unkeyable, describe, digest
 from bundle_trainer.worker.cache.origins import installed_packages
 
-_KINDS = (monai.data.Dataset, monai.data.CacheDataset, monai.data.PersistentDataset)
+PLAIN_DATASETS = (monai.data.Dataset, monai.data.CacheDataset, monai.data.PersistentDataset)
 # These are called for what they do, not for what they return.
 _EFFECTS = (mt.SaveImaged, mt.SaveImage, mt.DataStatsd, mt.DataStats, mt.WriteFileMappingd, mt.ToCupyd)
+_WRAPPERS = re.compile("Lambda|TorchVision|TorchIO|CuCIM")
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Prefix:
 def fixed_prefix(dataset: Any) -> Prefix:
     """Split a dataset's transforms, or raise `Unkeyable`."""
     compose: Any = getattr(dataset, "transform", None)
-    if type(dataset) not in _KINDS or not isinstance(dataset.data, list | tuple):
+    if type(dataset) not in PLAIN_DATASETS or not isinstance(dataset.data, list | tuple):
         raise Unkeyable(f"the dataset is a {type(dataset).__name__}")
     steps = list(compose.flatten().transforms) if type(compose) is mt.Compose else []
     nested = [each for each in getattr(compose, "transforms", ()) if type(each) is mt.Compose]
@@ -59,6 +61,18 @@ def fixed_prefix(dataset: Any) -> Prefix:
         raise Unkeyable("the bundle caches the result of its own code for only some of the cases")
     key = digest(described, installed_packages() if own_code else None)
     return Prefix(fixed, rest, key, own_code, sorted(mentioned))
+
+
+def steps_within(transform: Any) -> list[Any]:
+    """Return the transforms of a chain, also those that it only may choose."""
+    if isinstance(transform, mt.Compose):
+        return [step for each in transform.transforms for step in steps_within(each)]
+    return [] if transform is None else [transform]
+
+
+def is_monais_own(step: Any) -> bool:
+    """Tell a transform that runs no code but MONAI's."""
+    return type(step).__module__.startswith("monai.") and not _WRAPPERS.search(type(step).__name__)
 
 
 def works_on_gpu(dataset: Any) -> bool:

@@ -67,6 +67,14 @@ class Ranks:
                 dist.broadcast(buffer, 0)
 
 
+class AddedDDP(DistributedDataParallel):
+    """The DDP that `bt` supplies. One that `searches` looks for unused parameters in every step."""
+
+    def __init__(self, network: torch.nn.Module, device: torch.device, searches: bool) -> None:
+        device_ids = [device] if device.type == "cuda" else None
+        super().__init__(network, device_ids=device_ids, find_unused_parameters=searches)
+
+
 def wrap_networks(trainer: Engine, evaluator: Engine | None, device: torch.device) -> None:
     """Keep the trained networks equal on all ranks, unless the bundle does, and take the evaluator's out of DDP."""
     # The ids of the parameters that train, less those that the bundle has wrapped in DDP itself.
@@ -80,8 +88,7 @@ def wrap_networks(trainer: Engine, evaluator: Engine | None, device: torch.devic
     owned = {id(p): p for module in owners.values() for p in module.parameters() if id(p) in trained}
     # Only MONAI's own step is known to call its network, and to use nothing else of it.
     if list(owners) == ["network"] and has_supervised_step(trainer):
-        device_ids = [device] if device.type == "cuda" else None
-        trainer.network = DistributedDataParallel(owners["network"], device_ids=device_ids, find_unused_parameters=True)
+        trainer.network = AddedDDP(owners["network"], device, searches=True)
     elif owners:
         average_after_backward(list(owners.values()), list(owned.values()))
     if trained - owned.keys():

@@ -191,7 +191,7 @@ class Training(NamingLoop, TrainerLoop):
         self.fire("on_batch_end")
         self._hold_termination()
         if not self._between_updates:
-            self._agree(read_losses=False)
+            self._agree(read_losses=self._epoch_is_whole)  # No validation may follow a loss that is still unread.
         self.lap("compute")
         if not self._may_cut_epoch:
             return

@@ -10,7 +10,7 @@ from bundle_trainer.worker.batches.serving import Supply
 from bundle_trainer.worker.cache.prefix import works_on_gpu
 from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.loop.training import Training
-from bundle_trainer.worker.speed.common import caching, feeding, imports, optimizers, outputs, transforms
+from bundle_trainer.worker.speed.common import caching, feeding, imports, optimizers, outputs, searching, transforms
 from bundle_trainer.worker.speed.cpu import discrete, heap, layers, networks
 from bundle_trainer.worker.speed.cuda import compiling, loss_lag, numerics, transfers
 from bundle_trainer.worker.speed.unit import Feed, Target, Unit
@@ -62,7 +62,9 @@ class Tuning:
             self._cache,
             self._on_device,
             feeding.FitWorkers(),
+            feeding.LastingWorkers(),
             feeding.NoPinning(),
+            transfers.LoadingThread(),
             transfers.PinnedBatches(),
         ]
         self._apply(units, Feed(self._context, engine, side, supply))
@@ -75,8 +77,10 @@ class Tuning:
             networks.BareTraining(),
             networks.FoldedValidation(),
             loss_lag.LaggingLoss(),
+            loss_lag.AccuracyOnDevice(),
             outputs.LessMetadata(),
             outputs.DropLastCase(),
+            searching.SearchOnlyIfNeeded(),
             compiling.Compile(),
             heap.KeepFreedMemory(),
         ]

@@ -8,7 +8,7 @@ from bundle_trainer.errors import TrainingError
 from bundle_trainer.worker.loop.step_losses import Losses
 
 
-def feed(values, scaled, lag=1):
+def feed(values, scaled, lag=0):
     state = SimpleNamespace(epoch=1, iteration=0, epoch_length=100)
     trainer = SimpleNamespace(state=state, data_loader=None, scaler=torch.GradScaler("cpu") if scaled else None)
     losses, read = Losses(), []
@@ -27,9 +27,9 @@ def test_the_odd_overflow_under_a_scaler_is_left_out_and_many_are_a_failure():
 
 
 def test_a_loss_that_is_read_late_still_names_its_own_step():
-    assert feed([1.0, 2.0, 3.0], scaled=False, lag=3) == [[], [], [1.0, 2.0, 3.0]]
+    assert feed([1.0, 2.0, 3.0], scaled=False, lag=1) == [[], [1.0], [2.0]]
     with pytest.raises(TrainingError, match="step 2"):
-        feed([1.0, float("nan"), 3.0], scaled=False, lag=3)
+        feed([1.0, float("nan"), 3.0], scaled=False, lag=1)
 
 
 @pytest.mark.parametrize(

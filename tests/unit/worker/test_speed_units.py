@@ -156,7 +156,7 @@ def test_without_reading_each_loss_training_is_the_same(monkeypatch):
     )
     assert torch.equal(trained(ours), expected)
     assert logged == [loss_lag.LAG] and isinstance(ours.state.output["loss"], torch.Tensor)
-    assert not loss_lag.stop_reading_each_loss(trainer(postprocessing=mt.Identityd("pred")))
+    assert not loss_lag.stop_reading_each_loss(trainer(postprocessing=mt.Lambdad("pred", abs)))
 
 
 def test_a_fused_optimizer_trains_the_same_up_to_rounding():

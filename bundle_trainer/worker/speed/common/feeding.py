@@ -30,6 +30,13 @@ class FitWorkers(Unit[Feed]):
             yield f"{supply.workers} {feed.side} workers in place of {loader.num_workers}"
 
 
+class LastingWorkers(Unit[Feed]):
+    def apply(self, feed: Feed) -> Iterator[str]:
+        if feed.supply.workers and not feed.loader.persistent_workers:
+            feed.supply.lasting = True
+            yield f"{feed.side} workers that last while their dataset stays the same"
+
+
 class NoPinning(Unit[Feed]):
     """Pinned memory serves only a copy to a GPU."""
 

@@ -1,14 +1,16 @@
-"""Spare the GPU its wait for batches: hold the cases there, or send each batch ahead."""
+"""Spare the GPU its wait for batches: hold the cases there, or load and send each batch ahead."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from monai.data import ThreadDataLoader
 from monai.engines import default_prepare_batch
-from monai.transforms import Lambda, Lambdad
+from monai.transforms import Randomizable
 from monai.utils import TransformBackends
 
 from bundle_trainer.worker.cache.dataset import CachedDataset
+from bundle_trainer.worker.cache.prefix import PLAIN_DATASETS, is_monais_own, steps_within
 from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.speed.unit import Feed, Unit, at_max, on_cuda
 
@@ -25,8 +27,7 @@ def fits_on_device(cached: CachedDataset, free_bytes: int, taken: int = 0) -> bo
 
 def _runs_in_torch(transform: Any) -> bool:
     """A `Lambda` claims to, whatever its function does."""
-    is_monais = type(transform).__module__.startswith("monai.") and not isinstance(transform, Lambda | Lambdad)
-    return is_monais and TransformBackends.TORCH in getattr(transform, "backend", ())
+    return is_monais_own(transform) and TransformBackends.TORCH in getattr(transform, "backend", ())
 
 
 class CasesOnDevice(Unit[Feed]):
@@ -46,6 +47,31 @@ class CasesOnDevice(Unit[Feed]):
             supply.dataset.hold_on(device)
             supply.on_device, supply.workers, supply.pinned = True, 0, False
             yield f"{feed.side} cases and their augmentation on the GPU"
+
+
+class LoadingThread(Unit[Feed]):
+    """Gives a `ThreadDataLoader` its thread, where that cannot change what either thread draws."""
+
+    def applies(self, context: WorkerContext) -> bool:
+        return on_cuda(context)
+
+    def apply(self, feed: Feed) -> Iterator[str]:
+        loader, evaluator = feed.loader, feed.context.evaluator
+        if not isinstance(loader, ThreadDataLoader) or feed.supply.workers or feed.engine is evaluator:
+            return
+        is_plain = type(loader.dataset) in PLAIN_DATASETS and getattr(loader.collate_fn, "__module__", "").startswith("monai.")
+        steps = steps_within(loader.dataset.transform) if is_plain else []
+        validated = getattr(getattr(evaluator and evaluator.data_loader, "dataset", None), "transform", None)
+        shares_draws = any(isinstance(step, Randomizable) for step in steps_within(validated))
+        if is_plain and not shares_draws and all(map(_keeps_to_itself, steps)):
+            feed.supply.thread_on = feed.context.device
+            yield "training batches loaded by a thread"
+
+
+def _keeps_to_itself(step: Any) -> bool:
+    """MONAI's transforms draw from their own generators. One of them turns metadata off for the whole process."""
+    is_known = is_monais_own(step) or type(step).__module__.startswith("bundle_trainer.")
+    return is_known and "LowResolution" not in type(step).__name__
 
 
 class PinnedBatches(Unit[Feed]):

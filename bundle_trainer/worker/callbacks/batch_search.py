@@ -1,0 +1,80 @@
+"""Take the bundle's own steps on ever larger batches, until one does not fit."""
+
+import resource
+import sys
+from collections.abc import Iterator
+
+import psutil
+import torch
+
+from bundle_trainer.errors import BtError, InputError
+from bundle_trainer.machine import usable_memory
+from bundle_trainer.worker.batches.serving import TrainingBatches
+from bundle_trainer.worker.loop.training import Training
+
+SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+LEAST_STEPS_PER_EPOCH = 4
+# The rest is for DDP, for larger cases and for gaps in the allocator. The host also holds the cache's pages.
+_GPU_SHARE, _HOST_SHARE = 0.85, 0.6
+# `--speed max` may go on to hold the cases on the GPU.
+_GPU_SHARE_AT_MAX = 0.6
+
+
+class SearchEnded(BtError):
+    """No larger batch is to be tried."""
+
+
+class BatchSearch:
+    """The callback of a run that is planned with batches of one, and then thrown away.
+
+    `fitting` is the largest size that has had a step. `is_full` tells that memory ended the search.
+    """
+
+    def __init__(self, procs: int, world_size: int) -> None:
+        self.procs, self.world_size = procs, world_size
+        self.fitting, self.is_full = 1, True
+        self._size = 1
+
+    def on_train_begin(self, training: Training) -> None:
+        batches = training.trainer.data_loader
+        if not isinstance(batches, TrainingBatches):
+            raise InputError("--batch-size auto cannot form batches from the bundle's stream. Give a number.")
+        if training.device.type != "cpu":
+            _limit_device(training)
+        training.trainer.state.epoch_length = 10**6  # No epoch ends, and so nothing is saved.
+        training.trainer.set_data(batches.trial_batches(self._sizes(training, len(batches.loader))))
+
+    def on_batch_end(self, training: Training) -> None:
+        if training.steps > getattr(training.trainer, "accumulation_steps", 1):  # The optimizer now has its state.
+            self.fitting = self._size
+
+    def _sizes(self, training: Training, items: int) -> Iterator[int]:
+        """A host that lacks memory kills the process, so there the last step must show that the next will fit."""
+        most = max(min(2, items // self.world_size), items // self.world_size // LEAST_STEPS_PER_EPOCH)
+        before = psutil.Process().memory_info().rss
+        room = _HOST_SHARE * min(usable_memory(), before + psutil.virtual_memory().available) / self.procs - before
+        for size in SIZES:
+            if size > most:
+                break
+            if self.fitting > 1 and (_peak_memory() - before) * size / self.fitting > room:
+                raise SearchEnded
+            self._size = size
+            while self.fitting < size:
+                yield size
+        self.is_full = False
+        raise SearchEnded
+
+
+def _limit_device(training: Training) -> None:
+    backend, share = torch.get_device_module(training.device), _GPU_SHARE
+    if training.device.type == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        share = _GPU_SHARE_AT_MAX if training.record.settings.speed == "max" else share
+        share *= (free + torch.cuda.memory_reserved()) / total
+    # torch's defaults: all of a CUDA device, and of Apple's more than it recommends.
+    training.context.cleanup.callback(backend.set_per_process_memory_fraction, 1.0 if backend is torch.cuda else 1.7)
+    backend.set_per_process_memory_fraction(share)
+
+
+def _peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
