@@ -36,7 +36,8 @@ def test_a_bundle_like_the_zoos_spleen_waits_only_to_log_and_has_the_same_accura
     config["train"]["handlers"][-1] |= {"iteration_log": True, "output_transform": STATS["output_transform"]}
     options = (write_bundle(tmp_path / "b", config), "--data", scans, "--amp-dtype", "bfloat16")
     waits = waits_in_steps(*options)
-    assert all("monai/" in place for place in waits) and 0 < waits.total() <= 6
+    repeated = {place: count for place, count in waits.items() if count > 1}  # The others end the epoch.
+    assert all("monai/handlers/" in place for place in repeated) and sum(repeated.values()) == 4
     assert re.search(r"Iter: 32/34 -- \w+: \d", Path("run34/train.log").read_text())
     bt("train", *options, "--val-split", 0, "--speed", "off", "--out", "off", env=gpus())
     assert rows("run34") == [pytest.approx(row, rel=1e-3) for row in rows("off")] and "accuracy" in rows("off")[0]
