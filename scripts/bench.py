@@ -55,7 +55,12 @@ class Contest:
 
     def stock_configs(self) -> list[str]:
         work, out = self.workload, str(self.folder / "out")
-        values = {"train#dataset#data": work.train, "validate#dataset#data": work.val, "epochs": work.epochs, "run": RUN}
+        values = {
+            "train#dataset#data": work.train,
+            "validate#dataset#data": work.val,
+            "epochs": work.epochs,
+            "run": RUN,
+        }
         values |= {"bundle_root": str(work.bundle), "ckpt_dir": out, "output_dir": out}
         if work.name == "C":  # These crops are smaller than the patch. `bt` pads them by itself; stock must be told.
             steps = json.loads((work.bundle / "configs" / "train.json").read_bytes())["train"]["random_transforms"]
@@ -68,7 +73,10 @@ class Contest:
         if contender == "stock":
             return ["-m", "monai.bundle", "run", "--config_file", repr(self.stock_configs())]
         if contender == "floor":
-            script, steps = Path(__file__).with_name("bench_floor.py"), {"B": 150, "G": 3 * work.epochs}.get(work.name, 4)
+            script, steps = (
+                Path(__file__).with_name("bench_floor.py"),
+                {"B": 150, "G": 3 * work.epochs}.get(work.name, 4),
+            )
             return [str(script), str(self.folder / "stamps"), str(steps), *self.stock_configs()]
         options = ["--epochs", str(work.epochs), "--set", f"run={json.dumps(RUN)}"]
         return self.training(*options, "--speed", "max" if contender == "bt max" else "safe")

@@ -19,6 +19,7 @@ import torch
 from bench import Contest, Failed
 from bench_workloads import unet_on_phantoms
 
+from bundle_trainer.data.wording import plural
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs.record import versions
 
@@ -82,7 +83,9 @@ def losses(contest: Contest) -> Iterator[Row]:
 
 def timings(contest: Contest) -> Iterator[Row]:
     work, stock = contest.workload, {}
-    yield Row("Benchmark", f"{work.epochs} epochs on {len(work.train)} phantoms, each validated on {len(work.val)}")
+    yield Row(
+        "Benchmark", f"{plural(work.epochs, 'epoch')} on {len(work.train)} phantoms, each validated on {len(work.val)}"
+    )
     for contender, name in CONTENDERS.items():
         figures = contest.run(contender)
         stock = stock or figures
@@ -99,7 +102,9 @@ def gathered(name: str, rows: Iterator[Row]) -> Iterator[Row]:
         yield from rows
     except Failed as failure:
         print(failure, file=sys.stderr)
-        yield Row(name, str(failure).strip().splitlines()[-1].replace("|", "/"), passed=False)
+        lines = str(failure).strip().splitlines()
+        cause = next((line for line in reversed(lines) if "Error" in line), lines[-1])
+        yield Row(name, cause.replace("|", "/"), passed=False)
 
 
 def main() -> None:

@@ -49,7 +49,9 @@ def fitting_batch_size(planned: Plan) -> int:
 def _trial(planned: Plan, folder: Path, callback: str) -> Plan:
     record, model = planned.record, planned.model
     assert model
-    settings = record.settings.replace(**_LEFT_OUT, batch_size=1, workers=0, val_split=0, val_data=(), callback=callback)
+    settings = record.settings.replace(
+        **_LEFT_OUT, batch_size=1, workers=0, val_split=0, val_data=(), callback=callback
+    )
     bundle = Bundle.read(planned.bundle.root, settings)
     compute = Compute(device=record.compute.device, gpus=record.compute.gpus[:1])
     split = replace(planned.split, val=())

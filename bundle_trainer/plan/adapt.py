@@ -125,7 +125,9 @@ def _per_class(config: Config, adaptation: Adaptation) -> Iterator[Change]:
             yield warning(f"`{id}` was written for the old classes, so all classes now count alike.", {id: None})
     for id in map(config.source, _arguments(config, ["mirror_axes"])):
         if None in rows and config.value(id) and id not in config.overridden.values():
-            reason = f"Mirroring was chosen for the old classes, so it is off. To keep it, pass --set '{id}={config[id]}'."
+            reason = (
+                f"Mirroring was chosen for the old classes, so it is off. To keep it, pass --set '{id}={config[id]}'."
+            )
             yield warning(reason, {id: []})
     for id in _arguments(config, ["applied_labels"]):
         if isinstance(values := config.value(id), list | int):

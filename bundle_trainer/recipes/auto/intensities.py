@@ -37,7 +37,9 @@ def choose_scaling(cohort: Cohort) -> Choice:
 def _rule(channel: Channel, is_cropped: bool) -> tuple[dict[str, Any], str]:
     if window := window_of(channel):
         low, high = window
-        reason = f"values look like CT's, so they get the window [{low:g}, {high:g}], around 99% of the labelled voxels."
+        reason = (
+            f"values look like CT's, so they get the window [{low:g}, {high:g}], around 99% of the labelled voxels."
+        )
         if channel.kind == "colour":
             reason = "colours keep one scale for all pictures, since a stain's or a tissue's colour tells what it is."
         return {"low": low, "high": high}, reason

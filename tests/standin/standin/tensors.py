@@ -145,4 +145,13 @@ def _compute(func, name, args, kwargs, target):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {devices} and cpu! ({name})")
     if name in _READS or name in _SIZED_BY_VALUES or is_masked:
         machine.wait(name)
+    if name in ("conv3d", "conv_transpose3d") and torch.is_autocast_enabled("cpu"):
+        return _put(_in_float32(func, args, kwargs), device, inputs)
     return _put(func(*args, **kwargs), target or device, inputs)
+
+
+def _in_float32(convolve, args, kwargs):
+    """The CPU's own kernels are slow in float16, and in bfloat16 wrong for thin volumes."""
+    dtype = torch.get_autocast_dtype("cpu")
+    with torch.autocast("cpu", enabled=False):
+        return convolve(args[0].float(), *args[1:], **kwargs).to(dtype)

@@ -39,7 +39,9 @@ def stop_reading_each_loss(trainer: Engine) -> bool:
     readable = all(not each.iteration_log or "from_engine" in repr(each.output_transform) for each in reporters)
     if type(trainer) is not SupervisedTrainer or not all(map(is_known, present)) or not readable:
         return False
-    if not all(is_monais_own(step) and "loss" not in getattr(step, "keys", ()) for step in steps_within(postprocessing)):
+    if not all(
+        is_monais_own(step) and "loss" not in getattr(step, "keys", ()) for step in steps_within(postprocessing)
+    ):
         return False
     if postprocessing is None and not any(type(part) is Accuracy for part in present):
         remove_handlers(trainer, IterationEvents.MODEL_COMPLETED)
