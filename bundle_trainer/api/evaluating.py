@@ -108,7 +108,8 @@ def evaluate(
         best = run.record.best if run and not settings.data and len(models) == 1 else None
         with inside(model):
             for (members, cases), each in zip(jobs, patients, strict=True):
-                evaluating = Evaluating(Predictor(members, device, mirror), scorer, settings, total, bool(best))
+                predictor = Predictor(members, device, mirror, quick=settings.speed != "off")
+                evaluating = Evaluating(predictor, scorer, settings, total, bool(best))
                 own.append((len(cases.val), evaluating.score(cases, each)))
         scores = scorer.table.summary(intervals=True)
         pooled = {name: _pooled(own, name) for name in own[0][1]}

@@ -75,7 +75,7 @@ def predict(
         _refuse_taken(cases, [writer.place(case) for case in cases], overwrite)
         device = choose_device(settings)
         stack.enter_context(inside(model))
-        predictor = Predictor(models, device, mirror)
+        predictor = Predictor(models, device, mirror, quick=settings.speed != "off")
         with chdir(here):  # A callback's relative paths must not lead into the bundle.
             callbacks = Callbacks(extensions.build(settings.callback, objects, here))
             loop = NamingLoop(network=predictor.networks[0], device=device, callbacks=callbacks)

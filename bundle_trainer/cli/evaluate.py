@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         "check",
         "skip_bad",
     ),
-    *("config", "set", "task", "weights", "device"),
+    *("config", "set", "task", "weights", "device", "speed"),
     most_used=("data", "out"),
     reworded={
         "data": "Labelled cases. Default: the run's validation cases.",
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         "group_by": "The patient. Default: as in the run.",
         "check": "Stop at a faulty case.",
         "weights": o.OTHER_WEIGHTS,
+        "speed": o.PLAIN_SPEED,
     },
 )
 def evaluate(
@@ -44,8 +45,12 @@ def evaluate(
     Example: bt evaluate runs/spleen-20260101-120000 --data unseen/
     """
     from bundle_trainer.cli.output import Output
+    from bundle_trainer.cli.startup import suit_process
+    from bundle_trainer.settings import Settings
 
+    begin = suit_process(target, lambda: Settings.gather(device=options.get("device"), speed=options.get("speed")))
     with Output(json) as output:
+        begin()
         from bundle_trainer import api
 
         result = api.evaluate(target, split=split, mirror=mirror, tolerance=tolerance, **options)

@@ -8,11 +8,12 @@ _MOST_NAMED = 10
 _REWORDED = {
     "images": "Once for each channel, in the model's order. Needed only where the names do not tell them.",
     "weights": o.OTHER_WEIGHTS,
+    "speed": o.PLAIN_SPEED,
 }
 
 
 @o.takes_settings(
-    "images", "align_images", "config", "set", "task", "weights", "callback", "device", reworded=_REWORDED
+    "images", "align_images", "config", "set", "task", "weights", "callback", "device", "speed", reworded=_REWORDED
 )
 def predict(
     target: o.Target,
@@ -29,8 +30,12 @@ def predict(
     Example: bt predict runs/spleen-20260101-120000 new_scans/ --out masks
     """
     from bundle_trainer.cli.output import Output
+    from bundle_trainer.cli.startup import suit_process
+    from bundle_trainer.settings import Settings
 
+    begin = suit_process(target, lambda: Settings.gather(device=options.get("device"), speed=options.get("speed")))
     with Output(json) as output:
+        begin()
         from dataclasses import asdict
 
         from bundle_trainer import api

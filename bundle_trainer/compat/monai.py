@@ -13,6 +13,7 @@ from monai.bundle.scripts import _get_fake_spatial_shape
 from monai.data import MetaTensor
 from monai.engines import IterationEvents, SupervisedTrainer
 from monai.engines.workflow import Workflow
+from monai.inferers.utils import _get_scan_interval
 from monai.transforms import Compose, LoadImaged
 from torch.utils.data import DataLoader
 
@@ -53,6 +54,11 @@ def is_housekeeping(handler: Any) -> bool:
     """Tell the handlers that an engine adds for itself."""
     own = ("_decollate_data", "_run_postprocessing", "_compare_metrics", "set_sampler_epoch")
     return getattr(handler, "__qualname__", "").rpartition(".")[2] in own
+
+
+def scan_interval(shape: Sequence[int], window: Sequence[int], overlap: Sequence[float]) -> tuple[int, ...]:
+    """Return the step from one sliding window to the next, along each axis."""
+    return _get_scan_interval(shape, window, len(shape), overlap)
 
 
 def has_thread_workers(loader: DataLoader) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -23,9 +24,11 @@ from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import build_part, built_steps, parser_for
 from bundle_trainer.plan.repairs import OUR_LOADER, why_read
+from bundle_trainer.quick.discrete import argmax_by_max
+from bundle_trainer.quick.resampling import quick_gzip, resample_by_axis
 from bundle_trainer.runs.model import Model
 from bundle_trainer.tasks.expectations import expectations
-from bundle_trainer.tasks.values import Loaded, Prediction
+from bundle_trainer.tasks.values import Loaded, Prediction, Slabs
 from bundle_trainer.tensors import bare
 
 
@@ -56,10 +59,11 @@ def _as_scan(image: Any, files: list[str]) -> Scan | None:
 
 
 class Pipeline:
-    """All of prediction but the network."""
+    """All of prediction but the network. A `quick` one takes `bt`'s own ways to the same results."""
 
-    def __init__(self, model: Model, device: torch.device) -> None:
+    def __init__(self, model: Model, device: torch.device, quick: bool = False) -> None:
         require_usable(model)
+        self.quick = quick
         self.model, self.device, self.fields = model, device, model.inference.fields
         self._config, self._parts = Config(model.inference.config), model.inference.parts
         self._steps = steps_of(self._config, self._parts.preprocessing)
@@ -78,7 +82,9 @@ class Pipeline:
     def transforms(self, fields: Mapping[str, Any]) -> Compose:
         """Return the preprocessing, with the readers that training would use for these files."""
         self._parser = self._parser_for(self._reading(fields))
-        return Compose(build_part(self._parser, self._parts.preprocessing, self.model))
+        built = build_part(self._parser, self._parts.preprocessing, self.model)
+        resample_by_axis(built_steps(built) if self.quick else ())
+        return Compose(built)
 
     def given(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Return the fields that a prediction may see."""
@@ -88,7 +94,8 @@ class Pipeline:
         files = paths([fields.get(key) for key in self.fields])
         transforms = self.transforms(fields)
         try:
-            data = self._apply(transforms, self.given(fields))
+            with quick_gzip() if self.quick else nullcontext():
+                data = self._apply(transforms, self.given(fields))
         except Exception:
             for file in filter(scan_suffix, files):
                 read_image(file)  # If the file is at fault, this says how.
@@ -114,11 +121,16 @@ class Pipeline:
         """Return the prediction for the case that was loaded last."""
         return self.model.task.decode(logits, loaded, self._postprocessing)
 
+    def decode_slabs(self, slabs: Slabs, loaded: Loaded) -> Prediction | None:
+        """Return the same from outputs that come in pieces, unless only `decode` can."""
+        return self.model.task.decode_slabs(slabs, loaded, self._postprocessing) if self.quick else None
+
     def _postprocessing(self) -> list[Any]:
         steps = built_steps(build_part(self._parser, self._parts.postprocessing, self.model))
         for step in steps:
             if isinstance(step, MapTransform) and "label" in step.keys:
                 step.allow_missing_keys = True
+        argmax_by_max(steps if self.quick else ())
         return steps
 
     def _has_rows_first(self, files: list[str]) -> bool:

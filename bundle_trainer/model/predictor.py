@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import torch
-from monai.inferers import SlidingWindowInferer
+from monai.inferers import SimpleInferer, SlidingWindowInferer
 
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.components.steps import RouteOutputs
@@ -13,6 +15,8 @@ from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import build_network
 from bundle_trainer.model.pipeline import Pipeline
+from bundle_trainer.quick.folding import for_inference
+from bundle_trainer.quick.windows import OtherShape, can_stream, slabs
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.model import Model
 from bundle_trainer.tasks.values import Loaded, Prediction
@@ -20,21 +24,50 @@ from bundle_trainer.tensors import bare
 
 
 class Predictor:
-    """Averages the logits of several models that share a pipeline, and with `mirror` those of every flip."""
+    """Averages the logits of several models that share a pipeline, and with `mirror` those of every flip.
 
-    def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool) -> None:
+    A `quick` one gives the same masks up to ties, by `bt`'s own ways where it knows the bundle's.
+    """
+
+    def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool, quick: bool = False) -> None:
         self.model, self.device, self.mirror = models[0], device, mirror
-        self.pipeline = Pipeline(self.model, device)
+        self.pipeline = Pipeline(self.model, device, quick)
         self.networks = [build_network(model, device) for model in models]
         inference = self.model.inference
         self._amp = device.type == "cuda" and Config(inference.config).value(f"{inference.parts.evaluator}#amp") is True
         self.stitches_on_cpu = False
         # Hears each case as the network got it, and its logits as a batch of one.
-        self.watch: Callable[[Any, torch.Tensor], None] = lambda data, logits: None
+        self.watch: Callable[[Any, torch.Tensor], None] | None = None
+
+    @cached_property
+    def _callable(self) -> Sequence[Callable[..., Any]]:
+        """The networks as they are called. They are folded on first use, when a callback has had its turn with them."""
+        folds = self.pipeline.quick and self.device.type == "cpu" and torch.backends.mkldnn.is_available()
+        # Another inferer may want the module itself, and a callback may change it between cases.
+        folds = folds and type(self.pipeline.inferer) in (SimpleInferer, SlidingWindowInferer) and not self.watch
+        return [for_inference(each) if folds else each for each in self.networks]
 
     def __call__(self, fields: Mapping[str, Any]) -> Prediction:
         loaded = self.pipeline.load(fields)
-        return self.decode(self.logits(loaded.image[None])[0], loaded)
+        return self._streamed(loaded) or self.decode(self.logits(loaded.image[None])[0], loaded)
+
+    def _streamed(self, loaded: Loaded) -> Prediction | None:
+        """Decide each slab as soon as the windows have passed it."""
+        inferer, image = self.pipeline.inferer, bare(loaded.image)
+        needs_whole = self.watch or self.mirror or self.stitches_on_cpu or self.model.routes.outputs
+        if needs_whole or not can_stream(inferer, image):
+            return None
+        outputs = max(1, len(self.model.classes))
+        with suppress(OtherShape, torch.OutOfMemoryError):  # The plain way explains both, or copes.
+            return self.pipeline.decode_slabs(lambda: slabs(inferer, image, self._mean, self.device, outputs), loaded)
+        return None
+
+    def _mean(self, windows: torch.Tensor) -> torch.Tensor:
+        with torch.no_grad(), torch.autocast("cuda", enabled=self._amp):
+            outputs = [network(windows) for network in self._callable]
+        if not all(isinstance(output, torch.Tensor) for output in outputs):
+            raise OtherShape
+        return bare(outputs[0] if len(outputs) == 1 else torch.stack(outputs).float().mean(0))
 
     def logits(self, inputs: Any, inferer: Callable[..., Any] | None = None) -> torch.Tensor:
         """Return the outputs for a batch, by the model's own inferer unless another is given."""
@@ -55,19 +88,24 @@ class Predictor:
         task, inputs = self.model.task, bare(inputs).to(device)
         axes = range(2, inputs.ndim if self.mirror else 2)
         flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
-        total: Any = 0
+        total: Any = None
         # Inside the inferer, as in training: a sliding window would put named outputs into another order.
         infer = RouteOutputs(self.model.routes.outputs[:1] or None, inferer)
         with torch.no_grad(), torch.autocast("cuda", enabled=self._amp):
-            for network, flip in itertools.product(self.networks, flips):
+            for network, flip in itertools.product(self._callable, flips):
                 output = infer(inputs.flip(flip) if flip else inputs, network)
                 if not isinstance(output, torch.Tensor) or not task.fits(output, inputs):
                     given = times(output.shape) if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
                     raise InputError(f"The network gives {given} for {times(inputs.shape)}, which is no {task.name}.")
-                total = total + (task.unflip(output, flip) if flip else output).float()
-        return total / (len(flips) * len(self.networks))
+                output = (task.unflip(output, flip) if flip else output).float()
+                total = output if total is None else total + output
+        count = len(flips) * len(self.networks)
+        return total if count == 1 else total / count
 
     def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
         logits = logits.cpu()
-        self.watch(loaded.data, logits[None])
-        return self.pipeline.decode(logits, loaded)
+        if self.watch:
+            self.watch(loaded.data, logits[None])
+        is_map = logits.shape[1:] == loaded.image.shape[1:]
+        in_slabs = self.pipeline.decode_slabs(lambda: [logits], loaded) if is_map else None
+        return in_slabs or self.pipeline.decode(logits, loaded)

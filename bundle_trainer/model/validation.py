@@ -11,6 +11,7 @@ from monai.engines.utils import IterationEvents
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import array_loader, loader_transforms
+from bundle_trainer.compat.monai import postprocessing_of
 from bundle_trainer.compat.old_bundles import cast_whole_labels
 from bundle_trainer.compat.torch import map_leaves
 from bundle_trainer.components.ignoring import KeptVoxelsLoss, ignored_in, score_kept_voxels
@@ -18,10 +19,12 @@ from bundle_trainer.components.losses import LossSum
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.errors import InputError
-from bundle_trainer.model.building import parser_for
+from bundle_trainer.model.building import built_steps, parser_for
 from bundle_trainer.model.labels import reading_cases
 from bundle_trainer.model.predictor import Predictor
 from bundle_trainer.plan.patient_scores import score_patients
+from bundle_trainer.quick.discrete import argmax_by_max
+from bundle_trainer.quick.resampling import resample_by_axis
 from bundle_trainer.runs.model import Model
 from bundle_trainer.scores.numbers import numbers
 from bundle_trainer.settings import Settings
@@ -87,6 +90,9 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     has_loss = f"{ids.trainer}#loss_function" in config and max(len(model.routes.outputs), len(model.routes.truth)) < 2
     loss = _MeanLoss(parser.get_parsed_content(f"{ids.trainer}#loss_function") if has_loss else None)
     score_kept_voxels(evaluator)
+    if predictor.pipeline.quick:
+        resample_by_axis(built_steps(evaluator.data_loader.dataset.transform))
+        argmax_by_max(built_steps(postprocessing_of(evaluator)))
     inferer = evaluator.inferer
 
     def infer(inputs: Any, _: torch.nn.Module) -> torch.Tensor:

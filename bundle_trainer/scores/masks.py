@@ -74,7 +74,7 @@ class MaskTable(ScoreTable):
         outputs, place = self.outputs.values(), 0
         if truth.ndim == 4:
             areas = [
-                (self._region(predicted, at, ignored) | self._region(truth, at, ignored)).sum((0, 1)) for at in outputs
+                _areas(self._region(predicted, at, ignored) | self._region(truth, at, ignored)) for at in outputs
             ]
             place = int(torch.stack([area / area.max().clamp(min=1) for area in areas]).sum(0).argmax())
             image, predicted, truth = (each[..., place] for each in (image, predicted, truth))
@@ -148,12 +148,26 @@ class PatientTable(MaskTable):
         return self._shown[patient][1]
 
 
+def _areas(present: torch.Tensor) -> torch.Tensor:
+    """Count each slice's voxels. torch would first copy the whole mask to 64 bits."""
+    return torch.from_numpy(present.cpu().numpy().sum((0, 1)))
+
+
 def _voxel_size(affine: np.ndarray | None, rank: int) -> float:
     """In ml or mm², or 1 without positions. Under a tilted gantry it is less than the product of the spacings."""
     if affine is None:
         return 1.0
     steps = affine[:-1, :rank]
     return math.sqrt(np.linalg.det(steps.T @ steps)) / (1000 if rank == 3 else 1)
+
+
+def _box_around(present: torch.Tensor) -> tuple[slice, ...]:
+    """With a voxel to spare on each side, in which the surfaces are found."""
+    box = []
+    for axis in range(present.ndim):
+        places = present.any([other for other in range(present.ndim) if other != axis]).nonzero()
+        box.append(slice(max(0, int(places[0]) - 1), int(places[-1]) + 2))
+    return tuple(box)
 
 
 def _measure(
@@ -165,6 +179,10 @@ def _measure(
     ignored: torch.Tensor | None,
 ) -> dict[str, float | None]:
     sizes = int(found.count_nonzero()), int(true.count_nonzero())
+    longest = math.hypot(*np.multiply(true.shape, spacing))
+    if all(sizes) and ignored is None:
+        box = _box_around(found | true)
+        found, true = found[box], true[box]
     pair = found[None, None], true[None, None]
     scores = {"dice": float(compute_dice(*pair)) if all(sizes) else 0.0 if any(sizes) else None}
     if tolerance is None:
@@ -178,7 +196,7 @@ def _measure(
         scores |= {"hd95": float(distance), "surface_dice": float(surface)}
     elif any(sizes):
         # The distance is infinite. Leaving it out would reward a miss, so it counts as the longest possible.
-        scores |= {"hd95": math.hypot(*np.multiply(true.shape, spacing)), "surface_dice": 0.0}
+        scores |= {"hd95": longest, "surface_dice": 0.0}
     else:
         scores |= {"hd95": None, "surface_dice": None}
     return scores | {"volume": sizes[0] * voxel, "true_volume": sizes[1] * voxel}

@@ -14,6 +14,7 @@ from bundle_trainer.tasks.values import (
     Loaded,
     Prediction,
     Scorer,
+    Slabs,
     Steps,
     TruthDifference,
     Validated,
@@ -64,6 +65,11 @@ class Segmentation(Task):
         from bundle_trainer.tasks.masks.decoding import decode
 
         return decode(logits, loaded, postprocessing, self.overlap)
+
+    def decode_slabs(self, slabs: Slabs, loaded: Loaded, postprocessing: Steps) -> Prediction | None:
+        from bundle_trainer.tasks.masks.decoding import decode_slabs
+
+        return decode_slabs(slabs, loaded, postprocessing, self.overlap)
 
     def writer(self, folder: Path, classes: Sequence[str], one_class_each: bool) -> Writer:
         from bundle_trainer.tasks.masks.writing import MaskWriter

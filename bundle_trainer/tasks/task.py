@@ -14,6 +14,7 @@ from bundle_trainer.tasks.values import (
     Loaded,
     Prediction,
     Scorer,
+    Slabs,
     Steps,
     TruthDifference,
     Validated,
@@ -97,6 +98,10 @@ class Task:
 
     def decode(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
         raise NotImplementedError
+
+    def decode_slabs(self, slabs: Slabs, loaded: Loaded, postprocessing: Steps) -> Prediction | None:
+        """Return what `decode` would, up to ties and in less memory. None, before any slab is computed, if it cannot."""
+        return None
 
     def writer(self, folder: Path, classes: Sequence[str], one_class_each: bool) -> Writer:
         """`one_class_each` tells that every case of the training had a single class for its label."""

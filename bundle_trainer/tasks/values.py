@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -112,6 +112,8 @@ class Scored:
 
 # Builds the postprocessing, for a task that runs it.
 Steps = Callable[[], Sequence[Any]]
+# Computes the outputs for one case, in pieces along the first axis after the channels.
+Slabs = Callable[[], Iterable["torch.Tensor"]]
 Decoder = Callable[["torch.Tensor"], Prediction]
 
 

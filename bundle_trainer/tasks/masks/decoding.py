@@ -1,6 +1,7 @@
 """Run a network's outputs through the postprocessing, to a mask on the image's own grid."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,34 @@ from monai.data import MetaTensor
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.errors import InputError
 from bundle_trainer.tasks.masks.grid import Grid
-from bundle_trainer.tasks.values import Loaded, Prediction, Steps
+from bundle_trainer.tasks.masks.slabs import Deciding
+from bundle_trainer.tasks.values import Loaded, Prediction, Slabs, Steps
 
 _RELABELLERS = (transforms.Lambdad, transforms.MapLabelValued)
 
 
 def decode(logits: torch.Tensor, loaded: Loaded, postprocessing: Steps, overlap: bool) -> Prediction:
-    grid = Grid.of(loaded)
     meta = getattr(loaded.image, "meta", None)
-    data = loaded.data | {"pred": logits if meta is None else MetaTensor(logits, meta=copy.deepcopy(meta))}
+    outputs = logits if meta is None else MetaTensor(logits, meta=copy.deepcopy(meta))
+    return _finish(outputs, loaded, postprocessing(), overlap, decided=False)
+
+
+def decode_slabs(slabs: Slabs, loaded: Loaded, postprocessing: Steps, overlap: bool) -> Prediction | None:
+    deciding = Deciding.of(postprocessing(), loaded.data, loaded.image)
+    if deciding is None or deciding.way.shape != Grid.of(loaded).scan.shape:
+        return None
+    mask = deciding.mask(slabs())
+    mask = MetaTensor(mask.float() if deciding.rest else mask, meta=copy.deepcopy(loaded.image.meta))  # type: ignore[attr-defined]
+    mask.affine = torch.from_numpy(deciding.way.affine)
+    return _finish(mask, loaded, deciding.rest, overlap, decided=True)
+
+
+def _finish(outputs: torch.Tensor, loaded: Loaded, steps: Sequence[Any], overlap: bool, decided: bool) -> Prediction:
+    grid, data = Grid.of(loaded), loaded.data | {"pred": outputs}
     # The classes are those of the last mask before a step turns them into label values.
-    classes, decided = None, False
-    for step in postprocessing():
-        watching = decided and classes is None
+    classes = None
+    for step in steps:
+        watching = decided and classes is None and (overlap or isinstance(step, _RELABELLERS))
         before = copy.deepcopy(data["pred"]) if watching else None  # A step may work in place.
         data = step(data)
         if before is not None and _relabels(step, len(before), len(data["pred"]), overlap):

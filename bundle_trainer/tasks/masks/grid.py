@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import torch
 from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 
@@ -14,6 +15,8 @@ from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
 from bundle_trainer.tasks.values import Loaded
 from bundle_trainer.tensors import bare
+
+_PART = 2**22
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Grid:
 
     def place(self, mask: Any) -> np.ndarray:
         """Return a mask of whole numbers on this grid, by nearest neighbour, with the axes of the file."""
-        voxels = bare(mask).cpu().float().round().int().numpy()
+        voxels = _whole_numbers(bare(mask).cpu())
         voxels = voxels[None] if voxels.shape == self.scan.shape else voxels
         voxels = voxels[..., 0] if voxels.shape[1:] == (*self.scan.shape, 1) else voxels
         affine = _whole(mask.affine.cpu()) if isinstance(mask, MetaTensor) else None
@@ -57,6 +60,20 @@ class Grid:
     def place_label(self, label: Any) -> np.ndarray:
         """Return a label on this grid, given one whose axes are those of its file."""
         return self.place(label.swapaxes(-1, -2) if self.rows_first else label)
+
+
+def _whole_numbers(mask: torch.Tensor) -> np.ndarray:
+    """Round a part at a time, and to 16 bits where those do, since a mask may be the largest thing in memory."""
+    if mask.dtype == torch.int16:
+        return mask.numpy()
+    is_small = not mask.is_floating_point() and mask.element_size() == 1
+    is_small = is_small or max(-float(mask.min()), float(mask.max())) < 2**15 - 1
+    result = torch.empty_like(mask, dtype=torch.int16 if is_small else torch.int32)
+    slowest = max(range(mask.ndim), key=lambda axis: mask.stride(axis) * (mask.shape[axis] > 1))
+    rows = max(1, _PART * mask.shape[slowest] // mask.numel())
+    for target, part in zip(result.split(rows, slowest), mask.split(rows, slowest), strict=True):
+        target.copy_(part.float().round())
+    return result.numpy()
 
 
 def _whole(affine: Any) -> np.ndarray:

@@ -174,7 +174,7 @@ def _first_channel(array: np.ndarray, shape: Sequence[int]) -> torch.Tensor:
     """An array's file may hold its channels along its first or its last axis."""
     if array.shape[1:] != tuple(shape):
         array = array[:, 0] if array.shape[2:] == tuple(shape) else array[..., 0]
-    return torch.from_numpy(array[:1].astype(np.float32))
+    return torch.from_numpy(array[:1].astype(np.float32, copy=not array.flags.writeable))
 
 
 def _stacked(slices: Sequence[torch.Tensor]) -> torch.Tensor:

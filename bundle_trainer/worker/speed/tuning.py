@@ -11,7 +11,7 @@ from bundle_trainer.worker.cache.prefix import works_on_gpu
 from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.loop.training import Training
 from bundle_trainer.worker.speed.common import caching, feeding, imports, optimizers, outputs, searching, transforms
-from bundle_trainer.worker.speed.cpu import discrete, heap, layers, networks
+from bundle_trainer.worker.speed.cpu import heap, networks
 from bundle_trainer.worker.speed.cuda import compiling, loss_lag, numerics, transfers
 from bundle_trainer.worker.speed.unit import Feed, Target, Unit
 
@@ -35,14 +35,14 @@ class Tuning:
             transforms.QuickGzip(),
             imports.LateImports(),
             transforms.ResampleByAxis(),
-            discrete.ArgmaxByMax(),
+            transforms.ArgmaxByMax(),
         ]
         self._apply(units, self._context)
 
     def networks(self) -> None:
         """Tune the networks and optimizers, once their weights are loaded and their ranks joined."""
         units = [
-            layers.QuickLayers(),
+            networks.QuickLayers(),
             optimizers.UpdateTogether(),
             optimizers.FusedOptimizers(),
             numerics.FastKernels(),

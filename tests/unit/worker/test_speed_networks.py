@@ -6,7 +6,8 @@ from monai.inferers import SlidingWindowInferer
 from monai.losses import DiceCELoss
 from monai.networks.nets import DynUNet, SegResNet, UNet
 
-from bundle_trainer.worker.speed.cpu import layers, networks
+from bundle_trainer.quick import layers
+from bundle_trainer.worker.speed.cpu import networks
 
 NETWORKS = {
     "residual": lambda: UNet(3, 1, 2, (8, 16), (2,), num_res_units=2, norm="batch", dropout=0.3),

@@ -14,10 +14,10 @@ from monai.engines import SupervisedTrainer
 from monai.handlers import StatsHandler, from_engine
 from monai.networks.nets import UNet
 
+from bundle_trainer.quick import discrete, layers, resampling
 from bundle_trainer.settings import Settings
 from bundle_trainer.worker.batches.ahead import sent_ahead
-from bundle_trainer.worker.speed.common import feeding, optimizers, transforms
-from bundle_trainer.worker.speed.cpu import discrete, layers
+from bundle_trainer.worker.speed.common import feeding, optimizers
 from bundle_trainer.worker.speed.cuda import compiling, loss_lag, numerics
 
 SPACINGS = st.sampled_from([0.5, 0.79, 1.0, 1.5, 2.0, 3.0, 5.0])
@@ -41,7 +41,7 @@ def test_resampling_by_axis_gives_stock_labels_exactly_and_stock_images_up_to_ro
     case = {"image": MetaTensor(voxels.sin(), affine=affine), "label": MetaTensor(voxels, affine=affine)}
     stock = mt.Spacingd(["image", "label"], after, diagonal, ["bilinear", "nearest"], align_corners=corners)
     ours = copy.deepcopy(stock)
-    assert transforms.resample_by_axis([ours])
+    assert resampling.resample_by_axis([ours])
     with mock.patch.object(transforms, "_SLAB_BYTES", 2**12):
         expected, found = stock(case), ours(case)
     assert torch.equal(found["label"], expected["label"]) and torch.equal(
@@ -53,7 +53,7 @@ def test_resampling_by_axis_gives_stock_labels_exactly_and_stock_images_up_to_ro
 
 def test_resampling_by_axis_builds_no_full_grid(monkeypatch):
     spacing = mt.Spacing([1.3, 1.3, 1.3])
-    transforms.resample_by_axis([spacing])
+    resampling.resample_by_axis([spacing])
     monkeypatch.setattr(torch, "grid_sampler", None)
     assert spacing(MetaTensor(torch.rand(1, 9, 9, 9))).shape == (1, 7, 7, 7)
 
@@ -75,7 +75,7 @@ def test_the_winning_class_is_the_stock_one_also_in_ties(monkeypatch):
 
 def test_quick_gzip_reads_the_same_voxels_and_is_undone(tmp_path):
     voxels, before = np.arange(24.0).reshape(2, 3, 4), nib.openers.ImageOpener.compress_ext_map[".gz"]
-    with transforms.quick_gzip():
+    with resampling.quick_gzip():
         nib.save(nib.Nifti1Image(voxels, np.eye(4)), tmp_path / "a.nii.gz")
         assert np.array_equal(nib.load(tmp_path / "a.nii.gz").get_fdata(), voxels)
     assert nib.openers.ImageOpener.compress_ext_map[".gz"] == before

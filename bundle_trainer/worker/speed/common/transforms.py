@@ -1,117 +1,11 @@
-"""Quicker ways to the results of MONAI's `Spacing`, and to nibabel's decompressed files."""
+"""Give the bundle's transforms their quicker ways."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
 
-import monai.transforms as mt
-import torch
-from isal import igzip
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
-
-from bundle_trainer.compat.nibabel import reading_gzip_with
-from bundle_trainer.compat.patching import change_class
+from bundle_trainer.quick.discrete import argmax_by_max
+from bundle_trainer.quick.resampling import quick_gzip, resample_by_axis
 from bundle_trainer.worker.context import WorkerContext
-from bundle_trainer.worker.speed.unit import Unit
-
-_ROUNDING = 1e-12
-_TIE = 1e-6
-# A few rows at a time, or the copies of a scan in float64 would be the peak of a run's memory.
-_SLAB_BYTES = 8 * 2**20
-
-
-@dataclass(frozen=True)
-class _Grid:
-    """The arguments of `affine_grid`, in place of its three float64 coordinates for every voxel."""
-
-    theta: torch.Tensor
-    size: list[int]
-    align_corners: bool
-
-    def line(self, axis: int) -> torch.Tensor:
-        """Return one axis's coordinates from torch's own arithmetic, because rounding decides ties in a label."""
-        rank = len(self.size) - 2
-        thin = [1, 1, *(self.size[2 + each] if each == axis else 2 for each in range(rank))]
-        grid = functional.affine_grid(self.theta, thin, self.align_corners)[0, ..., rank - 1 - axis]
-        return grid.movedim(axis, 0).flatten(1)[:, 0]
-
-
-def _sample_by_axis(image: torch.Tensor, grid: _Grid, mode: str, padding_mode: str) -> torch.Tensor | None:
-    """Resample one axis at a time, or return None where that would not give `grid_sample`'s result."""
-    matrix = grid.theta[0, :, :-1]
-    shear = (matrix - matrix.diagonal().diag()).abs().max()
-    if shear > _ROUNDING or padding_mode != "border" or mode not in ("nearest", "bilinear") or min(grid.size[2:]) < 2:
-        return None
-    places = {}
-    for axis, size in enumerate(image.shape[2:]):
-        line = grid.line(axis)
-        place = (line + 1) / 2 * (size - 1) if grid.align_corners else ((line + 1) * size - 1) / 2
-        places[axis + 2] = place.clamp(0, size - 1)
-        if mode == "nearest" and ((place % 1 - 0.5).abs() < _TIE).any():
-            if shear or image.ndim != 5:  # torch's 2D kernel orders its arithmetic differently.
-                return None
-            ramp = torch.arange(size, dtype=line.dtype).view(1, 1, 1, 1, size)
-            at = functional.pad(line.view(1, 1, 1, -1, 1), (0, 2))
-            places[axis + 2] = functional.grid_sample(ramp, at, "nearest", "border", grid.align_corners).flatten()
-    result = image.new_empty(*image.shape[:2], *map(len, places.values()))
-    rest = sorted(list(places)[1:], key=lambda dim: len(places[dim]) / image.shape[dim])  # Shrink first.
-    rows = max(1, _SLAB_BYTES // max(image[:, :, 0].nbytes, result[:, :, 0].nbytes))
-    for target, place in zip(result.split(rows, 2), places[2].split(rows), strict=True):
-        slab = _sample_along(image, 2, place, mode)
-        for dim in rest:
-            slab = _sample_along(slab, dim, places[dim], mode)
-        target.copy_(slab)
-    return result
-
-
-def _sample_along(image: torch.Tensor, dim: int, place: torch.Tensor, mode: str) -> torch.Tensor:
-    if mode == "nearest":
-        return image.index_select(dim, place.round().long())
-    low = place.floor().long()
-    above = image.index_select(dim, (low + 1).clamp(max=image.shape[dim] - 1))
-    return image.index_select(dim, low).lerp_(above, (place - low).view(-1, *[1] * (image.ndim - 1 - dim)))
-
-
-class _Separable(TorchFunctionMode):
-    """Within this thread and block, answer `affine_grid` and `grid_sample` together. All else stays MONAI's."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is functional.affine_grid and args[0].dtype == torch.float64 and args[0].is_cpu and len(args[0]) == 1:
-            return _Grid(args[0], [int(size) for size in args[1]], bool(kwargs.get("align_corners")))
-        if func is functional.grid_sample and isinstance(grid := args[1], _Grid):
-            result = _sample_by_axis(args[0], grid, kwargs["mode"], kwargs["padding_mode"])
-            if result is not None:
-                return result
-            args = args[0], functional.affine_grid(grid.theta, grid.size, grid.align_corners)
-        return func(*args, **kwargs)
-
-
-class SpatialResample(mt.SpatialResample):
-    """Named as its parent, because the name goes into the record from which a transform is inverted."""
-
-    def __call__(self, img: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(kwargs.get("mode") or self.mode, int) or kwargs.get("mode") == 0:  # A spline, through scipy.
-            return super().__call__(img, *args, **kwargs)
-        with _Separable():
-            return super().__call__(img, *args, **kwargs)
-
-
-def resample_by_axis(built: Iterable[Any]) -> bool:
-    spacings = [part.spacing_transform if type(part) is mt.Spacingd else part for part in built]
-    resamplers = [each.sp_resample for each in spacings if type(each) is mt.Spacing]
-    stock = [each for each in resamplers if type(each) is mt.SpatialResample]
-    for resampler in stock:
-        change_class(resampler, SpatialResample)
-    return bool(stock)
-
-
-def quick_gzip() -> AbstractContextManager[None]:
-    """Within the block, nibabel reads `.gz` files with ISA-L."""
-    return reading_gzip_with(partial(igzip.IGzipFile, mode="rb"))
+from bundle_trainer.worker.speed.unit import Unit, on_cpu
 
 
 class QuickGzip(Unit[WorkerContext]):
@@ -124,3 +18,12 @@ class ResampleByAxis(Unit[WorkerContext]):
     def apply(self, context: WorkerContext) -> Iterator[str]:
         if resample_by_axis(context.built.values()):
             yield "resampling axis by axis"
+
+
+class ArgmaxByMax(Unit[WorkerContext]):
+    def applies(self, context: WorkerContext) -> bool:
+        return on_cpu(context)
+
+    def apply(self, context: WorkerContext) -> Iterator[str]:
+        if argmax_by_max(context.built.values()):
+            yield "max in place of argmax"

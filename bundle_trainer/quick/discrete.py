@@ -1,6 +1,6 @@
 """A quicker way to the result of MONAI's `AsDiscrete`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,6 @@ from monai.data import MetaTensor, get_track_meta
 
 from bundle_trainer.compat.patching import change_class
 from bundle_trainer.tensors import bare
-from bundle_trainer.worker.context import WorkerContext
-from bundle_trainer.worker.speed.unit import Unit, on_cpu
 
 
 class AsDiscrete(mt.AsDiscrete):
@@ -42,12 +40,3 @@ def argmax_by_max(built: Iterable[Any]) -> bool:
     for converter in stock:
         change_class(converter, AsDiscrete)
     return bool(stock)
-
-
-class ArgmaxByMax(Unit[WorkerContext]):
-    def applies(self, context: WorkerContext) -> bool:
-        return on_cpu(context)
-
-    def apply(self, context: WorkerContext) -> Iterator[str]:
-        if argmax_by_max(context.built.values()):
-            yield "max in place of argmax"

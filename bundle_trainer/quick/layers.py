@@ -1,6 +1,5 @@
 """Quicker routes through the layers that run far below a CPU's speed. The sums are the same, in another order."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,8 +10,6 @@ from torch.nn import functional
 from bundle_trainer.compat.patching import change_class
 from bundle_trainer.compat.torch import writable_view
 from bundle_trainer.tensors import bare
-from bundle_trainer.worker.context import WorkerContext
-from bundle_trainer.worker.speed.unit import Unit, on_cpu
 
 # Measured with AVX2: wider or smaller layers are already near the machine's peak.
 _WIDEST, _NARROW, _LEAST_VALUES, _FEW_VOXELS = 32, 8, 2**16, 2**11
@@ -220,13 +217,3 @@ def reroute_layers(network: nn.Module) -> int:
     for layer, kind in quicker.items():
         change_class(layer, kind)
     return len(quicker)
-
-
-class QuickLayers(Unit[WorkerContext]):
-    def applies(self, context: WorkerContext) -> bool:
-        return on_cpu(context)
-
-    def apply(self, context: WorkerContext) -> Iterator[str]:
-        modules = [part for part in vars(context.trainer).values() if isinstance(part, nn.Module)]
-        if rerouted := sum(map(reroute_layers, modules)):
-            yield f"quicker routes through {rerouted} layers"

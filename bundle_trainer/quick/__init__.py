@@ -1,0 +1,1 @@
+"""Quicker ways to the results of MONAI and torch, which training and prediction share."""

@@ -1,0 +1,101 @@
+"""The quick ways of prediction give what MONAI's own steps give."""
+
+import monai.transforms as mt
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from monai.data import MetaTensor
+from monai.inferers import SlidingWindowInferer
+
+from bundle_trainer.quick.windows import slabs
+from bundle_trainer.tasks.masks import slabs as slab_module
+from bundle_trainer.tasks.masks.decoding import decode, decode_slabs
+from bundle_trainer.tasks.values import Loaded
+
+seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+STEPS = {
+    "orient": lambda rank: mt.Orientationd("image", "RAS"[:rank]),
+    "space": lambda rank: mt.Spacingd("image", [1.3, 0.8, 2.1][:rank]),
+    "foreground": lambda rank: mt.CropForegroundd("image", "image", margin=1, k_divisible=2, allow_smaller=False),
+    "centre": lambda rank: mt.CenterSpatialCropd("image", 7),
+    "pad": lambda rank: mt.DivisiblePadd("image", 8),
+    "lambda": lambda rank: mt.Lambdad("image", lambda image: 2 * image),
+}
+ENDINGS = {
+    "argmax": lambda invert: [invert, mt.AsDiscreted("pred", argmax=True)],
+    "softmax": lambda invert: [mt.Activationsd("pred", softmax=True), invert, mt.AsDiscreted("pred", argmax=True)],
+    "regions": lambda invert: [mt.Activationsd("pred", sigmoid=True), invert, mt.AsDiscreted("pred", threshold=0.6)],
+    "values": lambda invert: [*ENDINGS["argmax"](invert), mt.MapLabelValued("pred", [1, 2], [70000, 9])],
+}
+
+
+def loaded_through(steps, affine, shape):
+    voxels = torch.zeros(1, *shape)
+    voxels[(0, *(slice(1, side - 2) for side in shape))] = 1
+    meta = {"spatial_shape": np.array(shape), "original_affine": affine}
+    transform = mt.Compose(steps)
+    data = transform({"image": MetaTensor(voxels, affine=torch.from_numpy(affine), meta=meta)})
+    return Loaded(data, data["image"], data["image"], ["a.nii"]), transform
+
+
+@pytest.mark.filterwarnings("ignore")
+@seeded
+@given(
+    axes=st.lists(st.tuples(st.integers(8, 17), st.sampled_from([0.7, -1.0, 1.9, -2.6])), min_size=2, max_size=3),
+    names=st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=4, unique=True),
+    ending=st.sampled_from(list(ENDINGS)),
+    turn=st.integers(0, 2),
+    rows=st.integers(1, 9),
+)
+def test_slabs_give_the_mask_of_invertd(axes, names, ending, turn, rows):
+    rank, (shape, spacing) = len(axes), zip(*axes, strict=True)
+    affine = np.eye(4)
+    affine[:rank, :rank], affine[:rank, 3] = np.roll(np.diag(spacing), turn, 0), 11.0
+    loaded, transform = loaded_through([STEPS[name](rank) for name in names], affine, shape)
+    logits = torch.randn(3, *loaded.image.shape[1:], generator=torch.Generator().manual_seed(0))
+    steps = ENDINGS[ending](mt.Invertd("pred", transform, "image", nearest_interp=False))
+    plain = decode(logits.clone(), loaded, lambda: steps, ending == "regions")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(slab_module, "_SLAB_VALUES", 2000)
+        quick = decode_slabs(lambda: logits.split(rows, 1), loaded, lambda: steps, ending == "regions")
+    assert np.array_equal(quick.mask.array, plain.mask.array) and np.array_equal(quick.outputs, plain.outputs)
+
+
+@pytest.mark.parametrize(
+    ("step", "shear", "nearest"),
+    [
+        (mt.Spacingd("image", [2, 2, 2]), 0.3, False),
+        (mt.Spacingd("image", [2, 2, 2]), 0, True),
+        (mt.Spacingd("image", [2, 2, 2], mode="nearest"), 0, False),
+        (mt.Flipd("image", 0), 0, False),
+        (mt.Lambdad("image", lambda x: x.flip(1), inv_func=lambda x: x.flip(1)), 0, False),
+    ],
+)
+def test_what_the_slabs_do_not_know_is_left_to_monai(step, shear, nearest):
+    affine = np.eye(4)
+    affine[0, 1] = shear
+    loaded, transform = loaded_through([step], affine, (9, 9, 9))
+    steps = ENDINGS["argmax"](mt.Invertd("pred", transform, "image", nearest_interp=nearest))
+    assert decode_slabs(pytest.fail, loaded, lambda: steps, overlap=False) is None
+
+
+@seeded
+@given(
+    axes=st.lists(st.tuples(st.integers(3, 20), st.sampled_from([-1, 4, 7, 12])), min_size=2, max_size=3),
+    overlap=st.sampled_from([0, 0.25, 0.5, 0.7]),
+    mode=st.sampled_from(["constant", "gaussian"]),
+    padding=st.sampled_from(["constant", "replicate"]),
+    at_once=st.integers(1, 5),
+)
+def test_slabs_of_windows_make_up_monais_result(axes, overlap, mode, padding, at_once):
+    shape, window = zip(*axes, strict=True)
+    image = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    inferer = SlidingWindowInferer(window, at_once, overlap, mode, padding_mode=padding, cval=3.0 * (padding[0] == "c"))
+
+    def network(windows):  # Each output depends on the whole window.
+        return windows[:, [0, 1, 0]].cumsum(2) + windows.flatten(1).mean(1).view(-1, *[1] * (windows.ndim - 1))
+
+    pieces = list(slabs(inferer, image, network, torch.device("cpu"), outputs=3))
+    assert torch.allclose(torch.cat(pieces, 1), inferer(image[None], network)[0], atol=1e-5)
