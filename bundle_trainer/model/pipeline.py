@@ -119,10 +119,12 @@ class Pipeline:
 
     def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
         """Return the prediction for the case that was loaded last."""
-        return self.model.task.decode(logits, loaded, self._postprocessing)
+        is_map = logits.shape[1:] == loaded.image.shape[1:]
+        in_slabs = self.decode_slabs(lambda: [logits], loaded) if is_map else None
+        return in_slabs or self.model.task.decode(logits, loaded, self._postprocessing)
 
     def decode_slabs(self, slabs: Slabs, loaded: Loaded) -> Prediction | None:
-        """Return the same from outputs that come in pieces, unless only `decode` can."""
+        """Return the same from outputs that come in pieces, or None if it takes them whole."""
         return self.model.task.decode_slabs(slabs, loaded, self._postprocessing) if self.quick else None
 
     def _postprocessing(self) -> list[Any]:

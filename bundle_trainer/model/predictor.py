@@ -106,6 +106,4 @@ class Predictor:
         logits = logits.cpu()
         if self.watch:
             self.watch(loaded.data, logits[None])
-        is_map = logits.shape[1:] == loaded.image.shape[1:]
-        in_slabs = self.pipeline.decode_slabs(lambda: [logits], loaded) if is_map else None
-        return in_slabs or self.pipeline.decode(logits, loaded)
+        return self.pipeline.decode(logits, loaded)

@@ -138,7 +138,7 @@ class _Prover:
         return completed(model.model_copy(update={"task": task}), outputs=outputs)
 
     def _load(self, model: Model) -> None:
-        self._pipeline = Pipeline(model, self._device)
+        self._pipeline = Pipeline(model, self._device, quick=True)
         self._loaded = self._pipeline.load(self.case.fields)
 
     def _check_input(self, model: Model) -> str | None:

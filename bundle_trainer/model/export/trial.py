@@ -198,7 +198,7 @@ def _telling_predictions(
     """
     means: list[torch.Tensor] = []
     with inside(model):
-        predictor = Predictor([model], device, mirror=False)
+        predictor = Predictor([model], device, mirror=False, quick=True)
         predictor.watch = lambda data, logits: means.append(logits.reshape(logits[0].shape[0], -1).mean(1))
         trained = {name: predictor(fields) for name, fields in cases.items()}
         if comparison.can_fail(trained):

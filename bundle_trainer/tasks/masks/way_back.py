@@ -71,11 +71,9 @@ class WayBack:
         rank, shape = len(self.matrices), tuple(map(int, sizes))
         affine = _affine(target, rank)
         relation = np.linalg.solve(self.affine, affine)
-        is_near = np.allclose(relation, np.eye(rank + 1), atol=AFFINE_TOL) or np.allclose(
-            affine, self.affine, atol=AFFINE_TOL
-        )
-        if is_near and shape == self.shape:  # MONAI then leaves the voxels as they are.
-            return type(self)(self.sources, self.matrices, affine)
+        pairs = ((relation, np.eye(rank + 1)), (affine, self.affine))
+        if not only_turns and shape == self.shape and any(np.allclose(*pair, atol=AFFINE_TOL) for pair in pairs):
+            return type(self)(self.sources, self.matrices, affine)  # MONAI leaves the voxels as they are.
         steps = relation[:rank, :rank]
         along = np.abs(steps).argmax(0)
         straying = np.abs(steps).sum(0) - np.abs(steps).max(0)
