@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test lint docs wheel-check demo bench gpu-check
+.PHONY: install test lint docs wheel-check demo bench bench-predict gpu-check
 
 install: .venv/.installed
 
@@ -33,6 +33,9 @@ demo: install
 # make bench SPLEEN=model-zoo/models/spleen_ct_segmentation
 bench: install
 	$(BIN)/python scripts/bench.py $(if $(SPLEEN),--spleen '$(SPLEEN)') $(BENCH)
+
+bench-predict: install
+	$(BIN)/python scripts/bench_predict.py --spleen '$(SPLEEN)' $(BENCH)
 
 gpu-check: install
 	$(BIN)/python scripts/gpu_check.py

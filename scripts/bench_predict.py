@@ -95,7 +95,10 @@ def main() -> None:
         cases = [paint_ct(mask, root / "scans") for mask in masks]
         images, bundle = [case["image"] for case in cases], with_weights(arguments.spleen, root / "two", 2)
         print("| Prediction | Result |\n|---|---|")
-        print(f"| Three CTs, median of {arguments.repeats} | {speed(bundle, images, root, arguments.repeats)} |", flush=True)
+        print(
+            f"| Three CTs, median of {arguments.repeats} | {speed(bundle, images, root, arguments.repeats)} |",
+            flush=True,
+        )
         if not arguments.memory:
             return
         long, many = with_slices(cases[0], root / "long", 600), with_weights(arguments.spleen, root / "many", 100)

@@ -1,4 +1,4 @@
-"""Start a process that trains or predicts quickly. Only the `bt` program does this: a caller of the API owns its process."""
+"""Start a process quickly. Only the `bt` program does this: a caller of the API owns its process."""
 
 import sys
 from collections.abc import Callable

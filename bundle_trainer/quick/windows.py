@@ -58,7 +58,9 @@ def _stitched(
 ) -> Iterator[tuple[int, torch.Tensor]]:
     """Windows come in the order of their first row. Slabs lie between the rows at which any begins or ends."""
     shape = image.shape[1:]
-    places = dense_patch_slices(shape, window, scan_interval(shape, window, ensure_tuple_rep(inferer.overlap, len(shape))))
+    places = dense_patch_slices(
+        shape, window, scan_interval(shape, window, ensure_tuple_rep(inferer.overlap, len(shape)))
+    )
     weight = compute_importance_map(window, inferer.mode, inferer.sigma_scale, device)
     ends = dict(pairwise(sorted({row for place in places for row in (place[0].start, place[0].stop)})))
     # By its first row, each slab's weighted sum of outputs and the sum of its weights.

@@ -15,7 +15,9 @@ class DiceCounts:
 
     def add(self, name: str, regions: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> np.ndarray:
         """Count the predicted and the true region of each class, and return those counts."""
-        counts = np.array([[int(each.count_nonzero()) for each in (found & true, found, true)] for found, true in regions])
+        counts = np.array(
+            [[int(each.count_nonzero()) for each in (found & true, found, true)] for found, true in regions]
+        )
         self.counts[name] = counts + self.counts.get(name, 0)
         return counts
 

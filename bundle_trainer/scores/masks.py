@@ -73,9 +73,7 @@ class MaskTable(ScoreTable):
         """Take the slice that shows the most, where a class that is small counts as much as a large one."""
         outputs, place = self.outputs.values(), 0
         if truth.ndim == 4:
-            areas = [
-                _areas(self._region(predicted, at, ignored) | self._region(truth, at, ignored)) for at in outputs
-            ]
+            areas = [_areas(self._region(predicted, at, ignored) | self._region(truth, at, ignored)) for at in outputs]
             place = int(torch.stack([area / area.max().clamp(min=1) for area in areas]).sum(0).argmax())
             image, predicted, truth = (each[..., place] for each in (image, predicted, truth))
             ignored = None if ignored is None else ignored[..., place]

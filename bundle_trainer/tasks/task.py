@@ -100,7 +100,7 @@ class Task:
         raise NotImplementedError
 
     def decode_slabs(self, slabs: Slabs, loaded: Loaded, postprocessing: Steps) -> Prediction | None:
-        """Return what `decode` would, up to ties and in less memory. None, before any slab is computed, if it cannot."""
+        """Return what `decode` would, up to ties and in less memory. If it cannot, return None and compute no slab."""
         return None
 
     def writer(self, folder: Path, classes: Sequence[str], one_class_each: bool) -> Writer:

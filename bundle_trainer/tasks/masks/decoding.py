@@ -34,8 +34,8 @@ def decode_slabs(slabs: Slabs, loaded: Loaded, postprocessing: Steps, overlap: b
     return _finish(mask, loaded, deciding.rest, overlap, decided=True)
 
 
-def _finish(outputs: torch.Tensor, loaded: Loaded, steps: Sequence[Any], overlap: bool, decided: bool) -> Prediction:
-    grid, data = Grid.of(loaded), loaded.data | {"pred": outputs}
+def _finish(pred: torch.Tensor, loaded: Loaded, steps: Sequence[Any], overlap: bool, decided: bool) -> Prediction:
+    grid, data = Grid.of(loaded), loaded.data | {"pred": pred}
     # The classes are those of the last mask before a step turns them into label values.
     classes = None
     for step in steps:

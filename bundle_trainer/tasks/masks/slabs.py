@@ -1,5 +1,6 @@
 """Decide the classes a slab at a time, so that the outputs never exist whole on the image's own grid."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -78,18 +79,19 @@ def _carried(slabs: Iterable[torch.Tensor], matrices: Sequence[np.ndarray]) -> I
     used, length = matrices[0] != 0, matrices[0].shape[1]
     firsts, lasts = used.argmax(1), np.where(used.any(1), length - 1 - used[:, ::-1].argmax(1), 0)
     waiting = np.argsort(lasts, kind="stable")
-    held, start, weights = None, 0, []
+    weights: list[torch.Tensor] = []
+    held, start = None, 0
     for slab in slabs:
         weights = weights or [torch.from_numpy(each).to(slab.dtype).to(slab.device) for each in matrices]
         held = slab if held is None else torch.cat([held, slab], 1)
         end = start + held.shape[1]
         ready, waiting = np.split(waiting, [np.count_nonzero(lasts[waiting] < end)])
-        largest = max(held[:, 0].numel(), len(held) * np.prod([len(each) for each in matrices[1:]]))
-        for rows in torch.from_numpy(ready).split(max(1, _SLAB_VALUES // int(largest))) if len(ready) else ():
+        largest = max(held[:, 0].numel(), len(held) * math.prod(map(len, matrices[1:])))
+        for rows in torch.from_numpy(ready).split(max(1, _SLAB_VALUES // largest)) if len(ready) else ():
             values = (weights[0][rows, start:end] @ held.flatten(2)).unflatten(2, held.shape[2:])
             values = values @ weights[-1].T
             yield rows, weights[1] @ values if len(weights) == 3 else values
-        needed = int(min(firsts[waiting].min(initial=end), end))
+        needed = int(firsts[waiting].min(initial=end))
         held, start = held[:, needed - start :], needed
 
 
@@ -109,6 +111,8 @@ def _inverts_plainly(step: transforms.Invertd) -> bool:
     """A `Lambda` leaves no record of whether it has an inverse."""
     if step.keys != ("pred",) or step.nearest_interp[0] or step.post_func[0] is not None:
         return False
-    inverted = step.transform.flatten().transforms if isinstance(step.transform, transforms.Compose) else [step.transform]
+    inverted = (
+        step.transform.flatten().transforms if isinstance(step.transform, transforms.Compose) else [step.transform]
+    )
     lambdas = [each for each in inverted if isinstance(each, transforms.Lambdad)]
     return all(inverse is no_collation for each in lambdas for inverse in each.inv_func)

@@ -8,7 +8,7 @@ import numpy as np
 from monai.data import MetaTensor
 from monai.data.utils import AFFINE_TOL, to_affine_nd
 
-_PADS = ("SpatialPad", "BorderPad", "DivisiblePad")
+_PADS = ("Pad", "SpatialPad", "BorderPad", "DivisiblePad")
 _CROPS = ("SpatialCrop", "CenterSpatialCrop", "CenterScaleCrop", "CropForeground")
 # How far, in voxels, an axis may stray from another over its whole length and still count as parallel to it.
 _STRAYING = 1e-4
@@ -34,22 +34,24 @@ class WayBack:
         shape = image.shape[1:]
         way = cls(tuple(range(len(shape))), tuple(map(np.eye, shape)), _affine(image.affine, len(shape)))
         for record in reversed(image.applied_operations):
-            way = way._undoing(record)
+            if padding := record.get("extra_info", {}).get("pad_info"):  # A crop that also pads.
+                way = way.undoing(padding)
+            way = way.undoing(record)
         return way
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.matrices))
 
-    def _undoing(self, record: Mapping[str, Any]) -> Self:
+    def undoing(self, record: Mapping[str, Any]) -> Self:
+        """Return the way that goes on through the inverse of one more transform."""
         kind, extra = record.get("class"), record.get("extra_info", {})
         if kind == "Lambda":
             return self
         if kind in _PADS and not any(extra["padded"][0]):
             return self._widened([(-int(before), -int(after)) for before, after in extra["padded"][1:]])
         if kind in _CROPS:
-            unpadded = self._undoing(extra["pad_info"]) if "pad_info" in extra else self
-            return unpadded._widened(np.reshape(extra["cropped"], (-1, 2)).tolist())
+            return self._widened(np.reshape(extra["cropped"], (-1, 2)).tolist())
         if kind == "Orientation":
             return self._on_grid(extra["original_affine"], record["orig_size"], only_turns=True)
         is_linear = extra.get("mode") in ("bilinear", "trilinear") and extra.get("padding_mode") == "border"
@@ -72,7 +74,7 @@ class WayBack:
         affine = _affine(target, rank)
         relation = np.linalg.solve(self.affine, affine)
         pairs = ((relation, np.eye(rank + 1)), (affine, self.affine))
-        if not only_turns and shape == self.shape and any(np.allclose(*pair, atol=AFFINE_TOL) for pair in pairs):
+        if not only_turns and shape == self.shape and any(np.allclose(a, b, atol=AFFINE_TOL) for a, b in pairs):
             return type(self)(self.sources, self.matrices, affine)  # MONAI leaves the voxels as they are.
         steps = relation[:rank, :rank]
         along = np.abs(steps).argmax(0)

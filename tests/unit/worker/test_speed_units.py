@@ -42,7 +42,7 @@ def test_resampling_by_axis_gives_stock_labels_exactly_and_stock_images_up_to_ro
     stock = mt.Spacingd(["image", "label"], after, diagonal, ["bilinear", "nearest"], align_corners=corners)
     ours = copy.deepcopy(stock)
     assert resampling.resample_by_axis([ours])
-    with mock.patch.object(transforms, "_SLAB_BYTES", 2**12):
+    with mock.patch.object(resampling, "_SLAB_BYTES", 2**12):
         expected, found = stock(case), ours(case)
     assert torch.equal(found["label"], expected["label"]) and torch.equal(
         found["image"].affine, expected["image"].affine
