@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import nibabel as nib
 import pytest
 from devices import CROP, gpus, log, losses, losses_on_cpu, only_on_standin, train, with_standin
 from support import BOTH, LOAD, bt, last_weights, nested_config, overlay, record, write_bundle
@@ -31,11 +32,15 @@ def evaluated(env):
     return json.loads(done.stdout)["mean"]["dice"], done.stderr
 
 
-def test_a_run_on_a_gpu_has_the_losses_of_the_cpu_and_is_resumed_scored_and_exported(nested, scans):
+def test_a_run_on_a_gpu_has_the_losses_of_the_cpu_and_is_resumed_used_and_exported(nested, scans):
     train(nested, scans, "--gpus", 0, "--no-amp", "--workers", 1, "--max-iterations", 6, env=gpus())
     bt("resume", "run", "--epochs", 2, "--max-iterations", 8, env=gpus())
     assert losses("run") == pytest.approx(losses_on_cpu(nested, scans), rel=0.01)
     assert evaluated(gpus())[0] == pytest.approx(record(Path("run"))["best"]["value"], abs=0.01)
+    for out, device in (("masks", "cuda"), ("masks_of_cpu", "cpu")):
+        bt("predict", "run", scans.parent / "case0_image.nii.gz", "--out", out, "--device", device, env=gpus())
+    on_gpu, on_cpu = (nib.load(next(Path(out).glob("*.nii.gz"))).get_fdata() for out in ("masks", "masks_of_cpu"))
+    assert (on_gpu == on_cpu).mean() > 0.99
     assert json.loads(bt("export", "run", "shipped", "--json", env=gpus()).stdout)["trial"]["outcome"] == "agrees"
 
 
