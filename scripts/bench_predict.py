@@ -40,6 +40,8 @@ def with_weights(spleen: Path, folder: Path, classes: int) -> Path:
     shutil.copytree(spleen, folder)
     for file in (folder / "configs" / name for name in ("train.json", "inference.json")):
         text = file.read_text().replace('"out_channels": 2', f'"out_channels": {classes}')
+        if classes > 2:  # Its last residual unit, from all classes to all, would take most of the time.
+            text = text.replace('"num_res_units": 2', '"num_res_units": 0')
         file.write_text(text.replace('"to_onehot": 2', f'"to_onehot": {classes}'))
     metadata = json.loads((folder / "configs" / "metadata.json").read_bytes())
     names = {str(number): f"class_{number}" for number in range(classes)}

@@ -1,4 +1,4 @@
-"""Score masks one at a time, with MONAI's metrics."""
+"""Score masks one at a time, by MONAI's definitions."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,10 @@ from typing import Self
 
 import numpy as np
 import torch
-from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surface_dice
 
-from bundle_trainer.errors import quiet_libraries
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
 from bundle_trainer.scores.overlays import Slice, plane_of
-from bundle_trainer.scores.surfaces import known_surface_scores
+from bundle_trainer.scores.surfaces import missed, surface_scores
 from bundle_trainer.scores.table import Row, ScoreTable, Statistic
 
 _METRICS = ("dice", "hd95", "surface_dice", "volume", "true_volume")
@@ -159,15 +157,6 @@ def _voxel_size(affine: np.ndarray | None, rank: int) -> float:
     return math.sqrt(np.linalg.det(steps.T @ steps)) / (1000 if rank == 3 else 1)
 
 
-def _box_around(present: torch.Tensor) -> tuple[slice, ...]:
-    """With a voxel to spare on each side, in which the surfaces are found."""
-    box = []
-    for axis in range(present.ndim):
-        places = present.any([other for other in range(present.ndim) if other != axis]).nonzero()
-        box.append(slice(max(0, int(places[0]) - 1), int(places[-1]) + 2))
-    return tuple(box)
-
-
 def _measure(
     found: torch.Tensor,
     true: torch.Tensor,
@@ -177,24 +166,14 @@ def _measure(
     ignored: torch.Tensor | None,
 ) -> dict[str, float | None]:
     sizes = int(found.count_nonzero()), int(true.count_nonzero())
-    longest = math.hypot(*np.multiply(true.shape, spacing))
-    if all(sizes) and ignored is None:
-        box = _box_around(found | true)
-        found, true = found[box], true[box]
-    pair = found[None, None], true[None, None]
-    scores = {"dice": float(compute_dice(*pair)) if all(sizes) else 0.0 if any(sizes) else None}
+    both = int((found & true).count_nonzero())
+    scores: dict[str, float | None] = {"dice": 2 * both / sum(sizes) if any(sizes) else None}
     if tolerance is None:
         return scores
-    if all(sizes) and ignored is not None:
-        scores |= known_surface_scores(found, true, ignored, spacing, tolerance)
-    elif all(sizes):
-        with quiet_libraries():
-            distance = compute_hausdorff_distance(*pair, include_background=True, percentile=95, spacing=spacing)
-            surface = compute_surface_dice(*pair, [tolerance], include_background=True, spacing=spacing)
-        scores |= {"hd95": float(distance), "surface_dice": float(surface)}
+    if all(sizes):
+        scores |= surface_scores(found, true, ignored, spacing, tolerance)
     elif any(sizes):
-        # The distance is infinite. Leaving it out would reward a miss, so it counts as the longest possible.
-        scores |= {"hd95": longest, "surface_dice": 0.0}
+        scores |= missed(true, spacing)
     else:
         scores |= {"hd95": None, "surface_dice": None}
     return scores | {"volume": sizes[0] * voxel, "true_volume": sizes[1] * voxel}

@@ -174,7 +174,8 @@ def _first_channel(array: np.ndarray, shape: Sequence[int]) -> torch.Tensor:
     """An array's file may hold its channels along its first or its last axis."""
     if array.shape[1:] != tuple(shape):
         array = array[:, 0] if array.shape[2:] == tuple(shape) else array[..., 0]
-    return torch.from_numpy(array[:1].astype(np.float32, copy=not array.flags.writeable))
+    dtype = array.dtype if array.dtype in (np.uint8, np.int16) else np.float32
+    return torch.from_numpy(np.require(array[:1], dtype, ["W", "C" if min(array.strides) < 0 else "A"]))
 
 
 def _stacked(slices: Sequence[torch.Tensor]) -> torch.Tensor:

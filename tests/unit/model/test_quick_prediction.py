@@ -8,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from monai.data import MetaTensor
 from monai.inferers import SlidingWindowInferer
+from monai.metrics import compute_hausdorff_distance, compute_surface_dice
 
 from bundle_trainer.quick.windows import slabs
+from bundle_trainer.scores.surfaces import surface_scores
 from bundle_trainer.tasks.masks import slabs as slab_module
 from bundle_trainer.tasks.masks.decoding import decode, decode_slabs
 from bundle_trainer.tasks.values import Loaded
@@ -99,3 +101,24 @@ def test_slabs_of_windows_make_up_monais_result(axes, overlap, mode, padding, at
 
     pieces = list(slabs(inferer, image, network, torch.device("cpu"), outputs=3))
     assert torch.allclose(torch.cat(pieces, 1), inferer(image[None], network)[0], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@seeded
+@given(
+    axes=st.lists(st.tuples(st.integers(1, 14), st.sampled_from([0.7, 1.0, 2.5])), min_size=2, max_size=3),
+    share=st.sampled_from([0.02, 0.5, 0.95]),
+    tolerance=st.sampled_from([0, 0.7, 1.0, 2.5]),
+)
+def test_surface_scores_are_monais(axes, share, tolerance):
+    shape, spacing = map(list, zip(*axes, strict=True))
+    found, true = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0)) < share
+    found.view(-1)[0] = true.view(-1)[-1] = True
+    pair = found[None, None], true[None, None]
+    assert surface_scores(found, true, None, spacing, tolerance) == pytest.approx(
+        {
+            "hd95": float(compute_hausdorff_distance(*pair, True, percentile=95, spacing=spacing)),
+            "surface_dice": float(compute_surface_dice(*pair, [tolerance], True, spacing=spacing)),
+        },
+        rel=1e-5,
+    )
