@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -113,14 +113,13 @@ def adaptation_for(bundle: Bundle, task: Task, settings: Settings) -> Adaptation
 def surveyed(settings: Settings) -> Check:
     """Check the cases by themselves, and measure the anatomy of training cases for a planner. Errors raise."""
     expected = Expectations(fields=("image", "label"), loaded=("image", "label"))
-    split = sound_split(settings, expected, validate=True)
+    split = sound_split(settings, expected, validate=True, studies=True)
     if not any(paths(case.fields.get("label")) for case in split.train):
         raise InputError(
             "No case has a mask, and `bt` plans only for segmentation. Name the masks with --labels. "
             "For a class of each image, start with: bt new classify2d DIR"
         )
-    studied = {case.name for case in sample(split.train, _MOST_STUDIED, seed=0)}
-    result = _checked(split, settings, expected, studied)
+    result = _checked(split, settings, expected, studies=True)
     if result.errors and settings.check:
         _warn(result.split)
         raise DataError(result)
@@ -135,14 +134,18 @@ def sound_split(
     known: Mapping[int, str] | None = None,
     channels: Channels | None = None,
     section: str | None = None,
+    studies: bool = False,
 ) -> Split:
-    """Return the cases on their sides: with `--skip-bad`, only those that pass the check."""
+    """Return the cases on their sides: with `--skip-bad`, only those that pass the check.
+
+    A check that `studies` also measures the anatomy, which a planner then finds cached.
+    """
     whole_classes = expected.whole_classes or expected.no_bundle
     gather = partial(gather_split, known=known, channels=channels, section=section, whole_classes=whole_classes)
     if not settings.skip_bad:
         return gather(settings, validate=validate)
     whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)
-    faults = find_faults(gather(whole, validate=False), lambda split: _checked(split, settings, expected))
+    faults = find_faults(gather(whole, validate=False), lambda split: _checked(split, settings, expected, studies))
     return without_faults(partial(gather, settings, validate=validate), faults)
 
 
@@ -183,7 +186,8 @@ def _warn(split: Split) -> None:
         emit("warning", line)
 
 
-def _checked(split: Split, settings: Settings, expected: Expectations, studied: Collection[str] = ()) -> Check:
+def _checked(split: Split, settings: Settings, expected: Expectations, studies: bool = False) -> Check:
+    studied = {case.name for case in sample(split.train, _MOST_STUDIED, seed=0)} if studies else set()
     drawn = 0.0
 
     def progress(done: int, total: int) -> None:

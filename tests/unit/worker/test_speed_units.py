@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from monai.data import MetaTensor
 from monai.engines import SupervisedTrainer
-from monai.handlers import StatsHandler, from_engine
+from monai.handlers import LrScheduleHandler, StatsHandler, from_engine
 from monai.networks.nets import UNet
 
 from bundle_trainer.quick import discrete, layers, resampling
@@ -157,6 +157,9 @@ def test_without_reading_each_loss_training_is_the_same(monkeypatch):
     assert torch.equal(trained(ours), expected)
     assert logged == [loss_lag.LAG] and isinstance(ours.state.output["loss"], torch.Tensor)
     assert not loss_lag.stop_reading_each_loss(trainer(postprocessing=mt.Lambdad("pred", abs)))
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau((reading := trainer()).optimizer)
+    LrScheduleHandler(plateau, step_transform=lambda engine: engine.state.output[0]["loss"]).attach(reading)
+    assert not loss_lag.stop_reading_each_loss(reading)
 
 
 def test_a_fused_optimizer_trains_the_same_up_to_rounding():

@@ -1,5 +1,6 @@
 """Spare the host its waits for the GPU in a step: for the loss, the logs and the training accuracy."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -30,14 +31,14 @@ def stop_reading_each_loss(trainer: Engine) -> bool:
     """
 
     def is_known(part: Any) -> bool:
-        is_ours = part in (trainer, scale_nothing, widen_outputs)
-        return is_ours or is_housekeeping(part) or type(part) in (*_REPORTERS, *_BLIND, Accuracy)
+        if type(part) in (*_REPORTERS, *_BLIND, Accuracy):
+            functions = filter(inspect.isroutine, vars(part).values())
+            return all(str(each.__module__).startswith(("monai.", "ignite.")) for each in functions)
+        return part in (trainer, scale_nothing, widen_outputs) or is_housekeeping(part)
 
     present, postprocessing = handlers_of(trainer), postprocessing_of(trainer)
     reporters = [part for part in present if type(part) in _REPORTERS]
-    # `from_engine` can read a whole batch as one item. A function of the bundle's may not.
-    readable = all(not each.iteration_log or "from_engine" in repr(each.output_transform) for each in reporters)
-    if type(trainer) is not SupervisedTrainer or not all(map(is_known, present)) or not readable:
+    if type(trainer) is not SupervisedTrainer or not all(map(is_known, present)):
         return False
     if not all(
         is_monais_own(step) and "loss" not in getattr(step, "keys", ()) for step in steps_within(postprocessing)
