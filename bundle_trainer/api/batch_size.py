@@ -42,7 +42,7 @@ def fitting_batch_size(planned: Plan) -> int:
     if not search.is_full:
         reason = f"a larger one would leave an epoch under {LEAST_STEPS_PER_EPOCH} steps"
         reason = "no larger one is tried" if search.fitting == SIZES[-1] else reason
-    emit("notice", f"--batch-size {search.fitting}, since {reason}. The learning rate stays as it is.")
+    emit("notice", f"--batch-size {search.fitting}, since {reason}. `bt` does not scale the learning rate.")
     return search.fitting
 
 
@@ -52,6 +52,8 @@ def _trial(planned: Plan, folder: Path, callback: str) -> Plan:
     settings = record.settings.replace(
         **_LEFT_OUT, batch_size=1, workers=0, val_split=0, val_data=(), callback=callback
     )
+    if settings.freeze_epochs or record.world_size > 1:  # Frozen layers will then have gradients too.
+        settings = settings.replace(freeze=(), freeze_epochs=None)
     bundle = Bundle.read(planned.bundle.root, settings)
     compute = Compute(device=record.compute.device, gpus=record.compute.gpus[:1])
     split = replace(planned.split, val=())

@@ -59,8 +59,10 @@ def test_the_batch_that_auto_finds_trains_on_two_gpus_and_twice_that_does_not_fi
     sampler = {"_target_": "torch.utils.data.RandomSampler", "data_source": "@train#dataset", "num_samples": 400}
     config["train"]["dataloader"] |= {"sampler": sampler, "shuffle": False}
     bundle, small = write_bundle(tmp_path / "b", config), {"STANDIN_BYTES": "1000000"}
-    options = ("--val-split", 0, "--max-iterations", 3, "--batch-size")
+    options = ("--val-split", 0, "--max-iterations", 3, "--freeze", "model.[01]", "--batch-size")
     done = train(bundle, scans, *options, "auto", env=gpus(2, **small))
     size = record("run")["settings"]["batch_size"]
     assert 2 < size < 48 and f"--batch-size {size}, since a larger one would not leave enough memory" in done.stderr
-    assert "ran out of memory" in train(bundle, scans, *options, 2 * size, out="b2", env=gpus(**small), code=1).stderr
+    assert (
+        "ran out of memory" in train(bundle, scans, *options, 2 * size, out="b2", env=gpus(2, **small), code=1).stderr
+    )

@@ -5,8 +5,10 @@ import logging
 import os
 import random
 import re
+import sys
 import threading
 import types
+from collections import deque
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
@@ -21,6 +23,7 @@ from monai.data import CacheDataset, get_track_meta
 
 import bundle_trainer
 from bundle_trainer.compat.monai import BUILT_TABLE, CACHED_ITEMS, READER_NOTES
+from bundle_trainer.compat.torch import edits_of, leaves_of
 from bundle_trainer.data.fingerprints import code_files, fingerprint, stamp, tables_of_code
 from bundle_trainer.data.names import case_files, texts
 from bundle_trainer.runs.record import installed_version
@@ -32,6 +35,8 @@ _LIBRARIES = (
     *("highdicom", "tifffile", "imagecodecs"),
 )
 _GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
+# The modules of locks, streams and the bookkeeping of classes.
+_STATELESS = ("_thread", "_io", "_abc", "typing")
 _KNOWN = ("monai.", "bundle_trainer.")
 
 
@@ -218,14 +223,32 @@ class _Snapshot(_Walk):
         pass
 
     def _object(self, value: Any) -> Any:
-        if isinstance(value, _GENERATORS):
+        is_field = isinstance(value, types.GetSetDescriptorType | types.MemberDescriptorType)
+        if is_field or isinstance(value, _GENERATORS) or type(value).__module__ in _STATELESS:
             return None
+        if isinstance(value, types.GenericAlias | types.UnionType):
+            return repr(value)
         if isinstance(value, Engine):
             return value.state.iteration, value.state.epoch
-        if isinstance(value, CacheDataset):  # Its items are large, and are replaced rather than changed.
-            items = list(map(id, getattr(value, CACHED_ITEMS)))
-            return super()._object(type(value)), items, self.describe(vars(value) | {CACHED_ITEMS: None})
+        if isinstance(value, deque):
+            return self.describe(list(value))
+        if isinstance(value, CacheDataset):  # Its items are too large to read.
+            items = [(id(each), edits_of(each)) for each in leaves_of(getattr(value, CACHED_ITEMS))]
+            return items, self.describe([type(value), vars(value) | {CACHED_ITEMS: None}])
+        if not isinstance(value, type) and getattr(type(value), "__slots__", None):
+            raise Unkeyable("it has slots")
         return super()._object(value)
+
+    def _function(self, function: types.FunctionType) -> Any:
+        """A function may also keep its state in its own attributes, or in a module that it imports as it runs."""
+        names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
+        imported = [vars(sys.modules[name]) for name in names if name in sys.modules and is_editable(name)]
+        further = [vars(function), *(_named_in(scope, names) for scope in imported)]
+        return super()._function(function), self.describe(further)
+
+    def _used_by_code(self, value: Any) -> Any:
+        """What cannot be described may have changed."""
+        return self.describe(value)
 
 
 def _refuse_unknown(value: Any) -> None:
