@@ -22,7 +22,7 @@ from bundle_trainer.compat.torch import kill_loader_workers
 from bundle_trainer.errors import InputError, TrainingError
 from bundle_trainer.worker.batches.ahead import loaded_ahead, sent_ahead
 from bundle_trainer.worker.batches.loader import BatchSpec, Failed, Loading
-from bundle_trainer.worker.cache.keys import snapshot
+from bundle_trainer.worker.batches.snapshot import snapshot
 from bundle_trainer.worker.distributed.ranks import Ranks
 from bundle_trainer.worker.seeding import derive, own_generators, seed_host
 

@@ -5,10 +5,8 @@ import logging
 import os
 import random
 import re
-import sys
 import threading
 import types
-from collections import deque
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
@@ -18,12 +16,10 @@ from typing import Any
 import monai.transforms as mt
 import numpy as np
 import torch
-from ignite.engine import Engine
-from monai.data import CacheDataset, get_track_meta
+from monai.data import get_track_meta
 
 import bundle_trainer
-from bundle_trainer.compat.monai import BUILT_TABLE, CACHED_ITEMS, READER_NOTES
-from bundle_trainer.compat.torch import edits_of, leaves_of
+from bundle_trainer.compat.monai import BUILT_TABLE, READER_NOTES
 from bundle_trainer.data.fingerprints import code_files, fingerprint, stamp, tables_of_code
 from bundle_trainer.data.names import case_files, texts
 from bundle_trainer.runs.record import installed_version
@@ -34,9 +30,7 @@ _LIBRARIES = (
     *("monai", "torch", "numpy", "scipy", "nibabel", "pillow", "itk", "SimpleITK", "pydicom", "pynrrd"),
     *("highdicom", "tifffile", "imagecodecs"),
 )
-_GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
-# The modules of locks, streams and the bookkeeping of classes.
-_STATELESS = ("_thread", "_io", "_abc", "typing")
+GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
 _KNOWN = ("monai.", "bundle_trainer.")
 
 
@@ -74,18 +68,10 @@ def describe(value: Any, strict: bool = False, mentioned: set[str] | None = None
     With `strict`, only MONAI's and `bt`'s own objects pass: other code may be random without saying so.
     The texts within code are added to `mentioned`. They may name a file that it reads, or one that it writes.
     """
-    return _Walk(strict, set() if mentioned is None else mentioned).describe(value)
+    return Walk(strict, set() if mentioned is None else mentioned).describe(value)
 
 
-def snapshot(value: Any) -> object:
-    """Return something that stays equal within this process for as long as `value` acts alike, but for its draws."""
-    try:
-        return digest(_Snapshot(strict=False, mentioned=set()).describe(value))
-    except Exception:
-        return object()
-
-
-class _Walk:
+class Walk:
     """One description, which visits each function, class and object once."""
 
     def __init__(self, strict: bool, mentioned: set[str]) -> None:
@@ -180,7 +166,7 @@ class _Walk:
         return self.describe([type(value), {name: part for name, part in parts.items() if name not in ignored}])
 
     def _function(self, function: types.FunctionType) -> Any:
-        codes, scope = list(_nested(function.__code__)), function.__globals__
+        codes, scope = list(nested_code(function.__code__)), function.__globals__
         # A lambda in a config reaches other ids through MONAI's table, under names that are among its constants.
         table = scope.get(BUILT_TABLE, {})
         ids = [table[text] for code in codes for text in texts(code.co_consts) if text in table]
@@ -190,7 +176,7 @@ class _Walk:
         if not is_editable(module):
             return module, function.__code__.co_qualname, function.__code__.co_firstlineno, source_key(module), held
         names = sorted({name for code in codes for name in code.co_names} - {BUILT_TABLE})
-        used = [function.__code__, *_named_in(scope, names)]
+        used = [function.__code__, *named_in(scope, names)]
         return module, source_key(module), held, list(map(self._used_by_code, used))
 
     def _used_by_code(self, value: Any) -> Any:
@@ -206,49 +192,8 @@ class _Walk:
             self._within_code = was_within
 
     def _refuse_random(self, value: Any) -> None:
-        if isinstance(value, (mt.RandomizableTrait, *_GENERATORS)) and type(value) is not mt.Compose:
+        if isinstance(value, (mt.RandomizableTrait, *GENERATORS)) and type(value) is not mt.Compose:
             raise _Random(f"it holds a {type(value).__name__}, which is random")
-
-
-class _Snapshot(_Walk):
-    """Files, devices and generators are the same to a copy of the value in another process. An engine is not."""
-
-    def _device(self, name: str) -> str:
-        return name
-
-    def _text(self, text: str) -> Any:
-        return text, os.environ.get(text) if text.isidentifier() else None
-
-    def _refuse_random(self, value: Any) -> None:
-        pass
-
-    def _object(self, value: Any) -> Any:
-        is_field = isinstance(value, types.GetSetDescriptorType | types.MemberDescriptorType)
-        if is_field or isinstance(value, _GENERATORS) or type(value).__module__ in _STATELESS:
-            return None
-        if isinstance(value, types.GenericAlias | types.UnionType):
-            return repr(value)
-        if isinstance(value, Engine):
-            return value.state.iteration, value.state.epoch
-        if isinstance(value, deque):
-            return self.describe(list(value))
-        if isinstance(value, CacheDataset):  # Its items are too large to read.
-            items = [(id(each), edits_of(each)) for each in leaves_of(getattr(value, CACHED_ITEMS))]
-            return items, self.describe([type(value), vars(value) | {CACHED_ITEMS: None}])
-        if not isinstance(value, type) and getattr(type(value), "__slots__", None):
-            raise Unkeyable("it has slots")
-        return super()._object(value)
-
-    def _function(self, function: types.FunctionType) -> Any:
-        """A function may also keep its state in its own attributes, or in a module that it imports as it runs."""
-        names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
-        imported = [vars(sys.modules[name]) for name in names if name in sys.modules and is_editable(name)]
-        further = [vars(function), *(_named_in(scope, names) for scope in imported)]
-        return super()._function(function), self.describe(further)
-
-    def _used_by_code(self, value: Any) -> Any:
-        """What cannot be described may have changed."""
-        return self.describe(value)
 
 
 def _refuse_unknown(value: Any) -> None:
@@ -268,14 +213,14 @@ def _refuse_unknown(value: Any) -> None:
         raise Unkeyable(f"it uses {owner}")
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
-def _named_in(scope: Mapping[str, Any], names: list[str]) -> list[Any]:
+def named_in(scope: Mapping[str, Any], names: list[str]) -> list[Any]:
     """Return what the names stand for in a function's globals, and in the editable modules that they lead to."""
     found, scopes = [], [scope]
     for each in scopes:

@@ -9,7 +9,7 @@ import torch
 from monai.data import CacheDataset, Dataset
 
 from bundle_trainer.recipes.auto.template.scripts import sampling, transforms
-from bundle_trainer.worker.cache.keys import snapshot
+from bundle_trainer.worker.batches.snapshot import snapshot
 
 CODE = """
 import collections, threading

@@ -40,9 +40,7 @@ def stop_reading_each_loss(trainer: Engine) -> bool:
     reporters = [part for part in present if type(part) in _REPORTERS]
     if type(trainer) is not SupervisedTrainer or not all(map(is_known, present)):
         return False
-    if not all(
-        is_monais_own(step) and "loss" not in getattr(step, "keys", ()) for step in steps_within(postprocessing)
-    ):
+    if not all(map(_ignores_loss, steps_within(postprocessing))):
         return False
     if postprocessing is None and not any(type(part) is Accuracy for part in present):
         remove_handlers(trainer, IterationEvents.MODEL_COMPLETED)
@@ -55,6 +53,10 @@ def stop_reading_each_loss(trainer: Engine) -> bool:
             trainer.remove_event_handler(reporter.iteration_completed, Events.ITERATION_COMPLETED)
             trainer.add_event_handler(Events.ITERATION_COMPLETED(every=LAG), reporter.iteration_completed)
     return True
+
+
+def _ignores_loss(step: Any) -> bool:
+    return is_monais_own(step) and "loss" not in getattr(step, "keys", ())
 
 
 def _as_one_item(read: Callable[[Any], Any], output: Any) -> Any:

@@ -59,9 +59,8 @@ class LoadingThread(Unit[Feed]):
         loader, evaluator = feed.loader, feed.context.evaluator
         if not isinstance(loader, ThreadDataLoader) or feed.supply.workers or feed.engine is evaluator:
             return
-        is_plain = type(loader.dataset) in PLAIN_DATASETS and getattr(loader.collate_fn, "__module__", "").startswith(
-            "monai."
-        )
+        collates_plainly = getattr(loader.collate_fn, "__module__", "").startswith("monai.")
+        is_plain = collates_plainly and type(loader.dataset) in PLAIN_DATASETS
         steps = steps_within(loader.dataset.transform) if is_plain else []
         validated = getattr(getattr(evaluator and evaluator.data_loader, "dataset", None), "transform", None)
         shares_draws = any(isinstance(step, Randomizable) for step in steps_within(validated))
