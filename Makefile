@@ -33,6 +33,7 @@ demo: install
 # make bench SPLEEN=model-zoo/models/spleen_ct_segmentation
 bench: install
 	$(BIN)/python scripts/bench.py $(if $(SPLEEN),--spleen '$(SPLEEN)') $(BENCH)
+	$(BIN)/python scripts/bench_steps.py $(BENCH)
 
 bench-predict: install
 	$(BIN)/python scripts/bench_predict.py --spleen '$(SPLEEN)' $(BENCH)

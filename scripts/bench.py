@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,23 +22,14 @@ from bench_workloads import WORKLOADS, Workload
 
 from bundle_trainer.worker.speed.common.process import cpu_environment
 
-# The same two statements watch every contender: one notes when the first step starts, one when each step ends.
-STAMP = (
-    "$@train#trainer.on(ignite.engine.Events.{event})"
-    "(lambda engine: print([{epoch}, time.time()], file=open(os.environ['BENCH_STAMPS'], 'a'), flush=True))"
-)
-RUN = [
-    *("$import ignite", "$import os", "$import time"),
-    STAMP.format(event="ITERATION_STARTED(once=1)", epoch="0"),
-    STAMP.format(event="ITERATION_COMPLETED", epoch="engine.state.epoch"),
-    "$@train#trainer.run()",
-]
-NOTE_MEMORY = [
-    *RUN[:2],
-    "$@train#trainer.on(ignite.engine.Events.ITERATION_STARTED(once=1))"
-    "(lambda: print(open('/proc/self/smaps_rollup').read(), file=open(os.environ['BENCH_STAMPS'], 'a'), flush=True))",
-    RUN[-1],
-]
+
+def probed(probe: str) -> list[str]:
+    """Return the `run` statements of a contender that a function of `bench_probes` watches."""
+    return ["$import bench_probes", f"$bench_probes.{probe}(@train#trainer)", "$@train#trainer.run()"]
+
+
+RUN = probed("stamp_steps")
+CONTENDERS = ("stock", "bt cold", "bt warm", "floor")
 
 
 class Failed(SystemExit):
@@ -62,10 +54,6 @@ class Contest:
             "run": RUN,
         }
         values |= {"bundle_root": str(work.bundle), "ckpt_dir": out, "output_dir": out}
-        if work.name == "C":  # These crops are smaller than the patch. `bt` pads them by itself; stock must be told.
-            steps = json.loads((work.bundle / "configs" / "train.json").read_bytes())["train"]["random_transforms"]
-            pad = {"_target_": "SpatialPadd", "keys": ["image", "label"], "spatial_size": steps[0]["spatial_size"]}
-            values["train#random_transforms"] = [pad, *steps]
         return [str(work.bundle / "configs" / "train.json"), self.write("stock.json", values)]
 
     def command(self, contender: str) -> list[str]:
@@ -116,6 +104,20 @@ class Contest:
             return {"step, s": step}
         return {"wall, s": wall, "first step, s": times[0][1] - started, "step, s": step}
 
+    def batches_a_second(self, contender: str) -> float:
+        stamps, statements = self.folder / "stamps", json.dumps(probed("time_batches"))
+        stamps.unlink(missing_ok=True)
+        shutil.rmtree(self.folder / "out", ignore_errors=True)
+        if contender == "stock":
+            alone = self.write("alone.json", {"run": json.loads(statements), "train#dataloader#num_workers": 0})
+            command = ["-m", "monai.bundle", "run", "--config_file", repr([*self.stock_configs(), alone])]
+        else:
+            command = self.training("--workers", "0", "--set", f"run={statements}")
+        done = subprocess.run([sys.executable, *command], env=self.environment, cwd=self.folder, capture_output=True)
+        if done.returncode:
+            raise Failed(f"{contender} failed:\n{done.stderr.decode()[-3000:]}")
+        return float(stamps.read_text())
+
     def held(self, cases: list[dict[str, str]], ranks: int) -> int:
         """Return the bytes of the cache's files, plus all that the ranks hold for themselves at the first step."""
         stamps = self.folder / "stamps"
@@ -124,14 +126,16 @@ class Contest:
             shutil.rmtree(self.folder / name, ignore_errors=True)
         command = ["-m", "bundle_trainer", "train", str(self.workload.bundle), "--data", self.write("some.json", cases)]
         command += ["--val-split", "0", "--max-iterations", "1", "--batch-size", "1", "--no-pretrained", "--out", "out"]
-        command += ["--device", "cpu", "--procs", str(ranks), "--set", f"run={json.dumps(NOTE_MEMORY)}"]
+        command += ["--device", "cpu", "--procs", str(ranks), "--set", f"run={json.dumps(probed('note_memory'))}"]
         subprocess.run([sys.executable, *command], env=self.environment, cwd=self.folder, check=True)
         private = sum(1024 * int(size) for size in re.findall(r"Pss_Anon: +(\d+)", stamps.read_text()))
         return private + sum(file.stat().st_size for file in (self.folder / "cache" / "cases").iterdir())
 
     @property
     def environment(self) -> dict[str, str]:
-        return os.environ | {"BT_CACHE_DIR": str(self.folder / "cache"), "BENCH_STAMPS": str(self.folder / "stamps")}
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+        own = {"BT_CACHE_DIR": self.folder / "cache", "BENCH_STAMPS": self.folder / "stamps", "PYTHONPATH": path}
+        return os.environ | {name: str(value) for name, value in own.items()}
 
 
 def total_pss(process: psutil.Process) -> int:
@@ -143,51 +147,42 @@ def total_pss(process: psutil.Process) -> int:
     return total
 
 
-def measure(contest: Contest, repeats: int, memory: bool) -> None:
+def measure(contest: Contest, repeats: int, memory: bool) -> Iterator[str]:
+    """Yield the table's rows for one workload."""
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
-    def take(contender: str, watch_memory: bool = False) -> None:
-        figures = contest.run(contender, watch_memory=watch_memory)
-        print(
-            contest.workload.name,
-            contender,
-            {name: round(value, 3) for name, value in figures.items()},
-            file=sys.stderr,
-        )
+    def note(contender: str, figures: dict[str, float]) -> None:
+        print(contest.workload.name, contender, figures, file=sys.stderr)
         for name, value in figures.items():
             samples[name][contender].append(value)
 
     for _ in range(repeats):
-        for contender in ("stock", "bt cold", "bt warm", "floor"):
-            take(contender)
+        for contender in CONTENDERS:
+            note(contender, contest.run(contender))
+        for contender in ("stock", "bt warm"):
+            note(contender, {"batches a second": contest.batches_a_second(contender)})
     if memory:  # Apart, because sampling PSS slows forked workers.
         for contender in ("stock", "bt cold"):
-            take(contender, watch_memory=True)
+            note(contender, contest.run(contender, watch_memory=True))
 
-    columns = ("stock", "bt cold", "bt warm", "floor")
-    print(f"\n| {contest.workload.name}, medians of {repeats} | {' | '.join(columns)} | ratios |\n{'|---' * 6}|")
     for name, by_contender in samples.items():
         values = {contender: median(each) for contender, each in by_contender.items()}
         ours = [value for contender, value in values.items() if contender.startswith("bt")]
-        if name.startswith("wall"):
-            ratios = " / ".join(f"{values['stock'] / value:.2f}×" for value in ours) + " as fast"
-        else:
-            base = "floor" if "floor" in values else "stock"
-            ratios = " / ".join(f"{value / values[base]:.2f}" for value in ours) + f" of {base}"
-        cells = [f"{values[each]:.4g}" if each in values else "" for each in columns]
-        print(f"| {name} | {' | '.join(cells)} | {ratios} |", flush=True)
+        ratios = [value / values["stock"] if name.startswith("batches") else values["stock"] / value for value in ours]
+        cells = [f"{values[each]:.4g}" if each in values else "" for each in CONTENDERS]
+        yield f"| {contest.workload.name}: {name} | {' | '.join(cells)} | {' / '.join(f'{r:.2f}×' for r in ratios)} |"
     if memory and contest.workload.name == "A":
         cases = contest.workload.train + contest.workload.val
         # The difference from a run with two cases leaves out what a process needs whatever its data.
         one, two = (contest.held(cases, ranks) - contest.held(cases[:2], ranks) for ranks in (1, 2))
-        print(f"\nSix more cases take {one / 1e6:.0f} MB with one rank, and {two / one:.2f}× that with two.")
+        yield f"| A: six more cases with one rank and with two, MB | | {one / 1e6:.0f} and {two / 1e6:.0f} | | | |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--spleen", type=Path, help="the model zoo's spleen_ct_segmentation, for A and C")
+    parser.add_argument("--spleen", type=Path, help="the model zoo's spleen_ct_segmentation, for A")
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("BT_TEST_DATA", "../shared/data")))
-    parser.add_argument("--workloads", default="ABC")
+    parser.add_argument("--workloads", default="AB")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--memory", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the synthetic CTs and the last run")
@@ -196,6 +191,7 @@ def main() -> None:
         parser.error(f"{arguments.data} has no hippocampus folder. Give the benchmark's data with --data.")
     with tempfile.TemporaryDirectory(prefix="bt-bench-") as scratch:
         root = (arguments.keep or Path(scratch)).absolute()
+        print(f"| Medians of {arguments.repeats} | {' | '.join(CONTENDERS)} | Better by |\n{'|---' * 6}|")
         for name in arguments.workloads:
             if name != "B" and not arguments.spleen:
                 print(f"{name} is skipped: it needs --spleen.", file=sys.stderr)
@@ -203,7 +199,8 @@ def main() -> None:
             (root / name).mkdir(parents=True, exist_ok=True)
             spleen = arguments.spleen and arguments.spleen.absolute()
             workload = WORKLOADS[name](spleen, arguments.data.resolve(), root)
-            measure(Contest(workload, root / name), arguments.repeats, arguments.memory)
+            for row in measure(Contest(workload, root / name), arguments.repeats, arguments.memory):
+                print(row, flush=True)
 
 
 if __name__ == "__main__":

@@ -44,12 +44,6 @@ def spleen_on_synthetic(spleen: Path, data: Path, folder: Path) -> Workload:
     return Workload("A", spleen, cases[:6], cases[6:])
 
 
-def spleen_on_sarcoma(spleen: Path, data: Path, folder: Path) -> Workload:
-    patients = sorted(path for path in (data / "sarcoma_ct").iterdir() if path.is_dir())
-    cases = [{"image": str(each / "CT_image.nii.gz"), "label": str(each / "CT_mask.nii.gz")} for each in patients]
-    return Workload("C", spleen, cases[:4], cases[4:])
-
-
 def unet_on_hippocampus(spleen: Path | None, data: Path, folder: Path) -> Workload:
     listed = json.loads((data / "hippocampus" / "dataset.json").read_bytes())["training"]
     cases = [{key: str(data / "hippocampus" / case[key]) for key in BOTH} for case in listed]
@@ -162,4 +156,4 @@ def _zoo_style_unet(
     }
 
 
-WORKLOADS = {"A": spleen_on_synthetic, "B": unet_on_hippocampus, "C": spleen_on_sarcoma}
+WORKLOADS = {"A": spleen_on_synthetic, "B": unet_on_hippocampus}

@@ -1,20 +1,25 @@
 """Predict for files and folders, one image at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, chdir
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bundle_trainer.api.models import Target, caveats, choose_device, make_folder, open_models
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.names import case_files
 from bundle_trainer.data.wording import lines
-from bundle_trainer.errors import InputError, TrainingError
+from bundle_trainer.errors import InputError
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.settings import Settings
+from bundle_trainer.tasks.values import Prediction, Writer
 from bundle_trainer.worker import extensions
+
+if TYPE_CHECKING:
+    from bundle_trainer.model.outcomes import Outcome
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,10 @@ def predict(
     channel, needed only where the names of the files do not tell them. `split` chooses the `train`, `val` or `test`
     section of the data.
     """
-    from bundle_trainer import failures
     from bundle_trainer.components.callbacks import Callbacks
     from bundle_trainer.model.building import inside
-    from bundle_trainer.model.inputs import InputWatch, familiar_to
+    from bundle_trainer.model.inputs import familiar_to
+    from bundle_trainer.model.outcomes import outcomes
     from bundle_trainer.model.pipeline import require_usable
     from bundle_trainer.model.predictor import Predictor
     from bundle_trainer.worker.loop.training import NamingLoop
@@ -90,29 +95,40 @@ def predict(
         if missing := [key for key in model.inference.fields if key not in cases[0].fields]:
             raise InputError(f"The bundle needs the fields {', '.join(missing)}. Give a JSON list or table with them.")
         make_folder(settings.out)
-        inputs = InputWatch(predictor.pipeline, familiar)
-        told: set[str] = set()
-        for number, case in enumerate(cases, 1):
-            try:
-                prediction = predictor(case.fields)
-            except TrainingError:  # A callback failed, which is not this image's fault.
-                raise
-            except Exception as error:
-                result.failed[case.name] = inputs.misfit(case) or failures.cause(error)
-                emit("warning", f"{case.name}: {result.failed[case.name]}")
-                continue
-            noticed = inputs.compare(case)
-            findings += noticed
-            # The first of a kind is told at once, since the rest may take hours.
-            _warn([one for one in noticed if one.kind not in told], result)
-            told.update(one.kind for one in noticed)
-            writer.write(case, prediction)
-            if (file := writer.place(case)) not in result.files[-1:]:
-                result.files.append(file)
-            result.done.append(case.name)
-            emit("progress", "Predicting", done=number, total=len(cases))
+        _write_all(outcomes(predictor, cases, familiar), len(cases), writer, findings, result)
         _warn(findings, result)
         return result
+
+
+def _write_all(
+    series: Iterable["Outcome"], total: int, writer: Writer, findings: list[Finding], result: Predictions
+) -> None:
+    """Write each prediction while the next is computed, and add what was noticed to `findings`."""
+
+    def write(case: Case, prediction: Prediction) -> None:
+        writer.write(case, prediction)
+        if (file := writer.place(case)) not in result.files[-1:]:
+            result.files.append(file)
+        result.done.append(case.name)
+
+    told: set[str] = set()
+    writing: Future[None] | None = None
+    with ThreadPoolExecutor(1) as thread:
+        for number, outcome in enumerate(series, 1):
+            if outcome.prediction is None:
+                result.failed[outcome.case.name] = outcome.failure
+                emit("warning", f"{outcome.case.name}: {outcome.failure}")
+                continue
+            findings += outcome.noticed
+            # The first of a kind is told at once, since the rest may take hours.
+            _warn([one for one in outcome.noticed if one.kind not in told], result)
+            told.update(one.kind for one in outcome.noticed)
+            if writing:
+                writing.result()
+            writing = thread.submit(write, outcome.case, outcome.prediction)
+            emit("progress", "Predicting", done=number, total=total)
+        if writing:
+            writing.result()
 
 
 def _report_unusable(findings: Sequence[Finding], result: Predictions, others: bool) -> None:

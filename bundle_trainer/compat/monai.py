@@ -14,7 +14,7 @@ from monai.data import MetaTensor
 from monai.engines import IterationEvents, SupervisedTrainer
 from monai.engines.workflow import Workflow
 from monai.inferers.utils import _get_scan_interval
-from monai.transforms import Compose, LoadImaged
+from monai.transforms import Compose, LoadImaged, RandomizableTransform, RandShiftIntensity
 from torch.utils.data import DataLoader
 
 from bundle_trainer.compat.ignite import find_handler
@@ -31,6 +31,11 @@ CACHED_ITEMS = "_cache"
 def own_step(engine: Engine) -> Callable[[Engine, Any], Any]:
     """Return the step of an engine's class, which an `iteration_update` takes the place of."""
     return engine._iteration
+
+
+def takes_own_step(engine: Engine) -> bool:
+    """Tell an engine that was given no `iteration_update`."""
+    return bool(engine._process_function == engine._iteration)
 
 
 def has_supervised_step(trainer: Engine) -> bool:
@@ -64,6 +69,17 @@ def scan_interval(shape: Sequence[int], window: Sequence[int], overlap: Sequence
 def has_thread_workers(loader: DataLoader) -> bool:
     """Tell a `ThreadDataLoader` whose workers are threads."""
     return getattr(loader.multiprocessing_context, "_name", "") == "processthread"
+
+
+def draws_yes(transform: RandomizableTransform) -> bool:
+    """Let a random transform draw, and tell whether it is to be applied this time."""
+    transform.randomize(None)
+    return transform._do_transform
+
+
+def drawn_offset(shifter: RandShiftIntensity) -> float:
+    shifter.randomize()
+    return float(shifter._offset)
 
 
 def may_be_lazy(compose: Compose) -> bool:

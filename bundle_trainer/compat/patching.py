@@ -12,8 +12,10 @@ def replaced_item(names: MutableMapping[Any, Any], name: str, value: Any) -> Ite
     try:
         yield
     finally:
-        del names[name]
-        names.update(before)
+        if before:
+            names.update(before)
+        else:
+            del names[name]
 
 
 @contextmanager

@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from bundle_trainer.data.wording import times
 
 # Headers round positions to a few digits. That moves a corner by far less than this share of a voxel.
 TOLERANCE = 0.1
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_LARGE = 2**21
 
 # The kinds of note that bear on where a scan's voxels lie.
 TWO_PLACES = "header conflict"
@@ -55,6 +57,16 @@ class Scan:
 
     def without_voxels(self) -> "Scan":
         return replace(self, array=np.broadcast_to(0, self.array.shape))
+
+
+def in_c_order(volume: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
+    """Copy a volume whose first axis runs fastest, as in most files, in blocks that stay in the processor's cache."""
+    if volume.size < _LARGE or not volume.flags.f_contiguous:
+        return np.array(volume, dtype, order="C")
+    ordered = np.empty(volume.shape, dtype or volume.dtype)
+    for row in range(volume.shape[1]):
+        ordered[:, row] = np.asfortranarray(volume[:, row])
+    return ordered
 
 
 def lps_affine(axes: Sequence[Sequence[float]] | np.ndarray, origin: Sequence[float] | np.ndarray) -> np.ndarray:

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from bundle_trainer import failures
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain
 from bundle_trainer.data.case import Case, Split
-from bundle_trainer.data.formats.scans import read_image
+from bundle_trainer.data.formats.scans import read_grid, read_image
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.labels import Labels
@@ -61,12 +63,11 @@ class Evaluating:
         try:
             loaded = self._predictor.pipeline.load(case.fields)
             prediction = self._predictor.decode(self._logits(loaded.image, validated), loaded)
-            image = read_image(loaded.files[0])
+            image, painted = read_grid(loaded.files[0]), self._predictor.model.painted
             given, ignored = self._labels.given_and_ignored(case, image)
             label, traced = self._labels.converted(case, given), validated if self._traces else None
-            self._scorer.add(
-                Scored(case, loaded, image, prediction, label, traced, ignored, self._predictor.model.painted)
-            )
+            voxels = partial(_voxels_of, loaded.files[0])
+            self._scorer.add(Scored(case, loaded, image, voxels, prediction, label, traced, ignored, painted))
         except Exception as error:
             raise _Unscorable(f"Cannot score {case.name}: {failures.cause(error)}") from error
         self._done += 1
@@ -120,6 +121,10 @@ class Evaluating:
         steps = chain(Config(inference.config), inference.parts.postprocessing)
         names = ", ".join(step.name for step in steps if not step.name.startswith("Save"))
         return f"The network gets and gives the same in prediction. After its postprocessing ({names})"
+
+
+def _voxels_of(file: str) -> np.ndarray:
+    return read_image(file).array
 
 
 def _agree(one: float | None, other: float) -> bool:

@@ -1,5 +1,6 @@
 """Take a case's label through the bundle's own transforms, as far as they change its values and not its grid."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from bundle_trainer.bundle.transforms import (
 from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.segments import match_segments
-from bundle_trainer.data.grid import Scan
+from bundle_trainer.data.grid import Scan, in_c_order
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
 from bundle_trainer.data.structures import read_label
@@ -89,7 +90,8 @@ class Labels:
 
     def given(self, case: Case, image: Scan) -> Any:
         """Return a label as the file or the list has it, after `--label-map`. Ignored voxels are background."""
-        return self.given_and_ignored(case, image)[0]
+        label = self.given_and_ignored(case, image)[0]
+        return label.astype("float32") if self._model.task.label_is_mask else label
 
     def given_and_ignored(self, case: Case, image: Scan) -> tuple[Any, np.ndarray | None]:
         label = case.fields.get("label")
@@ -103,7 +105,7 @@ class Labels:
         is_array = scan_suffix(files[0]) == ".npy"  # Its file does not tell its channels from its other axes.
         if not is_array and (difference := misfit(mask, image)):
             raise InputError(difference)
-        values = mask.array.astype("float32")
+        values = _compact(mask.array, self._settings.label_map.values())
         LabelMap(self._settings.label_map).apply(values)
         if self._settings.ignore_label is None:
             return values, None
@@ -117,8 +119,18 @@ class Labels:
             label = self._transforms(dict(case.fields))["label"]
             is_picture = any(scan_suffix(file) in PICTURES for file in paths(case.fields["label"]))
             label = bare(label).transpose(-1, -2) if is_picture and self._rows_first else label
-            return _as_given(label, given) if self._model.task.label_is_mask else label
-        return self._encoder({"label": torch.as_tensor(given)})["label"] if self._encoder else given
+            return _as_given(label, np.asarray(given, "float32")) if self._model.task.label_is_mask else label
+        if not self._encoder:
+            return given
+        values = torch.as_tensor(given)
+        return self._encoder({"label": values.float() if self._model.task.label_is_mask else values})["label"]
+
+
+def _compact(mask: np.ndarray, further: Iterable[int]) -> np.ndarray:
+    """Return a copy of a mask in 16 bits, if those hold its values and the `further` ones. Otherwise in floats."""
+    fits = mask.dtype.kind in "bui" and all(abs(int(value)) < 2**15 for value in (mask.min(), mask.max(), *further))
+    dtype = np.int16 if fits else np.float32
+    return in_c_order(mask[0], dtype)[None] if mask.shape[0] == 1 and mask.ndim == 4 else mask.astype(dtype)
 
 
 def _as_given(label: Any, given: np.ndarray) -> Any:

@@ -25,7 +25,8 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import build_part, built_steps, parser_for
 from bundle_trainer.plan.repairs import OUR_LOADER, why_read
 from bundle_trainer.quick.discrete import argmax_by_max
-from bundle_trainer.quick.resampling import quick_gzip, resample_by_axis
+from bundle_trainer.quick.reading import quick_gzip, read_in_order
+from bundle_trainer.quick.resampling import resample_by_axis
 from bundle_trainer.runs.model import Model
 from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.tasks.values import Loaded, Prediction, Slabs
@@ -79,11 +80,19 @@ class Pipeline:
         has_inferer = self._config.get(self._parts.inferer)
         return build_part(self._parser, self._parts.inferer, self.model) if has_inferer else SimpleInferer()
 
+    @property
+    def loads_plainly(self) -> bool:
+        """Tell whether only MONAI's and `bt`'s code takes part in loading, so that a second thread may do it."""
+        unsure = (step.is_foreign or step.kind.startswith(("Rand", "Lambda", "Torch")) for step in self._steps)
+        return bool(self._steps) and not any(unsure)
+
     def transforms(self, fields: Mapping[str, Any]) -> Compose:
         """Return the preprocessing, with the readers that training would use for these files."""
         self._parser = self._parser_for(self._reading(fields))
         built = build_part(self._parser, self._parts.preprocessing, self.model)
-        resample_by_axis(built_steps(built) if self.quick else ())
+        if self.quick:
+            read_in_order(built_steps(built))
+            resample_by_axis(built_steps(built))
         return Compose(built)
 
     def given(self, fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,10 +48,13 @@ class Predictor:
         return [for_inference(each) if folds else each for each in self.networks]
 
     def __call__(self, fields: Mapping[str, Any]) -> Prediction:
-        loaded = self.pipeline.load(fields)
-        return self._streamed(loaded) or self.decode(self.logits(loaded.image[None])[0], loaded)
+        return self.predict(self.pipeline.load(fields), self.pipeline)
 
-    def _streamed(self, loaded: Loaded) -> Prediction | None:
+    def predict(self, loaded: Loaded, pipeline: Pipeline) -> Prediction:
+        """`pipeline` is the one that has loaded the case."""
+        return self._streamed(loaded, pipeline) or self.decode(self.logits(loaded.image[None])[0], loaded, pipeline)
+
+    def _streamed(self, loaded: Loaded, pipeline: Pipeline) -> Prediction | None:
         """Decide each slab as soon as the windows have passed it."""
         inferer, image = self.pipeline.inferer, bare(loaded.image)
         needs_whole = self.watch or self.mirror or self.stitches_on_cpu or self.model.routes.outputs
@@ -59,7 +62,7 @@ class Predictor:
             return None
         outputs = max(1, len(self.model.classes))
         with suppress(OtherShape, torch.OutOfMemoryError):  # The plain way explains both, or copes.
-            return self.pipeline.decode_slabs(lambda: slabs(inferer, image, self._mean, self.device, outputs), loaded)
+            return pipeline.decode_slabs(lambda: slabs(inferer, image, self._mean, self.device, outputs), loaded)
         return None
 
     def _mean(self, windows: torch.Tensor) -> torch.Tensor:
@@ -102,8 +105,8 @@ class Predictor:
         count = len(flips) * len(self.networks)
         return total if count == 1 else total / count
 
-    def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
+    def decode(self, logits: torch.Tensor, loaded: Loaded, pipeline: Pipeline | None = None) -> Prediction:
         logits = logits.cpu()
         if self.watch:
             self.watch(loaded.data, logits[None])
-        return self.pipeline.decode(logits, loaded)
+        return (pipeline or self.pipeline).decode(logits, loaded)

@@ -1,6 +1,7 @@
 """Run a bundle's own validation on any cases, for its loss and its metrics."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from bundle_trainer.model.labels import reading_cases
 from bundle_trainer.model.predictor import Predictor
 from bundle_trainer.plan.patient_scores import score_patients
 from bundle_trainer.quick.discrete import argmax_by_max
+from bundle_trainer.quick.reading import quick_gzip, read_in_order
 from bundle_trainer.quick.resampling import resample_by_axis
 from bundle_trainer.runs.model import Model
 from bundle_trainer.scores.numbers import numbers
@@ -91,7 +93,9 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     loss = _MeanLoss(parser.get_parsed_content(f"{ids.trainer}#loss_function") if has_loss else None)
     score_kept_voxels(evaluator)
     if predictor.pipeline.quick:
-        resample_by_axis(built_steps(evaluator.data_loader.dataset.transform))
+        steps = built_steps(evaluator.data_loader.dataset.transform)
+        read_in_order(steps)
+        resample_by_axis(steps)
         argmax_by_max(built_steps(postprocessing_of(evaluator)))
     inferer = evaluator.inferer
 
@@ -117,7 +121,8 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     evaluator.add_event_handler(Events.ITERATION_COMPLETED, after_batch)
     evaluator.logger.disabled = True  # Ignite logs an error before it raises it.
     try:
-        evaluator.run()
+        with quick_gzip() if predictor.pipeline.quick else nullcontext():
+            evaluator.run()
     finally:
         evaluator.logger.disabled = False
     return numbers(evaluator.state.metrics | loss.result())

@@ -1,5 +1,10 @@
-"""Quicker routes through the layers that run far below a CPU's speed. The sums are the same, in another order."""
+"""Quicker routes through the layers that run far below a CPU's speed. The sums are the same, in another order.
 
+A route depends on a layer and its input alone, never on the machine or on a timing. So two runs with one seed agree to
+the bit, and a resume takes the routes that its run began with. Only what wins with both AVX2 and AVX-512 is kept.
+"""
+
+import math
 from typing import Any
 
 import torch
@@ -11,22 +16,24 @@ from bundle_trainer.compat.patching import change_class
 from bundle_trainer.compat.torch import writable_view
 from bundle_trainer.tensors import bare
 
-# Measured with AVX2: wider or smaller layers are already near the machine's peak.
-_WIDEST, _NARROW, _LEAST_VALUES, _FEW_VOXELS = 32, 8, 2**16, 2**11
 FEW_CHANNELS = 4
-_PART_BYTES = 8 * 2**20
+_LEAST_VALUES, _KERNEL_CHANNELS, _PART_BYTES = 2**16, 8, 8 * 2**20
+# Up to this product of its first four sizes, torch gives a batch of one to a kernel of its own, which is far slower.
+_TORCH_AVOIDS_ONEDNN = 20480
 
 
-def _applies(layer: nn.Module, x: torch.Tensor, any_layout: bool = False) -> bool:
+def _applies(x: torch.Tensor, least_values: int = _LEAST_VALUES) -> bool:
     plain = type(x) in (torch.Tensor, MetaTensor) and x.is_cpu and x.dtype == torch.float32 and x.ndim == 5
     return (
         plain
-        and (any_layout or x.is_contiguous())
-        and layer.weight.is_contiguous()  # type: ignore[operator]
-        and x.numel() >= _LEAST_VALUES
+        and x.numel() >= least_values
         and not torch.is_autocast_enabled("cpu")
         and torch.backends.mkldnn.is_available()
     )
+
+
+def _is_channels_last(x: torch.Tensor) -> bool:
+    return not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last_3d)
 
 
 def like(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -47,7 +54,7 @@ def _slices(volumes: torch.Tensor) -> torch.Tensor:
 
 
 def _onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """Convolve with a padding of 1. For a batch of one, torch would choose its own kernel, which is far slower."""
+    """Convolve with a padding of 1."""
     return torch.mkldnn_convolution(x, weight.contiguous(), bias, [1] * 3, [1] * 3, [1] * 3, 1)
 
 
@@ -63,18 +70,6 @@ def _by_slices(x: torch.Tensor, gradient: torch.Tensor, weight: torch.Tensor) ->
     return torch.stack(planes, dim=2).contiguous()
 
 
-def _is_small(x: torch.Tensor) -> bool:
-    """Tell a deep layer's input: many channels, and few enough voxels to copy each one's neighbours."""
-    return x.shape[1] >= _WIDEST and x.numel() // x.shape[1] <= _FEW_VOXELS
-
-
-def _by_product(x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    """Take the weight gradient as one product of matrices."""
-    padded = functional.pad(x.movedim(1, -1), (0, 0, *[1] * 6)).contiguous()
-    neighbours = padded.unfold(1, 3, 1).unfold(2, 3, 1).unfold(3, 3, 1).movedim(4, -1).reshape(-1, 27 * x.shape[1])
-    return (gradient.movedim(1, 0).flatten(1) @ neighbours).view(-1, 3, 3, 3, x.shape[1]).movedim(-1, 1).contiguous()
-
-
 class _Convolution(torch.autograd.Function):
     """A 3×3×3 convolution that avoids oneDNN's slow 3D kernel for the weight gradient."""
 
@@ -87,13 +82,10 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, weight), gradient = ctx.saved_tensors, bare(gradient)
         of_x = of_weight = of_bias = None
-        if ctx.needs_input_grad[0] and _is_small(x) and len(x) > 1:  # Flipping so many weights would take too long.
-            layout = [1] * 3, [1] * 3, [1] * 3, False, [0] * 3, 1, [True, False, False]
-            of_x = torch.ops.aten.convolution_backward(gradient, x, weight, None, *layout)[0]
-        elif ctx.needs_input_grad[0]:
+        if ctx.needs_input_grad[0]:
             of_x = _convolve(gradient.contiguous(), weight.flip(2, 3, 4).transpose(0, 1), None)
         if ctx.needs_input_grad[1]:
-            of_weight = _by_product(x, gradient) if _is_small(x) else _by_slices(x, gradient, weight)
+            of_weight = _by_slices(x, gradient, weight)
         if ctx.needs_input_grad[2]:
             of_bias = gradient.sum((0, 2, 3, 4))
         return of_x, of_weight, of_bias
@@ -102,9 +94,8 @@ class _Convolution(torch.autograd.Function):
 def _convolve(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """oneDNN pads channels to eight. With fewer, several volumes of the batch take the place of the padding."""
     batch, (outputs, inputs) = len(x), weight.shape[:2]
-    together = max(
-        n for n in range(1, _NARROW + 1) if batch % n == 0 and (n == 1 or n * max(inputs, outputs) <= _NARROW)
-    )
+    most = max(1, _KERNEL_CHANNELS // max(inputs, outputs))
+    together = max(count for count in range(1, most + 1) if batch % count == 0)
     if together == 1:
         return _onednn(x, weight, bias)
     blocks = torch.einsum("ab,oi...->aobi...", torch.eye(together), weight).flatten(2, 3).flatten(0, 1)
@@ -115,8 +106,9 @@ def _convolve(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
 
 class Conv3d(nn.Conv3d):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        wide = max(self.in_channels, self.out_channels) > _WIDEST
-        if not _applies(self, input) or input.shape[2] < 2 or (wide and len(input) > 1 and not _is_small(input)):
+        is_narrow = max(self.in_channels, self.out_channels) <= FEW_CHANNELS and input.is_contiguous()
+        is_avoided = len(input) == 1 and math.prod(input.shape[:4]) <= _TORCH_AVOIDS_ONEDNN
+        if not (is_narrow or is_avoided) or not _applies(input) or input.shape[2] < 2:
             return super().forward(input)
         return like(_Convolution.apply(bare(input), self.weight, self.bias), input)
 
@@ -166,7 +158,7 @@ class _Doubling(torch.autograd.Function):
 
 class ConvTranspose3d(nn.ConvTranspose3d):
     def forward(self, input: torch.Tensor, output_size: list[int] | None = None) -> torch.Tensor:
-        if not _applies(self, input, any_layout=not torch.is_grad_enabled()) or output_size is not None:
+        if not _applies(input) or output_size is not None:
             return super().forward(input, output_size)
         return like(_Doubling.apply(bare(input), self.weight, self.bias), input)
 
@@ -184,19 +176,34 @@ class _OneSlope(torch.autograd.Function):
         (x, slope), gradient = ctx.saved_tensors, bare(gradient)
         if torch.is_grad_enabled():  # A second derivative is wanted.
             return gradient * torch.where(x > 0, 1, slope), (gradient * x.clamp(max=0)).sum().view(1)
-        parts = zip(x.split(_part_size(x)), gradient.split(_part_size(x)), strict=True)
+        # Flattened in the order in which they lie in memory, the parts need no copy.
+        laid_out = [each.movedim(1, -1) if _is_channels_last(x) else each for each in (x, gradient)]
+        parts = zip(*(each.split(_part_size(x)) for each in laid_out), strict=True)
         of_slope = torch.stack([below.clamp(max=0).flatten().dot(above.flatten()) for below, above in parts])
         return torch.ops.aten.leaky_relu_backward(gradient, x, slope.item(), False), of_slope.sum().view(1)
 
 
 class PReLU(nn.PReLU):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if not _applies(self, input):
+        if not _applies(input):
             return super().forward(input)
         return like(_OneSlope.apply(bare(input), self.weight), input)
 
 
+class Upsample(nn.Upsample):
+    """torch interpolates five times as fast when the channels come last."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        is_wide = input.ndim == 5 and input.shape[1] >= _KERNEL_CHANNELS
+        if not is_wide or not _applies(input, _LEAST_VALUES // 8) or not input.is_contiguous():
+            return super().forward(input)
+        enlarged = super().forward(bare(input).contiguous(memory_format=torch.channels_last_3d))
+        return like(enlarged.contiguous(), input)
+
+
 def _replacement(layer: nn.Module) -> type[nn.Module] | None:
+    if type(layer) is nn.Upsample:
+        return Upsample if layer.mode == "trilinear" else None
     if type(layer) is nn.PReLU:
         return PReLU if layer.num_parameters == 1 else None
     if type(layer) not in (nn.Conv3d, nn.ConvTranspose3d):

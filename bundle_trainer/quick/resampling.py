@@ -1,19 +1,16 @@
-"""Quicker ways to the results of MONAI's `Spacing`, and to nibabel's decompressed files."""
+"""A quicker way to the results of MONAI's `Spacing`."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import monai.transforms as mt
 import torch
-from isal import igzip
 from monai.data import MetaTensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from bundle_trainer.compat.nibabel import reading_gzip_with
 from bundle_trainer.compat.patching import change_class
 from bundle_trainer.tensors import bare
 
@@ -123,8 +120,3 @@ def resample_by_axis(built: Iterable[Any]) -> bool:
     for resampler in stock:
         change_class(resampler, SpatialResample)
     return bool(stock)
-
-
-def quick_gzip() -> AbstractContextManager[None]:
-    """Within the block, nibabel reads `.gz` files with ISA-L."""
-    return reading_gzip_with(partial(igzip.IGzipFile, mode="rb"))

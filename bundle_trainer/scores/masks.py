@@ -1,7 +1,7 @@
 """Score masks one at a time, by MONAI's definitions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Self
 
@@ -29,7 +29,7 @@ class MaskTable(ScoreTable):
     def add(
         self,
         case: str,
-        image: torch.Tensor,
+        image: torch.Tensor | Callable[[], torch.Tensor],
         predicted: torch.Tensor,
         truth: torch.Tensor,
         affine: np.ndarray | None = None,
@@ -47,8 +47,8 @@ class MaskTable(ScoreTable):
         spacing = [1.0] * rank if affine is None else np.linalg.norm(affine[:-1, :rank], axis=0).tolist()
         row: Row = {"case": case}
         for name, output in self.outputs.items():
-            found, true = self._region(predicted, output, ignored), self._region(truth, output, ignored)
-            for metric, value in _measure(found, true, spacing, tolerance, _voxel_size(affine, rank), ignored).items():
+            regions = (self._region(mask, output, ignored) for mask in (predicted, truth))
+            for metric, value in _measure(regions, spacing, tolerance, _voxel_size(affine, rank), ignored).items():
                 row.setdefault(metric, {})[name] = value
         self.rows.append(row)
         if (dice := mean_of(row["dice"].values())) is not None:
@@ -61,7 +61,7 @@ class MaskTable(ScoreTable):
 
     def _cut(
         self,
-        image: torch.Tensor,
+        image: torch.Tensor | Callable[[], torch.Tensor],
         predicted: torch.Tensor,
         truth: torch.Tensor,
         ignored: torch.Tensor | None,
@@ -71,8 +71,12 @@ class MaskTable(ScoreTable):
         """Take the slice that shows the most, where a class that is small counts as much as a large one."""
         outputs, place = self.outputs.values(), 0
         if truth.ndim == 4:
-            areas = [_areas(self._region(predicted, at, ignored) | self._region(truth, at, ignored)) for at in outputs]
-            place = int(torch.stack([area / area.max().clamp(min=1) for area in areas]).sum(0).argmax())
+            marked = (
+                self._region(predicted, at, ignored).logical_or_(self._region(truth, at, ignored)) for at in outputs
+            )
+            place = int(torch.stack([area / area.max().clamp(min=1) for area in map(_areas, marked)]).sum(0).argmax())
+        image = image if isinstance(image, torch.Tensor) else image()
+        if truth.ndim == 4:
             image, predicted, truth = (each[..., place] for each in (image, predicted, truth))
             ignored = None if ignored is None else ignored[..., place]
         found, true = (
@@ -158,13 +162,13 @@ def _voxel_size(affine: np.ndarray | None, rank: int) -> float:
 
 
 def _measure(
-    found: torch.Tensor,
-    true: torch.Tensor,
+    regions: Iterable[torch.Tensor],
     spacing: list[float],
     tolerance: float | None,
     voxel: float,
     ignored: torch.Tensor | None,
 ) -> dict[str, float | None]:
+    found, true = regions
     sizes = int(found.count_nonzero()), int(true.count_nonzero())
     both = int((found & true).count_nonzero())
     scores: dict[str, float | None] = {"dice": 2 * both / sum(sizes) if any(sizes) else None}

@@ -36,4 +36,5 @@ def _surface(mask: torch.Tensor, ignored: torch.Tensor | None) -> np.ndarray:
     (tight,) = find_objects(voxels.view(np.uint8))
     box = tuple(slice(max(0, each.start - 1), each.stop + 1) for each in tight)
     solid = voxels[box] if ignored is None else voxels[box] | ignored[box].cpu().numpy()
-    return np.asarray(np.argwhere(voxels[box] & ~binary_erosion(solid)) + [each.start for each in box])
+    inner = binary_erosion(solid)
+    return np.asarray(np.argwhere(np.greater(voxels[box], inner, out=inner)) + [each.start for each in box])

@@ -196,7 +196,7 @@ class _ClassScorer:
         case, truth = scored.case, _class_of(scored.label)
         if not 0 <= truth < len(self.table.names):
             raise InputError(f"its class is {truth}, but the model knows {', '.join(self.table.names)}.")
-        voxels = torch.from_numpy(scored.image.array[:1].astype("float32"))
+        voxels = torch.from_numpy(scored.voxels()[:1].astype("float32"))
         self.table.add(case.name, voxels, scored.prediction.probabilities or (), truth, scored.prediction.chosen)
         if case.group:
             self.table.rows[-1]["group"] = case.group

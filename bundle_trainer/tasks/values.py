@@ -96,11 +96,15 @@ class Validated:
 
 @dataclass(frozen=True)
 class Scored:
-    """A case with its prediction, and its label as the loss would get it, but on the image's own grid."""
+    """A case with its prediction, and its label as the loss would get it, but on the image's own grid.
+
+    `image` is that grid. Few cases are shown in a picture, so its `voxels` are read only when they are asked for.
+    """
 
     case: Case
     loaded: Loaded
     image: Scan
+    voxels: Callable[[], np.ndarray]
     prediction: Prediction
     label: Any
     validated: Validated | None

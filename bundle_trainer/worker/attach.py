@@ -43,6 +43,7 @@ def attach_to_engines(
     _find_engines(context, by_id)
     context.ranks = ranks.Ranks(context.settings.rank_timeout)
     own_callbacks = _own_callbacks(context, by_id)
+    context.has_own_callbacks = len(own_callbacks) > 0
     start = Start(context)
     start.load_weights()
 

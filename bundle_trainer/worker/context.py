@@ -29,6 +29,8 @@ class WorkerContext:
     network: torch.nn.Module
     device: torch.device
     ranks: Ranks
+    # The user or the bundle has callbacks, which may look at anything.
+    has_own_callbacks: bool
 
     def __init__(self, run: Run, started: float, stop_signal: StopSignal, callback_objects: Sequence[Any] = ()) -> None:
         self.run = run

@@ -1,7 +1,7 @@
 """Score masks on each image's own grid, and measure what sets that apart from the bundle's own score."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,10 +59,13 @@ class MaskScorer:
     def add(self, scored: Scored) -> None:
         case, grid = scored.case, Grid.of(scored.loaded)
         truth, predicted = _tensor(grid.place_label(scored.label)), _tensor(scored.prediction.outputs)
-        ignored = torch.zeros_like(truth[:1], dtype=torch.bool)
+        ignored = torch.tensor(False).expand(1, *truth.shape[1:])
         if scored.ignored is not None:
             ignored = _tensor(grid.place_label(scored.ignored.any(0, keepdims=True))) > 0
-        voxels = _first_channel(scored.image.array, truth.shape[1:])
+
+        def voxels() -> torch.Tensor:
+            return _first_channel(scored.voxels(), truth.shape[1:])
+
         listed = spacing_of(case.fields)
         affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else scored.image.affine
         patient = self._patient(case)
@@ -80,10 +83,10 @@ class MaskScorer:
             return
         if truth.ndim != 3:
             raise InputError("it is a volume, which cannot be stacked with its patient's others. Pass --per-slice.")
-        self._slices.append((voxels, predicted, truth, ignored.byte()))
+        self._slices.append((voxels(), predicted, truth, ignored.byte()))
         if len(self._slices) == self._due[patient]:
-            voxels, predicted, truth, ignored = map(_stacked, zip(*self._slices, strict=True))
-            self._add_row(patient, voxels, predicted, truth, ignored[0] > 0, affine)
+            volume, found, true, left_out = map(_stacked, zip(*self._slices, strict=True))
+            self._add_row(patient, lambda: volume, found, true, left_out[0] > 0, affine)
             self.table.rows[-1]["slices"], self._slices = len(self._slices), []
             guess = f"No spacing file tells how far apart slices are, so 1 {self.units['hd95']} is assumed."
             if scored.image.affine is None and len(listed) < 3 and guess not in self._notes:
@@ -115,7 +118,7 @@ class MaskScorer:
     def _add_row(
         self,
         name: str,
-        image: torch.Tensor,
+        image: Callable[[], torch.Tensor],
         predicted: torch.Tensor,
         truth: torch.Tensor,
         ignored: torch.Tensor,

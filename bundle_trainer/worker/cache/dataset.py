@@ -82,6 +82,8 @@ class CachedDataset(torch.utils.data.Dataset):
         self.trouble = multiprocessing.RawArray("c", 200)
         self._held: dict[int, Any] = {}
         self._device: torch.device | None = None
+        # If there are any, they take the place of `rest`, and the cases come without their metadata.
+        self.bare_steps: list[Any] | None = None
 
     def _begin_generation(self) -> None:
         self.keys = [digest(self.transforms_key, self.ledger.generation, key) for key in self._case_keys]
@@ -115,7 +117,8 @@ class CachedDataset(torch.utils.data.Dataset):
         return len(self.data)
 
     def __getitem__(self, index: int) -> Any:
-        return mt.compose.execute_compose(self._on_device(index) if self._device else self.prepared(index), self.rest)
+        item = self._on_device(index) if self._device else self.prepared(index)
+        return mt.compose.execute_compose(item, self.rest if self.bare_steps is None else self.bare_steps)
 
     def is_stored(self, index: int) -> bool:
         keys = [self.keys[index], *([self._places_key(self.keys[index])] if self._places else [])]
@@ -180,9 +183,9 @@ class CachedDataset(torch.utils.data.Dataset):
         return copy.deepcopy(item) | places if places else copy.deepcopy(item)
 
     def _through(self, key: str, slot: int, compute: Callable[[], Any]) -> Any:
-        path = self.store.path(key)
+        path, metadata = self.store.path(key), self.bare_steps is None
         try:
-            item = entry.read(path, verify=not self._verified[slot])
+            item = entry.read(path, not self._verified[slot], metadata)
             self._verified[slot] = True
             return item
         except entry.Damaged as reason:
@@ -194,17 +197,17 @@ class CachedDataset(torch.utils.data.Dataset):
             buffers = entry.encode(item)
         except entry.Unstorable as reason:
             self._note(f"a transform returns {reason}, which the cache cannot hold")
-            return item
+            return item if metadata else map_leaves(torch.Tensor, bare, item)
         try:
             if not self.trouble.value and self.store.make_room(sum(len(each) for each in buffers), self.needed):
                 with atomic_write(path, durable=False) as file:
                     file.writelines(buffers)
                 self._verified[slot] = True
-                return entry.read(path, verify=False)
+                return entry.read(path, False, metadata)
             self._note("it is at its limit (BT_CACHE_LIMIT), or its disk is nearly full. BT_CACHE_DIR moves it")
         except OSError as error:
             self._note(_unwritable(error))
-        return entry.decode(buffers)
+        return entry.decode(buffers, metadata)
 
     def _note(self, trouble: str) -> None:
         self.trouble.value = self.trouble.value or trouble.encode()[:199]

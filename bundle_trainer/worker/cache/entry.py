@@ -6,6 +6,7 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ _ALIGN = 64
 _MAPPED_FROM = 4096
 # Smaller files are read. A mapping holds a file descriptor, and a batch may have hundreds of small cases.
 _MAPPED_FILE = 2 * 2**20
+# So many descriptions take about 40 MB.
+_REMEMBERED = 4096
 
 
 class Unstorable(Exception):
@@ -90,23 +93,24 @@ def _without_addresses(value: Any) -> Any:
     return value
 
 
-def read(path: Path, verify: bool) -> Any:
+def read(path: Path, verify: bool, metadata: bool = True) -> Any:
     """Map an entry. The mapping is private, so a transform that writes in place cannot reach the file."""
-    with path.open("rb") as file:
+    with path.open("rb", buffering=0) as file:
         try:
-            if os.fstat(file.fileno()).st_size < _MAPPED_FILE:
-                return _decode(bytearray(file.read()), verify)
-            return _decode(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), verify)
+            if (size := os.fstat(file.fileno()).st_size) < _MAPPED_FILE:
+                file.readinto(content := bytearray(size))
+                return _decode(content, verify, metadata)
+            return _decode(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), verify, metadata)
         except (ValueError, LookupError, TypeError, struct.error) as error:
             raise Damaged(str(error)) from None
 
 
-def decode(buffers: Sequence[Any]) -> Any:
+def decode(buffers: Sequence[Any], metadata: bool = True) -> Any:
     """Return what reading the file would, for an entry that could not be written."""
-    return _decode(bytearray().join(buffers), verify=False)
+    return _decode(bytearray().join(buffers), False, metadata)
 
 
-def _decode(data: Any, verify: bool) -> Any:
+def _decode(data: Any, verify: bool, metadata: bool) -> Any:
     magic, checksum, length = _HEAD.unpack_from(data)
     if magic != _MAGIC or (verify and crc32(memoryview(data)[_HEAD.size :]) != checksum):
         raise Damaged("its checksum is wrong")
@@ -117,7 +121,25 @@ def _decode(data: Any, verify: bool) -> Any:
         view = np.ndarray(shape, dtype, data, _HEAD.size + length + start)
         return view if view.nbytes >= _MAPPED_FROM else view.copy()
 
-    return _build(json.loads(bytes(data[_HEAD.size : _HEAD.size + length])), array)
+    description = bytes(data[_HEAD.size : _HEAD.size + length])
+    return _build(json.loads(description) if metadata else _without_metadata(description), array)
+
+
+@lru_cache(_REMEMBERED)
+def _without_metadata(description: bytes) -> Any:
+    """Nearly all of a description is metadata, and parsing it would be most of what a small case costs."""
+    return _pruned(json.loads(description))
+
+
+def _pruned(node: Any) -> Any:
+    match node:
+        case ["meta", tensor, _]:
+            return tensor
+        case ["dict", pairs]:
+            return ["dict", [[key, _pruned(each)] for key, each in pairs]]
+        case ["list" | "tuple" as kind, items]:
+            return [kind, [_pruned(each) for each in items]]
+    return node
 
 
 def _build(node: Any, array: Callable[..., np.ndarray]) -> Any:

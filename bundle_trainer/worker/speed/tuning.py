@@ -10,7 +10,16 @@ from bundle_trainer.worker.batches.serving import Supply
 from bundle_trainer.worker.cache.prefix import works_on_gpu
 from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.loop.training import Training
-from bundle_trainer.worker.speed.common import caching, feeding, imports, optimizers, outputs, searching, transforms
+from bundle_trainer.worker.speed.common import (
+    caching,
+    feeding,
+    imports,
+    metadata,
+    optimizers,
+    outputs,
+    searching,
+    transforms,
+)
 from bundle_trainer.worker.speed.cpu import heap, networks
 from bundle_trainer.worker.speed.cuda import compiling, loss_lag, numerics, transfers
 from bundle_trainer.worker.speed.unit import Feed, Target, Unit
@@ -32,7 +41,7 @@ class Tuning:
         """Settle the precision, and tune the transforms before any has run."""
         units = [
             numerics.MixedPrecision(),
-            transforms.QuickGzip(),
+            transforms.QuickReading(),
             imports.LateImports(),
             transforms.ResampleByAxis(),
             transforms.ArgmaxByMax(),
@@ -60,6 +69,7 @@ class Tuning:
         units = [
             feeding.ReseedInPlace(),
             self._cache,
+            metadata.BatchesWithoutMetadata(),
             self._on_device,
             feeding.FitWorkers(),
             feeding.LastingWorkers(),

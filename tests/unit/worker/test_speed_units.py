@@ -14,7 +14,7 @@ from monai.engines import SupervisedTrainer
 from monai.handlers import LrScheduleHandler, StatsHandler, from_engine
 from monai.networks.nets import UNet
 
-from bundle_trainer.quick import discrete, layers, resampling
+from bundle_trainer.quick import discrete, layers, reading, resampling
 from bundle_trainer.settings import Settings
 from bundle_trainer.worker.batches.ahead import sent_ahead
 from bundle_trainer.worker.speed.common import feeding, optimizers
@@ -75,7 +75,7 @@ def test_the_winning_class_is_the_stock_one_also_in_ties(monkeypatch):
 
 def test_quick_gzip_reads_the_same_voxels_and_is_undone(tmp_path):
     voxels, before = np.arange(24.0).reshape(2, 3, 4), nib.openers.ImageOpener.compress_ext_map[".gz"]
-    with resampling.quick_gzip():
+    with reading.quick_gzip():
         nib.save(nib.Nifti1Image(voxels, np.eye(4)), tmp_path / "a.nii.gz")
         assert np.array_equal(nib.load(tmp_path / "a.nii.gz").get_fdata(), voxels)
     assert nib.openers.ImageOpener.compress_ext_map[".gz"] == before

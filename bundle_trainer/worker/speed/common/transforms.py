@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 
 from bundle_trainer.quick.discrete import argmax_by_max
-from bundle_trainer.quick.resampling import quick_gzip, resample_by_axis
+from bundle_trainer.quick.reading import quick_gzip, read_in_order
+from bundle_trainer.quick.resampling import resample_by_axis
 from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.speed.unit import Unit, on_cpu
 
 
-class QuickGzip(Unit[WorkerContext]):
+class QuickReading(Unit[WorkerContext]):
     def apply(self, context: WorkerContext) -> Iterator[str]:
         context.cleanup.enter_context(quick_gzip())
         yield "ISA-L for gzip"
+        if read_in_order(context.built.values()):
+            yield "NIfTI voxels reordered in blocks"
 
 
 class ResampleByAxis(Unit[WorkerContext]):

@@ -1,6 +1,6 @@
 """Quicker ways through whole networks on the CPU, for those of MONAI whose every layer is known."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ from monai.inferers import SimpleInferer, SlidingWindowInferer
 from monai.networks import eval_mode
 from torch import nn
 
+from bundle_trainer.compat.torch import map_leaves
 from bundle_trainer.components.parts import unwrap
 from bundle_trainer.quick import layers
-from bundle_trainer.quick.folding import folded, is_cpu_batch, is_known
+from bundle_trainer.quick.folding import for_inference, is_cpu_batch, is_known
 from bundle_trainer.tensors import bare
 from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.loop.training import Training
@@ -27,7 +28,7 @@ class _Folding:
 
     def __init__(self, inferer: Any) -> None:
         self.inferer = inferer
-        self._twin: nn.Module | None = None
+        self._twin: Callable[..., Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("inferer"), name)
@@ -39,8 +40,8 @@ class _Folding:
         own = unwrap(network)
         if args or kwargs or not is_cpu_batch(inputs) or torch.is_autocast_enabled("cpu") or not is_known(own):
             return self.inferer(inputs, network, *args, **kwargs)
-        twin = self._twin = self._twin or folded(own)
-        return self.inferer(inputs, lambda x: layers.like(twin(bare(x)).contiguous(), x))
+        self._twin = self._twin or for_inference(own)
+        return self.inferer(inputs, self._twin)
 
 
 def fold_for_validation(evaluator: Any) -> bool:
@@ -61,8 +62,10 @@ class _BareInferer(SimpleInferer):
     def __call__(self, inputs: Any, network: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_cpu_batch(inputs) or not is_known(unwrap(network)):
             return network(inputs, *args, **kwargs)
-        output = network(bare(inputs), *args, **kwargs)
-        return [layers.like(each, inputs) for each in output] if type(output) is list else layers.like(output, inputs)
+        # A convolution's output lies in memory as its input does, and in this order oneDNN need copy neither.
+        volumes = bare(inputs).to(memory_format=torch.channels_last_3d) if inputs.ndim == 5 else bare(inputs)
+        output = network(volumes, *args, **kwargs)
+        return map_leaves(torch.Tensor, lambda each: layers.like(each.contiguous(), inputs), output)
 
 
 def train_on_bare_tensors(trainer: Engine) -> bool:
@@ -85,7 +88,7 @@ class BareTraining(Unit[Training]):
 
     def apply(self, training: Training) -> Iterator[str]:
         if train_on_bare_tensors(training.trainer):
-            yield "no metadata inside the network"
+            yield "no metadata inside the network, and channels last"
 
 
 class FoldedValidation(Unit[Training]):

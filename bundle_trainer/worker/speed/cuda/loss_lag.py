@@ -1,26 +1,22 @@
 """Spare the host its waits for the GPU in a step: for the loss, the logs and the training accuracy."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from ignite.engine import Engine, Events
 from ignite.metrics import Accuracy
-from monai import handlers
-from monai.engines import IterationEvents, SupervisedTrainer
+from monai.engines import IterationEvents
 
 from bundle_trainer.compat.ignite import add_first_handler, count_on_device, handlers_of, remove_handlers
-from bundle_trainer.compat.monai import decollating_handler, is_housekeeping, postprocessing_of
-from bundle_trainer.worker.cache.prefix import is_monais_own, steps_within
+from bundle_trainer.compat.monai import decollating_handler, postprocessing_of
+from bundle_trainer.worker.cache.prefix import steps_within
 from bundle_trainer.worker.context import WorkerContext
-from bundle_trainer.worker.loop.precision import scale_nothing, widen_outputs
 from bundle_trainer.worker.loop.training import Training
+from bundle_trainer.worker.speed.common.watchers import REPORTERS, has_only_known_watchers
 from bundle_trainer.worker.speed.unit import Unit, on_cuda
 
 LAG = 16
-_REPORTERS = (handlers.StatsHandler, handlers.TensorBoardStatsHandler)
-_BLIND = (handlers.LrScheduleHandler, handlers.ValidationHandler, handlers.CheckpointSaver, handlers.LogfileHandler)
 
 
 def stop_reading_each_loss(trainer: Engine) -> bool:
@@ -29,18 +25,11 @@ def stop_reading_each_loss(trainer: Engine) -> bool:
     MONAI reads the loss as it splits a step's output into items. A trainer with other code than MONAI's in its
     handlers, metrics or postprocessing is left as it is, since that may count on a number.
     """
-
-    def is_known(part: Any) -> bool:
-        if type(part) in (*_REPORTERS, *_BLIND, Accuracy):
-            functions = filter(inspect.isroutine, vars(part).values())
-            return all(str(each.__module__).startswith(("monai.", "ignite.")) for each in functions)
-        return part in (trainer, scale_nothing, widen_outputs) or is_housekeeping(part)
-
     present, postprocessing = handlers_of(trainer), postprocessing_of(trainer)
-    reporters = [part for part in present if type(part) in _REPORTERS]
-    if type(trainer) is not SupervisedTrainer or not all(map(is_known, present)):
+    reporters = [part for part in present if type(part) in REPORTERS]
+    if not has_only_known_watchers(trainer):
         return False
-    if not all(map(_ignores_loss, steps_within(postprocessing))):
+    if any("loss" in getattr(step, "keys", ()) for step in steps_within(postprocessing)):
         return False
     if postprocessing is None and not any(type(part) is Accuracy for part in present):
         remove_handlers(trainer, IterationEvents.MODEL_COMPLETED)
@@ -53,10 +42,6 @@ def stop_reading_each_loss(trainer: Engine) -> bool:
             trainer.remove_event_handler(reporter.iteration_completed, Events.ITERATION_COMPLETED)
             trainer.add_event_handler(Events.ITERATION_COMPLETED(every=LAG), reporter.iteration_completed)
     return True
-
-
-def _ignores_loss(step: Any) -> bool:
-    return is_monais_own(step) and "loss" not in getattr(step, "keys", ())
 
 
 def _as_one_item(read: Callable[[Any], Any], output: Any) -> Any:
