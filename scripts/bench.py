@@ -1,9 +1,8 @@
-"""Time stock MONAI, `bt` and the floor in turn, as whole processes on the same cases, epochs and validations."""
+"""Time stock MONAI and `bt` in turn, as whole processes on the same cases, epochs and validations."""
 
 import argparse
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -29,7 +28,7 @@ def probed(probe: str) -> list[str]:
 
 
 RUN = probed("stamp_steps")
-CONTENDERS = ("stock", "bt cold", "bt warm", "floor")
+CONTENDERS = ("stock", "bt cold", "bt warm")
 
 
 class Failed(SystemExit):
@@ -61,10 +60,7 @@ class Contest:
         if contender == "stock":
             return ["-m", "monai.bundle", "run", "--config_file", repr(self.stock_configs())]
         if contender == "floor":
-            script, steps = (
-                Path(__file__).with_name("bench_floor.py"),
-                {"B": 150, "G": 3 * work.epochs}.get(work.name, 4),
-            )
+            script, steps = Path(__file__).with_name("bench_floor.py"), 3 * work.epochs
             return [str(script), str(self.folder / "stamps"), str(steps), *self.stock_configs()]
         options = ["--epochs", str(work.epochs), "--set", f"run={json.dumps(RUN)}"]
         return self.training(*options, "--speed", "max" if contender == "bt max" else "safe")
@@ -84,7 +80,7 @@ class Contest:
         env = self.environment
         env |= cpu_environment(env) if contender == "floor" else {}
         command, peak = [sys.executable, *self.command(contender)], 0
-        if watch_memory and contender == "stock":  # Its peak can only be lower for that, and the run is much shorter.
+        if watch_memory:  # The first epoch and its validation reach the peak.
             command += ["--epochs", "1"]
         with log.open("wb") as output:
             started = time.time()
@@ -118,19 +114,6 @@ class Contest:
             raise Failed(f"{contender} failed:\n{done.stderr.decode()[-3000:]}")
         return float(stamps.read_text())
 
-    def held(self, cases: list[dict[str, str]], ranks: int) -> int:
-        """Return the bytes of the cache's files, plus all that the ranks hold for themselves at the first step."""
-        stamps = self.folder / "stamps"
-        stamps.unlink(missing_ok=True)
-        for name in ("out", "cache"):
-            shutil.rmtree(self.folder / name, ignore_errors=True)
-        command = ["-m", "bundle_trainer", "train", str(self.workload.bundle), "--data", self.write("some.json", cases)]
-        command += ["--val-split", "0", "--max-iterations", "1", "--batch-size", "1", "--no-pretrained", "--out", "out"]
-        command += ["--device", "cpu", "--procs", str(ranks), "--set", f"run={json.dumps(probed('note_memory'))}"]
-        subprocess.run([sys.executable, *command], env=self.environment, cwd=self.folder, check=True)
-        private = sum(1024 * int(size) for size in re.findall(r"Pss_Anon: +(\d+)", stamps.read_text()))
-        return private + sum(file.stat().st_size for file in (self.folder / "cache" / "cases").iterdir())
-
     @property
     def environment(self) -> dict[str, str]:
         path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
@@ -159,8 +142,8 @@ def measure(contest: Contest, repeats: int, memory: bool) -> Iterator[str]:
     for _ in range(repeats):
         for contender in CONTENDERS:
             note(contender, contest.run(contender))
-        for contender in ("stock", "bt warm"):
-            note(contender, {"batches a second": contest.batches_a_second(contender)})
+    for contender in ("stock", "bt warm"):
+        note(contender, {"batches a second": contest.batches_a_second(contender)})
     if memory:  # Apart, because sampling PSS slows forked workers.
         for contender in ("stock", "bt cold"):
             note(contender, contest.run(contender, watch_memory=True))
@@ -171,11 +154,6 @@ def measure(contest: Contest, repeats: int, memory: bool) -> Iterator[str]:
         ratios = [value / values["stock"] if name.startswith("batches") else values["stock"] / value for value in ours]
         cells = [f"{values[each]:.4g}" if each in values else "" for each in CONTENDERS]
         yield f"| {contest.workload.name}: {name} | {' | '.join(cells)} | {' / '.join(f'{r:.2f}×' for r in ratios)} |"
-    if memory and contest.workload.name == "A":
-        cases = contest.workload.train + contest.workload.val
-        # The difference from a run with two cases leaves out what a process needs whatever its data.
-        one, two = (contest.held(cases, ranks) - contest.held(cases[:2], ranks) for ranks in (1, 2))
-        yield f"| A: six more cases with one rank and with two, MB | | {one / 1e6:.0f} and {two / 1e6:.0f} | | | |"
 
 
 def main() -> None:
@@ -191,7 +169,7 @@ def main() -> None:
         parser.error(f"{arguments.data} has no hippocampus folder. Give the benchmark's data with --data.")
     with tempfile.TemporaryDirectory(prefix="bt-bench-") as scratch:
         root = (arguments.keep or Path(scratch)).absolute()
-        print(f"| Medians of {arguments.repeats} | {' | '.join(CONTENDERS)} | Better by |\n{'|---' * 6}|")
+        print(f"| Medians of {arguments.repeats} | {' | '.join(CONTENDERS)} | Better by |\n{'|---' * 5}|")
         for name in arguments.workloads:
             if name != "B" and not arguments.spleen:
                 print(f"{name} is skipped: it needs --spleen.", file=sys.stderr)

@@ -7,9 +7,12 @@ import json
 import os
 import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-_SECONDS = 3
+import torch
+
+_SAMPLES, _SECONDS = 3, 1.5
 
 
 def _note(text: str) -> None:
@@ -21,23 +24,20 @@ def stamp_steps(trainer: Any) -> None:
     trainer.optimizer.register_step_post_hook(lambda *_: _note(json.dumps([trainer.state.epoch, time.time()])))
 
 
-def note_memory(trainer: Any) -> None:
-    trainer.optimizer.register_step_pre_hook(lambda *_: _note(Path("/proc/self/smaps_rollup").read_text()))
-
-
 def time_batches(trainer: Any) -> None:
     """In place of training, draw whole epochs of batches on one core, and note how many come in a second."""
 
-    def draw(*_: Any) -> None:
-        import torch
-
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        torch.set_num_threads(1)
-        sum(1 for _ in trainer.data_loader)
+    def rate() -> float:
         started, count = time.perf_counter(), 0
         while (spent := time.perf_counter() - started) < _SECONDS:
             count += sum(1 for _ in trainer.data_loader)
-        _note(str(count / spent))
+        return count / spent
+
+    def draw(*_: Any) -> None:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        torch.set_num_threads(1)
+        _warming_up, *rates = (rate() for _ in range(1 + _SAMPLES))
+        _note(str(median(rates)))
         os._exit(0)
 
     trainer.optimizer.register_step_pre_hook(draw)

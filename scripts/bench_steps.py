@@ -74,7 +74,7 @@ def main() -> None:
         steps = [step_of(network, torch.randn(shape), tuned) for tuned in (False, True)]
         _warming_up, *samples = ([seconds_of(step) for step in steps] for _ in range(1 + arguments.repeats))
         own, ours = map(median, zip(*samples, strict=True))
-        print(f"| Forward and backward, s: {name} | {own:.3g} | | {ours:.3g} | | {own / ours:.2f}× |", flush=True)
+        print(f"| Forward and backward, s: {name} | {own:.3g} | | {ours:.3g} | {own / ours:.2f}× |", flush=True)
 
 
 if __name__ == "__main__":

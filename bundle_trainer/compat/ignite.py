@@ -49,12 +49,6 @@ def find_handler(engine: Engine, event: Any, qualified_name: str) -> Callable[..
     return next((each for each in functions if getattr(each, "__qualname__", "") == qualified_name), None)
 
 
-def replace_handler(engine: Engine, event: Any, old: Callable[..., Any], new: Callable[..., Any]) -> None:
-    """Put `new` in the place of `old`, so that the order of the handlers stays."""
-    entries = engine._event_handlers[event]
-    entries[:] = [(new if function is old else function, *arguments) for function, *arguments in entries]
-
-
 def add_first_handler(engine: Engine, event: Any, handler: Callable[[], None]) -> None:
     engine.add_event_handler(event, handler)
     entries = engine._event_handlers[event]

@@ -96,9 +96,6 @@ def _shift(step: Any, item: Item) -> Item | list[Item]:
 
 
 def _through_monai(step: Any, item: Item) -> Item | list[Item]:
-    for key in step.keys:
-        if isinstance(item.get(key), torch.Tensor):  # Some work in place, and two crops of one case may overlap.
-            item[key] = item[key].clone(memory_format=torch.contiguous_format)
     result = step(item)
     return [_stripped(each) for each in result] if isinstance(result, list) else _stripped(result)
 

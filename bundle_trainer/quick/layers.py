@@ -32,6 +32,11 @@ def _applies(x: torch.Tensor, least_values: int = _LEAST_VALUES) -> bool:
     )
 
 
+def _in_order(layer: Any, x: torch.Tensor) -> bool:
+    """Whoever has laid out a network otherwise expects its outputs that way too."""
+    return bool(x.is_contiguous() and layer.weight.is_contiguous())
+
+
 def _is_channels_last(x: torch.Tensor) -> bool:
     return not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last_3d)
 
@@ -106,9 +111,9 @@ def _convolve(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
 
 class Conv3d(nn.Conv3d):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        is_narrow = max(self.in_channels, self.out_channels) <= FEW_CHANNELS and input.is_contiguous()
+        is_narrow = max(self.in_channels, self.out_channels) <= FEW_CHANNELS
         is_avoided = len(input) == 1 and math.prod(input.shape[:4]) <= _TORCH_AVOIDS_ONEDNN
-        if not (is_narrow or is_avoided) or not _applies(input) or input.shape[2] < 2:
+        if not (is_narrow or is_avoided) or not _applies(input) or not _in_order(self, input) or input.shape[2] < 2:
             return super().forward(input)
         return like(_Convolution.apply(bare(input), self.weight, self.bias), input)
 
@@ -158,7 +163,8 @@ class _Doubling(torch.autograd.Function):
 
 class ConvTranspose3d(nn.ConvTranspose3d):
     def forward(self, input: torch.Tensor, output_size: list[int] | None = None) -> torch.Tensor:
-        if not _applies(input) or output_size is not None:
+        any_layout = not torch.is_grad_enabled()
+        if not _applies(input) or not (any_layout or _in_order(self, input)) or output_size is not None:
             return super().forward(input, output_size)
         return like(_Doubling.apply(bare(input), self.weight, self.bias), input)
 

@@ -1,5 +1,5 @@
 import pytest
-from support import BOTH, LOAD, last_weights, nested_config, rows, write_bundle, write_scans
+from support import BOTH, LOAD, STATS, last_weights, nested_config, rows, write_bundle, write_scans
 
 from bundle_trainer import api
 
@@ -36,7 +36,8 @@ def test_safe_gives_the_losses_of_off_and_lists_what_it_did(bundle, scans):
         "axis by axis",
         "argmax",
         "quicker routes",
-        "no metadata",
+        "no metadata inside",
+        "batches without metadata",
         "folded",
     ):
         assert any(unit in line for line in units(cold)), unit
@@ -47,6 +48,21 @@ def test_safe_gives_the_losses_of_off_and_lists_what_it_did(bundle, scans):
     assert {"start-up", "data", "compute", "validation", "saving"} <= {
         name for name, s in cold.record.seconds.items() if s
     }
+
+
+@pytest.mark.parametrize("reader", ["handler", "callback"])
+def test_code_that_may_read_a_batchs_metadata_gets_it(scans, tmp_path, reader):
+    config, seen = nested_config(), []
+
+    class Looks:
+        def on_batch_begin(self, loop):
+            seen.append(loop.batch["image"].meta["filename_or_obj"])
+
+    if reader == "handler":
+        config["train"]["handlers"][2] = STATS | {"output_transform": "$lambda x: x[0]['image'].meta['dim'][0]"}
+    callbacks = [Looks()] if reader == "callback" else []
+    run = api.train(write_bundle(tmp_path / "b", config), data=scans, epochs=1, callback=callbacks)
+    assert "training batches without metadata" not in units(run) and (seen or reader == "handler")
 
 
 def test_a_changed_scan_is_not_served_from_the_cache(nested, tmp_path):

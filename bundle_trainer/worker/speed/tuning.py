@@ -88,7 +88,7 @@ class Tuning:
             networks.FoldedValidation(),
             loss_lag.LaggingLoss(),
             loss_lag.AccuracyOnDevice(),
-            outputs.LessMetadata(),
+            outputs.BareAccuracy(),
             outputs.DropLastCase(),
             searching.SearchOnlyIfNeeded(),
             compiling.Compile(),

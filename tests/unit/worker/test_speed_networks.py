@@ -6,7 +6,7 @@ from monai.inferers import SlidingWindowInferer
 from monai.losses import DiceCELoss
 from monai.networks.nets import DynUNet, SegResNet, UNet
 
-from bundle_trainer.quick import layers
+from bundle_trainer.quick import folding, layers
 from bundle_trainer.worker.speed.cpu import networks
 
 NETWORKS = {
@@ -53,7 +53,7 @@ def test_a_folded_network_predicts_as_the_stock_one_and_follows_its_weights(name
         assert found.meta["name"] == expected.meta["name"] and found.is_contiguous()
         next(network.parameters()).data.mul_(2)
     assert network.training and list(network.state_dict()) == keys
-    left = [part for part in networks.folded(network).modules() if "BatchNorm" in type(part).__name__]
+    left = [part for part in folding.folded(network).modules() if "BatchNorm" in type(part).__name__]
     assert bool(left) == (name == "norm last")
 
 

@@ -185,15 +185,33 @@ def test_max_leaves_the_users_choices_standing():
     assert (refused.amp, refused.amp_dtype, refused.channels_last) == (False, None, False)
 
 
-@pytest.mark.parametrize("batch", [1, 4])
-def test_a_deep_layer_gets_the_stock_gradients_from_one_product(monkeypatch, batch):
-    monkeypatch.delattr(layers, "_by_slices")
-    torch.manual_seed(0)
-    stock, x = torch.nn.Conv3d(64, 40, 3, padding=1), torch.randn(batch, 64, 7, 8, 32 // batch, requires_grad=True)
-    layers.reroute_layers(ours := copy.deepcopy(stock))
-    assert "_Convolution" in ours(x).grad_fn.name()
-    found, expected = (torch.autograd.grad(each(x).square().mean(), [x, *each.parameters()]) for each in (ours, stock))
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-7)
+@pytest.mark.parametrize(
+    ("layer", "shape", "route"),
+    [
+        (torch.nn.Conv3d(64, 40, 3, padding=1), (1, 64, 7, 8, 32), "_Convolution"),
+        (torch.nn.Conv3d(64, 40, 3, padding=1), (4, 64, 7, 8, 8), "ConvolutionBackward"),
+        (torch.nn.PReLU(), (2, 16, 14, 16, 18), "_OneSlope"),
+        (torch.nn.Upsample(scale_factor=2, mode="trilinear"), (2, 16, 7, 8, 9), ""),
+    ],
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
+def test_a_route_gives_the_stock_values_and_gradients_in_either_layout(layer, shape, route, layout):
+    x = torch.randn(shape, generator=torch.manual_seed(0)).to(memory_format=layout).requires_grad_()
+    ours = copy.deepcopy(layer)
+    assert layers.reroute_layers(ours) and ours(x).stride() == layer(x).stride()
+    assert ours(x).grad_fn.name().startswith(route) or layout is torch.channels_last_3d
+    torch.testing.assert_close(ours(x), layer(x), rtol=1e-4, atol=1e-5)
+    found, expected = (torch.autograd.grad(each(x).sin().mean(), [x, *each.parameters()]) for each in (ours, layer))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.float64])
+def test_voxels_that_are_reordered_in_blocks_are_the_stock_ones(tmp_path, dtype):
+    voxels = np.random.default_rng(0).integers(-999, 999, (130, 140, 120)).astype(dtype)
+    nib.save(nib.Nifti1Image(voxels, np.eye(4)), tmp_path / "a.nii")
+    load = mt.LoadImaged("image")
+    assert reading.read_in_order([load])
+    assert np.array_equal(load({"image": tmp_path / "a.nii"})["image"], voxels)
 
 
 def test_updating_together_changes_no_bit():

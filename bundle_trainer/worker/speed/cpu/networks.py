@@ -11,7 +11,6 @@ from monai.inferers import SimpleInferer, SlidingWindowInferer
 from monai.networks import eval_mode
 from torch import nn
 
-from bundle_trainer.compat.torch import map_leaves
 from bundle_trainer.components.parts import unwrap
 from bundle_trainer.quick import layers
 from bundle_trainer.quick.folding import for_inference, is_cpu_batch, is_known
@@ -62,10 +61,8 @@ class _BareInferer(SimpleInferer):
     def __call__(self, inputs: Any, network: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_cpu_batch(inputs) or not is_known(unwrap(network)):
             return network(inputs, *args, **kwargs)
-        # A convolution's output lies in memory as its input does, and in this order oneDNN need copy neither.
-        volumes = bare(inputs).to(memory_format=torch.channels_last_3d) if inputs.ndim == 5 else bare(inputs)
-        output = network(volumes, *args, **kwargs)
-        return map_leaves(torch.Tensor, lambda each: layers.like(each.contiguous(), inputs), output)
+        output = network(bare(inputs), *args, **kwargs)
+        return [layers.like(each, inputs) for each in output] if type(output) is list else layers.like(output, inputs)
 
 
 def train_on_bare_tensors(trainer: Engine) -> bool:
@@ -88,7 +85,7 @@ class BareTraining(Unit[Training]):
 
     def apply(self, training: Training) -> Iterator[str]:
         if train_on_bare_tensors(training.trainer):
-            yield "no metadata inside the network, and channels last"
+            yield "no metadata inside the network"
 
 
 class FoldedValidation(Unit[Training]):
