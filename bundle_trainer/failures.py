@@ -35,7 +35,7 @@ def error_chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
-def _brief(error: BaseException) -> str:
+def brief(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: " + "\n".join(line[:400] for line in lines[:4])
 
@@ -44,7 +44,7 @@ def cause(error: BaseException) -> str:
     """Return in a line what lies under the layers."""
     chain = list(error_chain(error))
     ours = next((each for each in chain if isinstance(each, BtError)), None)
-    return str(ours) if ours else _resource(chain) or _need(chain) or _brief(chain[-1])
+    return str(ours) if ours else _resource(chain) or _need(chain) or brief(chain[-1])
 
 
 def lack(error: BaseException) -> str | None:
@@ -86,11 +86,11 @@ def loading_failure(error: BaseException, cases: Sequence[str]) -> str:
         )
     if not transform and len(cases) > 1:
         return (
-            f"These cases cannot be stacked into one batch: {', '.join(cases)}.\n{_brief(chain[-1])}\n"
+            f"These cases cannot be stacked into one batch: {', '.join(cases)}.\n{brief(chain[-1])}\n"
             "Crop or pad them to one size, or pass --batch-size 1."
         )
     return (
-        f"{transform or 'Loading'} failed on {', '.join(cases)}.\n{_brief(chain[-1])}\n"
+        f"{transform or 'Loading'} failed on {', '.join(cases)}.\n{brief(chain[-1])}\n"
         "Mend or remove that case (`bt check` finds most faults), or change the transform with --set."
     )
 
@@ -162,8 +162,8 @@ def explain(error: BaseException, run: Run, training: bool) -> BtError:
     built = re.findall(r"Failed to instantiate component '([^']+)'", text)
     if not training:
         return TrainingError(
-            f"The bundle failed{f' to build {built[-1]}' if built else ' before training'}.\n{_brief(chain[-1])}\n"
+            f"The bundle failed{f' to build {built[-1]}' if built else ' before training'}.\n{brief(chain[-1])}\n"
             "Correct the value with --set; `bt inspect` shows the bundle's ids."
         )
     frames = traceback.extract_tb(chain[-1].__traceback__)
-    return TrainingError(_brief(chain[-1]) + (f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""))
+    return TrainingError(brief(chain[-1]) + (f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""))

@@ -125,3 +125,8 @@ def nuclei(size: int) -> Kind:
         return {"image": _save(stem, "image.npy", _coloured(image))} | maps
 
     return write
+
+
+def film(stem: Path) -> list[str]:
+    """One slice at three times."""
+    return [_save(stem, "film.nii.gz", np.random.default_rng(0).random((256, 256, 1, 3), np.float32))]

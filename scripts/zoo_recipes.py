@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from monai.networks.nets import TopologySearch
-from zoo_cases import Kind, arrays, boxes, latents, nuclei, nucleus, pictures, volumes
+from zoo_cases import Kind, arrays, boxes, film, latents, nuclei, nucleus, pictures, volumes
 
 
 @dataclass(frozen=True)
@@ -123,3 +123,6 @@ REFUSALS: Mapping[tuple[str, int | None], str] = {
     ("pathology_tumor_detection", None): "pip install cucim-cu12",
     ("vista2d", None): "Python workflow",
 }
+
+# Where an inference config takes other files than training does, this writes them, given a path without an ending.
+NEW_CASES: Mapping[str, Callable[[Path], list[str]]] = {"valve_landmarks": film}

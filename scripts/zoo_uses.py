@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from zoo_recipes import NEW_CASES
 
 from bundle_trainer import api
 from bundle_trainer.data.formats.scans import read_image
+from bundle_trainer.data.names import paths
 from bundle_trainer.errors import BtError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event
@@ -23,13 +25,14 @@ class Disagreement(Exception):
 
 
 def use(run: Run) -> dict[str, Any]:
-    """Return a cell for each of `COLUMNS`, and all that was said on the way. An unknown task is only exported."""
+    """Return a cell for each of `COLUMNS`, and all that was said on the way."""
     uses = _Uses(run)
-    steps = dict(zip(COLUMNS, (uses.proof, uses.evaluate, uses.predict, uses.export), strict=True))
-    cells = dict.fromkeys(COLUMNS, "")
-    for column in COLUMNS if uses.model.task.known else ("Export",):
+    own = (lambda: "", uses.own_evaluator, uses.own_inference)
+    steps = (*((uses.proof, uses.evaluate, uses.predict) if uses.model.task.known else own), uses.export)
+    cells = {}
+    for column, step in zip(COLUMNS, steps, strict=True):
         try:
-            cells[column] = steps[column]()
+            cells[column] = step()
         except (BtError, Disagreement) as error:
             cells[column] = FAILED
             uses.said.append(f"{column} failed: {error}")
@@ -81,6 +84,20 @@ class _Uses:
         if predicted != self._row["predicted"]:
             raise Disagreement(f"It predicts {predicted}, where evaluate had {self._row['predicted']}.")
         return "agrees"
+
+    def own_evaluator(self) -> str:
+        """Return the run's best value and what the bundle's evaluator now gives. It may validate at random."""
+        if not (best := self.run.record.best):
+            return "no evaluator"
+        scores = api.evaluate(self.run, on_event=self._hear).scores
+        return f"{best.value:.4f} / {scores['mean'][best.metric]:.4f}"
+
+    def own_inference(self) -> str:
+        """Give the inference config a validation image, or what `NEW_CASES` makes for a config that takes others."""
+        make = NEW_CASES.get(self.model.name)
+        images = make(self.run.folder.with_name("new")) if make else paths(self._case.fields["image"])[:1]
+        written = api.predict(self.run, images, out=self.run.folder.with_name("predictions"), on_event=self._hear)
+        return f"writes {', '.join(sorted({file.suffix for file in written.files}))}"
 
     def export(self) -> str:
         """Return how far stock MONAI agrees with `bt predict`. An export that proves wrong raises an error."""

@@ -9,6 +9,7 @@ from bundle_trainer.api.exporting import export
 from bundle_trainer.api.folds import CrossValidation, cross_validate, prepare_folds, resume_folds
 from bundle_trainer.api.predicting import Predictions, predict
 from bundle_trainer.api.previews import hooks
+from bundle_trainer.api.published import get
 from bundle_trainer.api.reporting import report, runs
 from bundle_trainer.api.resuming import resume
 from bundle_trainer.api.training import plan, prepare, train
@@ -26,6 +27,7 @@ __all__ = [
     "env",
     "evaluate",
     "export",
+    "get",
     "hooks",
     "inspect",
     "new",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.expectations import Expectations
+from bundle_trainer.bundle.expectations import Expectations, LabelKind
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Finding, Split
 from bundle_trainer.data.channels.naming import Channels, declared_channels
@@ -17,6 +17,7 @@ from bundle_trainer.data.channels.ordering import check_training_order
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.skipping import find_faults, without_faults
 from bundle_trainer.data.descriptions import described_ignore, described_regions
+from bundle_trainer.data.gather import label_kind_of
 from bundle_trainer.data.names import paths
 from bundle_trainer.data.splits import TooFewCases, sample
 from bundle_trainer.data.wording import lines, plural
@@ -73,6 +74,7 @@ def check(
             expected, metadata = expectations(adapted, task), adapted.metadata
         elif chosen.regions:
             expected = Expectations(regions={each.name: each.values for each in read_regions(chosen.regions)})
+        expected = expected if found else replace(expected, label_kind=label_kind_of(chosen))
         known = _known(expected, chosen)
         try:
             split = sound_split(chosen, expected, validate=not found or bool(found.ids.evaluator), known=known)
@@ -110,16 +112,18 @@ def adaptation_for(bundle: Bundle, task: Task, settings: Settings) -> Adaptation
     return choose_adaptation(bundle, task, split, settings)
 
 
-def surveyed(settings: Settings) -> Check:
-    """Check the cases by themselves, and measure the anatomy of training cases for a planner. Errors raise."""
+def surveyed(settings: Settings, label_kind: LabelKind | None = None) -> Check:
+    """Check the cases by themselves, and measure for a planner the anatomy in training's masks. Errors raise."""
     expected = Expectations(fields=("image", "label"), loaded=("image", "label"))
-    split = sound_split(settings, expected, validate=True, studies=True)
-    if not any(paths(case.fields.get("label")) for case in split.train):
+    if label_kind:
+        expected = replace(expected, loaded=("image",), label_is_mask=False, label_kind=label_kind)
+        expected = replace(expected, whole_classes=label_kind == "classes")
+    split = sound_split(settings, expected, validate=True, studies=not label_kind)
+    if not label_kind and not any(paths(case.fields.get("label")) for case in split.train):
         raise InputError(
-            "No case has a mask, and `bt` plans only for segmentation. Name the masks with --labels. "
-            "For a class of each image, start with: bt new classify2d DIR"
+            "No case has a mask, a class, findings or a measurement. Name their files or columns with --labels."
         )
-    result = _checked(split, settings, expected, studies=True)
+    result = _checked(split, settings, expected, studies=not label_kind)
     if result.errors and settings.check:
         _warn(result.split)
         raise DataError(result)
@@ -142,6 +146,7 @@ def sound_split(
     """
     whole_classes = expected.whole_classes or expected.no_bundle
     gather = partial(gather_split, known=known, channels=channels, section=section, whole_classes=whole_classes)
+    gather = partial(gather, label_kind=expected.label_kind, outputs=expected.columns)
     if not settings.skip_bad:
         return gather(settings, validate=validate)
     whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)

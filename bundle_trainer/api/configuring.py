@@ -3,6 +3,7 @@
 import json
 import shlex
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,26 +12,32 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.checking import as_described, surveyed
+from bundle_trainer.api.published import with_local_weights
 from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.data.case import Split
 from bundle_trainer.data.channels.labels import described, modality, tokens
 from bundle_trainer.data.channels.naming import is_numbered, name_channels
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.columns import column_profiles
+from bundle_trainer.data.gather import label_kind_of
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import require_empty, staged_folder
 from bundle_trainer.launch.devices import choose_compute
-from bundle_trainer.plan.classes import classes_of_masks
+from bundle_trainer.plan.classes import classes_of_images, classes_of_masks
 from bundle_trainer.plan.folder import refuse_taken
 from bundle_trainer.recipes import starters
 from bundle_trainer.recipes.auto.adapting import fit_bundle
 from bundle_trainer.recipes.auto.cohort import Cohort, best_orientation, sum_up
 from bundle_trainer.recipes.auto.planner import plan_recipe
-from bundle_trainer.recipes.auto.recipe import Recipe
-from bundle_trainer.recipes.auto.writing import write_bundle
+from bundle_trainer.recipes.auto.recipe import Budget, Recipe
+from bundle_trainer.recipes.auto.whole_images import Layout, Targets, imagenet_layout, plan_whole_images
+from bundle_trainer.recipes.auto.writing import write_bundle, write_whole_image_bundle
 from bundle_trainer.runs.events import Listener, emit, listening
-from bundle_trainer.runs.record import OWN_BUNDLE, Adaptation
+from bundle_trainer.runs.record import OWN_BUNDLE, Adaptation, Compute
 from bundle_trainer.settings import Settings, flag, settle
 from bundle_trainer.tasks.guess import task_of_run
 
@@ -58,13 +65,14 @@ def new(
     target = Path(folder).expanduser()
     require_empty(target)
     with listening(on_event), staged_folder(target) as staging:
-        _configure(staging, settle(settings, options))
+        _configure(staging, with_local_weights(settle(settings, options)))
     return target
 
 
 @contextmanager
 def configured(bundle: Path | str | None, settings: Settings) -> Iterator[tuple[Path | str, Settings]]:
     """Yield the bundle to plan a run from, and its settings. One that is planned here lasts only for the block."""
+    settings = with_local_weights(settings)
     if bundle is not None:
         if settings.gpu_memory:
             raise InputError("--gpu-memory is for a bundle that configures itself. Drop it, or leave out the bundle.")
@@ -83,15 +91,45 @@ def _configure(folder: Path, settings: Settings) -> Settings:
     if settings.batch_size == "auto":  # The plan's own batch is chosen to fit.
         settings = settings.replace(batch_size=None)
     settings = as_described(settings, None)
-    check = surveyed(settings)
-    classes = classes_of_masks(check.split, settings)
+    kind = label_kind_of(settings)
+    check = surveyed(settings, kind)
+    orientation = best_orientation(_training_images(check).values())
     channels = _channel_names(check, settings)
-    cohort = _cohort(check, classes, settings, best_orientation(_training_images(check).values()))
-    recipe = _fitting_recipe(cohort, settings)
-    for choice in recipe.choices:
+    if kind:
+        cohort = sum_up(_training_images(check), {}, channels, {}, orientation=orientation)
+        outputs, targets = _whole_image_targets(check.split, kind, settings)
+        budget, imagenet = _budget(settings)[0], _imagenet_layout(settings, cohort)
+        choices = plan_whole_images(cohort, _training_images(check).values(), targets, budget, imagenet)
+        write_whole_image_bundle(folder, choices, kind, cohort, outputs, channels)
+    else:
+        classes = classes_of_masks(check.split, settings)
+        cohort = _cohort(check, classes, settings, orientation)
+        recipe = _fitting_recipe(cohort, settings)
+        choices = recipe.choices
+        write_bundle(folder, recipe, cohort, classes, channels)
+    for choice in choices:
         emit("notice", f"{choice.topic}: {choice.reason}")
-    write_bundle(folder, recipe, cohort, classes, channels if len(channels) == len(cohort.channels) else ())
     return settings
+
+
+def _whole_image_targets(split: Split, kind: LabelKind, settings: Settings) -> tuple[Adaptation, Targets]:
+    if settings.regions or (settings.classes and kind != "classes"):
+        raise InputError(f"The labels are {kind}, so {'--regions' if settings.regions else '--classes'} cannot apply.")
+    if kind == "classes":
+        outputs, counts = classes_of_images(split, settings), Counter(case.fields.get("label") for case in split.train)
+        return outputs, Targets(kind, outputs.names, counts=tuple(counts[value] for value in outputs.values))
+    columns = column_profiles(split, split.train)
+    names = tuple(column.name for column in columns)
+    return Adaptation(names=names, values=tuple(range(len(names))), masks=False), Targets(kind, names, columns=columns)
+
+
+def _imagenet_layout(settings: Settings, cohort: Cohort) -> Layout | None:
+    """Any other weights must fit the planned network as it is."""
+    from bundle_trainer.model.weights import read_weights
+
+    if not settings.weights or settings.allow_pickle or cohort.rank != 2 or len(cohort.channels) not in (1, 3):
+        return None
+    return imagenet_layout(read_weights(settings.weights))
 
 
 def _refuse_unfit(settings: Settings) -> None:
@@ -104,8 +142,8 @@ def _refuse_unfit(settings: Settings) -> None:
         raise InputError("--val-split bundle needs a bundle with cases of its own. Name one, or give a share.")
     if settings.task == "overlapping-segmentation" and not settings.regions:
         raise InputError("Without a bundle, classes overlap as --regions says. Add that, or drop --task.")
-    if settings.task and "segmentation" not in settings.task:
-        raise InputError(f"A bundle configures itself only for segmentation. Name one for --task {settings.task}.")
+    if settings.task == "unknown":
+        raise InputError("No bundle can be planned for --task unknown. Name a bundle, or another task.")
 
 
 def _channel_names(check: Check, settings: Settings) -> tuple[str, ...]:
@@ -137,8 +175,7 @@ def _cohort(check: Check, classes: Adaptation, settings: Settings, orientation: 
     return sum_up(_training_images(check), check.anatomies, channels, in_files, classes.overlap, orientation)
 
 
-def _fitting_recipe(cohort: Cohort, settings: Settings) -> Recipe:
-    """Plan for the device. A GPU that is here has to take a step of the recipe, which shrinks until it does."""
+def _budget(settings: Settings) -> tuple[Budget, Compute]:
     import torch
 
     from bundle_trainer.recipes.auto import device
@@ -149,22 +186,35 @@ def _fitting_recipe(cohort: Cohort, settings: Settings) -> Recipe:
         if not settings.gpu_memory:
             raise InputError("--slurm cannot try the node's GPU. Say how large it is, as in --gpu-memory 24G.")
         emit("notice", "The plan is for a GPU that is not here, so its pace is a guess and no step has been tried.")
-        return plan_recipe(cohort, device.measure_budget(settings, compute))
     try:
-        budget = device.measure_budget(settings, compute)
-        recipe = plan_recipe(cohort, budget)
-        while compute.device == "cuda" and not device.fits(recipe, device.device_of(compute)):
-            if budget.memory < 2**28:
-                raise torch.OutOfMemoryError
-            too_large = recipe.values
-            while recipe.values == too_large and budget.memory >= 2**28:
-                budget = replace(budget, memory=_LESS_MEMORY * budget.memory)
-                recipe = plan_recipe(cohort, budget)
-            emit("notice", f"A trial step did not fit, so the plan is now for {budget.memory / 2**30:.1f} GB.")
+        return device.measure_budget(settings, compute), compute
     except torch.OutOfMemoryError:
-        raise InputError(f"Not even a small step fits on {compute}. Free its memory, or choose other --gpus.") from None
-    if compute.device == "cuda":
-        torch.cuda.empty_cache()
+        raise _too_full(compute) from None
+
+
+def _too_full(compute: Compute) -> InputError:
+    return InputError(f"Not even a small step fits on {compute}. Free its memory, or choose other --gpus.")
+
+
+def _fitting_recipe(cohort: Cohort, settings: Settings) -> Recipe:
+    """Plan for the device. A GPU that is here has to take a step of the recipe, which shrinks until it does."""
+    import torch
+
+    from bundle_trainer.recipes.auto import device
+
+    budget, compute = _budget(settings)
+    recipe = plan_recipe(cohort, budget)
+    if compute.device != "cuda" or device.is_elsewhere(settings, compute):
+        return recipe
+    while not device.fits(recipe, device.device_of(compute)):
+        if budget.memory < 2**28:
+            raise _too_full(compute)
+        too_large = recipe.values
+        while recipe.values == too_large and budget.memory >= 2**28:
+            budget = replace(budget, memory=_LESS_MEMORY * budget.memory)
+            recipe = plan_recipe(cohort, budget)
+        emit("notice", f"A trial step did not fit, so the plan is now for {budget.memory / 2**30:.1f} GB.")
+    torch.cuda.empty_cache()
     return recipe
 
 

@@ -1,5 +1,6 @@
 """Score a run, a cross-validation or a bundle."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -10,6 +11,7 @@ from typing import Any
 from bundle_trainer.api.checking import DataError, sound_split
 from bundle_trainer.api.models import Target, caveats, choose_device, folder_of, make_folder, open_models
 from bundle_trainer.api.overlap import warn_of_overlap
+from bundle_trainer.api.own_configs import refuse_for_unknown_task
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations
@@ -18,6 +20,7 @@ from bundle_trainer.data.categories import category_key, ignored_cases
 from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_order
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.likeness import Familiar
+from bundle_trainer.data.columns import OTHER_COLUMNS
 from bundle_trainer.data.descriptions import described_ignore
 from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.gather import IGNORED_CASES
@@ -68,10 +71,8 @@ def evaluate(
     slices give a row for each patient, or with `per_slice` for each slice. `split` chooses the `train`, `val` or
     `test` section of `data`, or the test section of the run's own data.
     """
-    from bundle_trainer.model.building import inside
-    from bundle_trainer.model.evaluation import Evaluating
+    from bundle_trainer.model.own_validation import own_scores, require_evaluator
     from bundle_trainer.model.pipeline import require_usable
-    from bundle_trainer.model.predictor import Predictor
 
     if not 0 <= tolerance < float("inf"):
         raise InputError(f"--tolerance cannot be {tolerance}: give a distance of 0 mm or more.")
@@ -79,7 +80,11 @@ def evaluate(
     with listening(on_event):
         models = open_models(target, settings)
         model, notes, warnings = models[0], list[str](), caveats(target)
-        require_usable(model)
+        if model.task.known:
+            require_usable(model)
+        else:
+            refuse_for_unknown_task(models, {"mirror": mirror})
+            require_evaluator(model)
         run = Run(model.run) if model.run else None
         asked = settings.ignore_label
         if run:
@@ -101,27 +106,13 @@ def evaluate(
         patients = [{} if per_slice or settings.per_slice else each for each in grouped]
         variant = f"-{split}" if split and settings.data else ""
         variant += "-mirrored" * mirror + "-slices" * (grouped != patients)
-        folder, device = _folder(target, model, settings, variant), choose_device(settings)
-        total = sum(len({*each.values()} or cases.val) for (_, cases), each in zip(jobs, patients, strict=True))
-        scorer, own = model.task.scorer(model.classes, total, tolerance), []
-        # Only the validation cases of one run have a best value to be compared with.
-        best = run.record.best if run and not settings.data and len(models) == 1 else None
-        with inside(model):
-            for (members, cases), each in zip(jobs, patients, strict=True):
-                predictor = Predictor(members, device, mirror, quick=settings.speed != "off")
-                evaluating = Evaluating(predictor, scorer, settings, total, bool(best))
-                own.append((len(cases.val), evaluating.score(cases, each)))
-        scores = scorer.table.summary(intervals=True)
-        pooled = {name: _pooled(own, name) for name in own[0][1]}
-        scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
-        if run and best:
-            by_patient = _validates_by_patient(run)
-            validated = _patients(model, run.split) if by_patient else {}
-            if patients == [validated] and (grouped == patients or settings.per_slice):
-                value = scores["mean"][model.task.main_metric]
-                notes.append(evaluating.compare(best, pooled.get(best.metric), value, run.changed_validation_files()))
-            elif any(patients) and not by_patient:
-                notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
+        folder = _folder(target, model, settings, variant)
+        if model.task.known:
+            # Only the validation cases of one run have a best value to be compared with.
+            compared = run if not settings.data and len(models) == 1 else None
+            scores, examples = _scores(jobs, patients, grouped, settings, compared, mirror, tolerance)
+        else:
+            scores, examples = own_scores(model, jobs[0][1], settings, choose_device(settings)), []
         if any(patients):
             notes.append("Each case is a patient, whose slices are scored as one volume.")
         if settings.ignore_label is not None:
@@ -132,17 +123,52 @@ def evaluate(
             "split": split,
             "mirror": mirror,
             "models": len(models),
-            "units": scorer.units,
             "tolerance": tolerance,
-            "bundle_metrics": pooled,
-            "notes": [*notes, *dict.fromkeys(scorer.notes)],
+            "notes": [*notes, *scores["notes"]],
             "warnings": warnings,
             "skipped": sorted({str(fault.case) for fault in jobs[0][1].skipped if settings.data}),
         }
-        _write(folder, scores, scorer.table.gallery.draw())
+        _write(folder, scores, examples)
         if run and len(models) == 1:
             refresh_report(run)
         return Evaluation(folder, scores)
+
+
+def _scores(
+    jobs: Sequence[tuple[Sequence[Model], Split]],
+    patients: list[dict[str, str]],
+    grouped: list[dict[str, str]],
+    settings: Settings,
+    compared: Run | None,
+    mirror: bool,
+    tolerance: float,
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Return `bt`'s own scores and pictures. Each job's slices are scored by `patients`, and could be by `grouped`."""
+    from bundle_trainer.model.building import inside
+    from bundle_trainer.model.evaluation import Evaluating
+    from bundle_trainer.model.predictor import Predictor
+
+    model, device, best = jobs[0][0][0], choose_device(settings), compared and compared.record.best
+    total = sum(len({*each.values()} or cases.val) for (_, cases), each in zip(jobs, patients, strict=True))
+    scorer, own, notes = model.task.scorer(model.classes, total, tolerance), [], []
+    with inside(model):
+        for (members, cases), each in zip(jobs, patients, strict=True):
+            predictor = Predictor(members, device, mirror, quick=settings.speed != "off")
+            evaluating = Evaluating(predictor, scorer, settings, total, bool(best))
+            own.append((len(cases.val), evaluating.score(cases, each)))
+    scores = scorer.table.summary(intervals=True)
+    pooled = {name: _pooled(own, name) for name in own[0][1]}
+    scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
+    if compared and best:
+        by_patient = _validates_by_patient(compared)
+        validated = _patients(model, compared.split) if by_patient else {}
+        if patients == [validated] and (grouped == patients or settings.per_slice):
+            value = scores["mean"][model.task.main_metric]
+            notes.append(evaluating.compare(best, pooled.get(best.metric), value, compared.changed_validation_files()))
+        elif any(patients) and not by_patient:
+            notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
+    notes += dict.fromkeys(scorer.notes)
+    return scores | {"units": scorer.units, "bundle_metrics": pooled, "notes": notes}, scorer.table.gallery.draw()
 
 
 def _with_ignored_label(settings: Settings, model: Model, asked: int | None) -> Settings:
@@ -180,7 +206,8 @@ def _validation_cases(model: Model, settings: Settings) -> Split:
     cases = split.val or tuple(map(new_case, fields["val"]))
     if settings.group_by not in (None, run.record.settings.group_by):
         cases = tuple(assign_groups(cases, settings.group_by)[0])
-    ignored = ignored_cases(list(cases), settings.ignore_label)
+    is_new = settings.ignore_label != run.record.settings.ignore_label
+    ignored = ignored_cases(list(cases), settings.ignore_label if is_new else None)
     return replace(split, train=(), val=tuple(case for case in cases if case.name not in ignored))
 
 
@@ -188,6 +215,9 @@ def _given_cases(model: Model, settings: Settings, section: str | None) -> tuple
     """Return the cases of `--data`, and the warnings of how their images differ from the training data."""
     familiar = familiar_to(model)
     expected = expectations(model.bundle, model.task) if model.bundle else Expectations()
+    if model.task.label_has_columns:
+        names = tuple("" if re.fullmatch(r"class_\d+", name) else name for name in model.classes)
+        expected = replace(expected, label_kind=model.task.label_kind, columns=names)
     known = dict(zip(model.values, model.classes, strict=True))
     if model.run and not model.task.label_is_mask:  # As its own data numbered them, before `--label-map`.
         known = dict(Run(model.run).split.classes) or known
@@ -204,7 +234,7 @@ def _given_cases(model: Model, settings: Settings, section: str | None) -> tuple
     findings = [
         finding
         for finding in found.findings
-        if finding.kind.startswith((*ASSUMPTIONS, "skipped", "pooled", TESTS_LEFT_OUT, IGNORED_CASES))
+        if finding.kind.startswith((*ASSUMPTIONS, "skipped", "pooled", TESTS_LEFT_OUT, IGNORED_CASES, OTHER_COLUMNS))
     ]
     findings += [finding for finding in checked.split.findings if finding.kind == "regions"]
     findings += check_order(cases, familiar.channels, settings.images)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bundle_trainer.api.published import with_local_weights
 from bundle_trainer.errors import InputError
 from bundle_trainer.launch.devices import choose_compute
 from bundle_trainer.plan.model import completed, model_of_bundle, model_of_run
-from bundle_trainer.runs import Run, weights
+from bundle_trainer.runs import VALIDATION, Run, weights
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.group import RunGroup, open_runs
 from bundle_trainer.runs.model import Model
@@ -33,9 +34,11 @@ def open_models(target: Target, settings: Settings) -> list[Model]:
         found = open_runs(folder)
         models = [open_run(run, found) for run in found.runs]
     else:
-        if settings.weights:
-            weights.refuse_damaged(settings.weights)
+        settings = with_local_weights(settings)
         models = [model_of_bundle(folder, settings)]
+        if settings.weights:  # The bundle's thresholds are those of its own weights.
+            weights.refuse_damaged(settings.weights)
+            models = [each.model_copy(update={"task": each.task.after_validation(None)}) for each in models]
         if settings.weights and ((trained := settings.weights.parent.parent) / "run.json").exists():
             emit(
                 "warning",
@@ -84,6 +87,7 @@ def open_run(run: Run, within: Run | RunGroup | None = None) -> Model:
         raise InputError(f"{run.folder} has no weights yet. Train it with: {(within or run).command('resume')}")
     run.warn_of_flaws()
     model = model_of_run(run)
+    model = model.model_copy(update={"task": model.task.after_validation(run.scores(VALIDATION))})
     if run.record.stores_model:
         return model
     from bundle_trainer.model.label_trial import try_labels

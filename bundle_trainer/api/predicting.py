@@ -3,19 +3,22 @@
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, chdir
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bundle_trainer.api.models import Target, caveats, choose_device, make_folder, open_models
+from bundle_trainer.api.own_configs import refuse_for_unknown_task, refuse_taken, written_by
 from bundle_trainer.data.case import Case, Finding
+from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.groups import named_after_patients
 from bundle_trainer.data.layouts.images import find_images
-from bundle_trainer.data.names import case_files
 from bundle_trainer.data.wording import lines
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.events import Listener, emit, listening
+from bundle_trainer.runs.model import Model
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks.values import Prediction, Writer
+from bundle_trainer.tasks.values import Writer, Writing
 from bundle_trainer.worker import extensions
 
 if TYPE_CHECKING:
@@ -38,21 +41,23 @@ class Predictions:
 
 def predict(
     target: Target,
-    images: Path | str | Sequence[Path | str],
+    images: Path | str | Sequence[Path | str] = (),
     *,
     out: Path | str,
     modalities: str | Sequence[str] = (),
     split: str | None = None,
     mirror: bool = False,
+    format: str | None = None,
+    probabilities: bool = False,
     overwrite: bool = False,
     on_event: Listener | None = None,
     **options: Any,
 ) -> Predictions:
-    """Write a mask for each image, or one table of classes. An image that fails is recorded, and the rest go on.
+    """Write a mask for each image, or one table. An image that fails is recorded, and the rest go on.
 
     The folds of a cross-validation act as an ensemble. `modalities` is `--images`: a pattern or column for each
     channel, needed only where the names of the files do not tell them. `split` chooses the `train`, `val` or `test`
-    section of the data.
+    section of the data. For a task that `bt` does not know, the bundle's own inference config writes what it will.
     """
     from bundle_trainer.components.callbacks import Callbacks
     from bundle_trainer.model.building import inside
@@ -70,17 +75,24 @@ def predict(
         if settings.align_images:
             models = [each.model_copy(update={"align_images": True}) for each in models]
         model, result = models[0], Predictions(settings.out, warnings=caveats(target))
+        if not model.task.known:
+            asked = {"mirror": mirror, "format": format, "probabilities": probabilities}
+            asked |= {"callback": bool(settings.callback), "align_images": settings.align_images}
+            refuse_for_unknown_task(models, asked)
+            return _by_own_config(model, settings, split, overwrite, result)
         require_usable(model)
         familiar = familiar_to(model)
-        found = find_images(settings, familiar.channels, split)
-        cases, findings = found.cases, list(found.findings)
-        _report_unusable(found.findings, result, others=bool(cases))
-        _warn(findings, result)
-        writer = model.task.writer(settings.out, model.classes, bool(model.profile and model.profile.classes))
-        _refuse_taken(cases, [writer.place(case) for case in cases], overwrite)
+        cases, findings = _cases(settings, familiar.channels, split, result)
+        cases = named_after_patients(cases) if format else cases
+        one_class_each, values = bool(model.profile and model.profile.classes), model.written_values
+        writing = Writing(settings.out, model.name, model.classes, values, one_class_each, format, probabilities)
+        writer = model.task.writer(writing)
+        refuse_taken(cases, [file for case in cases for file in writer.places(case)], overwrite)
+        writer.begin(cases, overwrite)
         device = choose_device(settings)
         stack.enter_context(inside(model))
         predictor = Predictor(models, device, mirror, quick=settings.speed != "off")
+        predictor.gives_maps = probabilities
         with chdir(here):  # A callback's relative paths must not lead into the bundle.
             callbacks = Callbacks(extensions.build(settings.callback, objects, here))
             loop = NamingLoop(network=predictor.networks[0], device=device, callbacks=callbacks)
@@ -100,35 +112,70 @@ def predict(
         return result
 
 
+def _cases(
+    settings: Settings, channels: Channels, section: str | None, result: Predictions
+) -> tuple[Sequence[Case], list[Finding]]:
+    found = find_images(settings, channels, section)
+    _report_unusable(found.findings, result, others=bool(found.cases))
+    _warn(found.findings, result)
+    return found.cases, list(found.findings)
+
+
+def _by_own_config(
+    model: Model, settings: Settings, section: str | None, overwrite: bool, result: Predictions
+) -> Predictions:
+    from bundle_trainer.model.inputs import familiar_to
+    from bundle_trainer.model.own_inference import OwnInference
+
+    own = OwnInference(model)
+    if settings.data and not own.takes_cases:
+        raise InputError(
+            f"The inference config of {model.name} reads no list of files. Name no images to run it as it is."
+        )
+    # Its inference config may take other channels than its training did.
+    channels = replace(familiar_to(model).channels, count=None, namings=())
+    cases = _cases(settings, channels, section, result)[0] if own.takes_cases else ()
+    emit("notice", "`bt` does not know this task, so the bundle's own inference config reads and writes the files.")
+    result.files.extend(written_by(own, cases, result.folder, overwrite, choose_device(settings)))
+    result.done.extend(case.name for case in cases)
+    return result
+
+
 def _write_all(
     series: Iterable["Outcome"], total: int, writer: Writer, findings: list[Finding], result: Predictions
 ) -> None:
     """Write each prediction while the next is computed, and add what was noticed to `findings`."""
 
-    def write(case: Case, prediction: Prediction) -> None:
-        writer.write(case, prediction)
-        if (file := writer.place(case)) not in result.files[-1:]:
-            result.files.append(file)
-        result.done.append(case.name)
+    def fail(case: Case, reason: str) -> None:
+        result.failed[case.name] = reason
+        emit("warning", f"{case.name}: {reason}")
+
+    def finish() -> None:
+        for case, written in writing:
+            try:
+                written.result()
+            except InputError as error:
+                fail(case, str(error))
+                continue
+            result.files.extend(file for file in writer.places(case) if file not in result.files[-1:])
+            result.done.append(case.name)
+        writing.clear()
 
     told: set[str] = set()
-    writing: Future[None] | None = None
+    writing: list[tuple[Case, Future[None]]] = []
     with ThreadPoolExecutor(1) as thread:
         for number, outcome in enumerate(series, 1):
+            finish()
             if outcome.prediction is None:
-                result.failed[outcome.case.name] = outcome.failure
-                emit("warning", f"{outcome.case.name}: {outcome.failure}")
+                fail(outcome.case, outcome.failure)
                 continue
             findings += outcome.noticed
             # The first of a kind is told at once, since the rest may take hours.
             _warn([one for one in outcome.noticed if one.kind not in told], result)
             told.update(one.kind for one in outcome.noticed)
-            if writing:
-                writing.result()
-            writing = thread.submit(write, outcome.case, outcome.prediction)
+            writing.append((outcome.case, thread.submit(writer.write, outcome.case, outcome.prediction)))
             emit("progress", "Predicting", done=number, total=total)
-        if writing:
-            writing.result()
+        finish()
 
 
 def _report_unusable(findings: Sequence[Finding], result: Predictions, others: bool) -> None:
@@ -146,12 +193,3 @@ def _warn(findings: Sequence[Finding], result: Predictions) -> None:
         if line not in result.warnings:
             result.warnings.append(line)
             emit("warning", line)
-
-
-def _refuse_taken(cases: Sequence[Case], files: Sequence[Path], overwrite: bool) -> None:
-    inputs = {file.resolve() for case in cases for file in case_files(case.fields)}
-    if taken := [file for file in dict.fromkeys(files) if file.exists()]:
-        if own := [file for file in taken if file.resolve() in inputs]:
-            raise InputError(f"A prediction would replace your own file {own[0]}. Choose another --out.")
-        if not overwrite:
-            raise InputError(f"{taken[0]} exists already. Choose another --out, or pass --overwrite.")

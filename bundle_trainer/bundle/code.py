@@ -361,6 +361,7 @@ def followed_by(transforms: str, id: str) -> str:
 
 # The code that `bt` adds to a training config
 
+HIGHER_IS_BETTER = "$monai.engines.utils.default_metric_cmp_fn"
 OFF_RANK_ZERO = "$torch.distributed.get_rank() > 0"
 
 

@@ -57,9 +57,9 @@ def discover(config: Config, named: Mapping[str, str] | None = None) -> Ids:
         network=given.get("network") or _network(config, trainer, savers),
         epochs=given.get("epochs") or _argument(config, trainer, "max_epochs"),
         train_loader=train_loader,
-        train_data=given.get("train_data") or _data_slot(config, train_loader),
+        train_data=given.get("train_data") or data_slot(config, train_loader),
         val_loader=val_loader,
-        val_data=given.get("val_data") or _data_slot(config, val_loader),
+        val_data=given.get("val_data") or data_slot(config, val_loader),
         optimizers=(given["optimizers"],) if "optimizers" in given else _optimizers(config, trainer),
         savers=(given["savers"],) if "savers" in given else savers,
     )
@@ -149,7 +149,7 @@ def _optimizers(config: Config, trainer: str) -> tuple[str, ...]:
     )
 
 
-def _data_slot(config: Config, loader: str | None) -> str | None:
+def data_slot(config: Config, loader: str | None) -> str | None:
     """Return the id that takes the list of cases: a dataset's `data`, or the dataset itself if it has none."""
     dataset = _argument(config, loader, "dataset")
     seen = set()

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from bundle_trainer.bundle.transforms import Step
 
 _CROPS = ("RandCropByPosNegLabel", "RandCropByLabelClasses", "RandWeightedCrop", "RandSpatialCrop")
+# What a label is, where it is no file but stands in the list of cases.
+LabelKind = Literal["classes", "findings", "measurements"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Expectations:
     `fields` must be in every case, and `loaded` are those that `LoadImaged` reads.
     `values` are the label values that the bundle takes. Unless `values_certain`, its own code may accept others.
     With `regions`, any other value is background. With `whole_classes`, the loss takes a case's class as an integer.
+    `columns` has an item for each output that a `label_kind` of findings or measurements feeds: its name, if any.
     `channel_axis` is where the bundle looks for an image's channels, if it does not ask the file.
     `planned_spacing` is that of the scans from which the bundle was planned.
     The ids are where `--set` changes the spacing and the window's two ends.
@@ -39,6 +42,8 @@ class Expectations:
     values_certain: bool = False
     regions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     whole_classes: bool = False
+    label_kind: LabelKind | None = None
+    columns: tuple[str, ...] = ()
     converts_labels: bool = False
     mask_channels: int | None = None
     channels: int | None = None

@@ -8,7 +8,21 @@ from typing import Annotated
 import typer
 
 from bundle_trainer import __version__
-from bundle_trainer.cli import cache, check, env, evaluate, export, inspect, new, predict, report, resume, runs, train
+from bundle_trainer.cli import (
+    cache,
+    check,
+    env,
+    evaluate,
+    export,
+    get,
+    inspect,
+    new,
+    predict,
+    report,
+    resume,
+    runs,
+    train,
+)
 from bundle_trainer.cli.help import PanelledCommand
 
 app = typer.Typer(
@@ -22,7 +36,7 @@ app = typer.Typer(
         "default_map": {"help": False, "install_completion": False, "show_completion": False},
     },
 )
-_FOR_TRAINING = (train.train, resume.resume, new.new, check.check, inspect.inspect, cache.cache, env.env)
+_FOR_TRAINING = (train.train, resume.resume, new.new, get.get, check.check, inspect.inspect, cache.cache, env.env)
 _AFTER_TRAINING = (evaluate.evaluate, predict.predict, export.export, report.report, runs.runs)
 for command in (*_FOR_TRAINING, *_AFTER_TRAINING):
     app.command(cls=PanelledCommand)(command)

@@ -7,7 +7,7 @@ import typer
 from bundle_trainer.cli import options as o
 
 if TYPE_CHECKING:
-    from bundle_trainer.data.case import Profile, Spread
+    from bundle_trainer.data.case import ColumnProfile, Profile, Spread
 
 _MOST_CLASSES = 20
 
@@ -72,6 +72,8 @@ def _rows(profile: "Profile", grouped_by: str | None) -> dict[str, object]:
             rows["Spacing (mm)"] = _range(profile.spacing)
         typical = " to ".join(f"{value:.5g}" for value in intensity.median)
         rows["Intensities"] = f"{intensity.least[0]:.5g} to {intensity.most[1]:.5g}; typically {typical}"
+    if profile.columns:
+        return rows | {"Labels": list(map(_column, profile.columns))}
     total = sum(share.voxels or 0 for share in profile.classes)
     classes = [
         f"{share.value}{f' {share.name}' if share.name else ''}: in {share.cases:,} of the cases"
@@ -81,6 +83,12 @@ def _rows(profile: "Profile", grouped_by: str | None) -> dict[str, object]:
     if len(classes) > _MOST_CLASSES:
         classes[_MOST_CLASSES:] = [f"and {len(classes) - _MOST_CLASSES} more"]
     return rows | {"Classes": classes}
+
+
+def _column(column: "ColumnProfile") -> str:
+    if {column.least, column.most} <= {0, 1}:
+        return f"{column.name}: 1 in {round(column.mean * column.known):,} of the {column.known:,} cases that tell"
+    return f"{column.name}: {column.least:.5g} to {column.most:.5g}; mean {column.mean:.5g}"
 
 
 def _range(spread: "Spread") -> str:

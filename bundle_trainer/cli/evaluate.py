@@ -60,16 +60,16 @@ def evaluate(
 
 
 def _show(output: "Output", scores: dict[str, Any]) -> None:
-    from bundle_trainer.report.score_rows import class_table, number
+    from bundle_trainer.report.score_rows import class_table, number, remarks
 
-    header, *rows = class_table(scores)
-    output.table(
-        [cell.text for cell in header], [[f"{cell.text} {cell.detail}".strip() for cell in row] for row in rows]
-    )
+    by_patient = [class_table(scores["by_patient"], counted="Patients")] if "by_patient" in scores else []
+    for header, *rows in (class_table(scores), *by_patient):
+        cells = [[f"{cell.text} {cell.detail}".strip() for cell in row] for row in rows]
+        output.table([cell.text for cell in header], cells)
     if matrix := scores.get("confusion"):
         names = list(scores["classes"])
         output.table(["True \\ predicted", *names], [[name, *row] for name, row in zip(names, matrix, strict=True)])
     lines = ["Means, with 95% bootstrap intervals."] if scores["interval"] else []
     if "loss" in scores["mean"]:
         lines.append(f"Mean loss: {number(scores['mean']['loss'])}")
-    output.results.print("\n".join([*lines, *scores["notes"]]))
+    output.results.print("\n".join([*lines, *remarks(scores), *scores["notes"]]))

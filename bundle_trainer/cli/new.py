@@ -10,13 +10,14 @@ from bundle_trainer.cli import options as o
 @o.takes_settings(
     *("val_data", "val_split", "fold", "folds", "split_seed", "group_by"),
     *("images", "labels", "label_map", "ignore_label", "align_labels", "align_images", "skip_bad"),
-    *("classes", "regions", "device", "gpus", "seed"),
+    *("task", "classes", "regions", "weights", "device", "gpus", "seed"),
     most_used=("data", "time_limit", "gpu_memory"),
     reworded={
         "data": "For auto: the cases to plan from. May repeat.",
         "time_limit": "For auto: plan a training of this length.",
         "gpu_memory": "For auto: plan for a GPU of this size, here or elsewhere.",
         "fold": "Plan from the training cases of fold K, counted from 0.",
+        "weights": "For auto: plan the network for the weights of this ResNet from ImageNet.",
         "folds": "The number of folds.",
         "seed": "The run's seed, which the split follows. Default: BT_SEED, else 0.",
     },

@@ -17,8 +17,12 @@ _REWORDED = {
 )
 def predict(
     target: o.Target,
-    paths: Annotated[list[str], o.argument("IMAGES...", "Files, folders or lists of cases.")],
-    out: Annotated[str, o.option("DIR", "Where the masks, or the table of classes, go. Required.")],
+    out: Annotated[str, o.option("DIR", "Where the masks, or the table, go. Required.")],
+    paths: Annotated[list[str] | None, o.argument("IMAGES...", "Files, folders or lists of cases.")] = None,
+    format: Annotated[
+        str | None, o.option("NAME", "Of masks: nifti, seg.nrrd, dicom-seg or rtstruct. Default: as the image.")
+    ] = None,
+    probabilities: Annotated[bool, o.switch("--probabilities", "Also save each class's, beside the mask.")] = False,
     split: o.Section = None,
     mirror: o.Mirror = False,
     overwrite: Annotated[bool, o.switch("--overwrite", "Replace earlier predictions.")] = False,
@@ -43,12 +47,19 @@ def predict(
         from bundle_trainer.errors import InputError
 
         modalities = options.pop("images", ())
+        written: dict[str, Any] = {"format": format, "probabilities": probabilities, "overwrite": overwrite}
         result = api.predict(
-            target, paths, out=out, modalities=modalities, split=split, mirror=mirror, overwrite=overwrite, **options
+            target, paths or (), out=out, modalities=modalities, split=split, mirror=mirror, **written, **options
         )
         output.document(asdict(result))
         output.clear_progress()
-        output.results.print(f"Predicted {plural(len(result.done), 'image')}: {result.folder}")
+        has_cases = result.done or result.failed
+        told = (
+            f"Predicted {plural(len(result.done), 'image')}"
+            if has_cases
+            else f"Wrote {plural(len(result.files), 'file')}"
+        )
+        output.results.print(f"{told}: {result.folder}")
         if result.failed:
             names = ", ".join(list(result.failed)[:_MOST_NAMED])
             if len(result.failed) > _MOST_NAMED:

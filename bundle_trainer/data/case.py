@@ -4,13 +4,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from bundle_trainer.bundle.expectations import LabelKind
+
 
 @dataclass(frozen=True)
 class Case:
     """One item of a dataset. `fields` is the JSON object that the bundle receives, with absolute paths.
 
     `group` keeps cases on one side of a split, `origin` is the row that listed the case, and `category` is the name
-    of the class whose number is the case's `label`.
+    of the class whose number is the case's `label`. With `is_measured`, that label is no class even if it is whole.
     """
 
     name: str
@@ -18,6 +20,7 @@ class Case:
     group: str | None = None
     origin: str | None = field(default=None, compare=False)
     category: str | None = None
+    is_measured: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,18 @@ class ChannelProfile:
 
 
 @dataclass(frozen=True)
+class ColumnProfile:
+    """A finding or a measurement, over the cases of which it is `known`. A finding's mean is its prevalence."""
+
+    name: str
+    known: int
+    least: float
+    most: float
+    mean: float
+    deviation: float
+
+
+@dataclass(frozen=True)
 class Profile:
     """`intensity` has two axes: each image's minimum and its maximum. `groups` is None where nothing is grouped."""
 
@@ -82,6 +97,7 @@ class Profile:
     # What the masks hold before `--label-map`.
     raw_values: tuple[int, ...] = ()
     each_channel: tuple[ChannelProfile, ...] = ()
+    columns: tuple[ColumnProfile, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,6 +108,7 @@ class Split:
     each name in masks that name their segments. `fits_patch` tells that a check found no image below the patch size.
     `trained_contents` identifies each training image by its voxels, where a check has read them.
     `grouped_by` says what told the patients where no option did. `skipped` are the faults that `--skip-bad` left out.
+    `columns` names the findings or the measurements in each label, where the data does.
     """
 
     train: tuple[Case, ...] = ()
@@ -104,6 +121,8 @@ class Split:
     trained_contents: tuple[str, ...] = ()
     grouped_by: str | None = None
     skipped: tuple[Finding, ...] = ()
+    label_kind: LabelKind | None = None
+    columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -118,7 +137,7 @@ class Sides:
 class Listing:
     """What one `--data` path holds. `held_out` are the positions of the cases in its own validation section.
 
-    `tests` counts the cases of its test section that are left out.
+    `tests` counts the cases of its test section that are left out. `columns` are those that hold its labels.
     """
 
     cases: tuple[Case, ...] = ()
@@ -127,6 +146,7 @@ class Listing:
     classes: Mapping[int, str] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     tests: int = 0
+    columns: tuple[str, ...] = ()
 
     def only(self, places: Iterable[int]) -> "Listing":
         """Return the cases at these positions, each on the sides that it had."""

@@ -4,10 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides, Split
 from bundle_trainer.data.categories import ignored_cases, map_category, number_categories, with_whole_classes
 from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.columns import KIND_OF_TASK, guess_kind, read_columns
 from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import NO_GROUPS, assign_groups, in_groups, name_apart, patient_field
 from bundle_trainer.data.identities import dicom_facts, identify, suggested_leak
@@ -19,6 +21,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
 
 IGNORED_CASES = "ignored cases"
+_IN_COLUMNS = ("findings", "measurements")
 
 
 def gather_split(
@@ -30,21 +33,33 @@ def gather_split(
     section: str | None = None,
     without: Collection[str] = (),
     whole_classes: bool = False,
+    label_kind: LabelKind | None = None,
+    outputs: Sequence[str] = (),
 ) -> Split:
     """Return the cases of `--data` and `--val-data` on their sides. Without `validate`, all of `--data` trains.
 
     `known` are the bundle's classes. Where the data names the same ones, they keep the bundle's numbers.
     `channels` are those of a trained model that the cases are for. `section` is `--split`, and the cases
-    named in `without` are left out. With `whole_classes`, a label of 1.0 becomes 1.
+    named in `without` are left out. With `whole_classes`, a label of 1.0 becomes 1. `label_kind` is what the
+    labels are to be read as, and `outputs` names the findings or measurements that a network gives.
     """
     given = _join(settings.data, settings, channels, section)
     apart = _join(settings.val_data, settings, channels)
     classes, findings = _merged_classes([given, apart])
-    cases, categories, respelled = number_categories([*given.cases, *apart.cases], known or classes)
-    cases = with_whole_classes(cases) if whole_classes else cases
+    cases, columns = [*given.cases, *apart.cases], given.columns or apart.columns
+    if len(columns) > 1 and label_kind not in _IN_COLUMNS:  # Their cells are still text.
+        label_kind = guess_kind(cases, columns, settings.ignore_label)
+    if label_kind and label_kind in _IN_COLUMNS:
+        cases, columns, noticed = read_columns(cases, label_kind, columns or list(classes.values()), outputs, settings)
+        findings += noticed
+    else:
+        findings += _taken_for_classes(cases, columns, settings) if whole_classes else []
+        columns = ()
+    cases, categories, respelled = number_categories(cases, known or classes)
+    cases = with_whole_classes(cases) if whole_classes and label_kind not in _IN_COLUMNS else cases
     cases = [map_category(case, settings.label_map) for case in cases]
     cases, ungrouped = assign_groups(name_apart(cases), settings.group_by)
-    if ignored := ignored_cases(cases, settings.ignore_label):
+    if ignored := ignored_cases(cases, None if label_kind == "findings" else settings.ignore_label):
         if len(ignored) == len(cases):
             raise InputError(f"Every case has the label {settings.ignore_label}, which is ignored. Give other cases.")
         message = f"Left out: {len(ignored)} of {len(cases)} cases, whose label {settings.ignore_label} is ignored."
@@ -81,7 +96,23 @@ def gather_split(
         seed, kept = _seed(settings), min(settings.limit / max(len(train), 1), 1)
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)
         train = splits.sample(train, settings.limit, seed)
-    return Split(_sorted(train), _sorted(val), tuple(findings), classes, segments, grouped_by=grouped_by)
+    split = Split(_sorted(train), _sorted(val), tuple(findings), classes, segments, grouped_by=grouped_by)
+    return replace(split, label_kind=label_kind, columns=columns)
+
+
+def label_kind_of(settings: Settings) -> LabelKind | None:
+    """Return what `--task` makes of the labels, or else what they plainly are. Masks have no kind."""
+    if settings.task:
+        return KIND_OF_TASK.get(settings.task)
+    listing = _join((*settings.data, *settings.val_data), settings, None)
+    return guess_kind(listing.cases, listing.columns, settings.ignore_label)
+
+
+def _taken_for_classes(cases: Sequence[Case], columns: Sequence[str], settings: Settings) -> list[Finding]:
+    if settings.task or guess_kind(cases, columns, settings.ignore_label) != "measurements":
+        return []
+    message = "The labels look like measurements, but are taken for classes. If they are, say so with --task "
+    return [Finding("warning", None, f"{message}classification. If not, train without a bundle.", "measurements")]
 
 
 def _is_ignored(value: int, settings: Settings) -> bool:
@@ -171,7 +202,8 @@ def _join(paths: Sequence[Path], settings: Settings, channels: Channels | None, 
             )
     classes, findings = _merged_classes(listings)
     findings += [finding for listing in listings for finding in listing.findings]
-    return Listing(tuple(cases), frozenset(held_out), folds, classes, tuple(findings))
+    columns = next((listing.columns for listing in listings if listing.columns), ())
+    return Listing(tuple(cases), frozenset(held_out), folds, classes, tuple(findings), columns=columns)
 
 
 def _without_faults(listing: Listing) -> Listing:

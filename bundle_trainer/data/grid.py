@@ -69,6 +69,15 @@ def in_c_order(volume: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray
     return ordered
 
 
+def voxel_size(affine: np.ndarray | None, rank: int) -> tuple[float, str]:
+    """Return a voxel's volume or area, and its unit. Under a tilted gantry it is less than the spacings' product."""
+    if affine is None:
+        return 1.0, "px"
+    steps = affine[:-1, :rank]
+    size = float(np.sqrt(np.linalg.det(steps.T @ steps)))
+    return (size / 1000, "ml") if rank == 3 else (size, "mm²")
+
+
 def lps_affine(axes: Sequence[Sequence[float]] | np.ndarray, origin: Sequence[float] | np.ndarray) -> np.ndarray:
     """Return the affine of DICOM's and ITK's geometry: each axis's step and the first voxel's position."""
     steps, affine = np.asarray(axes, float).T, np.eye(4)
@@ -151,8 +160,11 @@ def _point(position: np.ndarray) -> str:
     return f"({', '.join(f'{value + 0:.2f}' for value in position[:3])})"
 
 
-def resample(mask: Scan, image: Scan) -> Scan:
-    """Return a mask on the image's grid, by nearest neighbour. Without positions, both cover the same area."""
+def resample(mask: Scan, image: Scan, order: int = 0) -> Scan:
+    """Return a mask on the image's grid, by nearest neighbour or with an `order` of 1 linearly.
+
+    Without positions, both cover the same area.
+    """
     if mismatch(mask, image) is None:
         return Scan(mask.with_rank(len(image.shape)).array, image.affine)
     from scipy.ndimage import affine_transform
@@ -167,5 +179,5 @@ def resample(mask: Scan, image: Scan) -> Scan:
     else:
         relation = np.linalg.solve(mask.affine, image.affine)
         matrix, offset = relation[:rank, :rank], relation[:rank, 3]
-    channels = [affine_transform(one, matrix, offset, image.shape, order=0, mode="grid-constant") for one in array]
+    channels = [affine_transform(one, matrix, offset, image.shape, order=order, mode="grid-constant") for one in array]
     return Scan(np.stack(channels), image.affine)

@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from bundle_trainer.data.case import Case, Finding
-from bundle_trainer.data.names import main_path, plain
+from bundle_trainer.data.names import IMAGE_WORDS, main_path, plain, words
 from bundle_trainer.errors import InputError
 
 _PATIENT_FIELDS = ("patient", "patientid", "subject", "subjectid", "participantid")
 NO_GROUPS = "none"
+_SAY_NOTHING = {*IMAGE_WORDS, "dicom", "dcm", "series", "ct", "mr", "mri", "pet"}
 
 
 def name_apart(cases: Sequence[Case]) -> list[Case]:
@@ -35,6 +36,19 @@ def name_apart(cases: Sequence[Case]) -> list[Case]:
         if seen[names[place]] > 1:
             names[place] += f" ({seen[names[place]]})"
     return [case if case.name == name else replace(case, name=name) for case, name in zip(cases, names, strict=True)]
+
+
+def named_after_patients(cases: Sequence[Case]) -> list[Case]:
+    """Give each case a name that tells it by itself, wherever its file is copied: `image` becomes `P01_CT_image`."""
+    names = []
+    for case in cases:
+        parts = case.name.split("/")
+        folders = (main_path(case.fields) or "").split("/")[1 : -len(parts)]
+        while folders and all(set(words(part)) <= _SAY_NOTHING for part in parts):
+            parts.insert(0, folders.pop())
+        names.append("_".join(parts).lstrip("."))
+    is_clear = len(set(names)) == len(names)
+    return [replace(case, name=name) for case, name in zip(cases, names, strict=True)] if is_clear else list(cases)
 
 
 def assign_groups(cases: Sequence[Case], group_by: str | None) -> tuple[list[Case], list[Finding]]:

@@ -6,6 +6,7 @@ from statistics import median_low
 
 from bundle_trainer.data.case import ChannelProfile, ClassShare, Profile, Split, Spread
 from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
+from bundle_trainer.data.columns import column_profiles
 
 
 def profile(
@@ -34,6 +35,7 @@ def profile(
             for value in sorted(present)
         ),
         each_channel=tuple(map(_channel, zip(*(image.sampled for image in images), strict=False))),
+        columns=column_profiles(split, cases),
     )
 
 

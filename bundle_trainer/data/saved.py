@@ -21,6 +21,8 @@ def describe(split: Split) -> dict[str, Any]:
         "trained_contents": list(split.trained_contents),
         "grouped_by": split.grouped_by,
         "skipped": [asdict(finding) for finding in split.skipped],
+        "label_kind": split.label_kind,
+        "columns": list(split.columns),
         **{side: [{"name": case.name, "group": case.group} for case in cases] for side, cases in sides.items()},
     }
 
@@ -42,4 +44,6 @@ def restore(fields: Mapping[str, Sequence[Mapping[str, Any]]], described: Mappin
         trained_contents=tuple(described.get("trained_contents", ())),
         grouped_by=described.get("grouped_by"),
         skipped=tuple(Finding(**finding) for finding in described.get("skipped", ())),
+        label_kind=described.get("label_kind"),
+        columns=tuple(described.get("columns", ())),
     )

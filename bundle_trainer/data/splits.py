@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from bundle_trainer.data.case import Case
@@ -47,16 +48,16 @@ def take_fold(cases: Sequence[Case], fold: int, folds: int, seed: int) -> tuple[
 
 def sample(cases: Sequence[Case], count: int, seed: int) -> Cases:
     """Return at most `count` cases, from as many classes as possible."""
-    alone = [Case(case.name, case.fields) for case in cases]
+    alone = [replace(case, group=None) for case in cases]
     chosen = {group[0].name for group in _interleaved(alone, seed)[:count]}
     return tuple(case for case in cases if case.name in chosen)
 
 
 def _stratum(case: Case) -> str:
     """Return a classification case's class. A mask or a measurement is no class."""
-    label = case.fields.get("label")
-    if isinstance(label, list) and all(isinstance(item, int | float) and item in (0, 1) for item in label):
-        return str([int(item) for item in label])
+    label = None if case.is_measured else case.fields.get("label")
+    if isinstance(label, list) and all(isinstance(item, int | float) and item in (-1, 0, 1) for item in label):
+        return str([int(item == 1) for item in label])
     if isinstance(label, int) or (isinstance(label, float) and label.is_integer()):
         return str(int(label))
     return label if isinstance(label, str) and not label.startswith("/") else ""

@@ -55,6 +55,11 @@ def build_network(model: Model, device: torch.device, state: Mapping[str, Any] |
     network = build_part(parser, model.inference.parts.network, model)
     if not isinstance(network, torch.nn.Module):
         raise InputError(f"`{model.inference.parts.network}` of {model.name} builds no network. Correct that config.")
+    load_whole(model, network, state)
+    return network.to(device).eval()
+
+
+def load_whole(model: Model, network: torch.nn.Module, state: Mapping[str, Any] | None = None) -> None:
     match = match_weights(read_weights(model.weights) if state is None else state, network)
     if match.skipped:
         weights = model.weights if state is None else "What was trained"
@@ -63,7 +68,6 @@ def build_network(model: Model, device: torch.device, state: Mapping[str, Any] |
             "Make that network the same as the trained one."
         )
     network.load_state_dict(match.tensors, strict=False)
-    return network.to(device).eval()
 
 
 def built_steps(transform: Any) -> list[Any]:

@@ -103,7 +103,7 @@ class Evaluating:
         sentences, reached = [f"The bundle's own validation repeats {claim}."], own
         steps = self._scorer.trace(own)
         if not steps:
-            return f"{sentences[0]} Its outputs are not of a form that `bt` can compare with the {name}."
+            return f"{sentences[0]} `bt` cannot tell how that measure relates to the {name}."
         for difference, after in (*steps, (self._last_difference(), value)):
             if after is not None and not _agree(after, reached):
                 sentences.append(f"{difference}, it is {after:.4f}.")

@@ -32,7 +32,8 @@ def familiar_to(model: Model) -> Familiar:
     trained = model.profile.channels[0] if model.profile and model.profile.channels else None
     count = expected.channels or trained or _network_channels(model)
     namings = (model.channels, *model.channel_aliases) if model.channels else ()
-    return Familiar(Channels(count, namings, model.chosen_images, model.chosen_labels), model.profile, expected)
+    labels = model.chosen_labels or (model.classes if model.task.label_has_columns else None)
+    return Familiar(Channels(count, namings, model.chosen_images, labels), model.profile, expected)
 
 
 def _network_channels(model: Model) -> int | None:

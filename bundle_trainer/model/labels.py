@@ -76,7 +76,7 @@ class Labels:
         self._rows_first = False
         if bundle := model.bundle:
             loader = bundle.ids.train_loader if training else bundle.ids.val_loader or bundle.ids.train_loader
-            if value_steps(bundle, loader) or not (model.task.label_is_mask or model.task.label_is_class):
+            if value_steps(bundle, loader) or not model.task.label_is_truth:
                 loads = [step for step in loader_steps(bundle.config, loader) if step.kind == "LoadImage"]
                 self._rows_first = any(step.argument("reverse_indexing") is False for step in loads)
                 both_sides = Split(split.val, split.val, segments=split.segments)
@@ -97,7 +97,7 @@ class Labels:
         label = case.fields.get("label")
         if not self._model.task.label_is_mask:
             if label is None:
-                raise InputError("it has no class to compare with. Give labelled cases, or use `bt predict`.")
+                raise InputError("it has no label to compare with. Give labelled cases, or use `bt predict`.")
             return label, None
         if not (files := paths(label)):
             raise InputError("it has no mask to compare with. Give labelled cases, or use `bt predict`.")
@@ -160,7 +160,7 @@ def _label_transforms(model: Model, draft: Draft, loader: str | None) -> Compose
     config, original = draft.config, draft.bundle
     wanted = {step.id for step in value_steps(original, loader)}
     has_code = any(step.is_foreign for step in value_steps(original, loader))
-    whole_case = not (model.task.label_is_mask or model.task.label_is_class)
+    whole_case = not model.task.label_is_truth
     for step in loader_steps(original.config, loader):
         lays_out = step.kind in _LAYOUT and (has_code or step.changes("label"))
         is_needed = step.id in wanted or lays_out or (whole_case and not step.kind.startswith("Rand"))

@@ -37,8 +37,7 @@ def require_usable(model: Model) -> None:
     """Refuse a model that `bt` cannot predict with."""
     if not model.task.known:
         raise InputError(
-            f"{model.name} neither segments nor classifies images in a way that `bt` can follow. If it does, name "
-            "the task with --task. Otherwise run its own inference config with: python -m monai.bundle run"
+            f"`bt` does not know the task of {model.name}. If it segments, classifies or measures, pass --task."
         )
     if not model.inference.config:
         raise InputError("\n".join(model.inference.warnings))
@@ -135,6 +134,9 @@ class Pipeline:
     def decode_slabs(self, slabs: Slabs, loaded: Loaded) -> Prediction | None:
         """Return the same from outputs that come in pieces, or None if it takes them whole."""
         return self.model.task.decode_slabs(slabs, loaded, self._postprocessing) if self.quick else None
+
+    def probability_maps(self, logits: torch.Tensor, loaded: Loaded) -> Scan | None:
+        return self.model.task.probability_maps(logits, loaded, self._postprocessing)
 
     def _postprocessing(self) -> list[Any]:
         steps = built_steps(build_part(self._parser, self._parts.postprocessing, self.model))

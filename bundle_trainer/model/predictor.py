@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -30,12 +31,14 @@ class Predictor:
     """
 
     def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool, quick: bool = False) -> None:
-        self.model, self.device, self.mirror = models[0], device, mirror
+        task = models[0].task.in_ensemble([model.task for model in models])
+        self.model, self.device, self.mirror = models[0].model_copy(update={"task": task}), device, mirror
         self.pipeline = Pipeline(self.model, device, quick)
         self.networks = [build_network(model, device) for model in models]
         inference = self.model.inference
         self._amp = device.type == "cuda" and Config(inference.config).value(f"{inference.parts.evaluator}#amp") is True
         self.stitches_on_cpu = False
+        self.gives_maps = False
         # Hears each case as the network got it, and its logits as a batch of one.
         self.watch: Callable[[Any, torch.Tensor], None] | None = None
 
@@ -57,8 +60,8 @@ class Predictor:
     def _streamed(self, loaded: Loaded, pipeline: Pipeline) -> Prediction | None:
         """Decide each slab as soon as the windows have passed it."""
         inferer, image = self.pipeline.inferer, bare(loaded.image)
-        needs_whole = self.watch or self.mirror or self.stitches_on_cpu or self.model.routes.outputs
-        if needs_whole or not can_stream(inferer, image):
+        needs_whole = self.watch or self.mirror or self.stitches_on_cpu or self.gives_maps
+        if needs_whole or self.model.routes.outputs or not can_stream(inferer, image):
             return None
         outputs = max(1, len(self.model.classes))
         with suppress(OtherShape, torch.OutOfMemoryError):  # The plain way explains both, or copes.
@@ -109,4 +112,6 @@ class Predictor:
         logits = logits.cpu()
         if self.watch:
             self.watch(loaded.data, logits[None])
-        return (pipeline or self.pipeline).decode(logits, loaded)
+        pipeline = pipeline or self.pipeline
+        maps = pipeline.probability_maps(logits, loaded) if self.gives_maps else None
+        return replace(pipeline.decode(logits, loaded), maps=maps)

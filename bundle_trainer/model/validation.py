@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import built_steps, parser_for
 from bundle_trainer.model.labels import reading_cases
 from bundle_trainer.model.predictor import Predictor
+from bundle_trainer.plan.columns import fit_columns
 from bundle_trainer.plan.patient_scores import score_patients
 from bundle_trainer.quick.discrete import argmax_by_max
 from bundle_trainer.quick.reading import quick_gzip, read_in_order
@@ -62,19 +64,24 @@ class Following:
     def __init__(self, evaluator: Engine) -> None:
         self._evaluator = evaluator
         self._logits: Any = None
+        self._labels: Any = None
         evaluator.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._note_logits)
 
     def _note_logits(self) -> None:
-        self._logits = self._evaluator.state.output.get("pred")
+        self._logits, self._labels = map(self._evaluator.state.output.get, ("pred", "label"))
 
     def take(self) -> list[Validated]:
         items, logits, self._logits = self._evaluator.state.output, bare(self._logits), None
         if isinstance(items, dict):  # The evaluator does not take its batches apart.
             columns = (bare(items[key]) for key in _KEYS)
             items = [dict(zip(_KEYS, each, strict=True)) for each in zip(*columns, strict=True)]
-        ignored = ignored_in(self._evaluator.state.batch)
+        ignored, labels = (
+            bare(batch) if isinstance(batch, torch.Tensor) else [None] * len(items)
+            for batch in (ignored_in(self._evaluator.state.batch), self._labels)
+        )
+        self._labels = None
         return [
-            Validated(item["image"], own, item["pred"], item["label"], None if ignored is None else ignored[place])
+            Validated(item["image"], own, item["pred"], item["label"], ignored[place], labels[place])
             for place, (item, own) in enumerate(zip(items, logits, strict=True))
         ]
 
@@ -161,7 +168,7 @@ def _config(model: Model, split: Split, settings: Settings) -> Config:
     """Return the training config with an evaluator that reads each case once, in order, and acts on nothing."""
     draft = reading_cases(model, split, settings)
     config, ids = draft.config, draft.ids
-    for change in score_patients(draft, code.expression("bt_patients")):
+    for change in chain(score_patients(draft, code.expression("bt_patients")), fit_columns(draft)):
         config.update(change.edits)
     steps = [
         {"_target_": "Compose", "transforms": code.reference(id)} for id in loader_transforms(config, ids.val_loader)

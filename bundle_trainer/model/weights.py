@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from bundle_trainer.compat.unpickling import plain_data, refused_class
@@ -44,6 +45,8 @@ class Match:
 
 
 def _load(path: Path, allow_pickle: bool) -> Any:
+    if path.suffix.lower() == ".safetensors":
+        return safetensors.torch.load(path.read_bytes())
     try:
         with plain_data():
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -76,7 +79,7 @@ def read_weights(path: Path, allow_pickle: bool = False) -> Any:
         elif "TorchScript" in str(error):
             reason = "it is a TorchScript program. Give the state dict, usually model.pt"
         else:
-            reason = "it is damaged, a Git LFS pointer or no PyTorch file. Fetch it again"
+            reason = "it is damaged, a Git LFS pointer or no file of weights. Fetch it again"
         raise InputError(f"Cannot use {path} as weights: {reason}, or pass --no-pretrained.") from None
     if not _candidates(content):
         raise InputError(f"{path} holds no named tensors. Give a file with a state dict, or pass --no-pretrained.")

@@ -10,6 +10,7 @@ from bundle_trainer.data.case import Split
 from bundle_trainer.plan import (
     boundary,
     cases,
+    columns,
     ignoring,
     needs,
     overrides,
@@ -60,6 +61,7 @@ PASSES: tuple[Pass, ...] = (
     overrides.set_lr,
     overrides.forgo_pretraining,
     patient_scores.score_patients,
+    columns.fit_columns,
     boundary.add_boundary_loss,
     updates.set_updates,
     paths.redirect_outputs,
@@ -72,6 +74,7 @@ PASSES: tuple[Pass, ...] = (
     references.check_references,
     overrides.check_effect,
     needs.check_packages,
+    needs.check_weights,
 )
 
 

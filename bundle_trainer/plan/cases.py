@@ -1,13 +1,14 @@
 """Put the user's cases where the bundle expects its own."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import array_loader, loader_steps, loader_transforms
+from bundle_trainer.data.case import Case
 from bundle_trainer.data.names import scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.draft import RUN_FOLDER, Change, Draft, warning
@@ -71,7 +72,7 @@ def _injection(draft: Draft, side: str, slot: str, target: str) -> Change:
     config = draft.config
     loader = draft.ids.train_loader if side == "train" else draft.ids.val_loader
     count = len(getattr(draft.split, side))
-    edits = {target: _replacement(config, target, _cases(draft, side, slot, loader))}
+    edits = {target: replacement(config, target, _cases(draft, side, slot, loader))}
     for subset in config.components(str(loader), stop=[slot]):
         if "indices" in config[subset] and (inner := config[subset].get("dataset")):
             if not isinstance(inner, str):
@@ -83,11 +84,13 @@ def _injection(draft: Draft, side: str, slot: str, target: str) -> Change:
 
 
 def _cases(draft: Draft, side: str, slot: str, loader: str | None) -> Any:
-    """Return one side's cases in the form that the bundle's transforms begin with: fields, paths or arrays."""
-    config = draft.bundle.config
-    cases = code.stored_cases(RUN_FOLDER, side)
+    stored = code.stored_cases(RUN_FOLDER, side)
+    return cases_as_taken(draft.bundle.config, stored, getattr(draft.split, side), slot, loader)
+
+
+def cases_as_taken(config: Config, cases: str, given: Sequence[Case], slot: str, loader: str | None) -> Any:
+    """Return the code `cases` in the form that the bundle's transforms begin with: fields, paths or arrays."""
     steps = loader_steps(config, loader)
-    given = getattr(draft.split, side)
     if steps and _takes_paths(config, steps[0].id, loader):
         if lacking := next((case for case in given if "image" not in case.fields), None):
             raise InputError(f"The bundle takes one image for each case, and {lacking.name} has no field `image`.")
@@ -111,7 +114,7 @@ def _takes_paths(config: Config, first: str, loader: str | None) -> bool:
     )
 
 
-def _replacement(config: Config, slot: str, cases: Any) -> Any:
+def replacement(config: Config, slot: str, cases: Any) -> Any:
     if not config.kind(slot):
         return cases
     # A dataset that finds its own files, such as DecathlonDataset, gives way and leaves its transform.

@@ -74,6 +74,11 @@ def classes_of_masks(split: Split, settings: Settings) -> Adaptation:
     return Adaptation(names=head.distinct(list(classes.values())), values=tuple(classes))
 
 
+def classes_of_images(split: Split, settings: Settings) -> Adaptation:
+    classes = _enough_classes(split, settings, masks=False)
+    return Adaptation(names=head.distinct(list(classes.values())), values=tuple(classes), masks=False)
+
+
 def _enough_classes(split: Split, settings: Settings, masks: bool) -> dict[int, str]:
     classes = _classes(split, settings, masks)
     if len(classes) < 2 or (masks and len(classes) > _MOST_MASK_CLASSES):

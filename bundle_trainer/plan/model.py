@@ -13,6 +13,7 @@ from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.config_files import config_file
 from bundle_trainer.bundle.inference import find_parts
+from bundle_trainer.bundle.large_files import how_to_get
 from bundle_trainer.bundle.merge import SUFFIXES, merge
 from bundle_trainer.bundle.metadata import read_metadata
 from bundle_trainer.bundle.transforms import loader_steps
@@ -48,7 +49,7 @@ def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adap
         label_map=settings.label_map,
         align_images=settings.align_images,
         profile=split.profile,
-        named={} if split.segments else LabelMap(settings.label_map).names(split.classes),
+        named=_named(split, task, settings),
         adaptation=adaptation,
         routes=Routes(
             inputs=tuple(routed(config, engines, settings, "inputs")),
@@ -60,6 +61,12 @@ def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adap
         training=_training(bundle),
     )
     return completed(_with_channels(model, split, settings))
+
+
+def _named(split: Split, task: Task, settings: Settings) -> dict[int, str]:
+    if task.label_has_columns:
+        return dict(enumerate(split.columns))
+    return {} if split.segments else LabelMap(settings.label_map).names(split.classes)
 
 
 def _with_channels(model: Model, split: Split, settings: Settings) -> Model:
@@ -126,26 +133,25 @@ def model_of_bundle(root: Path, settings: Settings) -> Model:
     else:
         raise InputError(f"{root} is neither a run nor a bundle: it has no run.json and no configs/inference.json.")
     if not model.weights.exists():
-        raise InputError(f"{model.weights} does not exist. Download the bundle's weights, train it, or give --weights.")
+        remedy = "" if settings.weights else how_to_get(root)
+        remedy = remedy or "Download the bundle's weights, train it, or give --weights."
+        raise InputError(f"{model.weights} does not exist. {remedy}")
     return model
 
 
 def _inference_only(root: Path, file: Path, settings: Settings) -> Model:
     config, _, migrations = merge([file], settings.set, root)
-    if not (parts := find_parts(config)):
-        raise InputError(
-            f"{file} has no evaluator with a network and transforms, so `bt` cannot follow it. "
-            "Run it with: python -m monai.bundle run"
-        )
-    metadata = read_metadata(root)
+    parts, metadata = find_parts(config), read_metadata(root)
     model = Model(
         root=root,
         weights=settings.weights or root / "models" / "model.pt",
         name=root.name,
-        task=decide_inference_task(config, parts.network, metadata, settings.task),
+        task=decide_inference_task(config, parts.network, metadata, settings.task) if parts else Task(),
         channels=declared_channels(metadata),
         metadata=metadata,
     )
+    if not parts:  # It can still run as it is.
+        return model.model_copy(update={"inference": Inference(config=config.content, file=file.name)})
     model = _with_classes(model, head.size(config, parts.network, head.OUTPUTS))
     inference = inference_alone(model, config, parts, file.name)
     return model.model_copy(update={"inference": inference.model_copy(update={"warnings": migrations})})
@@ -173,7 +179,9 @@ def _with_classes(model: Model, outputs: int | None) -> Model:
     listed = head.described(model.metadata, "outputs").get("label_values")
     values = tuple(listed) if isinstance(listed, list) and len(listed) == count else task.default_values(count)
     values = task.values_in(table, values) if table and not model.regions else values
-    if task.classes_are_values and not listed and not (model.adaptation and model.adaptation.names):
+    if task.label_has_columns:
+        names = tuple(model.named.get(output, name) for output, name in enumerate(names))
+    elif task.classes_are_values and not listed and not (model.adaptation and model.adaptation.names):
         origins = Counter(table.values())
         is_converted = not table and _converts_labels(model)
         named = {} if is_converted else model.named

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.large_files import how_to_get
 from bundle_trainer.bundle.requirements import missing_packages
 from bundle_trainer.plan.draft import Change, Draft, warning
 
@@ -18,6 +19,12 @@ def check_needs(draft: Draft) -> Iterator[Change]:
 def check_packages(draft: Draft) -> Iterator[Change]:
     if missing := draft.bundle.missing_packages():
         yield warning(f"The bundle seems to need packages that are missing: pip install {shlex.join(missing)}")
+
+
+def check_weights(draft: Draft) -> Iterator[Change]:
+    settings, bundle = draft.settings, draft.bundle
+    if settings.pretrained and not (settings.weights or bundle.weights) and (advice := how_to_get(bundle.root)):
+        yield warning(f"{advice}\nTo start from scratch without this warning, pass --no-pretrained.")
 
 
 def unmet_needs(root: Path, config: Config, *ids: str) -> list[str]:

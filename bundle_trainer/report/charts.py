@@ -1,4 +1,4 @@
-"""Place a run's curves in the coordinates of a small SVG."""
+"""Place a run's curves and plots in the coordinates of a small SVG."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,10 @@ from bundle_trainer.runs.record import Record
 WIDTH, HEIGHT = 420, 210
 LEFT, RIGHT, TOP, BOTTOM = 44, 406, 14, 180
 _NOT_CURVES = ("epoch", "seconds", "lr", "train_loss")
-_MOST_CHARTS = 6
+MOST_CHARTS = 6
+# A plot whose axes share a scale: its side, and its margin to the left and below.
+SIDE, MARGIN = 250, 58
+_MOST_SERIES = 8
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def curves(rows: Sequence[dict[str, Any]], record: Record) -> list[Chart]:
         if series:
             start = {0: record.before} if is_key and record.before is not None else {}
             charts.append(_chart(name, start | series, best.epoch if best and is_key else None))
-    return charts[:_MOST_CHARTS]
+    return charts[:MOST_CHARTS]
 
 
 def _chart(title: str, series: dict[int, float], best: int | None) -> Chart:
@@ -67,6 +70,19 @@ def _chart(title: str, series: dict[int, float], best: int | None) -> Chart:
         None if best is None else points.get(best),
         points.get(0),
     )
+
+
+def square_plot(plot: dict[str, Any]) -> dict[str, Any]:
+    """Return a plot of the scores with its `ticks`, and its points counted from the top left of its square."""
+    series = dict(list(plot["series"].items())[:_MOST_SERIES])
+    values = [value for points in series.values() for point in points for value in point]
+    levels = _ticks(0, 1) if plot["joined"] else _ticks(min(values), max(values))
+
+    def along(value: float) -> float:
+        return round(SIDE * (value - levels[0]) / (levels[-1] - levels[0]), 1)
+
+    placed = {name: [(along(x), round(SIDE - along(y), 1)) for x, y in points] for name, points in series.items()}
+    return plot | {"series": placed, "ticks": [(along(level), f"{level:.4g}") for level in levels]}
 
 
 def _ticks(low: float, high: float) -> list[float]:

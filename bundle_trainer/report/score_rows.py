@@ -3,7 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-_TITLES = {"hd95": "HD95", "f1": "F1", "auc": "AUC", "surface_dice": "Surface Dice"}
+from bundle_trainer.data.wording import plural
+
+_TITLES = {
+    "hd95": "HD95",
+    "f1": "F1",
+    "auc": "AUC",
+    "surface_dice": "Surface Dice",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
+}
+_ROW_TITLES = {"findings": "Finding", "measurement": "Measurement"}
 # A mean of these over different structures says nothing.
 _SIZES = ("volume", "true_volume")
 
@@ -20,11 +31,13 @@ def number(value: float | None, digits: int = 3) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{1 if abs(value) >= 10 else digits}f}"
 
 
-def class_table(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list[list[Cell]]:
+def class_table(
+    scores: dict[str, Any], before: dict[str, Any] | None = None, counted: str = "Cases"
+) -> list[list[Cell]]:
     """Return a header, a row for each class and one for all. `before` adds the starting weights' first metric."""
     units = scores.get("units", {})
-    metrics = [metric for metric in scores["mean"] if metric != "loss"]
-    header = [Cell("Class"), Cell("Cases")]
+    metrics = [metric for metric in scores["mean"] if metric != "loss"] or ["loss"]
+    header = [Cell(_ROW_TITLES.get(scores.get("task", ""), "Class")), Cell(counted)]
     header += [Cell(f"{_title(metrics[0])} before")] if before else []
     header += [Cell(_title(metric) + (f" ({units[metric]})" if metric in units else "")) for metric in metrics]
 
@@ -40,9 +53,21 @@ def class_table(scores: dict[str, Any], before: dict[str, Any] | None = None) ->
     rows = [
         row(name, own["cases"], own, before and before["classes"].get(name)) for name, own in scores["classes"].items()
     ]
-    if len(rows) > 1:
+    if len(rows) != 1:
         rows.append(row("All", len(scores["cases"]), scores, before))
     return [header, *rows]
+
+
+def remarks(scores: dict[str, Any]) -> list[str]:
+    """Return a sentence on each thing that the tables rest on and do not show."""
+    said = []
+    if thresholds := scores.get("thresholds"):
+        said.append(f"Thresholds: {', '.join(f'{name} {value:.3g}' for name, value in thresholds.items())}.")
+    if patients := scores.get("by_patient"):
+        said.append("A patient's prediction is the mean of those for that patient's cases.")
+        if mixed := patients["with_mixed_truth"]:
+            said.append(f"Left out there: {plural(mixed, 'patient')} whose cases have different labels.")
+    return said
 
 
 def _score(scores: dict[str, Any], metric: str, digits: int) -> Cell:

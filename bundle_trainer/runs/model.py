@@ -86,7 +86,7 @@ class Model(_Frozen):
     """A network with all that it takes to use it.
 
     `classes` names what it tells apart, and `values` has the label value of each, after `label_map`. `channels` names
-    its inputs in order. `named` has the data's own name for each label value.
+    its inputs in order. `named` has the data's own name for each label value, or for each column of labels.
     """
 
     # Where the model lies now, which is not stored: the bundle's files, the weights, and the run if there is one.
@@ -147,6 +147,14 @@ class Model(_Frozen):
         if not self.task.overlap or not set(self.values) <= table.keys():
             return None
         return {written: table[value] for value, written in self.restored.items() if value in table}
+
+    @property
+    def written_values(self) -> list[list[int]]:
+        """The values in a predicted mask that stand for each class. There are none where that is not known."""
+        if not self.task.overlap:
+            return [[self.restored[value]] for value in self.values]
+        painted = self.painted or {}
+        return [[value for value, row in painted.items() if at in row] for at in range(len(self.classes)) if painted]
 
     @property
     def bundle(self) -> Bundle | None:

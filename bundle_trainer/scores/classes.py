@@ -1,4 +1,4 @@
-"""Score the classes of whole images, with MONAI's metrics."""
+"""Score the classes of whole images."""
 
 import math
 from collections.abc import Sequence
@@ -6,28 +6,48 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.metrics import compute_confusion_matrix_metric, compute_roc_auc
+from monai.metrics import compute_confusion_matrix_metric
 
-from bundle_trainer.scores.overlays import Slice, plane_of
-from bundle_trainer.scores.table import Row, ScoreTable, Statistic
+from bundle_trainer.scores.curves import Ranking, calibration_error, probability_plots
+from bundle_trainer.scores.images import Image, ImageTable
+from bundle_trainer.scores.table import Row, Statistic
 
 
-class ClassTable(ScoreTable):
+class ClassTable(ImageTable):
+    """`threshold` decides for the second of two classes, where that has the only output. Else the likeliest wins."""
+
     task = "classification"
+    threshold: float | None = None
 
     def add(
-        self, case: str, image: torch.Tensor, probabilities: Sequence[float], truth: int, chosen: int | None = None
+        self, case: str, image: Image, probabilities: Sequence[float], truth: int, chosen: int | None = None
     ) -> None:
-        """Unless a threshold has `chosen` a class, the likeliest is predicted."""
+        self.rows.append({"case": case, **self._row(probabilities, self.names[truth], chosen)})
+        self._offer(case, image, probabilities[truth])
+
+    def _row(self, probabilities: Sequence[float], truth: str, chosen: int | None) -> Row:
         predicted = self.names[int(np.argmax(probabilities)) if chosen is None else chosen]
-        chances = dict(zip(self.names, probabilities, strict=True))
-        self.rows.append({"case": case, "truth": self.names[truth], "predicted": predicted, "probability": chances})
-        place = image.shape[-1] // 2
-        self.gallery.offer(case, probabilities[truth], lambda: Slice(plane_of(image[0], place, flip=False)))
+        return {
+            "truth": truth,
+            "predicted": predicted,
+            "probability": dict(zip(self.names, probabilities, strict=True)),
+        }
+
+    def _merged(self, rows: Sequence[Row]) -> Row:
+        chances = self._mean_of(rows, "probability")
+        return self._row(
+            chances, rows[0]["truth"], None if self.threshold is None else int(chances[1] >= self.threshold)
+        )
 
     def summary(self, intervals: bool) -> dict[str, Any]:
         confusion = _confusion(*_numbered(self.rows, self.names), len(self.names))
         return super().summary(intervals) | {"confusion": confusion.tolist()}
+
+    def _plots(self) -> list[dict[str, Any]]:
+        """Of two classes, the first's curves would only mirror the second's."""
+        truth, chances = _numbered(self.rows, self.names)[0], _chances(self.rows)
+        shown = list(enumerate(self.names))[1 if len(self.names) == 2 else 0 :]
+        return probability_plots({name: (chances[:, place], truth == place) for place, name in shown})
 
     def _statistic(self, rows: Sequence[Row]) -> Statistic:
         return _of_classes(rows, self.names)
@@ -41,31 +61,30 @@ def _numbered(rows: Sequence[Row], names: list[str]) -> tuple[np.ndarray, np.nda
     return truth, predicted
 
 
+def _chances(rows: Sequence[Row]) -> np.ndarray:
+    return np.array([list(row["probability"].values()) for row in rows])
+
+
 def _confusion(truth: np.ndarray, predicted: np.ndarray, count: int) -> np.ndarray:
     return np.bincount(truth * count + predicted, minlength=count * count).reshape(count, count)
 
 
 def _of_classes(rows: Sequence[Row], names: list[str]) -> Statistic:
-    """A class's accuracy is the share of its cases that were recognised. F1 and AUC are macro averages."""
-    truth, predicted = _numbered(rows, names)
-    chances = torch.tensor([list(row["probability"].values()) for row in rows])
+    """A class's accuracy is the share of its cases that were recognised. The others are means over the classes."""
+    (truth, predicted), chances = _numbered(rows, names), _chances(rows)
 
     def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
         matrix = _confusion(truth[chosen], predicted[chosen], len(names))
         hits, true, said = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
         counts = np.stack([hits, said - hits, len(chosen) - said - true + hits, true - hits], -1)
-        f1 = compute_confusion_matrix_metric("f1 score", torch.tensor(counts).double()).numpy()
-        auc = [
-            compute_roc_auc(chances[chosen, place], torch.tensor(truth[chosen] == place).float())
-            if 0 < true[place] < len(chosen)
-            else math.nan
-            for place in range(len(names))
-        ]
-        recognised = np.divide(hits, true, out=np.full(len(names), math.nan), where=true > 0)
-        return {
-            "accuracy": np.append(recognised, hits.sum() / len(chosen)),
-            "f1": np.append(f1, np.nanmean(f1)),
-            "auc": np.append(auc, np.nanmean(auc)),
+        each_against_rest = [(chances[chosen, place], truth[chosen] == place) for place in range(len(names))]
+        by_class = {
+            "f1": compute_confusion_matrix_metric("f1 score", torch.tensor(counts).double()).numpy(),
+            "auc": [Ranking(*pair).auc() for pair in each_against_rest],
+            "calibration_error": [calibration_error(*pair) for pair in each_against_rest],
         }
+        recognised = np.divide(hits, true, out=np.full(len(names), math.nan), where=true > 0)
+        means = {metric: np.append(values, np.nanmean(values)) for metric, values in by_class.items()}
+        return {"accuracy": np.append(recognised, hits.sum() / len(chosen)), **means}
 
     return statistic

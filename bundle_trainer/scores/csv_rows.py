@@ -13,10 +13,11 @@ def flatten(row: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def write_row(file: TextIO, cells: Iterable[Any]) -> None:
+def as_text(cell: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula. An apostrophe keeps it from that."""
-    risky = ("=", "+", "-", "@")
-    csv.writer(file).writerow(
-        f"'{cell}" if isinstance(cell, str) and (cell.lstrip().startswith(risky) or cell[:1] in ("\t", "\r")) else cell
-        for cell in cells
-    )
+    is_risky = isinstance(cell, str) and (cell.lstrip().startswith(("=", "+", "-", "@")) or cell[:1] in ("\t", "\r"))
+    return f"'{cell}" if is_risky else cell
+
+
+def write_row(file: TextIO, cells: Iterable[Any]) -> None:
+    csv.writer(file).writerow(map(as_text, cells))

@@ -1,6 +1,5 @@
 """Score masks one at a time, by MONAI's definitions."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Self
@@ -8,6 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 
+from bundle_trainer.data.grid import voxel_size
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
 from bundle_trainer.scores.overlays import Slice, plane_of
 from bundle_trainer.scores.surfaces import missed, surface_scores
@@ -48,7 +48,7 @@ class MaskTable(ScoreTable):
         row: Row = {"case": case}
         for name, output in self.outputs.items():
             regions = (self._region(mask, output, ignored) for mask in (predicted, truth))
-            for metric, value in _measure(regions, spacing, tolerance, _voxel_size(affine, rank), ignored).items():
+            for metric, value in _measure(regions, spacing, tolerance, voxel_size(affine, rank)[0], ignored).items():
                 row.setdefault(metric, {})[name] = value
         self.rows.append(row)
         if (dice := mean_of(row["dice"].values())) is not None:
@@ -151,14 +151,6 @@ class PatientTable(MaskTable):
 def _areas(present: torch.Tensor) -> torch.Tensor:
     """Count each slice's voxels. torch would first copy the whole mask to 64 bits."""
     return torch.from_numpy(present.cpu().numpy().sum((0, 1)))
-
-
-def _voxel_size(affine: np.ndarray | None, rank: int) -> float:
-    """In ml or mm², or 1 without positions. Under a tilted gantry it is less than the product of the spacings."""
-    if affine is None:
-        return 1.0
-    steps = affine[:-1, :rank]
-    return math.sqrt(np.linalg.det(steps.T @ steps)) / (1000 if rank == 3 else 1)
 
 
 def _measure(

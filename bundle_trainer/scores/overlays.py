@@ -32,6 +32,7 @@ class Example:
     case: str
     score: float
     slice: Slice
+    caption: str = ""
 
 
 class Gallery:
@@ -43,11 +44,11 @@ class Gallery:
         self.extremes: list[Example] = []
         self._stride = -(-max(total, 1) // _KEPT)
 
-    def offer(self, case: str, score: float, cut: Callable[[], Slice]) -> None:
+    def offer(self, case: str, score: float, cut: Callable[[], Slice], caption: str = "") -> None:
         sampled = len(self.scores) % self._stride == 0
         self.scores.append(score)
         if sampled or not self.extremes[0].score <= score <= self.extremes[-1].score:
-            example = Example(case, score, cut())
+            example = Example(case, score, cut(), caption)
             self.sample += [example] * sampled
             self._rank([example])
 
@@ -72,6 +73,7 @@ class Gallery:
         }
         return [
             {"rank": rank, "case": example.case, "score": example.score, "png": _png(example.slice)}
+            | ({"caption": example.caption} if example.caption else {})
             for rank, example in chosen.items()
             if example
         ]

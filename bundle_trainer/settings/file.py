@@ -11,6 +11,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.settings.callback_specs import spelled
 from bundle_trainer.settings.groups import FLAGS
 from bundle_trainer.settings.scalars import NUMBER, TRUTH_VALUE, read_scalar
+from bundle_trainer.settings.values import ON_THE_HUB
 
 
 class TextLoader(yaml.SafeLoader):
@@ -52,7 +53,7 @@ def read_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} must hold one `option: value` on each line, such as `epochs: 50`.")
     values, folder = _options(content), path.parent.absolute()
     for name, value in values.items():
-        if name in FLAGS and FLAGS[name].is_path:
+        if name in FLAGS and FLAGS[name].is_path and not (name == "weights" and str(value).startswith(ON_THE_HUB)):
             values[name] = _below(folder, value)
     if "config" in values:  # A name that is no file here may be that of one of the bundle's.
         names = _items(values["config"])

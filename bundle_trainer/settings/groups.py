@@ -48,7 +48,7 @@ class CaseSettings(Group):
     ] = ()
     labels: Annotated[
         values.Labels,
-        Flag("Where the masks or classes are. Repeat it for each structure.", "COLUMN|GLOB", repeats=True),
+        Flag("Where the labels are. Repeat it for each structure or finding.", "COLUMN|GLOB", repeats=True),
     ] = None
     label_map: Annotated[values.LabelMap, Flag("Change label values as they are loaded.", "255=1,4=3")] = {}
     ignore_label: Annotated[int | None, Flag("Leave this label value out of the loss and all scores.", "N")] = None
@@ -105,9 +105,10 @@ class BundleSettings(Group):
 class WeightSettings(Group):
     panel = "Weights"
 
-    weights: Annotated[Location | None, Flag("Start from these. Default: models/model.pt.", "FILE", is_path=True)] = (
-        None
-    )
+    weights: Annotated[
+        values.Weights | None,
+        Flag("Start from these, or from hf:REPO[/FILE]. Default: models/model.pt.", "FILE", is_path=True),
+    ] = None
     pretrained: Annotated[bool, Flag("Start from the bundle's weights.")] = True
     min_weights_match: Annotated[float, Gt(0), Le(1), Flag("Share of the network they must fill: 0.5.", "F")] = 0.5
     classes: Annotated[

@@ -12,6 +12,8 @@ from annotated_types import Ge, Gt, Lt
 from bundle_trainer.settings.callback_specs import spelled
 from bundle_trainer.settings.regions import read_regions, spell_regions
 
+# What begins the name of weights on the Hugging Face Hub.
+ON_THE_HUB = "hf:"
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _BYTES_IN = {None: 1, "m": 2**20, "g": 2**30, "t": 2**40}
 
@@ -41,6 +43,10 @@ def _comma_separated(value: Any) -> list[str]:
 
 def _absolute(path: Path) -> Path:
     return Path(os.path.normpath(path.expanduser().absolute()))
+
+
+def _weights(path: Path) -> Path:
+    return path if str(path).startswith(ON_THE_HUB) else _absolute(path)
 
 
 def _seconds(value: Any) -> Any:
@@ -179,6 +185,7 @@ Seconds = Annotated[Positive, _Read(_seconds)]
 Bytes = Annotated[float, _Read(_bytes)]
 Texts = Annotated[tuple[str, ...], _Read(_listed)]
 Location = Annotated[Path, _Read(_absolute, after=True)]
+Weights = Annotated[Path, _Read(_weights, after=True)]
 Locations = Annotated[tuple[Location, ...], _Read(_listed)]
 ConfigFiles = Annotated[tuple[Annotated[Path, _Read(_config_file)], ...], _Read(_listed)]
 Overrides = Annotated[dict[str, Any], _Read(_assignments)]
@@ -193,5 +200,13 @@ BatchSize = Annotated[Literal["auto"] | int | None, _Read(_batch_size)]
 Keys = Annotated[tuple[int | str, ...], _Read(_keys)]
 Callbacks = Annotated[tuple[Annotated[str, _Read(lambda given: spelled(given))], ...], _Read(_callbacks)]
 Gpus = Annotated[tuple[int, ...] | Literal["all"] | None, _Read(_gpus)]
-TaskName = Literal["segmentation", "exclusive-segmentation", "overlapping-segmentation", "classification", "unknown"]
+TaskName = Literal[
+    "segmentation",
+    "exclusive-segmentation",
+    "overlapping-segmentation",
+    "classification",
+    "findings",
+    "measurement",
+    "unknown",
+]
 Address = Annotated[str, _Read(_address, after=True)]

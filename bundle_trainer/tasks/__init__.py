@@ -5,10 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 from bundle_trainer.tasks.classification import Classification
+from bundle_trainer.tasks.findings import Findings
+from bundle_trainer.tasks.measurement import Measurement
 from bundle_trainer.tasks.segmentation import Segmentation
 from bundle_trainer.tasks.task import Task
 
-TASKS: Mapping[str, type[Task]] = {kind.name: kind for kind in (Segmentation, Classification, Task)}
+TASKS: Mapping[str, type[Task]] = {
+    kind.name: kind for kind in (Segmentation, Classification, Findings, Measurement, Task)
+}
 
 
 def store(task: Task) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
     described_as_mask = outputs.get("format") in ("segmentation", "labels")
     # A mask that prompts the network is checked as one too, though its values are not the classes.
     is_mask = task.label_is_mask or ("label" in loaded and (described_as_mask or outputs.get("format") == "classes"))
-    if task.label_is_class and loaded and all(step.keys is not None and step.kind for step in steps):
+    if task.label_kind and loaded and all(step.keys is not None and (step.kind or _is_scaling(step)) for step in steps):
         required.append("label")
 
     count = _network_number(bundle, *head.OUTPUTS)
@@ -69,12 +69,14 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
         planned_spacing=numbers(inputs.get("typical_spacing"), dimensions or 3),
         fields=tuple(required),
         loaded=loaded,
-        label_is_mask=is_mask or not (loaded or task.label_is_class),
+        label_is_mask=is_mask or not (loaded or task.label_kind),
         classes=classes,
         values=values,
         values_certain=certain and plain_batches and bool(count or one_hot),
         regions=regions,
         whole_classes=task.label_is_class and not task.overlap,
+        label_kind=task.label_kind,
+        columns=_columns(bundle.classes, count) if task.label_has_columns else (),
         converts_labels=bool(changing_values(on_label)),
         mask_channels=1 if one_hot and certain and not remapped else None,
         channels=channels if plain_image else None,
@@ -82,6 +84,10 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
         dimensions=dimensions if plain_image and dimensions in (2, 3) else None,
         patch=next((patch for step in steps if (patch := patch_of(step, steps, dimensions or 3))), None),
     )
+
+
+def _columns(names: list[str], count: int | None) -> tuple[str, ...]:
+    return tuple(names) if count in (None, len(names)) else ("",) * (count or 0)
 
 
 def inference_expectations(config: Config, network: str, steps: list[Step]) -> Expectations:

@@ -9,13 +9,20 @@ from typing import Any
 from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import Step, array_loader, chain, loader_steps
+from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks import Classification, Segmentation, Task
+from bundle_trainer.tasks import Classification, Findings, Measurement, Segmentation, Task
 from bundle_trainer.tasks.masks.postprocessing import activates, threshold_of
 
 _CLASS_LOSSES = re.compile(r"Dice|CrossEntropy|cross_entropy|Focal|Tversky|NLL|nll_loss|BCE")
 _MASK_MEASURES = re.compile(r"Dice|Tversky|IoU|Hausdorff|SurfaceDistance")
 _CLASS_MEASURES = re.compile(r"Accuracy|ROCAUC")
+_MEASURE_LOSSES = re.compile(r"MSELoss|L1Loss|HuberLoss|mse_loss|l1_loss")
+_WHOLE_IMAGE_NETWORKS = re.compile(
+    r"(?i)(\b|\.)(resnet|densenet|efficientnet|senet|seresne|regressor|classifier|vit\b)"
+)
+# What `bt` itself writes into the metadata of such a bundle.
+_OWN_FORMATS = ("findings", "measurement")
 _MASK_FORMATS = ("segmentation", "labels")
 _CLASS_FORMATS = ("classes", "classification")
 
@@ -26,14 +33,25 @@ def decide_task(bundle: Bundle, chosen: str | None = None) -> Task:
     steps = loader_steps(config, ids.train_loader)
     loss = _text_of(config, f"{ids.trainer}#loss_function")
     task = _task(chosen or _guess(bundle, steps, loss), config, ids.network, steps, loss)
+    task = _with_described_thresholds(task, bundle.metadata)
     if isinstance(task, Classification) and task.overlap:
         return replace(task, threshold=_threshold(task, chain(config, f"{ids.evaluator}#postprocessing")))
     return task
 
 
 def task_of_run(bundle: Bundle, settings: Settings) -> Task:
-    """Return the task that a bundle has under a run's settings: regions overlap, whatever its own classes did."""
+    """Return the task that a bundle has under a run's settings: regions overlap, whatever its own classes did.
+
+    Several columns of labels make findings of a classifier's outputs.
+    """
     task = decide_task(bundle, settings.task)
+    if task.label_is_class and isinstance(settings.labels, tuple):
+        if not task.overlap:
+            raise InputError(
+                "--labels is repeated, which gives several findings for an image, but the bundle chooses one class. "
+                "Give --labels once, or train without a bundle."
+            )
+        return Findings(activated=task.activated)
     return replace(task, overlap=True) if settings.regions and task.label_is_mask else task
 
 
@@ -41,7 +59,13 @@ def decide_inference_task(config: Config, network: str, metadata: Mapping[str, A
     """Return the task of a bundle that has only an inference config."""
     described = head.described(metadata, "outputs").get("format")
     guess = "segmentation" if described in _MASK_FORMATS else "classification" if described in _CLASS_FORMATS else None
-    return _task(chosen or guess, config, network, [], loss="")
+    guess = described if described in _OWN_FORMATS else guess
+    return _with_described_thresholds(_task(chosen or guess, config, network, [], loss=""), metadata)
+
+
+def _with_described_thresholds(task: Task, metadata: Mapping[str, Any]) -> Task:
+    listed = head.described(metadata, "outputs").get("thresholds")
+    return task.after_validation({"thresholds": dict(enumerate(listed))}) if isinstance(listed, list) else task
 
 
 def takes_plain_batches(bundle: Bundle) -> bool:
@@ -57,6 +81,8 @@ def _guess(bundle: Bundle, steps: list[Step], loss: str) -> str | None:
     measures_masks = bool(_MASK_MEASURES.search(loss + metrics)) or described in _MASK_FORMATS
     measures_classes = bool(_CLASS_MEASURES.search(metrics)) or described in _CLASS_FORMATS
     loaded = _loaded(steps)
+    if described in _OWN_FORMATS:
+        return str(described)
     if "label" in loaded:
         if described in _CLASS_FORMATS and _label_reaches_image(steps):
             return "classification"
@@ -65,6 +91,8 @@ def _guess(bundle: Bundle, steps: list[Step], loss: str) -> str | None:
         return "segmentation" if learns_classes or measures_masks else None
     if not takes_plain_batches(bundle):
         return None  # Its own code decides what the truth is.
+    if loaded == {"image"} and _MEASURE_LOSSES.search(loss) and _gives_numbers(bundle, steps):
+        return "classification" if measures_classes else "measurement"
     if loaded:
         # A further file may be a mask under another name.
         is_plausible = measures_classes or (learns_classes and len(loaded) == 1)
@@ -72,6 +100,12 @@ def _guess(bundle: Bundle, steps: list[Step], loss: str) -> str | None:
     if learns_classes and _loads_in_its_own_way(config, ids.train_loader, steps):
         return "segmentation" if measures_masks else "classification" if measures_classes else None
     return None
+
+
+def _gives_numbers(bundle: Bundle, steps: list[Step]) -> bool:
+    """Tell a network for whole images, whose label is the list's own and was not made from the image."""
+    is_plain = all(step.kind and step.keys is not None and step.kind != "CopyItems" for step in steps)
+    return is_plain and bool(_WHOLE_IMAGE_NETWORKS.search(_text_of(bundle.config, bundle.ids.network)))
 
 
 def _task(name: str | None, config: Config, network: str, steps: list[Step], loss: str) -> Task:
@@ -87,6 +121,10 @@ def _task(name: str | None, config: Config, network: str, steps: list[Step], los
             return Segmentation(overlap=True, activated=activated)
         case "classification":
             return Classification(overlap, activated, pointed="label" in _loaded(steps) and _label_reaches_image(steps))
+        case "findings":
+            return Findings(activated=activated)
+        case "measurement":
+            return Measurement()
     return Task()
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from bundle_trainer.tasks.task import Task
 from bundle_trainer.tasks.values import (
@@ -19,11 +18,13 @@ from bundle_trainer.tasks.values import (
     TruthDifference,
     Validated,
     Writer,
+    Writing,
 )
 
 if TYPE_CHECKING:
     import torch
 
+    from bundle_trainer.data.grid import Scan
     from bundle_trainer.scores.table import ScoreTable
 
 
@@ -35,6 +36,7 @@ class Segmentation(Task):
     known: ClassVar[bool] = True
     main_metric: ClassVar[str] = "dice"
     class_metric: ClassVar[str] = "dice"
+    result: ClassVar[Literal["mask"]] = "mask"
 
     @property
     def label_is_mask(self) -> bool:
@@ -71,10 +73,15 @@ class Segmentation(Task):
 
         return decode_slabs(slabs, loaded, postprocessing, self.overlap)
 
-    def writer(self, folder: Path, classes: Sequence[str], one_class_each: bool) -> Writer:
+    def probability_maps(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Scan:
+        from bundle_trainer.tasks.masks.decoding import probability_maps
+
+        return probability_maps(logits, loaded, postprocessing, self.overlap, self.activated)
+
+    def writer(self, writing: Writing) -> Writer:
         from bundle_trainer.tasks.masks.writing import MaskWriter
 
-        return MaskWriter(folder)
+        return MaskWriter(writing, self.overlap)
 
     def targets(self, given: Any, label: Any) -> Mapping[int, tuple[float, ...]]:
         from bundle_trainer.tasks.masks.truths import targets

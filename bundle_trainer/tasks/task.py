@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
+from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.tasks.values import (
     Decoder,
     Ending,
@@ -19,11 +19,13 @@ from bundle_trainer.tasks.values import (
     TruthDifference,
     Validated,
     Writer,
+    Writing,
 )
 
 if TYPE_CHECKING:
     import torch
 
+    from bundle_trainer.data.grid import Scan
     from bundle_trainer.scores.table import ScoreTable
 
 
@@ -36,6 +38,8 @@ class Task:
     # What stands for all cases, and what stands for one class on a model card.
     main_metric: ClassVar[str] = ""
     class_metric: ClassVar[str] = ""
+    # What a prediction is, and so how two of them are compared.
+    result: ClassVar[Literal["mask", "class", "numbers"]] = "class"
 
     overlap: bool = False
     activated: bool = False
@@ -48,8 +52,23 @@ class Task:
         return False
 
     @property
+    def label_kind(self) -> LabelKind | None:
+        """What a label is, where it stands in the list of cases and is no file."""
+        return None
+
+    @property
     def label_is_class(self) -> bool:
-        return False
+        return self.label_kind == "classes"
+
+    @property
+    def label_has_columns(self) -> bool:
+        """Tell whether each output has a column of the labels, and so its name."""
+        return self.label_kind in ("findings", "measurements")
+
+    @property
+    def label_is_truth(self) -> bool:
+        """Tell whether the label is only what is to be predicted. Otherwise a new case needs one too."""
+        return self.label_is_mask or self.label_kind is not None
 
     @property
     def classes_are_values(self) -> bool:
@@ -78,6 +97,18 @@ class Task:
         """Return a sentence on what a model does."""
         return ""
 
+    def output_format(self) -> dict[str, Any]:
+        """Return what an export's metadata must say of its outputs for `guess` to find this task again."""
+        return {}
+
+    def after_validation(self, scores: Mapping[str, Any] | None) -> Self:
+        """Return the task with whatever it takes from the scores of the weights that were kept."""
+        return self
+
+    def in_ensemble(self, tasks: Sequence[Self]) -> Self:
+        """Return the task for the mean outputs of several models, given that of each."""
+        return self
+
     # Only a known task has the behaviour below.
 
     def postprocessing(self, ending: Ending) -> list[Any]:
@@ -103,8 +134,11 @@ class Task:
         """Return what `decode` would, up to ties and in less memory. If it cannot, return None and compute no slab."""
         return None
 
-    def writer(self, folder: Path, classes: Sequence[str], one_class_each: bool) -> Writer:
-        """`one_class_each` tells that every case of the training had a single class for its label."""
+    def probability_maps(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Scan | None:
+        """Return the probability of each class on the image's own grid, if the outputs are maps."""
+        return None
+
+    def writer(self, writing: Writing) -> Writer:
         raise NotImplementedError
 
     def targets(self, given: Any, label: Any) -> Mapping[int, tuple[float, ...]]:

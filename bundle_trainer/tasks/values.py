@@ -70,7 +70,8 @@ class Loaded:
 class Prediction:
     """On the image's own grid: `mask` holds the user's label values, and `outputs` the network's classes.
 
-    For a whole image: the one class that is `chosen`, and all that are `affirmed` where each answers by itself.
+    `maps` has the probability of each class there, if that was asked for. For a whole image: the one class that is
+    `chosen`, all that are `affirmed` where each reaches its own of the `thresholds`, or the `measured` values.
     """
 
     mask: Scan | None = None
@@ -78,13 +79,17 @@ class Prediction:
     probabilities: list[float] | None = None
     chosen: int = 0
     affirmed: tuple[int, ...] = ()
+    thresholds: tuple[float, ...] = ()
+    measured: list[float] | None = None
+    maps: Scan | None = None
 
 
 @dataclass(frozen=True)
 class Validated:
     """What the bundle's evaluator made of one case. `predicted` and `truth` have been through its postprocessing.
 
-    `ignored` marks the voxels that no score may count, without an axis for channels.
+    `ignored` marks the voxels that no score may count, without an axis for channels. `label` is the truth before
+    the postprocessing.
     """
 
     image: Any
@@ -92,6 +97,7 @@ class Validated:
     predicted: Any
     truth: Any
     ignored: torch.Tensor | None = None
+    label: Any = None
 
 
 @dataclass(frozen=True)
@@ -121,9 +127,29 @@ Slabs = Callable[[], Iterable["torch.Tensor"]]
 Decoder = Callable[["torch.Tensor"], Prediction]
 
 
+@dataclass(frozen=True)
+class Writing:
+    """Where and how a model's predictions are to be written.
+
+    `values` has the values in a predicted mask that stand for each class, as far as they are known. `one_class_each`
+    tells that every case of the training had a single class for its label.
+    """
+
+    folder: Path
+    model: str
+    classes: Sequence[str]
+    values: Sequence[Sequence[int]] = ()
+    one_class_each: bool = False
+    format: str | None = None
+    probabilities: bool = False
+
+
 class Writer(Protocol):
-    def place(self, case: Case) -> Path:
-        """Return the file that will hold a case's prediction."""
+    def places(self, case: Case) -> list[Path]:
+        """Return the files that will hold a case's prediction, the main one first."""
+
+    def begin(self, cases: Sequence[Case], overwrite: bool) -> None:
+        """Refuse now what cannot be written later."""
 
     def write(self, case: Case, prediction: Prediction) -> None: ...
 

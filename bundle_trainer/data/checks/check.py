@@ -12,6 +12,7 @@ from bundle_trainer.data.checks import case_checks, set_checks
 from bundle_trainer.data.checks.anatomy import Anatomy
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.checks.survey import Progress, Request, survey
+from bundle_trainer.data.columns import check_columns
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.segments import match_segments
 from bundle_trainer.data.label_map import LabelMap
@@ -103,6 +104,7 @@ def check_split(
     findings += set_checks.check_alike(cases, images, expected)
     findings += set_checks.check_palettes(palettes)
     findings += set_checks.check_uncertain(cases, expected)
+    findings += check_columns(split)
     findings += set_checks.check_regions(counts, expected)
     findings += set_checks.check_names(names, expected)
     findings += set_checks.check_classes(split, counts, expected, names)

@@ -117,7 +117,7 @@ def check_palettes(palettes: Sequence[tuple[Case, Mapping[int, str]]]) -> Iterat
 def check_uncertain(cases: list[Case], expected: Expectations) -> Iterator[Finding]:
     """Beside a class 0, a label of -1 says that the class is not known. Where a bundle lacks it, each case says so."""
     labels = [case.fields.get("label") for case in cases]
-    are_classes = expected.no_bundle or -1 in (expected.values or ())
+    are_classes = expected.no_bundle or (expected.whole_classes if expected.values is None else -1 in expected.values)
     if are_classes and -1 in labels and 0 in labels and all(isinstance(label, int | None) for label in labels):
         first = cases[labels.index(-1)]
         found = f"The label is -1 in {plural(labels.count(-1), 'case')}, as in {first.origin or first.name}"

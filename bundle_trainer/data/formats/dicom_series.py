@@ -34,14 +34,21 @@ Pixels = Callable[[Frame], np.ndarray]
 
 def read_dicom(path: Path) -> Scan:
     """Read a folder of slices as a volume, or one file as what it holds."""
-    frames, pixels = _frames(path), _decoder()
-    first, notes = frames[0], {}
+    pixels = _decoder()
+    frames, notes = frames_in_order(path, pixels)
     if len(frames) == 1:
-        return _plane(first, pixels)
-    if first.file == frames[-1].file and not _has_own_place(first):
-        # A film, or an older kind of volume. ITK knows where each kind keeps its spacing.
-        return Scan(_stacked(frames, pixels), itk_affine(itk_reader(first.file)))
+        return _plane(frames[0], pixels)
+    if _is_film(frames):  # ITK knows where each kind keeps its spacing.
+        return Scan(_stacked(frames, pixels), itk_affine(itk_reader(frames[0].file)))
+    affine = _volume_affine(frames)
+    return Scan(_stacked(frames, pixels), affine, (unsheared(affine),), notes)
 
+
+def frames_in_order(path: Path, pixels: Pixels | None = None) -> tuple[list[Frame], dict[str, str]]:
+    """Return the frame behind each slice of a scan, and a note on each kind that is left out."""
+    frames, notes = _frames(path), dict[str, str]()
+    if len(frames) == 1 or _is_film(frames):
+        return frames, notes
     if (extras := [frame for frame in frames if _is_extra(frame)]) and len(extras) < len(frames):
         frames = [frame for frame in frames if not _is_extra(frame)]
         names = first_few([frame.name for frame in extras])
@@ -49,14 +56,16 @@ def read_dicom(path: Path) -> Scan:
     if (count := len({frame.header.get("SeriesInstanceUID") for frame in frames})) > 1:
         raise InputError(f"it holds {count} DICOM series, but a scan is one. Give each series a folder.")
     _require_alike(frames)
-    frames, repeats = _in_order(frames, pixels)
+    frames, repeats = _in_order(frames, pixels or _decoder())
     if repeats:
         same = f"{repeats[0][1].name}, which equals {repeats[0][0].name}"
         notes["repeated slices"] = f"is read without {plural(len(repeats), 'repeated slice')}, such as {same}."
-    if len(frames) == 1:
-        return _plane(frames[0], pixels)
-    affine = _volume_affine(frames)
-    return Scan(_stacked(frames, pixels), affine, (unsheared(affine),), notes)
+    return frames, notes
+
+
+def _is_film(frames: Sequence[Frame]) -> bool:
+    """Tell a film, or an older kind of volume: one file whose frames have no places of their own."""
+    return frames[0].file == frames[-1].file and not _has_own_place(frames[0])
 
 
 def _frames(path: Path) -> list[Frame]:

@@ -25,6 +25,7 @@ def extra(module: str, purpose: str, verb: str = "Reading") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
+        package = module.partition(".")[0]
         raise MissingExtra(
-            f"{verb} {purpose} needs {module}. Install it with: pip install 'bundle_trainer[{_EXTRAS[module]}]'"
+            f"{verb} {purpose} needs {package}. Install it with: pip install 'bundle_trainer[{_EXTRAS[package]}]'"
         ) from None

@@ -1,7 +1,7 @@
 """Read NRRD, MHA and NPY."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -19,10 +19,15 @@ _MILLIMETRES = {
 }
 
 
+def nrrd_header(file: BinaryIO) -> dict[str, Any]:
+    """3D Slicer writes names in UTF-8, of which pynrrd by itself would drop all but ASCII."""
+    return dict(extra("nrrd", "NRRD files").read_header(line.decode(errors="ignore") for line in file))
+
+
 def read_nrrd(path: Path) -> tuple[Scan, dict[str, Any]]:
     nrrd = extra("nrrd", "NRRD files")
     with path.open("rb") as file:
-        header = nrrd.read_header(file)
+        header = nrrd_header(file)
         limit_voxels(header["sizes"])
         array = nrrd.read_data(header, file, str(path))
     directions = header.get("space directions")

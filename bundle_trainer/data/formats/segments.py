@@ -10,8 +10,8 @@ import numpy as np
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.formats import dicom
 from bundle_trainer.data.formats.dicom_masks import Segment, rtstruct_segments, seg_segments
-from bundle_trainer.data.formats.extras import MissingExtra, extra
-from bundle_trainer.data.formats.readers import read_nrrd
+from bundle_trainer.data.formats.extras import MissingExtra
+from bundle_trainer.data.formats.readers import nrrd_header, read_nrrd
 from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.data.names import paths, plain, scan_suffix, structures, visible_files
 from bundle_trainer.errors import InputError
@@ -38,7 +38,8 @@ def segment_names(file: Path) -> dict[str, int] | None:
         with file.open("rb") as stream:
             if not re.search(rb"\nSegment(0|ation)_", stream.read(2**16)):
                 return None
-        segments = _slicer_segments(extra("nrrd", "NRRD files").read_header(str(file)))
+            stream.seek(0)
+            segments = _slicer_segments(nrrd_header(stream))
         distinct = len({value for _, _, value in segments}) == len(segments)
         return {name: value if distinct else place for place, (name, _, value) in enumerate(segments, 1)}
     header = dicom.read_header(file, ["Modality", "SegmentSequence", "StructureSetROISequence"])

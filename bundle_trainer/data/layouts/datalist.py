@@ -99,7 +99,7 @@ def read_datalist(
         return [case for name in names for case in _cases(sections.get(name) or [], path, name, images, labels)]
 
     if test:
-        listing = Listing(tuple(section(*TESTING)), classes=class_names(content))
+        listing = Listing(tuple(section(*TESTING)), classes=class_names(content), columns=tuple(labels))
         return listing if images else in_order(listing, channels)
     train, val = section(*TRAINING), section(*VALIDATION)
     cases, findings = train + val, []
@@ -113,7 +113,7 @@ def read_datalist(
         keys = f" Its keys are: {', '.join(list(content)[:12])}." if isinstance(content, dict) and content else ""
         raise InputError(f'{path} lists no cases.{keys} Put them in a list, at the top or under "training".')
     held_out = frozenset(range(len(train), len(train) + len(val)))
-    listing = Listing(tuple(cases), held_out, folds, class_names(content), tuple(findings), tests)
+    listing = Listing(tuple(cases), held_out, folds, class_names(content), tuple(findings), tests, tuple(labels))
     return listing if images else in_order(listing, channels)
 
 

@@ -32,17 +32,22 @@ def structure_names(labels: Sequence[str]) -> list[str]:
 
 
 def label_field(labels: Sequence[str], values: Sequence[Any], origin: str) -> Any:
-    """Return the label that a list gives in these columns or fields: their one value, or a mask for each structure."""
+    """Return the label that a list gives in these columns or fields.
+
+    That is their one value, a mask for each structure, or a list of cells for `data.columns` to read.
+    """
     if len(labels) < 2:
         return next(iter(values), None)
-    files = {
-        name: value for name, value in zip(structure_names(labels), values, strict=True) if value not in (None, "")
-    }
-    if odd := [value for value in files.values() if not (isinstance(value, str) and scan_suffix(value.strip()))]:
+    filled = [value for value in values if value not in (None, "")]
+    odd = [value for value in filled if not (isinstance(value, str) and scan_suffix(value.strip()))]
+    if odd and len(odd) == len(filled):
+        return list(values)
+    if odd:
         raise InputError(
             f"{origin}: --labels is repeated, which takes a mask file for each structure, but one is {odd[0]!r}. "
-            "Give --labels once."
+            "Name columns of masks alone, or of findings alone."
         )
+    files = {name: value for name, value in zip(structure_names(labels), values, strict=True) if value in filled}
     return files or None
 
 

@@ -95,6 +95,7 @@ def read_table(
         numbered_folds(cases),
         findings=tuple(findings),
         tests=0 if test else len(tested),
+        columns=tuple(labels),
     )
 
 
@@ -141,7 +142,7 @@ def _case(record: dict[str, str], images: list[str], labels: Sequence[str], fold
 def _typed_labels(cases: list[Case]) -> list[Case]:
     """Labels that are no files are classes, unless some are fractions: then all are measurements."""
     labels = {case.origin: case.fields.get("label") for case in cases}
-    texts = {origin: label for origin, label in labels.items() if label and not paths(label)}
+    texts = {origin: label for origin, label in labels.items() if isinstance(label, str) and not paths(label)}
     numbers = {origin: text for origin, text in texts.items() if _NUMBER.fullmatch(text)}
     masks = sum("label" in case.fields for case in cases) - len(texts)
     for origin, text in texts.items():

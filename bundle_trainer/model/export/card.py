@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bundle_trainer.bundle import head
@@ -11,7 +11,7 @@ from bundle_trainer.data.wording import plural
 from bundle_trainer.model.export.inputs import Layout
 from bundle_trainer.model.export.usage import IMAGES, RESULTS, Usage
 
-_METRIC_NAMES = {"dice": "Dice", "f1": "F1"}
+_METRIC_NAMES = {"dice": "Dice", "f1": "F1", "auc": "AUC", "mae": "MAE"}
 
 
 def model_card(metadata: dict[str, Any], usage: Usage) -> str:
@@ -41,10 +41,12 @@ def _class_table(metadata: dict[str, Any]) -> str:
     if regions := head.regions(metadata):
         values = [" + ".join(map(str, region)) for region in regions]
     metric = _METRIC_NAMES.get(made["class_metric"], made["class_metric"])
-    lines = [f"| Output | Class | Label value | Validation {metric} |", "|---|---|---|---|"]
-    for output, (name, value, score) in enumerate(zip(names, values, made["class_scores"], strict=False)):
-        lines.append(f"| {output} | {_text(name)} | {value} | {'' if score is None else f'{score:.3f}'} |")
-    return "\n".join(lines)
+    columns: dict[str, Iterable[Any]] = {"Output": range(len(names)), "Class": map(_text, names), "Label value": values}
+    if head.described(metadata, "outputs").get("format") in ("findings", "measurement"):
+        columns = {"Output": range(len(names)), "Name": map(_text, names)}
+    columns[f"Validation {metric}"] = ["" if score is None else f"{score:.3f}" for score in made["class_scores"]]
+    header, *rows = (f"| {' | '.join(map(str, row))} |" for row in (columns, *zip(*columns.values(), strict=False)))
+    return "\n".join([header, "|---" * len(columns) + "|", *rows])
 
 
 def _training(metadata: dict[str, Any]) -> str:

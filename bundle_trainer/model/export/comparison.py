@@ -1,7 +1,7 @@
 """Compare the files that an export wrote with what `bt predict` gives for the same cases."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -21,6 +21,8 @@ _VOXEL_SHARE, _VOXEL_COUNT = 0.02, 2
 _LEAST_FOREGROUND = 20
 # Probabilities that are nearer than this count as a tie.
 _TIE = 1e-4
+# What rounding may change of a number, as a share of its range over the cases. A GPU computes in fewer bits.
+_SPREAD_SHARE = 0.01
 Predictions = Mapping[str, Prediction]
 
 
@@ -45,7 +47,9 @@ class Comparison(Protocol):
 
 
 def comparison_for(model: Model) -> Comparison:
-    return _Masks() if model.task.label_is_mask else _Classes(model)
+    if model.task.result == "class":
+        return _Classes(model)
+    return _Masks() if model.task.result == "mask" else _Numbers()
 
 
 class _Masks:
@@ -93,6 +97,50 @@ class _Masks:
         )
 
 
+def _compare_rows(
+    expected: Predictions, results: Path, what: str, difference: Callable[[list[float], Prediction], str | None]
+) -> Agreement:
+    rows = [row for file in results.rglob("*.csv") for row in csv.reader(file.read_text("utf-8").splitlines())]
+    differences: list[str] = []
+    for name, prediction in expected.items():
+        row = next((row for row in rows if row and Path(row[0]).name.startswith(name)), None)
+        if row is None:
+            return Agreement(0, "it writes no table with a row for each image")
+        differences += filter(None, [difference([float(number) for number in row[1:]], prediction)])
+    told = f"its {what} differ in {len(differences)} of {len(expected)} cases: it has {first_few(differences, 3)}"
+    return Agreement(1 - len(differences) / len(expected), told if differences else None)
+
+
+def _spelled(numbers: Sequence[float]) -> str:
+    return " ".join(f"{number:g}" for number in numbers)
+
+
+class _Numbers:
+    """Probabilities or measurements, which must agree to a small part of how much they vary between the cases."""
+
+    cases, unit = 8, "the cases"
+
+    def can_fail(self, expected: Predictions) -> bool:
+        values = self._table(expected)
+        return bool((np.ptp(values, axis=0) > 10 * self._tolerance(values)).any())
+
+    def __call__(self, expected: Predictions, results: Path) -> Agreement:
+        tolerance = self._tolerance(self._table(expected))
+
+        def difference(written: list[float], prediction: Prediction) -> str | None:
+            ours = prediction.measured or prediction.probabilities or []
+            agrees = len(written) == len(ours) and (np.abs(np.subtract(written, ours)) <= tolerance).all()
+            return None if agrees else f"{_spelled(written)} for {_spelled(ours)}"
+
+        return _compare_rows(expected, results, "numbers", difference)
+
+    def _table(self, expected: Predictions) -> np.ndarray:
+        return np.array([each.measured or each.probabilities for each in expected.values()])
+
+    def _tolerance(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray(_SPREAD_SHARE * np.ptp(values, axis=0) + _TIE * np.abs(values).max(0))
+
+
 class _Classes:
     cases, unit = 8, "the cases"
 
@@ -110,19 +158,12 @@ class _Classes:
         return len({choice[0] for choice in choices if len(choice) == 1}) > 1
 
     def __call__(self, expected: Predictions, results: Path) -> Agreement:
-        rows = [row for file in results.rglob("*.csv") for row in csv.reader(file.read_text("utf-8").splitlines())]
-        differences = []
-        for name, prediction in expected.items():
-            row = next((row for row in rows if row and Path(row[0]).name.startswith(name)), None)
-            if row is None:
-                return Agreement(0, "it writes no table with a row for each image")
-            if not self._matches([float(number) for number in row[1:]], prediction):
-                wanted = self._likeliest(prediction)[0]
-                differences.append(f"{' '.join(row[1:])} for class {self._written[wanted]} ({self._names[wanted]})")
-        difference = f"its classes differ in {len(differences)} of {len(expected)} cases: it has "
-        return Agreement(
-            1 - len(differences) / len(expected), difference + first_few(differences, 3) if differences else None
-        )
+        return _compare_rows(expected, results, "classes", self._difference)
+
+    def _difference(self, written: list[float], prediction: Prediction) -> str | None:
+        wanted = self._likeliest(prediction)[0]
+        told = f"{_spelled(written)} for class {self._written[wanted]} ({self._names[wanted]})"
+        return None if self._matches(written, prediction) else told
 
     def _likeliest(self, prediction: Prediction) -> list[int]:
         chances = prediction.probabilities or []

@@ -45,10 +45,10 @@ def write_configs(model: Model, inference: Config | None, root: Path) -> Path:
             _write_other(model, bundle, file, root / "configs" / file.name)
 
     training = _training(model, bundle)
-    _make_portable(training, model, _leads_to(training, bundle.ids.network))
+    _make_portable(training, model, leads_to(training, bundle.ids.network))
     _write(training, model.root, training_file)
     if inference:
-        _make_portable(inference, model, _leads_to(inference, model.inference.parts.network))
+        _make_portable(inference, model, leads_to(inference, model.inference.parts.network))
         _write(inference, model.root, root / "configs" / inference_name(model))
     return training_file
 
@@ -105,7 +105,7 @@ def _write_other(model: Model, bundle: Bundle, source: Path, file: Path) -> None
         adapt_config(config, model.task, model.adaptation, "network_def", [])
         labels.repaint(config, model.task, model.adaptation)
     is_other_stage = source.stem.startswith("train")
-    is_network = (lambda id: False) if is_other_stage else _leads_to(bundle.config, bundle.ids.network)
+    is_network = (lambda id: False) if is_other_stage else leads_to(bundle.config, bundle.ids.network)
     _make_portable(config, model, is_network, overlay=True)
     content = {id.replace("|", "#"): value for id, value in config.content.items()}
     if content == original:
@@ -123,7 +123,7 @@ def _write(config: Config, parent: Path, file: Path) -> None:
     dump(config.content, file)
 
 
-def _leads_to(config: Config, network: str) -> Callable[[str], bool]:
+def leads_to(config: Config, network: str) -> Callable[[str], bool]:
     """Return a test of whether an id stands for the network, perhaps on a device or in a wrapper."""
     return lambda id: id in config and unwrapped(config, id) == unwrapped(config, network)
 
@@ -133,7 +133,7 @@ def _make_portable(config: Config, model: Model, is_network: Callable[[str], boo
     scrub(config, model.root)
     if not overlay and "bundle_root" in config:
         config["bundle_root"] = "."
-    _load_exported_weights(config, is_network)
+    load_exported_weights(config, is_network)
     for id, node in list(config.walk()):
         if code.is_expression(node):
             config[id] = with_current_names(node)
@@ -144,7 +144,7 @@ def _make_portable(config: Config, model: Model, is_network: Callable[[str], boo
         config.content.setdefault("bundle_root", ".")
 
 
-def _load_exported_weights(config: Config, is_network: Callable[[str], bool]) -> None:
+def load_exported_weights(config: Config, is_network: Callable[[str], bool]) -> None:
     """Point whatever loads the network at the export's weights, whatever the parent called its own."""
     for id, node in list(config.walk()):
         if config.kind(id) == "CheckpointLoader":

@@ -106,6 +106,7 @@ def _provenance(model: Model, run: Run) -> dict[str, Any]:
 
 def _describe_outputs(outputs: dict[str, Any], model: Model) -> None:
     outputs.update(num_channels=len(model.classes), channel_def=head.channel_def(model.classes))
+    outputs.update(model.task.output_format())
     written = [model.restored[value] for value in model.values]
     if written != list(model.task.default_values(len(written))) or "label_values" in outputs:
         outputs["label_values"] = written

@@ -48,7 +48,7 @@ def preprocessing_of(model: Model, bundle: Bundle, own: Sequence[Step], transpla
     config, loader = bundle.config, bundle.ids.val_loader or bundle.ids.train_loader
     steps = loader_steps(config, loader)
     # A mask that points at what to classify is part of a new case too.
-    needs_label = not (model.task.label_is_mask or model.task.label_is_class)
+    needs_label = not model.task.label_is_truth
     spare = set() if needs_label else _spare_fields(bundle, steps)
     omitted = [step for step in steps if _is_for_training_only(step, bundle, own, spare)]
     if not model.task.label_is_mask:  # Windows cannot stand in for a classifier's crop.

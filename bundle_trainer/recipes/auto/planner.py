@@ -46,7 +46,7 @@ def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
     choices = (
         _classes(cohort),
         choose_scaling(cohort),
-        *_frame(cohort),
+        *choose_frame(cohort),
         _spacing(cohort, geometry),
         _layout(cohort, geometry),
         _network(geometry, budget),
@@ -70,7 +70,7 @@ def _classes(cohort: Cohort) -> Choice:
     return Choice("Classes", reason, {"num_classes": cohort.outputs, "near_class": _NEAR_CLASS})
 
 
-def _frame(cohort: Cohort) -> Iterator[Choice]:
+def choose_frame(cohort: Cohort) -> Iterator[Choice]:
     if cohort.is_grey_in_colour:
         reason = "They are grey but saved in colour, so `bt` reads one channel. For stock MONAI, save them in grey."
         yield Choice("Pictures", reason, {})

@@ -11,44 +11,89 @@ import jinja2
 import yaml
 
 from bundle_trainer.bundle import code, head
+from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.data.columns import UNKNOWN
 from bundle_trainer.data.wording import plural
 from bundle_trainer.plan.adapt import adapt_metadata
 from bundle_trainer.plan.labels import encoder
 from bundle_trainer.recipes.auto.cohort import Cohort
-from bundle_trainer.recipes.auto.recipe import Recipe
+from bundle_trainer.recipes.auto.recipe import Choice, Recipe
 from bundle_trainer.recipes.starters import STARTERS
 from bundle_trainer.runs.record import Adaptation
-from bundle_trainer.tasks import Segmentation
+from bundle_trainer.tasks import Classification, Findings, Measurement, Segmentation, Task
 from bundle_trainer.tasks.masks.postprocessing import SAVER, mapping, painting, wide_enough
-from bundle_trainer.tasks.values import table_of
+from bundle_trainer.tasks.values import Ending, table_of
 
 _TEMPLATE = Path(__file__).parent / "template"
 _FROM_STARTER = ("LICENSE", "configs/logging.conf", "configs/evaluate.yaml", "scripts/muon.py")
+_SCRIPTS = ("__init__", "augmentation", "precision", "transforms")
 _ONLY_IN_TRAINING = ("Augmentation", "Mirroring", "Length")
-_UNSHARED = ("near_class", "batch_size", "val_interval")
+_UNSHARED = ("near_class", "batch_size", "val_interval", "balanced")
+_WHOLE_IMAGE_TASKS = {"classes": Classification(), "findings": Findings(), "measurements": Measurement()}
 
 
 def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: Adaptation, channels: Sequence[str]) -> None:
     """Fill an empty folder. `classes` has the outputs' names and label values, and `channels` the inputs' names."""
-    for name in ("configs", "docs", "scripts"):
-        (folder / name).mkdir()
-    for name in _FROM_STARTER:
-        shutil.copyfile(STARTERS / "seg3d" / name, folder / name)
-    for script in (_TEMPLATE / "scripts").glob("*.py"):
-        shutil.copyfile(script, folder / "scripts" / script.name)
-    shared = (id for choice in recipe.choices if choice.topic not in _ONLY_IN_TRAINING for id in choice.values)
+    task, patch = Segmentation(classes.overlap), recipe.values["patch_size"]
     given = {
-        "recipe": recipe,
-        "values": recipe.values,
-        "shared": [id for id in shared if id not in _UNSHARED],
-        "cases": plural(len(cohort.extents), "training case"),
-        "rank": cohort.rank,
+        "task": task.name,
         "smooths_labels": recipe.smooths_labels,
         "regions": classes.regions,
         "lent_background": code.LENT_BACKGROUND,
         "encoder": encoder(classes.values, classes.overlap, regions=classes.regions),
         "decoder": _decoder(classes),
         "saver": SAVER | wide_enough(classes.values),
+    }
+    _render(folder, "configs", ("network", "sampling"), recipe.choices, cohort, given)
+    network = f"A U-Net of {len(recipe.network.widths)} levels"
+    metadata = _metadata("seg3d", task, network, cohort, classes, channels, patch)
+    head.described(metadata, "outputs")["spatial_shape"] = patch
+    _write_metadata(folder, metadata)
+
+
+def write_whole_image_bundle(
+    folder: Path,
+    choices: Sequence[Choice],
+    kind: LabelKind,
+    cohort: Cohort,
+    outputs: Adaptation,
+    channels: Sequence[str],
+) -> None:
+    task, by_topic = _WHOLE_IMAGE_TASKS[kind], {choice.topic: choice.values for choice in choices}
+    as_they_are = {value: value for value in outputs.values}
+    ending = Ending((), (), (), "preprocessing", "image", outputs.values, True, {}, as_they_are)
+    given = {
+        "task": task.name,
+        "kind": kind,
+        "network_ids": [*by_topic["Network"], *(("offset", "scale") if kind == "measurements" else ())],
+        "encoder": encoder(outputs.values, overlap=False, masks=False),
+        "ending": task.postprocessing(ending),
+        "saver": task.savers()[0],
+    }
+    _render(folder, "whole_images", ("resnet", "targets"), choices, cohort, given)
+    metadata = _metadata("classify2d", task, "A ResNet", cohort, outputs, channels, by_topic["Size"]["image_size"])
+    if task.label_has_columns:
+        head.described(metadata, "outputs").update(task.output_format(), unknown_label=UNKNOWN)
+    _write_metadata(folder, metadata)
+
+
+def _render(
+    folder: Path, configs: str, scripts: Sequence[str], choices: Sequence[Choice], cohort: Cohort, given: dict[str, Any]
+) -> None:
+    """`configs` is the template's folder of them, and `scripts` are those that only this kind of bundle has."""
+    for name in ("configs", "docs", "scripts"):
+        (folder / name).mkdir()
+    for name in _FROM_STARTER:
+        shutil.copyfile(STARTERS / "seg3d" / name, folder / name)
+    for name in (*_SCRIPTS, *scripts):
+        shutil.copyfile(_TEMPLATE / "scripts" / f"{name}.py", folder / "scripts" / f"{name}.py")
+    shared = (id for choice in choices if choice.topic not in _ONLY_IN_TRAINING for id in choice.values)
+    given = given | {
+        "chosen": choices,
+        "values": {id: value for choice in choices for id, value in choice.values.items()},
+        "shared": [id for id in shared if id not in _UNSHARED],
+        "cases": plural(len(cohort.extents), "training case"),
+        "rank": cohort.rank,
     }
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATE),
@@ -57,10 +102,9 @@ def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: Adaptati
         keep_trailing_newline=True,
     )
     templates.filters |= {"flow": _flow, "comment": _comment}
-    for name in ("configs/train.yaml", "configs/inference.yaml", "docs/README.md"):
-        (folder / name).write_text(templates.get_template(f"{name}.jinja").render(given), encoding="utf-8")
-    metadata = _metadata(recipe, cohort, classes, channels)
-    (folder / "configs" / "metadata.json").write_text(json.dumps(metadata, indent=4) + "\n", encoding="utf-8")
+    sources = {f"configs/{name}": f"{configs}/{name}" for name in ("train.yaml", "inference.yaml")}
+    for name, source in (sources | {"docs/README.md": "docs/README.md"}).items():
+        (folder / name).write_text(templates.get_template(f"{source}.jinja").render(given), encoding="utf-8")
 
 
 def _flow(value: Any) -> str:
@@ -84,22 +128,32 @@ def _decoder(classes: Adaptation) -> dict[str, Any] | None:
     return mapping("pred", changed) if changed else None
 
 
-def _metadata(recipe: Recipe, cohort: Cohort, classes: Adaptation, channels: Sequence[str]) -> dict[str, Any]:
-    metadata = json.loads((STARTERS / "seg3d" / "configs" / "metadata.json").read_bytes())
-    patch = recipe.values["patch_size"]
+def _metadata(
+    starter: str,
+    task: Task,
+    network: str,
+    cohort: Cohort,
+    outputs: Adaptation,
+    channels: Sequence[str],
+    size: list[int],
+) -> dict[str, Any]:
+    metadata = json.loads((STARTERS / starter / "configs" / "metadata.json").read_bytes())
     metadata |= {
         "name": "auto",
         "changelog": {"0.1.0": "Planned, and untrained"},
-        "task": f"{len(patch)}D segmentation",
-        "description": f"A U-Net of {len(recipe.network.widths)} levels that was planned from its training scans.",
+        "task": f"{cohort.rank}D {task.name}",
+        "description": f"{network} that was planned from its training scans.",
     }
     metadata["required_packages_version"]["scipy"] = "1.12"
-    inputs = classes.model_copy(update={"channels": recipe.values["in_channels"]})
-    metadata = adapt_metadata(metadata, Segmentation(classes.overlap), inputs)
-    for side in ("inputs", "outputs"):
-        head.described(metadata, side)["spatial_shape"] = patch
+    metadata = adapt_metadata(metadata, task, outputs.model_copy(update={"channels": len(cohort.channels)}))
+    inputs = head.described(metadata, "inputs")
+    inputs["spatial_shape"] = size
     if cohort.has_spacing:
-        head.described(metadata, "inputs")["typical_spacing"] = [round(size, 4) for size in cohort.spacing]
-    if channels:
-        head.described(metadata, "inputs")["channel_def"] = head.channel_def(channels)
+        inputs["typical_spacing"] = [round(each, 4) for each in cohort.spacing]
+    if len(channels) == len(cohort.channels):
+        inputs["channel_def"] = head.channel_def(channels)
     return metadata
+
+
+def _write_metadata(folder: Path, metadata: dict[str, Any]) -> None:
+    (folder / "configs" / "metadata.json").write_text(json.dumps(metadata, indent=4) + "\n", encoding="utf-8")

@@ -19,9 +19,35 @@ _RELABELLERS = (transforms.Lambdad, transforms.MapLabelValued)
 
 
 def decode(logits: torch.Tensor, loaded: Loaded, postprocessing: Steps, overlap: bool) -> Prediction:
+    return _finish(_beside_image(logits, loaded), loaded, postprocessing(), overlap, decided=False)
+
+
+def _beside_image(logits: torch.Tensor, loaded: Loaded) -> torch.Tensor:
     meta = getattr(loaded.image, "meta", None)
-    outputs = logits if meta is None else MetaTensor(logits, meta=copy.deepcopy(meta))
-    return _finish(outputs, loaded, postprocessing(), overlap, decided=False)
+    return logits if meta is None else MetaTensor(logits, meta=copy.deepcopy(meta))
+
+
+def probability_maps(
+    logits: torch.Tensor, loaded: Loaded, postprocessing: Steps, overlap: bool, activated: bool
+) -> Scan:
+    """Activate before or after the way back as the postprocessing does, so that the likeliest class is the mask's."""
+    steps = postprocessing()
+    back = next((place for place, step in enumerate(steps) if isinstance(step, transforms.Invertd)), len(steps))
+    activates_first = not activated and any(isinstance(step, transforms.Activationsd) for step in steps[:back])
+
+    def activate(values: torch.Tensor) -> torch.Tensor:
+        return values.sigmoid() if overlap else values.softmax(0)
+
+    data = loaded.data | {"pred": _beside_image(activate(logits) if activates_first else logits.clone(), loaded)}
+    grid = Grid.of(loaded)
+    maps = grid.place_maps(transforms.Compose(steps[back : back + 1])(data)["pred"])
+    unseen = ~maps.any(0)  # The transforms have cropped these voxels away.
+    maps = maps if activated or activates_first else activate(torch.from_numpy(maps)).numpy()
+    maps[:, unseen] = 0
+    if not overlap:
+        maps[0, unseen] = 1
+        maps /= maps.sum(0)
+    return Scan(maps, grid.scan.affine if grid.has_place else None)
 
 
 def decode_slabs(slabs: Slabs, loaded: Loaded, postprocessing: Steps, overlap: bool) -> Prediction | None:

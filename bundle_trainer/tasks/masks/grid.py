@@ -45,11 +45,17 @@ class Grid:
 
     def place(self, mask: Any) -> np.ndarray:
         """Return a mask of whole numbers on this grid, by nearest neighbour, with the axes of the file."""
-        voxels = _whole_numbers(bare(mask).cpu())
+        return self._placed(_whole_numbers(bare(mask).cpu()), mask, order=0)
+
+    def place_maps(self, maps: Any) -> np.ndarray:
+        """Return the same for values of any kind, linearly."""
+        return self._placed(bare(maps).cpu().float().numpy(), maps, order=1)
+
+    def _placed(self, voxels: np.ndarray, mask: Any, order: int) -> np.ndarray:
         voxels = voxels[None] if voxels.shape == self.scan.shape else voxels
         voxels = voxels[..., 0] if voxels.shape[1:] == (*self.scan.shape, 1) else voxels
         affine = _whole(mask.affine.cpu()) if isinstance(mask, MetaTensor) else None
-        placed = voxels if affine is None else resample(Scan(voxels, affine), self.scan).array
+        placed = voxels if affine is None else resample(Scan(voxels, affine), self.scan, order).array
         if placed.shape[1:] != self.scan.shape:
             raise InputError(
                 f"the transforms give a mask of {times(placed.shape[1:])} for an image of {times(self.scan.shape)}, "

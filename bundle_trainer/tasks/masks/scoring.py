@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 from monai.transforms import SpatialPad
 
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.grid import lps_affine
+from bundle_trainer.data.grid import lps_affine, voxel_size
 from bundle_trainer.data.names import main_path
 from bundle_trainer.data.slices import slice_order
 from bundle_trainer.data.spacing import spacing_of
@@ -124,7 +124,7 @@ class MaskScorer:
         ignored: torch.Tensor,
         affine: np.ndarray | None,
     ) -> None:
-        length, size = ("px", "px") if affine is None else ("mm", "ml" if truth.ndim == 4 else "mm²")
+        length, size = "px" if affine is None else "mm", voxel_size(affine, truth.ndim - 1)[1]
         self.units = {"hd95": length, "volume": size, "true_volume": size}
         self.table.add(name, image, predicted, truth, affine, self._tolerance, ignored)
 

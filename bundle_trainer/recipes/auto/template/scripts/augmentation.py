@@ -14,7 +14,8 @@ class Augmentation:
     Every tensor of the batch that lies on the image's grid moves with it. `turning_axes` are the two or three axes
     within which patches turn and zoom. Along any other they keep their voxels, and so along `slice_axis`, where the
     label also loses the `neighbours` on either side. A share `warped` of the patches turns by up to `rotation` radians
-    and zooms by up to `zoom`; the rest is not interpolated. `contrast` is the strength of all changes of intensity.
+    and zooms by up to `zoom`, and moves by up to a share `shift` of the crop. The rest is not interpolated.
+    `contrast` is the strength of all changes of intensity.
     """
 
     def __init__(
@@ -29,11 +30,12 @@ class Augmentation:
         contrast: float,
         slice_axis: int | None = None,
         neighbours: int = 0,
+        shift: float = 0.0,
     ) -> None:
         self.patch_size, self.spacing = list(patch_size), list(spacing)
         self.turning_axes, self.mirror_axes = list(turning_axes), list(mirror_axes)
         self.warped, self.rotation, self.zoom, self.contrast = warped, rotation, zoom, contrast
-        self.slice_axis, self.neighbours = slice_axis, neighbours
+        self.slice_axis, self.neighbours, self.shift = slice_axis, neighbours, shift
 
     def attach(self, trainer: Engine) -> None:
         trainer.add_event_handler(Events.ITERATION_STARTED, self)
@@ -75,7 +77,10 @@ class Augmentation:
 
         # torch counts from -1 to 1 along each axis, and lists the last axis first.
         linear = (in_voxels * patch / whole[:, None]).flip(1, 2)
-        affine = functional.pad(linear, [0, 1]).to(device, non_blocking=True)
+        affine = functional.pad(linear, [0, 1])
+        if self.shift:
+            affine[..., -1] = (2 * self.shift * _uniform(count, len(axes)) * warps[:, 0] * turns).flip(1)
+        affine = affine.to(device, non_blocking=True)
         return functional.affine_grid(
             affine, [count, 1, *(self.patch_size[axis] for axis in axes)], align_corners=False
         )

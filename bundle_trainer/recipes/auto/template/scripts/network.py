@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from .precision import has_bfloat16
+
 # Nearly every voxel is background. A network that starts out saying so need not spend its first steps on that.
 _BACKGROUND_BIAS = 3.0
 
@@ -66,7 +68,7 @@ class UNet(nn.Module):
         self.to(memory_format=torch.channels_last if rank == 2 else torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
-        if self.training and _has_bfloat16(image.device, self.bfloat16_on) and not self._is_too_thin(image):
+        if self.training and has_bfloat16(image.device, self.bfloat16_on) and not self._is_too_thin(image):
             with torch.autocast(image.device.type, torch.bfloat16):
                 return self._segment(image).to(torch.float32, memory_format=torch.contiguous_format)
         return self._segment(image).contiguous()
@@ -103,9 +105,3 @@ class UNet(nn.Module):
                 enlarged = enlarged[tuple(slice(side) for side in skip.shape)]
             features = level(enlarged + skip)
         return self.head(features)
-
-
-def _has_bfloat16(device: torch.device, planned_for: str | None) -> bool:
-    if device.type != planned_for:
-        return False
-    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)

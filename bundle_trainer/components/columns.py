@@ -1,0 +1,66 @@
+"""Fit a bundle's own loss and metrics to findings and measurements."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from ignite.metrics import EpochMetric
+from monai.engines import IterationEvents
+from monai.transforms import MapTransform
+
+from bundle_trainer.scores.curves import Ranking
+from bundle_trainer.tensors import bare
+
+# A logit whose sigmoid rounds to nothing beside any other loss.
+_SURELY_ABSENT = -30.0
+
+
+class LabelRowd(MapTransform):
+    """Make a number or a list a row of floats. A loader would stack lists across the cases, and numbers in float64."""
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        rows = {key: torch.as_tensor(data[key], dtype=torch.float32).flatten() for key in self.key_iterator(data)}
+        return {**data, **rows}
+
+
+class ColumnLoss(torch.nn.Module):
+    """Give a loss labels of the outputs' shape, since torch would otherwise hold each output against every label.
+
+    With `skips_unknown`, a label below 0 adds no loss and no gradient. `activated` outputs are probabilities.
+    """
+
+    def __init__(self, loss: Callable[..., torch.Tensor], skips_unknown: bool = False, activated: bool = False) -> None:
+        super().__init__()
+        self.loss, self.skips_unknown, self.activated = loss, skips_unknown, activated
+
+    def forward(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        labels = bare(labels).reshape(outputs.shape).float()
+        if self.skips_unknown:
+            outputs = outputs.masked_fill(labels < 0, 0.0 if self.activated else _SURELY_ABSENT)
+            labels = labels.clamp(min=0)
+        return self.loss(outputs, labels)
+
+
+class KnownCellsAUC(EpochMetric):
+    """The mean AUC of the findings, each over the cases of which it is known. It sees nothing of the postprocessing."""
+
+    def __init__(self) -> None:
+        super().__init__(_mean_auc, check_compute_fn=False)
+
+    def attach(self, engine: Engine, name: str, *args: Any, **kwargs: Any) -> None:
+        super().attach(engine, name, *args, **kwargs)
+        engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._add_batch)
+
+    def _add_batch(self, engine: Engine) -> None:
+        outputs, labels = (bare(engine.state.output[key]).float() for key in ("pred", "label"))
+        self.update((outputs, labels.reshape(outputs.shape)))
+
+    def iteration_completed(self, engine: Engine) -> None:
+        """The batch has been added already."""
+
+
+def _mean_auc(outputs: torch.Tensor, labels: torch.Tensor) -> float:
+    columns = zip(*(each.cpu().numpy().reshape(len(each), -1).T for each in (outputs, labels)), strict=True)
+    return float(np.nanmean([Ranking(own[true >= 0], true[true >= 0] > 0.5).auc() for own, true in columns]))

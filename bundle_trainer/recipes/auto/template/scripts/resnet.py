@@ -1,0 +1,48 @@
+"""MONAI's ResNet, with the scales of its inputs and outputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from monai.networks import nets
+
+from .precision import has_bfloat16
+
+
+class ResNet(nets.ResNet):
+    """Its outputs are `offset + scale * x`, so that it starts near a measurement's values and learns at any unit.
+
+    With `like_imagenet` it takes pictures as ImageNet's networks do: with their rows first, in three channels, less
+    `centre` and over `spread`. `bfloat16_on` names the kind of device on which training computes in that type.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_classes: int,
+        like_imagenet: bool = False,
+        centre: Sequence[float] = (0,),
+        spread: Sequence[float] = (1,),
+        offset: Sequence[float] = (0,),
+        scale: Sequence[float] = (1,),
+        bfloat16_on: str | None = None,
+        **layout: Any,
+    ) -> None:
+        inputs = 3 if like_imagenet else in_channels
+        super().__init__(n_input_channels=inputs, feed_forward=False, bias_downsample=False, **layout)
+        self.like_imagenet, self.bfloat16_on = like_imagenet, bfloat16_on
+        self.head = torch.nn.Linear(self.in_planes, num_classes)
+        for name, values in {"centre": centre, "spread": spread, "offset": offset, "scale": scale}.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
+        self.to(memory_format=torch.channels_last if layout["spatial_dims"] == 2 else torch.channels_last_3d)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.as_subclass(torch.Tensor)
+        if self.like_imagenet:
+            x = (x.transpose(2, 3).expand(-1, 3, -1, -1) - self.centre[:, None, None]) / self.spread[:, None, None]
+        if self.training and has_bfloat16(x.device, self.bfloat16_on):
+            with torch.autocast(x.device.type, torch.bfloat16):
+                features = super().forward(x).float()
+        else:
+            features = super().forward(x)
+        return self.offset + self.scale * self.head(features)

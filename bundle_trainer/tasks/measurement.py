@@ -1,0 +1,73 @@
+"""A number for each image, such as an age, or several such."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.tasks.values import Ending, Prediction, Scored, Scorer, Validated, Writer, Writing
+from bundle_trainer.tasks.whole_images import ImageScorer, TableWriter, WholeImageTask, numbers_of
+
+if TYPE_CHECKING:
+    import torch
+
+    from bundle_trainer.scores.measurements import MeasurementTable
+
+
+@dataclass(frozen=True)
+class Measurement(WholeImageTask):
+    """The network's outputs are the measurements as they stand."""
+
+    name: ClassVar[str] = "measurement"
+    main_metric: ClassVar[str] = "mae"
+    class_metric: ClassVar[str] = "mae"
+    result: ClassVar[Literal["numbers"]] = "numbers"
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def label_kind(self) -> LabelKind:
+        return "measurements"
+
+    def describe(self, classes: Sequence[str]) -> str:
+        return f"Measures {', '.join(classes)}."
+
+    def output_format(self) -> dict[str, Any]:
+        return {"format": "measurement"}
+
+    def postprocessing(self, ending: Ending) -> list[Any]:
+        return [{"_target_": "EnsureTyped", "keys": "pred"}]
+
+    def decided(self, outputs: torch.Tensor) -> Prediction:
+        return Prediction(measured=outputs.tolist())
+
+    def writer(self, writing: Writing) -> Writer:
+        def cells(prediction: Prediction) -> dict[str, Any]:
+            values = zip(writing.classes, prediction.measured or (), strict=True)
+            return {f"predicted_{name}": float(f"{value:.7g}") for name, value in values}
+
+        return TableWriter(writing, cells)
+
+    def scorer(self, classes: Sequence[str], total: int, tolerance: float) -> Scorer:
+        return _MeasurementScorer(self.score_table(classes, total, by_patient=False))
+
+    def score_table(self, classes: Sequence[str], total: int, by_patient: bool) -> MeasurementTable:
+        from bundle_trainer.scores.measurements import MeasurementTable
+
+        return MeasurementTable(classes, total)
+
+    def add_validated(self, table: Any, name: str, validated: Validated) -> None:
+        table.add(name, lambda: validated.image, numbers_of(validated.logits), numbers_of(validated.label))
+
+
+class _MeasurementScorer(ImageScorer["MeasurementTable"]):
+    def _add(self, scored: Scored, image: Callable[[], torch.Tensor]) -> None:
+        truth = numbers_of(scored.label)
+        self.table.add(scored.case.name, image, scored.prediction.measured or (), truth)
+        if truth != numbers_of(scored.case.fields["label"]):
+            self._note("The bundle's transforms change the labels. The scores are in the units that those give.")
+        if len(truth) > 1:
+            self._note("The row of all measurements is a mean over their different units.")
