@@ -10,6 +10,8 @@ from ignite.metrics import EpochMetric
 from monai.engines import IterationEvents
 from monai.transforms import MapTransform
 
+from bundle_trainer.data.wording import plural
+from bundle_trainer.errors import InputError
 from bundle_trainer.scores.curves import Ranking
 from bundle_trainer.tensors import bare
 
@@ -36,6 +38,11 @@ class ColumnLoss(torch.nn.Module):
         self.loss, self.skips_unknown, self.activated = loss, skips_unknown, activated
 
     def forward(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        if labels.numel() != outputs.numel():
+            raise InputError(
+                f"The labels have {plural(labels[0].numel(), 'column')}, but the network has "
+                f"{plural(outputs[0].numel(), 'output')}. Give --labels once for each, or train without a bundle."
+            )
         labels = bare(labels).reshape(outputs.shape).float()
         if self.skips_unknown:
             outputs = outputs.masked_fill(labels < 0, 0.0 if self.activated else _SURELY_ABSENT)

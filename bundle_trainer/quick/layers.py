@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from monai.data import MetaTensor
+from monai.networks import nets
 from torch import nn
 from torch.nn import functional
 
 from bundle_trainer.compat.patching import change_class
-from bundle_trainer.compat.torch import writable_view
+from bundle_trainer.compat.torch import has_forward_hooks, writable_view
 from bundle_trainer.tensors import bare
 
 FEW_CHANNELS = 4
@@ -196,20 +197,18 @@ class PReLU(nn.PReLU):
         return like(_OneSlope.apply(bare(input), self.weight), input)
 
 
-class Upsample(nn.Upsample):
-    """torch interpolates five times as fast when the channels come last."""
+class SegResNet(nets.SegResNet):
+    """With the channels last, oneDNN reorders nothing between the layers. The weights keep their own layout."""
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        is_wide = input.ndim == 5 and input.shape[1] >= _KERNEL_CHANNELS
-        if not is_wide or not _applies(input, _LEAST_VALUES // 8) or not input.is_contiguous():
-            return super().forward(input)
-        enlarged = super().forward(bare(input).contiguous(memory_format=torch.channels_last_3d))
-        return like(enlarged.contiguous(), input)
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not _applies(x) or len(x) == 1 or any(map(has_forward_hooks, self.modules())):
+            return super().forward(x)
+        return super().forward(x.to(memory_format=torch.channels_last_3d)).contiguous()
 
 
 def _replacement(layer: nn.Module) -> type[nn.Module] | None:
-    if type(layer) is nn.Upsample:
-        return Upsample if layer.mode == "trilinear" else None
+    if type(layer) is nets.SegResNet:
+        return SegResNet if layer.spatial_dims == 3 else None
     if type(layer) is nn.PReLU:
         return PReLU if layer.num_parameters == 1 else None
     if type(layer) not in (nn.Conv3d, nn.ConvTranspose3d):

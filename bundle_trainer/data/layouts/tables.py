@@ -59,6 +59,7 @@ def read_table(
     files = [name for name in names if name and any(scan_suffix(record[name]) for record in records.values())]
     images = [_column(path, name, names) for name in image_columns] or [_image_column(path, names, files)]
     others = [name for name in names if name and name not in images]
+    as_typed = tuple(labels)
     labels = [_column(path, name, names) for name in labels] or [*filter(None, [_label_column(path, others, files)])]
     side = next((name for name in others if name in ("split", "set", "subset", "partition")), "")
 
@@ -95,7 +96,7 @@ def read_table(
         numbered_folds(cases),
         findings=tuple(findings),
         tests=0 if test else len(tested),
-        columns=tuple(labels),
+        columns=as_typed or tuple(labels),
     )
 
 

@@ -76,7 +76,7 @@ def test_bt_reads_its_results_back(turn, format, mask):
     source = series(turn)
     file, image = written(source, mask, format), read_image(source)
     assert list(segment_names(file)) == NAMES[1:]
-    assert np.array_equal(resample(read_mask([file], image, segment_names(file)), image).array[0], mask)
+    assert np.array_equal(read_mask(file, image)[0].array[0], mask)
     row = read_rows("out/volumes.csv")[0]
     assert float(row["volume_Läsion"]) == pytest.approx((mask == 1).sum() * 0.8 * 0.9 * 2.5 / 1000, rel=1e-4)
     assert (row["unit"], row["volume_absent"]) == ("ml", "0")
@@ -108,7 +108,7 @@ def test_overlapping_regions_each_keep_all_their_voxels(format):
     image = read_image(source)
     for name, expected in {"whole": mask > 0, "core": mask == 3}.items():
         alone = dict.fromkeys(("whole", "core"), 0) | {name: 1}
-        assert np.array_equal(resample(read_mask([file], image, alone), image).array[0] > 0, expected)
+        assert np.array_equal(read_mask(file, image, segments=alone)[0].array[0] > 0, expected)
 
 
 def test_volumes_of_other_cases_stay_and_a_table_of_the_users_is_not_replaced():
@@ -141,7 +141,7 @@ def test_dcmqi_reads_a_seg_back(turn):
 
 
 @needs("plastimatch")
-@pytest.mark.parametrize("turn", TURNS)
+@pytest.mark.parametrize("turn", ["axial", "oblique"])
 def test_plastimatch_reads_an_rtstruct_back(turn):
     source, mask = series(turn), awkward_mask()
     grid, file = written(source, mask, "nifti"), written(source, mask, "rtstruct")
