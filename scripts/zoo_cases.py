@@ -127,6 +127,6 @@ def nuclei(size: int) -> Kind:
     return write
 
 
-def film(stem: Path) -> list[str]:
+def film(stem: Path, number: int) -> dict[str, Any]:
     """One slice at three times."""
-    return [_save(stem, "film.nii.gz", np.random.default_rng(0).random((256, 256, 1, 3), np.float32))]
+    return {"image": _save(stem, "film.nii.gz", np.random.default_rng(number).random((256, 256, 1, 3), np.float32))}

@@ -124,5 +124,10 @@ REFUSALS: Mapping[tuple[str, int | None], str] = {
     ("vista2d", None): "Python workflow",
 }
 
-# Where an inference config takes other files than training does, this writes them, given a path without an ending.
-NEW_CASES: Mapping[str, Callable[[Path], list[str]]] = {"valve_landmarks": film}
+# The bundles of other tasks whose own configs are quick enough to try, each with the files that its inference takes.
+OWN_CONFIGS: Mapping[str, Kind | None] = {
+    "lung_nodule_ct_detection": boxes(32),
+    "mednist_gan": None,
+    "mednist_reg": pictures(64),
+    "valve_landmarks": film,
+}

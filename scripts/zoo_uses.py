@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from zoo_recipes import NEW_CASES
+from zoo_recipes import OWN_CONFIGS
 
 from bundle_trainer import api
 from bundle_trainer.data.formats.scans import read_image
-from bundle_trainer.data.names import paths
 from bundle_trainer.errors import BtError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event
@@ -27,10 +26,13 @@ class Disagreement(Exception):
 def use(run: Run) -> dict[str, Any]:
     """Return a cell for each of `COLUMNS`, and all that was said on the way."""
     uses = _Uses(run)
-    own = (lambda: "", uses.own_evaluator, uses.own_inference)
-    steps = (*((uses.proof, uses.evaluate, uses.predict) if uses.model.task.known else own), uses.export)
-    cells = {}
-    for column, step in zip(COLUMNS, steps, strict=True):
+    steps = {"Export": uses.export}
+    if uses.model.task.known:
+        steps = {"Proof": uses.proof, "Evaluate": uses.evaluate, "Predict": uses.predict} | steps
+    elif uses.model.name in OWN_CONFIGS:
+        steps = {"Evaluate": uses.own_evaluator, "Predict": uses.own_inference} | steps
+    cells = dict.fromkeys(COLUMNS, "")
+    for column, step in steps.items():
         try:
             cells[column] = step()
         except (BtError, Disagreement) as error:
@@ -93,9 +95,9 @@ class _Uses:
         return f"{best.value:.4f} / {scores['mean'][best.metric]:.4f}"
 
     def own_inference(self) -> str:
-        """Give the inference config a validation image, or what `NEW_CASES` makes for a config that takes others."""
-        make = NEW_CASES.get(self.model.name)
-        images = make(self.run.folder.with_name("new")) if make else paths(self._case.fields["image"])[:1]
+        """Return the kinds of files that the config writes. `bt` drops them unless it has used the run's weights."""
+        kind = OWN_CONFIGS[self.model.name]
+        images = [kind(self.run.folder.with_name("new"), 0)["image"]] if kind else []
         written = api.predict(self.run, images, out=self.run.folder.with_name("predictions"), on_event=self._hear)
         return f"writes {', '.join(sorted({file.suffix for file in written.files}))}"
 

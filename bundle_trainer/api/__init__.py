@@ -2,6 +2,7 @@
 
 from bundle_trainer.api.caching import CacheUse, cache
 from bundle_trainer.api.checking import DataError, check
+from bundle_trainer.api.comparing import compare
 from bundle_trainer.api.configuring import new
 from bundle_trainer.api.describe import Description, env, inspect
 from bundle_trainer.api.evaluating import Evaluation, evaluate
@@ -23,6 +24,7 @@ __all__ = [
     "Predictions",
     "cache",
     "check",
+    "compare",
     "cross_validate",
     "env",
     "evaluate",

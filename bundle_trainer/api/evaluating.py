@@ -1,14 +1,15 @@
-"""Score a run, a cross-validation or a bundle."""
+"""Score a run, a cross-validation, a bundle or a folder of masks."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from bundle_trainer.api.checking import DataError, sound_split
+from bundle_trainer.api.checking import DataError, as_described, sound_split
+from bundle_trainer.api.mask_folders import is_mask_folder, labelled_cases, score_masks
 from bundle_trainer.api.models import Target, caveats, choose_device, folder_of, make_folder, open_models
 from bundle_trainer.api.overlap import warn_of_overlap
 from bundle_trainer.api.own_configs import refuse_for_unknown_task
@@ -39,9 +40,13 @@ from bundle_trainer.runs import EVALUATIONS, Run
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.folder import Folder
 from bundle_trainer.runs.model import Model
+from bundle_trainer.scores.columns import column_named, own_columns
 from bundle_trainer.scores.csv_rows import flatten, write_row
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.expectations import expectations
+
+if TYPE_CHECKING:
+    from bundle_trainer.scores.table import ScoreTable
 
 # How a run's cases were read, which holds for other cases of its kind too.
 _INHERITED = ("label_map", "ignore_label", "group_by", "align_labels", "align_images", "per_slice")
@@ -62,6 +67,7 @@ def evaluate(
     tolerance: float = 1.0,
     per_slice: bool = False,
     split: str | None = None,
+    by: str | None = None,
     on_event: Listener | None = None,
     **options: Any,
 ) -> Evaluation:
@@ -69,7 +75,8 @@ def evaluate(
 
     Each fold of a cross-validation scores its own validation cases. On `data`, the folds act as an ensemble. Grouped
     slices give a row for each patient, or with `per_slice` for each slice. `split` chooses the `train`, `val` or
-    `test` section of `data`, or the test section of the run's own data.
+    `test` section of `data`, or the test section of the run's own data. `by` names a column of the cases, whose
+    subgroups are also scored by themselves. A folder of masks may stand in the place of a model.
     """
     from bundle_trainer.model.own_validation import own_scores, require_evaluator
     from bundle_trainer.model.pipeline import require_usable
@@ -78,12 +85,18 @@ def evaluate(
         raise InputError(f"--tolerance cannot be {tolerance}: give a distance of 0 mm or more.")
     settings = Settings.gather(**options)
     with listening(on_event):
+        if is_mask_folder(masks := folder_of(target)):
+            if mirror:
+                raise InputError(f"--mirror is for a model, but {masks} is taken for a folder of masks. Drop it.")
+            return _of_masks(masks, settings.replace(per_slice=per_slice or settings.per_slice), tolerance, split, by)
         models = open_models(target, settings)
+        if settings.regions:
+            raise InputError("--regions is for a folder of masks. A model is scored by its own classes, so drop it.")
         model, notes, warnings = models[0], list[str](), caveats(target)
         if model.task.known:
             require_usable(model)
         else:
-            refuse_for_unknown_task(models, {"mirror": mirror})
+            refuse_for_unknown_task(models, {"mirror": mirror, "by": by})
             require_evaluator(model)
         run = Run(model.run) if model.run else None
         asked = settings.ignore_label
@@ -110,13 +123,10 @@ def evaluate(
         if model.task.known:
             # Only the validation cases of one run have a best value to be compared with.
             compared = run if not settings.data and len(models) == 1 else None
-            scores, examples = _scores(jobs, patients, grouped, settings, compared, mirror, tolerance)
+            scores, examples = _scores(jobs, patients, grouped, settings, compared, mirror, tolerance, by)
         else:
             scores, examples = own_scores(model, jobs[0][1], settings, choose_device(settings)), []
-        if any(patients):
-            notes.append("Each case is a patient, whose slices are scored as one volume.")
-        if settings.ignore_label is not None:
-            notes.append(f"No score counts the label {settings.ignore_label}, which is ignored.")
+        notes += _assumptions(any(patients), settings)
         scores |= {
             "data": [str(path) for path in settings.data],
             **(run.scores_mark if run else {"epoch": None}),
@@ -142,6 +152,7 @@ def _scores(
     compared: Run | None,
     mirror: bool,
     tolerance: float,
+    by: str | None,
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Return `bt`'s own scores and pictures. Each job's slices are scored by `patients`, and could be by `grouped`."""
     from bundle_trainer.model.building import inside
@@ -151,12 +162,15 @@ def _scores(
     model, device, best = jobs[0][0][0], choose_device(settings), compared and compared.record.best
     total = sum(len({*each.values()} or cases.val) for (_, cases), each in zip(jobs, patients, strict=True))
     scorer, own, notes = model.task.scorer(model.classes, total, tolerance), [], []
+    pairs = zip(jobs, patients, strict=True)
+    cells = {name: row for (_, cases), each in pairs for name, row in own_columns(cases.val, each).items()}
+    column = column_named(by, cells) if by else None
     with inside(model):
         for (members, cases), each in zip(jobs, patients, strict=True):
             predictor = Predictor(members, device, mirror, quick=settings.speed != "off")
             evaluating = Evaluating(predictor, scorer, settings, total, bool(best))
             own.append((len(cases.val), evaluating.score(cases, each)))
-    scores = scorer.table.summary(intervals=True)
+    scores = _summary(scorer.table, cells, column)
     pooled = {name: _pooled(own, name) for name in own[0][1]}
     scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
     if compared and best:
@@ -169,6 +183,41 @@ def _scores(
             notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
     notes += dict.fromkeys(scorer.notes)
     return scores | {"units": scorer.units, "bundle_metrics": pooled, "notes": notes}, scorer.table.gallery.draw()
+
+
+def _summary(table: "ScoreTable", cells: Mapping[str, Mapping[str, Any]], column: str | None) -> dict[str, Any]:
+    for row in table.rows:
+        row |= {"columns": cells[row["case"]]} if cells.get(row["case"]) else {}
+    scores = table.summary(intervals=True)
+    return scores | {"by": column, "subgroups": table.subgroups(column)} if column else scores
+
+
+def _of_masks(masks: Path, settings: Settings, tolerance: float, section: str | None, by: str | None) -> Evaluation:
+    settings = as_described(settings, None) if settings.data else settings
+    cases = labelled_cases(masks, settings, section)
+    patients = {} if settings.per_slice else patients_by_image(cases.val)
+    cells = own_columns(cases.val, patients)
+    column = column_named(by, cells) if by else None
+    scorer = score_masks(masks, cases, patients, settings, tolerance)
+    scores = _summary(scorer.table, cells, column) | {
+        "units": scorer.units,
+        "data": [str(path) for path in settings.data],
+        "split": section,
+        "tolerance": tolerance,
+        "notes": [*scorer.notes, *_assumptions(bool(patients), settings)],
+        "warnings": [],
+        "skipped": sorted({str(fault.case) for fault in cases.skipped}),
+    }
+    make_folder(folder := settings.out or _dated(masks.name))
+    _write(folder, scores, scorer.table.gallery.draw())
+    return Evaluation(folder, scores)
+
+
+def _assumptions(stacks_slices: bool, settings: Settings) -> list[str]:
+    notes = ["Each case is a patient, whose slices are scored as one volume."] if stacks_slices else []
+    if settings.ignore_label is not None:
+        notes.append(f"No score counts the label {settings.ignore_label}, which is ignored.")
+    return notes
 
 
 def _with_ignored_label(settings: Settings, model: Model, asked: int | None) -> Settings:
@@ -285,9 +334,13 @@ def _folder(target: Target, model: Model, settings: Settings, variant: str) -> P
         places = (folder_of(target) / EVALUATIONS / (name if n == 1 else f"{name}-{n}") for n in count(first))
         folder = next(place for place in places if _scored_data(place) in (None, data))
     else:
-        folder = Path.cwd() / EVALUATIONS / f"{model.name}-{datetime.now():%Y%m%d-%H%M%S}"
+        folder = _dated(model.name)
     make_folder(folder)
     return folder
+
+
+def _dated(name: str) -> Path:
+    return Path.cwd() / EVALUATIONS / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
 
 
 def _scored_data(folder: Path) -> list[str] | None:

@@ -1,10 +1,13 @@
 """Show one run as a page, or many in a table."""
 
+import hashlib
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.models import folder_of
+from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.report import write_report
 from bundle_trainer.report.command import options_of
@@ -24,7 +27,7 @@ def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
     """Describe each run below a folder, oldest first.
 
     `options` are the settings in which the runs differ. `missed` says how a run, or the mean of its cross-validation,
-    misses `--min-metric`.
+    misses `--min-metric`. Runs that validate on the same cases have the same `validation`.
     """
     root = folder_of(folder)
     if not root.is_dir():
@@ -47,6 +50,13 @@ def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (row["created"], row["run"]))
 
 
+def _validation_key(run: Run) -> str:
+    """A run that validates on its bundle's own cases lists none."""
+    listed = (run.read_if_sound("split.json") or {}).get("val")
+    cases = sorted(json.dumps([paths(case), case.get("label")]) for case in listed or ())
+    return hashlib.sha256(json.dumps(cases or str(run.record.bundle)).encode()).hexdigest()[:12]
+
+
 def _row(run: Run, root: Path, missed_by_group: str | None) -> dict[str, Any]:
     record = run.record
     run.warn_of_flaws()
@@ -59,6 +69,7 @@ def _row(run: Run, root: Path, missed_by_group: str | None) -> dict[str, Any]:
         "missed": record.missed_min_metric or missed_by_group,
         "epochs_done": record.epochs_done,
         "epochs": record.epochs,
+        "validation": _validation_key(run),
         "before": record.before,
         "best": record.best and record.best.model_dump(),
         "seconds": sum(row["seconds"] for row in run.metrics),

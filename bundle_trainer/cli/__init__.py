@@ -11,6 +11,7 @@ from bundle_trainer import __version__
 from bundle_trainer.cli import (
     cache,
     check,
+    compare,
     env,
     evaluate,
     export,
@@ -37,7 +38,7 @@ app = typer.Typer(
     },
 )
 _FOR_TRAINING = (train.train, resume.resume, new.new, get.get, check.check, inspect.inspect, cache.cache, env.env)
-_AFTER_TRAINING = (evaluate.evaluate, predict.predict, export.export, report.report, runs.runs)
+_AFTER_TRAINING = (evaluate.evaluate, compare.compare, predict.predict, export.export, report.report, runs.runs)
 for command in (*_FOR_TRAINING, *_AFTER_TRAINING):
     app.command(cls=PanelledCommand)(command)
 

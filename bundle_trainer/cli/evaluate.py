@@ -21,22 +21,24 @@ if TYPE_CHECKING:
         "check",
         "skip_bad",
     ),
-    *("config", "set", "task", "weights", "device", "speed"),
+    *("regions", "config", "set", "task", "weights", "device", "speed"),
     most_used=("data", "out"),
     reworded={
         "data": "Labelled cases. Default: the run's validation cases.",
         "out": "For the JSON and CSV. Default: RUN/evaluations/NAME.",
         "group_by": "The patient. Default: as in the run.",
+        "regions": "For a folder of masks: score these overlapping classes.",
         "check": "Stop at a faulty case.",
         "weights": o.OTHER_WEIGHTS,
         "speed": o.PLAIN_SPEED,
     },
 )
 def evaluate(
-    target: o.Target,
+    target: Annotated[str, o.argument("MODEL_OR_MASKS", "A run, a cross-validation, a bundle or a folder of masks.")],
     split: o.Section = None,
+    by: Annotated[str | None, o.option("COLUMN", "Also score each subgroup of this column, such as a site.")] = None,
     mirror: o.Mirror = False,
-    tolerance: Annotated[float, o.option("MM", "How far off a surface may lie for the surface Dice: 1.")] = 1.0,
+    tolerance: o.Tolerance = 1.0,
     json: o.Json = False,
     **options: Any,
 ) -> None:
@@ -53,17 +55,16 @@ def evaluate(
         begin()
         from bundle_trainer import api
 
-        result = api.evaluate(target, split=split, mirror=mirror, tolerance=tolerance, **options)
+        result = api.evaluate(target, split=split, by=by, mirror=mirror, tolerance=tolerance, **options)
         output.document(result.scores)
         _show(output, result.scores)
         output.say(f"Scores of each case: {result.folder / 'scores.csv'} and scores.json")
 
 
 def _show(output: "Output", scores: dict[str, Any]) -> None:
-    from bundle_trainer.report.score_rows import class_table, number, remarks
+    from bundle_trainer.report.score_rows import number, remarks, tables
 
-    by_patient = [class_table(scores["by_patient"], counted="Patients")] if "by_patient" in scores else []
-    for header, *rows in (class_table(scores), *by_patient):
+    for header, *rows in tables(scores):
         cells = [[f"{cell.text} {cell.detail}".strip() for cell in row] for row in rows]
         output.table([cell.text for cell in header], cells)
     if matrix := scores.get("confusion"):

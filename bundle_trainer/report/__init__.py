@@ -78,10 +78,7 @@ def _sections(run: Run) -> list[dict[str, Any]]:
         {
             "title": "Validation cases" if name == "validation" else f"Evaluation: {name}",
             "scores": scores,
-            "tables": [
-                score_rows.class_table(scores, before if name == "validation" else None),
-                *([score_rows.class_table(scores["by_patient"], counted="Patients")] if "by_patient" in scores else []),
-            ],
+            "tables": score_rows.tables(scores, before if name == "validation" else None),
             "remarks": score_rows.remarks(scores),
             "plots": list(map(charts.square_plot, scores.get("plots", [])[: charts.MOST_CHARTS])),
             "rows": {row["case"]: row for row in scores["cases"]},

@@ -38,8 +38,8 @@ def class_table(
     units = scores.get("units", {})
     metrics = [metric for metric in scores["mean"] if metric != "loss"] or ["loss"]
     header = [Cell(_ROW_TITLES.get(scores.get("task", ""), "Class")), Cell(counted)]
-    header += [Cell(f"{_title(metrics[0])} before")] if before else []
-    header += [Cell(_title(metric) + (f" ({units[metric]})" if metric in units else "")) for metric in metrics]
+    header += [Cell(f"{metric_title(metrics[0])} before")] if before else []
+    header += [Cell(metric_title(metric) + (f" ({units[metric]})" if metric in units else "")) for metric in metrics]
 
     def row(name: str, cases: int, own: dict[str, Any], earlier: dict[str, Any] | None) -> list[Cell]:
         cells = [Cell(name), Cell(f"{cases:,}")]
@@ -56,6 +56,19 @@ def class_table(
     if len(rows) != 1:
         rows.append(row("All", len(scores["cases"]), scores, before))
     return [header, *rows]
+
+
+def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list[list[list[Cell]]]:
+    """Return the table of the classes, and those by patient and by subgroup where the scores have them."""
+    found = [class_table(scores, before)]
+    if "by_patient" in scores:
+        found.append(class_table(scores["by_patient"], counted="Patients"))
+    if "subgroups" in scores:
+        rows = {name or "(blank)": class_table(each)[-1][1:] for name, each in scores["subgroups"].items()}
+        found.append(
+            [[Cell(scores["by"]), *class_table(scores)[0][1:]], *([Cell(name), *row] for name, row in rows.items())]
+        )
+    return found
 
 
 def remarks(scores: dict[str, Any]) -> list[str]:
@@ -77,5 +90,5 @@ def _score(scores: dict[str, Any], metric: str, digits: int) -> Cell:
     return Cell(mean, f"({number(interval[0], digits)} to {number(interval[1], digits)})")
 
 
-def _title(metric: str) -> str:
+def metric_title(metric: str) -> str:
     return _TITLES.get(metric, metric.replace("_", " ").capitalize())

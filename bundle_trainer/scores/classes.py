@@ -17,6 +17,7 @@ class ClassTable(ImageTable):
     """`threshold` decides for the second of two classes, where that has the only output. Else the likeliest wins."""
 
     task = "classification"
+    case_metric = "Probability of the true class"
     threshold: float | None = None
 
     def add(
@@ -49,7 +50,10 @@ class ClassTable(ImageTable):
         shown = list(enumerate(self.names))[1 if len(self.names) == 2 else 0 :]
         return probability_plots({name: (chances[:, place], truth == place) for place, name in shown})
 
-    def _statistic(self, rows: Sequence[Row]) -> Statistic:
+    def case_score(self, row: Row) -> float | None:
+        return float(row["probability"][row["truth"]])
+
+    def statistic(self, rows: Sequence[Row]) -> Statistic:
         return _of_classes(rows, self.names)
 
     def _cases_by_class(self) -> dict[str, int]:

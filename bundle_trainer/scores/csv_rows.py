@@ -6,11 +6,12 @@ from typing import Any, TextIO
 
 
 def flatten(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Give each class of a metric a column, such as `dice_liver`."""
+    """Give each class of a metric a column, such as `dice_liver`. The case's own `columns` come last."""
     flat: dict[str, Any] = {}
     for key, value in row.items():
-        flat |= {f"{key}_{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
-    return flat
+        if key != "columns":
+            flat |= {f"{key}_{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
+    return flat | {f"own_{name}" if name in flat else name: cell for name, cell in row.get("columns", {}).items()}
 
 
 def as_text(cell: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bundle_trainer.scores.curves import Ranking, calibration_error, probability_plots
+from bundle_trainer.scores.dice import mean_of
 from bundle_trainer.scores.images import Image, ImageTable
 from bundle_trainer.scores.table import Row, Statistic
 
@@ -16,6 +17,7 @@ class FindingTable(ImageTable):
     """A row's `truth` is null where it is unknown. Rows that come without thresholds get the best for all rows."""
 
     task = "findings"
+    case_metric = "Probability of the true answers"
 
     def __init__(self, names: Sequence[str], total: int) -> None:
         super().__init__(names, total)
@@ -66,7 +68,12 @@ class FindingTable(ImageTable):
     def _cases_by_class(self) -> dict[str, int]:
         return {name: len(truth) for name, (_, truth) in self._known().items()}
 
-    def _statistic(self, rows: Sequence[Row]) -> Statistic:
+    def case_score(self, row: Row) -> float | None:
+        return mean_of(
+            None if true is None else abs(1 - true - row["probability"][name]) for name, true in row["truth"].items()
+        )
+
+    def statistic(self, rows: Sequence[Row]) -> Statistic:
         tables = np.stack([_table(rows, key) for key in ("probability", "predicted", "truth")])
 
         def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:

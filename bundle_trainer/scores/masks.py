@@ -20,6 +20,7 @@ class MaskTable(ScoreTable):
     """Unless the classes `overlap`, the first is the background, and is not scored."""
 
     task = "segmentation"
+    case_metric = "Dice"
 
     def __init__(self, names: Sequence[str], overlap: bool, total: int) -> None:
         super().__init__(names, total)
@@ -87,7 +88,10 @@ class MaskTable(ScoreTable):
     def _cases_by_class(self) -> dict[str, int]:
         return {name: sum(row["dice"][name] is not None for row in self.rows) for name in self.outputs}
 
-    def _statistic(self, rows: Sequence[Row]) -> Statistic:
+    def case_score(self, row: Row) -> float | None:
+        return mean_of(row["dice"].values())
+
+    def statistic(self, rows: Sequence[Row]) -> Statistic:
         """As in MONAI, the overall mean is over cases, of each case's mean over the classes that apply to it."""
         tables = {
             metric: np.array([list(row[metric].values()) for row in rows], float)

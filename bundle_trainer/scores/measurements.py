@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bundle_trainer.scores.curves import plot
+from bundle_trainer.scores.dice import mean_of
 from bundle_trainer.scores.images import Image, ImageTable
 from bundle_trainer.scores.table import Row, Statistic
 
@@ -15,6 +16,7 @@ class MeasurementTable(ImageTable):
     """An error is the prediction less the truth, so a bias above zero says that predictions are too high."""
 
     task = "measurement"
+    case_metric = "Absolute error"
 
     def add(self, case: str, image: Image, predicted: Sequence[float], truth: Sequence[float]) -> None:
         row = self._row(predicted, dict(zip(self.names, truth, strict=True)))
@@ -36,7 +38,10 @@ class MeasurementTable(ImageTable):
     def _cases_by_class(self) -> dict[str, int]:
         return dict.fromkeys(self.names, len(self.rows))
 
-    def _statistic(self, rows: Sequence[Row]) -> Statistic:
+    def case_score(self, row: Row) -> float | None:
+        return mean_of(map(abs, row["error"].values()))
+
+    def statistic(self, rows: Sequence[Row]) -> Statistic:
         errors, truths = (np.array([list(row[key].values()) for row in rows]) for key in ("error", "truth"))
 
         def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,9 +1,12 @@
 """A row of scores for each case, and their means per class and over all, with bootstrap intervals."""
 
+import copy
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,6 +23,8 @@ class ScoreTable(ABC):
     """`names` are the model's classes, and `total` is the number of rows to expect."""
 
     task: ClassVar[str]
+    # What `case_score` gives, as a column's title.
+    case_metric: ClassVar[str]
 
     def __init__(self, names: Sequence[str], total: int) -> None:
         self.names = list(names)
@@ -38,10 +43,8 @@ class ScoreTable(ABC):
     def summary(self, intervals: bool) -> dict[str, Any]:
         """Return the table as a document. A value that does not apply is null."""
         rows = sorted(self.rows, key=lambda row: row["case"])
-        statistic = self._statistic(rows)
-        with warnings.catch_warnings():
-            # The mean of no values is NaN, as intended.
-            warnings.filterwarnings("ignore", "Mean of empty slice|All-NaN (slice|axis)", RuntimeWarning)
+        statistic = self.statistic(rows)
+        with empty_means_allowed():
             means = statistic(np.arange(len(rows)))
             bounds = _bootstrap(statistic, rows) if intervals else {}
         return {
@@ -59,20 +62,49 @@ class ScoreTable(ABC):
             },
         }
 
+    def subgroups(self, column: str) -> dict[str, dict[str, Any]]:
+        """Return the means for each value of one of the cases' own columns."""
+        members = defaultdict(list)
+        for row in self.rows:
+            members[str(row.get("columns", {}).get(column, ""))].append(row)
+        summaries = {}
+        for value, rows in sorted(members.items()):
+            part = copy.copy(self)
+            part.rows = rows
+            summaries[value] = ScoreTable.summary(part, intervals=True) | {"cases": [row["case"] for row in rows]}
+        return summaries
+
     @abstractmethod
-    def _statistic(self, rows: Sequence[Row]) -> Statistic: ...
+    def statistic(self, rows: Sequence[Row]) -> Statistic: ...
+
+    @abstractmethod
+    def case_score(self, row: Row) -> float | None:
+        """Return one number for how well a case went."""
 
     @abstractmethod
     def _cases_by_class(self) -> dict[str, int]:
         """Return each class that is scored, with the number of cases that it applies to."""
 
 
-def _bootstrap(statistic: Statistic, rows: Sequence[Row]) -> dict[str, np.ndarray]:
-    """Return 95% percentile intervals. The cases of one patient are not independent, so groups are drawn whole."""
+@contextmanager
+def empty_means_allowed() -> Iterator[None]:
+    """The mean of no values is NaN, as intended."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Mean of empty slice|All-NaN (slice|axis)", RuntimeWarning)
+        yield
+
+
+def patients_in(rows: Sequence[Row]) -> list[list[int]]:
+    """Return the positions of each patient's rows. Those are not independent, so they are drawn together."""
     members: dict[Any, list[int]] = {}
     for place, row in enumerate(rows):
         members.setdefault(row.get("group") or place, []).append(place)
-    groups = list(members.values())
+    return list(members.values())
+
+
+def _bootstrap(statistic: Statistic, rows: Sequence[Row]) -> dict[str, np.ndarray]:
+    """Return 95% percentile intervals."""
+    groups = patients_in(rows)
     if len(groups) < 2:
         return {}
     random = np.random.default_rng(0)

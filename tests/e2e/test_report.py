@@ -4,6 +4,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import nested_config, write_bundle, write_scans
@@ -78,7 +79,18 @@ def test_runs_are_compared_by_what_differs_without_importing_torch(run, tmp_path
         subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True)
         for words in (["runs"], ["runs", "--json"], ["report", "runs/a"])
     )
-    assert re.search(rf"b +bundle +finished +--lr 0.5 +val_mean_dice .* {run.record.best.value:.4f} +2/2", table.stdout)
+    assert re.search(rf"b +finished .* {run.record.best.value:.4f} +2/2", table.stdout)
+    assert "b: --lr 0.5" in table.stdout and "The score is val_mean_dice." in table.stdout
+    assert max(map(len, table.stdout.splitlines())) <= 80
     assert "damaged" in table.stderr
     assert [row["options"] for row in json.loads(document.stdout)] == [{}, {"lr": ["--lr", "0.5"]}]
     assert page.stdout.strip().endswith("runs/a/report.html")
+
+
+def test_scores_of_other_validation_cases_are_marked_as_not_comparable(run, forked):
+    for name in ("a", "b"):
+        shutil.copytree(run.folder, Path("runs", name))
+    split = json.loads(Path("runs/b/split.json").read_text())
+    Path("runs/b/split.json").write_text(json.dumps(split | {"val": split["train"][:2]}))
+    output = forked("runs", code=0).output
+    assert re.search(r"a .*\(1\).*\n *b .*\(2\)", output) and "not comparable" in output

@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 from monai.transforms import SpatialPad
 
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.grid import lps_affine, voxel_size
+from bundle_trainer.data.grid import Scan, lps_affine, voxel_size
 from bundle_trainer.data.names import main_path
 from bundle_trainer.data.slices import slice_order
 from bundle_trainer.data.spacing import spacing_of
@@ -66,8 +66,6 @@ class MaskScorer:
         def voxels() -> torch.Tensor:
             return _first_channel(scored.voxels(), truth.shape[1:])
 
-        listed = spacing_of(case.fields)
-        affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else scored.image.affine
         patient = self._patient(case)
         if scored.painted and scored.prediction.mask:
             mask, outputs = _tensor(scored.prediction.mask.array)[0], range(len(self.table.names))
@@ -76,6 +74,20 @@ class MaskScorer:
             self._as_written.add(patient or case.name, self._regions(written.byte(), truth, ignored[0]))
         if scored.validated:
             self._count(patient or case.name, scored.validated, grid, truth, ignored[0])
+        self.add_masks(case, scored.image, voxels, predicted, truth, ignored)
+
+    def add_masks(
+        self,
+        case: Case,
+        image: Scan,
+        voxels: Callable[[], torch.Tensor],
+        predicted: torch.Tensor,
+        truth: torch.Tensor,
+        ignored: torch.Tensor,
+    ) -> None:
+        """All lie on the grid of `image`, with their channels first."""
+        listed, patient = spacing_of(case.fields), self._patient(case)
+        affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else image.affine
         if not patient:
             self._add_row(case.name, voxels, predicted, truth, ignored[0], affine)
             if case.group:
@@ -89,7 +101,7 @@ class MaskScorer:
             self._add_row(patient, lambda: volume, found, true, left_out[0] > 0, affine)
             self.table.rows[-1]["slices"], self._slices = len(self._slices), []
             guess = f"No spacing file tells how far apart slices are, so 1 {self.units['hd95']} is assumed."
-            if scored.image.affine is None and len(listed) < 3 and guess not in self._notes:
+            if image.affine is None and len(listed) < 3 and guess not in self._notes:
                 self._notes.append(guess)
 
     def trace(self, bundle_value: float) -> list[tuple[str, float | None]]:

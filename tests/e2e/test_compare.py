@@ -1,0 +1,78 @@
+"""`bt compare`, and `bt evaluate` of a folder of masks and by subgroup."""
+
+import json
+import shutil
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+from support import nested_config, write_bundle
+from whole_image_files import read_rows, save_rows
+
+from bundle_trainer import api
+from bundle_trainer.errors import InputError
+
+
+@pytest.fixture(scope="module")
+def run(scans, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    return api.train(write_bundle(folder / "b", nested_config()), data=scans, epochs=4, out=folder / "run")
+
+
+def rater(scans, folder, change=lambda mask: mask):
+    Path(folder).mkdir()
+    for file in scans.parent.glob("*_label.nii.gz"):
+        mask = change(np.asarray(nib.load(file).dataobj))
+        nib.save(nib.Nifti1Image(mask, np.eye(4)), Path(folder, file.name.replace("label", "seg")))
+    return folder
+
+
+def test_a_runs_own_masks_score_as_the_run_does(run, scans):
+    api.predict(run, scans, out="masks", probabilities=True)
+    own, of_masks = (api.evaluate(each, data=scans, out="scores").scores["mean"] for each in (run, "masks"))
+    assert of_masks == pytest.approx({metric: own[metric] for metric in of_masks}) and own["dice"] > 0
+    pair = api.compare(run, "masks", data=scans)["pairs"][0]
+    assert (pair["difference"], pair["p"]) == (0, 1) and "cannot tell" in pair["verdict"]
+
+
+def test_the_better_rater_is_named_and_a_model_that_saw_the_cases_is_warned_of(run, scans, forked):
+    near, far = (rater(scans, f"off{by}", lambda mask, by=by: np.roll(mask, by, 0)) for by in (1, 2))
+    output = forked("compare", far, near, run.folder, "--data", scans, code=0).output
+    assert "off1 has a better Dice than off2, by 0.2000" in output and "trained on 8 cases" in output
+    pairs = api.compare(far, near, data=scans)["pairs"]
+    assert [pair["metric"] for pair in pairs] == ["dice", "hd95", "surface_dice"]
+    assert pairs[0]["p"] == 2 / 2**10 and pairs[0]["interval"] == pytest.approx([0.2, 0.2])
+
+
+def test_unlike_cases_or_truths_are_refused(run, scans):
+    other = api.train(run.record.bundle, data=scans, epochs=1, split_seed=5, out="other")
+    with pytest.raises(InputError, match="not scored on the same cases"):
+        api.compare(run, other)
+    shutil.copytree(scans.parent, "moved")
+    for file in Path("moved").glob("*_label.nii.gz"):
+        nib.save(nib.Nifti1Image(1 - np.asarray(nib.load(file).dataobj), np.eye(4)), file)
+    with pytest.raises(InputError, match="not have the same truth"):
+        api.compare(run, api.train(run.record.bundle, data="moved/dataset.json", epochs=1, out="swapped"))
+
+
+def test_a_missing_mask_or_another_value_is_refused(scans):
+    with pytest.raises(InputError, match="--label-map 255=1"):
+        api.evaluate(rater(scans, "white", lambda mask: 255 * mask), data=scans)
+    assert api.evaluate("white", data=scans, label_map="255=1").scores["mean"]["dice"] == 1
+    Path("white/case3_seg.nii.gz").unlink()
+    with pytest.raises(InputError, match="no mask, or more than one, for 1 case of 10: case3"):
+        api.evaluate("white", data=scans, label_map="255=1")
+
+
+def test_a_lists_columns_reach_the_scores_and_make_subgroups(run, scans, forked):
+    cases = json.loads(scans.read_text())["training"]
+    rows = [{key: scans.parent / file for key, file in case.items()} for case in cases]
+    table = save_rows(Path("t.csv"), [row | {"Site": "=north" if at < 3 else "south"} for at, row in enumerate(rows)])
+    assert "south" in forked("evaluate", run.folder, "--data", table, "--by", "site", "--out", "out", code=0).output
+    south = [float(row["dice_box"]) for row in read_rows("out/scores.csv") if row["site"] == "south"]
+    subgroups = json.loads(Path("out/scores.json").read_text())["subgroups"]
+    assert len(south) == 7 and subgroups["south"]["mean"]["dice"] == pytest.approx(np.mean(south))
+    assert read_rows("out/scores.csv")[0]["site"] == "'=north"
+    with pytest.raises(InputError, match="no column 'sight'"):
+        api.evaluate(run, data=table, by="sight")
