@@ -219,7 +219,7 @@ def _length(budget: Budget, steps: float, step_seconds: float, batch: int, fine_
         "epochs": epochs,
         "steps_per_epoch": in_epoch,
         "batch_size": batch,
-        "learning_rate": 0.001 if fine_tunes else 0.004,
+        "learning_rate": 0.004,
         "val_interval": "$max(1, round(@epochs / 4.6))",
     }
     return Choice("Length", reason, values)
