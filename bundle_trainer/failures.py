@@ -2,8 +2,10 @@
 
 import errno
 import re
+import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 from urllib.error import URLError
 
@@ -24,6 +26,19 @@ _SHARED_MEMORY = (
     "/dev/shm is too small for the loader workers to pass batches through. "
     "Enlarge it (in Docker: --shm-size 8g), or pass --workers 0."
 )
+
+
+@contextmanager
+def errors_of_threads() -> Iterator[None]:
+    """Raise what has ended another thread. MONAI's ThreadDataLoader would take that for the end of its cases."""
+    errors: list[BaseException] = []
+    usual, threading.excepthook = threading.excepthook, lambda ended: errors.extend(filter(None, [ended.exc_value]))
+    try:
+        yield
+    finally:
+        threading.excepthook = usual
+        if errors:
+            raise errors[0]
 
 
 def error_chain(error: BaseException | None) -> Iterator[BaseException]:

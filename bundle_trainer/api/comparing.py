@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bundle_trainer.api.evaluating import evaluate
-from bundle_trainer.api.mask_folders import is_mask_folder
+from bundle_trainer.api.mask_folders import FOR_MASKS, is_mask_folder
 from bundle_trainer.api.models import Target, folder_of
 from bundle_trainer.data.wording import first_few, plural
 from bundle_trainer.errors import InputError
@@ -77,7 +77,7 @@ def compare(*targets: Target, on_event: Listener | None = None, **options: Any) 
 
 def _scored(name: str, folder: Path, options: Mapping[str, Any]) -> Scores:
     emit("notice", f"Scoring {name}")
-    own = {key: value for key, value in options.items() if key != "regions" or is_mask_folder(folder)}
+    own = {key: value for key, value in options.items() if key not in FOR_MASKS or is_mask_folder(folder)}
     with TemporaryDirectory(prefix="bt-") as scratch:
         scores = evaluate(folder, out=scratch, **own).scores
     if not TASKS[scores["task"]].known:
@@ -100,7 +100,7 @@ def _require_alike(first: str, one: Scores, second: str, other: Scores) -> None:
         if not _same_truth(row, twin):
             raise InputError(
                 f"{first} and {second} do not have the same truth for {row['case']}: their classes or labels differ. "
-                "Give both the same --data, --label-map and --ignore-label."
+                "Give both the same --data, --label-map, --ignore-label and --regions."
             )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bundle_trainer.api.checking import DataError, as_described, sound_split
-from bundle_trainer.api.mask_folders import is_mask_folder, labelled_cases, score_masks
+from bundle_trainer.api.mask_folders import FOR_MASKS, is_mask_folder, labelled_cases, score_masks
 from bundle_trainer.api.models import Target, caveats, choose_device, folder_of, make_folder, open_models
 from bundle_trainer.api.overlap import warn_of_overlap
 from bundle_trainer.api.own_configs import refuse_for_unknown_task
@@ -42,7 +42,7 @@ from bundle_trainer.runs.folder import Folder
 from bundle_trainer.runs.model import Model
 from bundle_trainer.scores.columns import column_named, own_columns
 from bundle_trainer.scores.csv_rows import flatten, write_row
-from bundle_trainer.settings import Settings
+from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.expectations import expectations
 
 if TYPE_CHECKING:
@@ -90,8 +90,8 @@ def evaluate(
                 raise InputError(f"--mirror is for a model, but {masks} is taken for a folder of masks. Drop it.")
             return _of_masks(masks, settings.replace(per_slice=per_slice or settings.per_slice), tolerance, split, by)
         models = open_models(target, settings)
-        if settings.regions:
-            raise InputError("--regions is for a folder of masks. A model is scored by its own classes, so drop it.")
+        for name in (name for name in FOR_MASKS if getattr(settings, name)):
+            raise InputError(f"{flag(name)} is for a folder of masks. A model has its own classes, so drop it.")
         model, notes, warnings = models[0], list[str](), caveats(target)
         if model.task.known:
             require_usable(model)

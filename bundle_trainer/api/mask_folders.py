@@ -15,7 +15,7 @@ from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.formats.scans import read_grid, read_image
-from bundle_trainer.data.formats.segments import match_segments, segment_names
+from bundle_trainer.data.formats.segments import segment_key, segment_names
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.layouts.given_masks import masks_for
@@ -31,6 +31,10 @@ if TYPE_CHECKING:
     import torch
 
     from bundle_trainer.tasks.values import Scorer
+
+
+# The options that tell the classes, which a model knows by itself.
+FOR_MASKS = ("classes", "regions")
 
 
 def is_mask_folder(folder: Path) -> bool:
@@ -71,12 +75,8 @@ def score_masks(
         try:
             image = read_grid(str(main_path(case.fields)))
             truth = _values(case.fields["label"], image, split.segments, settings)
-            given = _values(files[case.name], image, _segments(files[case.name], split, classes), settings)
-            ignored = torch.from_numpy(
-                np.isin(truth, [settings.ignore_label] if settings.ignore_label is not None else [])
-            )
-            _refuse_other_values(given, classes, settings)
-            found, true = (_as_outputs(each, classes) for each in (given, truth))
+            ignored = torch.from_numpy(np.isin(truth, [] if settings.ignore_label is None else [settings.ignore_label]))
+            found, true = _given(files[case.name], image, split, classes, settings), _as_outputs(truth, classes)
             scorer.add_masks(case, image, partial(_voxels, case), found, true, ignored)
         except InputError as error:
             raise InputError(f"Cannot score {files[case.name]} as {case.name}: {error}") from None
@@ -84,10 +84,37 @@ def score_masks(
     return scorer
 
 
-def _segments(file: str, split: Split, classes: Adaptation) -> Mapping[str, int]:
-    """Named segments get the values that the true masks have for those names."""
-    known = {value: name for name, value in split.segments.items()} or dict(split.classes)
-    return match_segments(segment_names(Path(file)) or {}, known)
+def _given(file: str, image: Scan, split: Split, classes: Adaptation, settings: Settings) -> "torch.Tensor":
+    """A file that names its segments is read by those names alone, since each file may number them otherwise."""
+    import torch
+
+    if (names := segment_names(Path(file))) is None:
+        values = _values(file, image, {}, settings)
+        _refuse_other_values(values, split, classes, settings)
+        return _as_outputs(values, classes)
+    outputs, unmapped = _outputs_by_name(list(names), split, classes, settings), settings.replace(label_map={})
+    if not classes.regions:
+        return torch.from_numpy(_values(file, image, {name: outputs.get(name, 0) for name in names}, unmapped))
+    each_alone = ({name: int(outputs.get(name) == at) for name in names} for at in range(len(classes.names)))
+    return torch.from_numpy(np.concatenate([_values(file, image, alone, unmapped) > 0 for alone in each_alone]))
+
+
+def _outputs_by_name(names: Sequence[str], split: Split, classes: Adaptation, settings: Settings) -> dict[str, int]:
+    """Segments that are left over once every class has one count as background."""
+    known = {segment_key(name): output for output, name in enumerate(classes.names)}
+    for value, name in () if classes.regions else split.classes.items():  # Also those that `--label-map` merges.
+        known.setdefault(segment_key(name), classes.values.index(LabelMap(settings.label_map)(value)))
+    outputs = {name: known[key] for name in names if (key := segment_key(name)) in known}
+    wanted = range(0 if classes.regions else 1, len(classes.names))
+    if len(names) == len(wanted) == 1:
+        return {names[0]: wanted[0]}
+    strays = [name for name in names if name not in outputs]
+    if strays and (lacking := [classes.names[at] for at in wanted if at not in outputs.values()]):
+        raise InputError(
+            f"it has the segment {strays[0]!r}, and none for the class {lacking[0]}. Rename its segments, or name the "
+            f"true masks' classes alike with {'--regions' if classes.regions else '--classes'}."
+        )
+    return outputs
 
 
 def _values(label: Any, image: Scan, segments: Mapping[str, int], settings: Settings) -> np.ndarray:
@@ -101,12 +128,13 @@ def _values(label: Any, image: Scan, segments: Mapping[str, int], settings: Sett
     return values
 
 
-def _refuse_other_values(mask: np.ndarray, classes: Adaptation, settings: Settings) -> None:
-    known: Sequence[int | None] = [0, *classes.values, settings.ignore_label]
-    if not classes.regions and (others := sorted(set(np.unique(mask).tolist()).difference(known))):
+def _refuse_other_values(mask: np.ndarray, split: Split, classes: Adaptation, settings: Settings) -> None:
+    true = {0, *classes.values, *(value for region in classes.regions or () for value in region)}
+    true.update(share.value for share in (split.profile.classes if split.profile else ()))
+    if others := sorted(set(np.unique(mask).tolist()) - true - {settings.ignore_label}):
         raise InputError(
-            f"it holds the value {others[0]}, but the true masks hold {', '.join(map(str, classes.values))}. "
-            f"Say what it stands for, as in --label-map {others[0]}={classes.values[-1]}."
+            f"it holds the value {others[0]}, but the true masks hold {', '.join(map(str, sorted(true)))}. "
+            f"Say which of those it stands for, with --label-map {others[0]}=VALUE."
         )
 
 

@@ -10,11 +10,12 @@ if TYPE_CHECKING:
 
 @o.takes_settings(
     *("group_by", "per_slice", "images", "labels", "label_map", "ignore_label", "align_labels", "align_images"),
-    *("skip_bad", "regions", "device", "speed"),
+    *("skip_bad", "classes", "regions", "device", "speed"),
     most_used=("data",),
     reworded={
         "data": "Labelled cases. Default: the validation cases, which the runs must share.",
         "group_by": "The patient. Default: as in the runs.",
+        "classes": "For a folder of masks: the names of the true masks' values, in order.",
         "regions": "For a folder of masks: score these overlapping classes.",
         "speed": o.PLAIN_SPEED,
     },

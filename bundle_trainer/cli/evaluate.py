@@ -21,12 +21,13 @@ if TYPE_CHECKING:
         "check",
         "skip_bad",
     ),
-    *("regions", "config", "set", "task", "weights", "device", "speed"),
+    *("classes", "regions", "config", "set", "task", "weights", "device", "speed"),
     most_used=("data", "out"),
     reworded={
         "data": "Labelled cases. Default: the run's validation cases.",
         "out": "For the JSON and CSV. Default: RUN/evaluations/NAME.",
         "group_by": "The patient. Default: as in the run.",
+        "classes": "For a folder of masks: the names of the true masks' values, in order.",
         "regions": "For a folder of masks: score these overlapping classes.",
         "check": "Stop at a faulty case.",
         "weights": o.OTHER_WEIGHTS,
@@ -58,7 +59,8 @@ def evaluate(
         result = api.evaluate(target, split=split, by=by, mirror=mirror, tolerance=tolerance, **options)
         output.document(result.scores)
         _show(output, result.scores)
-        output.say(f"Scores of each case: {result.folder / 'scores.csv'} and scores.json")
+        each = f"Scores of each case: {result.folder / 'scores.csv'} and scores.json"
+        output.say(each if result.scores["classes"] else f"Scores: {result.folder / 'scores.json'}")
 
 
 def _show(output: "Output", scores: dict[str, Any]) -> None:

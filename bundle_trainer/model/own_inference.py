@@ -17,6 +17,7 @@ from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
+from bundle_trainer.failures import errors_of_threads
 from bundle_trainer.model.building import inside, parser_for
 from bundle_trainer.model.export.configs import WEIGHTS, leads_to, load_exported_weights
 from bundle_trainer.model.weights import match_weights, read_weights
@@ -59,15 +60,18 @@ class OwnInference:
             config[config.source(self._slot)] = replacement(config, config.source(self._slot), given)
             if "dataset_dir" in config:  # Savers repeat the folders below it.
                 homes = [Path(file).parent for case in cases for file in paths(case.fields)]
-                config["dataset_dir"] = code.literal(os.path.commonpath(homes))
+                config["dataset_dir"] = code.literal(top := os.path.commonpath(homes))
+                for home in homes:
+                    (folder / home.relative_to(top)).mkdir(parents=True, exist_ok=True)
         is_other = model.weights != model.root / WEIGHTS
         if is_other and model.inference.config:
             load_exported_weights(config, leads_to(config, model.inference.parts.network))
         with TemporaryDirectory(prefix="bt-") as scratch, inside(model):
             beside = model.model_copy(update={"root": _root_with_weights(model, Path(scratch))})
             parser = parser_for(config, beside, device, bt_cases=[dict(case.fields) for case in cases])
-            for id in (id for id in ("initialize", self._start, "finalize") if id in config):
-                parser.get_parsed_content(id)
+            with errors_of_threads():
+                for id in (id for id in ("initialize", self._start, "finalize") if id in config):
+                    parser.get_parsed_content(id)
             if is_other and not _any_holds(list(parser.ref_resolver.resolved_content.values()), model.weights):
                 raise InputError(
                     f"No network of the inference config had the weights of {model.weights}, so its results were "

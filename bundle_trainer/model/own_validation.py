@@ -14,6 +14,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
+from bundle_trainer.failures import errors_of_threads
 from bundle_trainer.files import write_json
 from bundle_trainer.model.building import inside, load_whole, parser_for
 from bundle_trainer.plan.cases import inject_cases
@@ -50,7 +51,8 @@ def own_scores(model: Model, split: Split, settings: Settings, device: torch.dev
             evaluator.amp = getattr(evaluator, "amp", False) and device.type == "cuda"
             evaluator.add_event_handler(Events.ITERATION_COMPLETED, _tell_progress)
             evaluator.add_event_handler(Events.EXCEPTION_RAISED, _reraise)  # Ignite would log it first.
-            evaluator.run()
+            with errors_of_threads():
+                evaluator.run()
         finally:
             set_determinism(seed=None)
     metrics = numbers(evaluator.state.metrics)

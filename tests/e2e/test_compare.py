@@ -7,6 +7,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+from scan_files import phantom, save, save_slicer
 from support import nested_config, write_bundle
 from whole_image_files import read_rows, save_rows
 
@@ -57,7 +58,7 @@ def test_unlike_cases_or_truths_are_refused(run, scans):
 
 
 def test_a_missing_mask_or_another_value_is_refused(scans):
-    with pytest.raises(InputError, match="--label-map 255=1"):
+    with pytest.raises(InputError, match="--label-map 255=VALUE"):
         api.evaluate(rater(scans, "white", lambda mask: 255 * mask), data=scans)
     assert api.evaluate("white", data=scans, label_map="255=1").scores["mean"]["dice"] == 1
     Path("white/case3_seg.nii.gz").unlink()
@@ -76,3 +77,18 @@ def test_a_lists_columns_reach_the_scores_and_make_subgroups(run, scans, forked)
     assert read_rows("out/scores.csv")[0]["site"] == "'=north"
     with pytest.raises(InputError, match="no column 'sight'"):
         api.evaluate(run, data=table, by="sight")
+
+
+def test_named_segments_are_read_by_their_names_also_as_regions():
+    image, box = phantom()
+    truth = box * np.where(np.arange(box.shape[1]) < 5, 9, 5).astype(np.uint8)[:, None]
+    save("scans/images/a.nii.gz", image)
+    save("scans/labels/a.nii.gz", truth)
+    save_slicer("parts/a.seg.nrrd", {"Core": (1, truth == 9), "Rim": (2, truth == 5)})
+    save_slicer("nested/a.seg.nrrd", {"core": (1, truth == 9), "whole": (1, truth > 0)})
+    assert api.evaluate("parts", data="scans", classes="rim,core").scores["mean"]["dice"] == 1
+    assert api.evaluate("nested", data="scans", regions="whole=5+9,core=9").scores["mean"]["dice"] == 1
+    with pytest.raises(InputError, match="segment 'Core', and none for the class class_5"):
+        api.evaluate("parts", data="scans")
+    with pytest.raises(InputError, match="segment 'Rim', and none for the class whole"):
+        api.evaluate("parts", data="scans", regions="whole=5+9,core=9")

@@ -11,7 +11,7 @@ from monai.bundle import ConfigParser
 from support import COMMON, nested_config, network, record, snapshot, write_bundle
 
 from bundle_trainer import api
-from bundle_trainer.errors import InputError
+from bundle_trainer.errors import BtError, InputError
 
 
 def inference(weights="$@bundle_root + '/models/model.pt'"):
@@ -28,7 +28,7 @@ def inference(weights="$@bundle_root + '/models/model.pt'"):
         "evaluator": {
             "_target_": "SupervisedEvaluator",
             "device": "@device",
-            "val_data_loader": {"_target_": "DataLoader", "dataset": dataset},
+            "val_data_loader": {"_target_": "ThreadDataLoader", "dataset": dataset},
             "network": "@network",
             "postprocessing": {"_target_": "SaveImaged", "keys": "pred", "output_dir": "@output_dir"},
             "val_handlers": [loader] if weights else None,
@@ -70,4 +70,11 @@ def test_results_of_a_config_that_never_loads_the_weights_are_dropped(scans):
     run = trained(scans, weights=None)
     with pytest.raises(InputError, match="No network of the inference config had the weights"):
         api.predict(run, scans.parent / "case0_image.nii.gz", out="out")
+    assert not list(Path("out").iterdir())
+
+
+def test_an_image_that_ends_the_loaders_thread_does_not_pass_for_predicted(scans):
+    Path("z.nii.gz").write_text("damaged")
+    with pytest.raises(BtError, match=r"z\.nii\.gz"):
+        api.predict(trained(scans), [scans.parent / "case0_image.nii.gz", "z.nii.gz"], out="out")
     assert not list(Path("out").iterdir())

@@ -30,6 +30,8 @@ def write_seg(segments: Segments, frames: Sequence[Frame], file: BinaryIO) -> No
     sources = _sources(frames, _REFERRED_TO)
     if len(sources) > 1 and any(frame_count(source) > 1 for source in sources):
         raise InputError("Its slices lie in several files of many frames, which one SEG cannot refer to. Export one.")
+    for source in sources if len(sources) > 1 else ():  # An image may leave it empty, but a SEG may not.
+        source.SliceThickness = source.get("SliceThickness") or f"{(segments.grid.spacing or (1,))[-1]:.6g}"
     # highdicom takes frames, rows, columns and then any layers.
     planes = (segments.layered() if segments.overlap else segments.painted(range(1, len(segments.names) + 1))).T
     if len(sources) == 1:
@@ -138,6 +140,7 @@ def _sources(frames: Sequence[Frame], needed: Sequence[str]) -> list[Any]:
         header.decode()  # Its texts are to be written in UTF-8, whatever they were read in.
         for tag in _MAY_BE_EMPTY:
             header.setdefault(tag, "")
+        header.PatientSex = header.PatientSex if header.PatientSex in ("M", "F", "O") else ""
     return list(headers.values())
 
 

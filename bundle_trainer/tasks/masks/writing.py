@@ -4,7 +4,7 @@ import gzip
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import nibabel
 import numpy as np
@@ -73,7 +73,7 @@ class MaskWriter:
             with atomic_write(place) as file:
                 segments = self._segments(prediction, read_grid(source))
                 if format in _DICOM_WRITERS:
-                    _DICOM_WRITERS[format](segments, frames_in_order(Path(source))[0], file)
+                    _write_dicom(format, segments, source, file)
                 else:
                     write_seg_nrrd(segments, file)
         if prediction.maps:
@@ -111,6 +111,13 @@ class MaskWriter:
         values = [min(writing.values[output], default=0) if writing.values else 0 for output in self._outputs]
         overlap = self._overlap and len(self._names) > 1
         return Segments(writing.model, self._names, colours, values, overlap, grid.with_rank(3), voxels)
+
+
+def _write_dicom(format: str, segments: Segments, source: str, file: BinaryIO) -> None:
+    try:
+        _DICOM_WRITERS[format](segments, frames_in_order(Path(source))[0], file)
+    except (AttributeError, TypeError, ValueError) as error:  # highdicom's ways to refuse a header.
+        raise InputError(f"Its headers allow no {format} ({error}). Correct them, or use --format seg.nrrd.") from None
 
 
 def mask_suffix(image: str) -> str:

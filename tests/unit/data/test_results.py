@@ -29,13 +29,13 @@ def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
 
 
-def series(turn="oblique"):
+def series(turn="oblique", **odd):
     affine = np.eye(4)
     affine[:3] = np.c_[
         Rotation.from_euler("xyz", TURNS[turn], degrees=True).as_matrix() * (-0.8, -0.9, 2.5), (5, -7, 30)
     ]
     tags = {"FrameOfReferenceUID": "1.2.826.0.1.5", "StudyInstanceUID": "1.2.826.0.1.6", "SliceThickness": 2.5}
-    tags |= {"PatientName": "Müller^A", "SpecificCharacterSet": "ISO_IR 100"}
+    tags |= {"PatientName": "Müller^A", "SpecificCharacterSet": "ISO_IR 100"} | odd
     for place, index in enumerate(np.random.default_rng(0).permutation(SHAPE[2])):
         save_dicom(f"ct/{place}.dcm", np.zeros(SHAPE[1::-1], np.int16), **geometry(affine, index), **tags)
     return Path("ct").absolute()
@@ -109,6 +109,12 @@ def test_overlapping_regions_each_keep_all_their_voxels(format):
     for name, expected in {"whole": mask > 0, "core": mask == 3}.items():
         alone = dict.fromkeys(("whole", "core"), 0) | {name: 1}
         assert np.array_equal(read_mask(file, image, segments=alone)[0].array[0] > 0, expected)
+
+
+def test_a_seg_has_a_thickness_and_a_valid_sex_where_its_series_has_not():
+    seg = pydicom.dcmread(written(series(SliceThickness=None, PatientSex="U"), awkward_mask(), "dicom-seg"))
+    assert seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SliceThickness == pytest.approx(2.5)
+    assert not seg.PatientSex
 
 
 def test_volumes_of_other_cases_stay_and_a_table_of_the_users_is_not_replaced():
