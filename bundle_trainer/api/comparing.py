@@ -71,7 +71,9 @@ def compare(*targets: Target, on_event: Listener | None = None, **options: Any) 
         "case_metric": table.case_metric,
         "cases": len(first["cases"]),
         "patients": patients,
-        "notes": [f"{name}: {note}" for name, each in scored.items() for note in each["notes"] if "flatter" in note],
+        "notes": [
+            f"{name}: {note}" for name, each in scored.items() for note in each["notes"] if "was trained on" in note
+        ],
     }
 
 

@@ -113,13 +113,21 @@ def _order(names: Sequence[str], width: int, wanted: Sequence[str]) -> tuple[lis
             f"The labels have {plural(width, 'column')}, but the network has {plural(len(wanted), 'output')}. "
             "Give --labels once for each output, change their number with --set, or train without a bundle."
         )
-    own, theirs = list(map(plain, names)), list(map(plain, wanted))
-    if own and sorted(own) == sorted(theirs) and len(set(own)) == width:
-        return [own.index(name) for name in theirs], []
-    if not own or not all(theirs):
+    if not names or not wanted or not all(wanted):
         return list(range(width)), []
-    message = f"The network's outputs are {', '.join(wanted)}. They get {', '.join(names)}, in that order."
-    return list(range(width)), [Finding("warning", None, message, OTHER_COLUMNS)]
+    places: dict[int, int] = {}
+    for spelled in (str.casefold, plain):  # `CD4+` is not `CD4-`, but `Head size` is `head_size`.
+        own = list(map(spelled, names))
+        for output, name in enumerate(map(spelled, wanted)):
+            if output not in places and own.count(name) == 1 and own.index(name) not in places.values():
+                places[output] = own.index(name)
+    rest = iter([place for place in range(width) if place not in places.values()])
+    order = [places[output] if output in places else next(rest) for output in range(width)]
+    if len(places) == width:
+        return order, []
+    given = ", ".join(names[place] for place in order)
+    message = f"The network's outputs are {', '.join(wanted)}. They get {given}, in that order."
+    return order, [Finding("warning", None, message, OTHER_COLUMNS)]
 
 
 def _finding(name: str, cell: Any, case: Case, settings: Settings) -> float:

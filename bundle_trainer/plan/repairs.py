@@ -35,7 +35,9 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
         for step in steps
         if step.kind == "LoadImage" and step.keys is not None
     }
-    whole_images = any(isinstance(case.fields.get("label"), int | float) for case in cases)
+    whole_images = draft.task.label_has_columns or any(
+        isinstance(case.fields.get("label"), int | float) for case in cases
+    )
     loads_label = any("label" in (step.keys or ()) for step, _ in loads.values())
     if not loads_label and (settings.align_labels or (settings.label_map and not whole_images)):
         raise InputError(

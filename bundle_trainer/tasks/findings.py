@@ -70,7 +70,7 @@ class Findings(WholeImageTask):
     def scorer(self, classes: Sequence[str], total: int, tolerance: float) -> Scorer:
         scorer = _FindingScorer(self.score_table(classes, total, by_patient=False))
         scorer.notes.append(
-            "Sensitivity and specificity are at thresholds chosen on the validation cases, so they flatter there."
+            "Sensitivity and specificity are at thresholds chosen on the validation cases, and flatter on those."
             if self.thresholds
             else f"No validation has chosen thresholds, so sensitivity and specificity are at {_UNCHOSEN}."
         )

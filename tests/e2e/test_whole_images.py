@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from support import record, write_bundle
+from support import bt, record, write_bundle
 from whole_image_files import read_rows, save_rows, whole_image_config, write_table
 
 from bundle_trainer import api
@@ -119,3 +119,15 @@ def test_findings_are_refused_for_a_bundle_that_chooses_one_class_or_has_other_o
         api.train(api.new("classify2d", "b"), data=table, labels=["spot", "band"])
     with pytest.raises(InputError, match="2 columns, but the network has 3 outputs"):
         api.train(own_bundle(3, "torch.nn.BCEWithLogitsLoss", None), data=table, labels=["spot", "band"])
+
+
+def test_mapped_findings_train_on_two_ranks_with_an_odd_number_of_cases_and_keep_their_cache():
+    table = write_table("scans", count=16)
+    save_rows(table, [row | {"spot": -int(row["spot"])} for row in read_rows(table)])
+    data = ("--data", table, *FINDINGS, "--label-map=-1=1", "--val-split", 0.44, "--group-by", "none")
+    bt("new", "auto", "b", *data)
+    options = ("b", *data, "--epochs", 1, "--set", "steps_per_epoch=4")
+    bt("train", *options, "--procs", 2, "--out", "run")
+    scores = api.evaluate("run").scores
+    assert len(scores["cases"]) == 7 and scores["mean"]["auc"] == pytest.approx(record("run")["best"]["value"])
+    assert "built again" not in bt("train", *options).stderr

@@ -40,15 +40,16 @@ def label_field(labels: Sequence[str], values: Sequence[Any], origin: str) -> An
         return next(iter(values), None)
     filled = [value for value in values if value not in (None, "")]
     odd = [value for value in filled if not (isinstance(value, str) and scan_suffix(value.strip()))]
-    if odd and len(odd) == len(filled):
+    if not filled:
+        return None
+    if len(odd) == len(filled):
         return list(values)
     if odd:
         raise InputError(
             f"{origin}: --labels is repeated, which takes a mask file for each structure, but one is {odd[0]!r}. "
             "Name columns of masks alone, or of findings alone."
         )
-    files = {name: value for name, value in zip(structure_names(labels), values, strict=True) if value in filled}
-    return files or None
+    return {name: value for name, value in zip(structure_names(labels), values, strict=True) if value in filled}
 
 
 def _without_ending(label: str) -> str:

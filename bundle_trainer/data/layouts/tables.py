@@ -104,7 +104,7 @@ def _records(path: Path, wanted: Sequence[str]) -> tuple[list[str], dict[int, di
     """Return the names of the columns, and each row's cells under the row's number."""
     header, rows = _table(path, wanted)
     limits.limit_cases(len(rows), path)
-    names = ["_".join(cell.lower().split()) for cell in header]
+    names = list(map(_as_field, header))
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one.")
     for number, cells in rows:
@@ -218,8 +218,17 @@ def _names(column: str, roles: set[str]) -> bool:
     return bool(parts) and parts <= roles
 
 
+def _as_field(title: str) -> str:
+    return "_".join(title.lower().split())
+
+
 def _column(path: Path, wanted: str, names: list[str]) -> str:
-    if found := [name for name in names if name and plain(name) == plain(wanted)]:
+    if (exact := _as_field(wanted)) and exact in names:
+        return exact
+    found = [name for name in names if name and plain(name) == plain(wanted)]
+    if len(found) > 1:
+        raise InputError(f"In {path}, {wanted!r} may mean {' or '.join(found)}. Write it as the header does.")
+    if found:
         return found[0]
     raise InputError(f"{path} has no column {wanted!r}. {suggest(wanted, filter(None, names))}")
 

@@ -66,7 +66,11 @@ def _describe(value: Any, array: Callable[[np.ndarray], list[Any]]) -> Any:
     if value is None or kind in (bool, int, float, str):
         return value
     if kind is dict:
-        return ["dict", [[_describe(key, array), _describe(each, array)] for key, each in value.items()]]
+        # For a field that is no MetaTensor, MONAI keeps the operations in a list beside it.
+        kept = {
+            key: _without_addresses(each) if str(key).endswith("_transforms") else each for key, each in value.items()
+        }
+        return ["dict", [[_describe(key, array), _describe(each, array)] for key, each in kept.items()]]
     if kind in (list, tuple, torch.Size):
         return [kind.__name__, [_describe(each, array) for each in value]]
     if isinstance(value, Enum) and getattr(monai.utils.enums, kind.__name__, None) is kind:

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import torch
 from ignite.engine import Engine
-from ignite.metrics import Metric
+from ignite.metrics import EpochMetric, Metric
 from monai.inferers import SlidingWindowInferer
 
 from bundle_trainer.bundle.config import Config
@@ -34,6 +34,8 @@ def key_metric(config: Config, ids: Ids, evaluator: Engine) -> tuple[str | None,
 def pools_scores(evaluator: Engine) -> bool:
     """Tell whether the metrics are known to gather the ranks' cases. A bundle's own may score one rank's alone."""
     metrics = [each for each in handlers_of(evaluator) if isinstance(each, Metric)]
+    if any(isinstance(each, EpochMetric) for each in metrics):  # It can gather only shares of one size.
+        return False
     return all(type(each).compute.__module__.startswith(("monai.", "ignite.", "bundle_trainer.")) for each in metrics)
 
 

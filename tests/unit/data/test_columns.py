@@ -72,3 +72,17 @@ def test_columns_follow_the_networks_outputs_by_name():
 def test_a_code_among_measurements_is_named():
     split = split_of(table(age=[31, 45, 52, 58, 60, 67, 74, 88, 999, -1, 50, 55]))
     assert {finding.case for finding in check_columns(split) if finding.case} == {"i08", "i09"}
+
+
+def test_a_column_is_not_taken_for_one_that_differs_only_in_punctuation():
+    settings = table(**{"CD4+": [1, "", 0], "CD4-": [0, "", 1], "CD4 (all)": [1, 1, 1]})
+    split = split_of(settings.replace(labels=("CD4-", "CD4+")), outputs=("cd4+", "cd4-"))
+    assert labels_of(split) == [[1, 0], [-1, -1], [0, 1]] and not split.findings
+    with pytest.raises(InputError, match="may mean"):
+        split_of(settings.replace(labels="CD4"))
+
+
+def test_a_renamed_column_leaves_the_others_matched_by_name():
+    settings = table(edema=[1, 0], effusion=[0, 1])
+    assert labels_of(split_of(settings, outputs=("effusion", "oedema"))) == [[0, 1], [1, 0]]
+    assert not split_of(settings).findings
