@@ -119,7 +119,10 @@ def surveyed(settings: Settings, label_kind: LabelKind | None = None) -> Check:
         expected = replace(expected, loaded=("image",), label_is_mask=False, label_kind=label_kind)
         expected = replace(expected, whole_classes=label_kind == "classes")
     split = sound_split(settings, expected, validate=True, studies=not label_kind)
-    if not label_kind and not any(paths(case.fields.get("label")) for case in split.train):
+    has_masks = any(paths(case.fields.get("label")) for case in split.train)
+    if label_kind and has_masks:
+        raise InputError(f"The labels are masks, not {label_kind}. Drop --task, or name a column with --labels.")
+    if not label_kind and not has_masks:
         raise InputError(
             "No case has a mask, a class, findings or a measurement. Name their files or columns with --labels."
         )

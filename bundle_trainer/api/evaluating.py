@@ -126,7 +126,6 @@ def evaluate(
             scores, examples = _scores(jobs, patients, grouped, settings, compared, mirror, tolerance, by)
         else:
             scores, examples = own_scores(model, jobs[0][1], settings, choose_device(settings)), []
-        notes += _assumptions(any(patients), settings)
         scores |= {
             "data": [str(path) for path in settings.data],
             **(run.scores_mark if run else {"epoch": None}),
@@ -181,7 +180,7 @@ def _scores(
             notes.append(evaluating.compare(best, pooled.get(best.metric), value, compared.changed_validation_files()))
         elif any(patients) and not by_patient:
             notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
-    notes += dict.fromkeys(scorer.notes)
+    notes += [*_assumptions(any(patients), settings), *dict.fromkeys(scorer.notes)]
     return scores | {"units": scorer.units, "bundle_metrics": pooled, "notes": notes}, scorer.table.gallery.draw()
 
 

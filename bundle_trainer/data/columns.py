@@ -33,11 +33,11 @@ _FAR_OUT = 10
 
 def guess_kind(cases: Sequence[Case], columns: Sequence[str], ignored: int | None) -> LabelKind | None:
     """Return what the labels plainly are. Files, and lists of other things, are none of these."""
+    if any(case.category is not None for case in cases):
+        return "classes"
     labels = [case.fields["label"] for case in cases if case.fields.get("label") is not None]
     if not labels or paths(labels):
         return None
-    if any(case.category is not None for case in cases):
-        return "classes"
     rows = [label if isinstance(label, list) else [label] for label in labels]
     numbers = [[_number(cell) for cell in row] for row in rows]
     is_table = len(set(map(len, rows))) == 1 and not any(None in row for row in numbers)

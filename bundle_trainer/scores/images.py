@@ -12,7 +12,8 @@ import torch
 from bundle_trainer.scores.overlays import Slice, plane_of
 from bundle_trainer.scores.table import Row, ScoreTable
 
-Image = Callable[[], torch.Tensor]
+# Few cases are shown, so an image may be left to be read when it is wanted.
+Image = torch.Tensor | Callable[[], torch.Tensor]
 
 
 class ImageTable(ScoreTable):
@@ -45,7 +46,7 @@ class ImageTable(ScoreTable):
         """Of a volume, the middle slice is shown."""
 
         def cut() -> Slice:
-            voxels = image()
+            voxels = image if isinstance(image, torch.Tensor) else image()
             return Slice(plane_of(voxels[0], voxels.shape[-1] // 2, flip=False))
 
         self.gallery.offer(case, score, cut, caption)

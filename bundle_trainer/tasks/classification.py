@@ -106,7 +106,7 @@ class Classification(WholeImageTask):
 
     def add_validated(self, table: Any, name: str, validated: Validated) -> None:
         decided = self.decided(validated.logits.float().flatten())
-        table.add(name, lambda: validated.image, decided.probabilities, _class_of(validated.truth), decided.chosen)
+        table.add(name, validated.image, decided.probabilities, _class_of(validated.truth), decided.chosen)
 
     @property
     def _yes_from(self) -> float:

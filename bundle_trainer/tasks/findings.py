@@ -83,7 +83,7 @@ class Findings(WholeImageTask):
 
     def add_validated(self, table: Any, name: str, validated: Validated) -> None:
         chances = self.decided(validated.logits.flatten()).probabilities
-        table.add(name, lambda: validated.image, chances, numbers_of(validated.label))
+        table.add(name, validated.image, chances, numbers_of(validated.label))
 
 
 class _FindingScorer(ImageScorer["FindingTable"]):

@@ -60,7 +60,7 @@ class Measurement(WholeImageTask):
         return MeasurementTable(classes, total)
 
     def add_validated(self, table: Any, name: str, validated: Validated) -> None:
-        table.add(name, lambda: validated.image, numbers_of(validated.logits), numbers_of(validated.label))
+        table.add(name, validated.image, numbers_of(validated.logits), numbers_of(validated.label))
 
 
 class _MeasurementScorer(ImageScorer["MeasurementTable"]):

@@ -169,7 +169,7 @@ def test_a_dry_run_writes_nothing_and_a_plan_for_another_gpu_says_that_it_is_unt
     [
         ({"data": ()}, "--data PATH"),
         ({"config": "a.yaml"}, "drop --config"),
-        ({"task": "classification"}, "only for segmentation"),
+        ({"task": "classification"}, "masks, not classes"),
         ({"val_split": "bundle"}, "give a share"),
         ({"slurm": True, "gpus": "0"}, "--gpu-memory 24G"),
         ({"gpu_memory": "24"}, "with its unit"),
@@ -181,13 +181,12 @@ def test_what_needs_a_bundle_is_refused_without_one(scans, options, remedy):
     assert not Path("runs").exists()
 
 
-def test_classes_of_whole_images_are_sent_to_the_classifier():
+def test_a_folder_for_each_class_gets_a_classifier():
     for number in range(6):
         Path("pictures", "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.full((8, 8), number, np.uint8)).save(f"pictures/{'ab'[number % 2]}/{number}.png")
-    with pytest.raises(InputError, match="bt new classify2d"):
-        api.new("auto", "b", data="pictures")
-    assert not Path("b").exists()
+    described = api.inspect(api.new("auto", "b", data="pictures"))
+    assert "classification" in str(described) and planned("b")["num_outputs"] == 2
 
 
 @pytest.fixture

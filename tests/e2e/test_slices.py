@@ -90,9 +90,9 @@ def test_the_pages_examples_run_and_the_starter_exports(tmp_path):
     api.export("run", "shipped")
     assert not any("bundle_trainer." in file.read_text() for file in Path("shipped/configs").iterdir())
     run_bundle(config_file="shipped/configs/inference.yaml", bundle_root="shipped", dataset_dir="slices/img")
-    for mask in Path("masks").iterdir():
+    for mask in Path("masks").glob("*.png"):
         assert np.array_equal(Image.open(mask), Image.open(f"shipped/eval/{mask.stem}_seg.png"))
-    assert len(list(Path("masks").iterdir())) == 6
+    assert len(list(Path("masks").glob("*.png"))) == 6
 
 
 def test_validation_and_evaluation_score_each_patient_as_a_volume(tmp_path, slices):

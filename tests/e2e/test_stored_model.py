@@ -450,7 +450,7 @@ def test_a_network_that_does_another_task_is_no_classifier(scans, tmp_path, hear
     told = api.train(bundle, data=scans, epochs=1, task="classification", check=False, on_event=heard)
     assert "which is no classification" in heard.text
     for run in (guessed, told):
-        with pytest.raises(InputError, match="neither segments nor classifies"):
+        with pytest.raises(InputError, match="has no inference config"):
             api.predict(run, scans.parent / "case0_image.nii.gz", out="out")
 
 

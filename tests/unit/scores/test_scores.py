@@ -55,7 +55,9 @@ def test_a_classifiers_scores_are_scikit_learns():
     table = ClassTable("abc", 50)
     for at in range(50):
         table.add(str(at), torch.zeros(1, 4, 4), chances[at].tolist(), truth[at])
-    assert table.summary(intervals=False)["mean"] == pytest.approx(
+    means = table.summary(intervals=False)["mean"]
+    assert 0 < means.pop("calibration_error") < 1
+    assert means == pytest.approx(
         {
             "accuracy": (chances.argmax(1) == truth).mean(),
             "f1": f1_score(truth, chances.argmax(1), average="macro"),
