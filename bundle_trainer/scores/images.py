@@ -1,8 +1,6 @@
 """What the tables of whole images share: a picture of a case, plots, and scores by patient."""
 
-import copy
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
@@ -10,7 +8,7 @@ from typing import Any
 import torch
 
 from bundle_trainer.scores.overlays import Slice, plane_of
-from bundle_trainer.scores.table import Row, ScoreTable
+from bundle_trainer.scores.table import Row, ScoreTable, patients_in
 
 # Few cases are shown, so an image may be left to be read when it is wanted.
 Image = torch.Tensor | Callable[[], torch.Tensor]
@@ -21,15 +19,12 @@ class ImageTable(ScoreTable):
 
     def summary(self, intervals: bool) -> dict[str, Any]:
         document = super().summary(intervals) | {"plots": self._plots()}
-        patients = defaultdict(list)
-        for row in self.rows:
-            patients[row.get("group") or (row["case"],)].append(row)
-        alike = [rows for rows in patients.values() if all(row["truth"] == rows[0]["truth"] for row in rows)]
+        patients = [[self.rows[place] for place in places] for places in patients_in(self.rows)]
+        alike = [rows for rows in patients if all(row["truth"] == rows[0]["truth"] for row in rows)]
         if len(patients) == len(self.rows) or not alike:
             return document
-        merged = copy.copy(self)
-        merged.rows = [{"case": rows[0].get("group") or rows[0]["case"], **self._merged(rows)} for rows in alike]
-        by_patient = ScoreTable.summary(merged, intervals) | {"with_mixed_truth": len(patients) - len(alike)}
+        merged = [{"case": rows[0].get("group") or rows[0]["case"], **self._merged(rows)} for rows in alike]
+        by_patient = self._summary_of(merged, intervals) | {"with_mixed_truth": len(patients) - len(alike)}
         return document | {"by_patient": by_patient}
 
     @abstractmethod

@@ -67,12 +67,16 @@ class ScoreTable(ABC):
         members = defaultdict(list)
         for row in self.rows:
             members[str(row.get("columns", {}).get(column, ""))].append(row)
-        summaries = {}
-        for value, rows in sorted(members.items()):
-            part = copy.copy(self)
-            part.rows = rows
-            summaries[value] = ScoreTable.summary(part, intervals=True) | {"cases": [row["case"] for row in rows]}
-        return summaries
+        return {
+            value: self._summary_of(rows, intervals=True) | {"cases": [row["case"] for row in rows]}
+            for value, rows in sorted(members.items())
+        }
+
+    def _summary_of(self, rows: list[Row], intervals: bool) -> dict[str, Any]:
+        """Return the means of other rows than the table's own, without what a subclass adds to a summary."""
+        other = copy.copy(self)
+        other.rows = rows
+        return ScoreTable.summary(other, intervals)
 
     @abstractmethod
     def statistic(self, rows: Sequence[Row]) -> Statistic: ...

@@ -25,9 +25,6 @@ class Measurement(WholeImageTask):
     class_metric: ClassVar[str] = "mae"
     result: ClassVar[Literal["numbers"]] = "numbers"
 
-    def __str__(self) -> str:
-        return self.name
-
     @property
     def label_kind(self) -> LabelKind:
         return "measurements"
