@@ -14,10 +14,10 @@ from bundle_trainer.api.models import Target, folder_of
 from bundle_trainer.data.wording import first_few, plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.report.score_rows import metric_title, number
-from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
-from bundle_trainer.runs.group import RunGroup
-from bundle_trainer.tasks import TASKS
+from bundle_trainer.runs.folder import Folder
+from bundle_trainer.runs.sweep import Sweep
+from bundle_trainer.tasks import TASKS, table_of_scores
 
 if TYPE_CHECKING:
     from bundle_trainer.scores.table import Row, ScoreTable
@@ -37,16 +37,16 @@ def compare(*targets: Target, on_event: Listener | None = None, **options: Any) 
     from bundle_trainer.scores.paired import differences, holm
     from bundle_trainer.scores.table import patients_in
 
-    folders = list(map(folder_of, targets))
+    names = [name for target in targets for name in _names_of(target)]
+    folders = list(map(folder_of, names))
     if len(set(folders)) < max(2, len(folders)):
         raise InputError("Name two or more runs, bundles or folders of masks to compare, and each only once.")
-    names = [str(each.folder if isinstance(each, Run | RunGroup) else each) for each in targets]
     with listening(on_event):
         scored = {name: _scored(name, folder, options) for name, folder in zip(names, folders, strict=True)}
     first = scored[names[0]]
     for name in names[1:]:
         _require_alike(names[0], first, name, scored[name])
-    table, main = _table_of(first), TASKS[first["task"]].main_metric
+    table, main = table_of_scores(first), TASKS[first["task"]].main_metric
     metrics = [main, *(each for each in first["mean"] if each not in (main, *_NEITHER_IS_BETTER))]
     rows = _with_one_grouping({name: each["cases"] for name, each in scored.items()})
     pairs: list[dict[str, Any]] = [
@@ -71,10 +71,16 @@ def compare(*targets: Target, on_event: Listener | None = None, **options: Any) 
         "case_metric": table.case_metric,
         "cases": len(first["cases"]),
         "patients": patients,
-        "notes": [
-            f"{name}: {note}" for name, each in scored.items() for note in each["notes"] if "was trained on" in note
-        ],
+        "notes": [f"{name}: {note}" for name, each in scored.items() for note in each["trained_on"]],
     }
+
+
+def _names_of(target: Target) -> list[str]:
+    """A sweep stands for its finished trials."""
+    name = str(target.folder if isinstance(target, Folder) else target)
+    if sweep := Sweep.find(name):
+        return [str(Path(name, trial.name)) for trial in sweep.trials if trial.status == "finished"]
+    return [name]
 
 
 def _scored(name: str, folder: Path, options: Mapping[str, Any]) -> Scores:
@@ -112,11 +118,6 @@ def _same_truth(row: "Row", twin: "Row") -> bool:
         return bool(row["truth"] == twin["truth"])
     one, other = (sorted(filter(None, each["true_volume"].values())) for each in (row, twin))
     return len(one) == len(other) and bool(np.allclose(one, other, rtol=1e-6, atol=0))
-
-
-def _table_of(scores: Scores) -> "ScoreTable":
-    """The classes in a document of scores are those that count, so none is a background."""
-    return TASKS[scores["task"]](overlap=True).score_table(list(scores["classes"]), 0, by_patient=False)
 
 
 def _with_one_grouping(rows: Mapping[str, list["Row"]]) -> dict[str, list["Row"]]:

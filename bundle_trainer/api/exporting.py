@@ -1,17 +1,18 @@
-"""Turn a run into a bundle."""
+"""Turn a run or a cross-validation into a bundle."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bundle_trainer.api.models import caveats, choose_device, folder_of, open_run, proof_faults
+from bundle_trainer.api.models import Target, caveats, choose_device, folder_of, proof_faults, trained_models
 from bundle_trainer.api.training import plan
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import require_empty, staged_folder
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
-from bundle_trainer.runs.group import open_one_run
 from bundle_trainer.runs.model import Model
+from bundle_trainer.runs.opening import open_trained
 from bundle_trainer.settings import Settings
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def export(
-    run: Run | Path | str,
+    run: Target,
     folder: Path | str,
     *,
     version: str | None = None,
@@ -31,33 +32,48 @@ def export(
 ) -> Path:
     """Write a complete bundle into `folder`, which must be new or empty, and return that folder.
 
+    The bundle of a cross-validation averages its folds.
     With `check`, the bundle is first tried under stock MONAI. One event has the outcome in `values["trial"]`.
     """
-    opened = open_one_run(folder_of(run), "A bundle holds one model. Export one fold")
+    opened = open_trained(folder_of(run))
     target = Path(folder).expanduser().resolve()
     if version is not None and not re.fullmatch(r"\d+\.\d+\.\d+([-+][\w.+-]+)?", version):
         raise InputError(f"--version cannot be {version!r}: give three numbers, such as 1.0.0.")
     require_empty(target)
-    if target.is_relative_to(opened.record.bundle):
+    if any(target.is_relative_to(each.record.bundle) for each in opened.runs):
         raise InputError(f"{target} lies inside the bundle, which `bt` never changes. Choose a folder outside it.")
     from bundle_trainer.model.export import write_bundle
     from bundle_trainer.model.export.metadata import Identity
 
     formats = [name for name, wanted in (("TorchScript", torchscript), ("ONNX", onnx)) if wanted]
     with listening(on_event):
-        model = open_run(opened)
+        models = trained_models(opened)
+        if len(models) > 1:
+            _require_averaging(models[0], opened.runs[0])
         caveats(opened)
-        for fault in proof_faults([model]):
+        for fault in proof_faults(models):
             emit("warning", fault)
-        if changed := [line for line in opened.changed_validation_files() if not line.endswith("is gone")]:
+        changes = (line for each in opened.runs for line in each.changed_validation_files())
+        if changed := [line for line in changes if not line.endswith("is gone")]:
             emit("warning", f"The card's scores are those from training, and since then {'; '.join(changed[:3])}.")
         with staged_folder(target, last="configs") as staging:
-            usage = write_bundle(opened, model, staging, Identity(target.name, version, authors), formats)
-            _try(opened, model, staging, usage, check)
+            usage = write_bundle(opened, models, staging, Identity(target.name, version, authors), formats)
+            _try(opened.runs[0], models, staging, usage, check)
     return target
 
 
-def _try(run: Run, model: Model, root: Path, usage: "Usage", check: bool) -> None:
+def _require_averaging(model: Model, first: Run) -> None:
+    """Only where `bt` knows what the outputs are, and MONAI's evaluator computes them, can their mean be proved."""
+    if not (model.task.known and model.inference.config and model.inference.parts.evaluator):
+        reason = "it has no inference config with an evaluator" if model.task.known else "it does not know the task"
+    elif model.routes.inputs != ("image",):
+        reason = "the network takes more than `image`"
+    else:
+        return
+    raise InputError(f"`bt` cannot average the folds of {model.name}: {reason}. Export one, such as {first.folder}.")
+
+
+def _try(run: Run, models: Sequence[Model], root: Path, usage: "Usage", check: bool) -> None:
     from bundle_trainer.model.export.trial import Trial, report, try_export
 
     def plan_fine_tuning(bundle: Path) -> Model:
@@ -75,6 +91,6 @@ def _try(run: Run, model: Model, root: Path, usage: "Usage", check: bool) -> Non
 
     if check:
         emit("notice", "Trying the export under stock MONAI.")
-        report(try_export(model, run.split, root, usage, choose_device(Settings()), plan_fine_tuning), model)
+        report(try_export(models, run.split, root, usage, choose_device(Settings()), plan_fine_tuning), models[0])
     else:
-        report(Trial("skipped"), model)
+        report(Trial("skipped"), models[0])

@@ -1,19 +1,15 @@
 """Score a folder of masks that no model of `bt`'s need have made."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bundle_trainer.api.checking import DataError, sound_split
 from bundle_trainer.api.models import holds_runs
-from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.case import Case, Split
-from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.formats.scans import read_grid, read_image
 from bundle_trainer.data.formats.segments import segment_key, segment_names
 from bundle_trainer.data.grid import Scan
@@ -41,21 +37,12 @@ def is_mask_folder(folder: Path) -> bool:
     return folder.is_dir() and not holds_runs(folder) and not (folder / "configs").exists()
 
 
-def labelled_cases(folder: Path, settings: Settings, section: str | None) -> Split:
-    """Return the checked cases of `--data`, all as `val`."""
+def refuse_unfit_for_masks(folder: Path, settings: Settings) -> None:
     if not settings.data:
         raise InputError(f"{folder} is no run and no bundle. If it holds masks, name the true ones with --data PATH.")
     for name in ("weights", "set", "config", "task"):
         if getattr(settings, name):
             raise InputError(f"{flag(name)} is for a bundle, but {folder} is taken for a folder of masks. Drop it.")
-    expected = Expectations(fields=("image", "label"), loaded=("image", "label"))
-    found = sound_split(settings, expected, validate=False, section=section)
-    checked = check_split(replace(found, train=(), val=found.train), settings, expected)
-    if checked.errors and settings.check:
-        raise DataError(Check(replace(checked.split, findings=checked.errors)), "score")
-    if not all(paths(case.fields.get("label")) for case in checked.split.val):
-        raise InputError("Some cases of --data have no mask to compare with. Name the true masks with --labels.")
-    return checked.split
 
 
 def score_masks(

@@ -5,34 +5,43 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bundle_trainer.api.published import with_local_weights
+from bundle_trainer.bundle import ensemble
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.transforms import chain
+from bundle_trainer.data.formats.extras import extra
 from bundle_trainer.errors import InputError
 from bundle_trainer.launch.devices import choose_compute
 from bundle_trainer.plan.model import completed, model_of_bundle, model_of_run
 from bundle_trainer.runs import VALIDATION, Run, weights
 from bundle_trainer.runs.events import emit
-from bundle_trainer.runs.group import RunGroup, open_runs
+from bundle_trainer.runs.folder import Folder
+from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.model import Model
+from bundle_trainer.runs.opening import find_group, open_trained
 from bundle_trainer.settings import Settings, flag
+from bundle_trainer.tasks.masks.pieces import Pieces
 
 if TYPE_CHECKING:
     import torch
 
-Target = Run | RunGroup | Path | str
+Target = Folder | Path | str
 
 
 def folder_of(target: Target) -> Path:
-    return target.folder if isinstance(target, Run | RunGroup) else Path(target).expanduser().resolve()
+    return target.folder if isinstance(target, Folder) else Path(target).expanduser().resolve()
 
 
-def open_models(target: Target, settings: Settings) -> list[Model]:
-    """Return the model of a run or a bundle, or those of a cross-validation's folds, and say what is amiss in them."""
+def open_models(target: Target, settings: Settings, as_trained: bool = False) -> list[Model]:
+    """Return the model of a run or a bundle, or those of an ensemble's folds, and say what is amiss in them.
+
+    `as_trained` leaves out the postprocessing that a cross-validation has chosen.
+    """
     folder = folder_of(target)
     if holds_runs(folder):
         for name in ("weights", "set", "config", "id", "task"):
             if getattr(settings, name):
                 raise InputError(f"{flag(name)} is for a bundle. A run has its own weights and config, so drop it.")
-        found = open_runs(folder)
-        models = [open_run(run, found) for run in found.runs]
+        models = trained_models(open_trained(folder), as_trained)
     else:
         settings = with_local_weights(settings)
         models = [model_of_bundle(folder, settings)]
@@ -45,6 +54,8 @@ def open_models(target: Target, settings: Settings) -> list[Model]:
                 "These weights are a run's, but the label values and the transforms are the bundle's. "
                 f"To use them as they were trained, name {trained} in place of the bundle.",
             )
+        if not settings.weights:
+            models = _with_further_folds(models[0])
         for note in models[0].inference.notes:
             emit("notice", note)
     migrations = training.migrations if (training := models[0].training) else ()
@@ -53,27 +64,57 @@ def open_models(target: Target, settings: Settings) -> list[Model]:
     return models
 
 
+def trained_models(found: Run | CrossValidation, as_trained: bool = False) -> list[Model]:
+    models = [open_run(run, found) for run in found.runs]
+    if as_trained or isinstance(found, Run):
+        return models
+    if found.has_outdated_pieces:
+        again = f"{found.command('evaluate')} --choose-postprocessing"
+        emit(
+            "warning", f"The folds have changed since their postprocessing was chosen, so it is left out. Run: {again}"
+        )
+    return [with_pieces(model, found.pieces or Pieces()) for model in models]
+
+
+def with_pieces(model: Model, pieces: Pieces) -> Model:
+    if not pieces:
+        return model
+    extra("skimage", "the largest piece of a mask", "Keeping")
+    config, id = Config(model.inference.config), model.inference.parts.postprocessing
+    steps = pieces.added_to(chain(config, id), model.classes, model.task.overlap)
+    config[id] = {"_target_": "Compose", "transforms": steps}
+    return model.model_copy(update={"inference": model.inference.model_copy(update={"config": config.content})})
+
+
+def _with_further_folds(model: Model) -> list[Model]:
+    """An exported cross-validation is an ensemble here too."""
+    files = [model.root / file for file in ensemble.listed_weights(model.metadata)]
+    for file in files:
+        if not file.is_file():
+            raise InputError(f"{file}, one of the ensemble's folds, does not exist. Restore it, or give --weights.")
+    return [model.model_copy(update={"weights": file}) for file in files] or [model]
+
+
 def proof_faults(models: Sequence[Model]) -> list[str]:
     proofs = [model.proof for model in models if model.proof]
     return [f"Before training, on {proof.case}: {fault}" for proof in proofs for fault in proof.faults][:3]
 
 
 def holds_runs(folder: Path) -> bool:
-    return (
-        any((place / "run.json").exists() for place in (folder, folder / "fold_0")) or RunGroup.find(folder) is not None
-    )
+    places = (folder, folder / "fold_0", folder / "trial_0")
+    return any((place / "run.json").exists() for place in places) or find_group(folder) is not None
 
 
 def caveats(target: Target) -> list[str]:
     """Warn where a target's weights are not those of finished training, and return the warning."""
     folder = folder_of(target)
-    if holds_runs(folder) and (caveat := open_runs(folder).caveat):
+    if holds_runs(folder) and (caveat := open_trained(folder).caveat):
         emit("warning", caveat)
         return [caveat]
     return []
 
 
-def open_run(run: Run, within: Run | RunGroup | None = None) -> Model:
+def open_run(run: Run, within: Folder | None = None) -> Model:
     """Return a run's model, with the weights that it recorded."""
     # A live run may be replacing the file just now, and has verified it at its start.
     if run.status != "running" and (fault := weights.weights_fault(run)):

@@ -1,14 +1,16 @@
 """Predict for files and folders, one image at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, chdir
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bundle_trainer.api.models import Target, caveats, choose_device, make_folder, open_models
 from bundle_trainer.api.own_configs import refuse_for_unknown_task, refuse_taken, written_by
+from bundle_trainer.api.scored_cases import validation_cases
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.groups import named_after_patients
@@ -22,7 +24,9 @@ from bundle_trainer.tasks.values import Writer, Writing
 from bundle_trainer.worker import extensions
 
 if TYPE_CHECKING:
+    from bundle_trainer.components.callbacks import Callbacks
     from bundle_trainer.model.outcomes import Outcome
+    from bundle_trainer.model.predictor import Predictor
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Predictions:
     """The files that were written, how many images they cover, and the reason for each image that failed.
 
     `warnings` tell of unfinished training, of images unlike the training data, and of how channels were put together.
+    An ensemble gives each image's `disagreement` between its folds, the most doubtful first.
     """
 
     folder: Path
@@ -37,6 +42,7 @@ class Predictions:
     done: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    disagreement: dict[str, float] = field(default_factory=dict)
 
 
 def predict(
@@ -46,6 +52,7 @@ def predict(
     out: Path | str,
     modalities: str | Sequence[str] = (),
     split: str | None = None,
+    out_of_fold: bool = False,
     mirror: bool = False,
     format: str | None = None,
     probabilities: bool = False,
@@ -58,6 +65,8 @@ def predict(
     The folds of a cross-validation act as an ensemble. `modalities` is `--images`: a pattern or column for each
     channel, needed only where the names of the files do not tell them. `split` chooses the `train`, `val` or `test`
     section of the data. For a task that `bt` does not know, the bundle's own inference config writes what it will.
+
+    With `out_of_fold` and no images, each fold predicts its own validation cases, as a single run would.
     """
     from bundle_trainer.components.callbacks import Callbacks
     from bundle_trainer.model.building import inside
@@ -65,7 +74,6 @@ def predict(
     from bundle_trainer.model.outcomes import outcomes
     from bundle_trainer.model.pipeline import require_usable
     from bundle_trainer.model.predictor import Predictor
-    from bundle_trainer.worker.loop.training import NamingLoop
 
     options, objects = extensions.set_objects_apart(options)
     with listening(on_event), ExitStack() as stack:
@@ -78,38 +86,63 @@ def predict(
         if not model.task.known:
             asked = {"mirror": mirror, "format": format, "probabilities": probabilities}
             asked |= {"callback": bool(settings.callback), "align_images": settings.align_images}
-            refuse_for_unknown_task(models, asked)
+            refuse_for_unknown_task(models, asked | {"out_of_fold": out_of_fold})
             return _by_own_config(model, settings, split, overwrite, result)
         require_usable(model)
-        familiar = familiar_to(model)
-        cases, findings = _cases(settings, familiar.channels, split, result)
+        if out_of_fold:
+            jobs, findings = _own_cases(models, settings, split), list[Finding]()
+        else:
+            cases, findings = _cases(settings, familiar_to(model).channels, split, result)
+            jobs = [(models, cases)]
+        cases = [case for _, own in jobs for case in own]
         cases = named_after_patients(cases) if format else cases
         one_class_each, values = bool(model.profile and model.profile.classes), model.written_values
         writing = Writing(settings.out, model.name, model.classes, values, one_class_each, format, probabilities)
-        writer = model.task.writer(writing)
+        writer = model.task.writer(replace(writing, is_ensemble=len(jobs[0][0]) > 1))
         refuse_taken(cases, [file for case in cases for file in writer.places(case)], overwrite)
         writer.begin(cases, overwrite)
         device = choose_device(settings)
         stack.enter_context(inside(model))
-        predictor = Predictor(models, device, mirror, quick=settings.speed != "off")
-        predictor.gives_maps = probabilities
         with chdir(here):  # A callback's relative paths must not lead into the bundle.
             callbacks = Callbacks(extensions.build(settings.callback, objects, here))
-            loop = NamingLoop(network=predictor.networks[0], device=device, callbacks=callbacks)
-            loop.fire("on_process_start")
-
-        def watch(data: Any, logits: Any) -> None:
-            with chdir(here):
-                loop.predicted(data, logits)
-
-        if "on_prediction" in callbacks:
-            predictor.watch = watch
         if missing := [key for key in model.inference.fields if key not in cases[0].fields]:
             raise InputError(f"The bundle needs the fields {', '.join(missing)}. Give a JSON list or table with them.")
-        make_folder(settings.out)
-        _write_all(outcomes(predictor, cases, familiar), len(cases), writer, findings, result)
+
+        def series() -> Iterator["Outcome"]:
+            named = iter(cases)
+            for members, own in jobs:
+                predictor = Predictor(members, device, mirror, quick=settings.speed != "off")
+                predictor.gives_maps, predictor.gives_disagreement = probabilities, len(members) > 1
+                _call_back(predictor, callbacks, here)
+                make_folder(writing.folder)
+                yield from outcomes(predictor, list(islice(named, len(own))), familiar_to(members[0]))
+
+        _write_all(series(), len(cases), writer, findings, result)
         _warn(findings, result)
-        return result
+        return replace(result, disagreement=dict(sorted(result.disagreement.items(), key=lambda item: -item[1])))
+
+
+def _call_back(predictor: "Predictor", callbacks: "Callbacks", here: Path) -> None:
+    from bundle_trainer.worker.loop.training import NamingLoop
+
+    loop = NamingLoop(network=predictor.networks[0], device=predictor.device, callbacks=callbacks)
+    with chdir(here):
+        loop.fire("on_process_start")
+
+    def watch(data: Any, logits: Any) -> None:
+        with chdir(here):
+            loop.predicted(data, logits)
+
+    if "on_prediction" in callbacks:
+        predictor.watch = watch
+
+
+def _own_cases(
+    models: list[Model], settings: Settings, section: str | None
+) -> list[tuple[list[Model], Sequence[Case]]]:
+    if settings.data or section or settings.images or not models[0].run:
+        raise InputError("--out-of-fold predicts a cross-validation's own cases. Name one, and no images.")
+    return [([model], validation_cases(model, Settings()).val) for model in models]
 
 
 def _cases(
@@ -170,6 +203,8 @@ def _write_all(
                 fail(outcome.case, outcome.failure)
                 continue
             findings += outcome.noticed
+            if (disagreement := outcome.prediction.disagreement) is not None:
+                result.disagreement[outcome.case.name] = disagreement
             # The first of a kind is told at once, since the rest may take hours.
             _warn([one for one in outcome.noticed if one.kind not in told], result)
             told.update(one.kind for one in outcome.noticed)

@@ -1,4 +1,4 @@
-"""Show one run as a page, or many in a table."""
+"""Show a run or a group of runs as a page, or many runs in a table."""
 
 import hashlib
 import json
@@ -6,27 +6,36 @@ import os
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.api.models import folder_of
+from bundle_trainer.api.models import Target, folder_of
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.report import write_report
 from bundle_trainer.report.command import options_of
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
-from bundle_trainer.runs.group import RunGroup, open_one_run
+from bundle_trainer.runs.group import RunGroup
+from bundle_trainer.runs.opening import find_group, open_runs
 
 
-def report(run: Run | Path | str) -> Path:
-    """Write `report.html` in the run's folder, and return its path."""
-    opened = open_one_run(folder_of(run), "Each fold has a report of its own. Give one")
-    opened.warn_of_flaws()
+def report(run: Target) -> Path:
+    """Write `report.html` in the folder of a run, a cross-validation or a sweep, and return its path.
+
+    `report.md` and `report.tex` beside it hold the methods and the tables.
+    """
+    opened = open_runs(folder_of(run))
+    for each in opened.runs:
+        each.warn_of_flaws()
+    # Slurm's jobs train a group's runs one by one, and leave its summary as it was. A live command keeps it itself.
+    if isinstance(opened, RunGroup) and not opened.is_live():
+        with opened.lock():
+            opened.refresh()
     return write_report(opened)
 
 
 def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
     """Describe each run below a folder, oldest first.
 
-    `options` are the settings in which the runs differ. `missed` says how a run, or the mean of its cross-validation,
+    `options` are the settings in which the runs differ. `missed` says how a run, or its cross-validation or sweep,
     misses `--min-metric`. Runs that validate on the same cases have the same `validation`.
     """
     root = folder_of(folder)
@@ -36,7 +45,7 @@ def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
     for place, children, files in os.walk(root):
         children[:] = [] if "run.json" in files else [name for name in children if not name.startswith(".")]
         try:
-            if group := RunGroup.find(place):
+            if group := find_group(place):
                 missed_by_group[group.folder] = group.missed_min_metric
             elif "run.json" in files:
                 rows.append(_row(Run(Path(place)), root, missed_by_group.get(Path(place).parent)))

@@ -11,7 +11,7 @@ from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.files import remove_unfinished
 from bundle_trainer.launch import launch
 from bundle_trainer.machine import take_start
-from bundle_trainer.report import refresh_report
+from bundle_trainer.report import ensure_report
 from bundle_trainer.runs import Run, undo
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.folder import Folder
@@ -75,8 +75,7 @@ def continue_run(run: Run, given: Mapping[str, Any], force: bool, objects: Seque
 def tidy(run: Run) -> None:
     """Clear up after a kill, which may also have come between a run's end and its report. The caller holds the lock."""
     remove_unfinished(run.folder)
-    if not run.report.exists() or run.report.stat().st_mtime < (run.folder / "run.json").stat().st_mtime:
-        refresh_report(run)
+    ensure_report(run)
 
 
 def say_finished(target: Folder) -> None:

@@ -522,6 +522,20 @@ def inferring_one_output(inferer: str, key: str | int) -> str:
     return f"$lambda images, network: @{inferer}(images, lambda part: (lambda given: {pick})(network(part)))"
 
 
+def weights_in(files: str) -> str:
+    """Return the weights in each of the bundle's files that the id `files` lists."""
+    return f"$[torch.load(@bundle_root + '/' + file, map_location=@device) for file in @{files}]"
+
+
+def averaging_over(weights: str, inferer: str) -> str:
+    """Return an inferer that averages what the one at this id gives with each of a list of weights.
+
+    Loading them into the network in turn would not do: under autocast, torch keeps its casts of the first.
+    """
+    call = "lambda part: torch.func.functional_call(network, each, part, tie_weights=False)"
+    return f"$lambda images, network: sum(@{inferer}(images, {call}).float() for each in @{weights}) / len(@{weights})"
+
+
 def loading_weights(network: str, file: str) -> str:
     """Return a statement that gives a network the weights in a file of the bundle."""
     path = as_python(path_below("bundle_root", file))

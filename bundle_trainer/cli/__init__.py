@@ -22,6 +22,7 @@ from bundle_trainer.cli import (
     report,
     resume,
     runs,
+    sweep,
     train,
 )
 from bundle_trainer.cli.help import PanelledCommand
@@ -37,9 +38,10 @@ app = typer.Typer(
         "default_map": {"help": False, "install_completion": False, "show_completion": False},
     },
 )
-_FOR_TRAINING = (train.train, resume.resume, new.new, get.get, check.check, inspect.inspect, cache.cache, env.env)
+_TRAINING = (train.train, resume.resume, sweep.sweep)
+_FOR_TRAINING = (new.new, get.get, check.check, inspect.inspect, cache.cache, env.env)
 _AFTER_TRAINING = (evaluate.evaluate, compare.compare, predict.predict, export.export, report.report, runs.runs)
-for command in (*_FOR_TRAINING, *_AFTER_TRAINING):
+for command in (*_TRAINING, *_FOR_TRAINING, *_AFTER_TRAINING):
     app.command(cls=PanelledCommand)(command)
 
 

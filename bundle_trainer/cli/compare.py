@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     },
 )
 def compare(
-    targets: Annotated[list[str], o.argument("A B...", "Runs, cross-validations, bundles or folders of masks.")],
+    targets: Annotated[list[str], o.argument("A B...", "Runs, cross-validations, sweeps, bundles or masks.")],
     split: o.Section = None,
     tolerance: o.Tolerance = 1.0,
     json: o.Json = False,

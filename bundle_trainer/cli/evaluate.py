@@ -40,6 +40,9 @@ def evaluate(
     by: Annotated[str | None, o.option("COLUMN", "Also score each subgroup of this column, such as a site.")] = None,
     mirror: o.Mirror = False,
     tolerance: o.Tolerance = 1.0,
+    choose_postprocessing: Annotated[
+        bool, o.switch("--choose-postprocessing", "For a cross-validation: keep the largest pieces where that helps.")
+    ] = False,
     json: o.Json = False,
     **options: Any,
 ) -> None:
@@ -56,6 +59,7 @@ def evaluate(
         begin()
         from bundle_trainer import api
 
+        options["choose_postprocessing"] = choose_postprocessing
         result = api.evaluate(target, split=split, by=by, mirror=mirror, tolerance=tolerance, **options)
         output.document(result.scores)
         _show(output, result.scores)
@@ -67,8 +71,7 @@ def _show(output: "Output", scores: dict[str, Any]) -> None:
     from bundle_trainer.report.score_rows import number, remarks, tables
 
     for header, *rows in tables(scores):
-        cells = [[f"{cell.text} {cell.detail}".strip() for cell in row] for row in rows]
-        output.table([cell.text for cell in header], cells)
+        output.table([cell.text for cell in header], rows)
     if matrix := scores.get("confusion"):
         names = list(scores["classes"])
         output.table(["True \\ predicted", *names], [[name, *row] for name, row in zip(names, matrix, strict=True)])

@@ -6,7 +6,7 @@ from bundle_trainer.cli import options as o
 
 
 def export(
-    run: o.RunFolder,
+    run: Annotated[str, o.argument("RUN", "A run, or a cross-validation, whose folds the bundle then averages.")],
     folder: o.NewFolder,
     version: Annotated[str | None, o.option("1.0.0", "Default: the next minor version of the bundle.")] = None,
     authors: Annotated[str | None, o.option("NAMES", "Who made the new model, for its metadata.")] = None,

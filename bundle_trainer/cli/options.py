@@ -27,7 +27,7 @@ def switch(names: str, help: str, panel: str = MOST_USED) -> Any:
 
 
 BundleFolder = Annotated[str, argument("BUNDLE", "The bundle's folder.")]
-RunFolder = Annotated[str, argument("RUN", "The run's folder.")]
+RunFolder = Annotated[str, argument("RUN", "The folder of a run, a cross-validation or a sweep.")]
 NewFolder = Annotated[str, argument("DIR", "A new or empty folder.")]
 Target = Annotated[str, argument("RUN_OR_BUNDLE", "A run, a cross-validation or a bundle.")]
 Json = Annotated[bool, switch("--json", "Print one JSON document on standard output.", OutputSettings.panel)]

@@ -24,6 +24,9 @@ def predict(
     ] = None,
     probabilities: Annotated[bool, o.switch("--probabilities", "Also save each class's, beside the mask.")] = False,
     split: o.Section = None,
+    out_of_fold: Annotated[
+        bool, o.switch("--out-of-fold", "In place of IMAGES: each fold predicts its own validation cases.")
+    ] = False,
     mirror: o.Mirror = False,
     overwrite: Annotated[bool, o.switch("--overwrite", "Replace earlier predictions.")] = False,
     json: o.Json = False,
@@ -48,6 +51,7 @@ def predict(
 
         modalities = options.pop("images", ())
         written: dict[str, Any] = {"format": format, "probabilities": probabilities, "overwrite": overwrite}
+        options["out_of_fold"] = out_of_fold
         result = api.predict(
             target, paths or (), out=out, modalities=modalities, split=split, mirror=mirror, **written, **options
         )
@@ -60,6 +64,8 @@ def predict(
             else f"Wrote {plural(len(result.files), 'file')}"
         )
         output.results.print(f"{told}: {result.folder}")
+        if doubtful := [f"{name} ({value:.3g})" for name, value in result.disagreement.items() if value][:5]:
+            output.results.print(f"The folds disagree most on {', '.join(doubtful)}. Look at those first.")
         if result.failed:
             names = ", ".join(list(result.failed)[:_MOST_NAMED])
             if len(result.failed) > _MOST_NAMED:

@@ -4,7 +4,7 @@ from bundle_trainer.cli import options as o
 
 
 def report(run: o.RunFolder, json: o.Json = False) -> None:
-    """Write a run's report: one HTML page that needs no other file.
+    """Write the report: one HTML page, and its methods and tables as Markdown and LaTeX.
 
     Example: bt report runs/spleen-20260101-120000
     """

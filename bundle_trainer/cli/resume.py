@@ -7,7 +7,9 @@ from bundle_trainer.settings.groups import RESUMABLE
 
 
 @o.takes_settings(
-    *RESUMABLE, most_used=("epochs", "time_limit", "gpus", "batch_size"), reworded={"epochs": "A new total of epochs."}
+    *RESUMABLE,
+    most_used=("epochs", "time_limit", "gpus", "batch_size"),
+    reworded={"epochs": "A new total of epochs.", "batch_size": "Cases in a batch, on each device. Only a number."},
 )
 def resume(
     run: o.RunFolder,
@@ -21,17 +23,19 @@ def resume(
     """
     from bundle_trainer.cli.output import Output
     from bundle_trainer.cli.startup import suit_process
-    from bundle_trainer.runs.group import RunGroup, open_runs
+    from bundle_trainer.runs.opening import open_runs
 
     begin = suit_process(run, lambda: open_runs(run).runs[0].record.settings, plans=False)
     with Output(json) as output:
         begin()
         from bundle_trainer import api
-        from bundle_trainer.cli.folds import show_folds
+        from bundle_trainer.cli.groups import show_folds, show_sweep
         from bundle_trainer.cli.summary import show_run
 
         found = open_runs(run)
-        if isinstance(found, RunGroup):
+        if isinstance(found, api.CrossValidation):
             show_folds(output, api.resume_folds(found, force=force, **options))
+        elif isinstance(found, api.Sweep):
+            show_sweep(output, api.resume_sweep(found, force=force, **options))
         else:
             show_run(output, api.resume(found, force=force, **options))

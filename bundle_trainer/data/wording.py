@@ -1,5 +1,6 @@
 """Put numbers and findings into words."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -41,6 +42,11 @@ def lines(findings: Iterable[Finding], severity: str) -> list[str]:
             verb = "has" if len(rest) == 1 else "have"
             texts.append(f"{plural(len(rest), 'more case')} {verb} the same problem: {first_few(rest, 5 * shown)}")
     return texts
+
+
+def as_markdown(value: object) -> str:
+    """Keep a text from acting as Markdown or HTML. An underscore within a word does neither."""
+    return re.sub(r"([\\`*|<>\[\]&$~#]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(str(value).split()))
 
 
 def duration(seconds: float) -> str:

@@ -1,12 +1,14 @@
-"""Write the `sbatch` script that trains a planned run, and resumes it whenever Slurm takes the nodes away."""
+"""Write the `sbatch` script that trains planned runs, and resumes each whenever Slurm takes its nodes away."""
 
 import math
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from bundle_trainer.runs import Run
+from bundle_trainer.runs.group import RunGroup
 
 _SCRIPT = """\
 #!/bin/bash
@@ -14,38 +16,49 @@ _SCRIPT = """\
 {directives}
 
 # One task for each device. `bt resume` starts a planned run and continues a broken one.
-srun --kill-on-bad-exit=1 --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" {python} -m bundle_trainer resume {folder}
+srun --kill-on-bad-exit=1 --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" {python} -m bundle_trainer resume {run}
 status=$?
 
 # 143: the time was nearly up, and the run has saved and stopped. After a pre-emption Slurm requeues by itself.
 if [ "$status" -eq 143 ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "{job}"
 fi
 exit "$status"
 """
 
 
 def write_script(run: Run) -> Path:
-    record = run.record
-    compute, limit = record.compute, record.settings.time_limit
+    return _write(run.folder, [run], shlex.quote(str(run.folder)), "$SLURM_JOB_ID", "%j")
+
+
+def write_array_script(group: RunGroup) -> Path:
+    """Write a job array with one job for each of a group's runs."""
+    runs = group.runs
+    place = shlex.quote(str(group.folder / f"{group.member}_")) + '"$SLURM_ARRAY_TASK_ID"'
+    # One job of an array has the id of the whole array, by which all of them would be requeued.
+    job = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
+    return _write(group.folder, runs, place, job, "%A_%a", f"array=0-{len(runs) - 1}")
+
+
+def _write(folder: Path, runs: Sequence[Run], place: str, job: str, log_name: str, *more: str) -> Path:
+    """`place` and `job` are the shell's words for the run that a job trains, and for that job."""
+    compute, limits = runs[0].record.compute, [run.record.settings.time_limit or math.inf for run in runs]
     # Slurm splits a directive at spaces and expands % in a file name, and offers no escape for quotes or backslashes.
-    log = f"{run.folder}/slurm-".replace("%", "%%") if re.fullmatch(r"""[^"\\\n]*""", str(run.folder)) else "slurm-"
+    log = f"{folder}/slurm-".replace("%", "%%") if re.fullmatch(r"""[^"\\\n]*""", str(folder)) else "slurm-"
     options = [
-        "job-name=" + re.sub(r"[^\w.-]", "_", run.folder.name, flags=re.ASCII),
-        f'output="{log}%j.out"',
+        "job-name=" + re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII),
+        *more,
+        f'output="{log}{log_name}.out"',
         "open-mode=append",
         f"nodes={compute.nodes}",
         f"ntasks-per-node={compute.procs}",
         *([f"gres=gpu:{compute.procs}", "cpus-per-task=8"] if compute.device == "cuda" else []),
-        *([f"time={math.ceil(limit / 60) + 10}"] if limit else []),
+        *([f"time={math.ceil(max(limits) / 60) + 10}"] if max(limits) < math.inf else []),
         "requeue",
         "signal=TERM@120",
     ]
-    script = _SCRIPT.format(
-        directives="\n".join(f"#SBATCH --{option}" for option in options),
-        python=shlex.quote(sys.executable),
-        folder=shlex.quote(str(run.folder)),
-    )
-    path = run.folder / "job.sbatch"
+    directives = "\n".join(f"#SBATCH --{option}" for option in options)
+    script = _SCRIPT.format(directives=directives, python=shlex.quote(sys.executable), run=place, job=job)
+    path = folder / "job.sbatch"
     path.write_text(script, encoding="utf-8")
     return path

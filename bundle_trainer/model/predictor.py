@@ -1,7 +1,7 @@
 """Predict for one case at a time, with one model or an ensemble."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -20,8 +20,21 @@ from bundle_trainer.quick.folding import for_inference
 from bundle_trainer.quick.windows import OtherShape, can_stream, slabs
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.model import Model
-from bundle_trainer.tasks.values import Loaded, Prediction
+from bundle_trainer.tasks.values import Loaded, Prediction, Tally
 from bundle_trainer.tensors import bare
+
+
+def joint_model(models: Sequence[Model]) -> Model:
+    """Return the first of an ensemble's models, with the task that decides on their mean."""
+    return models[0].model_copy(update={"task": models[0].task.in_ensemble([model.task for model in models])})
+
+
+def _mean_of(outputs: Iterator[torch.Tensor]) -> torch.Tensor:
+    """Add them up as they come, since each may be as large as the memory allows."""
+    total, count = next(outputs), 1
+    for output in outputs:
+        total, count = total + output, count + 1
+    return total if count == 1 else total / count
 
 
 class Predictor:
@@ -31,14 +44,13 @@ class Predictor:
     """
 
     def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool, quick: bool = False) -> None:
-        task = models[0].task.in_ensemble([model.task for model in models])
-        self.model, self.device, self.mirror = models[0].model_copy(update={"task": task}), device, mirror
+        self.model, self.device, self.mirror = joint_model(models), device, mirror
         self.pipeline = Pipeline(self.model, device, quick)
         self.networks = [build_network(model, device) for model in models]
         inference = self.model.inference
         self._amp = device.type == "cuda" and Config(inference.config).value(f"{inference.parts.evaluator}#amp") is True
         self.stitches_on_cpu = False
-        self.gives_maps = False
+        self.gives_maps = self.gives_disagreement = False
         # Hears each case as the network got it, and its logits as a batch of one.
         self.watch: Callable[[Any, torch.Tensor], None] | None = None
 
@@ -55,58 +67,91 @@ class Predictor:
 
     def predict(self, loaded: Loaded, pipeline: Pipeline) -> Prediction:
         """`pipeline` is the one that has loaded the case."""
-        return self._streamed(loaded, pipeline) or self.decode(self.logits(loaded.image[None])[0], loaded, pipeline)
+        tally = self._tally()
+        if (prediction := self._streamed(loaded, pipeline, tally)) is None:
+            tally = self._tally()  # The streaming may have been given up halfway.
+            prediction = self.decode(self.logits(loaded.image[None], tally=tally)[0], loaded, pipeline)
+        return replace(prediction, disagreement=tally.disagreement) if tally else prediction
 
-    def _streamed(self, loaded: Loaded, pipeline: Pipeline) -> Prediction | None:
+    def _tally(self) -> Tally | None:
+        return self.model.task.tally(len(self.model.classes)) if self.gives_disagreement else None
+
+    def _streamed(self, loaded: Loaded, pipeline: Pipeline, tally: Tally | None) -> Prediction | None:
         """Decide each slab as soon as the windows have passed it."""
         inferer, image = self.pipeline.inferer, bare(loaded.image)
         needs_whole = self.watch or self.mirror or self.stitches_on_cpu or self.gives_maps
         if needs_whole or self.model.routes.outputs or not can_stream(inferer, image):
             return None
-        outputs = max(1, len(self.model.classes))
+        count, outputs = len(self.networks), max(1, len(self.model.classes))
+
+        def mean_slabs() -> Iterator[torch.Tensor]:
+            if not tally:
+                yield from slabs(inferer, image, self._mean, self.device, outputs)
+                return
+            for slab in slabs(
+                inferer, image, lambda part: torch.cat(self._each(part), 1), self.device, count * outputs
+            ):
+                members = slab.unflatten(0, (count, -1))
+                tally.add(list(map(tally.vote, members)), tally.vote(mean := members.mean(0)))
+                yield mean
+
         with suppress(OtherShape, torch.OutOfMemoryError):  # The plain way explains both, or copes.
-            return pipeline.decode_slabs(lambda: slabs(inferer, image, self._mean, self.device, outputs), loaded)
+            return pipeline.decode_slabs(mean_slabs, loaded)
         return None
 
-    def _mean(self, windows: torch.Tensor) -> torch.Tensor:
+    def _each(self, windows: torch.Tensor) -> list[torch.Tensor]:
         with torch.no_grad(), torch.autocast("cuda", enabled=self._amp):
             outputs = [network(windows) for network in self._callable]
         if not all(isinstance(output, torch.Tensor) for output in outputs):
             raise OtherShape
-        return bare(outputs[0] if len(outputs) == 1 else torch.stack(outputs).float().mean(0))
+        return list(map(bare, outputs))
 
-    def logits(self, inputs: Any, inferer: Callable[..., Any] | None = None) -> torch.Tensor:
-        """Return the outputs for a batch, by the model's own inferer unless another is given."""
+    def _mean(self, windows: torch.Tensor) -> torch.Tensor:
+        outputs = self._each(windows)
+        return outputs[0] if len(outputs) == 1 else torch.stack(outputs).float().mean(0)
+
+    def logits(
+        self, inputs: Any, inferer: Callable[..., Any] | None = None, tally: Tally | None = None
+    ) -> torch.Tensor:
+        """Return the outputs for a batch, by the model's own inferer by default. `tally` hears of its first case."""
         inferer = inferer or self.pipeline.inferer
         try:
-            return self._logits(inputs, inferer)
+            return self._logits(inputs, inferer, tally)
         except torch.OutOfMemoryError:
             if self.stitches_on_cpu or not isinstance(inferer, SlidingWindowInferer):
                 raise InputError("The GPU ran out of memory. Pass --device cpu, or use a larger GPU.") from None
         emit("warning", "The GPU ran out of memory, so the windows are now stitched on the CPU, which is slower.")
         self.stitches_on_cpu = True
-        return self.logits(inputs, inferer)
+        return self.logits(inputs, inferer, tally)
 
-    def _logits(self, inputs: Any, inferer: Callable[..., Any]) -> torch.Tensor:
+    def _logits(self, inputs: Any, inferer: Callable[..., Any], tally: Tally | None) -> torch.Tensor:
         device = self.device
         if self.stitches_on_cpu and isinstance(inferer, SlidingWindowInferer):
             device, inferer.device, inferer.sw_device = torch.device("cpu"), "cpu", self.device
-        task, inputs = self.model.task, bare(inputs).to(device)
-        axes = range(2, inputs.ndim if self.mirror else 2)
-        flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
-        total: Any = None
+        inputs, votes = bare(inputs).to(device), list[torch.Tensor]()
         # Inside the inferer, as in training: a sliding window would put named outputs into another order.
         infer = RouteOutputs(self.model.routes.outputs[:1] or None, inferer)
+
+        def members() -> Iterator[torch.Tensor]:
+            for network in self._callable:
+                output = _mean_of(self._over_flips(inputs, infer, network))
+                votes.extend([tally.vote(bare(output)[0])] if tally else [])
+                yield output
+
         with torch.no_grad(), torch.autocast("cuda", enabled=self._amp):
-            for network, flip in itertools.product(self._callable, flips):
-                output = infer(inputs.flip(flip) if flip else inputs, network)
-                if not isinstance(output, torch.Tensor) or not task.fits(output, inputs):
-                    given = times(output.shape) if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
-                    raise InputError(f"The network gives {given} for {times(inputs.shape)}, which is no {task.name}.")
-                output = (task.unflip(output, flip) if flip else output).float()
-                total = output if total is None else total + output
-        count = len(flips) * len(self.networks)
-        return total if count == 1 else total / count
+            mean = _mean_of(members())
+        if tally:
+            tally.add(votes, tally.vote(bare(mean)[0]))
+        return mean
+
+    def _over_flips(self, inputs: torch.Tensor, infer: Callable[..., Any], network: Any) -> Iterator[torch.Tensor]:
+        task, axes = self.model.task, range(2, inputs.ndim if self.mirror else 2)
+        for flip in (flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)):
+            output = infer(inputs.flip(flip) if flip else inputs, network)
+            if not isinstance(output, torch.Tensor) or not task.fits(output, inputs):
+                given = times(output.shape) if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
+                raise InputError(f"The network gives {given} for {times(inputs.shape)}, which is no {task.name}.")
+            yield (task.unflip(output, flip) if flip else output).float()
 
     def decode(self, logits: torch.Tensor, loaded: Loaded, pipeline: Pipeline | None = None) -> Prediction:
         logits = logits.cpu()

@@ -1,7 +1,7 @@
 """Choose a run folder, and write a plan into it."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 from itertools import count
@@ -18,8 +18,9 @@ from bundle_trainer.plan import Plan
 from bundle_trainer.plan.bundle_copy import copy_bundle, files_outside
 from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.group import SUMMARY, RunGroup
+from bundle_trainer.runs.group import RunGroup
 from bundle_trainer.runs.model import Model
+from bundle_trainer.runs.opening import find_group
 from bundle_trainer.runs.record import OWN_BUNDLE, Record
 from bundle_trainer.settings.callback_specs import named
 
@@ -39,7 +40,7 @@ def choose_folder(bundle: Bundle, out: Path | None) -> Path:
 
 
 def refuse_taken(folder: Path) -> None:
-    if (folder / "run.json").exists() or RunGroup.find(folder):
+    if (folder / "run.json").exists() or find_group(folder):
         resume = Run(folder).command("resume")
         raise InputError(f"{folder} already holds a run. Choose another --out, or continue it with: {resume}")
     require_empty(folder, "Choose another --out.")
@@ -77,13 +78,13 @@ def _create(plan: Plan) -> Run:
     return Run(folder)
 
 
-def write_group(plans: Sequence[Plan], group: RunGroup, min_metric: float | None) -> None:
+def write_group(plans: Iterable[Plan], group: RunGroup, min_metric: float | None, **more: Any) -> None:
     """Create a group's folder with a run for each plan. It appears whole or not at all."""
-    with staged_folder(group.folder, "Choose another --out.", last=SUMMARY) as staging:
+    with staged_folder(group.folder, "Choose another --out.", last=group.file) as staging:
         for plan in plans:
             (folder := staging / plan.record.folder.name).mkdir()
             _write_files(plan, folder)
-        RunGroup(staging).create(min_metric)
+        replace(group, folder=staging).create(min_metric, **more)
     group.refresh()
 
 

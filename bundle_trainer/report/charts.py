@@ -1,7 +1,7 @@
 """Place a run's curves and plots in the coordinates of a small SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ MOST_CHARTS = 6
 # A plot whose axes share a scale: its side, and its margin to the left and below.
 SIDE, MARGIN = 250, 58
 _MOST_SERIES = 8
+# Of a group's runs, this many get a colour and a name, and this many are drawn at all.
+MOST_NAMED, _MOST_DRAWN = 7, 50
 
 
 @dataclass(frozen=True)
@@ -25,34 +27,54 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Curve:
+    name: str
+    points: list[Point]
+    best: Point | None
+
+
+@dataclass(frozen=True)
 class Chart:
     """The ticks are pairs of a coordinate and its label."""
 
     title: str
-    points: list[Point]
+    curves: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    best: Point | None
     before: Point | None
+
+
+History = tuple[Sequence[dict[str, Any]], Record]
 
 
 def curves(rows: Sequence[dict[str, Any]], record: Record) -> list[Chart]:
     """Return the key metric, the loss, and then the bundle's other metrics."""
-    best = record.best
-    others = [name for row in rows for name in row if name not in _NOT_CURVES]
+    return overlaid({"": (rows, record)})
+
+
+def overlaid(runs: Mapping[str, History]) -> list[Chart]:
+    """Return the same charts, with a curve in each for every run. One that has nothing to show there has no points."""
+    runs = dict(list(runs.items())[:_MOST_DRAWN])
+    keys = [record.best.metric for _, record in runs.values() if record.best]
+    others = [name for rows, _ in runs.values() for row in rows for name in row if name not in _NOT_CURVES]
     charts = []
-    for name in dict.fromkeys([*([best.metric] if best else []), "train_loss", *others]):
-        series = {row["epoch"]: row[name] for row in rows if isinstance(row.get(name), int | float)}
-        is_key = best is not None and name == best.metric
-        if series:
-            start = {0: record.before} if is_key and record.before is not None else {}
-            charts.append(_chart(name, start | series, best.epoch if best and is_key else None))
+    for metric in dict.fromkeys([*keys, "train_loss", *others]):
+        series = {name: _series(metric, *history) for name, history in runs.items()}
+        bests = {name: best.epoch for name, (_, own) in runs.items() if (best := own.best) and best.metric == metric}
+        if any(series.values()):
+            charts.append(_chart(metric, series, bests))
     return charts[:MOST_CHARTS]
 
 
-def _chart(title: str, series: dict[int, float], best: int | None) -> Chart:
-    levels = _ticks(min(series.values()), max(series.values()))
-    last = max(series)
+def _series(metric: str, rows: Sequence[dict[str, Any]], record: Record) -> dict[int, float]:
+    series = {row["epoch"]: row[metric] for row in rows if isinstance(row.get(metric), int | float)}
+    is_key = record.best is not None and metric == record.best.metric
+    return {0: record.before} | series if series and is_key and record.before is not None else series
+
+
+def _chart(title: str, series: Mapping[str, dict[int, float]], bests: Mapping[str, int]) -> Chart:
+    values = [value for each in series.values() for value in each.values()]
+    levels, last = _ticks(min(values), max(values)), max(epoch for each in series.values() for epoch in each)
 
     def x(epoch: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * epoch / last, 1)
@@ -60,15 +82,17 @@ def _chart(title: str, series: dict[int, float], best: int | None) -> Chart:
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - levels[0]) / (levels[-1] - levels[0]), 1)
 
-    points = {epoch: Point(x(epoch), y(value), epoch, value) for epoch, value in series.items()}
+    placed = {
+        name: {epoch: Point(x(epoch), y(value), epoch, value) for epoch, value in each.items()}
+        for name, each in series.items()
+    }
     epochs = [tick for tick in _ticks(0, max(last, 4)) if tick <= last and tick == int(tick)]
     return Chart(
         title,
-        list(points.values()),
+        [Curve(name, list(points.values()), points.get(bests.get(name, -1))) for name, points in placed.items()],
         [(x(tick), f"{tick:g}") for tick in epochs],
         [(y(level), f"{level:.4g}") for level in levels],
-        None if best is None else points.get(best),
-        points.get(0),
+        next(iter(placed.values())).get(0) if len(placed) == 1 else None,
     )
 
 

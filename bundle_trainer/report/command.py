@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.runs.record import Record
+from bundle_trainer.runs.sweep import Sweep
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.settings.groups import FLAGS
 
@@ -15,6 +16,26 @@ def command_of(record: Record) -> str:
     settings = record.settings.replace(gpu_memory=None)  # The bundle that was planned for it is named instead.
     options = [word for words in words_of(settings, record.working_dir).values() for word in words]
     return shlex.join(["bt", "train", _text(record.bundle, record.working_dir), *options])
+
+
+def cross_validation_of(record: Record) -> str | None:
+    """Return the command that trains all folds with a run's options. One with `--val-data` has none."""
+    settings = record.settings
+    if settings.val_data:
+        return None
+    folds = settings.folds or 5
+    changes = {"folds": folds, "fold": None, "val_split": None, "gpus": None, "slurm": False}
+    return command_of(record.model_copy(update={"settings": settings.replace(**changes)}))
+
+
+def sweep_command(sweep: Sweep) -> str:
+    stored, first = sweep.read(sweep.file), sweep.run(0).record
+    settings = Settings.gather(**stored["settings"]).replace(gpu_memory=None, min_metric=sweep.min_metric)
+    words = [word for words in words_of(settings, first.working_dir).values() for word in words]
+    for name, values in stored["vary"].items():
+        words += ["--vary", f"{name}={values if isinstance(values, str) else ','.join(values)}"]
+    words += ["--trials", str(sweep.count)] if sweep.is_search else []
+    return shlex.join(["bt", "sweep", _text(first.bundle, first.working_dir), *words])
 
 
 def options_of(record: Record) -> dict[str, list[str]]:

@@ -24,6 +24,13 @@ class Cell:
     text: str
     detail: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.text} {self.detail}".strip()
+
+
+# A header, and then the rows.
+Table = list[list[Cell]]
+
 
 def number(value: float | None, digits: int = 3) -> str:
     if value is None:
@@ -31,9 +38,7 @@ def number(value: float | None, digits: int = 3) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{1 if abs(value) >= 10 else digits}f}"
 
 
-def class_table(
-    scores: dict[str, Any], before: dict[str, Any] | None = None, counted: str = "Cases"
-) -> list[list[Cell]]:
+def class_table(scores: dict[str, Any], before: dict[str, Any] | None = None, counted: str = "Cases") -> Table:
     """Return a header, a row for each class and one for all. `before` adds the starting weights' first metric."""
     units = scores.get("units", {})
     metrics = [metric for metric in scores["mean"] if metric != "loss"] or ["loss"]
@@ -58,7 +63,7 @@ def class_table(
     return [header, *rows]
 
 
-def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list[list[list[Cell]]]:
+def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list[Table]:
     """Return the table of the classes, and those by patient and by subgroup where the scores have them."""
     found = [class_table(scores, before)]
     if "by_patient" in scores:
@@ -69,6 +74,18 @@ def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list
             [[Cell(scores["by"]), *class_table(scores)[0][1:]], *([Cell(name), *row] for name, row in rows.items())]
         )
     return found
+
+
+def explanations(scores: dict[str, Any]) -> list[str]:
+    """Say where the scores come from, and what their intervals are."""
+    masks, intervals = scores["task"] == "segmentation", ", with 95% bootstrap intervals" if scores["interval"] else ""
+    if "notes" not in scores:
+        grid = ", on the network's grid" if masks else ""
+        return [f"Means from the best epoch's validation{grid}{intervals}."]
+    if not masks:
+        return [f"Means{intervals}.", *scores["notes"]]
+    tolerance = f"The surface Dice allows {scores['tolerance']:g} {scores['units']['hd95']}."
+    return [f"Means on each image's own grid{intervals}.", tolerance, *scores["notes"]]
 
 
 def remarks(scores: dict[str, Any]) -> list[str]:

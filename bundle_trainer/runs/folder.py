@@ -22,6 +22,10 @@ _LOCK_PATIENCE = 3
 class Folder:
     folder: Path
 
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
     def read(self, name: str) -> Any:
         """Return the content of one of the folder's JSON files."""
         try:

@@ -72,6 +72,20 @@ class Weights(_Frozen):
     by_bundle: bool = False
 
 
+class Observed(_Frozen):
+    """What training has shown, and no config tells for certain.
+
+    `batch` is the most inputs that one process took in a step, and `size` is that of each, if it was always the same.
+    """
+
+    network: str
+    parameters: int
+    steps: int
+    batch: int | None = None
+    size: tuple[int, ...] | None = None
+    mixed_precision: bool = False
+
+
 class Adaptation(_Frozen):
     """What `--classes` and `--channels` came to. What is empty stays as the bundle has it.
 
@@ -133,6 +147,7 @@ class Record(_Frozen):
     leg: int = 0
     # Where the time went, by activity.
     seconds: dict[str, float] = {}
+    observed: Observed | None = None
     mlflow_run: str | None = None
     seed: int
     compute: Compute

@@ -39,6 +39,8 @@ class Run(Folder):
         if not (run.folder / "run.json").is_file():
             if (run.folder / "fold_0" / "run.json").is_file() and not (run.folder / "folds.json").exists():
                 raise InputError(f"{run.folder} has folds but no folds.json. Restore that file, or name one fold.")
+            if (run.folder / "trial_0" / "run.json").is_file() and not (run.folder / "sweep.json").exists():
+                raise InputError(f"{run.folder} has trials but no sweep.json. Restore that file, or name one trial.")
             raise InputError(f"{run.folder} is not a run: it has no run.json. Give a folder that `bt train` made.")
         return run
 
@@ -203,10 +205,6 @@ class Run(Folder):
             mark = {"epoch": content["epoch"], "revision": content.get("revision", 0)}
             return content if mark == self.scores_mark else None
         return None
-
-    @property
-    def report(self) -> Path:
-        return self.folder / "report.html"
 
     @property
     def log(self) -> Path:

@@ -60,6 +60,21 @@ class _Group(BaseModel):
     request: _Request | None = None
 
 
+class _Sweep(_Group):
+    vary: dict[str, str | list[str]]
+    count: int
+    search: bool
+    chosen: list[dict[str, str]]
+    settings: dict[str, Any]
+    errors: dict[str, str]
+
+
+class _Postprocessing(BaseModel):
+    together: bool
+    classes: list[str]
+    folds: list[dict[str, int]]
+
+
 # `run.json` and `model.json` have types of their own. The shape of `metrics.jsonl` is that of one line.
 _SHAPES: dict[str, Any] = {
     "split.json": _Split,
@@ -73,6 +88,8 @@ _SHAPES: dict[str, Any] = {
     "examples.json": list[dict[str, Any]],
     "metrics.jsonl": _Row,
     "folds.json": _Group,
+    "sweep.json": _Sweep,
+    "postprocessing.json": _Postprocessing,
 }
 
 

@@ -5,7 +5,8 @@
                  ▼  │
         interrupted, failed
 
-A `RunGroup` is as far as the least advanced of its runs. Through any sequence of commands, stops and kills:
+A `RunGroup` is as far as the least advanced of its runs, except that a sweep goes on without a trial that has failed.
+Through any sequence of commands, stops and kills:
 
 1. Finished epochs are never lost. Those after the last sound checkpoint are trained again. Where a run's checkpoints
    are gone, it is refused rather than begun anew.

@@ -34,7 +34,7 @@ def upgrade(content: Content) -> Content:
 
 
 def refuse_later_format(content: Any, folder: Path) -> None:
-    """Refuse the content of a `run.json` or `folds.json` that names a format beyond ours."""
+    """Refuse the content of a `run.json`, or of a group's file, that names a format beyond ours."""
     number = content.get("format") if isinstance(content, dict) else None
     if isinstance(number, int) and number > FORMAT:
         raise InputError(

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from monai.metrics import compute_confusion_matrix_metric
 
 from bundle_trainer.scores.curves import Ranking, calibration_error, probability_plots
 from bundle_trainer.scores.images import Image, ImageTable
@@ -80,10 +78,9 @@ def _of_classes(rows: Sequence[Row], names: list[str]) -> Statistic:
     def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
         matrix = _confusion(truth[chosen], predicted[chosen], len(names))
         hits, true, said = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
-        counts = np.stack([hits, said - hits, len(chosen) - said - true + hits, true - hits], -1)
         each_against_rest = [(chances[chosen, place], truth[chosen] == place) for place in range(len(names))]
         by_class = {
-            "f1": compute_confusion_matrix_metric("f1 score", torch.tensor(counts).double()).numpy(),
+            "f1": np.divide(2 * hits, true + said, out=np.full(len(names), math.nan), where=true + said > 0),
             "auc": [Ranking(*pair).auc() for pair in each_against_rest],
             "calibration_error": [calibration_error(*pair) for pair in each_against_rest],
         }

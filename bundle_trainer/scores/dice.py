@@ -1,10 +1,15 @@
 """Dice from counted voxels, so that a patient's slices may come in any order and on any rank."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:
+    import torch
 
 
 class DiceCounts:
@@ -21,7 +26,7 @@ class DiceCounts:
         self.counts[name] = counts + self.counts.get(name, 0)
         return counts
 
-    def absorb(self, other: "DiceCounts") -> None:
+    def absorb(self, other: DiceCounts) -> None:
         for name, counts in other.counts.items():
             self.counts[name] = counts + self.counts.get(name, 0)
 

@@ -3,15 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from bundle_trainer.scores.overlays import Slice, plane_of
 from bundle_trainer.scores.table import Row, ScoreTable, patients_in
 
+if TYPE_CHECKING:
+    import torch
+
 # Few cases are shown, so an image may be left to be read when it is wanted.
-Image = torch.Tensor | Callable[[], torch.Tensor]
+Image: TypeAlias = "torch.Tensor | Callable[[], torch.Tensor]"
 
 
 class ImageTable(ScoreTable):
@@ -24,7 +25,7 @@ class ImageTable(ScoreTable):
         if len(patients) == len(self.rows) or not alike:
             return document
         merged = [{"case": rows[0].get("group") or rows[0]["case"], **self._merged(rows)} for rows in alike]
-        by_patient = self._summary_of(merged, intervals) | {"with_mixed_truth": len(patients) - len(alike)}
+        by_patient = self.summary_of(merged, intervals) | {"with_mixed_truth": len(patients) - len(alike)}
         return document | {"by_patient": by_patient}
 
     @abstractmethod
@@ -41,7 +42,7 @@ class ImageTable(ScoreTable):
         """Of a volume, the middle slice is shown."""
 
         def cut() -> Slice:
-            voxels = image if isinstance(image, torch.Tensor) else image()
+            voxels = image() if callable(image) else image
             return Slice(plane_of(voxels[0], voxels.shape[-1] // 2, flip=False))
 
         self.gallery.offer(case, score, cut, caption)

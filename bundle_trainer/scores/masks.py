@@ -1,17 +1,20 @@
 """Score masks one at a time, by MONAI's definitions."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
 
 from bundle_trainer.data.grid import voxel_size
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
 from bundle_trainer.scores.overlays import Slice, plane_of
-from bundle_trainer.scores.surfaces import missed, surface_scores
 from bundle_trainer.scores.table import Row, ScoreTable, Statistic
+
+if TYPE_CHECKING:
+    import torch
 
 _METRICS = ("dice", "hd95", "surface_dice", "volume", "true_volume")
 
@@ -75,8 +78,8 @@ class MaskTable(ScoreTable):
             marked = (
                 self._region(predicted, at, ignored).logical_or_(self._region(truth, at, ignored)) for at in outputs
             )
-            place = int(torch.stack([area / area.max().clamp(min=1) for area in map(_areas, marked)]).sum(0).argmax())
-        image = image if isinstance(image, torch.Tensor) else image()
+            place = int(np.sum([area / max(area.max(), 1) for area in map(_areas, marked)], 0).argmax())
+        image = image() if callable(image) else image
         if truth.ndim == 4:
             image, predicted, truth = (each[..., place] for each in (image, predicted, truth))
             ignored = None if ignored is None else ignored[..., place]
@@ -152,9 +155,9 @@ class PatientTable(MaskTable):
         return self._shown[patient][1]
 
 
-def _areas(present: torch.Tensor) -> torch.Tensor:
+def _areas(present: torch.Tensor) -> np.ndarray:
     """Count each slice's voxels. torch would first copy the whole mask to 64 bits."""
-    return torch.from_numpy(present.cpu().numpy().sum((0, 1)))
+    return np.asarray(present.cpu().numpy().sum((0, 1)))
 
 
 def _measure(
@@ -164,6 +167,8 @@ def _measure(
     voxel: float,
     ignored: torch.Tensor | None,
 ) -> dict[str, float | None]:
+    from bundle_trainer.scores.surfaces import missed, surface_scores
+
     found, true = regions
     sizes = int(found.count_nonzero()), int(true.count_nonzero())
     both = int((found & true).count_nonzero())

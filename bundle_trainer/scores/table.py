@@ -68,11 +68,11 @@ class ScoreTable(ABC):
         for row in self.rows:
             members[str(row.get("columns", {}).get(column, ""))].append(row)
         return {
-            value: self._summary_of(rows, intervals=True) | {"cases": [row["case"] for row in rows]}
+            value: self.summary_of(rows, intervals=True) | {"cases": [row["case"] for row in rows]}
             for value, rows in sorted(members.items())
         }
 
-    def _summary_of(self, rows: list[Row], intervals: bool) -> dict[str, Any]:
+    def summary_of(self, rows: list[Row], intervals: bool) -> dict[str, Any]:
         """Return the means of other rows than the table's own, without what a subclass adds to a summary."""
         other = copy.copy(self)
         other.rows = rows

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bundle_trainer.tasks.classification import Classification
 from bundle_trainer.tasks.findings import Findings
@@ -10,9 +10,17 @@ from bundle_trainer.tasks.measurement import Measurement
 from bundle_trainer.tasks.segmentation import Segmentation
 from bundle_trainer.tasks.task import Task
 
+if TYPE_CHECKING:
+    from bundle_trainer.scores.table import ScoreTable
+
 TASKS: Mapping[str, type[Task]] = {
     kind.name: kind for kind in (Segmentation, Classification, Findings, Measurement, Task)
 }
+
+
+def table_of_scores(scores: Mapping[str, Any]) -> "ScoreTable":
+    """Return an empty table for the rows of stored scores. Their classes all count, so none is a background."""
+    return TASKS[scores["task"]](overlap=True).score_table(list(scores["classes"]), 0, by_patient=False)
 
 
 def store(task: Task) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from bundle_trainer.tasks.values import (
     Scorer,
     Slabs,
     Steps,
+    Tally,
     TruthDifference,
     Validated,
     Writer,
@@ -77,6 +78,11 @@ class Segmentation(Task):
         from bundle_trainer.tasks.masks.decoding import probability_maps
 
         return probability_maps(logits, loaded, postprocessing, self.overlap, self.activated)
+
+    def tally(self, count: int) -> Tally:
+        from bundle_trainer.tasks.masks.tally import MaskTally
+
+        return MaskTally(count, self.overlap, self.activated)
 
     def writer(self, writing: Writing) -> Writer:
         from bundle_trainer.tasks.masks.writing import MaskWriter

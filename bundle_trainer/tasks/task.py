@@ -16,6 +16,7 @@ from bundle_trainer.tasks.values import (
     Scorer,
     Slabs,
     Steps,
+    Tally,
     TruthDifference,
     Validated,
     Writer,
@@ -137,6 +138,10 @@ class Task:
     def probability_maps(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Scan | None:
         """Return the probability of each class on the image's own grid, if the outputs are maps."""
         return None
+
+    def tally(self, count: int) -> Tally:
+        """Return a new one, for a model of `count` classes."""
+        raise NotImplementedError
 
     def writer(self, writing: Writing) -> Writer:
         raise NotImplementedError

@@ -72,6 +72,7 @@ class Prediction:
 
     `maps` has the probability of each class there, if that was asked for. For a whole image: the one class that is
     `chosen`, all that are `affirmed` where each reaches its own of the `thresholds`, or the `measured` values.
+    An ensemble's `disagreement` is 0 where all its members predict the same.
     """
 
     mask: Scan | None = None
@@ -82,6 +83,7 @@ class Prediction:
     thresholds: tuple[float, ...] = ()
     measured: list[float] | None = None
     maps: Scan | None = None
+    disagreement: float | None = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,19 @@ class Writing:
     one_class_each: bool = False
     format: str | None = None
     probabilities: bool = False
+    is_ensemble: bool = False
+
+
+class Tally(Protocol):
+    """Measures how far the members of an ensemble differ on one case."""
+
+    def vote(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Return as little of one member's outputs, or of a slab of them, as `add` needs."""
+
+    def add(self, members: Sequence[torch.Tensor], ensemble: torch.Tensor) -> None: ...
+
+    @property
+    def disagreement(self) -> float: ...
 
 
 class Writer(Protocol):

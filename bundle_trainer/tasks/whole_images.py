@@ -13,7 +13,7 @@ from bundle_trainer.data.names import main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.scores.csv_rows import write_row
 from bundle_trainer.tasks.task import Task
-from bundle_trainer.tasks.values import Decoder, Loaded, Prediction, Scored, Steps, TruthDifference, Writing
+from bundle_trainer.tasks.values import Decoder, Loaded, Prediction, Scored, Steps, Tally, TruthDifference, Writing
 
 if TYPE_CHECKING:
     import torch
@@ -45,6 +45,9 @@ class WholeImageTask(Task):
     def decided(self, outputs: torch.Tensor) -> Prediction:
         raise NotImplementedError
 
+    def tally(self, count: int) -> Tally:
+        return _Spread(self)
+
     def truth_difference(
         self, validated: Any, label: Any, loaded: Loaded, count: int, decode: Decoder
     ) -> TruthDifference | None:
@@ -52,6 +55,23 @@ class WholeImageTask(Task):
 
         theirs, ours = numbers_of(validated), numbers_of(label)
         return None if len(theirs) == len(ours) and np.allclose(theirs, ours) else "other"
+
+
+class _Spread:
+    """The disagreement is the members' standard deviation, of the probability or measurement in which it is largest."""
+
+    def __init__(self, task: WholeImageTask) -> None:
+        self._task = task
+        self.disagreement = 0.0
+
+    def vote(self, outputs: torch.Tensor) -> torch.Tensor:
+        decided = self._task.decided(outputs.float().flatten())
+        return outputs.new_tensor(decided.measured or decided.probabilities)
+
+    def add(self, members: Sequence[torch.Tensor], ensemble: torch.Tensor) -> None:
+        import torch
+
+        self.disagreement = float(torch.stack(list(members)).std(0).max())
 
 
 def numbers_of(label: Any) -> list[float]:
@@ -76,7 +96,9 @@ class TableWriter:
         """Any case can be a row."""
 
     def write(self, case: Case, prediction: Prediction) -> None:
-        cells = self._cells(prediction)
+        cells = dict(self._cells(prediction))
+        if prediction.disagreement is not None:
+            cells["disagreement"] = float(f"{prediction.disagreement:.4g}")
         with self._file.open("a" if self._begun else "w", encoding="utf-8", newline="") as table:
             if not self._begun:
                 write_row(table, ["case", "image", *cells])

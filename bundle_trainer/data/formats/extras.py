@@ -14,6 +14,8 @@ _EXTRAS = {
     "onnx": "onnx",
     "onnxscript": "onnx",
     "onnxruntime": "onnx",
+    "optuna": "study",
+    "skimage": "study",
 }
 
 

@@ -6,33 +6,45 @@ from pathlib import Path
 
 import torch
 
+from bundle_trainer.bundle.ensemble import average_folds, weight_files
 from bundle_trainer.data.wording import plural
 from bundle_trainer.files import write_json
 from bundle_trainer.model.building import build_network, inside
 from bundle_trainer.model.export import programs
 from bundle_trainer.model.export.card import model_card
 from bundle_trainer.model.export.companions import copy_companions
-from bundle_trainer.model.export.configs import WEIGHTS, write_configs
+from bundle_trainer.model.export.configs import write_configs
 from bundle_trainer.model.export.inference import inference_config
 from bundle_trainer.model.export.metadata import Identity, new_metadata
 from bundle_trainer.model.export.privacy import refuse_private
 from bundle_trainer.model.export.usage import Usage, write_usage
+from bundle_trainer.model.predictor import joint_model
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.model import Model
 from bundle_trainer.settings import flag
 
 
-def write_bundle(run: Run, model: Model, root: Path, identity: Identity, formats: Sequence[str]) -> Usage:
-    """Fill the empty folder `root`, and return how the bundle is used. `formats` are keys of `programs.WRITERS`."""
+def write_bundle(
+    trained: Run | CrossValidation, models: Sequence[Model], root: Path, identity: Identity, formats: Sequence[str]
+) -> Usage:
+    """Fill the empty folder `root`, and return how the bundle is used. `formats` are keys of `programs.WRITERS`.
+
+    The folds of a cross-validation share all but their weights, so the first stands for them.
+    """
+    run, model, files = trained.runs[0], joint_model(models), weight_files(len(models))
     for name in ("configs", "docs", "models"):
         (root / name).mkdir()
-    shutil.copyfile(run.model, root / WEIGHTS)
+    for each, file in zip(models, files, strict=True):
+        shutil.copyfile(each.weights, root / file)
     inference = inference_config(model, run.split)
+    if inference and len(models) > 1:
+        average_folds(inference, model.inference.parts.inferer, files)
     training_file = write_configs(model, inference, root)
     usage = write_usage(model, run, inference, training_file)
     copy_companions(model, root)
-    metadata = new_metadata(model, run, identity)
+    metadata = new_metadata(model, trained, identity)
     write_json(root / "configs" / "metadata.json", metadata)
     (root / "docs" / "README.md").write_text(model_card(metadata, usage), encoding="utf-8")
     refuse_private(run, root)
@@ -40,7 +52,9 @@ def write_bundle(run: Run, model: Model, root: Path, identity: Identity, formats
     _warn_of_gaps(run, model, root, usage)
     if inference or formats:
         with inside(model):
-            network = build_network(model, torch.device("cpu"))  # It refuses weights that do not fit.
+            # Building refuses weights that do not fit.
+            networks = [build_network(each, torch.device("cpu")) for each in models]
+            network = networks[0] if len(networks) == 1 else programs.Mean(networks).eval()
             for name in formats:
                 programs.write(name, network, model, metadata, root / "models")
     return usage

@@ -1,13 +1,12 @@
 """Write an export's model card from its metadata."""
 
-import re
 import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bundle_trainer.bundle import head
 from bundle_trainer.data.names import PICTURES
-from bundle_trainer.data.wording import plural
+from bundle_trainer.data.wording import as_markdown, plural
 from bundle_trainer.model.export.inputs import Layout
 from bundle_trainer.model.export.usage import IMAGES, RESULTS, Usage
 
@@ -16,18 +15,18 @@ _METRIC_NAMES = {"dice": "Dice", "f1": "F1", "auc": "AUC", "mae": "MAE"}
 
 def model_card(metadata: dict[str, Any], usage: Usage) -> str:
     paragraphs = [
-        f"# {_text(metadata['name'])} {_text(metadata['version'])}",
-        _text(metadata["description"]),
+        f"# {as_markdown(metadata['name'])} {as_markdown(metadata['version'])}",
+        as_markdown(metadata["description"]),
         _class_table(metadata),
         "## Training",
-        _training(metadata),
+        _folds(metadata) if "folds" in metadata["provenance"] else _training(metadata),
         _ignoring(usage.ignore_label),
         "## Use",
         *_prediction(metadata, usage),
         "To fine-tune it with `bundle_trainer`:",
         _command(usage.train_command),
         "## Terms",
-        _text(metadata.get("intended_use") or "For research. Not for diagnosis."),
+        as_markdown(metadata.get("intended_use") or "For research. Not for diagnosis."),
         _credit(metadata["provenance"]),
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
@@ -41,9 +40,13 @@ def _class_table(metadata: dict[str, Any]) -> str:
     if regions := head.regions(metadata):
         values = [" + ".join(map(str, region)) for region in regions]
     metric = _METRIC_NAMES.get(made["class_metric"], made["class_metric"])
-    columns: dict[str, Iterable[Any]] = {"Output": range(len(names)), "Class": map(_text, names), "Label value": values}
+    columns: dict[str, Iterable[Any]] = {
+        "Output": range(len(names)),
+        "Class": map(as_markdown, names),
+        "Label value": values,
+    }
     if head.described(metadata, "outputs").get("format") in ("findings", "measurement"):
-        columns = {"Output": range(len(names)), "Name": map(_text, names)}
+        columns = {"Output": range(len(names)), "Name": map(as_markdown, names)}
     columns[f"Validation {metric}"] = ["" if score is None else f"{score:.3f}" for score in made["class_scores"]]
     header, *rows = (f"| {' | '.join(map(str, row))} |" for row in (columns, *zip(*columns.values(), strict=False)))
     return "\n".join([header, "|---" * len(columns) + "|", *rows])
@@ -54,11 +57,26 @@ def _training(metadata: dict[str, Any]) -> str:
     lines = [f"The weights are those of epoch {made['weights_epoch']} of {made['epochs']}."]
     for metric, value in metadata["eval_metrics"].items():
         before = "" if made["before"] is None else f", against {made['before']:.4f} before training"
+        cases = plural(made["validation_cases"], "validation case")
         lines += [
-            f"Their {_text(metric)} is {value:.4f}{before}, on {plural(made['validation_cases'], 'validation case')}.",
+            f"Their {as_markdown(metric)} is {value:.4f}{before}, on {cases}.",
             "Those cases also chose the epoch, so expect less on new ones, and above all on other scanners.",
         ]
     return "\n".join(lines)
+
+
+def _folds(metadata: dict[str, Any]) -> str:
+    made = metadata["provenance"]
+    count, cases = len(made["folds"]), plural(made["validation_cases"], "case")
+    lines = [f"The inference config averages the outputs of {count} networks, the folds of a cross-validation."]
+    for metric, value in metadata["eval_metrics"].items():
+        lines += [
+            f"Their mean {as_markdown(metric)} is {value:.4f}, each on those of the {cases} that it has not seen.",
+            "Those cases also chose the epochs. The average itself has no score here, as it has seen every case.",
+        ]
+    if made["postprocessing"]:
+        lines.append(f"A mask keeps only {as_markdown(made['postprocessing'])}. That step needs scikit-image.")
+    return "\n".join([*lines, "`models/model.pt` holds the first fold alone, and a fine-tuning starts from that."])
 
 
 def _ignoring(value: int | None) -> str:
@@ -109,28 +127,27 @@ def _images(metadata: dict[str, Any], layout: Layout) -> str:
     if len(channels) != layout.channels:
         channels = [f"channel {number}" for number in range(layout.channels)]
     if not layout.is_numbered:
-        held = "one channel" if layout.channels == 1 else f"these channels: {', '.join(map(_text, channels))}"
+        held = "one channel" if layout.channels == 1 else f"these channels: {', '.join(map(as_markdown, channels))}"
         return f"`{IMAGES}` is a folder with one `{layout.ending}` file for each case. A file holds {held}."
     lines = [f"`{IMAGES}` is a folder with these files for each case:", ""]
     for field, names in layout.names("CASE").items():
         contents = channels if field == "image" and len(names) == len(channels) > 1 else [field] * len(names)
-        lines += [f"- `{name}`: {_text(content)}" for name, content in zip(names, contents, strict=True)]
+        lines += [f"- `{name}`: {as_markdown(content)}" for name, content in zip(names, contents, strict=True)]
     return "\n".join(lines)
 
 
 def _credit(provenance: dict[str, Any]) -> str:
     parent, credit = provenance["parent"], provenance["parent_credit"]
-    name = _text(f"{parent['name']} {parent['version'] or ''}")
+    name = as_markdown(f"{parent['name']} {parent['version'] or ''}")
     authors = credit.get("authors", "Not stated")
-    by = "" if authors == "Not stated" else f" by {_text(', '.join(authors) if isinstance(authors, list) else authors)}"
-    return f"Derived from {name}{by}, whose licence applies. {_text(credit.get('copyright', ''))}".strip()
+    by = (
+        ""
+        if authors == "Not stated"
+        else f" by {as_markdown(', '.join(authors) if isinstance(authors, list) else authors)}"
+    )
+    return f"Derived from {name}{by}, whose licence applies. {as_markdown(credit.get('copyright', ''))}".strip()
 
 
 def _command(words: Sequence[str]) -> str:
     """A list of files reads better in double quotes than as `shlex` would write it."""
     return "    " + " ".join(f'"{word}"' if word.startswith("['configs/") else shlex.quote(word) for word in words)
-
-
-def _text(value: Any) -> str:
-    """Keep a name from acting as Markdown or HTML."""
-    return re.sub(r"([\\`*|<>\[\]])", r"\\\1", " ".join(str(value).split()))

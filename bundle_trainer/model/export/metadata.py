@@ -5,16 +5,20 @@ import hashlib
 import re
 from dataclasses import dataclass
 from datetime import date
+from statistics import fmean
 from typing import Any
 
 from bundle_trainer.bundle import code, head
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.ensemble import weight_files
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.wording import plural
 from bundle_trainer.plan.adapt import adapt_metadata
 from bundle_trainer.runs import VALIDATION, Run
+from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.model import Model
-from bundle_trainer.runs.record import Adaptation
+from bundle_trainer.runs.record import Adaptation, installed_version
+from bundle_trainer.tasks.masks.pieces import KEEP_LARGEST
 
 # What the parent's authors said of themselves and their work, and what they said of their data and weights.
 _CREDIT = ("authors", "copyright", "task", "description", "references")
@@ -33,8 +37,12 @@ class Identity:
     authors: str | None = None
 
 
-def new_metadata(model: Model, run: Run, identity: Identity) -> dict[str, Any]:
+def new_metadata(model: Model, trained: Run | CrossValidation, identity: Identity) -> dict[str, Any]:
+    run = trained.runs[0]
     record, parent, provenance = run.record, model.metadata, _provenance(model, run)
+    if isinstance(trained, CrossValidation):
+        provenance |= _provenance_of_folds(model, trained)
+    scores = [best.value for each in trained.runs if (best := each.record.best)]
     metadata = {key: value for key, value in copy.deepcopy(parent).items() if key not in (*_CREDIT, *_STALE)}
     if model.task.known and model.classes:
         metadata = adapt_metadata(metadata, model.task, Adaptation())  # It adds the entries that the metadata lacks.
@@ -46,6 +54,11 @@ def new_metadata(model: Model, run: Run, identity: Identity) -> dict[str, Any]:
     how = "Fine-tuned" if record.weights.source else "Trained from scratch"
     count = provenance["training_cases"]
     summary = f"{how} on {plural(count, 'case')}." if count else f"{how}."
+    if "folds" in provenance:
+        summary += f" It averages the {len(provenance['folds'])} folds of a cross-validation."
+    if f"'_target_': '{KEEP_LARGEST}'" in repr(model.inference.config):
+        packages = {"scikit-image": installed_version("scikit-image") or "0.22"}
+        metadata["required_packages_version"] = packages | (metadata.get("required_packages_version") or {})
     task = model.task.describe(model.classes)
     version = identity.version or _next_version(parent.get("version"))
     history = parent["changelog"] if isinstance(parent.get("changelog"), dict) else {}
@@ -61,7 +74,7 @@ def new_metadata(model: Model, run: Run, identity: Identity) -> dict[str, Any]:
         "monai_version": record.versions["monai"],
         "pytorch_version": record.versions["torch"],
         "numpy_version": record.versions["numpy"],
-        "eval_metrics": {record.best.metric: round(record.best.value, 4)} if record.best else {},
+        "eval_metrics": {record.best.metric: round(fmean(scores), 4)} if record.best else {},
         "provenance": provenance,
     }
 
@@ -82,10 +95,6 @@ def _provenance(model: Model, run: Run) -> dict[str, Any]:
     parent = {"name": str(said.get("name") or model.name), "version": said.get("version")}
     if record.weights.source:  # The data behind the starting weights keeps its credit.
         parent |= {key: said[key] for key in ("data_source", "provenance") if key in said}
-    metric, validation = model.task.class_metric or "f1", run.scores(VALIDATION)
-    scores = validation["classes"] if validation else {}
-    with run.model.open("rb") as file:
-        checksum = hashlib.file_digest(file, "sha256").hexdigest()
     return {
         "parent": parent,
         "parent_credit": {key: said[key] for key in _CREDIT if key in said},
@@ -93,15 +102,41 @@ def _provenance(model: Model, run: Run) -> dict[str, Any]:
         "exported": date.today().isoformat(),
         "training_cases": len(split["train"]),
         "validation_cases": len(split["val"]),
-        "epochs": record.epochs_done,
-        "weights_epoch": run.weights_epoch,
-        "weights_sha256": checksum,
+        **_weights_of(run),
         "seed": record.seed,
         "before": record.before,
-        "class_metric": metric,
-        "class_scores": [scores.get(name, {}).get("mean", {}).get(metric) for name in model.classes],
+        **_class_scores(model, run.scores(VALIDATION)),
         "versions": record.versions,
     }
+
+
+def _provenance_of_folds(model: Model, folds: CrossValidation) -> dict[str, Any]:
+    """Return what differs from the first fold's. Each case has trained some folds, and validated one."""
+    runs, pieces = folds.runs, folds.pieces
+    sides = [run.split for run in runs]
+    return {
+        "training_cases": len({case.name for split in sides for case in split.train}),
+        "validation_cases": len({case.name for split in sides for case in split.val}),
+        "before": None,
+        **_class_scores(model, folds.pooled_scores()),
+        "folds": [
+            {"weights": file, **_weights_of(run), "score": (best := run.record.best) and best.value}
+            for run, file in zip(runs, weight_files(len(runs)), strict=True)
+        ],
+        "postprocessing": str(pieces) if pieces else None,
+    }
+
+
+def _weights_of(run: Run) -> dict[str, Any]:
+    with run.model.open("rb") as file:
+        checksum = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"epochs": run.record.epochs_done, "weights_epoch": run.weights_epoch, "weights_sha256": checksum}
+
+
+def _class_scores(model: Model, validation: dict[str, Any] | None) -> dict[str, Any]:
+    metric, scores = model.task.class_metric or "f1", validation["classes"] if validation else {}
+    means = [scores.get(name, {}).get("mean", {}).get(metric) for name in model.classes]
+    return {"class_metric": metric, "class_scores": means}
 
 
 def _describe_outputs(outputs: dict[str, Any], model: Model) -> None:

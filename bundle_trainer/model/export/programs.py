@@ -29,6 +29,13 @@ Program = Callable[[torch.Tensor], torch.Tensor]
 TOLERANCE = 1e-3
 
 
+class Mean(torch.nn.ModuleList):
+    """The folds of a cross-validation as one network."""
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return torch.stack([network(image) for network in self]).mean(0)
+
+
 def _torchscript(network: torch.nn.Module, example: torch.Tensor, metadata: Metadata, folder: Path) -> Program:
     """Write the file as MONAI's `ckpt_export` does, with the metadata and the inference config inside."""
     saved = io.BytesIO()

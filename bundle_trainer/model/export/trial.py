@@ -1,7 +1,7 @@
 """Try an export before it is written: run its card's command under stock MONAI, and compare with `bt predict`."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,17 +10,17 @@ from typing import Any, Literal
 import torch
 
 from bundle_trainer import failures
+from bundle_trainer.bundle.ensemble import weight_files
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.names import paths
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.model.building import build_network, inside
 from bundle_trainer.model.export.comparison import Comparison, Predictions, comparison_for
-from bundle_trainer.model.export.configs import WEIGHTS
 from bundle_trainer.model.export.inputs import Layout, place_case, synthetic_case
 from bundle_trainer.model.export.stock import StockFailure, run_stock
 from bundle_trainer.model.export.usage import IMAGES, RESULTS, Usage
-from bundle_trainer.model.predictor import Predictor
+from bundle_trainer.model.predictor import Predictor, joint_model
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.model import Model
 
@@ -43,15 +43,17 @@ class Trial:
     fine_tunes: bool | None = None
 
 
-def try_export(model: Model, split: Split, root: Path, usage: Usage, device: torch.device, plan: Planner) -> Trial:
+def try_export(
+    models: Sequence[Model], split: Split, root: Path, usage: Usage, device: torch.device, plan: Planner
+) -> Trial:
     """The trial works in a copy of `root`, so that nothing of it stays in the export."""
     try:
         with TemporaryDirectory(prefix="bt-export-") as scratch:
             copy = shutil.copytree(root, Path(scratch).resolve() / "bundle")
-            planned = _try_fine_tuning(model, copy, plan)
+            planned = _try_fine_tuning(models[0], copy, plan)
             if planned.fine_tunes is False:
                 return planned
-            return replace(_try_prediction(model, split, copy, usage, device), fine_tunes=planned.fine_tunes)
+            return replace(_try_prediction(models, split, copy, usage, device), fine_tunes=planned.fine_tunes)
     except OSError as error:  # Such as a full temporary folder, which says nothing about the export.
         return Trial("untried", str(error)[:400])
 
@@ -105,22 +107,24 @@ def _try_fine_tuning(model: Model, root: Path, plan: Planner) -> Trial:
     return Trial("untried", fine_tunes=True)
 
 
-def _try_prediction(model: Model, split: Split, root: Path, usage: Usage, device: torch.device) -> Trial:
+def _try_prediction(models: Sequence[Model], split: Split, root: Path, usage: Usage, device: torch.device) -> Trial:
+    model = joint_model(models)
     if not usage.layout:
         return Trial("untried", _why_not_comparable(model))
     comparison = comparison_for(model)
     cases, trial = _lay_out_cases(model, split, usage.layout, root / IMAGES, comparison.cases)
     try:
-        expected, balanced = _telling_predictions(model, cases, comparison, device)
+        with inside(model):
+            predictor = Predictor(models, device, mirror=False, quick=True)
+            expected, is_balanced = _telling_predictions(predictor, cases, comparison)
+            first_alone = _of_first_fold(predictor, cases)
     except InputError as error:
         reason = f"`bt predict` fails on {'a synthetic case' if trial.synthetic else 'a case of the run'}. {error}"
         if trial.synthetic or failures.lack(error) or _needs_further_fields(model, split, device):
             return replace(trial, outcome="untried", reason=reason)
         return replace(trial, outcome="wrong", reason=reason)
-    if balanced:
-        # The file keeps its own keys, so that keys which stock MONAI cannot match still show.
-        exported = torch.load(root / WEIGHTS, map_location="cpu", weights_only=True)
-        torch.save({name: balanced.get(name, tensor) for name, tensor in exported.items()}, root / WEIGHTS)
+    if is_balanced:
+        _replace_weights(root, predictor.networks)
         trial = replace(trial, balanced=True)
 
     try:
@@ -133,6 +137,9 @@ def _try_prediction(model: Model, split: Split, root: Path, usage: Usage, device
     trial = replace(trial, agreement=agreement.share)
     if agreement.difference:
         return replace(trial, outcome="wrong", reason=f"under stock MONAI, {agreement.difference}.")
+    # The folds may be so alike that one of them alone would pass.
+    if first_alone and comparison(first_alone, root / RESULTS).share > agreement.share:
+        return replace(trial, outcome="wrong", reason="under stock MONAI, it is nearer to fold 0 than to the average.")
     if not comparison.can_fail(expected):
         return replace(trial, outcome="inconclusive", reason="the network gives one class throughout the trial.")
     return replace(trial, outcome="agrees")
@@ -188,30 +195,41 @@ def _needs_further_fields(model: Model, split: Split, device: torch.device) -> b
     return True
 
 
-def _telling_predictions(
-    model: Model, cases: Cases, comparison: Comparison, device: torch.device
-) -> tuple[Predictions, dict[str, torch.Tensor] | None]:
-    """Return what `bt predict` gives, and the weights for it if the trained ones would not do.
+def _telling_predictions(predictor: Predictor, cases: Cases, comparison: Comparison) -> tuple[Predictions, bool]:
+    """Return what `bt predict` gives, and whether the predictor's networks had to be changed for it.
 
     A barely trained network gives one class throughout, and so would almost any wrong export of it. Taking each
     output's mean off its bias makes the classes follow the image.
     """
     means: list[torch.Tensor] = []
-    with inside(model):
-        predictor = Predictor([model], device, mirror=False, quick=True)
-        predictor.watch = lambda data, logits: means.append(logits.reshape(logits[0].shape[0], -1).mean(1))
-        trained = {name: predictor(fields) for name, fields in cases.items()}
-        if comparison.can_fail(trained):
-            return trained, None
-        mean, network = torch.stack(means).mean(0), predictor.networks[0]
-        biases = [
-            each for name, each in network.named_parameters() if name.endswith("bias") and each.shape == mean.shape
-        ]
-        for bias in reversed(biases[-3:]):  # A network may have further heads that it uses only in training.
-            before = bias.data.clone()
+    predictor.watch = lambda data, logits: means.append(logits.reshape(logits[0].shape[0], -1).mean(1))
+    trained = {name: predictor(fields) for name, fields in cases.items()}
+    if comparison.can_fail(trained):
+        return trained, False
+    mean, parameters = torch.stack(means).mean(0), [dict(each.named_parameters()) for each in predictor.networks]
+    names = [name for name, each in parameters[0].items() if name.endswith("bias") and each.shape == mean.shape]
+    for name in reversed(names[-3:]):  # A network may have further heads that it uses only in training.
+        before = [(own[name], own[name].data.clone()) for own in parameters]
+        for bias, _ in before:
             bias.data -= mean.to(bias)
-            balanced = {name: predictor(fields) for name, fields in cases.items()}
-            if comparison.can_fail(balanced):
-                return balanced, {name: tensor.cpu() for name, tensor in network.state_dict().items()}
-            bias.data.copy_(before)
-    return trained, None
+        balanced = {case: predictor(fields) for case, fields in cases.items()}
+        if comparison.can_fail(balanced):
+            return balanced, True
+        for bias, values in before:
+            bias.data.copy_(values)
+    return trained, False
+
+
+def _of_first_fold(ensemble: Predictor, cases: Cases) -> Predictions | None:
+    if len(ensemble.networks) == 1:
+        return None
+    alone = Predictor([ensemble.model], ensemble.device, mirror=False, quick=True)
+    alone.networks = ensemble.networks[:1]
+    return {name: alone(fields) for name, fields in cases.items()}
+
+
+def _replace_weights(root: Path, networks: Sequence[torch.nn.Module]) -> None:
+    """Each file keeps its own keys, so that keys which stock MONAI cannot match still show."""
+    for network, file in zip(networks, weight_files(len(networks)), strict=True):
+        state, exported = network.state_dict(), torch.load(root / file, map_location="cpu", weights_only=True)
+        torch.save({name: state.get(name, tensor).cpu() for name, tensor in exported.items()}, root / file)

@@ -60,7 +60,8 @@ class MaskWriter:
                         f"--format {self._writing.format} refers to the DICOM images of a scan, but {source} is none. "
                         "Give the DICOM series, or use --format seg.nrrd."
                     )
-        self._volumes = VolumeTable(self._writing.folder, self._names, [case.name for case in cases], overwrite)
+        names = [case.name for case in cases]
+        self._volumes = VolumeTable(self._writing.folder, self._names, names, overwrite, self._writing.is_ensemble)
 
     def write(self, case: Case, prediction: Prediction) -> None:
         mask, source, format = prediction.mask, str(main_path(case.fields)), self._writing.format
@@ -82,7 +83,7 @@ class MaskWriter:
         affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else mask.affine
         size, unit = voxel_size(affine, len(mask.shape))
         sizes = [size * np.count_nonzero(voxels) for voxels in self._regions(prediction)]
-        self._volumes.add(case.name, unit, dict(zip(self._names, sizes, strict=True)))
+        self._volumes.add(case.name, unit, dict(zip(self._names, sizes, strict=True)), prediction.disagreement)
 
     def _regions(self, prediction: Prediction) -> Iterator[np.ndarray]:
         """Yield the voxels of each class as the mask has them. If its values tell no class, the outputs do."""

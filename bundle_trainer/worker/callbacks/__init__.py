@@ -14,6 +14,7 @@ from bundle_trainer.worker.callbacks.freeze import Freeze
 from bundle_trainer.worker.callbacks.history import History
 from bundle_trainer.worker.callbacks.limits import IterationLimit, Patience, TimeLimit
 from bundle_trainer.worker.callbacks.progress import Progress
+from bundle_trainer.worker.callbacks.pruning import Pruning, may_be_pruned
 from bundle_trainer.worker.callbacks.timing import Timing
 from bundle_trainer.worker.callbacks.tracking import MLflow, TensorBoard
 from bundle_trainer.worker.callbacks.trial import Trial
@@ -33,6 +34,7 @@ def built_in_classes(record: Record) -> list[type]:
         Examples: validates,
         IterationLimit: settings.max_iterations,
         Patience: settings.patience,
+        Pruning: may_be_pruned(record),
         TimeLimit: settings.time_limit,
         ClipGradients: settings.clip_grad,
         AverageWeights: settings.ema,

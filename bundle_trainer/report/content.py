@@ -1,0 +1,122 @@
+"""Gather what the page of a run, a cross-validation or a sweep shows."""
+
+from typing import Any
+
+from bundle_trainer.data.case import Finding
+from bundle_trainer.data.wording import lines
+from bundle_trainer.report import charts, groups, score_rows
+from bundle_trainer.report.command import command_of, cross_validation_of, sweep_command
+from bundle_trainer.report.methods import methods_of
+from bundle_trainer.report.score_rows import Table
+from bundle_trainer.runs import BEFORE, EVALUATIONS, VALIDATION, Run
+from bundle_trainer.runs.folds import CrossValidation
+from bundle_trainer.runs.sweep import Sweep
+
+Content = dict[str, Any]
+_ACTIVITIES = {"data": "Waiting for data", "compute": "Training steps"}
+
+
+def of_run(run: Run) -> Content:
+    record, rows, described = run.record, run.metrics, run.read("findings.json")
+    findings = [Finding(**finding) for finding in described["findings"]]
+    return {
+        "record": record,
+        "status": run.status,
+        "worse": bool(record.best and record.before is not None and record.best.is_worse_than(record.before)),
+        "cases": {side: len(cases) for side, cases in run.read("split.json").items()},
+        "seconds": sum(row["seconds"] for row in rows),
+        "charts": charts.curves(rows, record),
+        "sections": _sections(run, run.scores(VALIDATION), "Validation cases"),
+        "profile": described["profile"],
+        "findings": [(severity, line) for severity in ("error", "warning") for line in lines(findings, severity)],
+        "spent": {
+            _ACTIVITIES.get(name, name.capitalize()): seconds
+            for name, seconds in sorted(record.seconds.items(), key=lambda item: -item[1])
+            if seconds > 0
+        },
+        "methods": methods_of(run),
+        "command": command_of(record),
+    }
+
+
+def of_folds(folds: CrossValidation) -> Content:
+    runs, summary = folds.runs, folds.summary()
+    first = runs[0].record
+    whole = first.model_copy(update={"settings": first.settings.replace(fold=None, min_metric=folds.min_metric)})
+    return _of_group(runs, {run.folder.name: run for run in runs}) | {
+        "kind": "Cross-validation",
+        "status": summary["status"],
+        "headline": summary["mean"] is not None
+        and (f"Mean {summary['metric']}", summary["mean"], f"± {summary['std']:.3f} over the folds"),
+        "overview": {"Folds": groups.fold_table(folds)},
+        "notes": list(filter(None, [folds.caveat, folds.missed_min_metric])),
+        "sections": _sections(folds, folds.pooled_scores(), "All cases, each by the fold that did not train on it"),
+        "methods": methods_of(folds),
+        "commands": {"To repeat it": command_of(whole)},
+    }
+
+
+def of_sweep(sweep: Sweep) -> Content:
+    summary, ranking = sweep.summary(), sweep.ranking
+    ranked = [trial for candidate in ranking for trial in candidate.trials]
+    ranked += [trial for trial in sweep.trials if trial not in ranked]
+    best = ranked[0].run if ranking else None
+    tables = dict(zip(("Trials", "Means over seeds"), groups.sweep_tables(sweep), strict=False))
+    commands = {
+        "To repeat it": sweep_command(sweep),
+        "To cross-validate the best": best and cross_validation_of(best.record),
+    }
+    return _of_group(sweep.runs, {str(trial): trial.run for trial in ranked if trial.run}) | {
+        "kind": "Search" if sweep.is_search else "Sweep",
+        "status": summary["status"],
+        "headline": bool(ranking) and (f"Best {summary['metric']}", ranking[0].mean, ranked[0].name),
+        "overview": tables,
+        "notes": [
+            *filter(None, [groups.verdict(sweep), sweep.missed_min_metric]),
+            *summary["notes"],
+            *(f"{trial.name}: {trial.error}" for trial in ranked if trial.error),
+        ],
+        "sections": _sections(best, best.scores(VALIDATION), f"Validation cases of {best.folder.name}") if best else [],
+        "methods": methods_of(sweep),
+        "commands": {title: command for title, command in commands.items() if command},
+    }
+
+
+def _of_group(runs: list[Run], drawn: dict[str, Run]) -> Content:
+    """The first of `drawn` get a colour of their own."""
+    return {
+        "record": runs[0].record,
+        "count": len(runs),
+        "seconds": sum(row["seconds"] for run in runs for row in run.metrics),
+        "charts": charts.overlaid({name: (run.metrics, run.record) for name, run in drawn.items()}),
+    }
+
+
+def _sections(trained: Run | CrossValidation, validation: dict[str, Any] | None, title: str) -> list[Content]:
+    """Return the scores of the present weights. Those of `bt evaluate` take the place of training's own."""
+    found: dict[str, Content] = {"validation": {"examples": []} | validation} if validation else {}
+    for file in sorted(trained.folder.glob(f"{EVALUATIONS}/*/scores.json")):
+        if scores := trained.scores(str(file.relative_to(trained.folder))):
+            examples = trained.read_if_sound(str(file.with_name("examples.json")))
+            found[file.parent.name] = scores | {"examples": examples or []}
+    before = trained.read_if_sound(BEFORE)
+    return [
+        {
+            "title": title if name == "validation" else f"Evaluation: {name}",
+            "scores": scores,
+            "tables": score_rows.tables(scores, before if name == "validation" else None),
+            "note": " ".join([*score_rows.explanations(scores), *score_rows.remarks(scores)]),
+            "plots": list(map(charts.square_plot, scores.get("plots", [])[: charts.MOST_CHARTS])),
+            "rows": {row["case"]: row for row in scores["cases"]},
+        }
+        for name, scores in sorted(found.items(), key=lambda item: item[0] != "validation")
+    ]
+
+
+def captioned_tables(shown: Content) -> list[tuple[str, Table]]:
+    tables = [(f"{title}.", table) for title, table in shown.get("overview", {}).items()]
+    for section in shown["sections"]:
+        first, *further = section["tables"]
+        tables.append((f"{section['title']}. {section['note']}", first))
+        tables += [(f"{section['title']}, continued.", table) for table in further]
+    return tables

@@ -1,0 +1,217 @@
+"""Write the methods section of a paper from what a run has recorded, and from the config that it has executed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.data.case import Case
+from bundle_trainer.data.wording import plural, times
+from bundle_trainer.report.parts import Part, Parts, parts_of
+from bundle_trainer.runs import Run
+from bundle_trainer.runs.folds import CrossValidation
+from bundle_trainer.runs.record import Record
+from bundle_trainer.runs.sweep import Sweep
+from bundle_trainer.settings.varying import spelled
+
+_LIBRARIES = {"monai": "MONAI", "torch": "PyTorch", "pytorch-ignite": "PyTorch-Ignite"}
+_CITATIONS = (
+    "Cardoso et al. MONAI: An open-source framework for deep learning in healthcare. arXiv:2211.02701, 2022.",
+    "Paszke et al. PyTorch: An imperative style, high-performance deep learning library. NeurIPS, 2019.",
+)
+_OPTUNA = "Akiba et al. Optuna: A next-generation hyperparameter optimization framework. KDD, 2019."
+
+
+@dataclass(frozen=True)
+class Methods:
+    """`details` has each part of the training with its arguments."""
+
+    paragraphs: list[str]
+    details: dict[str, str]
+    references: list[str]
+
+
+def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
+    """Return None before the first epoch has ended. A sweep is described by its best trial."""
+    runs, group = target.runs, list[str]()
+    if isinstance(target, Sweep):
+        runs = [trial.run for each in target.ranking[:1] for trial in each.trials[:1] if trial.run]
+        group = list(_sweep(target)) if runs else []
+    if not (runs and all(run.record.epochs_done for run in runs)):
+        return None
+    if isinstance(target, CrossValidation):
+        group = list(_folds(target))
+    first, metadata = runs[0], runs[0].read("metadata.json")
+    parts = parts_of(Config(first.read("config.json")), first.record.ids)
+    paragraphs = [
+        [*_data(runs), *_preparation(parts)],
+        [*_network(first.record, parts), *_training(runs, parts), *_validation(runs, parts)],
+        group,
+        list(_credit(first.record, metadata)),
+    ]
+    details = {name.capitalize(): "; ".join(map(str, each)) for name, each in vars(parts).items() if each}
+    cited = metadata.get("references")
+    references = [*_CITATIONS, *map(str, cited if isinstance(cited, list) else filter(None, [cited]))]
+    references += [_OPTUNA] if isinstance(target, Sweep) and target.is_search else []
+    return Methods([" ".join(sentences) for sentences in paragraphs if sentences], details, references)
+
+
+def _data(runs: Sequence[Run]) -> Iterator[str]:
+    sides, split = runs[0].read("split.json"), runs[0].split
+    train, val = len(sides["train"]), len(sides["val"])
+    if not split.train:
+        yield "The bundle's own data was used."
+        return
+    cases = (*split.train, *split.val)
+    patients = f" of {plural(len({case.group or case.name for case in cases}), 'patient')}"
+    is_grouped = any(case.group for case in cases)
+    yield f"The data were {plural(train + val, 'case')}{patients if is_grouped else ''}."
+    if (profile := split.profile) and profile.shape:
+        spacing = f", at a median spacing of {times(profile.spacing.median)} mm" if profile.spacing else ""
+        yield f"Their median size was {times(profile.shape.median)}{spacing}."
+    if skipped := len({fault.case for fault in split.skipped}):
+        yield f"A check of the files had left out {plural(skipped, 'more case')}."
+    if len(runs) > 1:
+        yield f"They were divided into {len(runs)} folds."
+    else:
+        yield f"Of these, {train:,} were used for training and {val:,} for validation."
+    if is_grouped and val:
+        leaks = any(_groups(each.train) & _groups(each.val) for each in (run.split for run in runs))
+        yield f"{'Some patients were' if leaks else 'No patient was'} in both training and validation."
+
+
+def _groups(cases: Sequence[Case]) -> set[str]:
+    return {case.group for case in cases if case.group}
+
+
+def _preparation(parts: Parts) -> Iterator[str]:
+    if parts.preprocessing:
+        yield f"Preprocessing consisted of {_names(parts.preprocessing)}."
+    for part in parts.preprocessing:
+        pixdim = part.arguments.get("pixdim")
+        if part.name.startswith("Spacing") and isinstance(pixdim, list):
+            kept = ", where a size of 0 or less keeps the image's own" if min(pixdim) <= 0 else ""
+            yield f"Images were resampled to a spacing of {times(pixdim)} mm{kept}."
+    if parts.augmentation:
+        yield f"Training samples were drawn and augmented by {_names(parts.augmentation)}."
+
+
+def _network(record: Record, parts: Parts) -> Iterator[str]:
+    seen, weights, settings = record.observed, record.weights, record.settings
+    name = seen.network if seen else _names(parts.network)
+    yield f"The network was {name}" + (f", with {plural(seen.parameters, 'parameter')}." if seen else ".")
+    if weights.source or weights.loaded:
+        origin = f"the weights in {weights.source.name}" if weights.source else "weights that the bundle loads"
+        share = f", which gave {weights.loaded:,} of its {weights.total:,} tensors" if weights.total else ""
+        yield f"It was fine-tuned from {origin}{share}."
+    elif any(part.arguments.get("pretrained") for part in parts.network):
+        yield "It started from the pretrained weights of its class."
+    else:
+        yield "It was trained from scratch."
+    if settings.freeze:
+        until = f" for the first {plural(settings.freeze_epochs, 'epoch')}" if settings.freeze_epochs else ""
+        yield f"The layers {', '.join(settings.freeze)} were frozen{until}."
+
+
+def _training(runs: Sequence[Run], parts: Parts) -> Iterator[str]:
+    records = [run.record for run in runs]
+    record, settings = records[0], records[0].settings
+    if parts.loss:
+        yield f"The loss was {_names(parts.loss)}."
+    if parts.optimiser:
+        rates = [f"{rate:g}" for part in parts.optimiser if isinstance(rate := part.arguments.get("lr"), int | float)]
+        rate = f", at a learning rate of {' and '.join(dict.fromkeys(rates))}" if rates else ""
+        schedule = f", under the schedule {_names(parts.schedule)}" if parts.schedule else ""
+        yield f"The optimiser was {_names(parts.optimiser)}{rate}{schedule}."
+    length = _span([each.epochs_done for each in records], "epoch")
+    if all(each.observed for each in records):
+        length += f" ({_span([each.observed.steps for each in records if each.observed], 'step')})"
+    seed = f"on {record.compute}, with the seed {record.seed}"
+    yield f"{'Each fold' if len(runs) > 1 else 'It'} was trained for {length} {seed}."
+    if stops := sorted({each.stopped_by for each in records if each.stopped_by}):
+        yield f"Training was ended by {' or '.join(stops)}."
+    if (seen := record.observed) and seen.batch:
+        size = f" of {times(seen.size)}" if seen.size else ", whose size varied"
+        each = " on each device" if record.world_size > 1 else ""
+        held = "one image or patch" if seen.batch == 1 else f"{seen.batch} images or patches"
+        yield f"A batch held {held}{size}{each}."
+    facts = {
+        "Mixed precision was used.": seen and seen.mixed_precision,
+        f"Each update took the gradients of {settings.accumulate} batches.": (settings.accumulate or 1) > 1,
+        f"Each batch gave {settings.substeps} updates.": (settings.substeps or 1) > 1,
+        f"Gradients were clipped to a norm of {settings.clip_grad}.": settings.clip_grad,
+        f"The model is a moving average of the weights, with a decay of {settings.ema}.": settings.ema,
+        f"The label {settings.ignore_label} was left out of the loss and the scores.": settings.ignore_label
+        is not None,
+        f"Label values were first mapped as {settings.label_map}.": settings.label_map,
+        f"The classes were the regions {settings.regions}.": settings.regions,
+        f"{plural(len(settings.callback), 'callback')} of the user's took part.": settings.callback,
+        "Training was extended after it had first ended.": any(each.extension_count for each in records),
+        "Files were changed while training was under way.": any(each.forced for each in records),
+        "Training has not finished.": any(run.status != "finished" for run in runs),
+    }
+    yield from (sentence for sentence, applies in facts.items() if applies)
+
+
+def _validation(runs: Sequence[Run], parts: Parts) -> Iterator[str]:
+    if not (best := runs[0].record.best):
+        yield "The weights of the last epoch were kept."
+        return
+    for part in parts.inferer:
+        if isinstance(window := part.arguments.get("roi_size"), list):
+            yield f"Validation slid a window of {times(window)} over each image."
+    epoch = f", epoch {best.epoch}," if len(runs) == 1 else ""
+    yield (
+        f"The weights of the epoch with the best {best.metric} in validation{epoch} were kept, "
+        "so scores on the validation cases are optimistic."
+    )
+
+
+def _folds(folds: CrossValidation) -> Iterator[str]:
+    yield "Each case was scored by the one fold that had not trained on it."
+    yield "For new cases, the outputs of all folds are averaged."
+    if folds.runs[0].record.has_own_bundle:
+        yield "The configuration was planned from the training cases of the first fold, and shared by all."
+    if pieces := folds.pieces:
+        yield f"A predicted mask keeps only {pieces}, which was chosen on the out-of-fold masks."
+
+
+def _sweep(sweep: Sweep) -> Iterator[str]:
+    trials, best = sweep.trials, sweep.ranking[0]
+    varied = sweep.read(sweep.file)["vary"]
+    space = "; ".join(
+        f"{name} from {each.replace('..', ' to ')}" if isinstance(each, str) else f"{name} among {', '.join(each)}"
+        for name, each in varied.items()
+    )
+    how = "A search with Optuna" if sweep.is_search else "A grid"
+    yield f"{how} of {plural(len(trials), 'trial')} on the same validation cases varied {space}."
+    for status, verb in (("pruned", "were ended early for lagging behind the median"), ("failed", "failed")):
+        if count := sum(trial.status == status for trial in trials):
+            yield f"Of these, {count} {verb if count > 1 else verb.replace('were', 'was')}."
+    yield f"The run that is described here had {spelled(best.trials[0].values)}."
+    yield "It was chosen by its validation score, which therefore overstates how it does on new cases."
+
+
+def _credit(record: Record, metadata: dict[str, Any]) -> Iterator[str]:
+    versions = record.versions
+    libraries = ", ".join(f"{title} {versions[name]}" for name, title in _LIBRARIES.items() if versions.get(name))
+    yield f"Training used bundle_trainer {versions['bundle_trainer']}, {libraries} and Python {versions['python']}."
+    if record.has_own_bundle:
+        yield "bundle_trainer planned the configuration from the training cases."
+        return
+    authors = metadata.get("authors")
+    by = f" by {', '.join(map(str, authors)) if isinstance(authors, list) else authors}" if authors else ""
+    name = f"{metadata.get('name') or record.bundle.name} {metadata.get('version') or ''}".strip()
+    yield f"The configuration is from the MONAI bundle {name}{by.rstrip('.')}."
+    if (record.weights.source or record.weights.loaded) and not record.settings.weights and metadata.get("data_source"):
+        yield f"The bundle gives this as the source of its own data: {str(metadata['data_source']).rstrip('.')}."
+
+
+def _names(parts: Sequence[Part]) -> str:
+    *most, last = dict.fromkeys(part.name for part in parts)
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def _span(counts: Sequence[int], noun: str) -> str:
+    low, high = min(counts), max(counts)
+    return plural(high, noun) if low == high else f"{low:,} to {high:,} {noun}s"

@@ -1,0 +1,115 @@
+"""Name the components that a run's config has trained with, and the arguments that it gave them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from bundle_trainer.bundle import code
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.discovery import Ids
+from bundle_trainer.bundle.inference import unwrapped
+from bundle_trainer.bundle.transforms import CHOOSERS, Step, chain, loader_transforms, step_at, steps_of
+
+_UNKNOWN = object()
+# These only read, convert or check, and are no part of a method.
+_PLUMBING = ("Load", "Ensure", "ToTensor", "ToDevice", "SelectItems", "DeleteItems", "CopyItems", "Check", "Identity")
+_NOT_ARGUMENTS = ("keys", "allow_missing_keys", "device", "sw_device", "progress", "verbose")
+_LONGEST_VALUE = 160
+
+
+@dataclass(frozen=True)
+class Part:
+    """`arguments` are those that reading the config tells."""
+
+    name: str
+    arguments: dict[str, Any]
+
+    def __str__(self) -> str:
+        spelled = [f"{name}={_spelled(value)}" for name, value in self.arguments.items()]
+        return f"{self.name}({', '.join(spelled)})" if spelled else self.name
+
+
+@dataclass(frozen=True)
+class Parts:
+    network: list[Part]
+    preprocessing: list[Part]
+    augmentation: list[Part]
+    loss: list[Part]
+    optimiser: list[Part]
+    schedule: list[Part]
+    inferer: list[Part]
+    postprocessing: list[Part]
+
+
+def parts_of(config: Config, ids: Ids) -> Parts:
+    """`config` is the one that ran, with all that the planner has changed."""
+    trainer = ids.trainer
+    transforms = _transforms(config, *loader_transforms(config, ids.train_loader))
+    # A bundle may also cut and augment in its loader's collation, or in a handler of the trainer.
+    elsewhere = config.components(f"{ids.train_loader}#collate_fn")
+    handlers = config.components(f"{trainer}#train_handlers", stop=filter(None, [ids.evaluator, ids.train_loader]))
+    elsewhere += [id for id in handlers if "augment" in str(config.kind(id)).lower()]
+    schedules = [
+        id
+        for id in config.components(trainer)
+        if id != trainer
+        and config.source(f"{id}#optimizer") in ids.optimizers
+        and "Handler" not in str(config.kind(id))
+    ]
+    return Parts(
+        network=_at(config, unwrapped(config, ids.network)),
+        preprocessing=[part for part in transforms if not _is_random(part)],
+        augmentation=[*filter(_is_random, transforms), *(_part(step_at(config, id)) for id in elsewhere)],
+        loss=_at(config, f"{trainer}#loss_function", nested=True),
+        optimiser=[part for id in ids.optimizers for part in _at(config, id)],
+        schedule=[part for id in schedules for part in _at(config, id)],
+        inferer=_at(config, f"{ids.evaluator}#inferer"),
+        postprocessing=_transforms(config, f"{ids.evaluator}#postprocessing"),
+    )
+
+
+def _is_random(part: Part) -> bool:
+    return "Rand" in part.name or "prob" in part.arguments
+
+
+def _at(config: Config, id: str, nested: bool = False) -> list[Part]:
+    """With `nested`, the components inside follow, such as the terms of a sum of losses."""
+    if config.get(id := config.source(id)) is None:
+        return []
+    if not config.kind(id):
+        return [_own_code(config[id])]
+    inside = [each for each in config.components(id)[1:] if "Loss" in str(config.kind(each))] if nested else []
+    return [_part(step_at(config, each)) for each in (id, *inside)]
+
+
+def _transforms(config: Config, *ids: str) -> list[Part]:
+    """Code may take only some of the transforms that it refers to, so it is shown as it is written."""
+    parts: list[Part] = []
+    for step in (step for id in ids for step in chain(config, id)):
+        if config.kind(step.id) in ("Compose", *CHOOSERS):
+            parts += map(_part, steps_of(config, step.id))
+        else:
+            parts.append(_part(step))
+    return [part for part in parts if not part.name.startswith(_PLUMBING)]
+
+
+def _part(step: Step) -> Part:
+    config = step.config
+    if not config.kind(step.id):
+        return _own_code(step.node)
+    arguments = {}
+    for name in (name for name in step.node if not name.startswith("_") and name not in _NOT_ARGUMENTS):
+        id = config.source(f"{step.id}#{name}")
+        value = code.as_python(config[id]) if code.is_lambda(config[id]) else config.value(id, _UNKNOWN)
+        if value is not _UNKNOWN and not code.holds_absolute_path(value):
+            arguments[name] = value
+    return Part(step.name, arguments)
+
+
+def _own_code(node: Any) -> Part:
+    return Part("the bundle's own code", {"code": code.as_python(node)})
+
+
+def _spelled(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."

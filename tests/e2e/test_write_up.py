@@ -1,0 +1,68 @@
+import shutil
+import subprocess
+
+import pytest
+from markdown_it import MarkdownIt
+from support import nested_config, write_bundle
+
+from bundle_trainer import api
+from bundle_trainer.model.weights import read_weights
+from bundle_trainer.report.methods import Methods, methods_of
+from bundle_trainer.report.score_rows import Cell
+from bundle_trainer.report.write_up import WriteUp
+
+NAMES = [r"\input{x} 100% a_b & $c^2$ ~#", "[a](b) *c* _d_ `e` <f> | &amp;", "[1] first", "(x) -- é"]
+PAPER = WriteUp(NAMES[1], Methods(NAMES, {"Loss": NAMES[0]}, NAMES), [(NAMES[0], [[Cell(name)] * 2 for name in NAMES])])
+
+
+def test_the_methods_tell_what_ran_and_not_what_the_bundle_has(tmp_path, scans):
+    config = nested_config()
+    spacing = {"_target_": "Spacingd", "keys": ["image", "label"], "pixdim": [1, 1, 1.25], "mode": "nearest"}
+    unused = {"_target_": "RandFlipd", "keys": ["image", "label"], "_disabled_": True}
+    config["train"] |= {"load": [*config["train"]["load"], spacing], "augment": [*config["train"]["augment"], unused]}
+    changes = {"train#augment#0#roi_size": "[8,6,4]", "optimizer#_target_": "torch.optim.AdamW"}
+    bundle = write_bundle(tmp_path / "bundle", config)
+    run = api.train(bundle, data=scans, lr=0.003, batch_size=3, epochs=9, max_iterations=5, set=changes, clip_grad=2)
+    text = " ".join(methods_of(run).paragraphs)
+    learnt = [each for name, each in read_weights(run.model).items() if name.endswith(("weight", "bias"))]
+    for fact in (
+        "8 were used for training and 2 for validation",
+        "spacing of 1×1×1.25 mm",
+        "augmented by RandSpatialCropd and RandGaussianNoised.",
+        f"UNet, with {sum(each.numel() for each in learnt):,} parameters",
+        "from scratch",
+        "The loss was DiceCELoss.",
+        "AdamW, at a learning rate of 0.003, under the schedule CosineAnnealingLR",
+        "2 epochs (5 steps)",
+        "ended by --max-iterations",
+        "3 images or patches of 8×6×4",
+        "clipped to a norm of 2",
+        f"MONAI {run.record.versions['monai']}",
+        "the MONAI bundle Tiny 1.0",
+    ):
+        assert fact in text
+    assert "DiceCELoss" in run.report.read_text()
+    for suffix in (".md", ".tex"):
+        assert f"{run.record.best.value:.3f}" in run.report.with_suffix(suffix).read_text()
+
+
+def test_text_stays_text_in_markdown():
+    tokens = MarkdownIt().enable("table").parse(PAPER.markdown())
+    inline = [token.children for token in tokens if token.type == "inline"]
+    assert {child.type for children in inline for child in children} == {"text", "strong_open", "strong_close"}
+    texts = ["".join(child.content for child in children) for children in inline]
+    assert all(texts.count(name) >= 4 for name in NAMES)
+
+
+@pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
+def test_text_stays_text_in_latex(tmp_path):
+    preamble = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{lmodern,booktabs,adjustbox}"
+    (tmp_path / "paper.tex").write_text(rf"{preamble}\begin{{document}}" + f"\n{PAPER.latex()}" + r"\end{document}")
+    subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], check=True, capture_output=True)
+    text = subprocess.check_output(["pdftotext", "paper.pdf", "-"], text=True)
+    assert all(text.count(name) >= 4 for name in NAMES)
+
+
+def test_latex_gets_no_command_from_a_name():
+    assert r"\textbackslash{}input\{x\} 100\% a\_b \& \$c\textasciicircum{}2\$" in PAPER.latex()
+    assert "\n{[}1{]} first &" in PAPER.latex()
