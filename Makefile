@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test lint docs wheel-check demo bench bench-predict gpu-check
+.PHONY: install test test-long lint docs wheel-check demo bench bench-predict gpu-check
 
 install: .venv/.installed
 
@@ -11,7 +11,10 @@ install: .venv/.installed
 	touch $@
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m 'not long'
+
+test-long: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m long
 
 lint: install
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bundle_trainer.api.checking import as_described
 from bundle_trainer.api.mask_folders import FOR_MASKS, is_mask_folder, refuse_unfit_for_masks, score_masks
@@ -28,9 +28,6 @@ from bundle_trainer.runs.opening import open_trained
 from bundle_trainer.scores.columns import column_named, own_columns
 from bundle_trainer.scores.csv_rows import flatten, write_row
 from bundle_trainer.settings import Settings, flag
-
-if TYPE_CHECKING:
-    pass
 
 # How a run's cases were read, which holds for other cases of its kind too.
 _INHERITED = ("label_map", "ignore_label", "group_by", "align_labels", "align_images", "per_slice")
@@ -85,9 +82,7 @@ def evaluate(
         if model.task.known:
             require_usable(model)
         else:
-            refuse_for_unknown_task(
-                models, {"mirror": mirror, "by": by, "choose_postprocessing": choose_postprocessing}
-            )
+            refuse_for_unknown_task(models, {"mirror": mirror, "by": by})
             require_evaluator(model)
         run, trained = (Run(model.run), open_trained(folder_of(target))) if model.run else (None, None)
         asked = settings.ignore_label

@@ -21,6 +21,7 @@ from bundle_trainer.launch.trials import Slot, TrialProcess, slots_of
 from bundle_trainer.plan import Plan
 from bundle_trainer.plan.folder import choose_folder, write_group
 from bundle_trainer.report import refresh_report
+from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening, without_repeats
 from bundle_trainer.runs.group import Request
 from bundle_trainer.runs.state import DEVICES
@@ -71,11 +72,9 @@ def prepare_sweep(
             varying.varied_settings(base, values)
     with listening(on_event), without_repeats(), ExitStack() as stack:
         choose_compute(base)  # A device that is not here is refused before anything is written.
-        root = bundle
-        if root is None:
-            first = on_one_device(varying.varied_settings(base, chosen[0]))
-            root = stack.enter_context(configured(None, first))[0]
-        group = Sweep(choose_folder(Bundle.read(root, base), base.out))
+        first = on_one_device(varying.varied_settings(base, chosen[0]))
+        root = stack.enter_context(configured(None, first))[0] if bundle is None else bundle
+        group = Sweep(choose_folder(Bundle.read(root, first.replace(set=base.set)), base.out))
         plans = _plans(root, bundle is None, base, chosen, group)
         count = len(chosen) if trials is None or base.slurm else trials
         stored = base.replace(out=None, min_metric=None).model_dump(mode="json")
@@ -162,10 +161,9 @@ def resume_sweep(sweep: Sweep, *, force: bool = False, on_event: Listener | None
 
 
 def _requested_settings(sweep: Sweep, given: Mapping[str, Any]) -> Settings:
-    stored = sweep.read(sweep.file)
-    for name in given.keys() & stored["vary"].keys():
+    for name in given.keys() & sweep.varied.keys():
         raise InputError(f"The sweep varies {flag(name)}, so a resume cannot set it for all. Resume single trials.")
-    base = Settings.gather(**stored["settings"])
+    base = sweep.settings
     # Under Slurm, the devices were those of other machines.
     reset = {"device": "auto", "gpus": None, "procs": None} if given.keys() & DEVICES or base.slurm else {}
     settings = base.replace(**{**reset, "slurm": False, **given})
@@ -177,25 +175,37 @@ def _train(sweep: Sweep, slots: list[Slot]) -> None:
     """Keep every slot busy. At a signal, each trial saves and leaves."""
     waiting, stop = waiting_trials(sweep), StopSignal(deferred=True)
     running: dict[int, tuple[Trial, TrialProcess]] = {}
-    with stop.noting(), ExitStack() as stack:
-        while True:
-            for place, slot in enumerate(slots):
-                if place not in running and not stop.number and (turn := next(waiting, None)):
-                    trial, run = turn
-                    emit("notice", f"{trial} starts on {slot}: {trial.number + 1} of {sweep.count}.")
-                    sweep.note_error(trial.number, None)
-                    running[place] = trial, TrialProcess(run, slot, others=len(slots) - 1)
-                    stack.callback(running[place][1].close)
-            if not running:
-                break
+
+    def start(place: int, trial: Trial, run: Run) -> None:
+        emit("notice", f"{trial} starts on {slots[place]}: {trial.number + 1} of {sweep.count}.")
+        sweep.note_error(trial.number, None)
+        running[place] = trial, TrialProcess(run, slots[place], others=len(slots) - 1)
+        stack.callback(running[place][1].close)
+
+    def wait_while(busy: int) -> None:
+        while len(running) >= busy:
             time.sleep(0.1)
             for place, (trial, process) in list(running.items()):
                 if process.has_ended():
                     del running[place]
-                    if error := process.error:
-                        emit("warning", f"{trial} has failed, and the sweep goes on without it. {error}")
-                        sweep.note_error(trial.number, error)
+                    _note_end(sweep, trial, process.error)
                 elif stop.number:
                     process.stop()
+
+    with stop.noting(), ExitStack() as stack:
+        try:
+            while not stop.number and (turn := next(waiting, None)):
+                start(min(set(range(len(slots))) - running.keys()), *turn)
+                wait_while(busy=len(slots))
+        except InputError:  # The next trial is refused, which is no reason to lose those under way.
+            wait_while(busy=1)
+            raise
+        wait_while(busy=1)
     if sweep.status not in ("finished", "failed"):
         raise Interrupted(stop.number or signal.SIGTERM, f"Stopped. Continue with: {sweep.command('resume')}")
+
+
+def _note_end(sweep: Sweep, trial: Trial, error: str | None) -> None:
+    if error:
+        emit("warning", f"{trial} has failed, and the sweep goes on without it. {error}")
+        sweep.note_error(trial.number, error)

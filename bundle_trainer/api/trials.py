@@ -17,7 +17,7 @@ from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.sweep import Sweep, Trial
 from bundle_trainer.settings import Settings
-from bundle_trainer.settings.varying import Values, read_vary, spelled, varied_settings
+from bundle_trainer.settings.varying import Values, spelled, varied_settings
 
 
 def on_one_device(settings: Settings) -> Settings:
@@ -64,32 +64,27 @@ def require_same_cases(first: Split, planned: Plan, values: Values) -> None:
 
 def waiting_trials(sweep: Sweep) -> Iterator[tuple[Trial, Run]]:
     """Yield each trial that has yet to finish. A search's next one is chosen and planned only when it is asked for."""
-    number = 0
-    while number < sweep.count:
-        trials = sweep.trials
-        if number == len(trials) and not _choose_next(sweep, trials):
+    for number in range(sweep.count):
+        if not (trial := sweep.trial(number) or _choose_next(sweep)):
             return
-        trial = sweep.trials[number]
         if trial.status not in ("finished", "pruned") and (run := trial.run or _write_late(sweep, trial)):
             yield trial, run
-        number += 1
 
 
-def _choose_next(sweep: Sweep, trials: list[Trial]) -> bool:
-    stored = sweep.read(sweep.file)
-    values = next_values(read_vary(stored["vary"]), trials, stored["settings"]["seed"] or 0)
-    if values is None:
+def _choose_next(sweep: Sweep) -> Trial | None:
+    trials = sweep.trials
+    if values := next_values(sweep.varied, trials, sweep.settings.seed or 0):
+        sweep.add_trial(values)
+    else:
         emit("notice", f"The search finds no new values, so it ends after {plural(len(trials), 'trial')}.")
         sweep.update(count=len(trials))
-    else:
-        sweep.add_trial(values)
-    return values is not None
+    return sweep.trial(len(trials))
 
 
 def _write_late(sweep: Sweep, trial: Trial) -> Run | None:
     """Plan a trial from the bundle and the files of the first. If its values are refused, only that trial fails."""
     first = sweep.run(0)
-    record, base = first.record, Settings.gather(**sweep.read(sweep.file)["settings"])
+    record, base = first.record, sweep.settings
     if changed := fingerprints.changes(first.sources):
         raise InputError(
             f"Files have changed since the sweep began: {first_few(changed)}. "

@@ -30,7 +30,7 @@ def cross_validation_of(record: Record) -> str | None:
 
 def sweep_command(sweep: Sweep) -> str:
     stored, first = sweep.read(sweep.file), sweep.run(0).record
-    settings = Settings.gather(**stored["settings"]).replace(gpu_memory=None, min_metric=sweep.min_metric)
+    settings = sweep.settings.replace(gpu_memory=None, min_metric=sweep.min_metric)
     words = [word for words in words_of(settings, first.working_dir).values() for word in words]
     for name, values in stored["vary"].items():
         words += ["--vary", f"{name}={values if isinstance(values, str) else ','.join(values)}"]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -10,10 +11,13 @@ from bundle_trainer.data.wording import first_few, plural
 from bundle_trainer.runs.group import LEAST_ADVANCED_FIRST, RunGroup
 from bundle_trainer.runs.record import FORMAT, Best, Status
 from bundle_trainer.runs.run import Run
-from bundle_trainer.settings.varying import SEED, Values, spelled
+from bundle_trainer.settings import Settings, flag
+from bundle_trainer.settings.varying import SEED, Choices, Values, read_vary, spelled
 
 # The `stopped_by` of a trial that a search has ended early.
 PRUNING = "pruning"
+# What a resume of one trial can change, and what then makes its score unlike the others'.
+_LENGTHS = ("epochs", "max_iterations", "time_limit", "patience", "batch_size")
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,26 @@ class Sweep(RunGroup):
         return bool(self.read(self.file)["search"])
 
     @property
+    def settings(self) -> Settings:
+        """What a new trial starts from, and the devices of the whole sweep."""
+        return Settings().replace(**self.read(self.file)["settings"])
+
+    @property
+    def varied(self) -> dict[str, Choices]:
+        return read_vary(self.read(self.file)["vary"])
+
+    @property
     def trials(self) -> list[Trial]:
         """The trials so far. A search chooses each one's values only when its turn has come."""
         stored = self.read(self.file)
-        errors = stored["errors"]
-        return [self._trial(number, values, errors.get(str(number))) for number, values in enumerate(stored["chosen"])]
+        return [self._trial(number, stored) for number in range(len(stored["chosen"]))]
 
-    def _trial(self, number: int, values: Values, error: str | None) -> Trial:
+    def trial(self, number: int) -> Trial | None:
+        stored = self.read(self.file)
+        return self._trial(number, stored) if number < len(stored["chosen"]) else None
+
+    def _trial(self, number: int, stored: dict[str, Any]) -> Trial:
+        values, error = stored["chosen"][number], stored["errors"].get(str(number))
         if not self.place(number).exists():
             return Trial(number, values, "failed" if error else "planned", error=error)
         run = self.run(number)
@@ -166,11 +183,7 @@ class Sweep(RunGroup):
             notes.append("No trial is named the best, because they have no validation score in common.")
         if len({len(candidate.trials) for candidate in ranking}) > 1:
             notes.append("The means are over different numbers of seeds.")
-        curves = [(trial, _curve(trial.run)) for trial in finished if trial.run]
-        twins = (pair for pair in itertools.combinations(curves, 2) if pair[0][1] and pair[0][1] == pair[1][1])
-        if twin := next(twins, None):
-            notes.append(f"{twin[0][0]} and {twin[1][0]} have the same losses and scores in every epoch.")
-        return notes
+        return [*notes, *_unlike(finished)]
 
     @property
     def missed_min_metric(self) -> str | None:
@@ -186,5 +199,18 @@ class Sweep(RunGroup):
         return None
 
 
-def _curve(run: Run) -> list[dict[str, Any]]:
-    return [{name: value for name, value in row.items() if name != "seconds"} for row in run.metrics]
+def _unlike(finished: list[Trial]) -> Iterator[str]:
+    """Name a trial that differs from the first in more than the sweep varies, and two that do not differ at all."""
+    runs = [(trial, trial.run, trial.run.record) for trial in finished if trial.run]
+    for (first, _, usual), (trial, _, own) in itertools.product(runs[:1], runs[1:]):
+        names = (name for name in _LENGTHS if name not in trial.values)
+        if other := [flag(name) for name in names if getattr(own.settings, name) != getattr(usual.settings, name)]:
+            yield f"{trial.name} was trained with another {', '.join(other)} than {first.name}, and is ranked alike."
+        if own.forced != usual.forced:
+            yield f"Only one of {first.name} and {trial.name} has been scored on files that have changed."
+    seen: dict[str, Trial] = {}
+    for trial, run, _ in runs:
+        curve = [{name: value for name, value in row.items() if name != "seconds"} for row in run.metrics]
+        if curve and (twin := seen.setdefault(json.dumps(curve), trial)) is not trial:
+            yield f"{twin} and {trial} have the same losses and scores in every epoch."
+            return

@@ -28,6 +28,7 @@ def project(tmp_path, scans):
     return tmp_path
 
 
+@pytest.mark.long
 def test_the_makefile_of_the_docs_exports_only_a_model_that_is_good_enough(project):
     (project / "Makefile").write_text(example("make"))
     refused = shell("make", "EPOCHS=2", "MIN_DICE=0.999")

@@ -71,6 +71,7 @@ def test_workers_are_replaced_when_a_handler_changes_a_transform(tmp_path, scans
 @pytest.mark.parametrize(
     ("skips", "searches"), [("step == 2 and rank == 1 or step == 3", False), ("step == 1 and rank == 1", True)]
 )
+@pytest.mark.long
 def test_ddp_gives_the_same_weights_whenever_a_parameter_goes_unused(tmp_path, scans, forked, skips, searches):
     config = nested_config() | {"network_def": {"_target_": "scripts.Branching", "skips": skips}}
     options = (write_bundle(tmp_path / "b", config, scripts=SCRIPTS), "--data", scans, "--procs", 2, "--val-split", 0)

@@ -78,6 +78,7 @@ def test_a_trainer_that_takes_a_list_of_devices_still_gets_a_list(tmp_path, scan
     assert (planned["device_list"], planned["device"]) == ("$[@bt_device]", "@bt_device")
 
 
+@pytest.mark.long
 def test_two_ranks_keep_a_gans_networks_equal_and_give_a_bundles_own_metric_every_case(tmp_path, scans):
     config = flat_config() | {"critic": {"_target_": "torch.nn.Conv3d", "in_channels": 1, "out_channels": 1}}
     config["critic"]["kernel_size"], config["net"]["out_channels"] = 3, 1

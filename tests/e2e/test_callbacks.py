@@ -173,6 +173,7 @@ class Stop:
 """
 
 
+@pytest.mark.long
 def test_two_ranks_route_accumulate_stop_together_and_keep_their_own_state(tmp_path, scans, heard):
     Path("probe.py").write_text(PROBE)
     callbacks = ["probe:Probe", {"_target_": "probe.py:Stop", "epoch": 2}]

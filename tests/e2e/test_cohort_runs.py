@@ -52,6 +52,7 @@ def test_a_mask_for_each_structure_trains_and_scores_by_name(nested):
     assert len(api.predict(run, "d", out="masks").files) == 5
 
 
+@pytest.mark.long
 def test_medmnist_outlives_its_cache_and_its_test_section_is_scored(forked):
     labels = np.arange(20)[:, None] % 2
     images = (np.random.default_rng(0).integers(0, 99, (20, 28, 28)) + 99 * labels[..., None]).astype(np.uint8)

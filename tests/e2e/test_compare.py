@@ -37,6 +37,7 @@ def test_a_runs_own_masks_score_as_the_run_does(run, scans):
     assert (pair["difference"], pair["p"]) == (0, 1) and "cannot tell" in pair["verdict"]
 
 
+@pytest.mark.long
 def test_the_better_rater_is_named_and_a_model_that_saw_the_cases_is_warned_of(run, scans, forked):
     near, far = (rater(scans, f"off{by}", lambda mask, by=by: np.roll(mask, by, 0)) for by in (1, 2))
     output = forked("compare", far, near, run.folder, "--data", scans, code=0).output

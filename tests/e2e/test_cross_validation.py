@@ -139,6 +139,7 @@ def test_the_export_averages_the_folds_under_stock_monai_and_under_bt(folds, ima
     assert "fold_" not in (again / "configs" / "inference.json").read_text()
 
 
+@pytest.mark.long
 def test_an_export_that_runs_only_one_fold_is_caught_even_within_the_tolerance(folds, monkeypatch):
     from bundle_trainer.model.export import comparison
 

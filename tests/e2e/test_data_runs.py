@@ -28,6 +28,7 @@ def test_train_stops_at_a_fault_before_it_writes_anything(nested):
     assert not Path("run").exists()
 
 
+@pytest.mark.long
 def test_mixed_formats_with_repairs_train_exactly_as_clean_nifti_also_after_a_resume():
     save_pairs("clean", 6, "c{}/image.nii.gz", "c{}/label.nii.gz")
     for number in range(6):
@@ -60,6 +61,7 @@ def test_mixed_formats_with_repairs_train_exactly_as_clean_nifti_also_after_a_re
     assert snapshot("mixed") == before
 
 
+@pytest.mark.long
 def test_real_rgb_slices_train_grouped_by_patient(real_data):
     config = nested_config() | {"network_def": network(spatial_dims=2)}
     config["train"]["augment"] = []
@@ -72,6 +74,7 @@ def test_real_rgb_slices_train_grouped_by_patient(real_data):
     assert record("run")["status"] == "finished"
 
 
+@pytest.mark.long
 def test_cross_validation_validates_each_case_once_and_reports_mean_and_spread(nested, scans):
     options = ["--folds", 3, "--epochs", 1, "--out", "cv", "--json"]
     assert json.loads(bt("train", nested, "--data", scans, *options, "--plan-only").stdout)["status"] == "planned"

@@ -47,6 +47,7 @@ def exported(tmp_path_factory, scans):
     return run, data.parent, api.export(run, folder / "shipped", torchscript=True, onnx=True, check=False)
 
 
+@pytest.mark.long
 def test_stock_monai_writes_the_masks_that_bt_does(exported, scans, tmp_path):
     mapped = relabel(scans, tmp_path / "mapped", names={"255": "box"}, values={1: 255, 9: 255}, affine=OBLIQUE)
     write_bundle(tmp_path / "b", resampling_config())

@@ -19,6 +19,8 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.weights import replace_weights
 
+pytestmark = pytest.mark.long
+
 # A transform that does as the environment says wherever `bt` is not around.
 FICKLE = """
 import os

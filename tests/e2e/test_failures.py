@@ -104,6 +104,7 @@ def test_other_loading_failures_say_what_to_change(tmp_path, scans, how, message
         api.train(spoiled(tmp_path, how, "augment"), data=scans, val_split=0)
 
 
+@pytest.mark.long
 def test_a_full_disk_leaves_the_earlier_best_and_the_run_resumes(tmp_path, scans):
     bundle = struck(tmp_path, 5, "fill_disk")
     done = bt("train", bundle, "--data", scans, "--epochs", 3, "--checkpoint-every", 1, "--out", "run", code=1)

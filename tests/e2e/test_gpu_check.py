@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from devices import with_standin
+
+pytestmark = pytest.mark.long
 
 SCRIPT = [sys.executable, Path(__file__).parents[2] / "scripts" / "gpu_check.py"]
 

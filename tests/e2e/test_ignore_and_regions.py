@@ -70,6 +70,7 @@ def training_samples(planned, count):
     return [sample[0] if isinstance(sample, list) else sample for sample in samples]
 
 
+@pytest.mark.long
 def test_an_ignored_label_counts_in_no_score_from_validation_to_the_export(nested, scans, tmp_path, heard):
     data = with_gap(scans, tmp_path / "d")
     assert "--ignore-label 255" in api.check(nested, data=data).errors[0].message
@@ -191,6 +192,7 @@ def test_what_cannot_work_is_refused_before_a_run_is_written(nested, scans, tmp_
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.long
 def test_regions_make_a_bundle_of_exclusive_classes_learn_overlapping_ones(nested, scans, tmp_path, heard):
     own_inference(nested, overlap=0.25)
     data = relabel(scans, tmp_path / "d", values={1: 40}, names={"40": "box", "9": "rim"})
@@ -234,6 +236,7 @@ def test_crops_find_the_first_region_too(scans, tmp_path, regions):
     assert any("No region holds 9" in each.message for each in planned.split.findings) == ("rim" not in regions)
 
 
+@pytest.mark.long
 def test_nnunets_ignore_and_regions_go_through_folds_resume_and_ranks(nested, scans, tmp_path):
     labels = {"background": 0, "whole": [1, 9], "rim": 9, "ignore": 10}
     source = with_gap(relabel(scans, tmp_path / "r"), tmp_path / "g", value=10)

@@ -47,6 +47,7 @@ def test_new_works_from_a_wheel_and_overwrites_nothing(tmp_path):
         api.new("seg3", "c")
 
 
+@pytest.mark.long
 def test_stock_monai_trains_evaluates_and_infers_with_the_starter(tmp_path):
     bundle, data = api.new("seg3d", tmp_path / "b"), write_scans(tmp_path / "scans", count=5).parent
     small = {

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 # The child holds the pipe that the test reads to its end. It kills its parent, and speaks only if it then lives on.
 CHILD = """
 import os, signal, time

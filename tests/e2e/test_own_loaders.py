@@ -189,6 +189,7 @@ def test_a_schedule_that_is_built_at_the_checkpoints_epoch_gets_a_warning(files,
     assert "builds its CosineAnnealingLR partway" in heard.text
 
 
+@pytest.mark.long
 def test_a_loader_that_only_rank_0_has_starts_all_ranks_alike(files, scans, tmp_path, nested):
     bundle = restoring(tmp_path / "b", files, **WAYS["a handler"], multi_gpu=overlay())
     run = api.train(bundle, data=scans, procs=2)

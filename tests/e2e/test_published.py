@@ -79,6 +79,7 @@ def contents(folder):
     return {path.relative_to(folder): digest for path, digest in snapshot(folder).items()}
 
 
+@pytest.mark.long
 def test_a_bundle_arrives_whole_by_its_name_or_from_a_zip(hub):
     bundle = publish(hub.root / "MONAI" / "boxes")
     bt("get", "boxes", "by_name")
@@ -87,6 +88,7 @@ def test_a_bundle_arrives_whole_by_its_name_or_from_a_zip(hub):
     assert contents("by_name") == contents("zipped") == contents(bundle)
 
 
+@pytest.mark.long
 def test_a_download_that_fails_leaves_nothing(hub):
     publish(hub.root / "MONAI" / "boxes")
     Path("here").mkdir()

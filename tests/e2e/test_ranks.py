@@ -22,6 +22,8 @@ from support import (
 from bundle_trainer import api
 from bundle_trainer.errors import TrainingError
 
+pytestmark = pytest.mark.long
+
 PROBES = """
 import atexit, json, os, signal, time
 import psutil

@@ -192,6 +192,7 @@ def test_a_second_ctrl_c_stops_at_once(bundle, scans, tmp_path):
     assert_all_end(children)
 
 
+@pytest.mark.long
 def test_two_ranks_stop_on_ctrl_c_die_with_bt_and_resume_bit_for_bit(bundle, scans, tmp_path):
     unbroken = api.train(bundle, data=scans, procs=2, deterministic=True)
     process, children = waiting_bt(bundle, scans, tmp_path, 3, "--procs", 2)
@@ -215,6 +216,7 @@ def test_two_ranks_stop_on_ctrl_c_die_with_bt_and_resume_bit_for_bit(bundle, sca
     assert_same(tmp_path / "run", unbroken.folder)
 
 
+@pytest.mark.long
 def test_another_number_of_ranks_resumes_with_a_notice(bundle, scans, tmp_path, heard):
     run = api.resume(stopped_at(8, bundle, tmp_path, data=scans), procs=2, on_event=heard)
     assert "had 1 and now has 2 processes" in heard.text

@@ -221,6 +221,7 @@ def test_more_time_for_a_stopped_cross_validation_leaves_its_finished_folds(trai
     assert [len(rows(fold)) for fold in FOLDS[:2]] == [2, 2] and contents(FOLDS[0]) == before
 
 
+@pytest.mark.long
 def test_a_copy_of_a_run_gets_its_own_mlflow_run_and_a_moved_one_keeps_its_own(train, forked):
     train("--tracking", "mlflow")
     shutil.copytree(RUN, "copy")
@@ -265,6 +266,7 @@ def test_an_extension_that_fails_before_it_saves_leaves_the_run_finished(train, 
         (zero_block, ("evaluate", RUN), ("--ema", 0.5)),
     ],
 )
+@pytest.mark.long
 def test_faulty_weights_are_restored_from_a_checkpoint(train, forked, damage, command, options):
     train(*options)
     sound = weights(MODEL)

@@ -55,6 +55,7 @@ def stock(bundle, config, *options):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.long
 def test_thick_slices_train_in_2d_and_come_back_as_volumes_of_the_users_values(forked):
     scans = write_cohort("scans", spacing=(1.0, 1.0, 8.0), shape=(24, 20, 6), values=(7, 300))
     done = forked("train", "--data", scans, "--epochs", 2, "--set", "steps_per_epoch=30", "--out", "run", code=0)
@@ -67,6 +68,7 @@ def test_thick_slices_train_in_2d_and_come_back_as_volumes_of_the_users_values(f
     assert '"agrees"' in forked("export", "run", "shipped", "--json", code=0).output
 
 
+@pytest.mark.long
 def test_stock_monai_trains_the_written_bundle_and_predicts_with_a_value_changed_in_one_place():
     scans = write_cohort("scans", values=(7, 9), base=-100.0)
     bundle = api.new("auto", "b", data=scans)

@@ -37,6 +37,8 @@ from support import (
     zero_block,
 )
 
+pytestmark = pytest.mark.long
+
 STOPPED, KILLED, REFUSED = 128 + signal.SIGTERM, -signal.SIGKILL, 2
 FAULTS = st.tuples(st.sampled_from(["kill", "stop", "kill", "full"]), st.sampled_from(range(1, 41)))
 TRAINING = st.sampled_from([(), ("--ema", 0.5), ("--max-iterations", 3), ("--patience", 1), ("--checkpoint-every", 2)])

@@ -67,6 +67,7 @@ def mixed_bundle(folder, slices):
     return write_slice_bundle(folder, config, scripts=WITNESS, multi_gpu=overlay())
 
 
+@pytest.mark.long
 def test_the_pages_examples_run_and_the_starter_exports(tmp_path):
     write_slices(tmp_path / "slices", patients=3, slices=(1, 2))
     write_slices(tmp_path / "more", patients=1, slices=(1, 2))

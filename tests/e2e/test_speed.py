@@ -85,6 +85,7 @@ def test_randomness_in_a_lambda_gives_the_losses_of_off(scans, tmp_path):
     assert losses(api.train(bundle, data=scans)) == pytest.approx(losses(api.train(bundle, data=scans, speed="off")))
 
 
+@pytest.mark.long
 def test_ranks_build_a_stale_cache_again_together(scans, tmp_path, monkeypatch, heard):
     config = nested_config()
     # Only the second rank tries the case that changes, and no key holds the variable.

@@ -363,6 +363,7 @@ def test_a_crop_in_code_is_named_where_it_shifts_the_masks(scans, tmp_path, cut)
         api.evaluate(run)
 
 
+@pytest.mark.long
 def test_a_classifier_of_one_output_decides_at_validations_threshold(tmp_path, heard):
     def one_output(config):
         config |= {"num_classes": 1, "loss": "$lambda x, y: torch.nn.BCEWithLogitsLoss()(x[:, 0], y.float())"}

@@ -133,9 +133,11 @@ def test_a_sweep_that_cannot_work_is_refused_before_anything_is_written(nested, 
     assert not Path("sweep").exists()
 
 
-def test_a_value_that_changes_nothing_is_pointed_out(nested, scans):
+def test_trials_that_do_not_differ_or_differ_in_more_are_pointed_out(nested, scans):
     sweep = train_here(api.prepare_sweep(nested, data=scans, vary="workers=0,1", epochs=1))
     assert "have the same losses and scores" in sweep.summary()["notes"][-1]
+    api.resume(sweep.runs[1], epochs=2)
+    assert "trial_1 was trained with another --epochs than trial_0" in sweep.summary()["notes"][-1]
 
 
 def test_failed_trials_do_not_end_it_and_a_resume_tries_them_again(faulty, scans):
@@ -152,6 +154,7 @@ def test_failed_trials_do_not_end_it_and_a_resume_tries_them_again(faulty, scans
     assert snapshot("s/trial_2") == finished
 
 
+@pytest.mark.long
 def test_a_signal_stops_the_trials_and_a_resume_applies_its_options_to_all(faulty, scans):
     process = start_bt("sweep", faulty, "--data", scans, "--vary", "fault=wait,no", "--epochs", 3, "--out", "s")
     wait_for(Path("waiting").exists)

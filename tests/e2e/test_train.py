@@ -172,6 +172,7 @@ def test_an_existing_run_or_folder_is_never_overwritten(nested, scans, tmp_path)
     assert snapshot(run.folder) == before
 
 
+@pytest.mark.long
 def test_dry_run_and_inspect_run_no_code_and_write_nothing(tmp_path, scans):
     config = nested_config() | {"epochs": "$open('evaluated', 'w') and 2"}
     bundle = write_bundle(

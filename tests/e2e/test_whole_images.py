@@ -40,6 +40,7 @@ def own_bundle(outputs, loss, metric):
 
 
 @SHAPES
+@pytest.mark.long
 def test_a_class_is_learned_without_a_bundle_and_scored_by_patient_too(forked, shape):
     table = write_table("scans", shape)
     scores = trained(forked, table, "--labels", "kind")
@@ -51,6 +52,7 @@ def test_a_class_is_learned_without_a_bundle_and_scored_by_patient_too(forked, s
 
 
 @SHAPES
+@pytest.mark.long
 def test_findings_keep_their_names_and_validations_thresholds_up_to_the_export(forked, shape):
     table = write_table("scans", shape, blanks=True)
     scores = trained(forked, table, *FINDINGS)
@@ -67,6 +69,7 @@ def test_findings_keep_their_names_and_validations_thresholds_up_to_the_export(f
 
 
 @SHAPES
+@pytest.mark.long
 def test_a_measurement_in_whole_numbers_is_predicted_in_its_units(forked, shape):
     table = write_table("scans", shape)
     scores = trained(forked, table, "--labels", "width_mm")
@@ -121,6 +124,7 @@ def test_findings_are_refused_for_a_bundle_that_chooses_one_class_or_has_other_o
         api.train(own_bundle(3, "torch.nn.BCEWithLogitsLoss", None), data=table, labels=["spot", "band"])
 
 
+@pytest.mark.long
 def test_mapped_findings_train_on_two_ranks_with_an_odd_number_of_cases_and_keep_their_cache():
     table = write_table("scans", count=16)
     save_rows(table, [row | {"spot": -int(row["spot"])} for row in read_rows(table)])

@@ -9,6 +9,8 @@ import pytest
 from devices import CROP, gpus, log, losses, losses_on_cpu, only_on_standin, train, with_standin
 from support import BOTH, LOAD, bt, last_weights, nested_config, overlay, record, write_bundle
 
+pytestmark = pytest.mark.long
+
 SCRIPTS = """
 import os, torch
 from monai.inferers import SlidingWindowInferer

@@ -8,6 +8,8 @@ import pytest
 from devices import gpus, log, losses, only_on_standin, train
 from support import DICE, LOAD, POST, STATS, bt, nested_config, record, rows, write_bundle
 
+pytestmark = pytest.mark.long
+
 
 def waits_in_steps(*options):
     """Train for 2 steps and for 34, and return the waits that the longer run has more of, by their place."""
