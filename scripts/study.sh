@@ -6,11 +6,11 @@ mkdir "$2"
 cd "$2"
 set -x
 
-bt sweep --data "$cases" --fold 0 --time-limit 75s --procs 2 --vary lr=0.001,0.002,0.004,0.008 --out sweep
-best=$(python -c 'import json; print(json.load(open("sweep/sweep.json"))["best"]["folder"])')
+bt new auto planned --data "$cases" --fold 0 --time-limit 75s
+bt sweep planned --data "$cases" --fold 0 --procs 2 --vary lr=0.001,0.002,0.004,0.008 --out sweep
 rate=$(python -c 'import json; print(json.load(open("sweep/sweep.json"))["best"]["values"]["lr"])')
 
-bt train "$best/auto" --data "$cases" --folds 5 --time-limit 75s --lr "$rate" --out cv
+bt train planned --data "$cases" --folds 5 --time-limit 75s --lr "$rate" --out cv
 bt evaluate cv --choose-postprocessing
 
 bt new seg3d seg3d
