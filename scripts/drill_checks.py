@@ -28,12 +28,12 @@ def results(folder: Path) -> dict[str, Path]:
 
 
 def require_tidy(folder: Path) -> None:
-    """Nothing of an unfinished write is left outside the cache, and no report is older than its run's metrics."""
+    """Nothing of an unfinished write is left outside the cache, and no report is older than the metrics that it shows."""
     hidden = (path.relative_to(folder) for path in folder.rglob(".*") if path.name != ".lock")
     if left := sorted(str(path) for path in hidden if path.parts[0] != "cache"):
         raise Broken(f"{', '.join(left[:5])} stayed behind")
     for report in folder.rglob("report.html"):
-        if report.stat().st_mtime < report.with_name("metrics.jsonl").stat().st_mtime:
+        if report.stat().st_mtime < max(file.stat().st_mtime for file in report.parent.rglob("metrics.jsonl")):
             raise Broken(f"{report.relative_to(folder)} is out of date")
 
 

@@ -7,7 +7,7 @@ cd "$2"
 set -x
 
 bt new auto planned --data "$cases" --fold 0 --time-limit 75s
-bt sweep planned --data "$cases" --fold 0 --procs 2 --vary lr=0.001,0.002,0.004,0.008 --out sweep
+bt sweep planned --data "$cases" --fold 0 --epochs 20 --procs 2 --vary lr=0.001,0.002,0.004,0.008 --out sweep
 rate=$(python -c 'import json; print(json.load(open("sweep/sweep.json"))["best"]["values"]["lr"])')
 
 bt train planned --data "$cases" --folds 5 --time-limit 75s --lr "$rate" --out cv
