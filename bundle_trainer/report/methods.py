@@ -1,5 +1,6 @@
 """Write the methods section of a paper from what a run has recorded, and from the config that it has executed."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ _CITATIONS = (
     "Cardoso et al. MONAI: An open-source framework for deep learning in healthcare. arXiv:2211.02701, 2022.",
     "Paszke et al. PyTorch: An imperative style, high-performance deep learning library. NeurIPS, 2019.",
 )
+_PLANNED_AUGMENTATION = {"warped", "rotation", "zoom", "mirror_axes", "contrast"}
 _OPTUNA = "Akiba et al. Optuna: A next-generation hyperparameter optimization framework. KDD, 2019."
 
 
@@ -92,8 +94,27 @@ def _preparation(parts: Parts) -> Iterator[str]:
         if part.name.startswith("Spacing") and isinstance(pixdim, list):
             kept = ", where a size of 0 or less keeps the image's own" if min(pixdim) <= 0 else ""
             yield f"Images were resampled to a spacing of {times(pixdim)} mm{kept}."
-    if parts.augmentation:
+    by_name = {part.name: part.arguments for part in parts.augmentation}
+    if by_name.keys() <= {"Crops", "Augmentation"} and by_name.get("Augmentation", {}).keys() >= _PLANNED_AUGMENTATION:
+        yield from _planned_augmentation(by_name.get("Crops", {}).get("near_class"), by_name["Augmentation"])
+    elif parts.augmentation:
         yield f"Training samples were drawn and augmented by {_names(parts.augmentation)}."
+
+
+def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> Iterator[str]:
+    """The scripts of a bundle that `bt` has planned are known, so their arguments can be put into words."""
+    if near_class:
+        yield f"Patches were cut at random, {near_class:.0%} of them near a labelled structure."
+    if given["warped"]:
+        moved = f", moved by up to {given['shift']:.0%} of their size" if given.get("shift") else ""
+        yield (
+            f"{given['warped']:.0%} of the samples were rotated by up to {math.degrees(given['rotation']):.0f} "
+            f"degrees{moved} and zoomed by a factor of up to {1 + given['zoom']:g}."
+        )
+    if axes := given["mirror_axes"]:
+        yield f"Samples were mirrored at random along {len(axes)} of their axes."
+    if given["contrast"]:
+        yield "Their gamma, contrast and brightness were varied, and noise was added to some."
 
 
 def _network(record: Record, parts: Parts) -> Iterator[str]:
@@ -208,7 +229,7 @@ def _credit(record: Record, metadata: dict[str, Any]) -> Iterator[str]:
 
 
 def _names(parts: Sequence[Part]) -> str:
-    *most, last = dict.fromkeys(part.name for part in parts)
+    *most, last = dict.fromkeys(part.title for part in parts)
     return f"{', '.join(most)} and {last}" if most else last
 
 

@@ -1,7 +1,8 @@
 """Name the components that a run's config has trained with, and the arguments that it gave them."""
 
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bundle_trainer.bundle import code
@@ -12,9 +13,10 @@ from bundle_trainer.bundle.transforms import CHOOSERS, Step, chain, loader_trans
 
 _UNKNOWN = object()
 # These only read, convert or check, and are no part of a method.
-_PLUMBING = ("Load", "Ensure", "ToTensor", "ToDevice", "SelectItems", "DeleteItems", "CopyItems", "Check", "Identity")
+_PLUMBING = re.compile(r"Load|Ensure|To(Tensor|Device)|(Select|Delete|Copy)Items|Check|Identity|\w+ToIndices")
 _NOT_ARGUMENTS = ("keys", "allow_missing_keys", "device", "sw_device", "progress", "verbose")
 _LONGEST_VALUE = 160
+_OWN_CODE = "the bundle's own code"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Part:
 
     name: str
     arguments: dict[str, Any]
+    # A MONAI transform's name without the `d` of its dictionary form, or else the name itself.
+    title: str
 
     def __str__(self) -> str:
         spelled = [f"{name}={_spelled(value)}" for name, value in self.arguments.items()]
@@ -79,7 +83,8 @@ def _at(config: Config, id: str, nested: bool = False) -> list[Part]:
     if not config.kind(id):
         return [_own_code(config[id])]
     inside = [each for each in config.components(id)[1:] if "Loss" in str(config.kind(each))] if nested else []
-    return [_part(step_at(config, each)) for each in (id, *inside)]
+    # Only a transform has a dictionary form: SGD keeps its last letter.
+    return [replace(part, title=part.name) for part in (_part(step_at(config, each)) for each in (id, *inside))]
 
 
 def _transforms(config: Config, *ids: str) -> list[Part]:
@@ -90,7 +95,7 @@ def _transforms(config: Config, *ids: str) -> list[Part]:
             parts += map(_part, steps_of(config, step.id))
         else:
             parts.append(_part(step))
-    return [part for part in parts if not part.name.startswith(_PLUMBING)]
+    return [part for part in parts if not _PLUMBING.match(part.name)]
 
 
 def _part(step: Step) -> Part:
@@ -103,11 +108,11 @@ def _part(step: Step) -> Part:
         value = code.as_python(config[id]) if code.is_lambda(config[id]) else config.value(id, _UNKNOWN)
         if value is not _UNKNOWN and not code.holds_absolute_path(value):
             arguments[name] = value
-    return Part(step.name, arguments)
+    return Part(step.name, arguments, step.kind or step.name)
 
 
 def _own_code(node: Any) -> Part:
-    return Part("the bundle's own code", {"code": code.as_python(node)})
+    return Part(_OWN_CODE, {"code": code.as_python(node)}, _OWN_CODE)
 
 
 def _spelled(value: Any) -> str:

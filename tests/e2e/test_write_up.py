@@ -28,7 +28,7 @@ def test_the_methods_tell_what_ran_and_not_what_the_bundle_has(tmp_path, scans):
     for fact in (
         "8 were used for training and 2 for validation",
         "spacing of 1×1×1.25 mm",
-        "augmented by RandSpatialCropd and RandGaussianNoised.",
+        "augmented by RandSpatialCrop and RandGaussianNoise.",
         f"UNet, with {sum(each.numel() for each in learnt):,} parameters",
         "from scratch",
         "The loss was DiceCELoss.",
@@ -44,6 +44,13 @@ def test_the_methods_tell_what_ran_and_not_what_the_bundle_has(tmp_path, scans):
     assert "DiceCELoss" in run.report.read_text()
     for suffix in (".md", ".tex"):
         assert f"{run.record.best.value:.3f}" in run.report.with_suffix(suffix).read_text()
+
+
+def test_the_augmentation_of_a_planned_bundle_is_put_into_words(scans):
+    changes = {"warped": 0.4, "rotation": 0.5236, "zoom": 0.25, "mirror_axes": [0, 2], "contrast": 0}
+    text = " ".join(methods_of(api.train(data=scans, max_iterations=1, set=changes)).paragraphs)
+    assert "40% of the samples were rotated by up to 30 degrees and zoomed by a factor of up to 1.25." in text
+    assert "along 2 of their axes" in text and "brightness" not in text
 
 
 def test_text_stays_text_in_markdown():
