@@ -28,7 +28,7 @@ def results(folder: Path) -> dict[str, Path]:
 
 
 def require_tidy(folder: Path) -> None:
-    """Nothing of an unfinished write is left outside the cache, and no report is older than the metrics that it shows."""
+    """Nothing of an unfinished write is left outside the cache, and no report is older than its metrics."""
     hidden = (path.relative_to(folder) for path in folder.rglob(".*") if path.name != ".lock")
     if left := sorted(str(path) for path in hidden if path.parts[0] != "cache"):
         raise Broken(f"{', '.join(left[:5])} stayed behind")
