@@ -95,7 +95,8 @@ def choose_pieces(folds: CrossValidation, scoring: Scoring) -> Scored:
         raise InputError(f"--choose-postprocessing is for masks, but the task is {model.task}. Drop it.")
     scorer = PieceScorer(model.classes, model.task.overlap, scoring.total, scoring.tolerance)
     scores, examples = scoring.scores(scorer)
-    chosen, note = Pieces(), "Keeping only a mask's largest pieces would not raise the Dice, so no step is added."
+    chosen = Pieces()
+    note = "No step is added: after the bundle's own postprocessing, keeping the largest pieces raises no Dice."
     if pieces := scorer.best_pieces():
         emit("notice", f"Scoring again, with only {pieces}.")
         jobs = [([with_pieces(each, pieces) for each in members], cases) for members, cases in scoring.jobs]

@@ -44,7 +44,10 @@ def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
     if isinstance(target, CrossValidation):
         group = list(_folds(target))
     first, metadata = runs[0], runs[0].read("metadata.json")
-    parts = parts_of(Config(first.read("config.json")), first.record.ids)
+    config, ids = Config(first.read("config.json")), first.record.ids
+    if ids.epochs and first.record.epochs:  # A time limit may have changed the number, and the schedule with it.
+        config[ids.epochs] = first.record.epochs
+    parts = parts_of(config, ids)
     paragraphs = [
         [*_data(runs), *_preparation(parts)],
         [*_network(first.record, parts), *_training(runs, parts), *_validation(runs, parts)],
