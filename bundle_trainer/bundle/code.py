@@ -256,6 +256,11 @@ def only_moved(value: Any) -> str | None:
     return networks[0] if is_whole else None
 
 
+def only_seeds(value: Any) -> bool:
+    """Tell whether `value` is just `$@X.set_random_state(...)`, which gives X itself."""
+    return _found(rf"\A\$@{_ID}\.set_random_state\([^()]*\)\Z", value)
+
+
 def calls_run(value: Any) -> bool:
     return _found(r"\.run\(", value)
 

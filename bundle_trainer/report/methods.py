@@ -20,6 +20,7 @@ _CITATIONS = (
     "Cardoso et al. MONAI: An open-source framework for deep learning in healthcare. arXiv:2211.02701, 2022.",
     "Paszke et al. PyTorch: An imperative style, high-performance deep learning library. NeurIPS, 2019.",
 )
+_TITLES = {"inferer": "Validation's inferer", "postprocessing": "Its postprocessing"}
 _PLANNED_AUGMENTATION = {"warped", "rotation", "zoom", "mirror_axes", "contrast"}
 _OPTUNA = "Akiba et al. Optuna: A next-generation hyperparameter optimization framework. KDD, 2019."
 
@@ -54,7 +55,9 @@ def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
         group,
         list(_credit(first.record, metadata)),
     ]
-    details = {name.capitalize(): "; ".join(map(str, each)) for name, each in vars(parts).items() if each}
+    details = {
+        _TITLES.get(name, name.capitalize()): "; ".join(map(str, each)) for name, each in vars(parts).items() if each
+    }
     cited = metadata.get("references")
     references = [*_CITATIONS, *map(str, cited if isinstance(cited, list) else filter(None, [cited]))]
     references += [_OPTUNA] if isinstance(target, Sweep) and target.is_search else []
@@ -79,7 +82,7 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
     if len(runs) > 1:
         yield f"They were divided into {len(runs)} folds."
     else:
-        yield f"Of these, {train:,} were used for training and {val:,} for validation."
+        yield f"The training used {train:,} of them, and the validation {f'{val:,}' if val else 'none'}."
     if is_grouped and val:
         leaks = any(_groups(each.train) & _groups(each.val) for each in (run.split for run in runs))
         yield f"{'Some patients were' if leaks else 'No patient was'} in both training and validation."
@@ -90,13 +93,14 @@ def _groups(cases: Sequence[Case]) -> set[str]:
 
 
 def _preparation(parts: Parts) -> Iterator[str]:
-    if parts.preprocessing:
-        yield f"Preprocessing consisted of {_names(parts.preprocessing)}."
-    for part in parts.preprocessing:
+    of_images = [part for part in parts.preprocessing if "keys" not in part.arguments]
+    if of_images:
+        yield f"The images were preprocessed by {_names(of_images)}."
+    for part in of_images:
         pixdim = part.arguments.get("pixdim")
         if part.name.startswith("Spacing") and isinstance(pixdim, list):
             kept = ", where a size of 0 or less keeps the image's own" if min(pixdim) <= 0 else ""
-            yield f"Images were resampled to a spacing of {times(pixdim)} mm{kept}."
+            yield f"They were resampled to a spacing of {times(pixdim)} mm{kept}."
     by_name = {part.name: part.arguments for part in parts.augmentation}
     if by_name.keys() <= {"Crops", "Augmentation"} and by_name.get("Augmentation", {}).keys() >= _PLANNED_AUGMENTATION:
         yield from _planned_augmentation(by_name.get("Crops", {}).get("near_class"), by_name["Augmentation"])

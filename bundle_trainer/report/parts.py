@@ -21,7 +21,7 @@ _OWN_CODE = "the bundle's own code"
 
 @dataclass(frozen=True)
 class Part:
-    """`arguments` are those that reading the config tells."""
+    """`arguments` are all but other components. It has `keys` only if it leaves the image and the prediction alone."""
 
     name: str
     arguments: dict[str, Any]
@@ -73,7 +73,8 @@ def parts_of(config: Config, ids: Ids) -> Parts:
 
 
 def _is_random(part: Part) -> bool:
-    return "Rand" in part.name or "prob" in part.arguments
+    wrapped = str(part.arguments.get("name"))  # One of torchvision's, inside MONAI's adapter.
+    return "Rand" in part.name or "prob" in part.arguments or wrapped.startswith(("Random", "ColorJitter"))
 
 
 def _at(config: Config, id: str, nested: bool = False) -> list[Part]:
@@ -88,10 +89,10 @@ def _at(config: Config, id: str, nested: bool = False) -> list[Part]:
 
 
 def _transforms(config: Config, *ids: str) -> list[Part]:
-    """Code may take only some of the transforms that it refers to, so it is shown as it is written."""
+    """Code that may take only some of the transforms that it refers to is shown as it is written."""
     parts: list[Part] = []
     for step in (step for id in ids for step in chain(config, id)):
-        if config.kind(step.id) in ("Compose", *CHOOSERS):
+        if config.kind(step.id) in ("Compose", *CHOOSERS) or code.only_seeds(step.node):
             parts += map(_part, steps_of(config, step.id))
         else:
             parts.append(_part(step))
@@ -105,9 +106,13 @@ def _part(step: Step) -> Part:
     arguments = {}
     for name in (name for name in step.node if not name.startswith("_") and name not in _NOT_ARGUMENTS):
         id = config.source(f"{step.id}#{name}")
-        value = code.as_python(config[id]) if code.is_lambda(config[id]) else config.value(id, _UNKNOWN)
+        value = config.value(id, _UNKNOWN)
+        if value is _UNKNOWN and (code.is_lambda(config[id]) or not config.components(id)):
+            value = code.as_python(config[id])
         if value is not _UNKNOWN and not code.holds_absolute_path(value):
             arguments[name] = value
+    if step.keys and not {"image", "pred"}.intersection(step.keys):
+        arguments["keys"] = list(step.keys)
     return Part(step.name, arguments, step.kind or step.name)
 
 

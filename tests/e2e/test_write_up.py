@@ -26,7 +26,7 @@ def test_the_methods_tell_what_ran_and_not_what_the_bundle_has(tmp_path, scans):
     text = " ".join(methods_of(run).paragraphs)
     learnt = [each for name, each in read_weights(run.model).items() if name.endswith(("weight", "bias"))]
     for fact in (
-        "8 were used for training and 2 for validation",
+        "The training used 8 of them, and the validation 2.",
         "spacing of 1×1×1.25 mm",
         "augmented by RandSpatialCrop and RandGaussianNoise.",
         f"UNet, with {sum(each.numel() for each in learnt):,} parameters",
