@@ -9,9 +9,9 @@ from typing import Any
 from bundle_trainer.api.checking import as_described
 from bundle_trainer.api.mask_folders import FOR_MASKS, is_mask_folder, refuse_unfit_for_masks, score_masks
 from bundle_trainer.api.models import Target, caveats, choose_device, folder_of, make_folder, open_models
-from bundle_trainer.api.overlap import warn_of_overlap
+from bundle_trainer.api.overlap import warn_of_overlap, warn_of_seen_by_weights
 from bundle_trainer.api.own_configs import refuse_for_unknown_task
-from bundle_trainer.api.scored_cases import given_cases, labelled_cases, validation_cases
+from bundle_trainer.api.scored_cases import given_cases, labelled_cases, own_cases
 from bundle_trainer.api.scoring import Scoring, assumptions, choose_pieces, patients_of, summary_of
 from bundle_trainer.data.descriptions import described_ignore
 from bundle_trainer.data.formats.extras import extra
@@ -100,7 +100,8 @@ def evaluate(
             warnings += unlike
             jobs, trained_on = [(models, checked.split)], warn_of_overlap(models, checked)
         else:
-            jobs = [([each], validation_cases(each, settings)) for each in models]
+            jobs = own_cases(target, models, settings)
+            trained_on = warn_of_seen_by_weights([cases for _, cases in jobs])
         grouped = [patients_of(model, cases) for _, cases in jobs]
         patients = [{} if per_slice or settings.per_slice else each for each in grouped]
         variant = f"-{split}" if split and settings.data else ""

@@ -88,11 +88,14 @@ def with_pieces(model: Model, pieces: Pieces) -> Model:
 
 def _with_further_folds(model: Model) -> list[Model]:
     """An exported cross-validation is an ensemble here too."""
-    files = [model.root / file for file in ensemble.listed_weights(model.metadata)]
+    if not (made := ensemble.provenance_of(model.metadata)):
+        return [model]
+    files = [model.root / file for file in ensemble.weight_files(len(made["folds"]))]
+    model = with_pieces(model, Pieces.of_export(made.get("postprocessing"), model.classes))
     for file in files:
         if not file.is_file():
             raise InputError(f"{file}, one of the ensemble's folds, does not exist. Restore it, or give --weights.")
-    return [model.model_copy(update={"weights": file}) for file in files] or [model]
+    return [model.model_copy(update={"weights": file}) for file in files]
 
 
 def proof_faults(models: Sequence[Model]) -> list[str]:

@@ -1,15 +1,17 @@
-"""Find the cases of an evaluation that a model was trained on."""
+"""Find the cases of an evaluation that a model, or the weights that it started from, was trained on."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from bundle_trainer.bundle.expectations import Expectations
-from bundle_trainer.data.case import Case
+from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case, Finding, Split
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.formats.extras import MissingExtra
 from bundle_trainer.data.names import main_path
 from bundle_trainer.data.wording import plural
+from bundle_trainer.errors import InputError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.model import Model
@@ -20,7 +22,8 @@ def warn_of_overlap(models: Sequence[Model], checked: Check) -> list[str]:
     """Warn of cases that share their file, their voxels or their group with a training case. Return the warning."""
     seen: set[str | None] = set()
     for model in models:
-        seen |= _trained_on(Run(model.run), model) if model.run else set()
+        if model.run:
+            seen |= _trained_on(Run(model.run), model) | _seen_by(Run(model.run).record.settings.weights)
     seen.discard(None)
     contents = {name: image.content for name, image in checked.images.items()}
     cases = [case for case in checked.split.val if {main_path(case.fields), case.group, contents.get(case.name)} & seen]
@@ -32,6 +35,39 @@ def warn_of_overlap(models: Sequence[Model], checked: Check) -> list[str]:
     )
     emit("warning", text)
     return [text]
+
+
+def with_seen_by_weights(split: Split, weights: Path | None) -> Split:
+    """Add a warning to a new run's findings if it starts from another run that has trained on its validation cases."""
+    seen = _seen_by(weights)
+    if not (cases := [case.name for case in split.val if main_path(case.fields) in seen]):
+        return split
+    text = (
+        f"The starting weights were trained on {plural(len(cases), 'case')} of the validation, such as {cases[0]}, "
+        "so the validation scores flatter."
+    )
+    emit("warning", text)
+    return replace(split, findings=(*split.findings, Finding("warning", None, text, SEEN_BY_WEIGHTS)))
+
+
+def warn_of_seen_by_weights(splits: Sequence[Split]) -> list[str]:
+    """Repeat and return that warning."""
+    texts = [finding.message for split in splits for finding in split.findings if finding.kind == SEEN_BY_WEIGHTS]
+    for text in texts[:1]:
+        emit("warning", text)
+    return texts[:1]
+
+
+def _seen_by(weights: Path | None) -> set[str | None]:
+    """Return the images that a run's weights have trained on, also in the runs that they started from in turn."""
+    seen: set[str | None] = set()
+    visited = set()
+    with suppress(InputError):  # An earlier run that is damaged by now can tell no more.
+        while weights and weights not in visited and ((run := Run(weights.parent.parent)).folder / "run.json").exists():
+            visited.add(weights)
+            seen |= set(map(main_path, run.read("split.json")["train"]))
+            weights = run.record.settings.weights
+    return seen - {None}
 
 
 def _trained_on(run: Run, model: Model) -> set[str | None]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from bundle_trainer.api.models import Target, caveats, choose_device, make_folder, open_models
 from bundle_trainer.api.own_configs import refuse_for_unknown_task, refuse_taken, written_by
-from bundle_trainer.api.scored_cases import validation_cases
+from bundle_trainer.api.scored_cases import own_cases
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.groups import named_after_patients
@@ -90,7 +90,7 @@ def predict(
             return _by_own_config(model, settings, split, overwrite, result)
         require_usable(model)
         if out_of_fold:
-            jobs, findings = _own_cases(models, settings, split), list[Finding]()
+            jobs, findings = _out_of_fold(target, models, settings, split), list[Finding]()
         else:
             cases, findings = _cases(settings, familiar_to(model).channels, split, result)
             jobs = [(models, cases)]
@@ -137,12 +137,12 @@ def _call_back(predictor: "Predictor", callbacks: "Callbacks", here: Path) -> No
         predictor.watch = watch
 
 
-def _own_cases(
-    models: list[Model], settings: Settings, section: str | None
+def _out_of_fold(
+    target: Target, models: list[Model], settings: Settings, section: str | None
 ) -> list[tuple[list[Model], Sequence[Case]]]:
     if settings.data or section or settings.images or not models[0].run:
         raise InputError("--out-of-fold predicts a cross-validation's own cases. Name one, and no images.")
-    return [([model], validation_cases(model, Settings()).val) for model in models]
+    return [(members, split.val) for members, split in own_cases(target, models, Settings())]
 
 
 def _cases(

@@ -1,9 +1,11 @@
 """Find and check the cases that are to be scored. All of them are returned as `val`."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from bundle_trainer.api.checking import DataError, sound_split
+from bundle_trainer.api.models import Target, folder_of
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Finding, Split
 from bundle_trainer.data.categories import category_key, ignored_cases
@@ -22,12 +24,20 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.model.inputs import familiar_to
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
+from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.model import Model
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.expectations import expectations
 
 
-def validation_cases(model: Model, settings: Settings) -> Split:
+def own_cases(target: Target, models: Sequence[Model], settings: Settings) -> list[tuple[list[Model], Split]]:
+    """Return each of a target's models with the cases that it has validated on."""
+    if folds := CrossValidation.find(folder_of(target)):
+        folds.require_one_split()
+    return [([model], _validation_cases(model, settings)) for model in models]
+
+
+def _validation_cases(model: Model, settings: Settings) -> Split:
     if not model.run:
         raise InputError("A bundle has no cases of its own to score. Name them with --data PATH.")
     run = Run(model.run)

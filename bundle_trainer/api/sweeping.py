@@ -9,9 +9,9 @@ from typing import Any
 
 from bundle_trainer.api.configuring import configured
 from bundle_trainer.api.groups import requested, require_min_metric, write_scripts
-from bundle_trainer.api.resuming import read_options, say_finished
+from bundle_trainer.api.resuming import read_options
 from bundle_trainer.api.searching import next_values
-from bundle_trainer.api.trials import naming, on_one_device, plan_trial, require_same_cases, waiting_trials
+from bundle_trainer.api.trials import naming, on_one_device, plan_trial, require_comparable, waiting_trials
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError, Interrupted, TrainingError
@@ -21,6 +21,7 @@ from bundle_trainer.launch.trials import Slot, TrialProcess, slots_of
 from bundle_trainer.plan import Plan
 from bundle_trainer.plan.folder import choose_folder, write_group
 from bundle_trainer.report import refresh_report
+from bundle_trainer.report.groups import verdict
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening, without_repeats
 from bundle_trainer.runs.group import Request
@@ -122,7 +123,7 @@ def _plans(root: Path | str, is_own: bool, base: Settings, chosen: list[Values],
     plans: list[Plan] = []
     for number, values in enumerate(chosen):
         plans.append(plan_trial(root, is_own, base, values, group.place(number)))
-        require_same_cases(plans[0].split, plans[-1], values)
+        require_comparable(plans[0].split, plans[0].config, plans[-1], values)
         emit("progress", "Planning", done=len(plans), total=len(chosen))
     return plans
 
@@ -145,13 +146,15 @@ def resume_sweep(sweep: Sweep, *, force: bool = False, on_event: Listener | None
         with requested(sweep, runs, request, least):
             sweep.update(settings=settings.model_dump(mode="json"))
         if all(trial.status in ("finished", "pruned") for trial in sweep.trials) and sweep.status == "finished":
-            say_finished(sweep)
+            emit("notice", "The sweep has already finished.")
         try:
             with without_repeats():
                 _train(sweep, slots)
         finally:
             sweep.refresh()
         refresh_report(sweep)
+        if sweep.missed_min_metric:  # The error will take the place of the results.
+            emit("notice", f"{verdict(sweep) or 'No trial is the best.'} All trials are in {sweep.report}")
     if sweep.status == "failed":
         failure = TrainingError(f"Every trial has failed. {sweep.trials[0].name}: {sweep.trials[0].error}")
         failure.details = sweep.summary()

@@ -11,6 +11,7 @@ from bundle_trainer.api.batch_size import fitting_batch_size
 from bundle_trainer.api.checking import adaptation_for, as_described, checked_split
 from bundle_trainer.api.configuring import configured
 from bundle_trainer.api.label_trials import with_tried_labels
+from bundle_trainer.api.overlap import with_seen_by_weights
 from bundle_trainer.api.previews import preview
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.case import Split
@@ -65,7 +66,7 @@ def plan_from(bundle: Path | str, settings: Settings, callback_objects: list[Any
     settings = as_described(settings, found)
     task = task_of_run(found, settings)
     adaptation = adaptation_for(found, task, settings)
-    split = _cases(adapt(found, task, adaptation)[0], task, settings)
+    split = with_seen_by_weights(_cases(adapt(found, task, adaptation)[0], task, settings), settings.weights)
     planned = make_plan(found, task, split, settings, compute, folder, adaptation)
     model = make_model(found, task, split, settings, adaptation)
     for text in dict.fromkeys([*planned.warnings, *model.inference.warnings]):

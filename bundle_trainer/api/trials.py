@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
+from typing import Any
 
 from bundle_trainer.api.configuring import configured
 from bundle_trainer.api.searching import next_values
 from bundle_trainer.api.training import plan_from, tried, with_batch_size
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.wording import first_few, plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan import Plan
+from bundle_trainer.plan.draft import RUN_FOLDER
 from bundle_trainer.plan.folder import write_plan
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
@@ -53,13 +56,26 @@ def plan_trial(bundle: Path | str, is_own: bool, base: Settings, values: Values,
         return tried(planned)
 
 
-def require_same_cases(first: Split, planned: Plan, values: Values) -> None:
+def require_comparable(first: Split, first_config: dict[str, Any], planned: Plan, values: Values) -> None:
+    """Refuse a trial that would be scored on other cases than the first, or by another measure."""
+    metric = f"{planned.record.ids.evaluator}#key_val_metric"
+    if _definition(Config(first_config), metric) != _definition(Config(planned.config), metric):
+        raise InputError(
+            f"With {spelled(values)}, the bundle's key metric is another than in the first trial, so their scores "
+            "would not be comparable. Vary something that the metric does not use."
+        )
     ours, theirs = ({case.name: case.fields.get("label") for case in each.val} for each in (first, planned.split))
     if apart := sorted(name for name in ours | theirs if name not in ours or theirs.get(name, ()) != ours[name]):
         raise InputError(
             f"With {spelled(values)}, the validation cases differ from the first trial's, in {first_few(apart)}. "
             "A sweep compares its trials on one split. Keep the data as it was, or name those cases with --val-data."
         )
+
+
+def _definition(config: Config, id: str) -> dict[str, Any]:
+    """Return all that an id is built from, but for where the run lies and trains."""
+    parts = config.reachable(id, stop=(RUN_FOLDER, "bundle_root", "device"))
+    return {part: config[part] for part in parts if not isinstance(config[part], dict | list)}
 
 
 def waiting_trials(sweep: Sweep) -> Iterator[tuple[Trial, Run]]:
@@ -97,5 +113,5 @@ def _write_late(sweep: Sweep, trial: Trial) -> Run | None:
         emit("warning", f"{trial.name} cannot be planned. {error}")
         sweep.note_error(trial.number, str(error))
         return None
-    require_same_cases(first.split, planned, trial.values)
+    require_comparable(first.split, first.read("config.json"), planned, trial.values)
     return write_plan(planned)

@@ -42,4 +42,4 @@ def show_sweep(output: Output, sweep: Sweep) -> None:
     if best := summary["best"]:
         output.say(f"To tell whether the trials really differ: {sweep.command('compare')}")
         if command := cross_validation_of(sweep.run(best["trial"]).record):
-            output.say(f"To cross-validate the best: {command}")
+            output.say(f"To cross-validate the best, on cases that include these: {command}")

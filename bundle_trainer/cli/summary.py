@@ -12,6 +12,7 @@ from bundle_trainer.data.wording import duration, plural
 from bundle_trainer.launch import torchrun
 from bundle_trainer.plan import Plan
 from bundle_trainer.runs import Run, advice
+from bundle_trainer.runs.sweep import PRUNING
 
 
 def show_plan(output: Output, plan: Plan) -> None:
@@ -74,7 +75,8 @@ def show_run(output: Output, run: Run) -> None:
     if spent := advice.shares(record):
         where = ", ".join(f"{activity} {share:.0%}" for activity, share in spent.items())
         output.say(f"Time: {where}.\nThe setting most worth changing: {advice.advice(record, _interval_id(run))}")
-    output.say(f"Next, to train longer: {run.command('resume')} --epochs {2 * record.epochs_done}")
+    longer = record.epochs if record.stopped_by == PRUNING else 2 * record.epochs_done
+    output.say(f"Next, to train longer: {run.command('resume')} --epochs {longer}")
 
 
 def _interval_id(run: Run) -> str | None:

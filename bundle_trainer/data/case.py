@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 from bundle_trainer.bundle.expectations import LabelKind
 
+# The kind of the finding that a run starts from weights which were trained on its validation cases.
+SEEN_BY_WEIGHTS = "seen by the weights"
+
 
 @dataclass(frozen=True)
 class Case:

@@ -12,7 +12,7 @@ from typing import Any
 from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.config_files import config_file
-from bundle_trainer.bundle.ensemble import undo_averaging
+from bundle_trainer.bundle.ensemble import undo_ensemble
 from bundle_trainer.bundle.inference import find_parts
 from bundle_trainer.bundle.large_files import how_to_get
 from bundle_trainer.bundle.merge import SUFFIXES, merge
@@ -142,7 +142,7 @@ def model_of_bundle(root: Path, settings: Settings) -> Model:
 
 def _inference_only(root: Path, file: Path, settings: Settings) -> Model:
     config, _, migrations = merge([file], settings.set, root)
-    undo_averaging(config)
+    undo_ensemble(config)
     parts, metadata = find_parts(config), read_metadata(root)
     model = Model(
         root=root,

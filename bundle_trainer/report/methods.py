@@ -1,12 +1,14 @@
 """Write the methods section of a paper from what a run has recorded, and from the config that it has executed."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.data.case import Case
+from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
 from bundle_trainer.data.wording import plural, times
 from bundle_trainer.report.parts import Part, Parts, parts_of
 from bundle_trainer.runs import Run
@@ -20,7 +22,7 @@ _CITATIONS = (
     "Cardoso et al. MONAI: An open-source framework for deep learning in healthcare. arXiv:2211.02701, 2022.",
     "Paszke et al. PyTorch: An imperative style, high-performance deep learning library. NeurIPS, 2019.",
 )
-_TITLES = {"inferer": "Validation's inferer", "postprocessing": "Its postprocessing"}
+_CLEANING = re.compile("KeepLargest|FillHoles|RemoveSmall|LabelFilter")
 _PLANNED_AUGMENTATION = {"warped", "rotation", "zoom", "mirror_axes", "contrast"}
 _OPTUNA = "Akiba et al. Optuna: A next-generation hyperparameter optimization framework. KDD, 2019."
 
@@ -48,16 +50,14 @@ def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
     config, ids = Config(first.read("config.json")), first.record.ids
     if ids.epochs and first.record.epochs:  # A time limit may have changed the number, and the schedule with it.
         config[ids.epochs] = first.record.epochs
-    parts = parts_of(config, ids)
+    parts = parts_of(config, ids, first.stored_model.inference if first.record.stores_model else None)
     paragraphs = [
         [*_data(runs), *_preparation(parts)],
         [*_network(first.record, parts), *_training(runs, parts), *_validation(runs, parts)],
         group,
         list(_credit(first.record, metadata)),
     ]
-    details = {
-        _TITLES.get(name, name.capitalize()): "; ".join(map(str, each)) for name, each in vars(parts).items() if each
-    }
+    details = {name.capitalize(): "; ".join(map(str, each)) for name, each in vars(parts).items() if each}
     cited = metadata.get("references")
     references = [*_CITATIONS, *map(str, cited if isinstance(cited, list) else filter(None, [cited]))]
     references += [_OPTUNA] if isinstance(target, Sweep) and target.is_search else []
@@ -83,6 +83,8 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
         yield f"They were divided into {len(runs)} folds."
     else:
         yield f"The training used {train:,} of them, and the validation {f'{val:,}' if val else 'none'}."
+    if any(finding.kind == SEEN_BY_WEIGHTS for run in runs for finding in run.split.findings):
+        yield "The starting weights had been trained on some of the validation cases."
     if is_grouped and val:
         leaks = any(_groups(each.train) & _groups(each.val) for each in (run.split for run in runs))
         yield f"{'Some patients were' if leaks else 'No patient was'} in both training and validation."
@@ -112,12 +114,13 @@ def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> It
     """The scripts of a bundle that `bt` has planned are known, so their arguments can be put into words."""
     if near_class:
         yield f"Patches were cut at random, {near_class:.0%} of them near a labelled structure."
-    if given["warped"]:
-        moved = f", moved by up to {given['shift']:.0%} of their size" if given.get("shift") else ""
-        yield (
-            f"{given['warped']:.0%} of the samples were rotated by up to {math.degrees(given['rotation']):.0f} "
-            f"degrees{moved} and zoomed by a factor of up to {1 + given['zoom']:g}."
-        )
+    warps = {
+        f"rotated by up to {math.degrees(given['rotation']):.0f} degrees": given["rotation"],
+        f"moved by up to {given.get('shift', 0):.0%} of their size": given.get("shift"),
+        f"zoomed by a factor of up to {1 + given['zoom']:g}": given["zoom"],
+    }
+    if given["warped"] and (used := [warp for warp, strength in warps.items() if strength]):
+        yield f"{given['warped']:.0%} of the samples were {_listed(used)}."
     if axes := given["mirror_axes"]:
         yield f"Samples were mirrored at random along {len(axes)} of their axes."
     if given["contrast"]:
@@ -129,7 +132,7 @@ def _network(record: Record, parts: Parts) -> Iterator[str]:
     name = seen.network if seen else _names(parts.network)
     yield f"The network was {name}" + (f", with {plural(seen.parameters, 'parameter')}." if seen else ".")
     if weights.source or weights.loaded:
-        origin = f"the weights in {weights.source.name}" if weights.source else "weights that the bundle loads"
+        origin = f"the weights in {_short(settings.weights)}" if settings.weights else "the bundle's weights"
         share = f", which gave {weights.loaded:,} of its {weights.total:,} tensors" if weights.total else ""
         yield f"It was fine-tuned from {origin}{share}."
     elif any(part.arguments.get("pretrained") for part in parts.network):
@@ -153,7 +156,7 @@ def _training(runs: Sequence[Run], parts: Parts) -> Iterator[str]:
         yield f"The optimiser was {_names(parts.optimiser)}{rate}{schedule}."
     length = _span([each.epochs_done for each in records], "epoch")
     if all(each.observed for each in records):
-        length += f" ({_span([each.observed.steps for each in records if each.observed], 'step')})"
+        length += f" ({_span([each.observed.steps for each in records if each.observed], 'iteration')})"
     seed = f"on {record.compute}, with the seed {record.seed}"
     yield f"{'Each fold' if len(runs) > 1 else 'It'} was trained for {length} {seed}."
     if stops := sorted({each.stopped_by for each in records if each.stopped_by}):
@@ -163,6 +166,7 @@ def _training(runs: Sequence[Run], parts: Parts) -> Iterator[str]:
         each = " on each device" if record.world_size > 1 else ""
         held = "one image or patch" if seen.batch == 1 else f"{seen.batch} images or patches"
         yield f"A batch held {held}{size}{each}."
+    mapped = ", ".join(f"{old} to {new}" for old, new in settings.label_map.items())
     facts = {
         "Mixed precision was used.": seen and seen.mixed_precision,
         f"Each update took the gradients of {settings.accumulate} batches.": (settings.accumulate or 1) > 1,
@@ -171,7 +175,8 @@ def _training(runs: Sequence[Run], parts: Parts) -> Iterator[str]:
         f"The model is a moving average of the weights, with a decay of {settings.ema}.": settings.ema,
         f"The label {settings.ignore_label} was left out of the loss and the scores.": settings.ignore_label
         is not None,
-        f"Label values were first mapped as {settings.label_map}.": settings.label_map,
+        f"Label values were first changed: {mapped}.": mapped,
+        f"The boundary loss had a share of {settings.boundary_loss}.": settings.boundary_loss,
         f"The classes were the regions {settings.regions}.": settings.regions,
         f"{plural(len(settings.callback), 'callback')} of the user's took part.": settings.callback,
         "Training was extended after it had first ended.": any(each.extension_count for each in records),
@@ -185,9 +190,11 @@ def _validation(runs: Sequence[Run], parts: Parts) -> Iterator[str]:
     if not (best := runs[0].record.best):
         yield "The weights of the last epoch were kept."
         return
-    for part in parts.inferer:
-        if isinstance(window := part.arguments.get("roi_size"), list):
+    for part in parts.validation:
+        if isinstance(window := part.arguments.get("roi_size"), list) and min(window) > 0:
             yield f"Validation slid a window of {times(window)} over each image."
+    if cleaning := [part for part in parts.prediction if _CLEANING.match(part.name)]:
+        yield f"Predicted masks are cleaned up by {_names(cleaning)}."
     epoch = f", epoch {best.epoch}," if len(runs) == 1 else ""
     yield (
         f"The weights of the epoch with the best {best.metric} in validation{epoch} were kept, "
@@ -196,7 +203,10 @@ def _validation(runs: Sequence[Run], parts: Parts) -> Iterator[str]:
 
 
 def _folds(folds: CrossValidation) -> Iterator[str]:
-    yield "Each case was scored by the one fold that had not trained on it."
+    if caveat := folds.caveat:
+        yield f"What is said above is true of the first fold. {caveat}"
+    if not folds.overlap:
+        yield "Each case was scored by the one fold that had not trained on it."
     yield "For new cases, the outputs of all folds are averaged."
     if folds.runs[0].record.has_own_bundle:
         yield "The configuration was planned from the training cases of the first fold, and shared by all."
@@ -216,6 +226,11 @@ def _sweep(sweep: Sweep) -> Iterator[str]:
     for status, verb in (("pruned", "were ended early for lagging behind the median"), ("failed", "failed")):
         if count := sum(trial.status == status for trial in trials):
             yield f"Of these, {count} {verb if count > 1 else verb.replace('were', 'was')}."
+    if sweep.status != "finished":
+        done = sum(trial.status in ("finished", "pruned", "failed") for trial in trials)
+        yield f"Only {done} of its {sweep.count} trials had ended when this was written."
+    if len(best.trials) > 1 and best.values:
+        yield f"The values were ranked by their mean score over the seeds, and {spelled(best.values)} came first."
     yield f"The run that is described here had {spelled(best.trials[0].values)}."
     yield "It was chosen by its validation score, which therefore overstates how it does on new cases."
 
@@ -224,11 +239,13 @@ def _credit(record: Record, metadata: dict[str, Any]) -> Iterator[str]:
     versions = record.versions
     libraries = ", ".join(f"{title} {versions[name]}" for name, title in _LIBRARIES.items() if versions.get(name))
     yield f"Training used bundle_trainer {versions['bundle_trainer']}, {libraries} and Python {versions['python']}."
-    if record.has_own_bundle:
-        yield "bundle_trainer planned the configuration from the training cases."
+    if record.has_own_bundle or metadata.get("name") == "auto":
+        cases = "the training cases" if record.has_own_bundle else "scans beforehand, which may have been these"
+        yield f"bundle_trainer planned the configuration from {cases}."
         return
     authors = metadata.get("authors")
-    by = f" by {', '.join(map(str, authors)) if isinstance(authors, list) else authors}" if authors else ""
+    is_credited = authors not in (None, "", [], "Not stated")
+    by = f" by {', '.join(map(str, authors)) if isinstance(authors, list) else authors}" if is_credited else ""
     name = f"{metadata.get('name') or record.bundle.name} {metadata.get('version') or ''}".strip()
     yield f"The configuration is from the MONAI bundle {name}{by.rstrip('.')}."
     if (record.weights.source or record.weights.loaded) and not record.settings.weights and metadata.get("data_source"):
@@ -236,8 +253,17 @@ def _credit(record: Record, metadata: dict[str, Any]) -> Iterator[str]:
 
 
 def _names(parts: Sequence[Part]) -> str:
-    *most, last = dict.fromkeys(part.title for part in parts)
+    return _listed(list(dict.fromkeys(part.title for part in parts)))
+
+
+def _listed(texts: Sequence[str]) -> str:
+    *most, last = texts
     return f"{', '.join(most)} and {last}" if most else last
+
+
+def _short(weights: Path) -> Path:
+    """`models/model.pt` tells nothing without the run or the bundle that it lies in."""
+    return Path(*weights.parts[-3:]) if weights.parent.name == "models" else Path(weights.name)
 
 
 def _span(counts: Sequence[int], noun: str) -> str:

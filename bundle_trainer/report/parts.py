@@ -10,10 +10,11 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.bundle.inference import unwrapped
 from bundle_trainer.bundle.transforms import CHOOSERS, Step, chain, loader_transforms, step_at, steps_of
+from bundle_trainer.runs.model import Inference
 
 _UNKNOWN = object()
 # These only read, convert or check, and are no part of a method.
-_PLUMBING = re.compile(r"Load|Ensure|To(Tensor|Device)|(Select|Delete|Copy)Items|Check|Identity|\w+ToIndices")
+_PLUMBING = re.compile(r"Load|Save|Ensure|To(Tensor|Device)|(Select|Delete|Copy)Items|Check|Identity|\w+ToIndices")
 _NOT_ARGUMENTS = ("keys", "allow_missing_keys", "device", "sw_device", "progress", "verbose")
 _LONGEST_VALUE = 160
 _OWN_CODE = "the bundle's own code"
@@ -41,21 +42,22 @@ class Parts:
     loss: list[Part]
     optimiser: list[Part]
     schedule: list[Part]
-    inferer: list[Part]
-    postprocessing: list[Part]
+    validation: list[Part]
+    prediction: list[Part]
 
 
-def parts_of(config: Config, ids: Ids) -> Parts:
-    """`config` is the one that ran, with all that the planner has changed."""
+def parts_of(config: Config, ids: Ids, inference: Inference | None) -> Parts:
+    """`config` is the one that ran, with all that the planner has changed. `inference` is the stored model's."""
     trainer = ids.trainer
     transforms = _transforms(config, *loader_transforms(config, ids.train_loader))
     # A bundle may also cut and augment in its loader's collation, or in a handler of the trainer.
     elsewhere = config.components(f"{ids.train_loader}#collate_fn")
-    handlers = config.components(f"{trainer}#train_handlers", stop=filter(None, [ids.evaluator, ids.train_loader]))
+    idle = [id for id, _ in config.walk() if str(config.value(f"{id}#_disabled_")).lower() == "true"]
+    handlers = config.components(f"{trainer}#train_handlers", stop=[*idle, str(ids.evaluator), str(ids.train_loader)])
     elsewhere += [id for id in handlers if "augment" in str(config.kind(id)).lower()]
     schedules = [
         id
-        for id in config.components(trainer)
+        for id in config.components(trainer, stop=idle)
         if id != trainer
         and config.source(f"{id}#optimizer") in ids.optimizers
         and "Handler" not in str(config.kind(id))
@@ -67,9 +69,17 @@ def parts_of(config: Config, ids: Ids) -> Parts:
         loss=_at(config, f"{trainer}#loss_function", nested=True),
         optimiser=[part for id in ids.optimizers for part in _at(config, id)],
         schedule=[part for id in schedules for part in _at(config, id)],
-        inferer=_at(config, f"{ids.evaluator}#inferer"),
-        postprocessing=_transforms(config, f"{ids.evaluator}#postprocessing"),
+        validation=_deciding(config, f"{ids.evaluator}#inferer", f"{ids.evaluator}#postprocessing"),
+        prediction=(
+            _deciding(Config(inference.config), inference.parts.inferer, inference.parts.postprocessing)
+            if inference
+            else []
+        ),
     )
+
+
+def _deciding(config: Config, inferer: str, postprocessing: str) -> list[Part]:
+    return [*_at(config, inferer), *_transforms(config, postprocessing)]
 
 
 def _is_random(part: Part) -> bool:
@@ -96,7 +106,7 @@ def _transforms(config: Config, *ids: str) -> list[Part]:
             parts += map(_part, steps_of(config, step.id))
         else:
             parts.append(_part(step))
-    return [part for part in parts if not _PLUMBING.match(part.name)]
+    return [part for part in parts if not _PLUMBING.match(part.name) and part.arguments.get("prob") != 0]
 
 
 def _part(step: Step) -> Part:

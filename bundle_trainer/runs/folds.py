@@ -87,6 +87,8 @@ class CrossValidation(RunGroup):
                 f"The cross-validation has not finished: {states}. Every fold counts alike all the same. "
                 f"To finish it: {self.command('resume')}"
             )
+        if overlap := self.overlap:
+            return f"The folds are not parts of one split: {overlap} So their mean is no cross-validated score."
         first = runs[0].record.settings
         for run in runs[1:]:
             own = run.record.settings
@@ -103,11 +105,28 @@ class CrossValidation(RunGroup):
             )
         return None
 
+    @property
+    def overlap(self) -> str | None:
+        """Say which folds validate on the same case, if any do. There is then no one out-of-fold score for it."""
+        owners: dict[str, Run] = {}
+        for run in self.runs:
+            for case in (run.read_if_sound("findings.json") or {}).get("val", ()):
+                if (owner := owners.setdefault(case["name"], run)) is not run:
+                    return f"{owner.folder.name} and {run.folder.name} both validate on {case['name']}."
+        return None
+
+    def require_one_split(self) -> None:
+        if overlap := self.overlap:
+            raise InputError(
+                f"The folds are not parts of one split: {overlap} Train the odd fold again with the same --data and "
+                "--split-seed as the others, or use the folds one by one."
+            )
+
     def pooled_scores(self) -> dict[str, Any] | None:
         """Return the scores of all cases, each from its own fold's best validation. It takes every fold's."""
         runs = self.runs
         found = [scores for run in runs if (scores := run.scores(VALIDATION))]
-        if len(found) < len(runs) or len({(each["task"], *each["classes"]) for each in found}) > 1:
+        if self.overlap or len(found) < len(runs) or len({(each["task"], *each["classes"]) for each in found}) > 1:
             return None
         groups = {case.name: case.group for run in runs for case in run.split.val}
         rows = [row | {"group": groups.get(row["case"])} for scores in found for row in scores["cases"]]

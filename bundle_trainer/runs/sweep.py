@@ -208,9 +208,9 @@ def _unlike(finished: list[Trial]) -> Iterator[str]:
             yield f"{trial.name} was trained with another {', '.join(other)} than {first.name}, and is ranked alike."
         if own.forced != usual.forced:
             yield f"Only one of {first.name} and {trial.name} has been scored on files that have changed."
-    lengths = sorted({own.epochs_done for _, _, own in runs if own.settings.time_limit})
-    if len(lengths) > 1:
-        yield f"In their time, the trials did {lengths[0]} to {lengths[-1]} epochs, which also bears on their scores."
+    steps = sorted({own.observed.steps for _, _, own in runs if own.settings.time_limit and own.observed})
+    if len(steps) > 1:
+        yield f"In their time, the trials took {steps[0]:,} to {steps[-1]:,} steps, which also bears on their scores."
     seen: dict[str, Trial] = {}
     for trial, run, _ in runs:
         curve = [{name: value for name, value in row.items() if name != "seconds"} for row in run.metrics]

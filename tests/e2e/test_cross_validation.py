@@ -67,7 +67,7 @@ def test_the_report_has_every_fold_and_the_pooled_scores_without_torch(folds):
     assert all(f"{run.record.best.value:.4f}" in page for run in folds.runs)
     api.evaluate(folds)
     assert "HD95" in folds.report.read_text()
-    api.resume(folds.runs[2], epochs=8)
+    assert api.resume(folds.runs[2], epochs=30).weights_epoch > 6
     assert "HD95" not in api.report(folds).read_text()
 
 
@@ -99,6 +99,27 @@ def test_chosen_postprocessing_reaches_predictions_and_lapses_with_the_weights(f
     assert pieces("later") > 1 and "have changed since their postprocessing was chosen" in heard.text
     with pytest.raises(InputError, match="of a cross-validation"):
         api.evaluate(folds.runs[0], choose_postprocessing=True)
+
+
+def test_a_fold_of_another_split_gives_no_out_of_fold_scores(folds):
+    record = folds.runs[1].record
+    shutil.rmtree(folds.place(1))
+    api.train(record.bundle, record.settings, out=folds.place(1), seed=5, epochs=1)
+    for refused in (lambda: api.evaluate(folds), lambda: api.predict(folds, out_of_fold=True, out="masks")):
+        with pytest.raises(InputError, match="not parts of one split"):
+            refused()
+    text = api.report(folds).with_suffix(".md").read_text()
+    assert folds.pooled_scores() is None and "not parts of one split" in text and "Each case was scored" not in text
+
+
+def test_weights_that_were_trained_on_the_validation_cases_are_warned_of(folds, heard):
+    record, seen = folds.runs[0].record, "The starting weights were trained on 3 cases of the validation"
+    options = {"weights": folds.runs[0].model, "out": None, "epochs": 1, "on_event": heard}
+    api.plan(record.bundle, record.settings, **options)
+    assert seen not in heard.text
+    tuned = api.train(record.bundle, record.settings, fold=1, **options)
+    assert seen in heard.text and seen in api.evaluate(tuned).scores["notes"][0]
+    assert "had been trained on some of the validation cases" in tuned.report.with_suffix(".md").read_text()
 
 
 @pytest.mark.parametrize("speed", ["safe", "off"])
@@ -136,7 +157,8 @@ def test_the_export_averages_the_folds_under_stock_monai_and_under_bt(folds, ima
     tuned = api.train(root, data=folds.runs[0].record.settings.data, epochs=1)
     again = api.export(tuned, "again")
     assert [file.name for file in (again / "models").iterdir()] == ["model.pt"]
-    assert "fold_" not in (again / "configs" / "inference.json").read_text()
+    config = (again / "configs" / "inference.json").read_text()
+    assert "fold_" not in config and "KeepLargest" not in config
 
 
 @pytest.mark.long

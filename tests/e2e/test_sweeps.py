@@ -121,6 +121,7 @@ def test_min_metric_judges_the_best_mean(seeds):
         ({"vary": "lr=0.1,fast"}, "With lr=fast: --lr cannot be"),
         ({"vary": "no_such_id=1,2"}, "the bundle has no such id"),
         ({"vary": "limit=2,8"}, "validation cases differ"),
+        ({"vary": "validate#evaluator#key_val_metric#val_mean_dice#include_background=true,false"}, "key metric"),
         ({"vary": "lr=1,2", "val_split": 0}, "needs validation cases"),
         ({"vary": "lr=1,2", "folds": 2}, "Add --fold K"),
         ({"vary": "seed=1,2", "trials": 2}, "only pick luck"),

@@ -51,6 +51,19 @@ def test_a_class_is_learned_without_a_bundle_and_scored_by_patient_too(forked, s
     assert all(title in Path("run/report.html").read_text() for title in ("ROC", "Calibration", "Patients"))
 
 
+@pytest.mark.long
+def test_the_folds_of_a_measurement_are_averaged_in_an_export_and_in_onnx(heard):
+    table, small = write_table("scans", count=16), {"steps_per_epoch": 5, "block_inplanes": [8, 8, 8, 8]}
+    folds = api.cross_validate(data=table, labels="width_mm", folds=2, epochs=1, set=small, out="cv")
+    api.export(folds, "shipped", onnx=True, on_event=heard)
+    assert "ONNX matches the network" in heard.text and "agrees with `bt predict`" in heard.text
+    rows, *own = (predicted(model, table, model.folder.name + "_out") for model in (folds, *folds.runs))
+    for name, row in rows.items():
+        values = [float(each[name]["predicted_width_mm"]) for each in own]
+        assert float(row["predicted_width_mm"]) == pytest.approx(np.mean(values), rel=1e-4)
+        assert float(row["disagreement"]) == pytest.approx(np.std(values, ddof=1), rel=1e-2, abs=1e-4)
+
+
 @SHAPES
 @pytest.mark.long
 def test_findings_keep_their_names_and_validations_thresholds_up_to_the_export(forked, shape):

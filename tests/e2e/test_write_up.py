@@ -33,7 +33,7 @@ def test_the_methods_tell_what_ran_and_not_what_the_bundle_has(tmp_path, scans):
         "from scratch",
         "The loss was DiceCELoss.",
         "AdamW, at a learning rate of 0.003, under the schedule CosineAnnealingLR",
-        "2 epochs (5 steps)",
+        "2 epochs (5 iterations)",
         "ended by --max-iterations",
         "3 images or patches of 8×6×4",
         "clipped to a norm of 2",
@@ -44,6 +44,12 @@ def test_the_methods_tell_what_ran_and_not_what_the_bundle_has(tmp_path, scans):
     assert "DiceCELoss" in run.report.read_text()
     for suffix in (".md", ".tex"):
         assert f"{run.record.best.value:.3f}" in run.report.with_suffix(suffix).read_text()
+
+
+def test_the_methods_leave_out_what_was_switched_off(nested, scans):
+    changes = {"train#handlers#0#_disabled_": True, "train#augment#1#prob": 0}
+    text = api.train(nested, data=scans, epochs=1, set=changes).report.with_suffix(".md").read_text()
+    assert "RandSpatialCrop" in text and "CosineAnnealing" not in text and "GaussianNoise" not in text
 
 
 def test_the_augmentation_of_a_planned_bundle_is_put_into_words(scans):

@@ -9,6 +9,7 @@ from bundle_trainer.data.names import PICTURES
 from bundle_trainer.data.wording import as_markdown, plural
 from bundle_trainer.model.export.inputs import Layout
 from bundle_trainer.model.export.usage import IMAGES, RESULTS, Usage
+from bundle_trainer.tasks.masks.pieces import Pieces
 
 _METRIC_NAMES = {"dice": "Dice", "f1": "F1", "auc": "AUC", "mae": "MAE"}
 
@@ -74,8 +75,8 @@ def _folds(metadata: dict[str, Any]) -> str:
             f"Their mean {as_markdown(metric)} is {value:.4f}, each on those of the {cases} that it has not seen.",
             "Those cases also chose the epochs. The average itself has no score here, as it has seen every case.",
         ]
-    if made["postprocessing"]:
-        lines.append(f"A mask keeps only {as_markdown(made['postprocessing'])}. That step needs scikit-image.")
+    if pieces := Pieces.of_export(made["postprocessing"], head.output_names(metadata, None)):
+        lines.append(f"A mask keeps only {as_markdown(pieces)}. That step needs scikit-image.")
     return "\n".join([*lines, "`models/model.pt` holds the first fold alone, and a fine-tuning starts from that."])
 
 

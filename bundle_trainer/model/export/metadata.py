@@ -123,7 +123,9 @@ def _provenance_of_folds(model: Model, folds: CrossValidation) -> dict[str, Any]
             {"weights": file, **_weights_of(run), "score": (best := run.record.best) and best.value}
             for run, file in zip(runs, weight_files(len(runs)), strict=True)
         ],
-        "postprocessing": str(pieces) if pieces else None,
+        "postprocessing": (
+            {"together": pieces.together, "outputs": list(map(model.classes.index, pieces.classes))} if pieces else None
+        ),
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bundle_trainer.bundle import Bundle, code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.config_files import config_file
-from bundle_trainer.bundle.ensemble import undo_averaging
+from bundle_trainer.bundle.ensemble import undo_ensemble
 from bundle_trainer.bundle.inference import Parts, find_parts, frame, unwrapped
 from bundle_trainer.bundle.merge import merge
 from bundle_trainer.bundle.transforms import Step, chain
@@ -63,7 +63,7 @@ def _own(model: Model) -> Inference:
         config, _, migrations = merge([file], {}, model.root)
     except InputError as error:
         return Inference(warnings=(f"{name} cannot be read.{instead}\n{error}",))
-    undo_averaging(config)
+    undo_ensemble(config)
     if not (parts := find_parts(config)):
         reason = f"{name} has no evaluator with a network and transforms, so `bt` cannot bring it up to date."
         return Inference(warnings=(reason + instead,))

@@ -1,9 +1,10 @@
 """The postprocessing that a cross-validation can choose: to keep only the largest connected piece of some classes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bundle_trainer.bundle.ensemble import CHOSEN
 from bundle_trainer.bundle.transforms import Step, as_transform
 from bundle_trainer.data.wording import first_few
 
@@ -20,6 +21,11 @@ class Pieces:
     def __bool__(self) -> bool:
         return self.together or bool(self.classes)
 
+    @classmethod
+    def of_export(cls, stored: Mapping[str, Any] | None, names: Sequence[str]) -> "Pieces":
+        """An export's metadata has the classes by their outputs, so that it may rename them."""
+        return cls(stored["together"], tuple(names[output] for output in stored["outputs"])) if stored else cls()
+
     def to_json(self) -> dict[str, Any]:
         return {"together": self.together, "classes": list(self.classes)}
 
@@ -33,7 +39,7 @@ class Pieces:
         decision = next((at for at, step in enumerate(steps) if step.kind == "AsDiscrete" and step.changes("pred")), 0)
         ends = (at for at, step in enumerate(steps) if at > decision and _relabels_or_saves(step))
         place, nodes = next(ends, len(steps)), [as_transform(step) for step in steps]
-        keep: dict[str, Any] = {"_target_": KEEP_LARGEST, "keys": "pred", "is_onehot": overlap}
+        keep: dict[str, Any] = {"_target_": KEEP_LARGEST, "_desc_": CHOSEN, "keys": "pred", "is_onehot": overlap}
         foreground = list(range(0 if overlap else 1, len(names)))
         added = [keep | {"applied_labels": foreground, "independent": False}] if self.together else []
         added += [keep | {"applied_labels": list(map(names.index, self.classes))}] if self.classes else []

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from monai.data import MetaTensor
 from monai.networks import nets
 
 from .precision import has_bfloat16
@@ -37,7 +38,7 @@ class ResNet(nets.ResNet):
         self.to(memory_format=torch.channels_last if layout["spatial_dims"] == 2 else torch.channels_last_3d)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x.as_subclass(torch.Tensor)
+        x = x.as_tensor() if isinstance(x, MetaTensor) else x
         if self.like_imagenet:
             x = (x.transpose(2, 3).expand(-1, 3, -1, -1) - self.centre[:, None, None]) / self.spread[:, None, None]
         if self.training and has_bfloat16(x.device, self.bfloat16_on):
