@@ -10,8 +10,10 @@ from typing import Any
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
 from bundle_trainer.data.wording import plural, times
+from bundle_trainer.errors import InputError
 from bundle_trainer.report.parts import Part, Parts, parts_of
 from bundle_trainer.runs import Run
+from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.record import Record
 from bundle_trainer.runs.sweep import Sweep
@@ -37,7 +39,16 @@ class Methods:
 
 
 def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
-    """Return None before the first epoch has ended. A sweep is described by its best trial."""
+    """Return None before the first epoch has ended, and where a damaged file would cost the whole report."""
+    try:
+        return _methods(target)
+    except InputError as error:
+        emit("warning", f"The report has no methods. {str(error).splitlines()[0]}")
+        return None
+
+
+def _methods(target: Run | CrossValidation | Sweep) -> Methods | None:
+    """A sweep is described by its best trial."""
     runs, group = target.runs, list[str]()
     if isinstance(target, Sweep):
         runs = [trial.run for each in target.ranking[:1] for trial in each.trials[:1] if trial.run]
@@ -71,8 +82,8 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
         yield "The bundle's own data was used."
         return
     cases = (*split.train, *split.val)
-    patients = f" of {plural(len({case.group or case.name for case in cases}), 'patient')}"
-    is_grouped = any(case.group for case in cases)
+    patients = f" of {plural(len(_groups(cases)), 'patient')}"
+    is_grouped = all(case.group for case in cases)
     yield f"The data were {plural(train + val, 'case')}{patients if is_grouped else ''}."
     if (profile := split.profile) and profile.shape:
         spacing = f", at a median spacing of {times(profile.spacing.median)} mm" if profile.spacing else ""
@@ -135,8 +146,8 @@ def _network(record: Record, parts: Parts) -> Iterator[str]:
         origin = f"the weights in {_short(settings.weights)}" if settings.weights else "the bundle's weights"
         share = f", which gave {weights.loaded:,} of its {weights.total:,} tensors" if weights.total else ""
         yield f"It was fine-tuned from {origin}{share}."
-    elif any(part.arguments.get("pretrained") for part in parts.network):
-        yield "It started from the pretrained weights of its class."
+    elif any(part.arguments.get(name) for part in parts.network for name in ("pretrained", "pretrained_url")):
+        yield "It started from pretrained weights that the network fetches itself."
     else:
         yield "It was trained from scratch."
     if settings.freeze:
@@ -173,8 +184,7 @@ def _training(runs: Sequence[Run], parts: Parts) -> Iterator[str]:
         f"Each batch gave {settings.substeps} updates.": (settings.substeps or 1) > 1,
         f"Gradients were clipped to a norm of {settings.clip_grad}.": settings.clip_grad,
         f"The model is a moving average of the weights, with a decay of {settings.ema}.": settings.ema,
-        f"The label {settings.ignore_label} was left out of the loss and the scores.": settings.ignore_label
-        is not None,
+        f"The label {settings.ignore_label} counted in no loss or score.": settings.ignore_label is not None,
         f"Label values were first changed: {mapped}.": mapped,
         f"The boundary loss had a share of {settings.boundary_loss}.": settings.boundary_loss,
         f"The classes were the regions {settings.regions}.": settings.regions,

@@ -164,10 +164,15 @@ class Run(Folder):
         """The fingerprint of each file that the run was planned from. Those of its own bundle are stored relative."""
         return {str(self.folder / path): mark for path, mark in self.read("sources.json").items()}
 
-    def changed_validation_files(self) -> list[str]:
-        """Describe each file of a validation case that is no longer as the run last accepted it."""
+    @property
+    def validation_files(self) -> dict[str, str | None]:
+        """The fingerprint of each file of a validation case, as the run last accepted it."""
         files = {str(file) for case in self.split.val for file in case_files(case.fields)}
-        return changes({path: mark for path, mark in self.sources.items() if path in files})
+        return {path: mark for path, mark in self.sources.items() if path in files}
+
+    def changed_validation_files(self) -> list[str]:
+        """Describe each of those files that has changed since."""
+        return changes(self.validation_files)
 
     def accept_sources(self, fingerprints: Mapping[str, str | None]) -> None:
         """Take changed files for the run's own. The starting weights were scored on the earlier ones."""

@@ -202,12 +202,12 @@ class Sweep(RunGroup):
 def _unlike(finished: list[Trial]) -> Iterator[str]:
     """Name a trial that differs from the first in more than the sweep varies, and two that do not differ at all."""
     runs = [(trial, trial.run, trial.run.record) for trial in finished if trial.run]
-    for (first, _, usual), (trial, _, own) in itertools.product(runs[:1], runs[1:]):
+    for (first, first_run, usual), (trial, run, own) in itertools.product(runs[:1], runs[1:]):
         names = (name for name in _LENGTHS if name not in trial.values)
         if other := [flag(name) for name in names if getattr(own.settings, name) != getattr(usual.settings, name)]:
             yield f"{trial.name} was trained with another {', '.join(other)} than {first.name}, and is ranked alike."
-        if own.forced != usual.forced:
-            yield f"Only one of {first.name} and {trial.name} has been scored on files that have changed."
+        if (own.forced or usual.forced) and run.validation_files != first_run.validation_files:
+            yield f"{trial.name} and {first.name} were scored on different versions of the validation files."
     steps = sorted({own.observed.steps for _, _, own in runs if own.settings.time_limit and own.observed})
     if len(steps) > 1:
         yield f"In their time, the trials took {steps[0]:,} to {steps[-1]:,} steps, which also bears on their scores."

@@ -5,6 +5,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import nibabel as nib
+import numpy as np
 import pytest
 from support import (
     bt,
@@ -173,12 +175,11 @@ def test_a_search_plans_each_trial_in_its_turn_and_only_on_the_same_files(nested
     api.resume(sweep.runs[0])
     assert (len(sweep.runs), sweep.status) == (1, "interrupted")
     image = data.parent / "case0_image.nii.gz"
-    original = image.read_bytes()
-    image.write_bytes((data.parent / "case1_image.nii.gz").read_bytes())
+    nib.save(nib.Nifti1Image(nib.load(image).get_fdata() * 2, np.eye(4)), image)
     with pytest.raises(InputError, match="Files have changed since the sweep began"):
         api.resume_sweep(sweep)
-    image.write_bytes(original)
-    rates = [run.record.settings.lr for run in api.resume_sweep(sweep).runs]
+    rates = [run.record.settings.lr for run in api.resume_sweep(sweep, force=True).runs]
+    assert len(sweep.summary()["notes"]) == 1
     assert sweep.status == "finished" and len(set(rates)) == 2 and all(1e-3 <= rate <= 1e-1 for rate in rates)
 
 

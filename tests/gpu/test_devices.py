@@ -9,6 +9,8 @@ import pytest
 from devices import CROP, gpus, log, losses, losses_on_cpu, only_on_standin, train, with_standin
 from support import BOTH, LOAD, bt, last_weights, nested_config, overlay, record, write_bundle
 
+from bundle_trainer import api
+
 pytestmark = pytest.mark.long
 
 SCRIPTS = """
@@ -44,6 +46,16 @@ def test_a_run_on_a_gpu_has_the_losses_of_the_cpu_and_is_resumed_used_and_export
     on_gpu, on_cpu = (nib.load(next(Path(out).glob("*.nii.gz"))).get_fdata() for out in ("masks", "masks_of_cpu"))
     assert (on_gpu == on_cpu).mean() > 0.99
     assert json.loads(bt("export", "run", "shipped", "--json", env=gpus()).stdout)["trial"]["outcome"] == "agrees"
+
+
+def test_a_sweep_gives_each_gpu_a_trial_and_folds_are_averaged_on_one(nested, scans):
+    bt("sweep", nested, "--data", scans, "--vary", "lr=0.01,0.02", "--epochs", 1, "--out", "s", env=gpus(2))
+    assert [record(f"s/trial_{number}")["compute"]["gpus"] for number in (0, 1)] == [[0], [1]]
+    api.cross_validate(nested, data=scans, folds=2, device="cpu", out="cv")
+    image = scans.parent / "case0_image.nii.gz"
+    on_gpu = json.loads(bt("predict", "cv", image, "--out", "masks", "--json", env=gpus()).stdout)["disagreement"]
+    assert on_gpu == pytest.approx(api.predict("cv", image, out="of_cpu", device="cpu").disagreement, abs=0.02)
+    assert json.loads(bt("export", "cv", "shipped", "--json", env=gpus()).stdout)["trial"]["outcome"] == "agrees"
 
 
 def test_two_gpus_train_the_zoos_overlay_in_float16(tmp_path, scans):
