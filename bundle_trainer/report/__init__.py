@@ -4,9 +4,11 @@ import logging
 from pathlib import Path
 
 from bundle_trainer.data.wording import duration, plural, times
+from bundle_trainer.errors import InputError
 from bundle_trainer.files import atomic_write
 from bundle_trainer.report import charts, content, score_rows, write_up
 from bundle_trainer.report.command import command_of as command_of
+from bundle_trainer.report.methods import Methods, methods_of
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.folds import CrossValidation
@@ -16,6 +18,16 @@ Reported = Run | CrossValidation | Sweep
 
 
 def write_report(target: Reported) -> Path:
+    """A damaged file that only the methods need costs only those."""
+    try:
+        methods = methods_of(target)
+    except InputError as error:
+        emit("warning", f"The report has no methods. {str(error).splitlines()[0]}")
+        methods = None
+    return _write(target, methods)
+
+
+def _write(target: Reported, methods: Methods | None) -> Path:
     import jinja2
 
     from bundle_trainer.scores.overlays import COLOURS
@@ -27,12 +39,12 @@ def write_report(target: Reported) -> Path:
             "group.html",
             content.of_sweep(target) if isinstance(target, Sweep) else content.of_folds(target),
         )
-    paper = write_up.WriteUp(target.folder.name, shown["methods"], content.captioned_tables(shown))
+    paper = write_up.WriteUp(target.folder.name, methods, content.captioned_tables(shown))
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"number": score_rows.number, "duration": duration, "plural": plural, "times": times}
     environment.globals |= {"box": charts, "colours": COLOURS}
-    page = environment.get_template(template).render(shown, name=target.folder.name, paper=paper)
+    page = environment.get_template(template).render(shown, name=target.folder.name, methods=methods, paper=paper)
     for suffix, text in ((".md", paper.markdown()), (".tex", paper.latex()), (".html", page)):
         with atomic_write(target.report.with_suffix(suffix)) as file:
             file.write(text.encode(errors="replace"))
@@ -40,9 +52,9 @@ def write_report(target: Reported) -> Path:
 
 
 def refresh_report(target: Reported) -> None:
-    """Write the report after other work, which stands whatever happens here."""
+    """Write the report after other work, which stands whatever happens here. No poorer one replaces the last."""
     try:
-        write_report(target)
+        _write(target, methods_of(target))
     except Exception as error:
         logging.getLogger("bundle_trainer").exception("The report failed.")
         emit("warning", f"The report was not written ({error}). To try again: {target.command('report')}")

@@ -6,7 +6,6 @@ from bundle_trainer.data.case import Finding
 from bundle_trainer.data.wording import lines
 from bundle_trainer.report import charts, groups, score_rows
 from bundle_trainer.report.command import command_of, cross_validation_of, sweep_command
-from bundle_trainer.report.methods import methods_of
 from bundle_trainer.report.score_rows import Table
 from bundle_trainer.runs import BEFORE, EVALUATIONS, VALIDATION, Run
 from bundle_trainer.runs.folds import CrossValidation
@@ -34,7 +33,6 @@ def of_run(run: Run) -> Content:
             for name, seconds in sorted(record.seconds.items(), key=lambda item: -item[1])
             if seconds > 0
         },
-        "methods": methods_of(run),
         "command": command_of(record),
     }
 
@@ -51,7 +49,6 @@ def of_folds(folds: CrossValidation) -> Content:
         "overview": {"Folds": groups.fold_table(folds)},
         "notes": list(filter(None, [folds.caveat, folds.missed_min_metric])),
         "sections": _sections(folds, folds.pooled_scores(), "All cases, each by the fold that did not train on it"),
-        "methods": methods_of(folds),
         "commands": {"To repeat it": command_of(whole)},
     }
 
@@ -77,7 +74,6 @@ def of_sweep(sweep: Sweep) -> Content:
             *(f"{trial.name}: {trial.error}" for trial in ranked if trial.error),
         ],
         "sections": _sections(best, best.scores(VALIDATION), f"Validation cases of {best.folder.name}") if best else [],
-        "methods": methods_of(sweep),
         "commands": {title: command for title, command in commands.items() if command},
     }
 

@@ -10,10 +10,8 @@ from typing import Any
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
 from bundle_trainer.data.wording import plural, times
-from bundle_trainer.errors import InputError
 from bundle_trainer.report.parts import Part, Parts, parts_of
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.record import Record
 from bundle_trainer.runs.sweep import Sweep
@@ -39,16 +37,7 @@ class Methods:
 
 
 def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
-    """Return None before the first epoch has ended, and where a damaged file would cost the whole report."""
-    try:
-        return _methods(target)
-    except InputError as error:
-        emit("warning", f"The report has no methods. {str(error).splitlines()[0]}")
-        return None
-
-
-def _methods(target: Run | CrossValidation | Sweep) -> Methods | None:
-    """A sweep is described by its best trial."""
+    """Return None before the first epoch has ended. A sweep is described by its best trial."""
     runs, group = target.runs, list[str]()
     if isinstance(target, Sweep):
         runs = [trial.run for each in target.ranking[:1] for trial in each.trials[:1] if trial.run]

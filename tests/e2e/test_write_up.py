@@ -7,6 +7,7 @@ from support import nested_config, write_bundle
 
 from bundle_trainer import api
 from bundle_trainer.model.weights import read_weights
+from bundle_trainer.report import refresh_report
 from bundle_trainer.report.methods import Methods, methods_of
 from bundle_trainer.report.score_rows import Cell
 from bundle_trainer.report.write_up import WriteUp
@@ -50,6 +51,15 @@ def test_the_methods_leave_out_what_was_switched_off(nested, scans):
     changes = {"train#handlers#0#_disabled_": True, "train#augment#1#prob": 0}
     text = api.train(nested, data=scans, epochs=1, set=changes).report.with_suffix(".md").read_text()
     assert "RandSpatialCrop" in text and "CosineAnnealing" not in text and "GaussianNoise" not in text
+
+
+def test_a_damaged_config_costs_the_methods_only_when_a_report_is_asked_for(nested, scans):
+    run = api.train(nested, data=scans, epochs=1)
+    run.config_file.write_text("{}")
+    refresh_report(run)
+    assert "DiceCELoss" in run.report.read_text()
+    page = api.report(run).read_text()
+    assert "DiceCELoss" not in page and f"{run.record.best.value:.3f}" in page
 
 
 def test_the_augmentation_of_a_planned_bundle_is_put_into_words(scans):
