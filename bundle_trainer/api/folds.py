@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.configuring import configured
-from bundle_trainer.api.groups import requested, require_min_metric, write_scripts
+from bundle_trainer.api.groups import request_to, requested, require_min_metric, write_scripts
 from bundle_trainer.api.resuming import continue_run, read_options, say_finished
 from bundle_trainer.api.training import plan_from, tried, with_batch_size
 from bundle_trainer.bundle import Bundle
@@ -16,7 +16,6 @@ from bundle_trainer.plan.folder import choose_folder, write_group
 from bundle_trainer.report import ensure_report
 from bundle_trainer.runs.events import Listener, emit, listening, without_repeats
 from bundle_trainer.runs.folds import CrossValidation
-from bundle_trainer.runs.group import Request
 from bundle_trainer.runs.state import requested_settings
 from bundle_trainer.settings import Settings, settle
 from bundle_trainer.worker.signals import StopSignal
@@ -82,9 +81,8 @@ def resume_folds(
         if not is_first(settings):  # Another command of this launch stores the request.
             _train(folds, given, objects, every=bool(given))
             return folds
-        stored = settings.model_dump(mode="json", include=given.keys() - placing.keys())
-        only_more_time = "time_limit" in given and "epochs" not in given and folds.status != "finished"
-        with requested(folds, folds.runs, Request(stored, force, only_more_time), least, objects):
+        request = request_to(folds, settings, given.keys() - placing.keys(), force)
+        with requested(folds, folds.runs, request, least, objects):
             if folds.status == "finished":
                 say_finished(folds)
             _train(folds, placing, objects, every=bool(given) and bool(placing or outer_launch(settings)))

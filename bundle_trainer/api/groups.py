@@ -1,7 +1,7 @@
 """What a cross-validation and a sweep do alike: take a request for all their runs, go to Slurm, and meet a score."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from bundle_trainer.launch.slurm import write_array_script, write_script
 from bundle_trainer.runs import Run, undo
 from bundle_trainer.runs.events import emit, without_repeats
 from bundle_trainer.runs.group import Request, RunGroup
+from bundle_trainer.settings import Settings
 
 
 def write_scripts(group: RunGroup) -> None:
@@ -27,6 +28,12 @@ def require_min_metric(group: RunGroup) -> None:
         missed = MetricMissed(text)
         missed.details = group.summary()
         raise missed
+
+
+def request_to(group: RunGroup, settings: Settings, names: Set[str], force: bool) -> Request:
+    """Ask for these of the settings. A new time limit alone, for an unfinished group, spares its finished runs."""
+    only_more_time = "time_limit" in names and "epochs" not in names and group.status != "finished"
+    return Request(settings.model_dump(mode="json", include=set(names)), force, only_more_time)
 
 
 @contextmanager

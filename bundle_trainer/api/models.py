@@ -73,7 +73,8 @@ def trained_models(found: Run | CrossValidation, as_trained: bool = False) -> li
         emit(
             "warning", f"The folds have changed since their postprocessing was chosen, so it is left out. Run: {again}"
         )
-    return [with_pieces(model, found.pieces or Pieces()) for model in models]
+    pieces = found.pieces or Pieces()
+    return [with_pieces(model, pieces) for model in models]
 
 
 def with_pieces(model: Model, pieces: Pieces) -> Model:

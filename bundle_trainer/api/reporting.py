@@ -81,6 +81,6 @@ def _row(run: Run, root: Path, missed_by_group: str | None) -> dict[str, Any]:
         "validation": _validation_key(run),
         "before": record.before,
         "best": record.best and record.best.model_dump(),
-        "seconds": sum(row["seconds"] for row in run.metrics),
+        "seconds": run.training_seconds,
         "options": {name: words for name, words in options_of(record).items() if name != "epochs"},
     }

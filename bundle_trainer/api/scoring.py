@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from bundle_trainer.scores.table import ScoreTable
 
 
-Scored = tuple[dict[str, Any], list[dict[str, Any]]]
+ScoresAndPictures = tuple[dict[str, Any], list[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Scoring:
             len({*each.values()} or cases.val) for (_, cases), each in zip(self.jobs, self.patients, strict=True)
         )
 
-    def scores(self, scorer: Scorer | None = None) -> Scored:
+    def scores(self, scorer: Scorer | None = None) -> ScoresAndPictures:
         """Return `bt`'s own scores and pictures, by the task's own scorer unless another is given."""
         from bundle_trainer.model.building import inside
         from bundle_trainer.model.evaluation import Evaluating
@@ -86,7 +86,7 @@ class Scoring:
         return scores | {"units": scorer.units, "bundle_metrics": pooled, "notes": notes}, scorer.table.gallery.draw()
 
 
-def choose_pieces(folds: CrossValidation, scoring: Scoring) -> Scored:
+def choose_pieces(folds: CrossValidation, scoring: Scoring) -> ScoresAndPictures:
     """Store the best choice, and return the scores with it. It stands only if the model itself scores better by it."""
     from bundle_trainer.tasks.masks.piece_scores import PieceScorer
 

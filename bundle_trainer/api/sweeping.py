@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.api.configuring import configured
-from bundle_trainer.api.groups import requested, require_min_metric, write_scripts
+from bundle_trainer.api.groups import request_to, requested, require_min_metric, write_scripts
 from bundle_trainer.api.resuming import read_options
 from bundle_trainer.api.searching import next_values
 from bundle_trainer.api.trials import naming, on_one_device, plan_trial, require_comparable, waiting_trials
@@ -138,9 +138,7 @@ def resume_sweep(sweep: Sweep, *, force: bool = False, on_event: Listener | None
     with listening(on_event), sweep.lock():
         settings = _requested_settings(sweep, given)
         slots = slots_of(choose_compute(settings))
-        asked = settings.model_dump(mode="json", include=given.keys() - DEVICES)
-        only_more_time = "time_limit" in given and "epochs" not in given and sweep.status != "finished"
-        request = Request(asked, force, only_more_time)
+        request = request_to(sweep, settings, given.keys() - DEVICES, force)
         is_asked = request != Request() or sweep.request
         runs = [each.run for each in sweep.trials if each.run and is_asked and (force or each.status != "pruned")]
         with requested(sweep, runs, request, least):

@@ -109,6 +109,10 @@ class Config:
         node = self.get(id)
         return str(node["_target_"]).rpartition(".")[2] if isinstance(node, dict) and "_target_" in node else None
 
+    def is_disabled(self, id: str) -> bool:
+        """Tell whether reading the config shows that MONAI skips the component at `id`."""
+        return str(self.value(f"{id}#_disabled_")).lower() == "true"
+
     def components(self, *ids: str, stop: Iterable[str] = ()) -> list[str]:
         """Return the reachable ids that name a `_target_`."""
         return [id for id in self.reachable(*ids, stop=stop) if self.kind(id)]

@@ -92,7 +92,7 @@ def steps_of(config: Config, *ids: str, stop: Iterable[str] = ()) -> list[Step]:
             steps.append(_step(config, id, kind))
         elif code.builds_object(config[id]):
             steps.append(Step(config, id, "", None))
-    return [step for step in steps if str(step.argument("_disabled_")).lower() != "true"]
+    return [step for step in steps if not config.is_disabled(step.id)]
 
 
 def chain(config: Config, id: str) -> list[Step]:
@@ -102,7 +102,7 @@ def chain(config: Config, id: str) -> list[Step]:
     """
     id = config.source(id)
     node = config.get(id)
-    if node is None or str(config.value(f"{id}#_disabled_")).lower() == "true":
+    if node is None or config.is_disabled(id):
         return []
     if isinstance(node, list):
         inner = [f"{id}#{place}" for place in range(len(node))]

@@ -62,7 +62,7 @@ def show_run(output: Output, run: Run) -> None:
             output.say(f"Planned {run.folder}. Start it with: {run.command('resume')}")
         return
     early = f", stopped by {record.stopped_by}" if record.stopped_by else ""
-    seconds = duration(sum(row["seconds"] for row in run.metrics))
+    seconds = duration(run.training_seconds)
     output.say(f"Finished {plural(record.epochs_done, 'epoch')} in {seconds}{early}.", "green")
     best = record.best
     score = f"Best {best.metric} {best.value:.4f}, at epoch {best.epoch}." if best else "Kept the last epoch's weights."

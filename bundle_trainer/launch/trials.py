@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_trainer.errors import Interrupted
-from bundle_trainer.machine import die_with_parent, usable_cores
+from bundle_trainer.machine import cores_for_each, die_with_parent
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Compute
@@ -55,7 +55,7 @@ class TrialProcess:
         self._scratch = tempfile.TemporaryDirectory(prefix="bt-")
         self._result, self._progress = (Path(self._scratch.name, name) for name in ("result", "progress"))
         self._relayed, self._is_stopping = 0, False
-        threads = {"OMP_NUM_THREADS": str(max(1, usable_cores() // (others + 1)))} if others else {}
+        threads = {"OMP_NUM_THREADS": str(cores_for_each(others + 1))} if others else {}
         with self._result.open("wb") as result, self._progress.open("wb") as progress:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "bundle_trainer", "resume", run.folder, "--json", *slot.options],

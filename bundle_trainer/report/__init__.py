@@ -34,11 +34,10 @@ def _write(target: Reported, methods: Methods | None) -> Path:
 
     if isinstance(target, Run):
         template, shown = "run.html", content.of_run(target)
+    elif isinstance(target, Sweep):
+        template, shown = "group.html", content.of_sweep(target)
     else:
-        template, shown = (
-            "group.html",
-            content.of_sweep(target) if isinstance(target, Sweep) else content.of_folds(target),
-        )
+        template, shown = "group.html", content.of_folds(target)
     paper = write_up.WriteUp(target.folder.name, methods, content.captioned_tables(shown))
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)

@@ -23,7 +23,7 @@ def of_run(run: Run) -> Content:
         "status": run.status,
         "worse": bool(record.best and record.before is not None and record.best.is_worse_than(record.before)),
         "cases": {side: len(cases) for side, cases in run.read("split.json").items()},
-        "seconds": sum(row["seconds"] for row in rows),
+        "seconds": run.training_seconds,
         "charts": charts.curves(rows, record),
         "sections": _sections(run, run.scores(VALIDATION), "Validation cases"),
         "profile": described["profile"],
@@ -83,7 +83,7 @@ def _of_group(runs: list[Run], drawn: dict[str, Run]) -> Content:
     return {
         "record": runs[0].record,
         "count": len(runs),
-        "seconds": sum(row["seconds"] for run in runs for row in run.metrics),
+        "seconds": sum(run.training_seconds for run in runs),
         "charts": charts.overlaid({name: (run.metrics, run.record) for name, run in drawn.items()}),
     }
 

@@ -29,7 +29,7 @@ def sweep_tables(sweep: Sweep) -> list[Table]:
         return [_cells(rows)]
     means = [[*ranking[0].values, "Seeds", f"Mean {metric}", "SD"]]
     for each in ranking:
-        spread = number(each.to_json()["std"], 4)
+        spread = number(each.std, 4)
         means.append([*each.values.values(), str(len(each.trials)), number(each.mean, 4), spread])
     return [_cells(rows), _cells(means)]
 
@@ -42,7 +42,7 @@ def verdict(sweep: Sweep) -> str | None:
     so_far, metric = "" if sweep.status == "finished" else " so far", trial.best.metric
     if len(best.trials) == 1:
         return f"The best{so_far} is {trial}, with {metric} {number(best.mean, 4)}."
-    mean = f"a mean {metric} of {number(best.mean, 4)} ± {number(best.to_json()['std'], 4)}"
+    mean = f"a mean {metric} of {number(best.mean, 4)} ± {number(best.std, 4)}"
     over = f"{mean} over {plural(len(best.trials), 'seed')}"
     if not best.values:
         return f"The trials have {over}. The best{so_far} is {trial}."
@@ -52,7 +52,7 @@ def verdict(sweep: Sweep) -> str | None:
 def _progress(run: Run | None) -> list[str]:
     if run is None:
         return ["", "", ""]
-    record, seconds = run.record, sum(row["seconds"] for row in run.metrics)
+    record, seconds = run.record, run.training_seconds
     score = number(record.best.value, 4) if record.best else ""
     return [score, f"{record.epochs_done}/{record.epochs or '?'}", duration(seconds)]
 

@@ -52,7 +52,7 @@ def parts_of(config: Config, ids: Ids, inference: Inference | None) -> Parts:
     transforms = _transforms(config, *loader_transforms(config, ids.train_loader))
     # A bundle may also cut and augment in its loader's collation, or in a handler of the trainer.
     elsewhere = config.components(f"{ids.train_loader}#collate_fn")
-    idle = [id for id, _ in config.walk() if str(config.value(f"{id}#_disabled_")).lower() == "true"]
+    idle = [id for id, _ in config.walk() if config.is_disabled(id)]
     handlers = config.components(f"{trainer}#train_handlers", stop=[*idle, str(ids.evaluator), str(ids.train_loader)])
     elsewhere += [id for id in handlers if "augment" in str(config.kind(id)).lower()]
     schedules = [

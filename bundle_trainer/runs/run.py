@@ -236,6 +236,11 @@ class Run(Folder):
         """One row for each epoch. A damaged line is left out."""
         return [row for row in self._metric_lines() if row is not None]
 
+    @property
+    def training_seconds(self) -> float:
+        """The time of all epochs so far."""
+        return float(sum(row["seconds"] for row in self.metrics))
+
     def _metric_lines(self) -> list[dict[str, Any] | None]:
         """What follows the last line break is still being written, or was when the run was killed."""
         file = self.folder / "metrics.jsonl"

@@ -51,9 +51,13 @@ class Candidate:
     def mean(self) -> float:
         return statistics.fmean(self.scores)
 
+    @property
+    def std(self) -> float | None:
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
     def to_json(self) -> dict[str, Any]:
-        std = statistics.stdev(self.scores) if len(self.scores) > 1 else None
-        return {"values": self.values, "trials": [each.number for each in self.trials], "mean": self.mean, "std": std}
+        numbers = [each.number for each in self.trials]
+        return {"values": self.values, "trials": numbers, "mean": self.mean, "std": self.std}
 
 
 @dataclass(frozen=True)
