@@ -23,8 +23,7 @@ class Schedules:
         ]
         inner = {each for id in self._all for each in config.reachable(id)[1:]}
         self._outer = [id for id in self._all if id not in inner and not isinstance(self._built[id], ReduceLROnPlateau)]
-        optimizers = {id(self._built[each].optimizer): self._built[each].optimizer for each in self._outer}
-        self._optimizers = list(optimizers.values())
+        self._optimizers = list(dict.fromkeys(self._built[id].optimizer for id in self._outer))
 
     def _uses(self, id: str, source: str | None) -> bool:
         return source in self._config.reachable(id, stop=self._ids.optimizers)
