@@ -30,6 +30,14 @@ class RankLost(TrainingError):
     """This rank is sound, but another one has gone."""
 
 
+class Bug(BtError):
+    """`bt`'s own code failed, which no change to the bundle, the data or the options is known to mend."""
+
+    @classmethod
+    def of(cls, what: str) -> "Bug":
+        return cls(f"This is a bug in `bt`. Please report it, with the output of `bt env`.\n{what}")
+
+
 class InputError(BtError):
     """The options, the bundle, the data or the weights cannot be used as given."""
 

@@ -6,6 +6,8 @@ import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 from urllib.error import URLError
 
@@ -14,7 +16,7 @@ from torch.utils.data import Subset
 
 from bundle_trainer.bundle.requirements import distribution_of
 from bundle_trainer.compat.monai import item_being_cached
-from bundle_trainer.errors import BtError, InputError, OutOfMemory, OutOfResources, RankLost, TrainingError
+from bundle_trainer.errors import BtError, Bug, InputError, OutOfMemory, OutOfResources, RankLost, TrainingError
 from bundle_trainer.runs import Run
 
 HOST_MEMORY = (
@@ -26,6 +28,9 @@ _SHARED_MEMORY = (
     "/dev/shm is too small for the loader workers to pass batches through. "
     "Enlarge it (in Docker: --shm-size 8g), or pass --workers 0."
 )
+_PACKAGE = Path(__file__).parent
+# These take the place of a library's code, and so fail as that would on what a bundle gives them.
+_IN_PLACE_OF_LIBRARIES = ("compat", "components", "quick")
 
 
 @contextmanager
@@ -55,17 +60,54 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: " + "\n".join(line[:400] for line in lines[:4])
 
 
+def _located(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+    places = (f"\n  at {frame.filename.removeprefix(f'{_PACKAGE.parent}/')}:{frame.lineno}" for frame in frames[-1:])
+    return brief(error) + "".join(places)
+
+
+def _part_of_bt(frame: traceback.FrameSummary) -> str | None:
+    path = Path(frame.filename)
+    return path.relative_to(_PACKAGE).parts[0] if path.is_relative_to(_PACKAGE) else None
+
+
+def own_fault(error: BaseException) -> BtError | None:
+    """Return the error to show if `bt`'s own code, or one of its own imports, is what failed."""
+    chain = list(error_chain(error))
+    # torch's kernels and the system raise these in the frame of whoever calls them.
+    if any(isinstance(each, BtError) for each in chain) or isinstance(chain[-1], RuntimeError | OSError | MemoryError):
+        return None
+    innermost = chain[-1]
+    frames = [frame for frame in traceback.extract_tb(innermost.__traceback__) if "importlib" not in frame.filename]
+    own = [frame for frame in frames if _part_of_bt(frame) not in (None, *_IN_PLACE_OF_LIBRARIES)]
+    is_missing = isinstance(innermost, ModuleNotFoundError) and frames[-1:] == own[-1:] != []
+    is_broken = any(
+        importer in own and imported.name == "<module>" and str(importer.line).startswith(("import ", "from "))
+        for importer, imported in pairwise(frames)
+        if not _part_of_bt(imported)
+    )
+    if is_missing or is_broken:
+        return BtError(
+            f"`bt` cannot import a package that it needs. `pip check` lists those that are missing or do not fit.\n"
+            f"{_located(innermost)}"
+        )
+    if not frames or str(frames[-1].line).startswith("raise "):  # What is raised on purpose says what is wrong.
+        return None
+    is_bug = frames[-1] in own or (_part_of_bt(frames[-1]) and isinstance(innermost, NameError))
+    return Bug.of(_located(innermost)) if is_bug else None
+
+
 def cause(error: BaseException) -> str:
     """Return in a line what lies under the layers."""
     chain = list(error_chain(error))
-    ours = next((each for each in chain if isinstance(each, BtError)), None)
+    ours = next((each for each in chain if isinstance(each, BtError)), own_fault(error))
     return str(ours) if ours else _resource(chain) or _need(chain) or brief(chain[-1])
 
 
 def lack(error: BaseException) -> str | None:
     """Say what this machine lacks, if that is why something failed: memory, a package, a GPU or a download."""
     chain = list(error_chain(error))
-    return _resource(chain) or _need(chain)
+    return None if own_fault(error) else _resource(chain) or _need(chain)
 
 
 def case_name(dataset: Any, index: Any) -> str:
@@ -91,8 +133,8 @@ def failed_transform(error: BaseException) -> str | None:
 def loading_failure(error: BaseException, cases: Sequence[str]) -> str:
     """Explain why cases could not be loaded, transformed or stacked into a batch."""
     chain = list(error_chain(error))
-    if known := _resource(chain) or _need(chain):
-        return known
+    if known := _resource(chain) or own_fault(error) or _need(chain):
+        return str(known)
     transform = failed_transform(error)
     if not transform and len(cases) > 1 and isinstance(chain[-1], KeyError):
         return (
@@ -157,6 +199,8 @@ def explain(error: BaseException, run: Run, training: bool) -> BtError:
         return type(ours)(str(ours))
     if known := _resource(chain):
         return OutOfMemory(known) if known in (_GPU_MEMORY, HOST_MEMORY) else OutOfResources(known)
+    if own := own_fault(error):
+        return own
     text = " ".join(map(str, chain))
     if run.record.world_size > 1 and re.search(r"Timed out waiting|collective operation timeout|Read timeout", text):
         return TrainingError(
@@ -174,11 +218,20 @@ def explain(error: BaseException, run: Run, training: bool) -> BtError:
             f"The bundle needs the file {absent.filename}, which is missing. Fetch it as the bundle's README says, "
             "or name another with --set. If it holds the author's cases, give your own with --data."
         )
-    built = re.findall(r"Failed to instantiate component '([^']+)'", text)
-    if not training:
-        return TrainingError(
-            f"The bundle failed{f' to build {built[-1]}' if built else ' before training'}.\n{brief(chain[-1])}\n"
-            "Correct the value with --set; `bt inspect` shows the bundle's ids."
-        )
-    frames = traceback.extract_tb(chain[-1].__traceback__)
-    return TrainingError(brief(chain[-1]) + (f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""))
+    return TrainingError(_located(chain[-1])) if training else _before_training(chain[-1], text, run)
+
+
+def _before_training(innermost: BaseException, text: str, run: Run) -> BtError:
+    """Only a value of the bundle's own config can be corrected with `--set`."""
+    built = next(iter(re.findall(r"Failed to instantiate component '([^']+)'", text)[::-1]), None)
+    if built and built.startswith("bundle_trainer.runtime."):
+        return TrainingError(f"Training could not start.\n{_located(innermost)}")
+    if run.record.has_own_bundle and not (run.record.settings.set or run.record.forced):
+        return Bug.of(f"The bundle that it planned cannot be built.\n{_located(innermost)}")
+    # MONAI's own search for a `_target_` that it cannot find names no module.
+    if isinstance(innermost, ImportError) and innermost.name:
+        return TrainingError(f"The bundle's code cannot be imported.\n{_located(innermost)}")
+    return TrainingError(
+        f"The bundle failed{f' to build {built}' if built else ' before training'}.\n{brief(innermost)}\n"
+        "Correct the value with --set; `bt inspect` shows the bundle's ids."
+    )

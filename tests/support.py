@@ -23,7 +23,7 @@ def bt(*arguments, code=0, cwd=None, env=None):
         [*BT, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, env=os.environ | (env or {}), timeout=600
     )
     assert done.returncode == code, done.stderr
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr and "bug in `bt`" not in done.stderr, done.stderr
     return done
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -18,7 +19,7 @@ from rich.table import Table
 
 from bundle_trainer.cli.progress import Display
 from bundle_trainer.cli.repeats import NOTICES
-from bundle_trainer.errors import BtError, Interrupted, MetricMissed, TrainingError
+from bundle_trainer.errors import BtError, Bug, Interrupted, MetricMissed, TrainingError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event, listening
 
@@ -85,6 +86,9 @@ class Output:
             elif error is None and (failure := self._results.failure):
                 self._run = None  # It is not the run that has failed.
                 error = BtError(f"Cannot write to standard output: {failure.strerror}.")
+            elif isinstance(error, Exception) and not isinstance(error, BtError | typer.Exit):
+                traceback.print_exception(error)
+                error = Bug.of(traceback.format_exception_only(error)[-1].strip())
             if isinstance(error, BtError | Interrupted):
                 self._fail(error)
                 raise typer.Exit(error.exit_code)

@@ -31,7 +31,8 @@ def inside(model: Model) -> Iterator[None]:
         except (BtError, OSError):
             raise
         except Exception as error:
-            raise InputError(f"The bundle {model.name} failed. {failures.cause(error)}") from error
+            explained = InputError(f"The bundle {model.name} failed. {failures.cause(error)}")
+            raise failures.own_fault(error) or explained from error
 
 
 def parser_for(config: Config, model: Model, device: torch.device, **names: Any) -> ConfigParser:
@@ -46,7 +47,8 @@ def build_part(parser: ConfigParser, id: str, model: Model) -> Any:
     except Exception as error:
         file = model.inference.file
         config = f"configs/{file} of {model.name}" if file else f"the inference config made for {model.name}"
-        raise InputError(f"`{id}` in {config} cannot be built. {failures.cause(error)}") from error
+        explained = InputError(f"`{id}` in {config} cannot be built. {failures.cause(error)}")
+        raise failures.own_fault(error) or explained from error
 
 
 def build_network(model: Model, device: torch.device, state: Mapping[str, Any] | None = None) -> torch.nn.Module:

@@ -1,11 +1,13 @@
 import json
 import math
+import sys
 
 import pytest
 from support import bt, nested_config, record, weights, with_handler, write_bundle
 
 from bundle_trainer import api
-from bundle_trainer.errors import InputError, TrainingError
+from bundle_trainer.cli import app
+from bundle_trainer.errors import BtError, Bug, InputError, TrainingError
 
 FAULTS = """
 import resource, signal, time
@@ -139,6 +141,45 @@ def test_a_missing_package_is_answered_with_its_install_command(tmp_path, scans)
     config = nested_config() | {"loss": {"_target_": "scripts.Loss"}}
     with pytest.raises(InputError, match="pip install absent_package"):
         api.train(write_bundle(tmp_path / "b", config, scripts="import absent_package"), data=scans)
+
+
+@pytest.mark.parametrize(
+    ("place", "name"),
+    [("worker.attach", "Schedules"), ("worker.loop.training", "derive"), ("worker.batches.loader", "seed_host")],
+)
+def test_an_error_in_bts_own_code_is_called_a_bug_and_not_laid_on_the_bundle(nested, scans, monkeypatch, place, name):
+    monkeypatch.delattr(f"bundle_trainer.{place}.{name}")
+    with pytest.raises(BtError, match=r"bug in `bt`.*\nNameError.*\n  at bundle_trainer/\S+:\d+$") as raised:
+        api.train(nested, data=scans)
+    assert raised.value.exit_code == 1 and "--set" not in str(raised.value)
+
+
+def test_a_bug_outside_training_is_called_one_too(nested, scans, monkeypatch, capfd):
+    run = api.train(nested, data=scans, epochs=1)
+    monkeypatch.delattr("bundle_trainer.model.predictor.build_network")
+    with pytest.raises(Bug):
+        api.evaluate(run.folder)
+    monkeypatch.delattr("bundle_trainer.api.describe.versions")
+    assert app(["env", "--json"], standalone_mode=False) == 1
+    assert "bug in `bt`" in json.loads(capfd.readouterr().out)["error"]
+
+
+def test_a_broken_package_of_bts_is_not_laid_on_the_bundle(nested, scans, monkeypatch):
+    monkeypatch.setitem(sys.modules, "psutil", None)
+    with pytest.raises(BtError, match=r"^`bt` cannot import a package that it needs"):
+        api.train(nested, data=scans)
+
+
+def test_an_import_that_fails_in_the_bundles_code_is_not_answered_with_set(tmp_path, scans):
+    scripts = "class Loss:\n    def __init__(self):\n        from monai.losses import Gone"
+    bundle = write_bundle(tmp_path / "b", nested_config() | {"loss": {"_target_": "scripts.Loss"}}, scripts=scripts)
+    with pytest.raises(TrainingError, match=r"code cannot be imported.\n.*'Gone'.*\n  at \S+scripts/__init__.py:3$"):
+        api.train(bundle, data=scans)
+
+
+def test_a_value_that_a_component_refuses_is_answered_with_set(nested, scans):
+    with pytest.raises(TrainingError, match=r"(?s)failed to build torch.optim.Adam.*--set"):
+        api.train(nested, data=scans, set={"optimizer#lr": -1})
 
 
 def test_patience_finishes_the_run(tmp_path, scans):

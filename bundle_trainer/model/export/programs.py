@@ -81,7 +81,7 @@ def write(name: str, network: torch.nn.Module, model: Model, metadata: Metadata,
     except (BtError, OSError):
         raise
     except Exception as error:
-        raise InputError(
+        raise failures.own_fault(error) or InputError(
             f"The network cannot be written as {name}, so drop that option. {failures.cause(error)}"
         ) from error
     if not difference <= TOLERANCE * float(expected.abs().max()):

@@ -29,7 +29,7 @@ class Trial:
             raise
         except Exception as error:
             explained = failures.explain(error, training.run, training=True)
-            if isinstance(explained, OutOfResources):
+            if isinstance(explained, OutOfResources) or failures.own_fault(error):
                 raise explained from error
             raise InputError(
                 f"A trial step failed after the classes or channels were changed.\n{explained}\n"
