@@ -1,8 +1,10 @@
 """Muon (Jordan et al. 2024) for the kernels of a convolutional network, with Adam for its other parameters.
 
-torch's own Muon takes only matrices, and works in bfloat16, which most CPUs emulate slowly.
+torch's own Muon takes only matrices, and works in bfloat16, which most CPUs emulate slowly. A GPU takes longer to be
+handed one of these small operations than to do it, so each is applied to many tensors at once.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,15 +15,15 @@ _KERNEL_RATE = 5.0
 _ADAM_BETA2, _EPSILON = 0.999, 1e-8
 
 
-def orthogonalise(update: torch.Tensor) -> torch.Tensor:
-    """Bring a kernel's singular values near 1, by five steps of a Newton-Schulz iteration."""
-    matrix = update.flatten(1)
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix) / (matrix.norm() + _EPSILON)
+def orthogonalise(matrices: torch.Tensor) -> torch.Tensor:
+    """Bring the singular values of each matrix of a stack near 1, by five steps of a Newton-Schulz iteration."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + _EPSILON)
+    x = x.mT if tall else x
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return (x.T if tall else x).reshape(update.shape)
+        gram = torch.bmm(x, x.mT)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return (x.mT if tall else x).contiguous()
 
 
 class Muon(torch.optim.Optimizer):
@@ -33,20 +35,47 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    self._update(parameter, parameter.grad, group["lr"], group["momentum"], group["weight_decay"])
+            trained = [each for each in group["params"] if each.grad is not None]
+            if kernels := [each for each in trained if _is_kernel(each)]:
+                self._muon(kernels, _KERNEL_RATE * group["lr"], group["momentum"], group["weight_decay"])
+            if others := [each for each in trained if not _is_kernel(each)]:
+                self._adam(others, group["lr"], group["momentum"])
 
-    def _update(self, weights: torch.Tensor, gradient: torch.Tensor, lr: float, momentum: float, decay: float) -> None:
-        state, is_kernel = self.state[weights], weights.shape[2:].numel() > 1
-        if not state:
-            state["mean"] = torch.zeros_like(weights)
-            state |= {} if is_kernel else {"square": torch.zeros_like(weights), "step": 0}
-        mean = state["mean"].lerp_(gradient, 1 - momentum)
-        if is_kernel:
-            rate = _KERNEL_RATE * lr
-            weights.mul_(1 - rate * decay).add_(orthogonalise(gradient.lerp(mean, momentum)), alpha=-rate)
-        else:
-            state["step"] += 1
-            square = state["square"].lerp_(gradient.square(), 1 - _ADAM_BETA2) / (1 - _ADAM_BETA2 ** state["step"])
-            weights.addcdiv_(mean, square.sqrt() + _EPSILON, value=-lr / (1 - momentum ** state["step"]))
+    def _averaged(self, parameters: list[Any], name: str, values: Any, decay: float) -> list[torch.Tensor]:
+        """Update a moving average that each parameter has in its state."""
+        for each in parameters:
+            if name not in self.state[each]:
+                self.state[each][name] = torch.zeros_like(each)
+        averages = [self.state[each][name] for each in parameters]
+        torch._foreach_lerp_(averages, values, 1 - decay)
+        return averages
+
+    def _muon(self, kernels: list[Any], rate: float, momentum: float, decay: float) -> None:
+        gradients = [each.grad for each in kernels]
+        updates = list(torch._foreach_lerp(gradients, self._averaged(kernels, "mean", gradients, momentum), momentum))
+        by_shape = defaultdict(list)
+        for place, update in enumerate(updates):
+            by_shape[len(update), update.shape[1:].numel()].append(place)
+        for (rows, columns), places in by_shape.items():
+            # The order of a matrix's columns is of no account, so a channels-last kernel is read as it lies in memory.
+            stack = torch.stack([updates[place].as_strided((rows, columns), (columns, 1)) for place in places])
+            for place, matrix in zip(places, orthogonalise(stack), strict=True):
+                updates[place] = matrix.as_strided(updates[place].shape, updates[place].stride())
+        torch._foreach_mul_(kernels, 1 - rate * decay)
+        torch._foreach_add_(kernels, updates, alpha=-rate)
+
+    def _adam(self, parameters: list[Any], lr: float, momentum: float) -> None:
+        gradients = [each.grad for each in parameters]
+        means = self._averaged(parameters, "mean", gradients, momentum)
+        squares = self._averaged(parameters, "square", torch._foreach_mul(gradients, gradients), _ADAM_BETA2)
+        for each in parameters:
+            self.state[each]["step"] = self.state[each].get("step", 0) + 1
+        steps = [self.state[each]["step"] for each in parameters]
+        deviations = torch._foreach_div(squares, [1 - _ADAM_BETA2**step for step in steps])
+        torch._foreach_sqrt_(deviations)
+        torch._foreach_add_(deviations, _EPSILON)
+        torch._foreach_addcdiv_(parameters, means, deviations, [-lr / (1 - momentum**step) for step in steps])
+
+
+def _is_kernel(parameter: torch.Tensor) -> bool:
+    return parameter.shape[2:].numel() > 1
