@@ -95,7 +95,7 @@ def test_chosen_postprocessing_reaches_predictions_and_lapses_with_the_weights(f
     assert folds.pieces.classes == ("box",) and after > before
     assert api.evaluate(folds).scores["mean"]["dice"] == after
     assert pieces("cleaned") == 1 and "largest connected piece of box" in folds.report.read_text()
-    api.resume_folds(folds, epochs=8)
+    assert any(run.record.best.epoch > 6 for run in api.resume_folds(folds, epochs=16).runs)
     assert pieces("later") > 1 and "have changed since their postprocessing was chosen" in heard.text
     with pytest.raises(InputError, match="of a cross-validation"):
         api.evaluate(folds.runs[0], choose_postprocessing=True)
