@@ -14,6 +14,8 @@ import platformdirs
 _PR_SET_PDEATHSIG = 1
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# Cases that one process prepares for the cache side by side.
+MOST_CACHING_JOBS = 8
 _noted: list[float] = []
 
 
@@ -27,10 +29,11 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """Return the bytes of memory that the machine has, or that a container has left to this process."""
+    """Return the bytes of memory that the machine has, or that a container or Slurm has left to this process."""
     import psutil
 
     total = psutil.virtual_memory().total
+    total = min(total, int(os.environ.get("SLURM_MEM_PER_NODE") or 0) * 2**20 or total)
     with suppress(OSError, ValueError):  # Without a limit, the file is absent or says `max`.
         return min(total, int(_MEMORY_LIMIT.read_text()))
     return total

@@ -24,7 +24,7 @@ def gpus(count=1, **variables):
     """Return the environment of a machine with this many GPUs."""
     if count <= REAL_GPUS:
         return with_standin(CUDA_VISIBLE_DEVICES=VISIBLE or ",".join(map(str, range(count))), **variables)
-    return with_standin(STANDIN=f"cuda:{count}", CUDA_VISIBLE_DEVICES="0,1", **variables)
+    return with_standin(STANDIN=f"cuda:{count}", CUDA_VISIBLE_DEVICES="0,1,2,3", **variables)
 
 
 def train(bundle, scans, *options, env, out="run", code=0):

@@ -6,16 +6,22 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.errors import InputError, OutOfMemory
+from bundle_trainer.launch.child import in_child
 from bundle_trainer.plan import Plan, make_plan
 from bundle_trainer.plan.folder import write_plan
+from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit, listening
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings.callback_specs import stand_in
 from bundle_trainer.worker.entry import execute
 from bundle_trainer.worker.signals import StopSignal
+
+if TYPE_CHECKING:
+    from bundle_trainer.worker.callbacks.batch_search import BatchSearch
 
 # What would end the trial early, act outside it, or only slow it down.
 _LEFT_OUT = dict.fromkeys(("time_limit", "max_iterations", "patience", "min_metric", "tracking", "fold", "folds"))
@@ -23,9 +29,7 @@ _LEFT_OUT = dict.fromkeys(("time_limit", "max_iterations", "patience", "min_metr
 
 def fitting_batch_size(planned: Plan) -> int:
     """Return the largest batch that the plan's trainer has taken a step on. This runs the bundle's code."""
-    import torch
-
-    from bundle_trainer.worker.callbacks.batch_search import LEAST_STEPS_PER_EPOCH, SIZES, BatchSearch, SearchEnded
+    from bundle_trainer.worker.callbacks.batch_search import LEAST_STEPS_PER_EPOCH, SIZES, BatchSearch
 
     compute = planned.record.compute
     if planned.record.settings.slurm:
@@ -34,16 +38,25 @@ def fitting_batch_size(planned: Plan) -> int:
     search = BatchSearch(compute.procs, compute.world_size)
     with tempfile.TemporaryDirectory(prefix="bt-") as scratch, listening(lambda event: None):
         run = write_plan(_trial(planned, Path(scratch, "run"), stand_in(search)))
-        with suppress(SearchEnded, OutOfMemory):
-            execute(run, time.time(), StopSignal(), [search])
-    gc.collect()
-    torch.cuda.empty_cache()
+        search = in_child(_searched, run, search) if compute.gpus else _searched(run, search)
     reason = "a larger one would not leave enough memory to spare"
     if not search.is_full:
         reason = f"a larger one would leave an epoch under {LEAST_STEPS_PER_EPOCH} steps"
         reason = "no larger one is tried" if search.fitting == SIZES[-1] else reason
     emit("notice", f"--batch-size {search.fitting}, since {reason}. `bt` does not scale the learning rate.")
     return search.fitting
+
+
+def _searched(run: Run, search: "BatchSearch") -> "BatchSearch":
+    import torch
+
+    from bundle_trainer.worker.callbacks.batch_search import SearchEnded
+
+    with suppress(SearchEnded, OutOfMemory):
+        execute(run, time.time(), StopSignal(), [search])
+    gc.collect()
+    torch.cuda.empty_cache()
+    return search
 
 
 def _trial(planned: Plan, folder: Path, callback: str) -> Plan:

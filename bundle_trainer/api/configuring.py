@@ -1,15 +1,15 @@
 """Give cases a bundle of their own, or fit the user's bundle to them."""
 
 import json
+import math
 import shlex
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from bundle_trainer.api.checking import as_described, surveyed
 from bundle_trainer.api.published import with_local_weights
@@ -26,23 +26,22 @@ from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import require_empty, staged_folder
+from bundle_trainer.launch.child import in_child
 from bundle_trainer.launch.devices import choose_compute
 from bundle_trainer.plan.classes import classes_of_images, classes_of_masks
 from bundle_trainer.plan.folder import refuse_taken
 from bundle_trainer.recipes import starters
 from bundle_trainer.recipes.auto.adapting import fit_bundle
 from bundle_trainer.recipes.auto.cohort import Cohort, best_orientation, sum_up
-from bundle_trainer.recipes.auto.planner import plan_recipe
-from bundle_trainer.recipes.auto.recipe import Budget, Recipe
 from bundle_trainer.recipes.auto.whole_images import Layout, Targets, imagenet_layout, plan_whole_images
 from bundle_trainer.recipes.auto.writing import write_bundle, write_whole_image_bundle
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.record import OWN_BUNDLE, Adaptation, Compute
 from bundle_trainer.settings import Settings, flag, settle
 from bundle_trainer.tasks.guess import task_of_run
+from bundle_trainer.worker.cache.store import Store
 
-# After a step that did not fit, the plan is made again for this share of the memory.
-_LESS_MEMORY = 0.7
+Result = TypeVar("Result")
 
 
 def new(
@@ -87,6 +86,8 @@ def configured(bundle: Path | str | None, settings: Settings) -> Iterator[tuple[
 
 def _configure(folder: Path, settings: Settings) -> Settings:
     """Write a bundle for the cases, and return the settings with what their description adds."""
+    from bundle_trainer.recipes.auto import device
+
     _refuse_unfit(settings)
     if settings.batch_size == "auto":  # The plan's own batch is chosen to fit.
         settings = settings.replace(batch_size=None)
@@ -98,13 +99,14 @@ def _configure(folder: Path, settings: Settings) -> Settings:
     if kind:
         cohort = sum_up(_training_images(check), {}, channels, {}, orientation=orientation)
         outputs, targets = _whole_image_targets(check.split, kind, settings)
-        budget, imagenet = _budget(settings)[0], _imagenet_layout(settings, cohort)
+        budget, imagenet = _on_device(settings, device.measure_budget), _imagenet_layout(settings, cohort)
         choices = plan_whole_images(cohort, _training_images(check).values(), targets, budget, imagenet)
         write_whole_image_bundle(folder, choices, kind, cohort, outputs, channels)
     else:
         classes = classes_of_masks(check.split, settings)
         cohort = _cohort(check, classes, settings, orientation)
-        recipe = _fitting_recipe(cohort, settings)
+        cache = math.inf if settings.speed == "off" else Store.default().capacity() or math.inf
+        recipe = _on_device(settings, partial(device.fitting_recipe, cohort, cache=cache))
         choices = recipe.choices
         write_bundle(folder, recipe, cohort, classes, channels)
     for choice in choices:
@@ -175,47 +177,19 @@ def _cohort(check: Check, classes: Adaptation, settings: Settings, orientation: 
     return sum_up(_training_images(check), check.anatomies, channels, in_files, classes.overlap, orientation)
 
 
-def _budget(settings: Settings) -> tuple[Budget, Compute]:
-    import torch
-
-    from bundle_trainer.recipes.auto import device
+def _on_device(settings: Settings, job: Callable[[Settings, Compute], Result]) -> Result:
+    """Do a job that tries the training device. With a GPU, it must be one that pickles."""
+    from bundle_trainer.recipes.auto.device import is_elsewhere
 
     with listening(lambda event: None):  # Planning the run tells of the device.
         compute = choose_compute(settings)
-    if device.is_elsewhere(settings, compute):
+    if is_elsewhere(settings, compute):
         if not settings.gpu_memory:
             raise InputError("--slurm cannot try the node's GPU. Say how large it is, as in --gpu-memory 24G.")
         emit("notice", "The plan is for a GPU that is not here, so its pace is a guess and no step has been tried.")
-    try:
-        return device.measure_budget(settings, compute), compute
-    except torch.OutOfMemoryError:
-        raise _too_full(compute) from None
-
-
-def _too_full(compute: Compute) -> InputError:
-    return InputError(f"Not even a small step fits on {compute}. Free its memory, or choose other --gpus.")
-
-
-def _fitting_recipe(cohort: Cohort, settings: Settings) -> Recipe:
-    """Plan for the device. A GPU that is here has to take a step of the recipe, which shrinks until it does."""
-    import torch
-
-    from bundle_trainer.recipes.auto import device
-
-    budget, compute = _budget(settings)
-    recipe = plan_recipe(cohort, budget)
-    if compute.device != "cuda" or device.is_elsewhere(settings, compute):
-        return recipe
-    while not device.fits(recipe, device.device_of(compute)):
-        if budget.memory < 2**28:
-            raise _too_full(compute)
-        too_large = recipe.values
-        while recipe.values == too_large and budget.memory >= 2**28:
-            budget = replace(budget, memory=_LESS_MEMORY * budget.memory)
-            recipe = plan_recipe(cohort, budget)
-        emit("notice", f"A trial step did not fit, so the plan is now for {budget.memory / 2**30:.1f} GB.")
-    torch.cuda.empty_cache()
-    return recipe
+    elif compute.gpus:
+        return in_child(job, settings, compute)
+    return job(settings, compute)
 
 
 def _adapted(root: Path | str, settings: Settings) -> Settings:

@@ -141,12 +141,22 @@ def env() -> dict[str, Any]:
     import psutil
     import torch
 
-    gpus = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]
+    from bundle_trainer.launch.cuda import faults_of
+
+    numbers = range(torch.cuda.device_count())
+    faults = faults_of(numbers)
+
+    def described(number: int) -> str:
+        if number in faults:
+            return f"{number}: cannot be used: {faults[number]}"
+        gpu = torch.cuda.get_device_properties(number)
+        return f"{number}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"
+
     return versions() | {
         "platform": platform.platform(),
         "cores": usable_cores(),
         "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "cuda": torch.version.cuda,
-        "gpus": [f"{number}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for number, gpu in enumerate(gpus)],
+        "gpus": list(map(described, numbers)),
         "mps": torch.backends.mps.is_available(),
     }

@@ -8,7 +8,7 @@ from typing import Any
 
 from bundle_trainer.api.checking import as_described
 from bundle_trainer.api.mask_folders import FOR_MASKS, is_mask_folder, refuse_unfit_for_masks, score_masks
-from bundle_trainer.api.models import Target, caveats, choose_device, folder_of, make_folder, open_models
+from bundle_trainer.api.models import Target, caveats, folder_of, make_folder, open_models
 from bundle_trainer.api.overlap import warn_of_overlap, warn_of_seen_by_weights
 from bundle_trainer.api.own_configs import refuse_for_unknown_task
 from bundle_trainer.api.scored_cases import given_cases, labelled_cases, own_cases
@@ -18,6 +18,7 @@ from bundle_trainer.data.formats.extras import extra
 from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
+from bundle_trainer.launch.devices import choose_device
 from bundle_trainer.report import refresh_report
 from bundle_trainer.runs import EVALUATIONS, Run
 from bundle_trainer.runs.events import Listener, listening

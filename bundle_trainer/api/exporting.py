@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bundle_trainer.api.models import Target, caveats, choose_device, folder_of, proof_faults, trained_models
+from bundle_trainer.api.models import Target, caveats, folder_of, proof_faults, trained_models
 from bundle_trainer.api.training import plan
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import require_empty, staged_folder
+from bundle_trainer.launch.devices import choose_device
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.model import Model
@@ -16,6 +17,8 @@ from bundle_trainer.runs.opening import open_trained
 from bundle_trainer.settings import Settings
 
 if TYPE_CHECKING:
+    import torch
+
     from bundle_trainer.model.export.usage import Usage
 
 
@@ -73,6 +76,14 @@ def _require_averaging(model: Model, first: Run) -> None:
     raise InputError(f"`bt` cannot average the folds of {model.name}: {reason}. Export one, such as {first.folder}.")
 
 
+def _trial_device() -> "torch.device":
+    try:
+        return choose_device(Settings())
+    except InputError:
+        emit("notice", "The trial runs on the CPU, since the GPU cannot be used. `bt env` tells why.")
+        return choose_device(Settings.gather(device="cpu"))
+
+
 def _try(run: Run, models: Sequence[Model], root: Path, usage: "Usage", check: bool) -> None:
     from bundle_trainer.model.export.trial import Trial, report, try_export
 
@@ -82,6 +93,7 @@ def _try(run: Run, models: Sequence[Model], root: Path, usage: "Usage", check: b
             bundle,
             config=[usage.stage] if usage.stage else [],
             id=usage.ids,
+            device="cpu",
             task=settings.task,
             allow_pickle=settings.allow_pickle,
             on_event=lambda event: None,  # What the plan says of the config was said when the run was planned.
@@ -91,6 +103,6 @@ def _try(run: Run, models: Sequence[Model], root: Path, usage: "Usage", check: b
 
     if check:
         emit("notice", "Trying the export under stock MONAI.")
-        report(try_export(models, run.split, root, usage, choose_device(Settings()), plan_fine_tuning), models[0])
+        report(try_export(models, run.split, root, usage, _trial_device(), plan_fine_tuning), models[0])
     else:
         report(Trial("skipped"), models[0])

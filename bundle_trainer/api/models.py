@@ -10,7 +10,6 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain
 from bundle_trainer.data.formats.extras import extra
 from bundle_trainer.errors import InputError
-from bundle_trainer.launch.devices import choose_compute
 from bundle_trainer.plan.model import completed, model_of_bundle, model_of_run
 from bundle_trainer.runs import VALIDATION, Run, weights
 from bundle_trainer.runs.events import emit
@@ -22,7 +21,7 @@ from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.masks.pieces import Pieces
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 Target = Folder | Path | str
 
@@ -140,13 +139,6 @@ def open_run(run: Run, within: Folder | None = None) -> Model:
     # Format 1 kept nothing of what the bundle makes of the labels.
     trial = try_labels(model, run.split, run.record.settings, training=False)
     return completed(model, labels=trial.table) if trial else model
-
-
-def choose_device(settings: Settings) -> "torch.device":
-    import torch
-
-    compute = choose_compute(settings)
-    return torch.device("cuda", compute.gpus[0]) if compute.gpus else torch.device(compute.device)
 
 
 def make_folder(folder: Path) -> None:

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bundle_trainer.api.models import Target, caveats, choose_device, make_folder, open_models
+from bundle_trainer.api.models import Target, caveats, make_folder, open_models
 from bundle_trainer.api.own_configs import refuse_for_unknown_task, refuse_taken, written_by
 from bundle_trainer.api.scored_cases import own_cases
 from bundle_trainer.data.case import Case, Finding
@@ -17,6 +17,7 @@ from bundle_trainer.data.groups import named_after_patients
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.wording import lines
 from bundle_trainer.errors import InputError
+from bundle_trainer.launch.devices import choose_device
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.model import Model
 from bundle_trainer.settings import Settings

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from bundle_trainer.api.models import choose_device, with_pieces
+from bundle_trainer.api.models import with_pieces
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.slices import patients_by_image
 from bundle_trainer.errors import InputError
+from bundle_trainer.launch.devices import choose_device
 from bundle_trainer.plan.patient_scores import case_dimensions
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import emit

@@ -72,7 +72,7 @@ def prepare_sweep(
         with naming(values):
             varying.varied_settings(base, values)
     with listening(on_event), without_repeats(), ExitStack() as stack:
-        choose_compute(base)  # A device that is not here is refused before anything is written.
+        choose_compute(base, delegates=True)  # A device that is not here is refused before anything is written.
         first = on_one_device(varying.varied_settings(base, chosen[0]))
         root = stack.enter_context(configured(None, first))[0] if bundle is None else bundle
         group = Sweep(choose_folder(Bundle.read(root, first.replace(set=base.set)), base.out))
@@ -137,7 +137,7 @@ def resume_sweep(sweep: Sweep, *, force: bool = False, on_event: Listener | None
     given = read_options(sweep.run(0), options)[0]
     with listening(on_event), sweep.lock():
         settings = _requested_settings(sweep, given)
-        slots = slots_of(choose_compute(settings))
+        slots = slots_of(choose_compute(settings, delegates=True))
         request = request_to(sweep, settings, given.keys() - DEVICES, force)
         is_asked = request != Request() or sweep.request
         runs = [each.run for each in sweep.trials if each.run and is_asked and (force or each.status != "pruned")]

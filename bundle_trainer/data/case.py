@@ -1,5 +1,6 @@
 """The values that describe data: a case, a finding about one, and a split."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -101,6 +102,11 @@ class Profile:
     raw_values: tuple[int, ...] = ()
     each_channel: tuple[ChannelProfile, ...] = ()
     columns: tuple[ColumnProfile, ...] = ()
+
+    @property
+    def bytes_to_prepare(self) -> float:
+        """About the memory that it takes to read and resample the largest case, with its mask."""
+        return 12 * (1 + max(self.channels, default=1)) * math.prod(self.shape.most if self.shape else [0])
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,12 @@ def write_array_script(group: RunGroup) -> Path:
     return _write(group.folder, runs, place, job, "%A_%a", f"array=0-{len(runs) - 1}")
 
 
+def _gigabytes_of_task(run: Run) -> int:
+    """The libraries and the loader workers, and a few whole scans. `bt` prepares no more at once than it is given."""
+    profile = run.split.profile
+    return 12 + math.ceil(4 * (profile.bytes_to_prepare if profile else 0) / 2**30)
+
+
 def _write(folder: Path, runs: Sequence[Run], place: str, job: str, log_name: str, *more: str) -> Path:
     """`place` and `job` are the shell's words for the run that a job trains, and for that job."""
     compute, limits = runs[0].record.compute, [run.record.settings.time_limit or math.inf for run in runs]
@@ -53,6 +59,7 @@ def _write(folder: Path, runs: Sequence[Run], place: str, job: str, log_name: st
         f"nodes={compute.nodes}",
         f"ntasks-per-node={compute.procs}",
         *([f"gres=gpu:{compute.procs}", "cpus-per-task=8"] if compute.device == "cuda" else []),
+        f"mem={compute.procs * _gigabytes_of_task(runs[0])}G",
         *([f"time={math.ceil(max(limits) / 60) + 10}"] if max(limits) < math.inf else []),
         "requeue",
         "signal=TERM@120",

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -100,11 +100,21 @@ class Predictor:
         return None
 
     def _each(self, windows: torch.Tensor) -> list[torch.Tensor]:
-        with torch.no_grad(), torch.autocast("cuda", enabled=self._amp):
-            outputs = [network(windows) for network in self._callable]
+        outputs = [self._computed(partial(network, windows)) for network in self._callable]
         if not all(isinstance(output, torch.Tensor) for output in outputs):
             raise OtherShape
         return list(map(bare, outputs))
+
+    @torch.no_grad()
+    def _computed(self, call: Callable[[], Any]) -> Any:
+        """float16 ends at 65,504. Where the network goes beyond that, it computes again in float32."""
+        if self._amp:
+            with torch.autocast("cuda"):
+                output = call()
+            if not isinstance(output, torch.Tensor) or bare(output).sum(dtype=torch.float32).isfinite():
+                return output
+        with torch.autocast("cuda", enabled=False):
+            return call()
 
     def _mean(self, windows: torch.Tensor) -> torch.Tensor:
         outputs = self._each(windows)
@@ -138,8 +148,7 @@ class Predictor:
                 votes.extend([tally.vote(bare(output)[0])] if tally else [])
                 yield output
 
-        with torch.no_grad(), torch.autocast("cuda", enabled=self._amp):
-            mean = _mean_of(members())
+        mean = _mean_of(members())
         if tally:
             tally.add(votes, tally.vote(bare(mean)[0]))
         return mean
@@ -147,7 +156,7 @@ class Predictor:
     def _over_flips(self, inputs: torch.Tensor, infer: Callable[..., Any], network: Any) -> Iterator[torch.Tensor]:
         task, axes = self.model.task, range(2, inputs.ndim if self.mirror else 2)
         for flip in (flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)):
-            output = infer(inputs.flip(flip) if flip else inputs, network)
+            output = self._computed(partial(infer, inputs.flip(flip) if flip else inputs, network))
             if not isinstance(output, torch.Tensor) or not task.fits(output, inputs):
                 given = times(output.shape) if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
                 raise InputError(f"The network gives {given} for {times(inputs.shape)}, which is no {task.name}.")

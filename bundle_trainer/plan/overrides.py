@@ -116,7 +116,7 @@ def check_effect(draft: Draft) -> Iterator[Change]:
     used, before = set(draft.used()), draft.bundle.config
     for given, id in draft.config.overridden.items():
         if id not in used:
-            if given != "bundle_root":
+            if given != "bundle_root" and not (given == "useful_steps" and draft.settings.time_limit):
                 yield warning(f"--set {given} has no effect: nothing in this run uses it.")
             continue
         wanted, planned = before.get(before.overridden[given]), draft.config[id]

@@ -9,10 +9,12 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 import yaml
 from PIL import Image
 from scan_files import save
 from support import BOTH, last_weights, nested_config, record, write_bundle
+from torch.backends import cudnn
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
@@ -223,3 +225,26 @@ def test_adapt_moves_the_window_of_ct_and_leaves_what_the_user_has_set(for_ct):
     edits = api.plan(for_ct, data=scans, adapt=True, set={"fixed#1#pixdim": [2, 2, 2]}).record.settings.set
     assert 50 < edits["fixed#2#a_min"] < 200 and edits["fixed#1#pixdim"] == [2, 2, 2]
     assert edits["crop#0#roi_size"] == [12, 10, 8]
+
+
+def test_a_time_limit_is_not_filled_beyond_the_useful_steps_until_the_run_is_extended(heard):
+    few = {"steps_per_epoch": 2, "useful_steps": 6}
+    run = api.train(data=write_cohort("scans"), time_limit="1h", set=few, on_event=heard)
+    assert (run.record.epochs, run.record.epochs_done, run.record.stopped_by) == (3, 3, None)
+    assert run.metrics[-1]["lr"] < run.metrics[-2]["lr"] and "no effect" not in heard.text
+    assert api.resume(run.folder, time_limit="1h", max_iterations=12).record.epochs_done == 6
+
+
+def test_a_planned_bundle_caches_bytes_for_labels_and_lets_cudnn_tune_unless_it_is_to_be_deterministic():
+    scans, seen = write_cohort("scans", spacing=(1.0, 1.0, 8.0), shape=(24, 20, 6)), set()
+
+    class Looks:
+        def on_batch_end(self, loop):
+            seen.add((cudnn.benchmark, cudnn.deterministic, loop.trainer.data_loader.dataset[0]["label"].dtype))
+
+    options = {"data": scans, "epochs": 2, "set": {"steps_per_epoch": 1}, "callback": [Looks()]}
+    api.train(**options)
+    assert seen == {(True, False, torch.uint8)}
+    seen.clear()
+    api.train(**options, deterministic=True)
+    assert seen == {(False, True, torch.uint8)}

@@ -116,3 +116,21 @@ def test_without_a_usable_cache_training_goes_on_with_a_notice(nested, scans, mo
 def test_max_trains_and_resumes_on_the_cpu(nested, scans):
     run = api.resume(api.train(nested, data=scans, speed="max"), epochs=3)
     assert "fused optimizers" in units(run) and run.metrics[-1]["train_loss"] < run.metrics[0]["train_loss"]
+
+
+def test_validation_gets_no_more_workers_than_its_scans_leave_room_for(nested, scans, monkeypatch):
+    from bundle_trainer.worker.speed.common import feeding
+
+    case = 2 * 4 * 12**3
+    monkeypatch.setattr(feeding, "_MOST_WAITING", 3 * case)
+    told = units(api.train(nested, data=scans, workers=2, epochs=1))
+    assert "2 training workers in place of 0" in told and "1 validation workers in place of 0" in told
+
+
+def test_no_more_cases_are_prepared_at_once_than_slurm_gives_memory_for(nested, tmp_path, monkeypatch):
+    from bundle_trainer.worker.speed.common import caching
+
+    monkeypatch.setattr(caching, "cores_of_rank", lambda _: 8)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "3")
+    run = api.train(nested, data=write_scans(tmp_path / "large", size=30), epochs=1, val_split=0)
+    assert "caching with 2 threads" in units(run)

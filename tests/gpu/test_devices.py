@@ -1,13 +1,17 @@
 """Training, resuming, scoring and exporting on one GPU and on two."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import nibabel as nib
 import pytest
+import yaml
 from devices import CROP, gpus, log, losses, losses_on_cpu, only_on_standin, train, with_standin
-from support import BOTH, LOAD, bt, last_weights, nested_config, overlay, record, write_bundle
+from support import BOTH, LOAD, bt, last_weights, nested_config, overlay, record, write_bundle, write_scans
 
 from bundle_trainer import api
 
@@ -130,5 +134,103 @@ def test_a_gpu_without_bfloat16_is_refused_and_one_without_float64_trains(nested
 def test_a_self_configured_bundle_trains_on_two_gpus(scans):
     options = ("--epochs", 2, "--set", "steps_per_epoch=6", "--gpus", "0,1", "--out", "run")
     bt("train", "--data", scans, *options, env=gpus(2))
-    assert "bfloat16_on: " in Path("run/auto/configs/train.yaml").read_text()
+    assert "bfloat16_on: gpu" in Path("run/auto/configs/train.yaml").read_text()
+    assert losses("run")[1] < losses("run")[0]
+
+
+@only_on_standin
+def test_the_parent_of_four_ranks_leaves_the_gpus_alone_and_plans_as_for_one(scans):
+    env = gpus(4, STANDIN_LOG="used")
+    bt("train", "--data", scans, "--max-iterations", 2, "--out", "run", env=env)
+    assert sorted(file.suffix for file in Path().glob("used.*")) == [".0", ".1", ".2", ".3"]
+    bt("new", "auto", "alone", "--data", scans, "--gpus", 3, env=env)
+    four, one = (yaml.safe_load(Path(root, "configs/train.yaml").read_text()) for root in ("run/auto", "alone"))
+    assert all(four[id] == one[id] for id in ("patch_size", "batch_size", "widths", "spacing"))
+
+
+@only_on_standin
+def test_a_gpu_that_torch_cannot_use_is_refused_with_its_cause_before_anything_is_written(nested, scans):
+    old_driver = gpus(STANDIN_FAULT="driver")
+    said = bt("train", "--data", scans, "--out", "run", env=old_driver, code=2).stderr
+    assert re.search(r"driver supports CUDA 12\.2.*build for CUDA 12\.6.*--device cpu", said)
+    assert "cannot be used: the NVIDIA driver" in json.loads(bt("env", "--json", env=old_driver).stdout)["gpus"][0]
+    said = train(nested, scans, env=gpus(2, STANDIN_FAULT="kernels", STANDIN_MAJOR="6"), code=2).stderr
+    assert re.search(r"GPU 1 cannot be used.*capability 6\.0.*build for CUDA 12\.6.*--gpus 0 or --device cpu", said)
+    assert not Path("run").exists()
+    train(nested, scans, "--device", "cpu", env=old_driver)
+    assert "--device cpu" in bt("evaluate", "run", env=old_driver, code=2).stderr
+    assert "trial runs on the CPU" in bt("export", "run", "shipped", env=old_driver).stderr
+
+
+TYPES = """
+import torch
+
+class Types:
+    def on_train_begin(self, loop):
+        loop.network.head.register_forward_hook(self.note)
+    def note(self, layer, inputs, output):
+        print("training" if layer.training else "validation", output.dtype, file=open("types", "a"))
+"""
+
+
+@only_on_standin
+@pytest.mark.parametrize(
+    ("major", "training", "validation"),
+    [(6, "float32", "float32"), (7, "float16", "float16"), (8, "bfloat16", "float16")],
+)
+def test_a_planned_bundle_computes_in_the_types_that_the_card_has(scans, major, training, validation):
+    Path("dtypes.py").write_text(TYPES)
+    options = ("--epochs", 1, "--set", "steps_per_epoch=3", "--callback", "dtypes.py:Types", "--out", "run")
+    bt("train", "--data", scans, *options, env=gpus(STANDIN_MAJOR=str(major)))
+    assert set(Path("types").read_text().splitlines()) == {
+        f"training torch.{training}",
+        f"validation torch.{validation}",
+    }
+    assert record("run")["observed"]["mixed_precision"] or major != 7
+
+
+ON_A_GPU = """
+import torch
+from bundle_trainer.recipes.auto.template.scripts.network import UNet
+
+torch.manual_seed(0)
+torch.backends.cudnn.allow_tf32 = False
+torch.set_num_threads(2)  # On one, the stand-in's 1x1 convolution would leave channels-last.
+network = UNet(3, 1, 2, [4, 8], [[3, 3, 3]] * 2, [[1, 1, 1], [2, 2, 2]], norm="instance")
+image = torch.randn(2, 1, 8, 12, 16) * torch.tensor([1, 5]).reshape(2, 1, 1, 1, 1)
+
+def results(image):
+    output = network(image)
+    return [each.cpu() for each in (output, *torch.autograd.grad(output.sin().mean(), list(network.parameters())))]
+
+expected, seen = results(image), []
+network.cuda()
+torch.testing.assert_close(results(image.cuda()), expected, rtol=1e-3, atol=1e-4)
+network.bfloat16_on = "gpu"
+for layer in (network.down[1][1], network.up[0], network.head):
+    layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+network(image.cuda())
+assert [(x.dtype, x.is_contiguous(memory_format=torch.channels_last_3d)) for x in seen] == [(torch.bfloat16, True)] * 3
+"""
+
+
+def test_the_planned_network_stays_channels_last_and_in_bfloat16_through_its_norms_and_upsampling():
+    subprocess.run([sys.executable, "-c", ON_A_GPU], env=os.environ | gpus(), check=True)
+
+
+def test_what_overflows_float16_is_predicted_in_float32(tmp_path):
+    scans, config = write_scans(tmp_path / "scans"), nested_config()
+    config["train"]["load"] = [*LOAD, {"_target_": "ScaleIntensityd", "keys": "image", "minv": 0, "maxv": 1e6}]
+    run = api.train(write_bundle(tmp_path / "b", config), data=scans, device="cpu", epochs=5, out="run")
+    model = json.loads((run.folder / "model.json").read_text())
+    model["inference"]["config"]["evaluator"]["amp"] = True
+    (run.folder / "model.json").write_text(json.dumps(model))
+    assert evaluated(gpus())[0] == pytest.approx(run.record.best.value, abs=0.01) and run.record.best.value > 0.2
+
+
+@only_on_standin
+def test_a_mac_hears_of_its_gpu_and_trains_a_planned_volume_on_it(scans):
+    mac, options = with_standin(STANDIN="mps"), ("train", "--data", scans, "--epochs", 2, "--set", "steps_per_epoch=8")
+    assert "To use this Mac's GPU, pass --device mps" in bt(*options, "--dry-run", env=mac).stderr
+    bt(*options, "--device", "mps", "--out", "run", env=mac)
     assert losses("run")[1] < losses("run")[0]

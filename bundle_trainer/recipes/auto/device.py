@@ -1,24 +1,35 @@
 """Find out what the training device can do: its pace, its memory, and whether a recipe's step fits."""
 
 import math
+import runpy
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from inspect import signature
 
 import torch
 
 from bundle_trainer.compat.torch import cpu_has_bfloat16
-from bundle_trainer.machine import usable_memory
+from bundle_trainer.errors import InputError
+from bundle_trainer.machine import usable_cores, usable_memory
+from bundle_trainer.recipes.auto.cohort import Cohort
 from bundle_trainer.recipes.auto.networks import lay_out
+from bundle_trainer.recipes.auto.planner import plan_recipe
 from bundle_trainer.recipes.auto.recipe import Budget, Recipe
+from bundle_trainer.recipes.auto.template.scripts import precision
 from bundle_trainer.recipes.auto.template.scripts.network import UNet
+from bundle_trainer.recipes.starters import STARTERS
+from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings import Settings
 
 # For a GPU that is not here to be measured: fifty times two cores, which is a guess at a data centre's card.
 ASSUMED_GPU_PACE = 3e12
-_PROBES = 6
+_PROBES, _PROBING_SECONDS = 6, 1
 _PROBE_WIDTHS = (16, 32, 48, 96, 128)
 _PROBE_SIDE, _PROBE_BATCH = 128, {"cpu": 4, "mps": 16, "cuda": 64}
+# After a step that did not fit, the plan is made again for this share of the memory, down to so many bytes.
+_LESS_MEMORY, _LEAST_MEMORY = 0.7, 2**28
 
 
 def is_elsewhere(settings: Settings, compute: Compute) -> bool:
@@ -27,43 +38,70 @@ def is_elsewhere(settings: Settings, compute: Compute) -> bool:
 
 
 def measure_budget(settings: Settings, compute: Compute) -> Budget:
-    """With `--amp` or `--no-amp`, the precision is left to that option."""
-    may_choose = settings.amp is None and not settings.amp_dtype
+    """With `--amp` or `--no-amp`, the type for training is left to that option."""
+    may_choose, amp = settings.amp is None and not settings.amp_dtype, settings.amp is not False
     devices = compute.world_size if compute.device == "cuda" else compute.nodes
     if is_elsewhere(settings, compute):
         assert settings.gpu_memory
-        return Budget("cuda", ASSUMED_GPU_PACE, settings.gpu_memory, settings.time_limit, devices, may_choose)
-    device = device_of(compute)
+        return Budget("cuda", ASSUMED_GPU_PACE, settings.gpu_memory, settings.time_limit, devices, may_choose, amp)
+    device = _device_of(compute)
     bfloat16 = may_choose and _has_bfloat16(device)
-    memory = min(_memory(device) / (compute.procs if device.type == "cpu" else 1), settings.gpu_memory or math.inf)
-    return Budget(compute.device, _pace(device, bfloat16), memory, settings.time_limit, devices, bfloat16)
+    amp = amp and (device.type != "cuda" or precision.has_float16(device))
+    try:
+        memory = _memory(compute) if device.type == "cuda" else usable_memory() / 2 / compute.procs
+        memory = min(memory, settings.gpu_memory or math.inf)
+        untimed = Budget(compute.device, 0, memory, settings.time_limit, devices, bfloat16, amp, usable_cores())
+        return replace(untimed, pace=_pace(device, untimed))
+    except torch.OutOfMemoryError:
+        raise _too_full(compute) from None
 
 
-def device_of(compute: Compute) -> torch.device:
-    return torch.device(compute.device, compute.gpus[0]) if compute.gpus else torch.device(compute.device)
+def fitting_recipe(cohort: Cohort, settings: Settings, compute: Compute, cache: float) -> Recipe:
+    """Plan for the device. A GPU that is here has to take a step of the recipe, which shrinks until it does."""
+    budget = replace(measure_budget(settings, compute), cache=cache)
+    recipe = plan_recipe(cohort, budget)
+    if compute.device != "cuda" or is_elsewhere(settings, compute):
+        return recipe
+    while not _fits(recipe, _device_of(compute)):
+        if budget.memory < _LEAST_MEMORY:
+            raise _too_full(compute)
+        too_large = recipe.values
+        while recipe.values == too_large and budget.memory >= _LEAST_MEMORY:
+            budget = replace(budget, memory=_LESS_MEMORY * budget.memory)
+            recipe = plan_recipe(cohort, budget)
+        emit("notice", f"A trial step did not fit, so the plan is now for {budget.memory / 2**30:.1f} GB.")
+    torch.cuda.empty_cache()
+    return recipe
+
+
+def _too_full(compute: Compute) -> InputError:
+    return InputError(f"Not even a small step fits on {compute}. Free its memory, or choose other --gpus.")
+
+
+def _device_of(compute: Compute) -> torch.device:
+    return torch.device(compute.device, *compute.gpus[:1])
 
 
 def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and cpu_has_bfloat16()
+    return cpu_has_bfloat16() if device.type == "cpu" else precision.has_bfloat16(device, "gpu")
 
 
-def _memory(device: torch.device) -> float:
-    """The whole of it, not what is free just now, so that the same command gives the same plan."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[1]
-    return usable_memory() / 2
+def _memory(compute: Compute) -> float:
+    """The whole of the smallest GPU's, not what is free just now, so that the same command gives the same plan."""
+    return min(torch.cuda.get_device_properties(gpu).total_memory for gpu in compute.gpus)
 
 
-def _pace(device: torch.device, bfloat16: bool) -> float:
+def _pace(device: torch.device, budget: Budget) -> float:
     sides, batch = [_PROBE_SIDE] * 2, _PROBE_BATCH[device.type]
     probe = lay_out(sides, [1, 1], _PROBE_WIDTHS, inputs=1, outputs=2)
-    bfloat16_on = device.type if bfloat16 else None
     with torch.random.fork_rng(devices=[]):
-        network = UNet(2, 1, 2, probe.widths, probe.kernels, probe.strides, bfloat16_on=bfloat16_on).to(device)
-    seconds = min(_step(network, [batch, 1, *sides], device) for _ in range(_PROBES))
-    return batch * math.prod(sides) * probe.work / seconds
+        network = UNet(2, 1, 2, probe.widths, probe.kernels, probe.strides, bfloat16_on=budget.bfloat16_on)
+    step = _stepper(network, [batch, 1, *sides], device, budget.amp)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        seconds = [step(), step()]  # The first loads the kernels and chooses among them.
+        while len(seconds) < _PROBES and sum(seconds[1:]) < _PROBING_SECONDS:
+            seconds.append(step())
+    return batch * math.prod(sides) * probe.work / min(seconds)
 
 
 def network_and_batch(recipe: Recipe) -> tuple[UNet, list[int]]:
@@ -77,22 +115,30 @@ def network_and_batch(recipe: Recipe) -> tuple[UNet, list[int]]:
     return network, [values["batch_size"], values["in_channels"], *patch]
 
 
-def fits(recipe: Recipe, device: torch.device) -> bool:
-    """Take a step with the recipe's network and batch."""
-    network, shape = network_and_batch(recipe)
+def _fits(recipe: Recipe, device: torch.device) -> bool:
     try:
-        _step(network.to(device), shape, device)
+        _stepper(*network_and_batch(recipe), device, recipe.values["amp"])()
     except torch.OutOfMemoryError:
         return False
     return True
 
 
-@torch.enable_grad()
-def _step(network: UNet, shape: list[int], device: torch.device) -> float:
-    """Return the seconds of a forward and a backward pass, under a loss that keeps about as much as Dice."""
+def _stepper(network: UNet, shape: list[int], device: torch.device, amp: bool) -> Callable[[], float]:
+    """Return a function that times a whole step, under a loss that keeps about as much as Dice."""
+    muon = runpy.run_path(str(STARTERS / "seg3d" / "scripts" / "muon.py"))["Muon"]
+    optimizer = muon(network.to(device).parameters(), lr=0)
     images = torch.randn(shape, generator=torch.Generator()).to(device)
-    start = time.perf_counter()
-    outputs = network(images)
-    (outputs.sigmoid() * outputs).square().mean().backward()
-    float(network.head.bias.grad[0])  # Waits for the device.
-    return time.perf_counter() - start
+    float16 = precision.trains_in_float16(device, amp, network.bfloat16_on)
+
+    @torch.enable_grad()
+    def step() -> float:
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        with torch.autocast("cuda", enabled=float16):
+            outputs = network(images)
+        (outputs.sigmoid() * outputs).square().mean().backward()
+        optimizer.step()
+        network.head.bias[0].item()  # Waits for the device.
+        return time.perf_counter() - start
+
+    return step

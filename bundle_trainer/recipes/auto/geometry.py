@@ -7,6 +7,7 @@ from statistics import median
 
 import numpy as np
 
+from bundle_trainer.machine import MOST_CACHING_JOBS
 from bundle_trainer.recipes.auto.cohort import THICK, Cohort, Vector
 from bundle_trainer.recipes.auto.effort import Effort
 from bundle_trainer.recipes.auto.networks import RESERVED_BYTES, Network, lay_out
@@ -25,6 +26,10 @@ _COARSER = 1.1
 _MOST_VALIDATION = 0.08
 # Predicting a voxel in float32, with the windows' overlap and the score, as a share of training on it.
 _PREDICTING = {2: 0.7, 3: 1.2}
+# All cases, with those for validation, as a multiple of the training cases.
+_WITH_VALIDATION = 1.25
+# One core's seconds for each value of a scan or its mask: to read it, and to resample and store it.
+_READING, _RESAMPLING = 1.1e-8, 3e-8
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,22 @@ class Geometry:
     def voxels(self, cohort: Cohort) -> float:
         """Count the voxels of all cases after resampling, each padded to the patch."""
         return float(np.maximum(np.array(cohort.extents) / self.spacing, self.patch).prod(axis=1).sum())
+
+    def cache_bytes(self, cohort: Cohort) -> float:
+        """An image has float32, and a mask a byte for each voxel, or one for each region."""
+        return self._cached_voxels(cohort) * (4 * len(cohort.channels) + (cohort.outputs if cohort.overlap else 1))
+
+    def caching_seconds(self, cohort: Cohort, cores: int) -> float:
+        read = _WITH_VALIDATION * np.divide(cohort.extents, cohort.spacings).prod(axis=1).sum() / (cohort.filled or 1)
+        seconds = (len(cohort.channels) + 1) * (_READING * read + _RESAMPLING * self._cached_voxels(cohort))
+        return float(seconds) / min(cores, MOST_CACHING_JOBS, len(cohort.extents))
+
+    def _cached_voxels(self, cohort: Cohort) -> float:
+        """Slices without neighbours keep each scan's own thickness."""
+        spacings = np.tile(self.spacing, (len(cohort.extents), 1))
+        if self.slice_axis is not None and not self.neighbours:
+            spacings[:, self.slice_axis] = np.array(cohort.spacings)[:, self.slice_axis]
+        return _WITH_VALIDATION * float((cohort.extents / spacings).prod(axis=1).sum())
 
     def validation_work(self, cohort: Cohort) -> float:
         return _PREDICTING[len(self.axes)] * self.network.work * self.voxels(cohort) / 4
@@ -146,6 +167,8 @@ def _resolve(cohort: Cohort, effort: Effort, budget: Budget, slice_axis: int | N
             held_by = "context"
         elif found.validation_work(cohort) > _MOST_VALIDATION * effort.work and not holds_scans:
             held_by = "context" if min(spacing) <= limit else "time"
+        elif found.cache_bytes(cohort) > budget.cache and min(spacing) <= limit:
+            held_by = "cache"
         else:
             return replace(found, held_by=held_by)
 
@@ -161,7 +184,10 @@ def _at_spacing(
     for _ in range(3):  # The patch decides the network, whose cost decides the patch.
         sides = sides_for(voxels / batch, sizes, extent)
         network = lay_out(sides, sizes, effort.widths, inputs, cohort.outputs, effort.convolutions_up)
-        affordable, fitting = effort.step / network.work, room / network.bytes_per_voxel(budget.bfloat16)
+        affordable, fitting = (
+            effort.step / network.work,
+            room / network.bytes_per_voxel(budget.bfloat16 or budget.in_float16),
+        )
         voxels = min(affordable, fitting)
     most = min(1.2 * affordable, fitting)
     found = rounded(sides_for(voxels / batch, sizes, extent), network.multiples, most / batch)

@@ -45,11 +45,11 @@ class Network:
         levels = sum(multiplications + _PER_VALUE * values for multiplications, values in self._levels())
         return levels + _PER_VALUE * self.outputs
 
-    def bytes_per_voxel(self, bfloat16: bool) -> float:
+    def bytes_per_voxel(self, half: bool) -> float:
         """Each convolution's output is kept before and after its norm, and so is each sum with a skip."""
         values = sum(outputs for _, outputs in self._levels()) * (2 + 1 / (2 + self.convolutions_up))
         in_float32 = _IN_LOSS * self.outputs + _IN_AUGMENTATION * self.inputs
-        return _HEADROOM * (values * (2 if bfloat16 else 4) + 4 * in_float32)
+        return _HEADROOM * (values * (2 if half else 4) + 4 * in_float32)
 
 
 def lay_out(

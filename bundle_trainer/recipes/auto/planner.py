@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -9,15 +10,21 @@ import numpy as np
 
 from bundle_trainer.data.wording import duration, first_few, plural, times
 from bundle_trainer.recipes.auto.cohort import THICK, Cohort, Sighting
-from bundle_trainer.recipes.auto.effort import STEPPING, Effort, divide
+from bundle_trainer.recipes.auto.effort import choose_length, divide
 from bundle_trainer.recipes.auto.geometry import Geometry, choose_geometry, context_held, thicknesses
 from bundle_trainer.recipes.auto.intensities import choose_scaling
 from bundle_trainer.recipes.auto.mirroring import unmirrorable
-from bundle_trainer.recipes.auto.recipe import Budget, Choice, Recipe
+from bundle_trainer.recipes.auto.recipe import Budget, Choice, Recipe, choose_precision
 
-_EPOCHS, _STEPS_PER_EPOCH = 50, (10, 250)
-# However little a step computes, loading it and launching its kernels takes about this long.
-_LEAST_STEP_SECONDS = 0.02
+_EPOCHS = 50
+# The share of a time limit that is planned for, even if filling the cache may leave less.
+_LEAST_FOR_TRAINING = 0.25
+_MORE_CACHE = "Raise BT_CACHE_LIMIT, or point BT_CACHE_DIR at a larger disk."
+_WHY_COARSER = {
+    "context": "so that a patch shows more.",
+    "time": "or validation would take too long.",
+    "cache": f"or the cases would not fit in the cache. {_MORE_CACHE}",
+}
 _VALIDATION_SHARE, _VALIDATIONS = 0.03, (2, 10)
 _NEAR_CLASS = 0.6
 # Pieces are dropped only from a class that so many masks show, all but this share of them in one piece.
@@ -35,30 +42,53 @@ _SLAB = 8
 
 
 def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
+    """The geometry and the network are chosen for one device. Further devices only change the length."""
+    budget = _after_caching(cohort, budget)
     effort = divide(cohort, budget)
     geometry = choose_geometry(cohort, effort, budget)
-    step_seconds = max(geometry.step_work / budget.pace / STEPPING, _LEAST_STEP_SECONDS)
-    steps = budget.seconds * budget.devices / step_seconds if budget.seconds else effort.work / geometry.step_work
-    if not budget.seconds:  # Small scans make cheap steps, but gain nothing from ever more of them.
-        steps = min(steps, effort.work / effort.step)
-    repeats = steps * geometry.batch * math.prod(geometry.patch) / geometry.voxels(cohort)
-    seconds = steps * step_seconds / budget.devices
+    cases = len(cohort.extents)
+    passes_in_step = geometry.batch * math.prod(geometry.patch) / geometry.voxels(cohort)
+    # Small scans make cheap steps, but gain nothing from ever more of them.
+    unlimited_steps = effort.work / max(geometry.step_work, effort.step)
+    length = choose_length(budget, geometry.step_work, unlimited_steps, cases, passes_in_step * cases, _EPOCHS)
     choices = (
         _classes(cohort),
         choose_scaling(cohort),
         *choose_frame(cohort),
         _spacing(cohort, geometry),
+        *_cache(cohort, geometry, budget),
         _layout(cohort, geometry),
-        _network(geometry, budget),
-        _augmentation(cohort, geometry, repeats),
+        _network(geometry),
+        choose_precision(budget),
+        _augmentation(cohort, geometry, length.steps * passes_in_step),
         _mirroring(cohort, geometry),
         _postprocessing(cohort),
-        _length(budget, steps, seconds),
-        _validation(cohort, geometry, effort),
+        Choice("Length", length.reason(budget, "Muon"), length.values | {"learning_rate": 0.004}),
+        _validation(cohort, geometry, length.steps * geometry.step_work),
     )
     largest = max(map(math.prod, np.divide(cohort.extents, cohort.spacings)))
     smooths_labels = not cohort.overlap and cohort.outputs * largest <= _MOST_SMOOTHED
-    return Recipe(choices, geometry.network, seconds, smooths_labels)
+    return Recipe(choices, geometry.network, length.seconds, smooths_labels)
+
+
+def _after_caching(cohort: Cohort, budget: Budget) -> Budget:
+    """Take the filling of an empty cache from a time limit. A warm one must not give another plan."""
+    if not budget.seconds:
+        return budget
+    caching = choose_geometry(cohort, divide(cohort, budget), budget).caching_seconds(cohort, budget.cores)
+    return replace(budget, seconds=max(budget.seconds - caching, _LEAST_FOR_TRAINING * budget.seconds))
+
+
+def _cache(cohort: Cohort, geometry: Geometry, budget: Budget) -> Iterator[Choice]:
+    size, seconds = geometry.cache_bytes(cohort), geometry.caching_seconds(cohort, budget.cores)
+    reason = f"The resampled cases take about {size / 2**30:.3g} GB, and {duration(seconds)} to prepare."
+    if size > budget.cache:
+        reason += (
+            f" There is room for only {budget.cache / 2**30:.3g} GB, and the other cases are resampled for every "
+            f"patch, which is slow. {_MORE_CACHE}"
+        )
+    if size > min(budget.cache, 2**30):
+        yield Choice("Cache", reason, {})
 
 
 def _classes(cohort: Cohort) -> Choice:
@@ -93,8 +123,7 @@ def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
             return Choice("Spacing", "The images keep their pixels, since nothing is gained by fewer.", {})
         reason = f"{shown} mm, as fine as the typical scan."
     else:
-        aim = "so that a patch shows more" if geometry.held_by == "context" else "or validation would take too long"
-        reason = f"{shown} {unit}, coarser than the typical {times(cohort.spacing)}, {aim}."
+        reason = f"{shown} {unit}, coarser than the typical {times(cohort.spacing)}, {_WHY_COARSER[geometry.held_by]}"
         if found := thicknesses(cohort):
             reason += f" The thinnest class is still {min(found) / min(spacing):.1f} voxels thick."
         reason += " Validation scores on that grid, and `bt evaluate` on each scan's own."
@@ -130,7 +159,7 @@ def _layout(cohort: Cohort, geometry: Geometry) -> Choice:
     return Choice("Patches", reason, values)
 
 
-def _network(geometry: Geometry, budget: Budget) -> Choice:
+def _network(geometry: Geometry) -> Choice:
     network = geometry.network
     is_large = geometry.batch < 4 and math.prod(geometry.patch) >= _INSTANCE_NORM_FROM
     reason = f"A U-Net of {plural(len(network.widths), 'level')}, as deep as the patch allows and as wide as the time."
@@ -138,15 +167,12 @@ def _network(geometry: Geometry, budget: Budget) -> Choice:
         reason += " Its first levels work within the slices."
     if is_large:
         reason += " Instance norm, since a batch has few patches."
-    if budget.bfloat16:
-        reason += " It trains in bfloat16, which the device computes natively."
     values = {
         "widths": list(network.widths),
         "kernels": [list(kernel) for kernel in network.kernels],
         "strides": [list(stride) for stride in network.strides],
         "convolutions_up": network.convolutions_up,
         "norm": "instance" if is_large else "batch",
-        "bfloat16_on": budget.device if budget.bfloat16 else None,
     }
     return Choice("Network", reason, values)
 
@@ -207,24 +233,9 @@ def _is_one_solid_piece(cases: list[Sighting]) -> bool:
     return median(one.length / one.thickness for one in cases) <= _SLENDER
 
 
-def _length(budget: Budget, steps: float, seconds: float) -> Choice:
-    """Devices share an epoch's steps."""
-    least, most = _STEPS_PER_EPOCH
-    in_epoch = budget.devices * round(min(max(steps / budget.devices / _EPOCHS, least), most))
-    epochs = max(1, round(steps / in_epoch))
-    if budget.seconds:
-        reason = f"About {epochs * in_epoch:,} steps of Muon fill the {duration(seconds)}."
-    else:
-        reason = (
-            f"{epochs * in_epoch:,} steps of Muon suit this much data, and should take about {duration(seconds)}. "
-            "--time-limit plans for another length."
-        )
-    return Choice("Length", reason, {"epochs": epochs, "steps_per_epoch": in_epoch, "learning_rate": 0.004})
-
-
-def _validation(cohort: Cohort, geometry: Geometry, effort: Effort) -> Choice:
+def _validation(cohort: Cohort, geometry: Geometry, work: float) -> Choice:
     """At least two, since a time limit must know how long the last will take."""
-    share = geometry.validation_work(cohort) / effort.work
+    share = geometry.validation_work(cohort) / work
     count = min(max(math.floor(_VALIDATION_SHARE / share), _VALIDATIONS[0]), _VALIDATIONS[1])
     values: dict[str, Any] = {"val_interval": f"$max(1, round(@epochs / {count - 0.4:g}))"}
     if len(geometry.axes) == 3:
@@ -238,4 +249,6 @@ def _validation(cohort: Cohort, geometry: Geometry, effort: Effort) -> Choice:
         window = [depth if axis == geometry.slice_axis else side for axis in range(cohort.rank)]
         at_once = max(1, min(int(2**18 / pixels / depth), 32))
         values |= {"roi_size": window, "overlap": 0.25, "windows_at_once": at_once}
-    return Choice("Validation", f"About {count} times, since each should take {share:.1%} of the time.", values)
+    return Choice(
+        "Validation", f"About {count} times, since each should take {max(share, 0.001):.1%} of the time.", values
+    )

@@ -1,6 +1,5 @@
 """The planner for a class, findings or measurements of whole images: a ResNet that sees each image at one size."""
 
-import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,15 +10,15 @@ import numpy as np
 from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.data.case import ColumnProfile
 from bundle_trainer.data.checks.facts import ImageFacts
-from bundle_trainer.data.wording import duration, first_few, plural, times
+from bundle_trainer.data.wording import first_few, plural, times
 from bundle_trainer.recipes.auto.cohort import THICK, Cohort
-from bundle_trainer.recipes.auto.effort import STEPPING, UNIT
+from bundle_trainer.recipes.auto.effort import STEPPING, UNIT, Length, choose_length
 from bundle_trainer.recipes.auto.planner import choose_frame
-from bundle_trainer.recipes.auto.recipe import Budget, Choice
+from bundle_trainer.recipes.auto.recipe import Budget, Choice, choose_precision
 
 # Without a time limit: the units of work, and the most passes through the cases.
 _UNLIMITED, _PASSES, _FINE_TUNING_PASSES = {"cpu": 0.5, "mps": 2, "cuda": 30}, 100, 30
-_LEAST_STEPS, _LEAST_STEP_SECONDS, _EPOCHS = 300, 0.02, 20
+_LEAST_STEPS, _EPOCHS = 300, 20
 # The typical side of what the network gets, in 2D and in 3D. The largest that leaves enough passes is taken.
 _SIDES, _ENOUGH_PASSES = {2: (320, 224, 160, 128, 96, 64), 3: (128, 96, 64, 48, 32)}, 20
 # The first layers bring an image down to about this side, and a network from ImageNet needs at least that one.
@@ -75,9 +74,7 @@ def plan_whole_images(
     cohort: Cohort, images: Collection[ImageFacts], targets: Targets, budget: Budget, imagenet: Layout | None
 ) -> tuple[Choice, ...]:
     cases, channels = len(cohort.extents), 3 if imagenet else len(cohort.channels)
-    work = (
-        STEPPING * budget.seconds * budget.pace * budget.devices if budget.seconds else UNIT * _UNLIMITED[budget.device]
-    )
+    work = STEPPING * budget.seconds * budget.pace if budget.seconds else UNIT * _UNLIMITED[budget.device]
     # torch 2.13 gives wrong gradients in bfloat16 on the CPU once a volume has shrunk to a side of 2.
     bfloat16 = budget.bfloat16 and not (budget.device == "cpu" and cohort.rank == 3)
     for side in _SIDES[cohort.rank]:
@@ -87,20 +84,17 @@ def plan_whole_images(
             break
     batch = max(2, min(32 if cohort.rank == 2 else 8, cases // 4))
     step_work = batch * layout.work(size, channels)
-    step_seconds = max(step_work / budget.pace / STEPPING, _LEAST_STEP_SECONDS)
-    if budget.seconds:
-        steps = budget.seconds * budget.devices / step_seconds
-    else:
-        steps = min(work / step_work, max(_LEAST_STEPS, (_FINE_TUNING_PASSES if imagenet else _PASSES) * cases / batch))
+    steps = min(work / step_work, max(_LEAST_STEPS, (_FINE_TUNING_PASSES if imagenet else _PASSES) * cases / batch))
     scaling = _scaling(cohort, images)
     return (
         _targets(targets),
         scaling,
         *choose_frame(cohort),
         sizing,
-        _network(layout, bool(imagenet), "window" in scaling.values, budget.device if bfloat16 else None),
+        _network(layout, bool(imagenet), "window" in scaling.values),
+        choose_precision(replace(budget, bfloat16=bfloat16)),
         _augmentation(cohort, size, targets.kind == "measurements"),
-        _length(budget, steps, step_seconds, batch, bool(imagenet)),
+        _length(budget, choose_length(budget, step_work, steps, cases, batch, _EPOCHS), batch, bool(imagenet)),
     )
 
 
@@ -174,15 +168,13 @@ def _layout(size: Sequence[int], units: float) -> Layout:
     return replace(layout, conv1_t_size=kernel, conv1_t_stride=strides, no_max_pool=min(size) <= 2 * target)
 
 
-def _network(layout: Layout, from_imagenet: bool, has_window: bool, bfloat16_on: str | None) -> Choice:
+def _network(layout: Layout, from_imagenet: bool, has_window: bool) -> Choice:
     values = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(layout).items()}
     reason = f"MONAI's ResNet with {sum(layout.layers)} blocks, as wide as the time allows."
     if from_imagenet:
         reason = "MONAI's ResNet, laid out as the one of --weights. It gets upright pictures in three channels."
         values |= {"like_imagenet": True} | (_IMAGENET if has_window else {})
-    if bfloat16_on:
-        reason += " It trains in bfloat16, which the device computes natively."
-    return Choice("Network", reason, values | {"bfloat16_on": bfloat16_on})
+    return Choice("Network", reason, values)
 
 
 def _augmentation(cohort: Cohort, size: Sequence[int], measures: bool) -> Choice:
@@ -206,20 +198,7 @@ def _augmentation(cohort: Cohort, size: Sequence[int], measures: bool) -> Choice
     return Choice("Augmentation", reason, values)
 
 
-def _length(budget: Budget, steps: float, step_seconds: float, batch: int, fine_tunes: bool) -> Choice:
-    in_epoch = budget.devices * round(min(max(steps / budget.devices / _EPOCHS, 10), 250))
-    epochs = max(1, round(steps / in_epoch))
-    told = f"{epochs * in_epoch:,} steps of {'AdamW' if fine_tunes else 'Muon'}, each on {batch} images,"
-    if budget.seconds:
-        reason = f"About {told} fill the {duration(budget.seconds)}."
-    else:
-        seconds = math.ceil(steps * step_seconds / budget.devices)
-        reason = f"{told} should take about {duration(seconds)}. --time-limit plans for another length."
-    values = {
-        "epochs": epochs,
-        "steps_per_epoch": in_epoch,
-        "batch_size": batch,
-        "learning_rate": 0.004,
-        "val_interval": "$max(1, round(@epochs / 4.6))",
-    }
-    return Choice("Length", reason, values)
+def _length(budget: Budget, length: Length, batch: int, fine_tunes: bool) -> Choice:
+    reason = length.reason(budget, f"{'AdamW' if fine_tunes else 'Muon'}, each on {batch} images,")
+    values = {"batch_size": batch, "learning_rate": 0.004, "val_interval": "$max(1, round(@epochs / 4.6))"}
+    return Choice("Length", reason, length.values | values)

@@ -65,7 +65,7 @@ def write_whole_image_bundle(
     given = {
         "task": task.name,
         "kind": kind,
-        "network_ids": [*by_topic["Network"], *(("offset", "scale") if kind == "measurements" else ())],
+        "network_ids": [*by_topic["Network"], "bfloat16_on", *(("offset", "scale") if kind == "measurements" else ())],
         "encoder": encoder(outputs.values, overlap=False, masks=False),
         "ending": task.postprocessing(ending),
         "saver": task.savers()[0],

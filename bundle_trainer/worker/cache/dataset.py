@@ -14,7 +14,7 @@ import torch
 from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 
 from bundle_trainer.compat.monai import readers_of
-from bundle_trainer.compat.torch import map_leaves
+from bundle_trainer.compat.torch import leaves_of, map_leaves
 from bundle_trainer.data.names import texts
 from bundle_trainer.files import atomic_write
 from bundle_trainer.tensors import bare
@@ -26,6 +26,10 @@ from bundle_trainer.worker.cache.prefix import fixed_prefix
 from bundle_trainer.worker.cache.store import Store
 
 _PLACES = ("bt_places", "bt_background_places")
+# In an item whose label is stored in a smaller type, this key has the label's own.
+_LABEL_TYPE = "bt_label_type"
+# These only cut, so they give the same from a label of any type, and leave the whole case as it was.
+_CROPS = (mt.RandCropByPosNegLabeld, mt.RandCropByLabelClassesd, mt.RandSpatialCropd, mt.RandSpatialCropSamplesd)
 _log = logging.getLogger("bundle_trainer")
 
 
@@ -58,19 +62,56 @@ def _places(crop: Any, item: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip(_PLACES, map_leaves(torch.Tensor, lambda each: bare(each).to(dtype), found), strict=False))
 
 
+def _as_type(label: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The result takes over the metadata, which MONAI's own conversion would copy."""
+    converted = bare(label).to(dtype).as_subclass(type(label))
+    converted.__dict__ = vars(label)
+    return converted
+
+
+def _narrowed(item: Any) -> Any:
+    """Return a case with its label in the smallest type that holds the same values."""
+    label = item.get("label") if isinstance(item, dict) else None
+    if not isinstance(label, torch.Tensor) or label.is_complex():
+        return item
+    for dtype in (torch.uint8, torch.int16):
+        if dtype.itemsize < label.dtype.itemsize and torch.equal(bare(narrow := _as_type(label, dtype)), bare(label)):
+            return item | {"label": narrow, _LABEL_TYPE: label.dtype}
+    return item
+
+
+def _widened(item: Any) -> Any:
+    if not isinstance(item, dict) or _LABEL_TYPE not in item:
+        return item
+    others = {key: value for key, value in item.items() if key != _LABEL_TYPE}
+    return others | {"label": _as_type(item["label"], item[_LABEL_TYPE])}
+
+
+def _own_copy(item: Any) -> Any:
+    """Unlike `deepcopy`, this copies no more of a view's storage than the view shows."""
+    tensors = {id(each): each.clone() for each in leaves_of(item) if isinstance(each, torch.Tensor)}
+    return copy.deepcopy(item, tensors)
+
+
 def _unwritable(error: OSError) -> str:
     return f"it cannot be written ({error.strerror}). BT_CACHE_DIR moves it"
 
 
 class CachedDataset(torch.utils.data.Dataset):
-    """Gives the items of `original`. A miss is written and then read back, so it equals a later hit."""
+    """Gives the items of `original`. A miss is written and then read back, so it equals a later hit.
 
-    def __init__(self, original: Any, store: Store, code: str) -> None:
+    Labels are stored in a small type, unless the loader `collates_parts`: giving a whole label its own type again would
+    then cost far more than the part that is used.
+    """
+
+    def __init__(self, original: Any, store: Store, code: str, collates_parts: bool = False) -> None:
         prefix = fixed_prefix(original)
         self.data, self.store = original.data, store
         # Seeding reaches the random transforms through this, as it would in the original.
         self.transform = original.transform
         self._fixed, self.rest, self.own_code = mt.Compose(prefix.fixed), list(prefix.rest), prefix.own_code
+        self._crops = int(bool(self.rest) and type(self.rest[0]) in _CROPS)
+        self._narrows = bool(self._crops) or not collates_parts
         self._places = None
         if self.rest and (listed := _list_places(self.rest[0])):
             self.rest[0], self._places, self._places_settings = listed
@@ -118,7 +159,10 @@ class CachedDataset(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> Any:
         item = self._on_device(index) if self._device else self.prepared(index)
-        return mt.compose.execute_compose(item, self.rest if self.bare_steps is None else self.bare_steps)
+        steps = self.rest if self.bare_steps is None else self.bare_steps
+        # A later transform may write in place, which must not reach a case that is held.
+        restoring = [_own_copy, _widened] if self._device else [_widened]
+        return mt.compose.execute_compose(item, [*steps[: self._crops], *restoring, *steps[self._crops :]])
 
     def is_stored(self, index: int) -> bool:
         keys = [self.keys[index], *([self._places_key(self.keys[index])] if self._places else [])]
@@ -135,7 +179,7 @@ class CachedDataset(torch.utils.data.Dataset):
     def stored(self, index: int) -> Any:
         """Return what a case's entry holds, or None if it has no sound one."""
         try:
-            return entry.read(self.store.path(self.keys[index]), verify=True)
+            return _widened(entry.read(self.store.path(self.keys[index]), verify=True))
         except (OSError, entry.Damaged):
             return None
 
@@ -163,7 +207,7 @@ class CachedDataset(torch.utils.data.Dataset):
         return item
 
     def prepared(self, index: int) -> Any:
-        """Return a case after the deterministic transforms."""
+        """Return a case after the deterministic transforms, with its label as it is stored."""
         key = self.keys[index]
         item = self._through(key, 2 * index, lambda: self.compute(index))
         if (places := self._places) and isinstance(item, dict):
@@ -180,7 +224,7 @@ class CachedDataset(torch.utils.data.Dataset):
             places = {key: copy.deepcopy(item.pop(key)) for key in _PLACES if isinstance(item, dict) and key in item}
             self._held[index] = map_leaves(torch.Tensor, lambda each: each.to(self._device), item), places
         item, places = self._held[index]
-        return copy.deepcopy(item) | places if places else copy.deepcopy(item)
+        return item | places if places else copy.copy(item)
 
     def _through(self, key: str, slot: int, compute: Callable[[], Any]) -> Any:
         path, metadata = self.store.path(key), self.bare_steps is None
@@ -194,7 +238,7 @@ class CachedDataset(torch.utils.data.Dataset):
             pass
         item = compute()
         try:
-            buffers = entry.encode(item)
+            buffers = entry.encode(_narrowed(item) if self._narrows else item)
         except entry.Unstorable as reason:
             self._note(f"a transform returns {reason}, which the cache cannot hold")
             return item if metadata else map_leaves(torch.Tensor, bare, item)

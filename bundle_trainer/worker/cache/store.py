@@ -73,6 +73,15 @@ class Store:
                     found[path] = path.stat()
         return found
 
+    def capacity(self) -> int:
+        """Return the bytes that one run's entries may take, once all others have given way."""
+        try:
+            disk = next(folder for folder in (self.folder, *self.folder.parents) if folder.exists())
+            room = shutil.disk_usage(disk).free - _KEEP_FREE + sum(stat.st_size for stat in self.entries().values())
+        except OSError:
+            return 0
+        return max(0, min(self.limit, room))
+
     def make_room(self, size: int, needed: Collection[str]) -> bool:
         """Evict until `size` more bytes fit, sparing the `needed` keys. Return False if they cannot fit."""
         if size <= self._room:

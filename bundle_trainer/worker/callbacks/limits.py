@@ -42,12 +42,15 @@ class Patience:
 
 
 class TimeLimit:
-    """Stops early enough to validate and save within a budget, and with `fit` makes the epochs fill that budget."""
+    """Stops early enough to validate and save within a budget, and with `fit` makes the epochs fill that budget.
+
+    It fills it with no more than `useful_steps`, counted over all ranks, unless the run has been extended past those.
+    """
 
     per_extension = True
 
-    def __init__(self, seconds: float, fit: bool, started: float) -> None:
-        self.seconds, self.fit = seconds, fit
+    def __init__(self, seconds: float, fit: bool, started: float, useful_steps: int | None = None) -> None:
+        self.seconds, self.fit, self.useful_steps = seconds, fit, useful_steps
         self._since = started
         self._announced = False
 
@@ -69,13 +72,22 @@ class TimeLimit:
             self.left - self._closing(training) + training.seconds["validation"] / training.steps * state.epoch_length
         )
         epochs = training.ranks.of_first(state.epoch + max(0, math.floor(0.99 * spare / epoch)))
+        useful = math.ceil((self.useful_steps or 0) / training.ranks.size / state.epoch_length)
+        if is_enough := state.epoch <= useful < epochs:
+            epochs = useful
         # Rebuilding replays the schedule from its start, so a small change far from the end is not worth it.
         if abs(epochs - state.max_epochs) > 0.05 * (epochs - state.epoch):
             state.max_epochs = epochs
             if epochs > state.epoch:
                 training.schedules.rebuild(epochs)
-        if not self._announced:
-            self._announced = True
+        if self._announced:
+            return
+        self._announced = True
+        if is_enough:
+            emit(
+                "notice", f"The time limit leaves room for all of the bundle's useful_steps, which are {epochs} epochs."
+            )
+        else:
             schedule = ", and the learning-rate schedule follows" if training.schedules.follow_epochs else ""
             emit(
                 "notice", f"At this pace the time limit allows {epochs} epochs{schedule}. The count is kept up to date."

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from ignite.engine import Engine
 
-from bundle_trainer.machine import cores_for_each
+from bundle_trainer.machine import cores_for_each, usable_memory
 from bundle_trainer.worker.batches.serving import Supply
 from bundle_trainer.worker.context import WorkerContext
 
@@ -39,6 +39,11 @@ class Feed:
     def loader(self) -> Any:
         return self.engine.data_loader
 
+    @property
+    def collates_plainly(self) -> bool:
+        """Tell whether the loader only stacks its items. Another function may crop them, or draw random numbers."""
+        return str(getattr(self.loader.collate_fn, "__module__", "")).startswith(("monai.", "torch."))
+
 
 def on_cpu(context: WorkerContext) -> bool:
     return context.device.type == "cpu"
@@ -51,6 +56,10 @@ def on_cuda(context: WorkerContext) -> bool:
 def at_max(context: WorkerContext) -> bool:
     """Tell whether the numbers may change."""
     return context.settings.speed == "max"
+
+
+def memory_of_rank(context: WorkerContext) -> float:
+    return usable_memory() / context.record.compute.procs
 
 
 def cores_of_rank(context: WorkerContext) -> int:

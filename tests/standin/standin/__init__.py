@@ -6,8 +6,9 @@
 |---|---|
 | `STANDIN` | `cuda:N` or `mps` |
 | `STANDIN_MAJOR` | The compute capability, by default 8 |
+| `STANDIN_FAULT` | `driver`: it is too old for torch. `kernels`: torch has none for the last GPU |
 | `STANDIN_BYTES` | The memory of each device, by default 16 GiB |
-| `STANDIN_LOG` | Lists the host's waits for the device, in this file with the rank as its suffix |
+| `STANDIN_LOG` | A process that uses a device lists its waits in this file, with its rank or `main` as the suffix |
 
 It cannot show races between streams, real memory, speed, cuDNN, NCCL itself, Inductor or CUDA's own autocast lists.
 torch's own ways to add a device do not serve: a PrivateUse1 backend cannot be named "cuda", and MetaTensor rejects

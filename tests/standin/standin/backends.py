@@ -62,8 +62,10 @@ def install_mps():
 def install_cuda():
     major = int(os.environ.get("STANDIN_MAJOR", 8))
     facts = types.SimpleNamespace(major=major, minor=0, name="Stand-in", total_memory=BYTES, multi_processor_count=80)
+    facts.uuid = "stand-in"
     vars(torch.cuda).update(
-        is_available=lambda: True,
+        is_available=lambda: os.environ.get("STANDIN_FAULT") != "driver",
+        is_initialized=lambda: state.started,
         device_count=lambda: machine.COUNT,
         current_device=lambda: state.current,
         set_device=_set_device,

@@ -11,6 +11,11 @@ import torch
 KIND, _, _count = os.environ.get("STANDIN", "cuda:1").partition(":")
 COUNT = int(_count or 1)
 BYTES = int(os.environ.get("STANDIN_BYTES", 2**34))
+_FAULTS = {
+    "driver": "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU driver.",
+    "kernels": "CUDA error: no kernel image is available for execution on the device",
+}
+FAULT = _FAULTS.get(os.environ.get("STANDIN_FAULT"))
 CPU = torch.device("cpu")
 
 state = types.SimpleNamespace(current=0, started=False, is_bad_fork=False, used=0, allowed=BYTES)
@@ -37,6 +42,8 @@ def named(device):
     use()
     if (device.index or 0) >= COUNT:
         raise RuntimeError("CUDA error: invalid device ordinal")
+    if FAULT and (FAULT is _FAULTS["driver"] or (device.index or 0) == COUNT - 1):
+        raise RuntimeError(FAULT)
     return torch.device(KIND, state.current if device.index is None else device.index)
 
 
@@ -73,6 +80,6 @@ def wait(what):
 
 
 def write_waits():
-    if prefix := os.environ.get("STANDIN_LOG"):
+    if (prefix := os.environ.get("STANDIN_LOG")) and state.started and "-c" not in sys.orig_argv:
         lines = (f"{count:6} {place}\n" for place, count in _waits.most_common())
-        Path(f"{prefix}.{os.environ.get('RANK', 0)}").write_text("".join(lines))
+        Path(f"{prefix}.{os.environ.get('RANK', 'main')}").write_text("".join(lines))

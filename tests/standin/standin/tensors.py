@@ -145,13 +145,17 @@ def _compute(func, name, args, kwargs, target):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {devices} and cpu! ({name})")
     if name in _READS or name in _SIZED_BY_VALUES or is_masked:
         machine.wait(name)
-    if name in ("conv3d", "conv_transpose3d") and torch.is_autocast_enabled("cpu"):
+    if KIND == "mps" and name == "grid_sample" and args[0].ndim == 5 and kwargs.get("mode") == "nearest":
+        raise RuntimeError("grid_sampler_3d: Unsupported Nearest interpolation")
+    if name == "interpolate" and torch.is_autocast_enabled("cpu"):  # CUDA's autocast does so, and the CPU's does not.
+        args = (args[0].float(), *args[1:])
+    if name in ("conv2d", "conv3d", "conv_transpose3d") and torch.is_autocast_enabled("cpu"):
         return _put(_in_float32(func, args, kwargs), device, inputs)
     return _put(func(*args, **kwargs), target or device, inputs)
 
 
 def _in_float32(convolve, args, kwargs):
-    """The CPU's own kernels are slow in float16, and in bfloat16 wrong for thin volumes."""
+    """Many CPUs are slow in either half precision, and in bfloat16 they are wrong for thin volumes."""
     dtype = torch.get_autocast_dtype("cpu")
     with torch.autocast("cpu", enabled=False):
         return convolve(args[0].float(), *args[1:], **kwargs).to(dtype)

@@ -34,7 +34,7 @@ def test_the_sbatch_script_quotes_its_paths_and_requeues_only_a_stopped_run(nest
     run = api.train(nested, data=scans, slurm=True, gpus="2,3", nodes=2, out="it's $(touch oops) 100%")
     script = (run.folder / "job.sbatch").read_text()
     assert run.status == "planned"
-    for option in ("--nodes=2", "--ntasks-per-node=2", "--gres=gpu:2", "--requeue", "100%%/slurm-%j.out"):
+    for option in ("--nodes=2", "--ntasks-per-node=2", "--gres=gpu:2", "--mem=26G", "--requeue", "100%%/slurm-%j.out"):
         assert option in script
     for name, code in (("srun", status), ("scontrol", 0)):
         (tmp_path / name).write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" > {name}.arguments\nexit {code}\n')

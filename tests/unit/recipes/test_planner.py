@@ -86,7 +86,7 @@ def test_without_a_time_limit_the_pace_changes_only_the_estimate():
 )
 def test_any_cohort_and_budget_give_a_patch_that_suits_the_network(axes, seconds, gigabytes, pace, outputs, thickness):
     scans = cohort(*zip(*axes, strict=True), thickness, cases=3, outputs=outputs)
-    recipe = plan_recipe(scans, Budget("cuda", pace, gigabytes * 2**30, seconds))
+    recipe = plan_recipe(scans, Budget("cuda", pace, gigabytes * 2**30, seconds, amp=False))
     values, network = recipe.values, recipe.network
     sides = [side for axis, side in enumerate(values["patch_size"]) if axis != values.get("slice_axis")]
     assert all(side % multiple == 0 for side, multiple in zip(sides, network.multiples, strict=True))
@@ -168,3 +168,46 @@ def test_oblique_stacks_keep_their_axes_as_stored():
     stack = np.diag([1.0, 1, 8, 1])
     upright, tipped = (image_facts(Scan(boxes()[0], each), ["a.nii"]) for each in (stack, stack[[2, 1, 0, 3]]))
     assert best_orientation([upright] * 4) == "RAS" and best_orientation([upright, tipped] * 2) is None
+
+
+ONLY_LENGTH = ("epochs", "steps_per_epoch", "useful_steps", "val_interval", "warped")
+
+
+@pytest.mark.parametrize("seconds", [None, 300, 3600, 86400])
+@pytest.mark.parametrize("devices", [2, 4, 16])
+def test_further_gpus_keep_the_geometry_and_see_more_patches_in_no_more_time(seconds, devices):
+    bellies = cohort((512, 512, 150), (0.8, 0.8, 2.5), thickness=14, labelled=(280, 200, 300), cases=5)
+    one, many = (plan_recipe(bellies, replace(CLUSTER, seconds=seconds, devices=count)) for count in (1, devices))
+    assert one.values | dict.fromkeys(ONLY_LENGTH) == many.values | dict.fromkeys(ONLY_LENGTH)
+    steps = [each.values["epochs"] * each.values["steps_per_epoch"] for each in (one, many)]
+    assert steps[1] > 1.3 * steps[0] and many.values["steps_per_epoch"] % devices == 0
+    assert many.seconds == pytest.approx(one.seconds if seconds else one.seconds / math.sqrt(devices))
+
+
+def test_a_time_limit_is_a_ceiling_for_small_scans_and_is_filled_for_large_ones():
+    crops, bellies = cohort((35, 50, 36), (1.0, 1.0, 1.0), cases=208), cohort((512, 512, 150), (0.8, 0.8, 2.5))
+    small, longer = (plan_recipe(crops, replace(CLUSTER, seconds=hours * 3600)) for hours in (8, 80))
+    steps = small.values["epochs"] * small.values["steps_per_epoch"]
+    assert 10_000 < steps < 30_000 and steps == small.values["useful_steps"] == longer.values["useful_steps"]
+    assert small.seconds < 3600 and any("short of the time limit" in choice.reason for choice in small.choices)
+    assert plan_recipe(bellies, replace(CLUSTER, seconds=8 * 3600)).seconds > 7.9 * 3600
+
+
+def test_the_decathlons_liver_fits_the_default_cache_at_nnunets_spacing(real_data):
+    script = runpy.run_path(str(Path(__file__).parents[3] / "scripts" / "decathlon_plans.py"))
+    liver = script["cohort_of"](json.loads((real_data / "decathlon_fingerprints.json").read_bytes())["Liver"])
+    training = replace(liver, spacings=liver.spacings[:105], extents=liver.extents[:105])
+    recipe = plan_recipe(training, replace(CLUSTER, cache=100 * 2**30))
+    (told,) = (choice.reason for choice in recipe.choices if choice.topic == "Cache")
+    assert recipe.values["spacing"][2] == 1 and "room for only" not in told
+
+
+def test_a_small_cache_coarsens_what_can_bear_it_and_filling_it_takes_from_the_time():
+    organ, vessels = (cohort((512, 512, 400), (0.8, 0.8, 1.0), size, labelled=(60, 60, 60)) for size in (60, 3))
+    roomy, tight = (plan_recipe(organ, replace(CLUSTER, cache=gigabytes * 2**30)) for gigabytes in (100, 20))
+    assert roomy.values["spacing"] == [0.8, 0.8, 1]
+    assert 125 * 5 * math.prod(np.divide(organ.extent, tight.values["spacing"])) < 20.2 * 2**30
+    thin = plan_recipe(vessels, replace(CLUSTER, cache=20 * 2**30))
+    assert thin.values["spacing"] == [0.8, 0.8, 1] and any("room for only 20 GB" in one.reason for one in thin.choices)
+    quick, slow = (plan_recipe(vessels, replace(CLUSTER, seconds=3600, cores=cores)).seconds for cores in (8, 1))
+    assert slow + 600 < quick < 3600 - 60

@@ -76,6 +76,28 @@ def test_listed_places_give_the_stock_crops(cases, store, crop, held):
         assert_same(cached[1], stock[1])
 
 
+@pytest.mark.parametrize(("factor", "stored_as"), [(255, torch.uint8), (-300, torch.int16), (0.5, torch.float32)])
+@pytest.mark.parametrize("then", [lambda: [], lambda: [mt.RandSpatialCropd(BOTH, 4)], lambda: [mt.RandFlipd(BOTH, 1)]])
+def test_a_label_is_stored_in_the_smallest_type_that_holds_it_and_comes_back_as_it_was(
+    cases, store, factor, stored_as, then
+):
+    stock, own = (dataset(cases, mt.ScaleIntensityd("label", None, None, factor - 1), *then()) for _ in range(2))
+    cached = CachedDataset(own, store, "")
+    for each in (stock, cached):
+        each.transform.set_random_state(0)
+    assert_same(cached[0], stock[0])
+    assert cached.prepared(0)["label"].dtype == stored_as and cached[0]["label"].dtype == torch.float32
+
+
+def test_of_a_held_case_only_the_crop_is_copied_and_may_be_written_to(cases, store):
+    cached = CachedDataset(dataset(cases, mt.RandSpatialCropd(BOTH, 4)), store, "")
+    cached.hold_on(torch.device("cpu"))
+    for _ in range(30):
+        image = cached[0]["image"]
+        assert image.untyped_storage().nbytes() == 4 * 4**3 and image.all() and len(image.applied_operations) == 3
+        image.zero_()
+
+
 def test_cases_are_held_on_a_device_only_where_they_fit(cases, store):
     cached = CachedDataset(dataset(cases, mt.RandFlipd(BOTH)), store, "")
     list(map(cached.prepared, range(3)))

@@ -14,15 +14,17 @@ import pytest
 import torch
 from monai.apps.deepedit.transforms import DiscardAddGuidanced
 from monai.bundle import ConfigParser
-from monai.data import CacheDataset, Dataset, PersistentDataset
+from monai.data import CacheDataset, Dataset, PersistentDataset, list_data_collate
 from support import BOTH, write_scans
 
+from bundle_trainer.data.case import Split
 from bundle_trainer.plan.speed import DEFERRED
 from bundle_trainer.runs.events import listening
 from bundle_trainer.worker.cache import proof
 from bundle_trainer.worker.cache.dataset import CachedDataset
 from bundle_trainer.worker.distributed.ranks import Ranks
 from bundle_trainer.worker.speed.common.caching import DiskCache
+from bundle_trainer.worker.speed.unit import Feed
 
 Deferred = partial(CacheDataset, runtime_cache=DEFERRED, progress=False)
 SELDOM = 1e-9
@@ -41,9 +43,14 @@ def start(heard):
 
     def start(dataset):
         record = SimpleNamespace(bundle=Path("bundle"), compute=SimpleNamespace(procs=1))
-        context = SimpleNamespace(record=record, ranks=Ranks(60))
+        context = SimpleNamespace(record=record, ranks=Ranks(60), run=SimpleNamespace(split=Split()))
         supply = SimpleNamespace()
-        feed = SimpleNamespace(context=context, side="training", supply=supply, loader=SimpleNamespace(dataset=dataset))
+        feed = Feed(
+            context,
+            SimpleNamespace(data_loader=SimpleNamespace(dataset=dataset, collate_fn=list_data_collate)),
+            "training",
+            supply,
+        )
         with listening(heard):
             list(DiskCache().apply(feed))
         return supply.dataset

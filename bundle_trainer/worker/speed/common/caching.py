@@ -18,6 +18,7 @@ from monai.data import CacheDataset
 from bundle_trainer import failures
 from bundle_trainer.components.sources import Sources
 from bundle_trainer.errors import TrainingError
+from bundle_trainer.machine import MOST_CACHING_JOBS
 from bundle_trainer.plan.speed import DEFERRED
 from bundle_trainer.runs.events import emit
 from bundle_trainer.worker import signals
@@ -30,10 +31,10 @@ from bundle_trainer.worker.cache.store import Store
 from bundle_trainer.worker.context import WorkerContext
 from bundle_trainer.worker.distributed.ranks import Ranks
 from bundle_trainer.worker.loop.training import Training
-from bundle_trainer.worker.speed.unit import Feed, Unit, cores_of_rank
+from bundle_trainer.worker.speed.unit import Feed, Unit, cores_of_rank, memory_of_rank
 
-# Each job holds a whole scan in float64.
-_MOST_JOBS = 8
+# The share of a rank's memory that the jobs may take, and what each takes as a multiple of the entry that it writes.
+_JOBS_SHARE, _PER_STORED_BYTE = 0.5, 4
 # Cases for each job. Fewer do not repay a fork.
 _FORK_FROM = 8
 _Prepare = Callable[[list[int]], Iterator[Failed | None]]
@@ -51,9 +52,9 @@ def open_store() -> Store | None:
     return store
 
 
-def on_disk(dataset: Any, store: Store | None, code: str) -> CachedDataset | None:
+def on_disk(dataset: Any, store: Store | None, code: str, collates_parts: bool = False) -> CachedDataset | None:
     try:
-        return CachedDataset(dataset, store, code) if store else None
+        return CachedDataset(dataset, store, code, collates_parts) if store else None
     except Unkeyable as reason:
         logging.getLogger("bundle_trainer").info("Speed: no disk cache, because %s.", reason)
         return None
@@ -66,13 +67,20 @@ def fill_in_memory(dataset: Any) -> None:
         dataset.set_data(dataset.data)
 
 
-def fill(cached: CachedDataset, original: Any, ranks: Ranks, cores: int) -> None:
+def _jobs_that_fit(cached: CachedDataset, context: WorkerContext) -> int:
+    """A scan may be largest as it is read, or after its resampling."""
+    profile, stored = context.run.split.profile, max(cached.stored_sizes().values(), default=1)
+    each = max(_PER_STORED_BYTE * stored, profile.bytes_to_prepare if profile else 0)
+    return min(MOST_CACHING_JOBS, int(_JOBS_SHARE * memory_of_rank(context) / each))
+
+
+def fill(cached: CachedDataset, original: Any, ranks: Ranks, cores: int, most_jobs: int = MOST_CACHING_JOBS) -> None:
     """Prepare now what the bundle would have cached before training. The rest is cached when first used."""
     missing = [index for index in range(len(cached)) if not cached.is_stored(index)]
     ahead = original.cache_num if isinstance(original, CacheDataset) else 0
     share = [index for index in missing if index < ahead and index % ranks.size == ranks.rank]
 
-    jobs = max(1, min(cores, _MOST_JOBS, len(share)))
+    jobs = max(1, min(cores, most_jobs, len(share)))
     # Reading and most transforms use one core, so cases side by side beat threads within a case.
     forks = jobs > 1 and len(share) >= _FORK_FROM * jobs and cached.may_fork
     if share:
@@ -164,7 +172,7 @@ class DiskCache(Unit[Feed]):
         originals = own.datasets if isinstance(own, Sources) else [own]
         served = []
         for original in originals:
-            cached = self._cached(original, feed.context, feed.side)
+            cached = self._cached(original, feed)
             served.append(cached or original)
             if cached:
                 yield f"disk cache for the {feed.side} cases"
@@ -173,12 +181,13 @@ class DiskCache(Unit[Feed]):
         feed.supply.dataset = Sources(served) if isinstance(own, Sources) else served[0]
         self.seconds += time.perf_counter() - started
 
-    def _cached(self, dataset: Any, context: WorkerContext, side: str) -> CachedDataset | None:
-        cached = on_disk(dataset, self._open_store(), self._code_key(context.record.bundle))
-        if not self._is_proved(cached, context.ranks, side):
+    def _cached(self, dataset: Any, feed: Feed) -> CachedDataset | None:
+        context = feed.context
+        cached = on_disk(dataset, self._open_store(), self._code_key(context.record.bundle), not feed.collates_plainly)
+        if not self._is_proved(cached, context.ranks, feed.side):
             cached = None
         if cached:
-            fill(cached, dataset, context.ranks, cores_of_rank(context))
+            fill(cached, dataset, context.ranks, cores_of_rank(context), _jobs_that_fit(cached, context))
             self.datasets.append(cached)
         context.ranks.sum(0)  # Each has filled its share.
         if not cached or (cached.trouble.value and not any(map(cached.is_stored, range(len(cached))))):

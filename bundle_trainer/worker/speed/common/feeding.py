@@ -2,11 +2,16 @@
 
 from collections.abc import Iterator
 
+from bundle_trainer.compat.torch import leaves_of
+from bundle_trainer.data.names import case_files
 from bundle_trainer.worker.batches.serving import own_workers
 from bundle_trainer.worker.context import WorkerContext
-from bundle_trainer.worker.speed.unit import Feed, Unit, cores_of_rank, on_cuda
+from bundle_trainer.worker.seeding import own_generators
+from bundle_trainer.worker.speed.unit import Feed, Unit, cores_of_rank, memory_of_rank, on_cuda
 
 _MOST_WORKERS = 8
+# What the validation batches that wait for their turn may take: so many bytes, and no more than this share of memory.
+_MOST_WAITING, _WAITING_SHARE = 2 * 2**30, 0.125
 
 
 def fitted_workers(own: int, device: str, cores: int) -> int:
@@ -19,6 +24,29 @@ def fitted_workers(own: int, device: str, cores: int) -> int:
     return max(1, min(max(own, _MOST_WORKERS), cores - 1))
 
 
+def _batch_bytes(feed: Feed) -> int:
+    """Load the case with the largest files, and return the size of a batch of such cases."""
+    dataset = feed.supply.dataset
+    try:
+        with own_generators():
+            cases = getattr(dataset, "data", None)
+            sizes = [_size_on_disk(case) for case in cases] if isinstance(cases, list | tuple) else [0]
+            item = dataset[sizes.index(max(sizes))]
+    except Exception:  # If the case is at fault, validation meets the same error, and explains it.
+        return 0
+    return (feed.loader.batch_size or 1) * sum(getattr(each, "nbytes", 0) for each in leaves_of(item))
+
+
+def _size_on_disk(case: object) -> int:
+    return sum(file.stat().st_size for file in case_files({"case": case}))
+
+
+def _workers_that_fit(feed: Feed) -> int:
+    """Validation's batches are whole scans, and each worker keeps several of them ready."""
+    room = min(_MOST_WAITING, _WAITING_SHARE * memory_of_rank(feed.context))
+    return int(room / max(1, _batch_bytes(feed)) / (feed.loader.prefetch_factor or 2))
+
+
 class FitWorkers(Unit[Feed]):
     def apply(self, feed: Feed) -> Iterator[str]:
         supply, loader = feed.supply, feed.loader
@@ -26,6 +54,8 @@ class FitWorkers(Unit[Feed]):
             return
         if supply.workers is None:
             supply.workers = fitted_workers(own_workers(loader), feed.context.device.type, cores_of_rank(feed.context))
+        if supply.workers and feed.engine is feed.context.evaluator:
+            supply.workers = min(supply.workers, _workers_that_fit(feed))
         if supply.workers != loader.num_workers:
             yield f"{supply.workers} {feed.side} workers in place of {loader.num_workers}"
 

@@ -41,6 +41,8 @@ class CasesOnDevice(Unit[Feed]):
 
     def apply(self, feed: Feed) -> Iterator[str]:
         supply, device = feed.supply, feed.context.device
+        if not feed.collates_plainly:  # The bundle's own code gets its cases on the host, as it was written for.
+            return
         free_bytes, _ = torch.cuda.mem_get_info(device)
         if isinstance(supply.dataset, CachedDataset) and fits_on_device(supply.dataset, free_bytes, self._taken):
             self._taken += sum(supply.dataset.stored_sizes().values())
@@ -59,8 +61,7 @@ class LoadingThread(Unit[Feed]):
         loader, evaluator = feed.loader, feed.context.evaluator
         if not isinstance(loader, ThreadDataLoader) or feed.supply.workers or feed.engine is evaluator:
             return
-        collates_plainly = getattr(loader.collate_fn, "__module__", "").startswith("monai.")
-        is_plain = collates_plainly and type(loader.dataset) in PLAIN_DATASETS
+        is_plain = feed.collates_plainly and type(loader.dataset) in PLAIN_DATASETS
         steps = steps_within(loader.dataset.transform) if is_plain else []
         validated = getattr(getattr(evaluator and evaluator.data_loader, "dataset", None), "transform", None)
         shares_draws = any(isinstance(step, Randomizable) for step in steps_within(validated))

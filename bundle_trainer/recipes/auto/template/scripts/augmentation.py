@@ -45,6 +45,8 @@ class Augmentation:
 
     def augment(self, batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
         count, _, *crop = batch["image"].shape
+        if device.type == "mps" and len(self._axes) == 3:
+            device = torch.device("cpu")  # Apple's GPUs cannot sample a volume's labels, up to torch 2.11 at least.
         grid = self._grid(count, crop, device)
         patches = {}
         for key, value in batch.items():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import nn
@@ -13,12 +14,32 @@ from .precision import has_bfloat16
 _BACKGROUND_BIAS = 3.0
 
 
+class InstanceNorm(nn.Module):
+    """On a GPU, torch's instance norm copies its input out of channels-last. A batch norm of each sample does not."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        if not features.is_cuda or torch.jit.is_tracing() or torch.compiler.is_exporting():
+            return functional.instance_norm(features, weight=self.weight, bias=self.bias)
+        samples = features.split(1)
+        return torch.cat([functional.batch_norm(each, None, None, self.weight, self.bias, True) for each in samples])
+
+
+def _enlarge(features: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
+    """CUDA's autocast would repeat the values in float32, which doubles the largest tensors and changes none."""
+    with torch.autocast("cuda", enabled=False) if features.is_cuda else nullcontext():
+        return functional.interpolate(features, scale_factor=[float(step) for step in stride])
+
+
 class UNet(nn.Module):
     """Each level has a width, a kernel and a stride. Skips are added, which is quicker than joining their channels.
 
     With `slice_axis`, a 2D network takes each slice of a volume, together with `neighbours` slices on either side.
     Training then segments only the slices that come with all their neighbours.
-    `bfloat16_on` names the kind of device on which training computes in that type. Prediction is always in float32.
+    `bfloat16_on` is "cpu" or "gpu": where training computes in that type. The outputs are always float32.
     """
 
     def __init__(
@@ -41,13 +62,13 @@ class UNet(nn.Module):
         self.strides = list(strides)
         rank = spatial_dims - (slice_axis is not None)
         convolution = getattr(nn, f"Conv{rank}d")
-        normalisation = getattr(nn, f"{norm.capitalize()}Norm{rank}d")
+        normalisation = {"batch": getattr(nn, f"BatchNorm{rank}d"), "instance": InstanceNorm}[norm]
 
         def unit(inputs: int, width: int, kernel: Sequence[int], stride: Sequence[int] | int = 1) -> nn.Module:
             padding = [size // 2 for size in kernel]
             return nn.Sequential(
                 convolution(inputs, width, kernel, stride, padding, bias=False),
-                normalisation(width, affine=True),
+                normalisation(width),
                 nn.ReLU(inplace=True),
             )
 
@@ -70,8 +91,10 @@ class UNet(nn.Module):
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         if self.training and has_bfloat16(image.device, self.bfloat16_on) and not self._is_too_thin(image):
             with torch.autocast(image.device.type, torch.bfloat16):
-                return self._segment(image).to(torch.float32, memory_format=torch.contiguous_format)
-        return self._segment(image).contiguous()
+                outputs = self._segment(image)
+        else:
+            outputs = self._segment(image)
+        return outputs.contiguous().float()
 
     def _is_too_thin(self, image: torch.Tensor) -> bool:
         """On the CPU, torch 2.13 gives a wrong gradient for a 3D convolution in bfloat16 with a side of 2 or less."""
@@ -100,7 +123,7 @@ class UNet(nn.Module):
         skips.pop()
         for narrow, level, stride in zip(self.narrow, self.up, self.strides[:0:-1], strict=True):
             skip = skips.pop()
-            enlarged = functional.interpolate(narrow(features), scale_factor=[float(step) for step in stride])
+            enlarged = _enlarge(narrow(features), stride)
             if enlarged.shape != skip.shape:  # An odd side was rounded up on the way down.
                 enlarged = enlarged[tuple(slice(side) for side in skip.shape)]
             features = level(enlarged + skip)

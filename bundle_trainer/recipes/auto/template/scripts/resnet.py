@@ -1,6 +1,7 @@
 """MONAI's ResNet, with the scales of its inputs and outputs."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ class ResNet(nets.ResNet):
     """Its outputs are `offset + scale * x`, so that it starts near a measurement's values and learns at any unit.
 
     With `like_imagenet` it takes pictures as ImageNet's networks do: with their rows first, in three channels, less
-    `centre` and over `spread`. `bfloat16_on` names the kind of device on which training computes in that type.
+    `centre` and over `spread`. `bfloat16_on` is "cpu" or "gpu": where training computes in that type.
     """
 
     def __init__(
@@ -43,7 +44,9 @@ class ResNet(nets.ResNet):
             x = (x.transpose(2, 3).expand(-1, 3, -1, -1) - self.centre[:, None, None]) / self.spread[:, None, None]
         if self.training and has_bfloat16(x.device, self.bfloat16_on):
             with torch.autocast(x.device.type, torch.bfloat16):
-                features = super().forward(x).float()
+                features = super().forward(x)
         else:
             features = super().forward(x)
-        return self.offset + self.scale * self.head(features)
+        # Half precision would round a measurement to three digits.
+        with torch.autocast(x.device.type, enabled=False) if features.dtype != torch.float32 else nullcontext():
+            return self.offset + self.scale * self.head(features.float())
