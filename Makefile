@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test test-long lint docs wheel-check demo bench bench-predict gpu-check
+.PHONY: install test test-long lint docs wheel-check versions-check demo bench bench-predict gpu-check
 
 install: .venv/.installed
 
@@ -29,6 +29,9 @@ docs: install
 wheel-check:
 	PYTHON='$(PYTHON)' scripts/install_check.sh wheel
 
+versions-check: install
+	scripts/versions_check.sh
+
 demo: install
 	test -d demo/scans || $(BIN)/python scripts/phantoms.py demo/scans
 	cd demo && ../$(BIN)/bt train --data scans --time-limit 1m
@@ -41,5 +44,6 @@ bench: install
 bench-predict: install
 	$(BIN)/python scripts/bench_predict.py --spleen '$(SPLEEN)' $(BENCH)
 
-gpu-check: install
-	$(BIN)/python scripts/gpu_check.py
+# It installs nothing, since a GPU's machine may have no network. make gpu-check CHECK='planned-3d prediction'
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) scripts/gpu_check.py $(CHECK)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -18,8 +18,6 @@ from statistics import median
 
 import psutil
 from bench_workloads import WORKLOADS, Workload
-
-from bundle_trainer.worker.speed.common.process import cpu_environment
 
 
 def probed(probe: str) -> list[str]:
@@ -53,33 +51,47 @@ class Contest:
             "run": RUN,
         }
         values |= {"bundle_root": str(work.bundle), "ckpt_dir": out, "output_dir": out}
-        return [str(work.bundle / "configs" / "train.json"), self.write("stock.json", values)]
+        return [str(next(work.bundle.glob("configs/train.*"))), self.write("stock.json", values)]
 
     def command(self, contender: str) -> list[str]:
         work = self.workload
         if contender == "stock":
             return ["-m", "monai.bundle", "run", "--config_file", repr(self.stock_configs())]
-        if contender == "floor":
-            script, steps = Path(__file__).with_name("bench_floor.py"), 3 * work.epochs
-            return [str(script), str(self.folder / "stamps"), str(steps), *self.stock_configs()]
         options = ["--epochs", str(work.epochs), "--set", f"run={json.dumps(RUN)}"]
         return self.training(*options, "--speed", "max" if contender == "bt max" else "safe")
 
+    def cases(self) -> list[str]:
+        work = self.workload
+        return ["--data", self.write("train.json", work.train), "--val-data", self.write("val.json", work.val)]
+
+    def python(self, *arguments: str) -> None:
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, env=self.environment, cwd=self.folder, capture_output=True, errors="replace")
+        if done.returncode:
+            raise Failed(f"{' '.join(arguments[:3])} failed:\n{done.stderr[-3000:]}")
+
+    def floor(self, steps: int) -> float:
+        """Return the seconds of a bare step."""
+        script, result = Path(__file__).with_name("bench_floor.py"), self.folder / "floor"
+        self.python(str(script), str(result), str(steps), *self.stock_configs())
+        return float(result.read_text())
+
+    def stamps(self) -> list[tuple[int, float]]:
+        """Return the epoch and the time of each step of the last run."""
+        return [tuple(json.loads(line)) for line in (self.folder / "stamps").read_text().splitlines()]
+
     def training(self, *options: str) -> list[str]:
         """Return the arguments of Python that make `bt` train the workload."""
-        work, out = self.workload, str(self.folder / "out")
-        cases = ["--data", self.write("train.json", work.train), "--val-data", self.write("val.json", work.val)]
+        work, cases, out = self.workload, self.cases(), str(self.folder / "out")
         return ["-m", "bundle_trainer", "train", str(work.bundle), *cases, "--no-pretrained", *options, "--out", out]
 
-    def run(self, contender: str, watch_memory: bool = False) -> dict[str, float]:
+    def run(self, contender: str, watch_memory: bool = False, options: Sequence[str] = ()) -> dict[str, float]:
         """Run one contender. `bt cold` starts without a cache, and the others with the one that it left."""
         stamps, log = self.folder / "stamps", self.folder / "log"
         stamps.unlink(missing_ok=True)
         for name in ("out", "cache") if contender == "bt cold" else ("out",):
             shutil.rmtree(self.folder / name, ignore_errors=True)
-        env = self.environment
-        env |= cpu_environment(env) if contender == "floor" else {}
-        command, peak = [sys.executable, *self.command(contender)], 0
+        env, command, peak = self.environment, [sys.executable, *self.command(contender), *options], 0
         if watch_memory:  # The first epoch and its validation reach the peak.
             command += ["--epochs", "1"]
         with log.open("wb") as output:
@@ -93,11 +105,9 @@ class Contest:
             wall = time.time() - started
         if watch_memory:
             return {"peak PSS, MB": peak / 1e6}
-        times = [json.loads(line) for line in stamps.read_text().splitlines()]
+        times = self.stamps()
         # From the end of a step to the end of the next in its epoch, so waiting for data counts.
         step = median(after - before for (one, before), (two, after) in pairwise(times) if one == two)
-        if contender == "floor":
-            return {"step, s": step}
         return {"wall, s": wall, "first step, s": times[0][1] - started, "step, s": step}
 
     def batches_a_second(self, contender: str) -> float:
@@ -109,9 +119,7 @@ class Contest:
             command = ["-m", "monai.bundle", "run", "--config_file", repr([*self.stock_configs(), alone])]
         else:
             command = self.training("--workers", "0", "--set", f"run={statements}")
-        done = subprocess.run([sys.executable, *command], env=self.environment, cwd=self.folder, capture_output=True)
-        if done.returncode:
-            raise Failed(f"{contender} failed:\n{done.stderr.decode()[-3000:]}")
+        self.python(*command)
         return float(stamps.read_text())
 
     @property

@@ -23,11 +23,11 @@ from monai.bundle import ConfigParser
 BT = ["-m", "bundle_trainer"]
 
 
-def measured(*arguments: object) -> tuple[float, float]:
+def measured(*arguments: object, folder: Path | None = None) -> tuple[float, float]:
     """Run Python, and return its seconds and the peak memory of its largest process, in GB."""
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=log, stderr=log)
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=folder, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             log.seek(0)
@@ -71,10 +71,10 @@ def with_slices(case: dict[str, str], folder: Path, count: int) -> Path:
 
 
 def speed(bundle: Path, images: list[str], out: Path, repeats: int) -> str:
-    stock = ["-m", "monai.bundle", "run", "--config_file", bundle / "configs" / "inference.json"]
+    stock = ["-m", "monai.bundle", "run", "--config_file", next(bundle.glob("configs/inference.*"))]
     stock += ["--bundle_root", bundle, "--datalist", json.dumps(images), "--output_dir", out / "stock"]
     ours = [*BT, "predict", bundle, *images, "--out", out / "ours", "--overwrite"]
-    times = [(measured(*stock)[0], measured(*ours)[0]) for _ in range(repeats)]
+    times = [(measured(*stock, folder=bundle)[0], measured(*ours)[0]) for _ in range(repeats)]
     theirs, own = map(median, zip(*times, strict=True))
     pairs = zip(*(sorted((out / name).rglob("*.nii.gz")) for name in ("stock", "ours")), strict=True)
     masks = [[np.asarray(nib.load(file).dataobj) for file in pair] for pair in pairs]

@@ -1,12 +1,14 @@
 """The benchmark's workloads: a bundle, its cases, and the same split for every contender."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
-from phantoms import write_phantoms
+from phantoms import phantom, write_phantoms
 from scipy import ndimage
 
 BOTH = ["image", "label"]
@@ -44,6 +46,39 @@ def spleen_on_synthetic(spleen: Path, data: Path, folder: Path) -> Workload:
     return Workload("A", spleen, cases[:6], cases[6:])
 
 
+def generated_cts(folder: Path, count: int) -> list[dict[str, str]]:
+    """Paint CTs of the Decathlon's usual size around an ellipsoid."""
+    mask = phantom(np.random.default_rng(0), (128, 128, 90), classes=2)[1].repeat(4, 0).repeat(4, 1)
+    files = [folder / f"mask_{number}.nii.gz" for number in range(count)]
+    for number, file in enumerate(files):
+        nib.save(nib.Nifti1Image(np.roll(mask, 2 * number, 0), np.diag([0.8, 0.8, 5, 1])), file)
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(partial(paint_ct, folder=folder / "synthetic_ct"), files))
+
+
+def spleen_on_generated(spleen: Path, folder: Path, count: int, epochs: int) -> Workload:
+    cases, validated = generated_cts(folder, count), max(1, count // 6)
+    return Workload("A", spleen, cases[validated:], cases[:validated], epochs)
+
+
+def phantoms_to_plan_for(folder: Path, rank: int, side: int, count: int) -> list[dict[str, str]]:
+    """Return volumes, or pictures, that are a few times `side` across."""
+    if rank == 3:
+        return _phantom_cases(folder, side, count)
+    random = np.random.default_rng(0)
+    cases = [{key: str(folder / f"{key}_{number}.nii.gz") for key in BOTH} for number in range(8 * count)]
+    for case in cases:
+        volumes = phantom(random, (5 * side, 5 * side, 5), classes=3)
+        for file, volume in zip(case.values(), volumes, strict=True):
+            nib.save(nib.Nifti1Image(volume[..., 2], np.eye(4)), file)
+    return cases
+
+
+def _phantom_cases(folder: Path, side: int, count: int) -> list[dict[str, str]]:
+    listed = json.loads(write_phantoms(folder / "phantoms", count, (2 * side, 2 * side, side + side // 2)).read_bytes())
+    return [{key: str(folder / "phantoms" / case[key]) for key in BOTH} for case in listed["training"]]
+
+
 def unet_on_hippocampus(spleen: Path | None, data: Path, folder: Path) -> Workload:
     listed = json.loads((data / "hippocampus" / "dataset.json").read_bytes())["training"]
     cases = [{key: str(data / "hippocampus" / case[key]) for key in BOTH} for case in listed]
@@ -53,8 +88,7 @@ def unet_on_hippocampus(spleen: Path | None, data: Path, folder: Path) -> Worklo
 
 def unet_on_phantoms(folder: Path, side: int, count: int, epochs: int) -> Workload:
     """The network, patches and precision of the zoo's spleen bundle, on generated volumes. `side` is the patch's."""
-    listed = json.loads(write_phantoms(folder / "phantoms", count, (2 * side, 2 * side, side + side // 2)).read_bytes())
-    cases = [{key: str(folder / "phantoms" / case[key]) for key in BOTH} for case in listed["training"]]
+    cases = _phantom_cases(folder, side, count)
     config = _zoo_style_unet(side, channels=[16, 32, 64, 128, 256], batch_size=2, crops=4, amp=True)
     validated = max(1, count // 6)
     return Workload("G", _write_bundle(folder / "unet", config), cases[validated:], cases[:validated], epochs)
