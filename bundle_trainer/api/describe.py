@@ -16,6 +16,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs.record import installed_version, versions
 from bundle_trainer.settings import Settings, settle
+from bundle_trainer.settings.commands import refuse_others
 from bundle_trainer.tasks.guess import decide_task
 
 
@@ -52,6 +53,7 @@ def inspect(bundle: Path | str, **options: Any) -> Description:
 
     A bundle that `bt` cannot train is described as far as can be, and its `form` and `obstacle` say why.
     """
+    refuse_others("inspect", options)
     root, settings = Path(bundle).expanduser().resolve(), settle(None, options)
     try:
         return _trainable(Bundle.read(root, settings), settings)

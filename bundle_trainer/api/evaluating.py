@@ -29,6 +29,7 @@ from bundle_trainer.runs.opening import open_trained
 from bundle_trainer.scores.columns import column_named, own_columns
 from bundle_trainer.scores.csv_rows import flatten, write_row
 from bundle_trainer.settings import Settings, flag
+from bundle_trainer.settings.commands import refuse_others
 
 # How a run's cases were read, which holds for other cases of its kind too.
 _INHERITED = ("label_map", "ignore_label", "group_by", "align_labels", "align_images", "per_slice")
@@ -69,6 +70,7 @@ def evaluate(
 
     if not 0 <= tolerance < float("inf"):
         raise InputError(f"--tolerance cannot be {tolerance}: give a distance of 0 mm or more.")
+    refuse_others("evaluate", options)
     settings = Settings.gather(**options)
     with listening(on_event):
         choosing = _to_choose_for(target, settings) if choose_postprocessing else None

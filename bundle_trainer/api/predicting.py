@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, chdir
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from bundle_trainer.launch.devices import choose_device
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.model import Model
 from bundle_trainer.settings import Settings
+from bundle_trainer.settings.commands import refuse_others
 from bundle_trainer.tasks.values import Writer, Writing
 from bundle_trainer.worker import extensions
 
@@ -76,6 +78,9 @@ def predict(
     from bundle_trainer.model.pipeline import require_usable
     from bundle_trainer.model.predictor import Predictor
 
+    refuse_others("predict", options)
+    if not all(isinstance(each, str | PathLike) for each in (images if isinstance(images, list | tuple) else [images])):
+        raise InputError("predict takes the paths of files, folders or lists. Save an image that is in memory first.")
     options, objects = extensions.set_objects_apart(options)
     with listening(on_event), ExitStack() as stack:
         settings, here = Settings.gather(data=images, images=modalities, out=out, **options), Path.cwd()

@@ -3,25 +3,14 @@
 from typing import TYPE_CHECKING, Annotated, Any
 
 from bundle_trainer.cli import options as o
+from bundle_trainer.settings.commands import SETTINGS_OF
 
 if TYPE_CHECKING:
     from bundle_trainer.cli.output import Output
 
 
 @o.takes_settings(
-    *(
-        "group_by",
-        "per_slice",
-        "images",
-        "labels",
-        "label_map",
-        "ignore_label",
-        "align_labels",
-        "align_images",
-        "check",
-        "skip_bad",
-    ),
-    *("classes", "regions", "config", "set", "task", "weights", "device", "speed"),
+    *SETTINGS_OF["evaluate"],
     most_used=("data", "out"),
     reworded={
         "data": "Labelled cases. Default: the run's validation cases.",

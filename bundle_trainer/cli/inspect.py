@@ -4,13 +4,14 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from bundle_trainer.cli import options as o
+from bundle_trainer.settings.commands import SETTINGS_OF
 
 if TYPE_CHECKING:
     from bundle_trainer.api import Description
     from bundle_trainer.cli.output import Output
 
 
-@o.takes_settings("config", "set", "task", "id")
+@o.takes_settings(*SETTINGS_OF["inspect"])
 def inspect(bundle: o.BundleFolder, json: o.Json = False, **options: Any) -> None:
     """Show what a bundle expects and what was discovered in it. Runs none of its code.
 

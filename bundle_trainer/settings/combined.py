@@ -68,7 +68,7 @@ def _explain(fault: Mapping[str, Any], origins: dict[str, str]) -> str:
     where = origins.get(name, flag(name))
     if fault["type"] == "extra_forbidden":
         return f"{where} is not an option. {suggest(name, FLAGS)}"
-    return f"{where} cannot be {fault['input']!r}: {reason[0].lower()}{reason[1:]}."
+    return f"{where} cannot be {repr(fault['input'])[:200]}: {reason[0].lower()}{reason[1:]}."
 
 
 def settle(settings: Settings | Path | str | None, options: dict[str, Any]) -> Settings:
