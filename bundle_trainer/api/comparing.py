@@ -17,6 +17,7 @@ from bundle_trainer.report.score_rows import metric_title, number
 from bundle_trainer.runs.events import Listener, emit, listening
 from bundle_trainer.runs.folder import Folder
 from bundle_trainer.runs.sweep import Sweep
+from bundle_trainer.settings.commands import refuse_others
 from bundle_trainer.tasks import TASKS, table_of_scores
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ def compare(*targets: Target, on_event: Listener | None = None, **options: Any) 
     from bundle_trainer.scores.paired import differences, holm
     from bundle_trainer.scores.table import patients_in
 
+    refuse_others("compare", options, "split", "tolerance", "mirror")
     names = [name for target in targets for name in _names_of(target)]
     folders = list(map(folder_of, names))
     if len(set(folders)) < max(2, len(folders)):
@@ -46,7 +48,9 @@ def compare(*targets: Target, on_event: Listener | None = None, **options: Any) 
     first = scored[names[0]]
     for name in names[1:]:
         _require_alike(names[0], first, name, scored[name])
-    table, main = table_of_scores(first), TASKS[first["task"]].main_metric
+    # A class that only one side knows does not apply to the other's cases.
+    classes = {name: None for each in scored.values() for name in each["classes"]}
+    table, main = table_of_scores(first | {"classes": classes}), TASKS[first["task"]].main_metric
     metrics = [main, *(each for each in first["mean"] if each not in (main, *_NEITHER_IS_BETTER))]
     rows = _with_one_grouping({name: each["cases"] for name, each in scored.items()})
     pairs: list[dict[str, Any]] = [
@@ -97,6 +101,10 @@ def _require_alike(first: str, one: Scores, second: str, other: Scores) -> None:
     if one["task"] != other["task"]:
         raise InputError(
             f"The task of {first} is {one['task']}, and that of {second} is {other['task']}. Give alike ones."
+        )
+    if not TASKS[one["task"]].label_is_mask and (apart := sorted(one["classes"].keys() ^ other["classes"].keys())):
+        raise InputError(
+            f"Only one of {first} and {second} gives {first_few(apart)}. Compare models of the same outputs."
         )
     cases = [{row["case"] for row in each["cases"]} for each in (one, other)]
     if apart := sorted(cases[0] ^ cases[1]):

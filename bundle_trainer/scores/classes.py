@@ -8,7 +8,7 @@ import numpy as np
 
 from bundle_trainer.scores.curves import Ranking, calibration_error, probability_plots
 from bundle_trainer.scores.images import Image, ImageTable
-from bundle_trainer.scores.table import Row, Statistic
+from bundle_trainer.scores.table import Row, Statistic, by_class
 
 
 class ClassTable(ImageTable):
@@ -44,7 +44,7 @@ class ClassTable(ImageTable):
 
     def _plots(self) -> list[dict[str, Any]]:
         """Of two classes, the first's curves would only mirror the second's."""
-        truth, chances = _numbered(self.rows, self.names)[0], _chances(self.rows)
+        truth, chances = _numbered(self.rows, self.names)[0], by_class(self.rows, "probability", self.names)
         shown = list(enumerate(self.names))[1 if len(self.names) == 2 else 0 :]
         return probability_plots({name: (chances[:, place], truth == place) for place, name in shown})
 
@@ -63,29 +63,25 @@ def _numbered(rows: Sequence[Row], names: list[str]) -> tuple[np.ndarray, np.nda
     return truth, predicted
 
 
-def _chances(rows: Sequence[Row]) -> np.ndarray:
-    return np.array([list(row["probability"].values()) for row in rows])
-
-
 def _confusion(truth: np.ndarray, predicted: np.ndarray, count: int) -> np.ndarray:
     return np.bincount(truth * count + predicted, minlength=count * count).reshape(count, count)
 
 
 def _of_classes(rows: Sequence[Row], names: list[str]) -> Statistic:
     """A class's accuracy is the share of its cases that were recognised. The others are means over the classes."""
-    (truth, predicted), chances = _numbered(rows, names), _chances(rows)
+    (truth, predicted), chances = _numbered(rows, names), by_class(rows, "probability", names)
 
     def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
         matrix = _confusion(truth[chosen], predicted[chosen], len(names))
         hits, true, said = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
         each_against_rest = [(chances[chosen, place], truth[chosen] == place) for place in range(len(names))]
-        by_class = {
+        each_class = {
             "f1": np.divide(2 * hits, true + said, out=np.full(len(names), math.nan), where=true + said > 0),
             "auc": [Ranking(*pair).auc() for pair in each_against_rest],
             "calibration_error": [calibration_error(*pair) for pair in each_against_rest],
         }
         recognised = np.divide(hits, true, out=np.full(len(names), math.nan), where=true > 0)
-        means = {metric: np.append(values, np.nanmean(values)) for metric, values in by_class.items()}
+        means = {metric: np.append(values, np.nanmean(values)) for metric, values in each_class.items()}
         return {"accuracy": np.append(recognised, hits.sum() / len(chosen)), **means}
 
     return statistic

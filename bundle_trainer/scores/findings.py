@@ -10,7 +10,7 @@ import numpy as np
 from bundle_trainer.scores.curves import Ranking, calibration_error, probability_plots
 from bundle_trainer.scores.dice import mean_of
 from bundle_trainer.scores.images import Image, ImageTable
-from bundle_trainer.scores.table import Row, Statistic
+from bundle_trainer.scores.table import Row, Statistic, by_class
 
 
 class FindingTable(ImageTable):
@@ -58,7 +58,7 @@ class FindingTable(ImageTable):
         return super().summary(intervals) | {"thresholds": dict(zip(self.names, thresholds, strict=True))}
 
     def _known(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        chances, truth = (_table(self.rows, key).T for key in ("probability", "truth"))
+        chances, truth = (by_class(self.rows, key, self.names).T for key in ("probability", "truth"))
         columns = zip(self.names, chances, truth, strict=True)
         return {name: (own[true >= 0], true[true >= 0] == 1) for name, own, true in columns}
 
@@ -74,7 +74,7 @@ class FindingTable(ImageTable):
         )
 
     def statistic(self, rows: Sequence[Row]) -> Statistic:
-        tables = np.stack([_table(rows, key) for key in ("probability", "predicted", "truth")])
+        tables = np.stack([by_class(rows, key, self.names) for key in ("probability", "predicted", "truth")])
 
         def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
             columns = [_scores(*tables[:, chosen, place]) for place in range(len(self.names))]
@@ -82,10 +82,6 @@ class FindingTable(ImageTable):
             return {metric: np.append(values, np.nanmean(values)) for metric, values in by_metric.items()}
 
         return statistic
-
-
-def _table(rows: Sequence[Row], key: str) -> np.ndarray:
-    return np.array([list(row[key].values()) for row in rows], float)
 
 
 def _scores(chances: np.ndarray, predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:

@@ -11,7 +11,7 @@ import numpy as np
 from bundle_trainer.data.grid import voxel_size
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
 from bundle_trainer.scores.overlays import Slice, plane_of
-from bundle_trainer.scores.table import Row, ScoreTable, Statistic
+from bundle_trainer.scores.table import Row, ScoreTable, Statistic, by_class
 
 if TYPE_CHECKING:
     import torch
@@ -96,11 +96,7 @@ class MaskTable(ScoreTable):
 
     def statistic(self, rows: Sequence[Row]) -> Statistic:
         """As in MONAI, the overall mean is over cases, of each case's mean over the classes that apply to it."""
-        tables = {
-            metric: np.array([list(row[metric].values()) for row in rows], float)
-            for metric in _METRICS
-            if metric in rows[0]
-        }
+        tables = {metric: by_class(rows, metric, self.outputs) for metric in _METRICS if metric in rows[0]}
 
         def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
             return {

@@ -9,7 +9,7 @@ import numpy as np
 from bundle_trainer.scores.curves import plot
 from bundle_trainer.scores.dice import mean_of
 from bundle_trainer.scores.images import Image, ImageTable
-from bundle_trainer.scores.table import Row, Statistic
+from bundle_trainer.scores.table import Row, Statistic, by_class
 
 
 class MeasurementTable(ImageTable):
@@ -42,7 +42,7 @@ class MeasurementTable(ImageTable):
         return mean_of(map(abs, row["error"].values()))
 
     def statistic(self, rows: Sequence[Row]) -> Statistic:
-        errors, truths = (np.array([list(row[key].values()) for row in rows]) for key in ("error", "truth"))
+        errors, truths = (by_class(rows, key, self.names) for key in ("error", "truth"))
 
         def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
             error, truth = errors[chosen], truths[chosen]

@@ -5,7 +5,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
@@ -96,6 +96,11 @@ def empty_means_allowed() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Mean of empty slice|All-NaN (slice|axis)", RuntimeWarning)
         yield
+
+
+def by_class(rows: Sequence[Row], key: str, names: Collection[str]) -> np.ndarray:
+    """Return a row's values by name, since another model's may stand in another order. What is missing is NaN."""
+    return np.array([[row[key].get(name) for name in names] for row in rows], float)
 
 
 def patients_in(rows: Sequence[Row]) -> list[list[int]]:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scan_files import phantom, save, save_slicer
 from support import nested_config, write_bundle
-from whole_image_files import read_rows, save_rows
+from whole_image_files import read_rows, save_rows, write_table
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
@@ -93,3 +93,39 @@ def test_named_segments_are_read_by_their_names_also_as_regions():
         api.evaluate("parts", data="scans")
     with pytest.raises(InputError, match="segment 'Rim', and none for the class whole"):
         api.evaluate("parts", data="scans", regions="whole=5+9,core=9")
+
+
+def with_classes_in_order(table, names):
+    cases = [{"image": str(table.parent / row["image"]), "label": names.index(row["kind"])} for row in read_rows(table)]
+    Path(f"{names[0]}.json").write_text(json.dumps({"labels": dict(enumerate(names)), "training": cases}))
+    return f"{names[0]}.json"
+
+
+def test_the_order_of_a_classifiers_outputs_has_no_say():
+    table, small = write_table("scans"), {"steps_per_epoch": 20, "block_inplanes": [8, 8, 8, 8]}
+    runs = []
+    for order in (["plain", "spotted"], ["spotted", "plain"]):
+        runs.append(api.train(data=with_classes_in_order(table, order), epochs=1, set=small, out=order[0]))
+        assert list(runs[-1].stored_model.classes) == order
+    result = api.compare(*runs, data=table, labels="kind")
+    for pair in result["pairs"]:
+        one, other = (result["means"][pair[side]][pair["metric"]] for side in "ab")
+        assert pair["difference"] == pytest.approx(other - one)
+
+
+def test_a_model_is_compared_with_masks_on_cases_that_lack_one_of_its_classes(scans):
+    bundle = write_bundle(Path("b").absolute(), nested_config())
+    wider = api.train(bundle, data=scans, classes=3, epochs=4, out="wider")
+    result = api.compare(wider, rater(scans, "same"), data=scans)
+    assert result["pairs"][0]["difference"] == pytest.approx(1 - result["means"][str(wider.folder)]["dice"])
+
+
+def test_python_refuses_the_options_of_other_commands_and_says_little_of_an_array(run, scans):
+    with pytest.raises(InputError, match="predict has no option epochs or label_map"):
+        api.predict(run, scans, out="masks", epochs=5, label_map="1=7")
+    for command in (api.evaluate, api.compare, api.inspect):
+        with pytest.raises(InputError, match="has no option lr"):
+            command(run, lr=1)
+    with pytest.raises(InputError, match=r"^predict takes the paths.{,100}$"):
+        api.predict(run, np.zeros((64, 64, 64)), out="masks")
+    assert not Path("masks").exists()

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
+from bundle_trainer.scores.findings import FindingTable
 from bundle_trainer.scores.masks import MaskTable
+from bundle_trainer.scores.measurements import MeasurementTable
 from bundle_trainer.scores.paired import differences, holm
 
 TABLE = MaskTable(["organ"], overlap=True, total=0)
@@ -43,3 +46,22 @@ def test_no_change_and_one_patient_prove_nothing():
 
 def test_holms_correction_keeps_the_order():
     assert holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
+
+
+@pytest.mark.parametrize(("kind", "metric"), [(FindingTable, "auc"), (MeasurementTable, "r2")])
+def test_the_order_of_one_sides_columns_changes_no_difference_interval_or_p(kind, metric):
+    random = np.random.default_rng(0)
+    truths = random.random((30, 2)) < [0.2, 0.7]
+    outputs = [(0.3 * truths + random.random((30, 2))) * [0.2, 0.7] for _ in range(2)]
+
+    def rows(side, order):
+        table = kind([["a", "b"][at] for at in order], 0)
+        for case, (own, true) in enumerate(zip(outputs[side][:, order], truths[:, order] * 1.0, strict=True)):
+            table.add(f"c{case:02}", torch.zeros(1, 2, 2), own.tolist(), true.tolist())
+        return table.summary(intervals=False)["cases"]
+
+    same, swapped = (
+        differences(kind(["a", "b"], 0), rows(0, [0, 1]), rows(1, order), [metric], resamples=199)
+        for order in ([0, 1], [1, 0])
+    )
+    assert same == swapped and 0.01 < same[metric].p < 1
