@@ -13,7 +13,7 @@ from bundle_trainer.bundle.expectations import Expectations, LabelKind
 from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Finding, Split
 from bundle_trainer.data.channels.naming import Channels, declared_channels
-from bundle_trainer.data.channels.ordering import check_training_order
+from bundle_trainer.data.channels.ordering import ALPHABETICAL, check_training_order, in_declared_order
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.skipping import find_faults, without_faults
 from bundle_trainer.data.descriptions import described_ignore, described_regions
@@ -180,7 +180,15 @@ def checked_split(bundle: Bundle, task: Task, settings: Settings) -> Split:
 
 
 def _with_order_checked(split: Split, settings: Settings, metadata: Mapping[str, Any]) -> Split:
-    findings = check_training_order((*split.train, *split.val), settings.images, declared_channels(metadata))
+    """A bundle's weights expect its channels in its own order. Only `--images` overrules that."""
+    declared = declared_channels(metadata)
+    if not settings.images:
+        train, val = (tuple(in_declared_order(case, declared) for case in side) for side in (split.train, split.val))
+        if (train, val) != (split.train, split.val):
+            emit("notice", f"The channels are put in the bundle's order, by their names: {', '.join(declared)}.")
+            findings_left = tuple(one for one in split.findings if one.kind != ALPHABETICAL)
+            split = replace(split, train=train, val=val, findings=findings_left)
+    findings = check_training_order((*split.train, *split.val), settings.images, declared)
     return replace(split, findings=(*split.findings, *findings))
 
 

@@ -90,8 +90,14 @@ def test_an_export_names_its_channels_and_training_in_another_order_is_warned_of
     metadata = (api.export(two_channels, "b", check=False) / "configs" / "metadata.json").read_text()
     assert json.loads(metadata)["network_data_format"]["inputs"]["image"]["channel_def"] == {"0": "t2", "1": "flair"}
     assert "smith" not in metadata
-    api.plan("b", data=patients, on_event=heard)
+    api.plan("b", data=patients, images=["flair", "t2"], on_event=heard)
     assert "channels are flair, t2, but the bundle's metadata has t2, flair" in heard.text
+
+
+def test_an_export_is_fine_tuned_with_the_channels_in_its_own_order(two_channels, patients, heard):
+    run = api.train(api.export(two_channels, "b", check=False), data=patients, epochs=1, on_event=heard)
+    assert run.stored_model.channels == ("t2", "flair") and run.record.before > 0.6
+    assert "put in the bundle's order" in heard.text and "flair, t2" not in heard.text
 
 
 def test_an_image_of_other_channels_is_told_what_the_model_takes(two_channels, scans):

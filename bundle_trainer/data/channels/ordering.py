@@ -12,6 +12,8 @@ from bundle_trainer.errors import InputError
 
 # The kind of finding that leaves a case without an image to give to the model.
 NO_ORDER = "no order"
+# The kind of warning that tells the order in which a folder's files were joined.
+ALPHABETICAL = "alphabetical order"
 # The kinds of warning that tell what was assumed in putting an image together.
 ORDER_ASSUMED, JOINED_BY_FOLDER = ASSUMPTIONS = ("order assumed", "joined by folder")
 
@@ -121,8 +123,17 @@ def check_order(cases: Sequence[Case], channels: Channels, images: Sequence[str]
             yield Finding("warning", case.name, f"{message} It is used as given.", "order")
 
 
+def in_declared_order(case: Case, declared: Naming) -> Case:
+    """Return a training case with its files in the order of the bundle's channels, if their names tell it."""
+    files = paths(case.fields.get("image"))
+    if len(files) != len(declared) or len(files) < 2 or is_numbered(declared):
+        return case
+    ordered = _order_files(case.name, files, Channels(len(files), (declared,)), listed=True)[0]
+    return case if ordered == files else replace(case, fields={**case.fields, "image": ordered})
+
+
 def check_training_order(cases: Sequence[Case], images: Sequence[str], declared: Naming) -> Iterator[Finding]:
-    """Training keeps the order of files, so warn where it differs from the bundle's, or between the cases."""
+    """Warn where the order of files differs from the bundle's, or between the cases."""
     names = next(iter(name_channels(cases, images)), ())
     if contradict(names, declared):
         message = f"The data's channels are {', '.join(names)}, but the bundle's metadata has {', '.join(declared)}"

@@ -10,7 +10,7 @@ from pathlib import Path
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.channels.naming import Channels, each_label
-from bundle_trainer.data.channels.ordering import put_in_order
+from bundle_trainer.data.channels.ordering import ALPHABETICAL, put_in_order
 from bundle_trainer.data.groups import name_apart
 from bundle_trainer.data.layouts import bids, leftovers
 from bundle_trainer.data.layouts.joining import (
@@ -351,7 +351,7 @@ def _modality_findings(pairs: Pairs, cases: Sequence[str]) -> list[Finding]:
         message = (
             f"The channels are {', '.join(usual)}, in this order. For another, repeat --images with a pattern each."
         )
-        findings.append(Finding("warning", None, message))
+        findings.append(Finding("warning", None, message, ALPHABETICAL))
     return findings
 
 
