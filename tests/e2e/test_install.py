@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import nibabel as nib
@@ -29,9 +30,7 @@ def test_bad_input_is_exit_2_with_one_json_document():
 
 
 def test_env_names_the_versions():
-    import torch
-
-    assert (api.env()["torch"], api.env()["gpus"]) == (torch.__version__, [])
+    assert (api.env()["torch"], api.env()["gpus"]) == (version("torch"), [])
 
 
 def test_new_works_from_a_wheel_and_overwrites_nothing(tmp_path):
