@@ -27,6 +27,10 @@ def set_epochs(draft: Draft) -> Iterator[Change]:
         return
     if source is None:
         raise InputError("The trainer has no max_epochs. Name the id that holds the epochs with --id epochs=ID.")
+    if config.get("useful_samples") is not None and not isinstance(config.value("useful_samples"), int | float):
+        raise InputError(
+            f"useful_samples cannot be {config['useful_samples']!r}. Give a number, or null for no ceiling."
+        )
     before = config.value(source)
     for scheduler in schedulers(draft):
         if source in config.reachable(scheduler, stop=draft.ids.optimizers):
@@ -116,7 +120,7 @@ def check_effect(draft: Draft) -> Iterator[Change]:
     used, before = set(draft.used()), draft.bundle.config
     for given, id in draft.config.overridden.items():
         if id not in used:
-            if given != "bundle_root" and not (given == "useful_steps" and draft.settings.time_limit):
+            if given != "bundle_root" and not (given == "useful_samples" and draft.settings.time_limit):
                 yield warning(f"--set {given} has no effect: nothing in this run uses it.")
             continue
         wanted, planned = before.get(before.overridden[given]), draft.config[id]

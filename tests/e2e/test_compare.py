@@ -111,6 +111,9 @@ def test_the_order_of_a_classifiers_outputs_has_no_say():
     for pair in result["pairs"]:
         one, other = (result["means"][pair[side]][pair["metric"]] for side in "ab")
         assert pair["difference"] == pytest.approx(other - one)
+    wider = api.train(runs[0].record.bundle, data="plain.json", classes=3, epochs=1, set=small, out="wider")
+    with pytest.raises(InputError, match="Compare models of the same outputs"):
+        api.compare(runs[0], wider)
 
 
 def test_a_model_is_compared_with_masks_on_cases_that_lack_one_of_its_classes(scans):

@@ -227,12 +227,15 @@ def test_adapt_moves_the_window_of_ct_and_leaves_what_the_user_has_set(for_ct):
     assert edits["crop#0#roi_size"] == [12, 10, 8]
 
 
-def test_a_time_limit_is_not_filled_beyond_the_useful_steps_until_the_run_is_extended(heard):
-    few = {"steps_per_epoch": 2, "useful_steps": 6}
-    run = api.train(data=write_cohort("scans"), time_limit="1h", set=few, on_event=heard)
+def test_a_time_limit_is_not_filled_beyond_the_useful_samples_until_the_run_is_extended(heard):
+    few = {"steps_per_epoch": 2, "useful_samples": 18}
+    run = api.train(data=write_cohort("scans"), time_limit="1h", batch_size=3, set=few, on_event=heard)
     assert (run.record.epochs, run.record.epochs_done, run.record.stopped_by) == (3, 3, None)
     assert run.metrics[-1]["lr"] < run.metrics[-2]["lr"] and "no effect" not in heard.text
     assert api.resume(run.folder, time_limit="1h", max_iterations=12).record.epochs_done == 6
+    assert "useful_samples" not in planned(api.export(run, "shipped", check=False))
+    with pytest.raises(InputError, match="useful_samples cannot be '10k'"):
+        api.plan(run.record.bundle, data="scans", time_limit="1h", set={"useful_samples": "10k"})
 
 
 def test_a_planned_bundle_caches_bytes_for_labels_and_lets_cudnn_tune_unless_it_is_to_be_deterministic():

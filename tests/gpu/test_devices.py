@@ -186,7 +186,16 @@ def test_a_planned_bundle_computes_in_the_types_that_the_card_has(scans, major, 
         f"training torch.{training}",
         f"validation torch.{validation}",
     }
-    assert record("run")["observed"]["mixed_precision"] or major != 7
+    assert record("run")["observed"]["mixed_precision"] == (major > 6)
+
+
+@only_on_standin
+def test_no_amp_overrules_a_planned_bundle_which_can_ignore_a_label_on_a_gpu(scans):
+    Path("dtypes.py").write_text(TYPES)
+    bundle = api.new("auto", "b", data=scans, gpu_memory="8G")
+    options = ("--epochs", 1, "--set", "steps_per_epoch=3", "--callback", "dtypes.py:Types", "--out", "run")
+    bt("train", bundle, "--data", scans, *options, "--no-amp", "--ignore-label", 9, env=gpus())
+    assert "16" not in Path("types").read_text() and not record("run")["observed"]["mixed_precision"]
 
 
 ON_A_GPU = """
@@ -211,10 +220,16 @@ for layer in (network.down[1][1], network.up[0], network.head):
     layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
 network(image.cuda())
 assert [(x.dtype, x.is_contiguous(memory_format=torch.channels_last_3d)) for x in seen] == [(torch.bfloat16, True)] * 3
+
+bright = 1e6 * image.cuda()
+with torch.no_grad():
+    expected = network.eval()(bright)
+    with torch.autocast("cuda"):
+        torch.testing.assert_close(network(bright).cpu(), expected.cpu())
 """
 
 
-def test_the_planned_network_stays_channels_last_and_in_bfloat16_through_its_norms_and_upsampling():
+def test_the_planned_network_stays_channels_last_and_in_bfloat16_and_survives_an_overflow_of_float16():
     subprocess.run([sys.executable, "-c", ON_A_GPU], env=os.environ | gpus(), check=True)
 
 

@@ -79,6 +79,7 @@ def _training(model: Model, bundle: Bundle) -> Config:
     assert model.training
     config = Config(bundle.config.content)
     config["bundle_root"] = "."
+    config.content.pop("useful_samples", None)  # It was planned for this run's cases, and a fine-tuning has others.
     for id, default in model.training.defaults.items():
         value = config.get(id)
         is_private = names_scans(value) or any(map(code.holds_absolute_path, texts(value)))

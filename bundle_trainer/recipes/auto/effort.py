@@ -66,11 +66,11 @@ def divide(cohort: Cohort, budget: Budget) -> Effort:
 
 @dataclass(frozen=True)
 class Length:
-    """Steps are counted over all devices, which share an epoch's. Beyond `useful_steps`, no time limit is filled."""
+    """Steps are counted over all devices, which share an epoch's. Beyond `useful_samples`, no time limit is filled."""
 
     epochs: int
     steps_per_epoch: int
-    useful_steps: int
+    useful_samples: int
     seconds: float
     stops_early: bool
 
@@ -80,7 +80,7 @@ class Length:
 
     @property
     def values(self) -> dict[str, int]:
-        return {"epochs": self.epochs, "steps_per_epoch": self.steps_per_epoch, "useful_steps": self.useful_steps}
+        return {"epochs": self.epochs, "steps_per_epoch": self.steps_per_epoch, "useful_samples": self.useful_samples}
 
     def reason(self, budget: Budget, optimizer: str) -> str:
         steps, time = f"{self.steps:,} steps of {optimizer}", duration(math.ceil(self.seconds))
@@ -97,7 +97,7 @@ class Length:
 
 
 def choose_length(
-    budget: Budget, step_work: float, unlimited_steps: float, cases: int, scans_in_step: float, epochs: int
+    budget: Budget, step_work: float, batch: int, scans_in_step: float, cases: int, unlimited_steps: float, epochs: int
 ) -> Length:
     """`unlimited_steps` are those of one device without a time limit. `epochs` is about how many to divide them into.
 
@@ -112,7 +112,7 @@ def choose_length(
     return Length(
         epochs=max(1, round(updates / in_epoch)),
         steps_per_epoch=in_epoch * budget.devices,
-        useful_steps=max(1, round(useful / in_epoch)) * in_epoch * budget.devices,
+        useful_samples=max(1, round(useful / in_epoch)) * in_epoch * budget.devices * batch,
         seconds=updates * step_seconds,
         stops_early=useful < wanted,
     )

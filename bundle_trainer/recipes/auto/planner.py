@@ -50,7 +50,9 @@ def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
     passes_in_step = geometry.batch * math.prod(geometry.patch) / geometry.voxels(cohort)
     # Small scans make cheap steps, but gain nothing from ever more of them.
     unlimited_steps = effort.work / max(geometry.step_work, effort.step)
-    length = choose_length(budget, geometry.step_work, unlimited_steps, cases, passes_in_step * cases, _EPOCHS)
+    length = choose_length(
+        budget, geometry.step_work, geometry.batch, passes_in_step * cases, cases, unlimited_steps, _EPOCHS
+    )
     choices = (
         _classes(cohort),
         choose_scaling(cohort),

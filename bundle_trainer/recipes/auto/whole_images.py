@@ -94,7 +94,7 @@ def plan_whole_images(
         _network(layout, bool(imagenet), "window" in scaling.values),
         choose_precision(replace(budget, bfloat16=bfloat16)),
         _augmentation(cohort, size, targets.kind == "measurements"),
-        _length(budget, choose_length(budget, step_work, steps, cases, batch, _EPOCHS), batch, bool(imagenet)),
+        _length(budget, choose_length(budget, step_work, batch, batch, cases, steps, _EPOCHS), batch, bool(imagenet)),
     )
 
 

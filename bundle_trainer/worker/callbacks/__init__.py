@@ -52,14 +52,14 @@ def built_in_classes(record: Record) -> list[type]:
 def built_in(training: Training, parts: Mapping[str, Any], caching_seconds: float) -> list[Any]:
     """Construct the callbacks. `parts` is what a checkpoint holds."""
     settings = training.record.settings
-    useful_steps = training.context.config.value("useful_steps")
+    useful_samples = training.context.config.value("useful_samples")
     arguments: dict[Callable[..., Any], tuple[Any, ...]] = {
         Resume: (parts,),
         Freeze: (training.network, settings.freeze, settings.freeze_epochs),
         Examples: (training,),
         IterationLimit: (settings.max_iterations,),
         Patience: (settings.patience,),
-        TimeLimit: (settings.time_limit, settings.epochs is None, training.context.started, useful_steps),
+        TimeLimit: (settings.time_limit, settings.epochs is None, training.context.started, useful_samples),
         ClipGradients: (settings.clip_grad,),
         AverageWeights: (settings.ema,),
         Checkpoints: (parts, settings.checkpoint_every),

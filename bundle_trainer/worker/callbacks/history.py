@@ -4,6 +4,7 @@ import torch
 
 from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.record import Observed
+from bundle_trainer.worker.loop.precision import is_mixed
 from bundle_trainer.worker.loop.training import RECORDING, Training
 
 
@@ -46,5 +47,5 @@ class History:
             steps=training.iteration,
             batch=self._batch or None,
             size=next(iter(self._sizes)) if len(self._sizes) == 1 else None,
-            mixed_precision=bool(getattr(training.trainer, "amp", False) or training.record.settings.amp_dtype),
+            mixed_precision=is_mixed(training.trainer, training.network, training.context.settings, training.device),
         )

@@ -44,13 +44,13 @@ class Patience:
 class TimeLimit:
     """Stops early enough to validate and save within a budget, and with `fit` makes the epochs fill that budget.
 
-    It fills it with no more than `useful_steps`, counted over all ranks, unless the run has been extended past those.
+    It fills it with no more than `useful_samples`, counted over all ranks, unless the run has been extended past those.
     """
 
     per_extension = True
 
-    def __init__(self, seconds: float, fit: bool, started: float, useful_steps: int | None = None) -> None:
-        self.seconds, self.fit, self.useful_steps = seconds, fit, useful_steps
+    def __init__(self, seconds: float, fit: bool, started: float, useful_samples: int | None = None) -> None:
+        self.seconds, self.fit, self.useful_samples = seconds, fit, useful_samples
         self._since = started
         self._announced = False
 
@@ -72,7 +72,8 @@ class TimeLimit:
             self.left - self._closing(training) + training.seconds["validation"] / training.steps * state.epoch_length
         )
         epochs = training.ranks.of_first(state.epoch + max(0, math.floor(0.99 * spare / epoch)))
-        useful = math.ceil((self.useful_steps or 0) / training.ranks.size / state.epoch_length)
+        batch = getattr(training.trainer.data_loader, "batch_size", None) or 1
+        useful = math.ceil((self.useful_samples or 0) / (batch * training.ranks.size * state.epoch_length))
         if is_enough := state.epoch <= useful < epochs:
             epochs = useful
         # Rebuilding replays the schedule from its start, so a small change far from the end is not worth it.
@@ -85,7 +86,8 @@ class TimeLimit:
         self._announced = True
         if is_enough:
             emit(
-                "notice", f"The time limit leaves room for all of the bundle's useful_steps, which are {epochs} epochs."
+                "notice",
+                f"The time limit leaves room for all of the bundle's useful_samples, which are {epochs} epochs.",
             )
         else:
             schedule = ", and the learning-rate schedule follows" if training.schedules.follow_epochs else ""

@@ -21,6 +21,9 @@ def set_precision(engines: Sequence[Engine], settings: Settings, device: torch.d
     bfloat16 = settings.amp_dtype == "bfloat16"
     if bfloat16 and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise InputError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Use --amp-dtype float16.")
+    if settings.amp is False or (settings.amp_dtype == "float16" and device.type == "cuda"):
+        for network in _in_own_bfloat16(getattr(engines[0], "network", None)):
+            network.bfloat16_on = None
     for engine in engines:
         if settings.non_blocking is not None:
             engine.non_blocking = settings.non_blocking
@@ -37,6 +40,19 @@ def set_precision(engines: Sequence[Engine], settings: Settings, device: torch.d
         for engine in engines:
             if isinstance(engine, SupervisedTrainer | SupervisedEvaluator):
                 engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, widen_outputs)
+
+
+def _in_own_bfloat16(network: Any) -> list[Any]:
+    """A planned network turns to bfloat16 by itself, on the kind of device that it names."""
+    parts = network.modules() if isinstance(network, torch.nn.Module) else ()
+    return [part for part in parts if getattr(part, "bfloat16_on", None)]
+
+
+def is_mixed(trainer: Engine, network: torch.nn.Module, settings: Settings, device: torch.device) -> bool:
+    """Tell whether training computes in half precision, by the trainer's doing or by the network's own."""
+    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    is_own = any(part.bfloat16_on == ("gpu" if has_bfloat16 else device.type) for part in _in_own_bfloat16(network))
+    return bool(getattr(trainer, "amp", False) or settings.amp_dtype or is_own)
 
 
 def scale_nothing(trainer: Engine) -> None:

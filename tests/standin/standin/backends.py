@@ -85,6 +85,8 @@ def install_cuda():
         synchronize=lambda *_: machine.wait("synchronize"),
         manual_seed=_nothing(),
         manual_seed_all=_nothing(),
+        get_rng_state=lambda *_: torch.get_rng_state(),
+        set_rng_state=lambda state, *_: torch.set_rng_state(state),
     )
     vars(torch.accelerator).update(
         is_available=lambda: True,

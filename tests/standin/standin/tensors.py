@@ -80,7 +80,7 @@ class DeviceRules(TorchFunctionMode):
 
 def _attribute(getter, tensor, args):
     name = getattr(getter.__self__, "__name__", "")
-    if name == "device":
+    if name == "device" and where(tensor) != CPU:  # torch's exporter has tensors on the meta device.
         return where(tensor)
     if name in ("is_cpu", "is_cuda", "is_mps"):
         return where(tensor).type == name.removeprefix("is_")

@@ -170,7 +170,7 @@ def test_oblique_stacks_keep_their_axes_as_stored():
     assert best_orientation([upright] * 4) == "RAS" and best_orientation([upright, tipped] * 2) is None
 
 
-ONLY_LENGTH = ("epochs", "steps_per_epoch", "useful_steps", "val_interval", "warped")
+ONLY_LENGTH = ("epochs", "steps_per_epoch", "useful_samples", "val_interval", "warped")
 
 
 @pytest.mark.parametrize("seconds", [None, 300, 3600, 86400])
@@ -188,7 +188,8 @@ def test_a_time_limit_is_a_ceiling_for_small_scans_and_is_filled_for_large_ones(
     crops, bellies = cohort((35, 50, 36), (1.0, 1.0, 1.0), cases=208), cohort((512, 512, 150), (0.8, 0.8, 2.5))
     small, longer = (plan_recipe(crops, replace(CLUSTER, seconds=hours * 3600)) for hours in (8, 80))
     steps = small.values["epochs"] * small.values["steps_per_epoch"]
-    assert 10_000 < steps < 30_000 and steps == small.values["useful_steps"] == longer.values["useful_steps"]
+    assert 10_000 < steps < 30_000
+    assert steps * small.values["batch_size"] == small.values["useful_samples"] == longer.values["useful_samples"]
     assert small.seconds < 3600 and any("short of the time limit" in choice.reason for choice in small.choices)
     assert plan_recipe(bellies, replace(CLUSTER, seconds=8 * 3600)).seconds > 7.9 * 3600
 

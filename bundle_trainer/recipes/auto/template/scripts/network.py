@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .precision import has_bfloat16
+from .precision import compute, has_bfloat16
 
 # Nearly every voxel is background. A network that starts out saying so need not spend its first steps on that.
 _BACKGROUND_BIAS = 3.0
@@ -62,7 +62,9 @@ class UNet(nn.Module):
         self.strides = list(strides)
         rank = spatial_dims - (slice_axis is not None)
         convolution = getattr(nn, f"Conv{rank}d")
-        normalisation = {"batch": getattr(nn, f"BatchNorm{rank}d"), "instance": InstanceNorm}[norm]
+        if norm not in ("batch", "instance"):
+            raise ValueError(f"norm cannot be {norm!r}: give batch or instance.")
+        normalisation = InstanceNorm if norm == "instance" else getattr(nn, f"BatchNorm{rank}d")
 
         def unit(inputs: int, width: int, kernel: Sequence[int], stride: Sequence[int] | int = 1) -> nn.Module:
             padding = [size // 2 for size in kernel]
@@ -89,12 +91,8 @@ class UNet(nn.Module):
         self.to(memory_format=torch.channels_last if rank == 2 else torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
-        if self.training and has_bfloat16(image.device, self.bfloat16_on) and not self._is_too_thin(image):
-            with torch.autocast(image.device.type, torch.bfloat16):
-                outputs = self._segment(image)
-        else:
-            outputs = self._segment(image)
-        return outputs.contiguous().float()
+        in_bfloat16 = self.training and has_bfloat16(image.device, self.bfloat16_on) and not self._is_too_thin(image)
+        return compute(self._segment, image, self.training, in_bfloat16).contiguous().float()
 
     def _is_too_thin(self, image: torch.Tensor) -> bool:
         """On the CPU, torch 2.13 gives a wrong gradient for a 3D convolution in bfloat16 with a side of 2 or less."""

@@ -1,5 +1,7 @@
 """Choose the types in which a device computes, and keep cuDNN from timing kernels in vain."""
 
+from collections.abc import Callable
+
 import torch
 from ignite.engine import Engine, Events
 
@@ -9,6 +11,20 @@ def has_bfloat16(device: torch.device, planned_for: str | None) -> bool:
     if device.type == "cuda":
         return planned_for == "gpu" and torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == planned_for
+
+
+def compute(
+    forward: Callable[[torch.Tensor], torch.Tensor], image: torch.Tensor, training: bool, in_bfloat16: bool
+) -> torch.Tensor:
+    """float16 ends at 65,504. Training's scaler skips a step that goes beyond, and a prediction is made again."""
+    if in_bfloat16:
+        with torch.autocast(image.device.type, torch.bfloat16):
+            return forward(image)
+    outputs = forward(image)
+    if training or outputs.dtype != torch.float16 or outputs.isfinite().all():
+        return outputs
+    with torch.autocast(image.device.type, enabled=False):
+        return forward(image)
 
 
 def has_float16(device: torch.device) -> bool:

@@ -8,7 +8,7 @@ import torch
 from monai.data import MetaTensor
 from monai.networks import nets
 
-from .precision import has_bfloat16
+from .precision import compute, has_bfloat16
 
 
 class ResNet(nets.ResNet):
@@ -42,11 +42,8 @@ class ResNet(nets.ResNet):
         x = x.as_tensor() if isinstance(x, MetaTensor) else x
         if self.like_imagenet:
             x = (x.transpose(2, 3).expand(-1, 3, -1, -1) - self.centre[:, None, None]) / self.spread[:, None, None]
-        if self.training and has_bfloat16(x.device, self.bfloat16_on):
-            with torch.autocast(x.device.type, torch.bfloat16):
-                features = super().forward(x)
-        else:
-            features = super().forward(x)
+        in_bfloat16 = self.training and has_bfloat16(x.device, self.bfloat16_on)
+        features = compute(super().forward, x, self.training, in_bfloat16)
         # Half precision would round a measurement to three digits.
         with torch.autocast(x.device.type, enabled=False) if features.dtype != torch.float32 else nullcontext():
             return self.offset + self.scale * self.head(features.float())
