@@ -80,7 +80,7 @@ def own_fault(error: BaseException) -> BtError | None:
     innermost = chain[-1]
     frames = [frame for frame in traceback.extract_tb(innermost.__traceback__) if "importlib" not in frame.filename]
     own = [frame for frame in frames if _part_of_bt(frame) not in (None, *_IN_PLACE_OF_LIBRARIES)]
-    is_missing = isinstance(innermost, ModuleNotFoundError) and frames[-1:] == own[-1:] != []
+    is_missing = isinstance(innermost, ModuleNotFoundError) and bool(own) and own[-1] is frames[-1]
     is_broken = any(
         importer in own and imported.name == "<module>" and str(importer.line).startswith(("import ", "from "))
         for importer, imported in pairwise(frames)
@@ -228,6 +228,8 @@ def _before_training(innermost: BaseException, text: str, run: Run) -> BtError:
         return TrainingError(f"Training could not start.\n{_located(innermost)}")
     if run.record.has_own_bundle and not (run.record.settings.set or run.record.forced):
         return Bug.of(f"The bundle that it planned cannot be built.\n{_located(innermost)}")
+    if isinstance(innermost, SyntaxError) and str(innermost.filename).endswith(".py"):
+        return TrainingError(f"The bundle's code cannot be imported.\n{brief(innermost)}")
     # MONAI's own search for a `_target_` that it cannot find names no module.
     if isinstance(innermost, ImportError) and innermost.name:
         return TrainingError(f"The bundle's code cannot be imported.\n{_located(innermost)}")

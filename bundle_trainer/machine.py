@@ -4,10 +4,13 @@ import ctypes
 import math
 import os
 import signal
+import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -60,6 +63,12 @@ def die_with_parent() -> None:
     """A `preexec_fn` by which Linux ends a child when this process ends, even by SIGKILL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def run_captured(command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[str]:
+    """Run a child that cannot outlive this process, and return its exit code and its output as text."""
+    text = {"capture_output": True, "encoding": "utf-8", "errors": "replace"}
+    return subprocess.run(command, stdin=subprocess.DEVNULL, check=False, preexec_fn=die_with_parent, **text | options)
 
 
 def cache_dir() -> Path:

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bundle_trainer.errors import BtError, Bug, TrainingError
-from bundle_trainer.machine import die_with_parent
+from bundle_trainer.machine import run_captured
 from bundle_trainer.runs.events import Event, forward, listening
 
 Result = TypeVar("Result")
@@ -29,15 +28,9 @@ def in_child(function: Callable[..., Result], *arguments: Any) -> Result:
         return function(*arguments)
     with tempfile.TemporaryDirectory(prefix="bt-") as scratch:
         Path(scratch, "call").write_bytes(pickle.dumps((function, arguments)))
-        done = subprocess.run(
+        done = run_captured(
             [sys.executable, "-P", "-c", _PROGRAM, scratch],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            check=False,
-            preexec_fn=die_with_parent,
         )
         if not (answer := Path(scratch, "answer")).exists():
             last = "".join(done.stderr.strip().splitlines()[-1:])

@@ -57,6 +57,8 @@ class WorkerContext:
         _executing[folder] = self
         try:
             with self.cleanup:
+                for flag in ("benchmark", "deterministic"):  # A bundle sets these for the whole process.
+                    self.cleanup.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
                 yield
         finally:
             del _executing[folder]

@@ -246,8 +246,9 @@ def test_a_planned_bundle_caches_bytes_for_labels_and_lets_cudnn_tune_unless_it_
             seen.add((cudnn.benchmark, cudnn.deterministic, loop.trainer.data_loader.dataset[0]["label"].dtype))
 
     options = {"data": scans, "epochs": 2, "set": {"steps_per_epoch": 1}, "callback": [Looks()]}
+    before = cudnn.benchmark
     api.train(**options)
-    assert seen == {(True, False, torch.uint8)}
+    assert seen == {(True, False, torch.uint8)} and cudnn.benchmark == before
     seen.clear()
     api.train(**options, deterministic=True)
     assert seen == {(False, True, torch.uint8)}

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from bundle_trainer import failures
-from bundle_trainer.machine import die_with_parent
+from bundle_trainer.machine import run_captured
 
 _NOT_INSTALLED = "raise ModuleNotFoundError(\"No module named 'bundle_trainer'\", name='bundle_trainer')\n"
 _ERROR_LINE = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)\b.*)", re.MULTILINE)
@@ -36,17 +35,7 @@ def run_stock(command: Sequence[str], root: Path, device: torch.device) -> None:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([shadow, *inherited])}
         if device.type != "cuda":
             environment["CUDA_VISIBLE_DEVICES"] = ""
-        done = subprocess.run(
-            [sys.executable, *command[1:]],
-            cwd=root,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            check=False,
-            preexec_fn=die_with_parent,
-        )
+        done = run_captured([sys.executable, *command[1:]], cwd=root, env=environment)
     if done.returncode == -signal.SIGKILL:
         raise StockFailure("It was killed.", "The system killed its process, as it does when memory runs out.")
     if done.returncode:

@@ -75,7 +75,9 @@ def _narrowed(item: Any) -> Any:
     if not isinstance(label, torch.Tensor) or label.is_complex():
         return item
     for dtype in (torch.uint8, torch.int16):
-        if dtype.itemsize < label.dtype.itemsize and torch.equal(bare(narrow := _as_type(label, dtype)), bare(label)):
+        if dtype.itemsize >= label.dtype.itemsize:
+            break
+        if torch.equal(bare(narrow := _as_type(label, dtype)).to(label.dtype), bare(label)):
             return item | {"label": narrow, _LABEL_TYPE: label.dtype}
     return item
 
