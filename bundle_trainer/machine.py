@@ -67,7 +67,7 @@ def die_with_parent() -> None:
 
 def run_captured(command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[str]:
     """Run a child that cannot outlive this process, and return its exit code and its output as text."""
-    text = {"capture_output": True, "encoding": "utf-8", "errors": "replace"}
+    text: dict[str, Any] = {"capture_output": True, "encoding": "utf-8", "errors": "replace"}
     return subprocess.run(command, stdin=subprocess.DEVNULL, check=False, preexec_fn=die_with_parent, **text | options)
 
 
