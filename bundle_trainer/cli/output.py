@@ -19,7 +19,7 @@ from rich.table import Table
 
 from bundle_trainer.cli.progress import Display
 from bundle_trainer.cli.repeats import NOTICES
-from bundle_trainer.errors import BtError, Bug, Interrupted, MetricMissed, TrainingError
+from bundle_trainer.errors import BtError, Bug, Interrupted, MetricMissed, OutOfMemory, TrainingError
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.events import Event, listening
 
@@ -83,6 +83,8 @@ class Output:
                 error = Interrupted(signal.SIGINT)
             elif isinstance(error, OSError):
                 error = TrainingError(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+            elif isinstance(error, MemoryError):
+                error = OutOfMemory("The machine ran out of memory.")
             elif error is None and (failure := self._results.failure):
                 self._run = None  # It is not the run that has failed.
                 error = BtError(f"Cannot write to standard output: {failure.strerror}.")

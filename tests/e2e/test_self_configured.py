@@ -232,6 +232,7 @@ def test_a_time_limit_is_not_filled_beyond_the_useful_samples_until_the_run_is_e
     run = api.train(data=write_cohort("scans"), time_limit="1h", batch_size=3, set=few, on_event=heard)
     assert (run.record.epochs, run.record.epochs_done, run.record.stopped_by) == (3, 3, None)
     assert run.metrics[-1]["lr"] < run.metrics[-2]["lr"] and "no effect" not in heard.text
+    assert all(event.values["seconds_left"] < 1800 for event in heard if event.kind == "epoch")
     assert api.resume(run.folder, time_limit="1h", max_iterations=12).record.epochs_done == 6
     assert "useful_samples" not in planned(api.export(run, "shipped", check=False))
     with pytest.raises(InputError, match="useful_samples cannot be '10k'"):

@@ -167,10 +167,20 @@ def _resolve(cohort: Cohort, effort: Effort, budget: Budget, slice_axis: int | N
             held_by = "context"
         elif found.validation_work(cohort) > _MOST_VALIDATION * effort.work and not holds_scans:
             held_by = "context" if min(spacing) <= limit else "time"
-        elif found.cache_bytes(cohort) > budget.cache and min(spacing) <= limit:
+        elif min(spacing) <= limit and _least_cache(cohort, found, limit) <= budget.cache < found.cache_bytes(cohort):
             held_by = "cache"
         else:
             return replace(found, held_by=held_by)
+
+
+def _least_cache(cohort: Cohort, geometry: Geometry, limit: float) -> float:
+    """A coarser spacing is worth its loss only if the cases then fit."""
+    spacing = geometry.spacing
+    while min(further := coarser(spacing, kept=None if geometry.neighbours else geometry.slice_axis)) <= limit:
+        if min(further) == min(spacing):  # The finest axis is the one that is kept.
+            break
+        spacing = further
+    return replace(geometry, spacing=spacing).cache_bytes(cohort)
 
 
 def _at_spacing(

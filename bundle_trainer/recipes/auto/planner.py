@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from pydantic import ByteSize
 
 from bundle_trainer.data.wording import duration, first_few, plural, times
 from bundle_trainer.recipes.auto.cohort import THICK, Cohort, Sighting
@@ -83,10 +84,10 @@ def _after_caching(cohort: Cohort, budget: Budget) -> Budget:
 
 def _cache(cohort: Cohort, geometry: Geometry, budget: Budget) -> Iterator[Choice]:
     size, seconds = geometry.cache_bytes(cohort), geometry.caching_seconds(cohort, budget.cores)
-    reason = f"The resampled cases take about {size / 2**30:.3g} GB, and {duration(seconds)} to prepare."
+    reason = f"The resampled cases take about {ByteSize(size).human_readable()}, and {duration(seconds)} to prepare."
     if size > budget.cache:
         reason += (
-            f" There is room for only {budget.cache / 2**30:.3g} GB, and the other cases are resampled for every "
+            f" There is room for only {ByteSize(budget.cache).human_readable()}, and the other cases are resampled for every "
             f"patch, which is slow. {_MORE_CACHE}"
         )
     if size > min(budget.cache, 2**30):

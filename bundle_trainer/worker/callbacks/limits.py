@@ -52,7 +52,7 @@ class TimeLimit:
     def __init__(self, seconds: float, fit: bool, started: float, useful_samples: int | None = None) -> None:
         self.seconds, self.fit, self.useful_samples = seconds, fit, useful_samples
         self._since = started
-        self._announced = False
+        self._announced = self.has_time_to_spare = False
 
     @property
     def left(self) -> float:
@@ -74,7 +74,8 @@ class TimeLimit:
         epochs = training.ranks.of_first(state.epoch + max(0, math.floor(0.99 * spare / epoch)))
         batch = getattr(training.trainer.data_loader, "batch_size", None) or 1
         useful = math.ceil((self.useful_samples or 0) / (batch * training.ranks.size * state.epoch_length))
-        if is_enough := state.epoch <= useful < epochs:
+        self.has_time_to_spare = state.epoch <= useful < epochs
+        if self.has_time_to_spare:
             epochs = useful
         # Rebuilding replays the schedule from its start, so a small change far from the end is not worth it.
         if abs(epochs - state.max_epochs) > 0.05 * (epochs - state.epoch):
@@ -84,7 +85,7 @@ class TimeLimit:
         if self._announced:
             return
         self._announced = True
-        if is_enough:
+        if self.has_time_to_spare:
             emit(
                 "notice",
                 f"The time limit leaves room for all of the bundle's useful_samples, which are {epochs} epochs.",

@@ -61,7 +61,7 @@ class Progress:
 def _seconds_left(training: Training) -> float | None:
     state, settings = training.trainer.state, training.record.settings
     limit = next(iter(training.callbacks.find(TimeLimit)), None)
-    if limit and limit.fit:
+    if limit and limit.fit and not limit.has_time_to_spare:
         return max(0, limit.left)
     if not state.epoch_length or training.steps < 2:
         return None

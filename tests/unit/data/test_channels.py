@@ -239,3 +239,11 @@ def test_one_case_gives_no_channel_its_patients_name():
     Path("one.json").write_text(json.dumps([{"image": ["smith_t2.nii", "flair.nii"]}]))
     cases = gather_split(Settings.gather(data="one.json"), validate=False).train
     assert name_channels(cases, ()) == (("t2", "flair"),)
+
+
+def test_bare_numbers_are_refused_where_training_took_them_in_another_order_by_their_names():
+    write("new", t2="{p}_0000", flair="{p}_0001")
+    model = Channels(2, (("flair", "t2"), ("0001", "0000")))
+    found = to_predict("new", model)
+    assert not found.cases and "numbered in another order" in said(found, "error")
+    assert held(to_predict("new", model, images=["*_0001*", "*_0000*"]).cases) == [[2, 1]] * 3

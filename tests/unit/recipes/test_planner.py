@@ -209,6 +209,9 @@ def test_a_small_cache_coarsens_what_can_bear_it_and_filling_it_takes_from_the_t
     assert roomy.values["spacing"] == [0.8, 0.8, 1]
     assert 125 * 5 * math.prod(np.divide(organ.extent, tight.values["spacing"])) < 20.2 * 2**30
     thin = plan_recipe(vessels, replace(CLUSTER, cache=20 * 2**30))
-    assert thin.values["spacing"] == [0.8, 0.8, 1] and any("room for only 20 GB" in one.reason for one in thin.choices)
+    assert thin.values["spacing"] == [0.8, 0.8, 1] and any(
+        "room for only 20.0GiB" in one.reason for one in thin.choices
+    )
+    assert plan_recipe(organ, replace(CLUSTER, cache=2**20)).values["spacing"] == [0.8, 0.8, 1]
     quick, slow = (plan_recipe(vessels, replace(CLUSTER, seconds=3600, cores=cores)).seconds for cores in (8, 1))
     assert slow + 600 < quick < 3600 - 60
