@@ -87,8 +87,8 @@ def _cache(cohort: Cohort, geometry: Geometry, budget: Budget) -> Iterator[Choic
     reason = f"The resampled cases take about {ByteSize(size).human_readable()}, and {duration(seconds)} to prepare."
     if size > budget.cache:
         reason += (
-            f" There is room for only {ByteSize(budget.cache).human_readable()}, and the other cases are resampled for every "
-            f"patch, which is slow. {_MORE_CACHE}"
+            f" There is room for only {ByteSize(budget.cache).human_readable()}, and the other cases are resampled "
+            f"for every patch, which is slow. {_MORE_CACHE}"
         )
     if size > min(budget.cache, 2**30):
         yield Choice("Cache", reason, {})
