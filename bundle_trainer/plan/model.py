@@ -20,7 +20,7 @@ from bundle_trainer.bundle.metadata import read_metadata
 from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Split
-from bundle_trainer.data.channels.naming import declared_channels, is_numbered, name_channels
+from bundle_trainer.data.channels.naming import declared_channels, is_numbered, is_renumbered, name_channels
 from bundle_trainer.data.label_map import LabelMap
 from bundle_trainer.errors import InputError
 from bundle_trainer.plan.adapt import adapt
@@ -34,6 +34,9 @@ from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.guess import decide_inference_task, decide_task
+
+# In the metadata: each channel's number in the training files, where that is not its place.
+_TRAINING_NUMBERS = "training_numbers"
 
 
 def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adaptation: Adaptation | None) -> Model:
@@ -74,7 +77,9 @@ def _with_channels(model: Model, split: Split, settings: Settings) -> Model:
     """Name the inputs as the cases do, else as the bundle does. The metadata carries the names into an export."""
     cases, declared = (*split.train, *split.val), declared_channels(model.metadata)
     if not cases:
-        return model.model_copy(update={"channels": declared})
+        numbers = head.described(model.metadata, "inputs").get(_TRAINING_NUMBERS)
+        aliases = (tuple(map(str, numbers)),) if declared and isinstance(numbers, list) else ()
+        return model.model_copy(update={"channels": declared, "channel_aliases": aliases})
     bundle, namings = model.bundle, name_channels(cases, settings.images)
     assert bundle
     count = head.size(bundle.config, bundle.ids.network, head.INPUTS) or len(declared)
@@ -85,6 +90,9 @@ def _with_channels(model: Model, split: Split, settings: Settings) -> Model:
         inputs = metadata.setdefault("network_data_format", {}).setdefault("inputs", {})
         described = head.described(metadata, "inputs") or inputs.setdefault("image", {})
         described.update(num_channels=len(names), channel_def=head.channel_def(names))
+        described.pop(_TRAINING_NUMBERS, None)
+        if renumbered := next(filter(is_renumbered, namings[1:]), None):
+            described[_TRAINING_NUMBERS] = list(renumbered)
     chosen = {"chosen_images": settings.images, "chosen_labels": settings.labels}
     return model.model_copy(update={"channels": names, "channel_aliases": namings[1:], "metadata": metadata, **chosen})
 

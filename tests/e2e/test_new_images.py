@@ -133,3 +133,19 @@ def test_unlike_images_are_warned_of_in_a_few_lines_and_read_once(nested, scans,
     assert heard.text.count("typically from") == 3
     assert "looks like a mask" in api.predict(run, "new/labels/0.nii.gz", out="masks").warnings[0]
     assert api.predict(run, scans.parent / "case1_image.nii.gz", out="like").warnings == []
+
+
+def test_an_export_remembers_that_its_training_files_were_numbered_in_another_order(two_channels, patients):
+    for folder in patients.iterdir():
+        for name, place in {"flair": "imagesTr/{}_0000", "t2": "imagesTr/{}_0001", "seg": "labelsTr/{}"}.items():
+            save(f"nn/{place.format(folder.name)}.nii.gz", voxels(folder / f"{name}.nii.gz"))
+    described = {"channel_names": {"0": "flair", "1": "t2"}, "labels": {"background": 0, "box": 1}}
+    Path("nn/dataset.json").write_text(json.dumps(described | {"file_ending": ".nii.gz"}))
+    tuned = api.train(api.export(two_channels, "b", check=False), data="nn", epochs=1)
+    export, bare = api.export(tuned, "again", check=False), shutil.copytree("nn/imagesTr", "bare")
+    for model in (tuned, export):
+        with pytest.raises(InputError, match="numbered in another order"):
+            api.predict(model, bare, out="refused")
+    shutil.copy("nn/dataset.json", bare)
+    mask = voxels(api.predict(export, bare, out="masks").files[0])
+    assert mask.any() and np.array_equal(mask, voxels(api.predict(export, patients / "smith0", out="named").files[0]))

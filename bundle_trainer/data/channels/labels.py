@@ -94,6 +94,8 @@ def described(files: Sequence[str]) -> tuple[str, ...]:
     """Return the names that the `dataset.json` of nnU-Net or the Decathlon gives to the channels of these files."""
     folder = Path(files[0]).parent
     names = channel_names(folder.parent / "dataset.json") if folder.name in ("imagesTr", "imagesTs") else {}
+    if not names and len(files) > 1:
+        names = channel_names(folder / "dataset.json")
     numbers = [int(match[2]) for file in files if (match := NUMBERED.fullmatch(stem(file)))]
     if len(files) == 1:  # It holds all channels.
         numbers = sorted(names)

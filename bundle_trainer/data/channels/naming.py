@@ -109,6 +109,11 @@ def is_numbered(names: Naming) -> bool:
     return all(name.isdecimal() for name in names)
 
 
+def is_renumbered(names: Naming) -> bool:
+    """Tell the numbers of files that were taken in another order than those numbers give."""
+    return is_numbered(names) and list(names) != sorted(names, key=int)
+
+
 def _usual_labels(labels: Sequence[list[Tokens]]) -> Naming:
     """Keep the tokens that most cases have in the same place. Any other may be a patient's name."""
     names = []

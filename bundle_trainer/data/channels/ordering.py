@@ -6,7 +6,15 @@ from typing import Any
 
 from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.channels.labels import NUMBERED, Tokens, described, file_labels, modality, named_in, tokens
-from bundle_trainer.data.channels.naming import UNMARKED, Channels, Naming, each_label, is_numbered, name_channels
+from bundle_trainer.data.channels.naming import (
+    UNMARKED,
+    Channels,
+    Naming,
+    each_label,
+    is_numbered,
+    is_renumbered,
+    name_channels,
+)
 from bundle_trainer.data.names import MASK_WORDS, paths, plain, scan_suffix, stem, words
 from bundle_trainer.errors import InputError
 
@@ -49,7 +57,7 @@ def _order_files(case: str, files: list[str], channels: Channels, listed: bool) 
             order = _pick(labels, names)
             # Numbers mean the same only among as many files.
             if order and (len(files) == len(names) or not is_numbered(names)):
-                if _is_renumbered(names, channels):
+                if is_renumbered(names) and not (is_numbered(channels.names) or channels.images):
                     return files, refusal(
                         f"The numbers of {shown} may follow the model's channels, or its training files, which were "
                         "numbered in another order."
@@ -69,12 +77,6 @@ def _order_files(case: str, files: list[str], channels: Channels, listed: bool) 
         return files, None
     message = f"The names {shown} do not tell their channels, so they are taken as {', '.join(channels.names)}."
     return files, Finding("warning", case, f"{message} If that is wrong, list them in this order.", ORDER_ASSUMED)
-
-
-def _is_renumbered(names: Naming, channels: Channels) -> bool:
-    """Tell the numbers of training files that were put into another order by their names, and not by `--images`."""
-    by_names = is_numbered(names) and not is_numbered(channels.names) and not channels.images
-    return by_names and list(names) != sorted(names, key=int)
 
 
 def choose_columns(record: Mapping[str, Any], channels: Channels) -> list[str]:
