@@ -176,7 +176,8 @@ def _need(chain: Sequence[BaseException]) -> str | None:
     """Recognise that the bundle lacks a package, a GPU or a download."""
     text = " ".join(map(str, chain))
     module = next((each.name for each in reversed(chain) if isinstance(each, ModuleNotFoundError)), None)
-    if module := module or next(iter(re.findall(r"No module named '([\w.]+)'", text)), None):
+    named = re.findall(r"(?:No module named '|required package `)([\w.]+)['`]", text)  # The second is MONAI's wording.
+    if module := module or next(iter(named), None):
         top = module.partition(".")[0]
         if top not in ("scripts", "monai", "torch", "numpy"):
             return f"The bundle needs a package that is missing: pip install {distribution_of(top)}"

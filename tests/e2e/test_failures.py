@@ -177,6 +177,13 @@ def test_an_import_that_fails_in_the_bundles_code_is_not_answered_with_set(tmp_p
         api.train(bundle, data=scans)
 
 
+def test_a_package_that_monai_requires_is_answered_with_its_install_command(tmp_path, scans):
+    scripts = "from monai.utils import require_pkg\n@require_pkg('absent_package')\nclass Loss: ..."
+    bundle = write_bundle(tmp_path / "b", nested_config() | {"loss": {"_target_": "scripts.Loss"}}, scripts=scripts)
+    with pytest.raises(InputError, match=r"pip install absent_package$"):
+        api.train(bundle, data=scans)
+
+
 def test_a_value_that_a_component_refuses_is_answered_with_set(nested, scans):
     with pytest.raises(TrainingError, match=r"(?s)failed to build torch.optim.Adam.*--set"):
         api.train(nested, data=scans, set={"optimizer#lr": -1})
