@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from bundle_trainer.api.published import with_local_weights
 from bundle_trainer.bundle import ensemble
@@ -19,9 +18,6 @@ from bundle_trainer.runs.model import Model
 from bundle_trainer.runs.opening import find_group, open_trained
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.masks.pieces import Pieces
-
-if TYPE_CHECKING:
-    pass
 
 Target = Folder | Path | str
 

@@ -194,10 +194,8 @@ def _at_spacing(
     for _ in range(3):  # The patch decides the network, whose cost decides the patch.
         sides = sides_for(voxels / batch, sizes, extent)
         network = lay_out(sides, sizes, effort.widths, inputs, cohort.outputs, effort.convolutions_up)
-        affordable, fitting = (
-            effort.step / network.work,
-            room / network.bytes_per_voxel(budget.bfloat16 or budget.in_float16),
-        )
+        affordable = effort.step / network.work
+        fitting = room / network.bytes_per_voxel(budget.bfloat16 or budget.in_float16)
         voxels = min(affordable, fitting)
     most = min(1.2 * affordable, fitting)
     found = rounded(sides_for(voxels / batch, sizes, extent), network.multiples, most / batch)

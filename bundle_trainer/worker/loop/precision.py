@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from bundle_trainer.compat.torch import map_leaves
 from bundle_trainer.errors import InputError
+from bundle_trainer.recipes.auto.template.scripts.precision import has_bfloat16
 from bundle_trainer.runs.events import emit
 from bundle_trainer.settings import Settings
 
@@ -50,8 +51,7 @@ def _in_own_bfloat16(network: Any) -> list[Any]:
 
 def is_mixed(trainer: Engine, network: torch.nn.Module, settings: Settings, device: torch.device) -> bool:
     """Tell whether training computes in half precision, by the trainer's doing or by the network's own."""
-    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    is_own = any(part.bfloat16_on == ("gpu" if has_bfloat16 else device.type) for part in _in_own_bfloat16(network))
+    is_own = any(has_bfloat16(device, part.bfloat16_on) for part in _in_own_bfloat16(network))
     return bool(getattr(trainer, "amp", False) or settings.amp_dtype or is_own)
 
 
