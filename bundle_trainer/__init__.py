@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Most of these need torch, which `bt --help` must not wait for.
 _ON_DEMAND = {
-    "Trainer": "worker.standalone",
+    "Trainer": "training.standalone",
     "Callbacks": "components.callbacks",
     "ClipGradients": "components.clipping",
     "AverageWeights": "components.averaging",

@@ -30,7 +30,7 @@ _SHARED_MEMORY = (
 )
 _PACKAGE = Path(__file__).parent
 # These take the place of a library's code, and so fail as that would on what a bundle gives them.
-_IN_PLACE_OF_LIBRARIES = ("compat", "components", "quick")
+_IN_PLACE_OF_LIBRARIES = ("compat", "components", "optimizations")
 
 
 @contextmanager

@@ -22,7 +22,7 @@ import nibabel as nib
 import numpy as np
 
 from bundle_trainer import api
-from bundle_trainer.data import case_files, gather_split
+from bundle_trainer.data.names import case_files, gather_split
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.settings import Settings
 

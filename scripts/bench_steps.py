@@ -16,9 +16,9 @@ from monai.engines import SupervisedTrainer
 from monai.networks.nets import DynUNet, SegResNet, UNet
 
 from bundle_trainer import api
-from bundle_trainer.quick.layers import reroute_layers
-from bundle_trainer.worker.speed.common.process import keep_freed_memory, restart_for_cpu
-from bundle_trainer.worker.speed.cpu.networks import train_on_bare_tensors
+from bundle_trainer.optimizations.layers import reroute_layers
+from bundle_trainer.optimizations.process import keep_freed_memory, restart_for_cpu
+from bundle_trainer.training.speed.cpu import train_on_bare_tensors
 
 # Quick steps are repeated until they have taken this long, and count as one sample.
 _LEAST_SECONDS = 0.5

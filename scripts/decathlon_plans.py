@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from monai.losses import DiceCELoss
 
-from bundle_trainer.data.wording import times
-from bundle_trainer.recipes.auto.cohort import Channel, Cohort
-from bundle_trainer.recipes.auto.device import ASSUMED_GPU_PACE, network_and_batch
-from bundle_trainer.recipes.auto.planner import plan_recipe
-from bundle_trainer.recipes.auto.recipe import Budget, Recipe
+from bundle_trainer.autoconfig.cohort import Channel, Cohort
+from bundle_trainer.autoconfig.device import ASSUMED_GPU_PACE, network_and_batch
+from bundle_trainer.autoconfig.planner import plan_recipe
+from bundle_trainer.autoconfig.recipe import Budget, Recipe
+from bundle_trainer.wording import times
 
 GIGABYTES = (8, 24, 80)
 # nnU-Net's default training takes about this long on such a card.

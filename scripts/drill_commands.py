@@ -19,7 +19,7 @@ from drill_checks import Broken
 from drill_tripwire import Order
 
 from bundle_trainer.cli import main
-from bundle_trainer.worker.speed.common.process import import_quickly
+from bundle_trainer.optimizations.process import import_quickly
 
 _PR_SET_CHILD_SUBREAPER = 36
 # Seconds. A command needs a few, so only what would never end is given up, however busy the machine is.

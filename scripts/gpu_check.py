@@ -31,11 +31,11 @@ import torch
 import yaml
 from bench import Contest, Failed
 
-from bundle_trainer.data.wording import plural, times
+from bundle_trainer.devices.cuda import require_usable
 from bundle_trainer.errors import InputError
-from bundle_trainer.launch.cuda import require_usable
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs.record import versions
+from bundle_trainer.wording import plural, times
 
 # The options of each run whose loss is compared, and how far it may lie from the CPU's. Convolutions use TF32.
 PRECISIONS = {"float32": (["--no-amp"], 0.01), "`--speed max`": (["--speed", "max"], 0.05)}

@@ -13,10 +13,10 @@ from pathlib import Path
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.checks.check import profile
 from bundle_trainer.data.checks.facts import ImageFacts, image_facts
-from bundle_trainer.data.checks.likeness import Familiar
+from bundle_trainer.data.checks.likeness import TrainingDistribution
 from bundle_trainer.data.formats.scans import read_image
-from bundle_trainer.data.profile import profile
 
 Images = Mapping[Path, ImageFacts]
 # The training images, and the new ones.
@@ -44,7 +44,7 @@ def warned(trials: Iterable[Trial], scales_each_image: bool) -> str:
     total = 0
     for training, new in trials:
         known = profile(Split(), list(training.values()), {}, {}) if training else None
-        familiar = Familiar(Channels(), known, Expectations(scales_each_image=scales_each_image))
+        familiar = TrainingDistribution(Channels(), known, Expectations(scales_each_image=scales_each_image))
         kinds.update(found.kind or "" for image in new.values() for found in familiar.compare(Case("", {}), image))
         total += len(new)
     return f"{dict(kinds)} of {total}"

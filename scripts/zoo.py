@@ -33,8 +33,8 @@ from zoo_uses import COLUMNS, FAILED, use
 from bundle_trainer import api
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.errors import BtError, InputError
+from bundle_trainer.events import Event
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import Event
 from bundle_trainer.settings import Settings
 
 Result = dict[str, Any]

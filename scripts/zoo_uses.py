@@ -11,8 +11,9 @@ from zoo_recipes import OWN_CONFIGS
 from bundle_trainer import api
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.errors import BtError
+from bundle_trainer.events import Event
+from bundle_trainer.model import stored_model
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import Event
 from bundle_trainer.tasks.values import AGREEMENT
 
 COLUMNS = ("Proof", "Evaluate", "Predict", "Export")
@@ -43,7 +44,7 @@ def use(run: Run) -> dict[str, Any]:
 
 class _Uses:
     def __init__(self, run: Run) -> None:
-        self.run, self.model = run, run.stored_model
+        self.run, self.model = run, stored_model(run)
         self.said: list[str] = []
         self._events: list[Event] = []
         self._row: dict[str, Any] = {}

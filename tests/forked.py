@@ -47,7 +47,7 @@ class Forked:
 
 
 def _serve():
-    from bundle_trainer.worker.speed.common.process import import_quickly
+    from bundle_trainer.optimizations.process import import_quickly
 
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

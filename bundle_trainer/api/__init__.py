@@ -1,22 +1,23 @@
 """Each command of `bt` as a Python function. Failures raise the errors of `bundle_trainer.errors`."""
 
 from bundle_trainer.api.caching import CacheUse, cache
-from bundle_trainer.api.checking import DataError, check
-from bundle_trainer.api.comparing import compare
-from bundle_trainer.api.configuring import new
-from bundle_trainer.api.describe import Description, env, inspect
-from bundle_trainer.api.evaluating import Evaluation, evaluate
-from bundle_trainer.api.exporting import export
-from bundle_trainer.api.folds import cross_validate, prepare_folds, resume_folds
-from bundle_trainer.api.predicting import Predictions, predict
-from bundle_trainer.api.previews import hooks
-from bundle_trainer.api.published import get
-from bundle_trainer.api.reporting import report, runs
-from bundle_trainer.api.resuming import resume
-from bundle_trainer.api.sweeping import prepare_sweep, resume_sweep, sweep
-from bundle_trainer.api.training import plan, prepare, train
+from bundle_trainer.data.dataset import DataError
+from bundle_trainer.evaluation.compare import compare
+from bundle_trainer.evaluation.evaluate import Evaluation, evaluate
+from bundle_trainer.export import export
+from bundle_trainer.inference.predict import Predictions, predict
+from bundle_trainer.model.published import get
+from bundle_trainer.report.describe import Description, env, inspect
+from bundle_trainer.report.listing import report, runs
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.sweep import Sweep
+from bundle_trainer.training.checking import check
+from bundle_trainer.training.configure import new
+from bundle_trainer.training.folds import cross_validate, prepare_folds, resume_folds
+from bundle_trainer.training.hooks import hooks
+from bundle_trainer.training.prepare import plan, prepare, train
+from bundle_trainer.training.resume import resume
+from bundle_trainer.training.sweep import prepare_sweep, resume_sweep, sweep
 
 __all__ = [
     "CacheUse",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_trainer.machine import cache_dir
-from bundle_trainer.worker.cache.store import Store
+from bundle_trainer.training.cache.store import Store
 
 
 @dataclass(frozen=True)

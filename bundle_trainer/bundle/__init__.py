@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.bundle import code, config_files, dangling, forms
+from bundle_trainer.bundle import code, contents, dangling, forms
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.contents import class_names, data_format, read_metadata
 from bundle_trainer.bundle.discovery import USUAL_RUN_IDS, Ids, PartNotFound, discover
 from bundle_trainer.bundle.merge import BrokenMacro, merge
-from bundle_trainer.bundle.metadata import class_names, data_format, read_metadata
 from bundle_trainer.bundle.requirements import missing_packages
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
@@ -34,11 +34,11 @@ class Bundle:
         root = Path(root).expanduser().resolve()
         if not root.is_dir():
             raise InputError(f"{root} is not a folder. Give the bundle's folder, or make one with `bt new seg3d DIR`.")
-        files = [config_files.locate(root, name) for name in settings.config] or [forms.default_config(root)]
-        overlay = None if any(map(config_files.is_overlay, files)) else config_files.overlay_of(files)
+        files = [contents.locate(root, name) for name in settings.config] or [forms.default_config(root)]
+        overlay = None if any(map(contents.is_overlay, files)) else contents.overlay_of(files)
         if distributed and overlay:
             # A later stage builds on the earlier stage's overlay too.
-            files = [each for file in files for each in (file, config_files.overlay_of([file])) if each]
+            files = [each for file in files for each in (file, contents.overlay_of([file])) if each]
         try:
             config, overridden, migrations = merge(files, settings.set, root)
         except BrokenMacro as error:
@@ -91,5 +91,5 @@ class Bundle:
     def explain(self, found: Sequence[dangling.Dangling]) -> str:
         """Say what these references lack, and what would mend them."""
         # An overlay that `bt` merged in is none that the user has to name.
-        named = [file for file in self.files if not (self.overlay and config_files.is_overlay(file))]
+        named = [file for file in self.files if not (self.overlay and contents.is_overlay(file))]
         return dangling.explain(self.root, named, self.config, found)

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bundle_trainer.bundle import code, config_files
+from bundle_trainer.bundle import code, contents
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.contents import read_metadata
 from bundle_trainer.bundle.discovery import discover
 from bundle_trainer.bundle.merge import merge, read_mapping
-from bundle_trainer.bundle.metadata import read_metadata
 from bundle_trainer.errors import InputError, did_you_mean
 
 _MOST_LISTED = 8
@@ -55,11 +55,11 @@ def explain(root: Path, files: Sequence[Path], config: Config, found: Sequence[D
     for user, target in dict.fromkeys(found):
         users.setdefault(target, []).append(user)
     others = {file: _ids_in(file) for file in _other_configs(root, files)}
-    lines = [f"{config_files.names(files)} cannot be built, because references lead nowhere:"]
+    lines = [f"{contents.names(files)} cannot be built, because references lead nowhere:"]
     for target in list(users)[:_MOST_LISTED]:
         line = f"  `{target}` is not defined, but `{users[target][0]}` refers to it."
         if defining := [file for file, ids in others.items() if target in ids]:
-            line += f" It is defined in {config_files.names(defining)}."
+            line += f" It is defined in {contents.names(defining)}."
         elif hint := did_you_mean(target, _ids(config)):
             line += f" {hint}"
         lines.append(line)
@@ -67,7 +67,7 @@ def explain(root: Path, files: Sequence[Path], config: Config, found: Sequence[D
         lines.append(f"  {len(users) - _MOST_LISTED} more ids have the same problem.")
     whole = completed(root, files)
     if whole and len(whole) > len(files):
-        lines.append(f"Name the files in this order: {config_files.as_flags(root, whole)}")
+        lines.append(f"Name the files in this order: {contents.as_flags(root, whole)}")
     else:
         lines.append("Define each id or correct the reference, or add the file that defines it with --config.")
     return "\n".join(lines)
@@ -86,8 +86,8 @@ def _ids_in(file: Path) -> set[str]:
 
 def _other_configs(root: Path, files: Sequence[Path]) -> list[Path]:
     """Those for inference come last: they repeat the network, but are not meant as a base for training."""
-    candidates = config_files.configs_in(root / "configs")
-    others = [file for file in candidates if file not in files and not config_files.is_overlay(file)]
+    candidates = contents.configs_in(root / "configs")
+    others = [file for file in candidates if file not in files and not contents.is_overlay(file)]
     return sorted(others, key=lambda file: file.stem.startswith(("infer", "eval")))
 
 

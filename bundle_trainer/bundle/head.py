@@ -5,7 +5,7 @@ from typing import Any
 
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.metadata import class_names, data_format
+from bundle_trainer.bundle.contents import class_names, data_format
 
 OUTPUTS = ("out_channels", "num_classes", "n_classes", "out_classes")
 INPUTS = ("in_channels", "n_input_channels")

@@ -1,5 +1,7 @@
 """Find the parts of an inference config under whatever ids it has, or give the frame of a new one."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +45,7 @@ _FRAME: dict[str, Any] = {
     },
     "run": [code.call_on("evaluator", "run")],
 }
+WEIGHTS = "models/model.pt"
 
 
 @dataclass(frozen=True)
@@ -108,3 +111,39 @@ def _argument(config: Config, evaluator: str, name: str) -> str:
         id = config.free_id(name)
         config.update({id: None, f"{evaluator}#{name}": code.reference(id)})
     return config.source(f"{evaluator}#{name}")
+
+
+def leads_to(config: Config, network: str) -> Callable[[str], bool]:
+    """Return a test of whether an id stands for the network, perhaps on a device or in a wrapper."""
+    return lambda id: id in config and unwrapped(config, id) == unwrapped(config, network)
+
+
+def load_exported_weights(config: Config, is_network: Callable[[str], bool]) -> None:
+    """Point whatever loads the network at the export's weights, whatever the parent called its own."""
+    for id, node in list(config.walk()):
+        if config.kind(id) == "CheckpointLoader":
+            loaded = config.get(config.source(f"{id}#load_dict"))
+            targets = loaded if isinstance(loaded, dict) else {}
+            own = {name: target for name, target in targets.items() if is_network(code.alias(target) or "")}
+            path = config.source(f"{id}#load_path")
+            if own and len(targets) > 1:  # The rest of that file, such as a trainer's state, is of the old weights.
+                config.update({f"{id}#load_dict": own, f"{id}#load_path": code.path_below("bundle_root", WEIGHTS)})
+            elif own and not _is_exported_weights(config, path):
+                config[path] = code.path_below("bundle_root", WEIGHTS)
+        elif (target := code.weights_loaded_into(node)) and is_network(target):
+            # The exported file is a bare state dict, so code that picks from a checkpoint would fail on it.
+            only_loads = node.startswith(code.call_on(target, "load_state_dict")[:-1])
+            if only_loads and not code.has_branches(node):
+                config[id] = code.loading_weights(target, WEIGHTS)
+
+
+def _is_exported_weights(config: Config, id: str) -> bool:
+    if path := path_at(config, id):
+        return path == WEIGHTS
+    return code.mentions(config.get(id), ["model.pt"]) and code.mentions(config.get(id), ["models"])
+
+
+def path_at(config: Config, id: str) -> str | None:
+    """Return the path that an id holds, from the bundle's folder, if reading the config tells it."""
+    path = Config(config.content | {"bundle_root": "."}).value(id)
+    return os.path.normpath(path) if isinstance(path, str) else None

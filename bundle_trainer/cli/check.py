@@ -38,8 +38,9 @@ def check(
 
     with Output(json) as output:
         from bundle_trainer import api
-        from bundle_trainer.data.wording import lines, plural
+        from bundle_trainer.data.case import finding_lines
         from bundle_trainer.errors import InputError
+        from bundle_trainer.wording import plural
 
         try:
             result = api.check(bundle, settings, **options)
@@ -49,7 +50,7 @@ def check(
         output.document(result.to_json())
         output.clear_progress()
         for severity, style in (("error", "red"), ("warning", "yellow")):
-            for line in lines(result.findings, severity):
+            for line in finding_lines(result.findings, severity):
                 output.results.print(f"{severity.capitalize()}: {line}", style=style)
         output.facts(_rows(result.profile, result.split.grouped_by), "Profile")
         errors = len(result.errors)
@@ -92,7 +93,7 @@ def _column(column: "ColumnProfile") -> str:
 
 
 def _range(spread: "Spread") -> str:
-    from bundle_trainer.data.wording import times
+    from bundle_trainer.wording import times
 
     least, median, most = times(spread.least), times(spread.median), times(spread.most)
     return median if least == most else f"{least} to {most}; median {median}"

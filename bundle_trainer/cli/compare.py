@@ -46,7 +46,7 @@ def compare(
 
 
 def _show(output: "Output", result: dict[str, Any]) -> None:
-    from bundle_trainer.report.score_rows import metric_title, number
+    from bundle_trainer.report.tables import metric_title, number
 
     for a, b in dict.fromkeys((pair["a"], pair["b"]) for pair in result["pairs"]):
         pairs = [pair for pair in result["pairs"] if (pair["a"], pair["b"]) == (a, b)]

@@ -57,7 +57,7 @@ def evaluate(
 
 
 def _show(output: "Output", scores: dict[str, Any]) -> None:
-    from bundle_trainer.report.score_rows import number, remarks, tables
+    from bundle_trainer.report.tables import number, remarks, tables
 
     for header, *rows in tables(scores):
         output.table([cell.text for cell in header], rows)

@@ -22,7 +22,7 @@ def export(
     Example: bt export runs/spleen-20260101-120000 my_spleen
     """
     from bundle_trainer.cli.output import Output
-    from bundle_trainer.runs.events import Event, current_listener
+    from bundle_trainer.events import Event, current_listener
 
     with Output(json) as output:
         from bundle_trainer import api

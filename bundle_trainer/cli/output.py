@@ -17,11 +17,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from bundle_trainer.cli.help import NOTICES
 from bundle_trainer.cli.progress import Display
-from bundle_trainer.cli.repeats import NOTICES
 from bundle_trainer.errors import BtError, Bug, Interrupted, MetricMissed, OutOfMemory, TrainingError
+from bundle_trainer.events import Event, listening
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import Event, listening
 
 
 class _Console(Console):

@@ -45,8 +45,8 @@ def predict(
         from dataclasses import asdict
 
         from bundle_trainer import api
-        from bundle_trainer.data.wording import plural
         from bundle_trainer.errors import InputError
+        from bundle_trainer.wording import plural
 
         modalities = options.pop("images", ())
         written: dict[str, Any] = {"format": format, "probabilities": probabilities, "overwrite": overwrite}

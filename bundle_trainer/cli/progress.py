@@ -6,8 +6,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
-from bundle_trainer.data.wording import duration
-from bundle_trainer.runs.events import Event
+from bundle_trainer.events import Event
+from bundle_trainer.wording import duration
 
 # In a log, a long epoch shows a sign of life this often.
 _HEARTBEAT = 60

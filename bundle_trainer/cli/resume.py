@@ -29,8 +29,7 @@ def resume(
     with Output(json) as output:
         begin()
         from bundle_trainer import api
-        from bundle_trainer.cli.groups import show_folds, show_sweep
-        from bundle_trainer.cli.summary import show_run
+        from bundle_trainer.cli.summary import show_folds, show_run, show_sweep
 
         found = open_runs(run)
         if isinstance(found, api.CrossValidation):

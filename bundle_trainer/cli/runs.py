@@ -32,8 +32,8 @@ def runs(
 
 def _show(output: "Output", found: list[dict[str, Any]]) -> None:
     """What is long stands below the table, where it can take a whole line."""
-    from bundle_trainer.data.wording import duration
-    from bundle_trainer.report.score_rows import number
+    from bundle_trainer.report.tables import number
+    from bundle_trainer.wording import duration
 
     measures = list(dict.fromkeys((row["best"]["metric"], row["validation"]) for row in found if row["best"]))
     marks = {measure: f"({place})" if len(measures) > 1 else "" for place, measure in enumerate(measures, 1)}

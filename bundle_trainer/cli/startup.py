@@ -6,8 +6,8 @@ from pathlib import Path
 
 from bundle_trainer import machine
 from bundle_trainer.errors import BtError
+from bundle_trainer.optimizations import process
 from bundle_trainer.settings import Settings
-from bundle_trainer.worker.speed.common import process
 
 
 def suit_process(folder: str | None, read_settings: Callable[[], Settings], plans: bool = True) -> Callable[[], None]:

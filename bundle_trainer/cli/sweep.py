@@ -47,7 +47,7 @@ def sweep(
     with Output(json) as output:
         begin()
         from bundle_trainer import api
-        from bundle_trainer.cli.groups import show_sweep
+        from bundle_trainer.cli.summary import show_sweep
 
         chosen, start = Settings.gather(settings, **options), api.prepare_sweep if plan_only else api.sweep
         show_sweep(output, start(bundle, chosen, vary=vary or (), trials=trials))

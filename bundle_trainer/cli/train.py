@@ -32,8 +32,7 @@ def train(
     with Output(json) as output:
         begin()
         from bundle_trainer import api
-        from bundle_trainer.cli.groups import show_folds
-        from bundle_trainer.cli.summary import show_plan, show_run
+        from bundle_trainer.cli.summary import show_folds, show_plan, show_run
 
         chosen = Settings.gather(settings, **options)
         if dry_run:

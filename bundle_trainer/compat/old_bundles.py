@@ -17,7 +17,7 @@ from bundle_trainer.compat.monai import BUILT_TABLE
 from bundle_trainer.compat.patching import replaced_attribute, replaced_item
 from bundle_trainer.compat.unpickling import plain_data, refused_class
 from bundle_trainer.errors import InputError
-from bundle_trainer.runs.events import current_listener, emit, listening
+from bundle_trainer.events import current_listener, emit, listening
 
 # Each removed name was a mere alias of the one beside it.
 ALIASES = {

@@ -8,9 +8,9 @@ from monai.config import KeysCollection
 from monai.transforms import MapTransform
 from monai.utils import ensure_tuple
 
-from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
 from bundle_trainer.tensors import bare
+from bundle_trainer.wording import times
 
 
 class CheckSampled(MapTransform):

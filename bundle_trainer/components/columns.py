@@ -10,10 +10,10 @@ from ignite.metrics import EpochMetric
 from monai.engines import IterationEvents
 from monai.transforms import MapTransform
 
-from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.scores.curves import Ranking
 from bundle_trainer.tensors import bare
+from bundle_trainer.wording import plural
 
 # A logit whose sigmoid rounds to nothing beside any other loss.
 _SURELY_ABSENT = -30.0

@@ -16,10 +16,10 @@ from torch.nn import functional
 
 from bundle_trainer.compat.ignite import convert_metric_input, handlers_of
 from bundle_trainer.compat.torch import leaves_of, map_leaves
-from bundle_trainer.data.label_map import IGNORED
-from bundle_trainer.data.wording import times
+from bundle_trainer.data.labels import IGNORED
 from bundle_trainer.errors import InputError
 from bundle_trainer.tensors import bare
+from bundle_trainer.wording import times
 
 Loss = Callable[[Any, torch.Tensor], torch.Tensor]
 # Where a label is interpolated, a voxel is ignored if an ignored one has more than a rounding error's part in it.

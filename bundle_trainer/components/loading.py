@@ -12,10 +12,10 @@ from monai.data.utils import to_affine_nd
 from monai.transforms import LoadImaged
 
 from bundle_trainer.data.formats.dicom import is_dicom
-from bundle_trainer.data.formats.picture_masks import is_grey
+from bundle_trainer.data.formats.pictures import is_grey
 from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.grid import Scan, in_plane
-from bundle_trainer.data.label_map import IGNORED, LabelMap
+from bundle_trainer.data.labels import IGNORED, LabelMap
 from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix, structures
 from bundle_trainer.data.structures import read_label

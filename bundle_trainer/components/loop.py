@@ -11,8 +11,12 @@ from ignite.engine import Engine, Events
 from monai.engines import IterationEvents
 
 from bundle_trainer.compat.torch import skips_this_update, unscale_now
-from bundle_trainer.components.callbacks import Callbacks
+from bundle_trainer.components import user_callbacks
+from bundle_trainer.components.callbacks import Callbacks, name_of
 from bundle_trainer.components.parts import optimizers_of, step_in_epoch
+from bundle_trainer.errors import BtError, TrainingError
+
+_EXPLAINED = (BtError, MemoryError, torch.OutOfMemoryError)
 
 
 def losses_of(output: Any) -> dict[str, Any]:
@@ -174,3 +178,18 @@ class TrainerLoop(Loop, ABC):
     def _after_forward(self, evaluator: Engine) -> None:
         output = evaluator.state.output
         self.predicted(evaluator.state.batch, output.get("pred", output) if isinstance(output, dict) else output)
+
+
+class NamingLoop(Loop):
+    """A loop that says which of the user's callbacks failed, and where."""
+
+    def fire(self, hook: str) -> None:
+        for callback, method in self.callbacks.calls[hook]:
+            try:
+                method(self)
+            except Exception as error:
+                # These have better explanations than a place in the user's code.
+                if type(callback).__module__.startswith("bundle_trainer.") or isinstance(error, _EXPLAINED):
+                    raise
+                reason = user_callbacks.failure(error)
+                raise TrainingError(f"Callback {name_of(callback)} failed in {hook}. {reason}") from error

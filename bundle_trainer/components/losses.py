@@ -9,9 +9,9 @@ from ignite.engine import Engine
 from monai.utils import ensure_tuple
 from torch.nn import functional
 
-from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.tensors import bare
+from bundle_trainer.wording import times
 
 
 def _floats(tensor: torch.Tensor) -> torch.Tensor:

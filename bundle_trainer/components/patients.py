@@ -12,8 +12,8 @@ from ignite.metrics import Metric
 
 # Configs may still name the sampler by this module.
 from bundle_trainer.components.sampling import PatientSampler as PatientSampler
+from bundle_trainer.data.groups import patients_by_image, with_patients
 from bundle_trainer.data.names import main_path
-from bundle_trainer.data.slices import patients_by_image, with_patients
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs import Run
 from bundle_trainer.scores.dice import DiceCounts, region

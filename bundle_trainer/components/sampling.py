@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import Sampler
 
+from bundle_trainer.data.groups import slice_order, with_patients
 from bundle_trainer.data.names import main_path
-from bundle_trainer.data.slices import slice_order, with_patients
 
 
 class PatientSampler(Sampler[list[int]]):

@@ -1,14 +1,17 @@
 """The values that describe data: a case, a finding about one, and a split."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.wording import first_few, plural
 
 # The kind of the finding that a run starts from weights which were trained on its validation cases.
 SEEN_BY_WEIGHTS = "seen by the weights"
+_SHOWN = {"error": 20, "warning": 3}
 
 
 @dataclass(frozen=True)
@@ -170,3 +173,19 @@ class Listing:
             held_out=frozenset(kept(self.held_out)),
             folds={number: Sides(kept(sides.train), kept(sides.val)) for number, sides in self.folds.items()},
         )
+
+
+def finding_lines(findings: Iterable[Finding], severity: str) -> list[str]:
+    """Return a line for each finding of one severity. Past the first few of a kind, only the cases are named."""
+    kinds = defaultdict(list)
+    for finding in findings:
+        if finding.severity == severity:
+            kinds[finding.kind or finding.message].append(finding)
+    texts, shown = [], _SHOWN[severity]
+    for alike in kinds.values():
+        count = shown if len(alike) > shown + 1 and alike[0].case else len(alike)
+        texts += [f"{one.case}: {one.message}" if one.case else one.message for one in alike[:count]]
+        if rest := list(dict.fromkeys(str(one.case) for one in alike[count:])):
+            verb = "has" if len(rest) == 1 else "have"
+            texts.append(f"{plural(len(rest), 'more case')} {verb} the same problem: {first_few(rest, 5 * shown)}")
+    return texts

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from bundle_trainer.data.case import Case, Finding
-from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.errors import InputError
 
 

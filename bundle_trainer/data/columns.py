@@ -8,11 +8,11 @@ from typing import Any
 
 from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.data.case import Case, ColumnProfile, Finding, Split
-from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.names import MASK_WORDS, paths, plain, words
-from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
+from bundle_trainer.wording import plural
 
 # Stands in a case's label for a finding of which nothing is known.
 UNKNOWN = -1.0

@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.datalist import IGNORE, class_names, read_json
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
-from bundle_trainer.settings.regions import Region, read_regions, spell_regions
+from bundle_trainer.settings.values import Region, read_regions, spell_regions
 
 
 def described_ignore(settings: Settings) -> int | None:

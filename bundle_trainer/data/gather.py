@@ -1,6 +1,7 @@
 """Read every source that the settings name, and divide the cases into training and validation."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,20 +9,65 @@ from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides, Split
 from bundle_trainer.data.categories import ignored_cases, map_category, number_categories, with_whole_classes
+from bundle_trainer.data.channels.clues import Tokens, tokens, unified
+from bundle_trainer.data.channels.clues import modality as known_modality
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.columns import KIND_OF_TASK, guess_kind, read_columns
 from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import NO_GROUPS, assign_groups, in_groups, name_apart, patient_field
-from bundle_trainer.data.identities import dicom_facts, identify, suggested_leak
-from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.data.identities import DicomFacts, dicom_facts, identify, suggested_leak
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.recognise import read_source
-from bundle_trainer.data.pooling import check_pooling
+from bundle_trainer.data.names import paths, stem
 from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
 
+# Too broad or too short to order a model's channels by, but enough to tell scans apart.
+_OTHERS = {"mr": "mr", "mri": "mr", "pt": "pet", "cbct": "cbct", "spect": "spect"}
 IGNORED_CASES = "ignored cases"
 _IN_COLUMNS = ("findings", "measurements")
+
+
+def modality_in(parts: Tokens) -> str | None:
+    return known_modality(parts) or next((_OTHERS[part] for part in reversed(parts) if part in _OTHERS), None)
+
+
+def check_pooling(
+    cases: Sequence[Case], patients: Mapping[str, str], headers: Mapping[str, DicomFacts], asked: bool
+) -> Iterator[Finding]:
+    """Refuse it, or warn if a list or `--images` has `asked` for these scans. `patients` go by the image's path."""
+    by_patient: dict[object, dict[str, str]] = defaultdict(dict)
+    for case in cases:
+        if len(files := paths(case.fields.get("image"))) != 1:
+            continue
+        image = files[0]
+        names = [stem(image), *reversed(image.split("/")[-4:-1])]
+        named = next(filter(None, (modality_in(tokens(name)) for name in names)), None)
+        declared = headers[image].modality.lower() if image in headers else ""
+        own = _OTHERS.get(declared, declared) if declared not in ("", "mr") else named or declared
+        if own:
+            rest = tuple(part for name in names for part in tokens(name) if not modality_in((part,)))
+            by_patient[patients.get(image, rest)].setdefault(own, image)
+    mixed = max(by_patient.values(), key=len, default={})
+    if len(mixed) < 2:
+        return
+    shown = ", ".join("/".join(Path(image).parts[-3 if image in headers else -2 :]) for image in mixed.values())
+    fact = f"A patient's scans are of different modalities ({', '.join(mixed)}), as in {shown}."
+    if asked:
+        yield Finding("warning", None, f"{fact} Each is a case, and all reach the network as one channel.", "pooled")
+        return
+    first, second = (_selector(own, image) for own, image in list(mixed.items())[:2])
+    raise InputError(
+        f"{fact} They are not pooled as one channel unasked. Choose one with --images {first}, or take several as "
+        f"channels with --images {first} --images {second}. To pool them, pass --images '*'."
+    )
+
+
+def _selector(own: str, image: str) -> str:
+    """Return the word that stands for a modality in a scan's path. Without one, DICOM's header is read for it."""
+    parts = [part for name in image.split("/")[-4:] for part in tokens(name)]
+    return next((part for part in reversed(parts) if _OTHERS.get(part, unified([part])[0]) == own), own)
 
 
 def gather_split(

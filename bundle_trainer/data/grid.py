@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import DTypeLike
 
-from bundle_trainer.data.wording import times
+from bundle_trainer.wording import times
 
 # Headers round positions to a few digits. That moves a corner by far less than this share of a voxel.
 TOLERANCE = 0.1

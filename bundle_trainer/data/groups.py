@@ -1,14 +1,15 @@
-"""Give each case a name of its own, and the group that keeps a patient on one side of the split."""
+"""Give each case a name of its own, and the group that keeps a patient on one side of the split, or stacks slices."""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Any
 
 from bundle_trainer.data.case import Case, Finding
-from bundle_trainer.data.names import IMAGE_WORDS, main_path, plain, words
+from bundle_trainer.data.names import IMAGE_WORDS, PICTURES, main_path, new_case, plain, scan_suffix, words
 from bundle_trainer.errors import InputError
 
 _PATIENT_FIELDS = ("patient", "patientid", "subject", "subjectid", "participantid")
@@ -114,3 +115,35 @@ def _by_regex(cases: Sequence[Case], pattern: str, keys: list[str]) -> list[Case
     if re.fullmatch(r"[\w -]+", pattern):  # As a regex, a plain word would make one group of all cases.
         raise InputError(f"--group-by {pattern} is no field. {fields} A regex captures the patient: '(.*)_slice'.")
     return grouped
+
+
+def slice_order(name: str) -> list[Any]:
+    """Return a sort key by which `s2` comes before `s10`."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def patients_by_image(cases: Sequence[Case], dimensions: int | None = None) -> dict[str, str]:
+    """Return the patient behind each image, if the cases are slices and grouped. One without a group stands alone.
+
+    Pictures are slices, and so is whatever a network of two `dimensions` takes.
+    """
+    images = [main_path(case.fields) or case.name for case in cases]
+    # The cases of one image form a group of that name, which is no patient.
+    groups = [None if case.group == image else case.group for case, image in zip(cases, images, strict=True)]
+    if not any(groups) or not (dimensions == 2 or all(scan_suffix(image) in PICTURES for image in images)):
+        return {}
+    return {image: group or case.name for case, image, group in zip(cases, images, groups, strict=True)}
+
+
+def with_patients(data: Sequence[Mapping[str, Any]], group_by: str | None) -> list[Case]:
+    """Return a dataset's items as cases, each in the group that `--group-by` would give it."""
+    if not all(isinstance(item, Mapping) for item in data):
+        raise InputError("Patients are told apart by their cases' fields. Give a dataset whose `data` lists those.")
+    cases = [new_case(item) for item in data]
+    for place, case in enumerate(cases):
+        if isinstance(image := case.fields.get("image"), str | PurePath) and not main_path(case.fields):
+            cases[place] = new_case({**case.fields, "image": str(Path(image).absolute())})
+    cases, _ = assign_groups(cases, group_by)
+    if alone := next((case for case in cases if case.group is None), None):
+        raise InputError(f"{alone.name} has no patient. Set group_by to a field, or to a regex such as '(.*)_slice'.")
+    return cases

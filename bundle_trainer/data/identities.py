@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.data.case import Case, Finding
-from bundle_trainer.data.channels.labels import modality, tokens
+from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
-from bundle_trainer.data.formats.extras import MissingExtra
 from bundle_trainer.data.groups import assign_groups
 from bundle_trainer.data.layouts.pairing import names_role
 from bundle_trainer.data.names import main_path, scan_suffix, side_of, visible_files, words
-from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
+from bundle_trainer.extras import MissingExtra
+from bundle_trainer.wording import plural
 
 _SUBJECT = re.compile(r"(?:^|[/_])(sub-[A-Za-z0-9]+)(?=[/_.]|$)")
 # Where a scan was made. Each of these may number its patients anew.

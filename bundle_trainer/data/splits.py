@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import accumulate
 
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
+from bundle_trainer.wording import plural
 
 Cases = tuple[Case, ...]
 

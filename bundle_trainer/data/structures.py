@@ -10,8 +10,8 @@ from bundle_trainer.data.formats.scans import NeedsImage, read_mask
 from bundle_trainer.data.formats.segments import merge_segments, segment_key
 from bundle_trainer.data.grid import Scan, mismatch
 from bundle_trainer.data.names import paths, structures
-from bundle_trainer.data.wording import first_few
 from bundle_trainer.errors import InputError
+from bundle_trainer.wording import first_few
 
 
 def read_label(label: Any, image: Scan | None, segments: Mapping[str, int], align: bool) -> tuple[Scan, list[str]]:

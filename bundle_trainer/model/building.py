@@ -14,8 +14,8 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.importing import import_from, one_bundle
 from bundle_trainer.compat.old_bundles import migrated
 from bundle_trainer.errors import BtError, InputError, quiet_libraries
+from bundle_trainer.model import Model
 from bundle_trainer.model.weights import match_weights, read_weights
-from bundle_trainer.runs.model import Model
 
 
 @contextmanager

@@ -22,12 +22,10 @@ from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
 from bundle_trainer.errors import InputError
+from bundle_trainer.model import Model
 from bundle_trainer.model.building import build_part, built_steps, parser_for
-from bundle_trainer.plan.repairs import OUR_LOADER, why_read
-from bundle_trainer.quick.discrete import argmax_by_max
-from bundle_trainer.quick.reading import quick_gzip, read_in_order
-from bundle_trainer.quick.resampling import resample_by_axis
-from bundle_trainer.runs.model import Model
+from bundle_trainer.optimizations.transforms import argmax_by_max, quick_gzip, read_in_order, resample_by_axis
+from bundle_trainer.rewriting.repairs import OUR_LOADER, why_read
 from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.tasks.values import Loaded, Prediction, Slabs
 from bundle_trainer.tensors import bare

@@ -12,8 +12,8 @@ import torch
 
 from bundle_trainer.compat.unpickling import plain_data, refused_class
 from bundle_trainer.errors import InputError, TrainingError
+from bundle_trainer.events import emit
 from bundle_trainer.files import atomic_write
-from bundle_trainer.runs.events import emit
 
 State = dict[str, torch.Tensor]
 # Given a name, the file's tensor and the network's, returns the tensor to load.

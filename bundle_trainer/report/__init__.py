@@ -3,16 +3,16 @@
 import logging
 from pathlib import Path
 
-from bundle_trainer.data.wording import duration, plural, times
 from bundle_trainer.errors import InputError
+from bundle_trainer.events import emit
 from bundle_trainer.files import atomic_write
-from bundle_trainer.report import charts, content, score_rows, write_up
+from bundle_trainer.report import charts, content, tables, write_up
 from bundle_trainer.report.command import command_of as command_of
 from bundle_trainer.report.methods import Methods, methods_of
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.events import emit
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.sweep import Sweep
+from bundle_trainer.wording import duration, plural, times
 
 Reported = Run | CrossValidation | Sweep
 
@@ -41,7 +41,7 @@ def _write(target: Reported, methods: Methods | None) -> Path:
     paper = write_up.WriteUp(target.folder.name, methods, content.captioned_tables(shown))
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"number": score_rows.number, "duration": duration, "plural": plural, "times": times}
+    environment.filters |= {"number": tables.number, "duration": duration, "plural": plural, "times": times}
     environment.globals |= {"box": charts, "colours": COLOURS}
     page = environment.get_template(template).render(shown, name=target.folder.name, methods=methods, paper=paper)
     for suffix, text in ((".md", paper.markdown()), (".tex", paper.latex()), (".html", page)):

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from bundle_trainer.data.case import Finding
-from bundle_trainer.data.wording import lines
-from bundle_trainer.report import charts, groups, score_rows
+from bundle_trainer.data.case import Finding, finding_lines
+from bundle_trainer.report import charts, tables
 from bundle_trainer.report.command import command_of, cross_validation_of, sweep_command
-from bundle_trainer.report.score_rows import Table
+from bundle_trainer.report.tables import Table
 from bundle_trainer.runs import BEFORE, EVALUATIONS, VALIDATION, Run
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.sweep import Sweep
@@ -27,7 +26,9 @@ def of_run(run: Run) -> Content:
         "charts": charts.curves(rows, record),
         "sections": _sections(run, run.scores(VALIDATION), "Validation cases"),
         "profile": described["profile"],
-        "findings": [(severity, line) for severity in ("error", "warning") for line in lines(findings, severity)],
+        "findings": [
+            (severity, line) for severity in ("error", "warning") for line in finding_lines(findings, severity)
+        ],
         "spent": {
             _ACTIVITIES.get(name, name.capitalize()): seconds
             for name, seconds in sorted(record.seconds.items(), key=lambda item: -item[1])
@@ -46,7 +47,7 @@ def of_folds(folds: CrossValidation) -> Content:
         "status": summary["status"],
         "headline": summary["mean"] is not None
         and (f"Mean {summary['metric']}", summary["mean"], f"± {summary['std']:.3f} over the folds"),
-        "overview": {"Folds": groups.fold_table(folds)},
+        "overview": {"Folds": tables.fold_table(folds)},
         "notes": list(filter(None, [folds.caveat, folds.missed_min_metric])),
         "sections": _sections(folds, folds.pooled_scores(), "All cases, each by the fold that did not train on it"),
         "commands": {"To repeat it": command_of(whole)},
@@ -58,7 +59,7 @@ def of_sweep(sweep: Sweep) -> Content:
     ranked = [trial for candidate in ranking for trial in candidate.trials]
     ranked += [trial for trial in sweep.trials if trial not in ranked]
     best = ranked[0].run if ranking else None
-    tables = dict(zip(("Trials", "Means over seeds"), groups.sweep_tables(sweep), strict=False))
+    overview = dict(zip(("Trials", "Means over seeds"), tables.sweep_tables(sweep), strict=False))
     commands = {
         "To repeat it": sweep_command(sweep),
         "To cross-validate the best": best and cross_validation_of(best.record),
@@ -67,9 +68,9 @@ def of_sweep(sweep: Sweep) -> Content:
         "kind": "Search" if sweep.is_search else "Sweep",
         "status": summary["status"],
         "headline": bool(ranking) and (f"Best {summary['metric']}", ranking[0].mean, ranked[0].name),
-        "overview": tables,
+        "overview": overview,
         "notes": [
-            *filter(None, [groups.verdict(sweep), sweep.missed_min_metric]),
+            *filter(None, [tables.verdict(sweep), sweep.missed_min_metric]),
             *summary["notes"],
             *(f"{trial.name}: {trial.error}" for trial in ranked if trial.error),
         ],
@@ -100,8 +101,8 @@ def _sections(trained: Run | CrossValidation, validation: dict[str, Any] | None,
         {
             "title": title if name == "validation" else f"Evaluation: {name}",
             "scores": scores,
-            "tables": score_rows.tables(scores, before if name == "validation" else None),
-            "note": " ".join([*score_rows.explanations(scores), *score_rows.remarks(scores)]),
+            "tables": tables.tables(scores, before if name == "validation" else None),
+            "note": " ".join([*tables.explanations(scores), *tables.remarks(scores)]),
             "plots": list(map(charts.square_plot, scores.get("plots", [])[: charts.MOST_CHARTS])),
             "rows": {row["case"]: row for row in scores["cases"]},
         }

@@ -9,13 +9,14 @@ from typing import Any
 
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
-from bundle_trainer.data.wording import plural, times
-from bundle_trainer.report.parts import Part, Parts, parts_of
+from bundle_trainer.model import stored_model
+from bundle_trainer.report.parts import Part, TrainedParts, parts_of
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.record import Record
 from bundle_trainer.runs.sweep import Sweep
 from bundle_trainer.settings.varying import spelled
+from bundle_trainer.wording import plural, times
 
 _LIBRARIES = {"monai": "MONAI", "torch": "PyTorch", "pytorch-ignite": "PyTorch-Ignite"}
 _CITATIONS = (
@@ -50,7 +51,7 @@ def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
     config, ids = Config(first.read("config.json")), first.record.ids
     if ids.epochs and first.record.epochs:  # A time limit may have changed the number, and the schedule with it.
         config[ids.epochs] = first.record.epochs
-    parts = parts_of(config, ids, first.stored_model.inference if first.record.stores_model else None)
+    parts = parts_of(config, ids, stored_model(first).inference if first.record.stores_model else None)
     paragraphs = [
         [*_data(runs), *_preparation(parts)],
         [*_network(first.record, parts), *_training(runs, parts), *_validation(runs, parts)],
@@ -94,7 +95,7 @@ def _groups(cases: Sequence[Case]) -> set[str]:
     return {case.group for case in cases if case.group}
 
 
-def _preparation(parts: Parts) -> Iterator[str]:
+def _preparation(parts: TrainedParts) -> Iterator[str]:
     of_images = [part for part in parts.preprocessing if "keys" not in part.arguments]
     if of_images:
         yield f"The images were preprocessed by {_names(of_images)}."
@@ -127,7 +128,7 @@ def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> It
         yield "Their gamma, contrast and brightness were varied, and noise was added to some."
 
 
-def _network(record: Record, parts: Parts) -> Iterator[str]:
+def _network(record: Record, parts: TrainedParts) -> Iterator[str]:
     seen, weights, settings = record.observed, record.weights, record.settings
     name = seen.network if seen else _names(parts.network)
     yield f"The network was {name}" + (f", with {plural(seen.parameters, 'parameter')}." if seen else ".")
@@ -144,7 +145,7 @@ def _network(record: Record, parts: Parts) -> Iterator[str]:
         yield f"The layers {', '.join(settings.freeze)} were frozen{until}."
 
 
-def _training(runs: Sequence[Run], parts: Parts) -> Iterator[str]:
+def _training(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
     records = [run.record for run in runs]
     record, settings = records[0], records[0].settings
     if parts.loss:
@@ -185,7 +186,7 @@ def _training(runs: Sequence[Run], parts: Parts) -> Iterator[str]:
     yield from (sentence for sentence, applies in facts.items() if applies)
 
 
-def _validation(runs: Sequence[Run], parts: Parts) -> Iterator[str]:
+def _validation(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
     if not (best := runs[0].record.best):
         yield "The weights of the last epoch were kept."
         return

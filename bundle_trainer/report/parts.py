@@ -10,7 +10,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.bundle.inference import unwrapped
 from bundle_trainer.bundle.transforms import CHOOSERS, Step, chain, loader_transforms, step_at, steps_of
-from bundle_trainer.runs.model import Inference
+from bundle_trainer.model import Inference
 
 _UNKNOWN = object()
 # These only read, convert or check, and are no part of a method.
@@ -35,7 +35,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Parts:
+class TrainedParts:
     network: list[Part]
     preprocessing: list[Part]
     augmentation: list[Part]
@@ -46,7 +46,7 @@ class Parts:
     prediction: list[Part]
 
 
-def parts_of(config: Config, ids: Ids, inference: Inference | None) -> Parts:
+def parts_of(config: Config, ids: Ids, inference: Inference | None) -> TrainedParts:
     """`config` is the one that ran, with all that the planner has changed. `inference` is the stored model's."""
     trainer = ids.trainer
     transforms = _transforms(config, *loader_transforms(config, ids.train_loader))
@@ -62,7 +62,7 @@ def parts_of(config: Config, ids: Ids, inference: Inference | None) -> Parts:
         and config.source(f"{id}#optimizer") in ids.optimizers
         and "Handler" not in str(config.kind(id))
     ]
-    return Parts(
+    return TrainedParts(
         network=_at(config, unwrapped(config, ids.network)),
         preprocessing=[part for part in transforms if not _is_random(part)],
         augmentation=[*filter(_is_random, transforms), *(_part(step_at(config, id)) for id in elsewhere)],

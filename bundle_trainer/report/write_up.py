@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bundle_trainer.data.wording import as_markdown
 from bundle_trainer.report.methods import Methods
-from bundle_trainer.report.score_rows import Table
+from bundle_trainer.report.tables import Table
+from bundle_trainer.wording import as_markdown
 
 _LATEX = str.maketrans(
     {letter: f"\\{letter}" for letter in "&%$#_{}"}

@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from bundle_trainer.runs.events import emit
+from bundle_trainer.events import emit
 from bundle_trainer.runs.run import Run
 
 

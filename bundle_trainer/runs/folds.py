@@ -4,7 +4,6 @@ import statistics
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from bundle_trainer.data.wording import plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.runs.group import LEAST_ADVANCED_FIRST, RunGroup
@@ -13,7 +12,8 @@ from bundle_trainer.runs.run import VALIDATION, Run
 from bundle_trainer.settings import flag
 from bundle_trainer.settings.groups import FLAGS, RESUMABLE
 from bundle_trainer.tasks import table_of_scores
-from bundle_trainer.tasks.masks.pieces import Pieces
+from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
+from bundle_trainer.wording import plural
 
 POSTPROCESSING = "postprocessing.json"
 _SHARED = [
@@ -133,18 +133,22 @@ class CrossValidation(RunGroup):
         return table_of_scores(found[0]).summary_of(rows, intervals=True)
 
     @property
-    def pieces(self) -> Pieces | None:
+    def pieces(self) -> KeepLargestComponents | None:
         """The postprocessing that was chosen on the out-of-fold masks, unless a fold has changed since."""
         if not (self.folder / POSTPROCESSING).exists():
             return None
         stored = self.read(POSTPROCESSING)
-        return Pieces(stored["together"], tuple(stored["classes"])) if stored["folds"] == self._marks else None
+        return (
+            KeepLargestComponents(stored["together"], tuple(stored["classes"]))
+            if stored["folds"] == self._marks
+            else None
+        )
 
     @property
     def has_outdated_pieces(self) -> bool:
         return (self.folder / POSTPROCESSING).exists() and self.pieces is None
 
-    def store_pieces(self, pieces: Pieces) -> None:
+    def store_pieces(self, pieces: KeepLargestComponents) -> None:
         write_json(self.folder / POSTPROCESSING, pieces.to_json() | {"folds": self._marks})
 
     @property
@@ -155,7 +159,7 @@ class CrossValidation(RunGroup):
     def scores_mark(self) -> dict[str, Any]:
         """What a file of scores holds to tell which weights it scored, and with which postprocessing."""
         marks = self._marks
-        return marks[0] | {"folds": marks, "postprocessing": (self.pieces or Pieces()).to_json()}
+        return marks[0] | {"folds": marks, "postprocessing": (self.pieces or KeepLargestComponents()).to_json()}
 
     def scores(self, name: str) -> dict[str, Any] | None:
         """Return a file of scores, unless it is absent or damaged, or the model has changed since."""

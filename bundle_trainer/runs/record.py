@@ -54,7 +54,7 @@ class Best(_Frozen):
         return value < self.value if self.lower_is_better else value > self.value
 
 
-class Kept(_Frozen):
+class WeightsChecksum(_Frozen):
     """What `models/model.pt` must be. `sha256` is the file's. `tensors` identifies the same weights in any file."""
 
     epoch: int
@@ -123,7 +123,7 @@ class Record(_Frozen):
     epochs_done: int = 0
     world_size: int = 1
     best: Best | None = None
-    kept: Kept | None = None
+    kept: WeightsChecksum | None = None
     # Counts each change of `models/model.pt` or of the run's files. Scores of another revision are outdated.
     revision: int = 0
     # `best` is unknown until the worker has scored the weights again.

@@ -14,12 +14,10 @@ from bundle_trainer.data.fingerprints import changes
 from bundle_trainer.data.names import case_files
 from bundle_trainer.data.saved import restore
 from bundle_trainer.errors import InputError
+from bundle_trainer.events import emit
 from bundle_trainer.files import atomic_write, write_json
-from bundle_trainer.runs.events import emit
-from bundle_trainer.runs.folder import Folder
-from bundle_trainer.runs.model import Model
+from bundle_trainer.runs.folder import Folder, require_shape
 from bundle_trainer.runs.record import OWN_BUNDLE, Record, Status
-from bundle_trainer.runs.shapes import require_shape
 from bundle_trainer.runs.upgrade import Key, later_version, put_back, read_record, unknown_values, upgrade
 
 # Scores per case and class: of the starting weights, and of the best validation.
@@ -76,8 +74,6 @@ class Run(Folder):
         for name in ("config.json", "metadata.json"):
             self.read(name)
         _ = self.split
-        if self.record.stores_model:
-            _ = self.stored_model
 
     def refuse_unknown_settings(self) -> None:
         """Refuse to train on without a setting that the run began with. An empty one was not given."""
@@ -135,17 +131,6 @@ class Run(Folder):
     @property
     def model_file(self) -> Path:
         return self.folder / "model.json"
-
-    @property
-    def stored_model(self) -> Model:
-        places = {"root": self.bundle_copy, "weights": self.model, "run": self.folder}
-        try:
-            return Model.model_validate(self.read("model.json") | places)
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{self.model_file} is damaged. Restore it from a backup.\n{error}") from None
-
-    def store_model(self, model: Model) -> None:
-        write_json(self.model_file, model.model_dump(mode="json"))
 
     @property
     def split(self) -> Split:

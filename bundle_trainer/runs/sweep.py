@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from bundle_trainer.data.wording import first_few, plural
 from bundle_trainer.runs.group import LEAST_ADVANCED_FIRST, RunGroup
 from bundle_trainer.runs.record import FORMAT, Best, Status
 from bundle_trainer.runs.run import Run
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.settings.varying import SEED, Choices, Values, read_vary, spelled
+from bundle_trainer.wording import first_few, plural
 
 # The `stopped_by` of a trial that a search has ended early.
 PRUNING = "pruning"

@@ -13,7 +13,7 @@ from zipfile import is_zipfile
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import durable_rename
 from bundle_trainer.runs.checkpoints import is_sound
-from bundle_trainer.runs.record import Kept
+from bundle_trainer.runs.record import WeightsChecksum
 from bundle_trainer.runs.run import Run
 
 
@@ -21,7 +21,7 @@ def replace_weights(run: Run, write: Callable[[Path], None], epoch: int, tensors
     """Make what `write` saves the run's model. `changes` enter the record in the same step."""
     run.model.parent.mkdir(exist_ok=True)
     write(fresh := run.model.with_name(".fresh.partial"))
-    kept = Kept(epoch=epoch, sha256=_sha256(fresh), tensors=tensors)
+    kept = WeightsChecksum(epoch=epoch, sha256=_sha256(fresh), tensors=tensors)
     durable_rename(fresh, aside := _aside(run, kept))
     run.update(kept=kept, **changes)
     durable_rename(aside, run.model)
@@ -71,11 +71,11 @@ def refuse_damaged(file: Path) -> None:
         raise InputError(f"{file} is damaged: its checksums do not match. Restore it from a backup.")
 
 
-def as_found(run: Run) -> Kept | None:
+def as_found(run: Run) -> WeightsChecksum | None:
     """Return the record's entry for sound weights, making one where format 1 has none."""
     if (kept := run.record.kept) or not run.model.exists():
         return kept
-    return Kept(epoch=run.weights_epoch, sha256=_sha256(run.model))
+    return WeightsChecksum(epoch=run.weights_epoch, sha256=_sha256(run.model))
 
 
 def set_aside_faulty(run: Run) -> Path | None:
@@ -86,7 +86,7 @@ def set_aside_faulty(run: Run) -> Path | None:
     return run.model.rename(next(place for place in places if not place.exists()))
 
 
-def _aside(run: Run, kept: Kept) -> Path:
+def _aside(run: Run, kept: WeightsChecksum) -> Path:
     return run.model.with_name(f".kept-{kept.sha256[:16]}.pt")
 
 

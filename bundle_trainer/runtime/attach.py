@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from bundle_trainer.worker.attach import attach_to_engines
-from bundle_trainer.worker.context import context_of
+from bundle_trainer.training.worker.attach import attach_to_engines
+from bundle_trainer.training.worker.context import context_of
 
 
 def attach(folder: str, device: torch.device, built: Mapping[str, Any], every_rank: Sequence[Any]) -> None:

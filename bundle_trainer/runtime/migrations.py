@@ -3,8 +3,8 @@
 from ignite.engine import Engine
 
 from bundle_trainer.compat.old_bundles import cast_whole_labels
-from bundle_trainer.worker import process
-from bundle_trainer.worker.context import context_of
+from bundle_trainer.training.worker import process
+from bundle_trainer.training.worker.context import context_of
 
 
 def apply(folder: str) -> None:

@@ -3,8 +3,8 @@
 import torch
 
 from bundle_trainer.bundle.importing import import_from
-from bundle_trainer.worker import process
-from bundle_trainer.worker.context import context_of
+from bundle_trainer.training.worker import process
+from bundle_trainer.training.worker.context import context_of
 
 __all__ = ["import_from", "prepare", "require_needs"]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from bundle_trainer.settings.scalars import read_scalar
+from bundle_trainer.settings.file import read_scalar
 
 _SPEC = re.compile(r"([^\n]+?)\s*::?\s*(\w+)\s*(\(.*\))?|([\w.]+)\.(?!py\b)(\w+)\s*(\(.*\))?", re.DOTALL)
 _OBJECT = re.compile(r"<.+>")

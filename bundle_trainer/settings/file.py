@@ -1,4 +1,4 @@
-"""Read the options in a settings file."""
+"""Read the options in a settings file, and tell what a typed word means where no field gives its type."""
 
 import re
 from contextlib import suppress
@@ -10,8 +10,21 @@ import yaml
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings.callback_specs import spelled
 from bundle_trainer.settings.groups import FLAGS
-from bundle_trainer.settings.scalars import NUMBER, TRUTH_VALUE, read_scalar
 from bundle_trainer.settings.values import ON_THE_HUB
+
+TRUTH_VALUE = r"(?i:true|false)"
+NUMBER = r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
+
+
+def read_scalar(text: str) -> bool | int | float | str | None:
+    """Return the truth value, number or None that `text` spells, else the text itself, as for `007` or `off`."""
+    if text.lower() in ("null", "none"):
+        return None
+    if re.fullmatch(TRUTH_VALUE, text):
+        return text.lower() == "true"
+    if re.fullmatch(NUMBER, text):
+        return int(text) if text.removeprefix("-").isdecimal() else float(text)
+    return text
 
 
 class TextLoader(yaml.SafeLoader):

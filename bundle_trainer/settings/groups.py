@@ -8,8 +8,18 @@ from annotated_types import Ge, Gt, Le, Lt
 
 from bundle_trainer.settings import values
 from bundle_trainer.settings.flags import Flag
-from bundle_trainer.settings.regions import read_regions
-from bundle_trainer.settings.values import Count, Index, Keys, Location, Locations, Positive, Seconds, Share, Texts
+from bundle_trainer.settings.values import (
+    Count,
+    Index,
+    Keys,
+    Location,
+    Locations,
+    Positive,
+    Seconds,
+    Share,
+    Texts,
+    read_regions,
+)
 
 DEFAULT_VAL_SPLIT = 0.2
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,12 +10,61 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge, Gt, Lt
 
 from bundle_trainer.settings.callback_specs import spelled
-from bundle_trainer.settings.regions import read_regions, spell_regions
 
+_REGION = re.compile(r"([^=]*[^=\s])\s*=\s*(\d+(?:\s*\+\s*\d+)*)(?:\s*:\s*(\d+))?")
 # What begins the name of weights on the Hugging Face Hub.
 ON_THE_HUB = "hf:"
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _BYTES_IN = {None: 1, "m": 2**20, "g": 2**30, "t": 2**40}
+Count = Annotated[int, Gt(0)]
+Index = Annotated[int, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+Share = Annotated[float, Gt(0), Lt(1)]
+TaskName = Literal[
+    "segmentation",
+    "exclusive-segmentation",
+    "overlapping-segmentation",
+    "classification",
+    "findings",
+    "measurement",
+    "unknown",
+]
+
+
+@dataclass(frozen=True)
+class Region:
+    """`painted` is the value that a prediction holds for the region, where a later region does not cover it."""
+
+    name: str
+    values: tuple[int, ...]
+    painted: int | None = None
+
+    def __str__(self) -> str:
+        text = f"{self.name}={'+'.join(map(str, self.values))}"
+        return text if self.painted is None else f"{text}:{self.painted}"
+
+
+def spell_regions(regions: Iterable[Region]) -> str:
+    return ",".join(map(str, regions))
+
+
+def read_regions(text: str) -> tuple[Region, ...]:
+    """Raise ValueError with what to type instead."""
+    regions = []
+    for part in text.split(","):
+        if not (match := _REGION.fullmatch(part.strip())):
+            raise ValueError("give each region its name and its label values, as in whole=1+2+3,core=1+3")
+        values = tuple(sorted({int(value) for value in match[2].split("+")}))
+        regions.append(Region(match[1], values, int(match[3]) if match[3] else None))
+    if any(0 in (*region.values, region.painted) for region in regions):
+        raise ValueError("leave out 0, which is the background")
+    if len({region.name.casefold() for region in regions}) < len(regions):
+        raise ValueError("name each region once")
+    if len({region.values for region in regions}) < len(regions):
+        raise ValueError("give no two regions the same values")
+    if len({region.painted is None for region in regions}) > 1:
+        raise ValueError("give a value to paint, as in core=1+3:3, to every region or to none")
+    return tuple(regions)
 
 
 @dataclass(frozen=True)
@@ -177,10 +226,6 @@ def _address(value: str) -> str:
     return value
 
 
-Count = Annotated[int, Gt(0)]
-Index = Annotated[int, Ge(0)]
-Positive = Annotated[float, Gt(0)]
-Share = Annotated[float, Gt(0), Lt(1)]
 Seconds = Annotated[Positive, _Read(_seconds)]
 Bytes = Annotated[float, _Read(_bytes)]
 Texts = Annotated[tuple[str, ...], _Read(_listed)]
@@ -200,13 +245,4 @@ BatchSize = Annotated[Literal["auto"] | int | None, _Read(_batch_size)]
 Keys = Annotated[tuple[int | str, ...], _Read(_keys)]
 Callbacks = Annotated[tuple[Annotated[str, _Read(lambda given: spelled(given))], ...], _Read(_callbacks)]
 Gpus = Annotated[tuple[int, ...] | Literal["all"] | None, _Read(_gpus)]
-TaskName = Literal[
-    "segmentation",
-    "exclusive-segmentation",
-    "overlapping-segmentation",
-    "classification",
-    "findings",
-    "measurement",
-    "unknown",
-]
 Address = Annotated[str, _Read(_address, after=True)]

@@ -9,9 +9,9 @@ from typing import Any
 
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings.combined import Settings
+from bundle_trainer.settings.file import NUMBER, read_scalar
 from bundle_trainer.settings.flags import flag
 from bundle_trainer.settings.groups import FLAGS, GROUP_OF, ClusterSettings
-from bundle_trainer.settings.scalars import NUMBER, read_scalar
 
 # Slurm's largest job array, unless a cluster allows more.
 MOST_TRIALS = 1000

@@ -9,26 +9,26 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.bundle.transforms import Step, as_transform
 from bundle_trainer.errors import InputError
-from bundle_trainer.tasks.masks.postprocessing import mapping
+from bundle_trainer.tasks.segmentation.postprocessing import mapping
 from bundle_trainer.tasks.values import (
     AGREEMENT,
     Decoder,
-    Ending,
     Loaded,
+    OutputOptions,
+    PostprocessingContext,
     Prediction,
     Scored,
     Scorer,
     TruthDifference,
     Validated,
     Writer,
-    Writing,
 )
 from bundle_trainer.tasks.whole_images import ImageScorer, TableWriter, WholeImageTask, numbers_of, probability_cells
 
 if TYPE_CHECKING:
     import torch
 
-    from bundle_trainer.scores.classes import ClassTable
+    from bundle_trainer.scores.whole_images import ClassTable
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Classification(WholeImageTask):
     def describe(self, classes: Sequence[str]) -> str:
         return f"Tells apart {', '.join(classes)}."
 
-    def postprocessing(self, ending: Ending) -> list[Any]:
+    def postprocessing(self, ending: PostprocessingContext) -> list[Any]:
         steps = [step for step in ending.own if not (ending.relabels and _maps_prediction(step))]
         nodes = [as_transform(step) for step in steps]
         if self.overlap:
@@ -75,7 +75,7 @@ class Classification(WholeImageTask):
         changed = {output: value for output, value in written.items() if output != value}
         return [*nodes, mapping("pred", changed)] if changed and ends_in_number else nodes
 
-    def writer(self, writing: Writing) -> Writer:
+    def writer(self, writing: OutputOptions) -> Writer:
         """Where classes may overlap, a row names every one that reaches the threshold."""
         classes = writing.classes
         several = self.overlap and not writing.one_class_each and len(classes) > 2
@@ -100,7 +100,7 @@ class Classification(WholeImageTask):
         return _ClassScorer(self.score_table(classes, total, by_patient=False))
 
     def score_table(self, classes: Sequence[str], total: int, by_patient: bool) -> ClassTable:
-        from bundle_trainer.scores.classes import ClassTable
+        from bundle_trainer.scores.whole_images import ClassTable
 
         return ClassTable(classes, total)
 

@@ -1,6 +1,7 @@
 """Read from a bundle's config and metadata what it takes as data for its task."""
 
 import re
+import shlex
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +9,11 @@ from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.expectations import Expectations, channel_axis, numbers, patch_of
 from bundle_trainer.bundle.transforms import Step, steps_and_functions
+from bundle_trainer.data.descriptions import described_ignore, described_regions
+from bundle_trainer.events import emit
+from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks import Task
-from bundle_trainer.tasks.guess import takes_plain_batches
+from bundle_trainer.tasks.guess import decide_task, takes_plain_batches
 
 # Transforms that keep a mask's values, and the number of channels and dimensions.
 _GEOMETRY = re.compile(
@@ -187,3 +191,18 @@ def _first(steps: list[Step], kind: str, name: str) -> Any:
 
 def _whole(value: Any) -> int | None:
     return value if isinstance(value, int) and not isinstance(value, bool) and value > 0 else None
+
+
+def as_described(settings: Settings, bundle: Bundle | None) -> Settings:
+    """Return the settings with the `--ignore-label` and `--regions` that the data's description asks for."""
+    task = decide_task(bundle, settings.task) if bundle else None
+    segments = not task or task.label_is_mask
+    loads_mask = segments or (bundle and task and "label" in (expectations(bundle, task).loaded or ()))
+    found = {
+        "ignore_label": described_ignore(settings) if loads_mask else None,
+        "regions": described_regions(settings) if segments else None,
+    }
+    new = {name: value for name, value in found.items() if value not in (None, getattr(settings, name))}
+    for name, value in new.items():
+        emit("notice", f"The data's description asks for {flag(name)} {shlex.quote(str(value))}, so that applies.")
+    return settings.replace(**new) if new else settings

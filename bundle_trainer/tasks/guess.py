@@ -11,8 +11,8 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import Step, array_loader, chain, loader_steps
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks import Classification, Findings, Measurement, Segmentation, Task
-from bundle_trainer.tasks.masks.postprocessing import activates, threshold_of
+from bundle_trainer.tasks import Classification, Measurement, MultiLabel, Segmentation, Task
+from bundle_trainer.tasks.segmentation.postprocessing import activates, threshold_of
 
 _CLASS_LOSSES = re.compile(r"Dice|CrossEntropy|cross_entropy|Focal|Tversky|NLL|nll_loss|BCE")
 _MASK_MEASURES = re.compile(r"Dice|Tversky|IoU|Hausdorff|SurfaceDistance")
@@ -51,7 +51,7 @@ def task_of_run(bundle: Bundle, settings: Settings) -> Task:
                 "--labels is repeated, which gives several findings for an image, but the bundle chooses one class. "
                 "Give --labels once, or train without a bundle."
             )
-        return Findings(activated=task.activated)
+        return MultiLabel(activated=task.activated)
     return replace(task, overlap=True) if settings.regions and task.label_is_mask else task
 
 
@@ -122,7 +122,7 @@ def _task(name: str | None, config: Config, network: str, steps: list[Step], los
         case "classification":
             return Classification(overlap, activated, pointed="label" in _loaded(steps) and _label_reaches_image(steps))
         case "findings":
-            return Findings(activated=activated)
+            return MultiLabel(activated=activated)
         case "measurement":
             return Measurement()
     return Task()

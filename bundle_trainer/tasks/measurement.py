@@ -7,13 +7,21 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from bundle_trainer.bundle.expectations import LabelKind
-from bundle_trainer.tasks.values import Ending, Prediction, Scored, Scorer, Validated, Writer, Writing
+from bundle_trainer.tasks.values import (
+    OutputOptions,
+    PostprocessingContext,
+    Prediction,
+    Scored,
+    Scorer,
+    Validated,
+    Writer,
+)
 from bundle_trainer.tasks.whole_images import ImageScorer, TableWriter, WholeImageTask, numbers_of
 
 if TYPE_CHECKING:
     import torch
 
-    from bundle_trainer.scores.measurements import MeasurementTable
+    from bundle_trainer.scores.whole_images import MeasurementTable
 
 
 @dataclass(frozen=True)
@@ -35,13 +43,13 @@ class Measurement(WholeImageTask):
     def output_format(self) -> dict[str, Any]:
         return {"format": "measurement"}
 
-    def postprocessing(self, ending: Ending) -> list[Any]:
+    def postprocessing(self, ending: PostprocessingContext) -> list[Any]:
         return [{"_target_": "EnsureTyped", "keys": "pred"}]
 
     def decided(self, outputs: torch.Tensor) -> Prediction:
         return Prediction(measured=outputs.tolist())
 
-    def writer(self, writing: Writing) -> Writer:
+    def writer(self, writing: OutputOptions) -> Writer:
         def cells(prediction: Prediction) -> dict[str, Any]:
             values = zip(writing.classes, prediction.measured or (), strict=True)
             return {f"predicted_{name}": float(f"{value:.7g}") for name, value in values}
@@ -52,7 +60,7 @@ class Measurement(WholeImageTask):
         return _MeasurementScorer(self.score_table(classes, total, by_patient=False))
 
     def score_table(self, classes: Sequence[str], total: int, by_patient: bool) -> MeasurementTable:
-        from bundle_trainer.scores.measurements import MeasurementTable
+        from bundle_trainer.scores.whole_images import MeasurementTable
 
         return MeasurementTable(classes, total)
 

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.tasks.values import (
     Decoder,
-    Ending,
+    EnsembleDisagreement,
     LabelTable,
     Loaded,
+    OutputOptions,
+    PostprocessingContext,
     Prediction,
     Scorer,
     Slabs,
     Steps,
-    Tally,
     TruthDifference,
     Validated,
     Writer,
-    Writing,
 )
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class Task:
 
     # Only a known task has the behaviour below.
 
-    def postprocessing(self, ending: Ending) -> list[Any]:
+    def postprocessing(self, ending: PostprocessingContext) -> list[Any]:
         """Return the transforms with which stock MONAI ends in the user's label values."""
         raise NotImplementedError
 
@@ -139,11 +139,11 @@ class Task:
         """Return the probability of each class on the image's own grid, if the outputs are maps."""
         return None
 
-    def tally(self, count: int) -> Tally:
+    def tally(self, count: int) -> EnsembleDisagreement:
         """Return a new one, for a model of `count` classes."""
         raise NotImplementedError
 
-    def writer(self, writing: Writing) -> Writer:
+    def writer(self, writing: OutputOptions) -> Writer:
         raise NotImplementedError
 
     def targets(self, given: Any, label: Any) -> Mapping[int, tuple[float, ...]]:

@@ -31,7 +31,7 @@ def table_of(regions: Sequence[Sequence[int]]) -> LabelTable:
 
 
 @dataclass(frozen=True)
-class Ending:
+class PostprocessingContext:
     """All that decides the postprocessing of an inference config.
 
     `own` is the bundle's, and `validated` is validation's. `values` has the label value of each class, and with
@@ -130,7 +130,7 @@ Decoder = Callable[["torch.Tensor"], Prediction]
 
 
 @dataclass(frozen=True)
-class Writing:
+class OutputOptions:
     """Where and how a model's predictions are to be written.
 
     `values` has the values in a predicted mask that stand for each class, as far as they are known. `one_class_each`
@@ -147,7 +147,7 @@ class Writing:
     is_ensemble: bool = False
 
 
-class Tally(Protocol):
+class EnsembleDisagreement(Protocol):
     """Measures how far the members of an ensemble differ on one case."""
 
     def vote(self, outputs: torch.Tensor) -> torch.Tensor:

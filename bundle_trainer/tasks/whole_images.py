@@ -11,14 +11,23 @@ from bundle_trainer.bundle import code
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.names import main_path
 from bundle_trainer.errors import InputError
-from bundle_trainer.scores.csv_rows import write_row
+from bundle_trainer.scores.rows import write_row
 from bundle_trainer.tasks.task import Task
-from bundle_trainer.tasks.values import Decoder, Loaded, Prediction, Scored, Steps, Tally, TruthDifference, Writing
+from bundle_trainer.tasks.values import (
+    Decoder,
+    EnsembleDisagreement,
+    Loaded,
+    OutputOptions,
+    Prediction,
+    Scored,
+    Steps,
+    TruthDifference,
+)
 
 if TYPE_CHECKING:
     import torch
 
-    from bundle_trainer.scores.images import ImageTable
+    from bundle_trainer.scores.whole_images import ImageTable
 
 Table = TypeVar("Table", bound="ImageTable")
 _SAVER = {
@@ -45,7 +54,7 @@ class WholeImageTask(Task):
     def decided(self, outputs: torch.Tensor) -> Prediction:
         raise NotImplementedError
 
-    def tally(self, count: int) -> Tally:
+    def tally(self, count: int) -> EnsembleDisagreement:
         return _Spread(self)
 
     def truth_difference(
@@ -83,7 +92,7 @@ def numbers_of(label: Any) -> list[float]:
 class TableWriter:
     """One row for each image, whose `cells` follow from its prediction."""
 
-    def __init__(self, writing: Writing, cells: Callable[[Prediction], Mapping[str, Any]]) -> None:
+    def __init__(self, writing: OutputOptions, cells: Callable[[Prediction], Mapping[str, Any]]) -> None:
         if writing.format:
             raise InputError("--format is for masks, but this model's predictions are a table. Drop it.")
         self._file, self._cells = writing.folder / "predictions.csv", cells

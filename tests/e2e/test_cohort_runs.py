@@ -11,6 +11,7 @@ from scan_files import AFFINE, phantom, save
 
 from bundle_trainer import api
 from bundle_trainer.machine import cache_dir
+from bundle_trainer.model import stored_model
 
 
 def test_pet_and_ct_on_their_own_grids_go_through_the_whole_chain(nested, heard):
@@ -27,7 +28,7 @@ def test_pet_and_ct_on_their_own_grids_go_through_the_whole_chain(nested, heard)
     run = api.train(nested, **options, align_images=True, skip_bad=True, on_event=heard)
     assert "--skip-bad leaves out 1 faulty case" in heard.text
     assert ["p5" in fault.case for fault in run.split.skipped] == [True]
-    assert run.stored_model.proof.faults == ()
+    assert stored_model(run).proof.faults == ()
     run = api.resume(run, epochs=2)
     assert api.evaluate(run).scores["mean"]["dice"] == pytest.approx(run.record.best.value, abs=1e-3)
     assert len(api.evaluate(run, data="d", skip_bad=True).scores["cases"]) == 5
@@ -45,8 +46,8 @@ def test_a_mask_for_each_structure_trains_and_scores_by_name(nested):
         save(f"d/s{number}/segmentations/liver.nii.gz", mask)
         save(f"d/s{number}/segmentations/spleen.nii.gz", mask[::-1, :, ::-1].copy() * (np.arange(10) == 6).astype("u1"))
     run = api.train(nested, data="d", classes="auto", epochs=1, out="run")
-    assert run.stored_model.classes == ("background", "liver", "spleen")
-    assert run.stored_model.proof.faults == ()
+    assert stored_model(run).classes == ("background", "liver", "spleen")
+    assert stored_model(run).proof.faults == ()
     volumes = api.evaluate(run, data="d").scores["cases"][0]["true_volume"]
     assert volumes == pytest.approx({"liver": 96 * 1.44e-3, "spleen": 24 * 1.44e-3})
     assert len(api.predict(run, "d", out="masks").files) == 5

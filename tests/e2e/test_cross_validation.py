@@ -16,7 +16,7 @@ from support import nested_config, write_bundle, write_scans
 from bundle_trainer import api
 from bundle_trainer.bundle import code
 from bundle_trainer.errors import InputError
-from bundle_trainer.tasks.masks.tally import MaskTally
+from bundle_trainer.tasks.segmentation.decoding import MaskDisagreement
 
 
 def voxels(file):
@@ -136,7 +136,7 @@ def test_disagreement_is_how_far_each_folds_mask_lies_from_the_ensembles(folds, 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_folds_that_all_find_nothing_agree(overlap):
-    tally, outputs = MaskTally(2, overlap, activated=False), torch.tensor([[-1.0, -1.0], [-2.0, -2.0]])
+    tally, outputs = MaskDisagreement(2, overlap, activated=False), torch.tensor([[-1.0, -1.0], [-2.0, -2.0]])
     tally.add([tally.vote(outputs)] * 2, tally.vote(outputs))
     assert tally.disagreement == 0
 
@@ -163,7 +163,7 @@ def test_the_export_averages_the_folds_under_stock_monai_and_under_bt(folds, ima
 
 @pytest.mark.long
 def test_an_export_that_runs_only_one_fold_is_caught_even_within_the_tolerance(folds, monkeypatch):
-    from bundle_trainer.model.export import comparison
+    from bundle_trainer.export import comparison
 
     monkeypatch.setattr(code, "averaging_over", lambda weights, inferer: code.reference(inferer))
     monkeypatch.setattr(comparison, "_VOXEL_SHARE", 100)

@@ -14,7 +14,7 @@ from tuned import OBLIQUE, relabel, resampling_config
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
-from bundle_trainer.model.export import programs
+from bundle_trainer.export import programs
 
 # Stock MONAI, in a process that cannot import this package.
 STOCK = """

@@ -145,7 +145,11 @@ def test_a_missing_package_is_answered_with_its_install_command(tmp_path, scans)
 
 @pytest.mark.parametrize(
     ("place", "name"),
-    [("worker.attach", "Schedules"), ("worker.loop.training", "derive"), ("worker.batches.loader", "seed_host")],
+    [
+        ("training.worker.attach", "Schedules"),
+        ("training.worker.loop", "derive"),
+        ("training.worker.loader", "seed_host"),
+    ],
 )
 def test_an_error_in_bts_own_code_is_called_a_bug_and_not_laid_on_the_bundle(nested, scans, monkeypatch, place, name):
     monkeypatch.delattr(f"bundle_trainer.{place}.{name}")
@@ -156,10 +160,10 @@ def test_an_error_in_bts_own_code_is_called_a_bug_and_not_laid_on_the_bundle(nes
 
 def test_a_bug_outside_training_is_called_one_too(nested, scans, monkeypatch, capfd):
     run = api.train(nested, data=scans, epochs=1)
-    monkeypatch.delattr("bundle_trainer.model.predictor.build_network")
+    monkeypatch.delattr("bundle_trainer.inference.predictor.build_network")
     with pytest.raises(Bug):
         api.evaluate(run.folder)
-    monkeypatch.delattr("bundle_trainer.api.describe.versions")
+    monkeypatch.delattr("bundle_trainer.report.describe.versions")
     assert app(["env", "--json"], standalone_mode=False) == 1
     assert "bug in `bt`" in json.loads(capfd.readouterr().out)["error"]
 
@@ -207,13 +211,13 @@ def clock(monkeypatch, tmp_path):
     import time
     from types import SimpleNamespace
 
-    from bundle_trainer.worker.callbacks import limits
-    from bundle_trainer.worker.loop import training
+    from bundle_trainer.training.callbacks import stopping
+    from bundle_trainer.training.worker import loop
 
     now = SimpleNamespace(value=time.time() + 1)
     monkeypatch.setattr("bundle_trainer.machine._noted", [now.value - 1])
     fake = SimpleNamespace(time=lambda: now.value, perf_counter=lambda: now.value)
-    for module in (training, limits):
+    for module in (loop, stopping):
         monkeypatch.setattr(module, "time", fake)
     monkeypatch.setattr(time, "advance", lambda: setattr(now, "value", now.value + 1), raising=False)
     config = nested_config()

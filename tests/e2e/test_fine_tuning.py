@@ -10,7 +10,7 @@ from tuned import HEAD, KERNEL, pretrain, relabel
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError, OutOfResources
-from bundle_trainer.worker.weights.heads import spread_channels
+from bundle_trainer.training.worker.pretrained import spread_channels
 
 STILL = {"max_iterations": 1, "lr": 1e-30}
 

@@ -11,8 +11,9 @@ from support import BOTH, LOAD, bt, last_weights, nested_config, rows, write_bun
 from tuned import OBLIQUE, own_inference, relabel, resampling_config, voxels, write_pictures
 
 from bundle_trainer import api
-from bundle_trainer.data.label_map import IGNORED
+from bundle_trainer.data.labels import IGNORED
 from bundle_trainer.errors import InputError
+from bundle_trainer.model import stored_model
 
 REGIONS = "whole=1+9,rim=9"
 CROP = {"_target_": "RandCropByPosNegLabeld", "keys": BOTH, "label_key": "label", "spatial_size": [8] * 3, "neg": 0}
@@ -75,8 +76,8 @@ def test_an_ignored_label_counts_in_no_score_from_validation_to_the_export(neste
     data = with_gap(scans, tmp_path / "d")
     assert "--ignore-label 255" in api.check(nested, data=data).errors[0].message
     run = api.train(nested, data=data, ignore_label=255, classes="auto", epochs=6)
-    assert run.stored_model.values == (0, 1)
-    assert run.stored_model.proof.faults == ()
+    assert stored_model(run).values == (0, 1)
+    assert stored_model(run).proof.faults == ()
     scores = api.evaluate(run).scores
     assert 0.5 < scores["mean"]["dice"] == pytest.approx(run.record.best.value, abs=1e-5)
     assert scores["bundle_metrics"]["val_mean_dice"] == pytest.approx(run.record.best.value, abs=1e-5)
@@ -118,7 +119,7 @@ def test_a_label_that_gets_its_channels_from_a_conversion_can_be_ignored(scans, 
     config["train"]["load"] = [LOAD[0], {"_target_": "EnsureChannelFirstd", "keys": "image"}, convert]
     data = with_gap(relabel(scans, tmp_path / "r"), tmp_path / "d")
     run = api.train(write_bundle(tmp_path / "b", config), data=data, ignore_label=255, epochs=3)
-    assert (run.stored_model.evidence.labels, run.stored_model.proof.faults) == ({0: (0,), 1: (1,), 9: (1,)}, ())
+    assert (stored_model(run).evidence.labels, stored_model(run).proof.faults) == ({0: (0,), 1: (1,), 9: (1,)}, ())
     assert 0.1 < run.record.best.value == pytest.approx(api.evaluate(run).scores["mean"]["dice"], abs=1e-5)
     with pytest.raises(InputError, match="is to be ignored, but the model has learnt it"):
         api.evaluate(run, ignore_label=1)
@@ -197,7 +198,7 @@ def test_regions_make_a_bundle_of_exclusive_classes_learn_overlapping_ones(neste
     own_inference(nested, overlap=0.25)
     data = relabel(scans, tmp_path / "d", values={1: 40}, names={"40": "box", "9": "rim"})
     run = api.train(nested, data=data, regions=REGIONS, label_map="40=1", epochs=15)
-    assert (run.stored_model.classes, run.stored_model.proof.faults) == (("whole", "rim"), ())
+    assert (stored_model(run).classes, stored_model(run).proof.faults) == (("whole", "rim"), ())
     scores = api.evaluate(run).scores
     assert 0.7 < scores["mean"]["dice"] == pytest.approx(run.record.best.value, abs=1e-5)
     mask, truth = predicted(run, run.split.val[0]), voxels(run.split.val[0].fields["label"])

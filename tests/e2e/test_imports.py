@@ -3,7 +3,7 @@ import sys
 
 SCRIPT = """
 import sys
-from bundle_trainer.worker.speed.common.process import import_quickly
+from bundle_trainer.optimizations.process import import_quickly
 import_quickly()
 assert not {"mlflow", "pandas", "matplotlib", "sklearn", "scipy.signal"} & set(sys.modules)
 

@@ -11,6 +11,7 @@ from tuned import own_inference, relabel, voxels, write_pictures
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
+from bundle_trainer.model import stored_model
 
 REGIONS = """
 import torch
@@ -58,7 +59,7 @@ def test_regions_of_the_bundles_own_making_are_scored_and_painted(scans, tmp_pat
     if has_own:
         own_inference(bundle, overlap=0.25)
     run = api.train(bundle, data=data, epochs=15)
-    assert run.stored_model.proof.faults == ()
+    assert stored_model(run).proof.faults == ()
     assert run.record.best.value > 0.7
     scores = api.evaluate(run).scores
     assert scores["mean"]["dice"] == pytest.approx(run.record.best.value, abs=1e-5)
@@ -147,7 +148,7 @@ def test_a_classifier_with_another_loss_predicts_and_is_scored(tmp_path, loss):
             "validate#evaluator#key_val_metric#val_accuracy#output_transform": decided,
         }
     run = api.train(api.new("classify2d", "b"), data=pictures, set=changes, epochs=8, batch_size=4, val_split=0.3)
-    assert run.stored_model.proof.faults == ()
+    assert stored_model(run).proof.faults == ()
     scores = api.evaluate(run).scores
     assert scores["mean"]["accuracy"] == run.record.best.value == scores["mean"]["auc"] == 1
     assert {row["predicted"] for row in rows_of(run, pictures / "plain")} == {"plain"}
@@ -163,5 +164,5 @@ def test_a_bundle_that_loads_arrays_predicts_from_files(scans, tmp_path):
     config["train"]["dataset"]["data"] = "$torch.utils.data.Subset(@arrays, [0])"
     config["validate"]["dataset"]["data"] = "$torch.utils.data.Subset(@arrays, [1])"
     run = api.train(write_bundle(tmp_path / "b", config), data=scans, epochs=3)
-    assert run.stored_model.proof.faults == ()
+    assert stored_model(run).proof.faults == ()
     assert 0.3 < api.evaluate(run).scores["mean"]["dice"] == pytest.approx(run.record.best.value, abs=1e-5)

@@ -11,6 +11,7 @@ from support import bt, nested_config, write_bundle
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
+from bundle_trainer.model import stored_model
 
 CHOSEN = {"images": ["t2", "flair"], "channels": 2}
 
@@ -96,7 +97,7 @@ def test_an_export_names_its_channels_and_training_in_another_order_is_warned_of
 
 def test_an_export_is_fine_tuned_with_the_channels_in_its_own_order(two_channels, patients, heard):
     run = api.train(api.export(two_channels, "b", check=False), data=patients, epochs=1, on_event=heard)
-    assert run.stored_model.channels == ("t2", "flair") and run.record.before > 0.6
+    assert stored_model(run).channels == ("t2", "flair") and run.record.before > 0.6
     assert "put in the bundle's order" in heard.text and "flair, t2" not in heard.text
 
 
@@ -124,7 +125,7 @@ def test_unlike_images_are_warned_of_in_a_few_lines_and_read_once(nested, scans,
         save(f"new/images/{number}.nii.gz", image * 1000 + number)
         save(f"new/labels/{number}.nii.gz", label)
     scores = api.evaluate(run, data="new").scores
-    monkeypatch.delattr("bundle_trainer.model.inputs.read_modalities")
+    monkeypatch.delattr("bundle_trainer.inference.inputs.read_modalities")
     result = api.predict(run, "new/images", out="m", on_event=heard)
     for warnings in (result.warnings, scores["warnings"]):
         assert len(warnings) == 4

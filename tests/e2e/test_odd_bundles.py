@@ -12,7 +12,7 @@ from support import nested_config, network, rows, snapshot, start_bt, wait_for, 
 
 from bundle_trainer import api
 from bundle_trainer.errors import TrainingError
-from bundle_trainer.plan.folder import write_plan
+from bundle_trainer.training.run_folder import write_plan
 
 KERNEL = "model.0.conv.unit0.conv.weight"
 STILL = {"max_iterations": 1, "lr": 1e-30}

@@ -13,7 +13,7 @@ from support import BOTH, LOAD, nested_config, network, rows, weights, write_bun
 
 from bundle_trainer import api
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.migrations import migrate
+from bundle_trainer.bundle.merge import migrate
 from bundle_trainer.compat.old_bundles import ALIASES, migrated
 from bundle_trainer.errors import InputError
 

@@ -8,7 +8,7 @@ import pytest
 from support import BOTH, LOAD, nested_config, write_bundle
 
 from bundle_trainer import api
-from bundle_trainer.model import predictor
+from bundle_trainer.inference import predictor
 
 
 def test_streamed_masks_and_scores_equal_those_of_monais_own_steps(tmp_path, scans):

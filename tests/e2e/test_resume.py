@@ -32,7 +32,7 @@ STOPPER = """
 import os, signal, time
 from pathlib import Path
 from ignite.engine import Events
-from bundle_trainer.worker.context import context_of
+from bundle_trainer.training.worker.context import context_of
 
 class Stopper:
     def attach(self, engine):
@@ -228,6 +228,6 @@ def test_a_stop_that_cannot_save_says_so(bundle, scans, tmp_path, monkeypatch, h
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("bundle_trainer.worker.callbacks.checkpoints.save_tensors", full)
+    monkeypatch.setattr("bundle_trainer.training.callbacks.checkpoints.save_tensors", full)
     stopped_at(2, bundle, tmp_path, data=scans, on_event=heard)
     assert "Nothing was saved at this stop. The disk is full" in heard.text

@@ -27,7 +27,7 @@ from support import (
 )
 
 from bundle_trainer.runs import Run
-from bundle_trainer.worker.cache.keys import code_key
+from bundle_trainer.training.cache.keys import code_key
 
 RUN, MODEL = Path("run"), Path("run/models/model.pt")
 FOLDS = [RUN / f"fold_{fold}" for fold in range(3)]

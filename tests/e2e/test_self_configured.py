@@ -18,6 +18,7 @@ from torch.backends import cudnn
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
+from bundle_trainer.model import stored_model
 
 STEPS = {"epochs": 2, "set": {"steps_per_epoch": 30}}
 
@@ -137,7 +138,7 @@ def test_a_run_on_slices_with_neighbours_is_fine_tuned_to_other_classes_without_
     assert planned(first)["neighbours"] == 1
     other = write_cohort("other", spacing=(1.0, 1.0, 3.5), shape=(24, 20, 6), values=(4, 4))
     run = api.train(first, data=other, classes="auto", set={"spacing": [5, 5, 3.5], "steps_per_epoch": 2}, epochs=1)
-    assert run.stored_model.values == (0, 4)
+    assert stored_model(run).values == (0, 4)
     api.plan(first, data=other, classes="auto", set={"spacing": [5, 5, 3.5]}, on_event=heard)
     assert "resamples to" not in heard.text
 
@@ -157,7 +158,7 @@ def test_class_names_stay_text():
     (scans / "dataset.json").write_text(json.dumps(listing | {"labels": names}))
     run = api.prepare(data=scans)
     assert "a" not in planned(run.record.bundle) and run.record.epochs > 0
-    assert run.stored_model.classes[1].strip().startswith("$1/0")
+    assert stored_model(run).classes[1].strip().startswith("$1/0")
 
 
 def test_a_dry_run_writes_nothing_and_a_plan_for_another_gpu_says_that_it_is_untried(forked):
@@ -217,7 +218,7 @@ def test_warnings_name_the_ids_that_adapt_then_sets(for_ct, heard):
     assert not [event.text for event in heard if event.kind == "warning"] and "Prediction agrees" in heard.text
     edits = run.record.settings.set
     assert edits["fixed#1#pixdim"] == [1, 1, 1] and edits["crop#0#roi_size"] == [24, 20, 16]
-    assert "Percentiles" in str(run.stored_model.inference.config) and "--set 'fixed#1#pixdim=" in heard.text
+    assert "Percentiles" in str(stored_model(run).inference.config) and "--set 'fixed#1#pixdim=" in heard.text
 
 
 def test_adapt_moves_the_window_of_ct_and_leaves_what_the_user_has_set(for_ct):

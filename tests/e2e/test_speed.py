@@ -119,16 +119,16 @@ def test_max_trains_and_resumes_on_the_cpu(nested, scans):
 
 
 def test_validation_gets_no_more_workers_than_its_scans_leave_room_for(nested, scans, monkeypatch):
-    from bundle_trainer.worker.speed.common import feeding
+    from bundle_trainer.training.speed import loading
 
     case = 2 * 4 * 12**3
-    monkeypatch.setattr(feeding, "_MOST_WAITING", 3 * case)
+    monkeypatch.setattr(loading, "_MOST_WAITING", 3 * case)
     told = units(api.train(nested, data=scans, workers=2, epochs=1))
     assert "2 training workers in place of 0" in told and "1 validation workers in place of 0" in told
 
 
 def test_no_more_cases_are_prepared_at_once_than_slurm_gives_memory_for(nested, tmp_path, monkeypatch):
-    from bundle_trainer.worker.speed.common import caching
+    from bundle_trainer.training.speed import caching
 
     monkeypatch.setattr(caching, "cores_of_rank", lambda _: 8)
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "3")

@@ -15,6 +15,7 @@ from tuned import OBLIQUE, own_inference, relabel, voxels, write_pictures
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
+from bundle_trainer.model import stored_model
 
 AGREES = "Prediction agrees with validation"
 SMALL = {"patch_size": [16] * 3, "network_def#filters": [4] * 4, "num_workers": 0}
@@ -28,8 +29,8 @@ def edit(file, change):
 
 def assert_scores_as_validated(run, tolerance=1e-5):
     scores = api.evaluate(run).scores
-    assert run.stored_model.proof.faults == ()
-    assert scores["mean"][run.stored_model.task.main_metric] == pytest.approx(run.record.best.value, abs=tolerance)
+    assert stored_model(run).proof.faults == ()
+    assert scores["mean"][stored_model(run).task.main_metric] == pytest.approx(run.record.best.value, abs=tolerance)
     return scores
 
 
@@ -188,7 +189,7 @@ def test_a_network_that_is_an_expression_predicts(scans, tmp_path, has_own):
 def test_the_bundles_inference_config_keeps_what_only_it_knows_under_any_ids(nested, scans):
     own = own_inference(nested)
     run = api.train(nested, data=scans, epochs=3, set={"network_def#channels": [6, 8]})
-    config = run.stored_model.inference.config
+    config = stored_model(run).inference.config
     assert (config["images"], config["predicting"]) == (own["images"], own["predicting"])
     assert config["net"]["channels"] == [6, 8]
     engine = config["engine"]
@@ -199,7 +200,7 @@ def test_the_bundles_inference_config_keeps_what_only_it_knows_under_any_ids(nes
         "overlap": 0.75,
     }
     assert "FillHolesd" in str(engine["postprocessing"])
-    assert run.stored_model.proof.faults == ()
+    assert stored_model(run).proof.faults == ()
     note = api.evaluate(run).scores["notes"][0]
     assert "inferer gives other outputs in 2 cases" in note
     assert "grid" not in note
@@ -250,7 +251,7 @@ def test_a_size_set_for_deepedit_reaches_its_own_way_of_guiding(scans, tmp_path,
     own_inference(bundle, steps, **shared)
     run = api.train(bundle, data=scans, epochs=1, batch_size=1, set={"size": [8] * 3}, on_event=heard)
     assert AGREES in heard.text
-    assert run.stored_model.inference.config["size"] == [8] * 3
+    assert stored_model(run).inference.config["size"] == [8] * 3
     assert voxels(api.predict(run, scans.parent / "case0_image.nii.gz", out="out").files[0]).shape == (12,) * 3
 
 
@@ -281,7 +282,7 @@ def test_a_step_that_cannot_be_mended_is_named_and_the_run_trains(scans, tmp_pat
 )
 def test_what_only_the_evaluator_does_is_found_by_running(nested, scans, heard, id, value, fault):
     run = api.train(nested, data=scans, epochs=1, set={f"validate#evaluator#{id}": value}, on_event=heard)
-    assert fault in run.stored_model.proof.faults[0]
+    assert fault in stored_model(run).proof.faults[0]
     heard.clear()
     api.predict(run, scans.parent / "case0_image.nii.gz", out="out", on_event=heard)
     api.export(run, "shipped", check=False, on_event=heard)
@@ -345,7 +346,7 @@ def test_code_that_turns_the_label_changes_no_value_and_is_named(scans, tmp_path
     config = nested_config()
     config["train"]["load"] = [*LOAD, {"_target_": "Lambdad", "keys": BOTH, "func": f"$lambda x: {func}"}]
     run = api.train(write_bundle(tmp_path / "b", config), data=off_centre(scans, tmp_path / "d"), epochs=1)
-    assert run.stored_model.values == (0, 1)
+    assert stored_model(run).values == (0, 1)
     api.predict(run, run.split.val[0].fields["image"], out="out", on_event=heard)
     assert "Lambdad, the label is mirrored or turned against its file" in heard.text
 
@@ -358,7 +359,7 @@ def test_a_crop_in_code_is_named_where_it_shifts_the_masks(scans, tmp_path, cut)
     if cut.startswith(":"):
         assert_scores_as_validated(run)
         return
-    assert "masks will miss their place" in run.stored_model.proof.faults[0]
+    assert "masks will miss their place" in stored_model(run).proof.faults[0]
     with pytest.raises(InputError, match="keeps no record of where it lies"):
         api.evaluate(run)
 
@@ -379,7 +380,7 @@ def test_a_classifier_of_one_output_decides_at_validations_threshold(tmp_path, h
     pictures = write_pictures(tmp_path / "pictures")
     shutil.rmtree(pictures / "plain")
     run = api.train("b", data=pictures, epochs=2, check=False)
-    cases, second = assert_scores_as_validated(run)["cases"], run.stored_model.classes[1]
+    cases, second = assert_scores_as_validated(run)["cases"], stored_model(run).classes[1]
     assert min(case["probability"][second] for case in cases) < 0.5
     assert {case["predicted"] for case in cases} == {second}
     with api.predict(run, pictures, out="out").files[0].open() as table:
@@ -409,7 +410,7 @@ def test_the_proof_is_of_the_runs_copy_of_the_bundle(scans, tmp_path, name, is_f
     if is_found:
         assert_scores_as_validated(run)
     else:
-        assert "another image than validation does, from validation's Lambdad on" in run.stored_model.proof.faults[0]
+        assert "another image than validation does, from validation's Lambdad on" in stored_model(run).proof.faults[0]
 
 
 def test_a_postprocessing_that_loses_the_mask_is_mended(nested, scans, heard):
@@ -434,7 +435,7 @@ def test_classes_that_are_decided_one_by_one_are_scored_as_they_are_written(nest
     (nested / "configs" / "inference.json").write_text(json.dumps(own))
     validated = {"_target_": "Compose", "transforms": [activation, decision, truth]}
     run = api.train(nested, data=scans, epochs=2, set={"validate#evaluator#postprocessing": validated})
-    assert ("Lambdad" in str(run.stored_model.inference.config)) == bool(merge)
+    assert ("Lambdad" in str(stored_model(run).inference.config)) == bool(merge)
     case, row = run.split.val[0], api.evaluate(run).scores["cases"][0]
     mask, label = voxels(api.predict(run, case.fields["image"], out="out").files[0]), voxels(case.fields["label"])
     dice = 2 * (mask * label).sum() / (mask.sum() + label.sum())
@@ -457,9 +458,9 @@ def test_a_network_that_does_another_task_is_no_classifier(scans, tmp_path, hear
 
 def test_the_proof_leaves_the_losses_as_they_are(nested, scans, monkeypatch):
     proved = api.train(nested, data=scans, epochs=2)
-    monkeypatch.setattr("bundle_trainer.worker.proof._prove", None)
+    monkeypatch.setattr("bundle_trainer.training.worker.proof._prove", None)
     unproved = api.train(nested, data=scans, epochs=2)
-    assert proved.stored_model.proof and not unproved.stored_model.proof
+    assert stored_model(proved).proof and not stored_model(unproved).proof
     assert [row["train_loss"] for row in proved.metrics] == [row["train_loss"] for row in unproved.metrics]
 
 

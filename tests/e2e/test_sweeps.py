@@ -23,9 +23,9 @@ from support import (
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError, MetricMissed
-from bundle_trainer.launch.trials import slots_of
 from bundle_trainer.report.command import cross_validation_of, sweep_command
 from bundle_trainer.runs.record import Compute
+from bundle_trainer.training.launch.trials import slots_of
 
 FAULTS = """
 import os, signal, time

@@ -9,7 +9,7 @@ from bundle_trainer import api
 from bundle_trainer.model.weights import read_weights
 from bundle_trainer.report import refresh_report
 from bundle_trainer.report.methods import Methods, methods_of
-from bundle_trainer.report.score_rows import Cell
+from bundle_trainer.report.tables import Cell
 from bundle_trainer.report.write_up import WriteUp
 
 NAMES = [r"\input{x} 100% a_b & $c^2$ ~#", "[a](b) *c* _d_ `e` <f> | &amp;", "[1] first", "(x) -- é"]

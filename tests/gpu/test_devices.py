@@ -30,7 +30,7 @@ class Hungry(SlidingWindowInferer):
         return super().__call__(*args, **kwargs)
 
 def compile_at_once():
-    from bundle_trainer.worker.speed.cuda import compiling
+    from bundle_trainer.training.speed import cuda as compiling
     compiling._WORTH_COMPILING, compiling.CompileWhenLong.__init__.__defaults__ = -1, ("eager",)
 """
 
@@ -200,7 +200,7 @@ def test_no_amp_overrules_a_planned_bundle_which_can_ignore_a_label_on_a_gpu(sca
 
 ON_A_GPU = """
 import torch
-from bundle_trainer.recipes.auto.template.scripts.network import UNet
+from bundle_trainer.autoconfig.template.scripts.network import UNet
 
 torch.manual_seed(0)
 torch.backends.cudnn.allow_tf32 = False

@@ -1,11 +1,11 @@
 import pytest
 
-from bundle_trainer.api.searching import next_values
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.record import Best
 from bundle_trainer.runs.sweep import Trial
 from bundle_trainer.settings import Settings
 from bundle_trainer.settings.varying import Range, as_typed, grid, read_vary, varied_settings
+from bundle_trainer.training.sweep_trials import next_values
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from typing import Any
 
 from bundle_trainer.bundle import head
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.channels.labels import Tokens, described, file_labels, modality, shortened, tokens, unified
+from bundle_trainer.data.channels.clues import Tokens, described, file_labels, modality, shortened, tokens, unified
 from bundle_trainer.data.names import MASK_WORDS, paths
-from bundle_trainer.data.wording import plural
+from bundle_trainer.wording import plural
 
 Naming = tuple[str, ...]
 

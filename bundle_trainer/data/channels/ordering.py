@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from bundle_trainer.data.case import Case, Finding, Listing
-from bundle_trainer.data.channels.labels import NUMBERED, Tokens, described, file_labels, modality, named_in, tokens
+from bundle_trainer.data.channels.clues import NUMBERED, Tokens, described, file_labels, modality, named_in, tokens
 from bundle_trainer.data.channels.naming import (
     UNMARKED,
     Channels,

@@ -8,8 +8,8 @@ from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.checks.facts import Facts, ImageFacts, MaskFacts
-from bundle_trainer.data.label_map import LabelMap
-from bundle_trainer.data.wording import listed, plural, times
+from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.wording import listed, plural, times
 
 _FAR_SPACING = 4.5
 _WORLD_AXES = {"L": 0, "R": 0, "P": 1, "A": 1, "I": 2, "S": 2}

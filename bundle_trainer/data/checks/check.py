@@ -1,25 +1,70 @@
-"""Check every case of a split in one pass."""
+"""Check every case of a split in one pass, and sum the dataset up in a few numbers."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 from bundle_trainer.bundle.expectations import Expectations
-from bundle_trainer.data.case import Case, Finding, Profile, Split
+from bundle_trainer.data.case import Case, ChannelProfile, ClassShare, Finding, Profile, Split, Spread
 from bundle_trainer.data.checks import case_checks, set_checks
 from bundle_trainer.data.checks.anatomy import Anatomy
-from bundle_trainer.data.checks.facts import ImageFacts
-from bundle_trainer.data.checks.survey import Progress, Request, survey
-from bundle_trainer.data.columns import check_columns
+from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
+from bundle_trainer.data.checks.survey import Progress, SurveyRequest, survey
+from bundle_trainer.data.columns import check_columns, column_profiles
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.segments import match_segments
-from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.names import paths, scan_suffix, structures
-from bundle_trainer.data.profile import profile
-from bundle_trainer.data.wording import listed
 from bundle_trainer.settings import Settings
+from bundle_trainer.wording import listed
+
+
+def profile(
+    split: Split, images: Sequence[ImageFacts], counts: Mapping[str, Counter[int]], names: Mapping[int, str]
+) -> Profile:
+    cases = (*split.train, *split.val)
+    grouped = any(case.group is not None for case in cases)
+    has_masks = not any(isinstance(case.fields.get("label"), int | float) for case in cases)
+    voxels, present = Counter[int](), Counter[int]()
+    examples: dict[int, str] = {}
+    # Those with the most values come last, so that few cases show all of them.
+    for name, count in sorted(counts.items(), key=lambda item: len(item[1])):
+        examples |= dict.fromkeys(count, name)
+        voxels.update(count)
+        present.update(count.keys())
+    return Profile(
+        train=len(split.train),
+        val=len(split.val),
+        groups=len({case.group or (case.name,) for case in cases}) if grouped else None,
+        channels=tuple(sorted({image.channels for image in images})),
+        shape=_spread([image.shape for image in images]),
+        spacing=_spread([image.spacing for image in images if image.spacing]),
+        intensity=_spread([(image.low, image.high) for image in images]),
+        classes=tuple(
+            ClassShare(value, names.get(value), present[value], voxels[value] if has_masks else None, examples[value])
+            for value in sorted(present)
+        ),
+        each_channel=tuple(map(_channel, zip(*(image.sampled for image in images), strict=False))),
+        columns=column_profiles(split, cases),
+    )
+
+
+def _channel(images: Sequence[ChannelFacts]) -> ChannelProfile:
+    intensity = _spread([(image.low, image.high, image.high - image.low) for image in images])
+    assert intensity
+    return ChannelProfile(intensity, masks=sum(image.like_mask for image in images))
+
+
+def _spread(rows: Sequence[Sequence[float]]) -> Spread | None:
+    if not rows:
+        return None
+    length = Counter(map(len, rows)).most_common(1)[0][0]
+    axes = list(zip(*(row for row in rows if len(row) == length), strict=True))
+    return Spread(tuple(map(min, axes)), tuple(map(median_low, axes)), tuple(map(max, axes)))
 
 
 @dataclass(frozen=True)
@@ -128,7 +173,7 @@ def check_split(
     return Check(checked, images, anatomies)
 
 
-def _request(case: Case, expected: Expectations, align_images: bool, with_anatomy: bool) -> Request:
+def _request(case: Case, expected: Expectations, align_images: bool, with_anatomy: bool) -> SurveyRequest:
     """Choose what to read: the fields that the bundle loads, as far as their format is one of ours."""
     fields = {}
     for key in sorted(expected.loaded or case.fields, key=lambda key: key != "image"):
@@ -140,14 +185,14 @@ def _request(case: Case, expected: Expectations, align_images: bool, with_anatom
         if files and all(scan_suffix(file) or (named and _is_series(Path(file))) for file in files):
             fields[key] = files
     mask = fields.pop("label", []) if expected.label_is_mask else []
-    return Request(fields, mask and (dict(structures(case.fields["label"])) or mask), align_images, with_anatomy)
+    return SurveyRequest(fields, mask and (dict(structures(case.fields["label"])) or mask), align_images, with_anatomy)
 
 
 def _is_series(path: Path) -> bool:
     return os.path.isdir(path) or (os.path.isfile(path) and is_dicom(path))  # noqa: PTH112, PTH113
 
 
-def _unread(case: Case, request: Request, expected: Expectations, has_masks: bool) -> Iterator[Finding]:
+def _unread(case: Case, request: SurveyRequest, expected: Expectations, has_masks: bool) -> Iterator[Finding]:
     """Report the files that should be read and were not."""
     read = {*request.images, "label"} if request.mask else set(request.images)
     loaded = expected.loaded or (("image", "label") if has_masks else ("image",))

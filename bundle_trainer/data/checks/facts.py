@@ -10,14 +10,14 @@ from pydantic import BaseModel, ConfigDict
 from bundle_trainer.data import limits
 from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.checks.anatomy import Anatomy, measure_anatomy
-from bundle_trainer.data.formats.extras import MissingExtra
-from bundle_trainer.data.formats.picture_masks import is_grey
+from bundle_trainer.data.formats.pictures import is_grey
 from bundle_trainer.data.formats.scans import NeedsImage
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import PICTURES, scan_suffix
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
+from bundle_trainer.extras import MissingExtra
 
 _CHUNK = 2**17  # Voxels that stay in the processor's cache, so that several passes cost little more than one.
 # Where an image is sampled. Steps of the golden ratio spread evenly, and fall in line with no row or slice.

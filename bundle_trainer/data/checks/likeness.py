@@ -8,7 +8,7 @@ from bundle_trainer.data.case import Case, Finding, Profile, Spread
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.case_checks import as_taken, finding, misses_spacing, misses_window
 from bundle_trainer.data.checks.facts import ImageFacts
-from bundle_trainer.data.wording import plural, times
+from bundle_trainer.wording import plural, times
 
 # How many times beyond the most extreme training image a new one may lie.
 _SPAN = 5
@@ -18,7 +18,7 @@ _RESAMPLED_FINER, _RESAMPLED_COARSER = 10, 3
 
 
 @dataclass(frozen=True)
-class Familiar:
+class TrainingDistribution:
     """The images that a model knows: the `profile` of its training data, if kept, and what its transforms expect."""
 
     channels: Channels

@@ -11,7 +11,7 @@ from bundle_trainer.data.checks.case_checks import far, finding
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.layouts.pairing import SETTLE
 from bundle_trainer.data.names import main_path, plain
-from bundle_trainer.data.wording import first_few, listed, plural, times
+from bundle_trainer.wording import first_few, listed, plural, times
 
 _FAR_SPACING = 4
 _FAR_INTENSITY = 8

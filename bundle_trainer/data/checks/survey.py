@@ -24,7 +24,7 @@ _BATCH_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Request:
+class SurveyRequest:
     """The files of a case to read as images, by field, and as its mask."""
 
     images: Mapping[str, list[str]]
@@ -34,7 +34,7 @@ class Request:
 
 
 def survey(
-    requests: Sequence[Request], segments: Mapping[str, int], align: bool, progress: Progress | None = None
+    requests: Sequence[SurveyRequest], segments: Mapping[str, int], align: bool, progress: Progress | None = None
 ) -> list[Facts]:
     """Return the facts of each case. `progress` hears how many are done, and of how many."""
     keys = [_digest([request.images, request.mask, segments, align, request.align_images]) for request in requests]
@@ -42,7 +42,7 @@ def survey(
     facts = {at: known for at, known in _recall(keys, stamps) if known.anatomy or not requests[at].with_anatomy}
     fresh: list[int] = []
 
-    def read_one(request: Request) -> Facts:
+    def read_one(request: SurveyRequest) -> Facts:
         return measure(request.images, request.mask, segments, align, request.align_images, request.with_anatomy)
 
     def read(batch: list[int]) -> dict[int, Facts]:
@@ -80,7 +80,7 @@ def _digest(content: object) -> bytes:
     return hashlib.blake2b(json.dumps(content).encode(), digest_size=16).digest()
 
 
-def _stamp(request: Request) -> tuple[bytes, int]:
+def _stamp(request: SurveyRequest) -> tuple[bytes, int]:
     """Return what changes with the files, and their size."""
     stamps = [stamp(file) for file in case_files({"images": request.images, "mask": request.mask})]
     return _digest([_FORMAT, stamps]), sum(one.size for one in stamps)

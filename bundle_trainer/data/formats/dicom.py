@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.data.formats.extras import extra
 from bundle_trainer.data.names import scan_suffix
+from bundle_trainer.extras import extra
 
 MASKS = ("RTSTRUCT", "SEG")
 _NOT_IMAGES = (*MASKS, "RTDOSE", "RTPLAN", "SR", "PR", "KO", "REG")

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bundle_trainer.data.formats.extras import extra
 from bundle_trainer.data.formats.readers import read_itk
 from bundle_trainer.data.grid import lps_affine
 from bundle_trainer.data.limits import limit_voxels
 from bundle_trainer.errors import InputError
+from bundle_trainer.extras import extra
 
 _PIXEL_TAGS = (
     *("Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "PlanarConfiguration", "PhotometricInterpretation"),

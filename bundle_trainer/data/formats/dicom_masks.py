@@ -10,11 +10,11 @@ import numpy as np
 
 from bundle_trainer.data.formats import dicom
 from bundle_trainer.data.formats.dicom_frames import Frame, frames_of, stored_pixels
-from bundle_trainer.data.formats.extras import extra
 from bundle_trainer.data.grid import LPS_TO_RAS, TOLERANCE, Scan, resample
 from bundle_trainer.data.limits import limit_voxels
-from bundle_trainer.data.wording import plural, times
 from bundle_trainer.errors import InputError
+from bundle_trainer.extras import extra
+from bundle_trainer.wording import plural, times
 
 # A segment's name, its voxels on the image's grid, and whether it has voxels anywhere.
 Segment = tuple[str, np.ndarray, bool]

@@ -13,8 +13,8 @@ from bundle_trainer.data.formats.readers import itk_affine, itk_reader
 from bundle_trainer.data.grid import LPS_TO_RAS, TOLERANCE, Scan, lps_affine, same_place, unsheared
 from bundle_trainer.data.limits import limit_voxels
 from bundle_trainer.data.names import visible_files
-from bundle_trainer.data.wording import first_few, plural, times
 from bundle_trainer.errors import InputError
+from bundle_trainer.wording import first_few, plural, times
 
 _SAME_POSITION_MM = 1e-3
 # What may tell two images of one slice apart, each with the group that holds it in a multi-frame file.

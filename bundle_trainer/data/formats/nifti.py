@@ -19,8 +19,8 @@ from bundle_trainer.data.grid import (
     unsheared,
 )
 from bundle_trainer.data.limits import limit_to_file
-from bundle_trainer.data.wording import times
 from bundle_trainer.errors import InputError
+from bundle_trainer.wording import times
 
 _UNITS = {1: ("metres", 1000.0), 3: ("micrometres", 0.001)}
 _LARGEST_VOXEL_MM = 50

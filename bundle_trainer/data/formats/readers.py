@@ -5,10 +5,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from bundle_trainer.data.formats.extras import extra
 from bundle_trainer.data.grid import LPS_TO_RAS, Scan, lps_affine
 from bundle_trainer.data.limits import limit_to_file, limit_voxels
 from bundle_trainer.errors import InputError
+from bundle_trainer.extras import extra
 
 _MILLIMETRES = {
     **dict.fromkeys(("", "mm", "millimeter", "millimetre", "pixel", "px", "voxel", "unknown"), 1.0),

@@ -14,11 +14,11 @@ from bundle_trainer.data.alignment import aligned
 from bundle_trainer.data.formats import nifti, pictures, readers
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.dicom_series import read_dicom
-from bundle_trainer.data.formats.extras import MissingExtra
 from bundle_trainer.data.formats.segments import paint, segment_file, segment_names
 from bundle_trainer.data.grid import Scan, is_usable, mismatch
 from bundle_trainer.data.names import PICTURES, SUFFIXES, scan_suffix
 from bundle_trainer.errors import InputError
+from bundle_trainer.extras import MissingExtra
 
 Source = str | Path | Sequence[str | Path]
 

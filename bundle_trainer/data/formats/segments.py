@@ -10,11 +10,11 @@ import numpy as np
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.formats import dicom
 from bundle_trainer.data.formats.dicom_masks import Segment, rtstruct_segments, seg_segments
-from bundle_trainer.data.formats.extras import MissingExtra
 from bundle_trainer.data.formats.readers import nrrd_header, read_nrrd
 from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.data.names import paths, plain, scan_suffix, structures, visible_files
 from bundle_trainer.errors import InputError
+from bundle_trainer.extras import MissingExtra
 
 
 def segment_key(name: str) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bundle_trainer.data import limits
-from bundle_trainer.data.formats.extras import extra
 from bundle_trainer.errors import InputError
+from bundle_trainer.extras import extra
 
 Row = tuple[int, list[str]]
 

@@ -12,14 +12,19 @@ from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.channels.naming import Channels, each_label
 from bundle_trainer.data.channels.ordering import ALPHABETICAL, put_in_order
 from bundle_trainer.data.groups import name_apart
-from bundle_trainer.data.layouts import bids, leftovers
+from bundle_trainer.data.layouts import bids, extra_files
 from bundle_trainer.data.layouts.joining import (
     Joined,
+    Matches,
     are_names,
     choose_single,
     join_as_told,
     join_by_pattern,
     join_channels,
+    label_matches,
+    matches,
+    no_match,
+    require_matches,
     without_roles,
 )
 from bundle_trainer.data.layouts.pairing import (
@@ -35,12 +40,11 @@ from bundle_trainer.data.layouts.pairing import (
     pair_across,
 )
 from bundle_trainer.data.layouts.parallel import further_fields, with_fields
-from bundle_trainer.data.layouts.patterns import Matches, label_matches, matches, no_match, require_matches
 from bundle_trainer.data.layouts.structure_files import fold_structures, structure_names
 from bundle_trainer.data.layouts.tree import Entry, find_scans
 from bundle_trainer.data.names import SUFFIXES, new_case, plain, side_of, words
-from bundle_trainer.data.wording import first_few, plural
 from bundle_trainer.errors import InputError
+from bundle_trainer.wording import first_few, plural
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class _Images:
         """The modality of each channel, where all cases agree on it."""
         cases = [case.entries for case in self.joined.values() if case.complete]
         channels = zip(*cases, strict=True) if cases else self.sets
-        found = [set(map(leftovers.modality_of, entries)) for entries in channels]
+        found = [set(map(extra_files.modality_of, entries)) for entries in channels]
         return [names.pop() if len(names) == 1 else None for names in found]
 
 
@@ -141,17 +145,19 @@ def _read(
         pairs, unpaired = _pair_structures(root, images, outlines)
     else:
         if images.chosen and not outlines:
-            masks = leftovers.masks_for(masks, images.modalities)
+            masks = extra_files.masks_for(masks, images.modalities)
         masks = fold_structures(masks, list(images.sets[0]))
         pairs = _pair(root, images, masks, next(iter(outlines.values()), {}))
         unpaired = [mask for mask in masks if mask not in pairs]
     further = {} if images.chosen else _further_fields(pairs, entries)
     # What the options did not choose has partners of its own, which are no fault.
     others = [entry for entry in free if entry not in images.sets[0] and entry not in named] if not outlines else []
-    spare = leftovers.namesakes(unpaired, others if images.chosen else ())
+    spare = extra_files.namesakes(unpaired, others if images.chosen else ())
     if outlines and not images.chosen:
         other_masks = [mask for mask in named if mask not in outlined]
-        spare |= leftovers.namesakes(list(images.sets[0]), other_masks) - leftovers.like_paired(images.sets[0], pairs)
+        spare |= extra_files.namesakes(list(images.sets[0]), other_masks) - extra_files.like_paired(
+            images.sets[0], pairs
+        )
     findings += _unpaired_findings(images, unpaired, pairs, further, spare)
 
     pairs = {mask: found for mask, found in pairs.items() if images.is_complete(found[0])}
@@ -304,7 +310,7 @@ def _unpaired_findings(
     as_fields = {entry: name for fields in further.values() for name, entry in fields.items()}
     alone = [image for found in images.sets for image in found if image not in paired and image not in spare]
     masks = [mask for mask in masks if mask not in spare]
-    beside = leftovers.beside_the_cases(pairs, alone, masks)
+    beside = extra_files.beside_the_cases(pairs, alone, masks)
     lacking = [*((image, "mask") for image in alone), *((mask, "image") for mask in masks)]
     findings = [
         Finding("error", entry.relative, f"It has no {other} of the same name. Add it, or move this file away.", other)

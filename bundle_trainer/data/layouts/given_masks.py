@@ -8,8 +8,8 @@ from bundle_trainer.data.case import Case
 from bundle_trainer.data.groups import named_after_patients
 from bundle_trainer.data.layouts.tree import find_scans
 from bundle_trainer.data.names import IMAGE_WORDS, MASK_WORDS, main_path, paths, stem, words
-from bundle_trainer.data.wording import first_few, plural
 from bundle_trainer.errors import InputError
+from bundle_trainer.wording import first_few, plural
 
 _SAY_NOTHING = {*IMAGE_WORDS, *MASK_WORDS, "pred", "prediction", "predicted", "trans", "rtstruct"}
 

@@ -8,23 +8,30 @@ from dataclasses import replace
 from pathlib import Path
 
 from bundle_trainer.data.case import Case, Finding, Listing
-from bundle_trainer.data.channels.labels import NUMBERED, modality, tokens
+from bundle_trainer.data.channels.clues import NUMBERED, modality, tokens
 from bundle_trainer.data.channels.naming import Channels, each_label, is_name, is_numbered
 from bundle_trainer.data.channels.ordering import NO_ORDER, ORDER_ASSUMED, check_order, put_in_order
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.groups import name_apart
 from bundle_trainer.data.layouts.bids import is_derived
-from bundle_trainer.data.layouts.joining import Joined, Joining, choose_single, join_as_told, join_channels
-from bundle_trainer.data.layouts.leftovers import films
+from bundle_trainer.data.layouts.extra_files import films
+from bundle_trainer.data.layouts.joining import (
+    Joined,
+    Joining,
+    choose_single,
+    join_as_told,
+    join_channels,
+    label_matches,
+    matches,
+)
 from bundle_trainer.data.layouts.medmnist import only_archive
 from bundle_trainer.data.layouts.pairing import find_masks
-from bundle_trainer.data.layouts.patterns import label_matches, matches
 from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT, read_source
 from bundle_trainer.data.layouts.tree import Entry, find_scans
 from bundle_trainer.data.names import MASK_WORDS, PICTURES, SUFFIXES, new_case, scan_suffix, side_of, stem
-from bundle_trainer.data.wording import first_few, plural
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
+from bundle_trainer.wording import first_few, plural
 
 # A case, with what was noticed of it. Its findings get its name once that is unique.
 _Found = tuple[Case, list[Finding]]

@@ -12,9 +12,9 @@ from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Listing
 from bundle_trainer.data.layouts.tree import find_scans
 from bundle_trainer.data.names import new_case, visible_files
-from bundle_trainer.data.wording import first_few
 from bundle_trainer.errors import InputError
 from bundle_trainer.machine import cache_dir
+from bundle_trainer.wording import first_few
 
 
 def unpacked_folder() -> Path:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.data.case import Case
+from bundle_trainer.data.groups import slice_order
 from bundle_trainer.data.layouts.tree import Entry
 from bundle_trainer.data.names import PICTURES, new_case, scan_suffix, stem, visible_files
-from bundle_trainer.data.slices import slice_order
 from bundle_trainer.data.spacing import with_spacing
 from bundle_trainer.errors import InputError, suggest
 

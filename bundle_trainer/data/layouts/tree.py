@@ -9,9 +9,9 @@ from typing import Any
 
 from bundle_trainer.data import limits
 from bundle_trainer.data.formats import dicom
-from bundle_trainer.data.formats.extras import MissingExtra
 from bundle_trainer.data.names import is_junk, scan_suffix, stem
 from bundle_trainer.errors import InputError
+from bundle_trainer.extras import MissingExtra
 
 
 @dataclass(frozen=True)

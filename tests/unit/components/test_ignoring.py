@@ -9,7 +9,7 @@ from monai.handlers import ConfusionMatrix, HausdorffDistance, MeanDice, from_en
 from torch.nn import functional
 
 from bundle_trainer.components.ignoring import KeptVoxelsLoss, score_kept_voxels
-from bundle_trainer.data.label_map import IGNORED
+from bundle_trainer.data.labels import IGNORED
 from bundle_trainer.errors import InputError
 from bundle_trainer.scores.masks import MaskTable
 

@@ -5,9 +5,9 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from bundle_trainer.data import gather_split
 from bundle_trainer.data.channels.naming import Channels, declared_channels, name_channels
 from bundle_trainer.data.channels.ordering import check_training_order
+from bundle_trainer.data.gather import gather_split
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings

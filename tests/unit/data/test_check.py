@@ -9,9 +9,8 @@ from scan_files import AFFINE, phantom, save, save_pairs, save_slicer
 from support import BOTH, nested_config, network, snapshot, write_bundle
 
 from bundle_trainer import api
-from bundle_trainer.data.case import Finding
+from bundle_trainer.data.case import Finding, finding_lines
 from bundle_trainer.data.checks import survey
-from bundle_trainer.data.wording import lines
 from bundle_trainer.errors import InputError
 from bundle_trainer.machine import cache_dir
 
@@ -219,7 +218,7 @@ def test_a_single_case_can_be_checked():
 
 
 def test_many_findings_of_one_kind_are_shortened():
-    shown = lines([Finding("warning", f"c{number}", "Empty.", "empty") for number in range(6)], "warning")
+    shown = finding_lines([Finding("warning", f"c{number}", "Empty.", "empty") for number in range(6)], "warning")
     assert shown == ["c0: Empty.", "c1: Empty.", "c2: Empty.", "3 more cases have the same problem: c3, c4, c5"]
 
 

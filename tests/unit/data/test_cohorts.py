@@ -9,11 +9,12 @@ import SimpleITK as sitk
 from scan_files import AFFINE, phantom, save, save_pairs, touch
 
 from bundle_trainer import api
-from bundle_trainer.data import case_files, gather_split
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.formats.scans import read_image
+from bundle_trainer.data.gather import gather_split
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.modalities import read_modalities
+from bundle_trainer.data.names import case_files
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings

@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 from scan_files import touch
 
-from bundle_trainer.data import gather_split
 from bundle_trainer.data.columns import check_columns
-from bundle_trainer.data.gather import label_kind_of
+from bundle_trainer.data.gather import gather_split, label_kind_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bundle_trainer.data.label_map import LabelMap
+from bundle_trainer.data.labels import LabelMap
 
 VALUES = st.integers(0, 6)
 

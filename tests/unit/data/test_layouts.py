@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 from scan_files import phantom, save_rtstruct, save_series, touch
 
-from bundle_trainer.data import case_files, gather_split
+from bundle_trainer.data.gather import gather_split
+from bundle_trainer.data.names import case_files
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 

@@ -6,11 +6,11 @@ import pytest
 from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.checks.check import profile
 from bundle_trainer.data.checks.facts import image_facts
-from bundle_trainer.data.checks.likeness import Familiar
+from bundle_trainer.data.checks.likeness import TrainingDistribution
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import Scan
-from bundle_trainer.data.profile import profile
 
 RANDOM = np.random.default_rng(0)
 SHAPE = (24, 24, 24)
@@ -29,7 +29,9 @@ def warned(training, new, *, stored=True, names=(), **expected):
     """`stored` is False for a profile of format 1, which has only each image's extremes."""
     known = profile(Split(), training, {}, {}) if training else None
     known = known if stored else replace(known, each_channel=())
-    familiar = Familiar(Channels(new[0].channels, (names,) if names else ()), known, Expectations(**expected))
+    familiar = TrainingDistribution(
+        Channels(new[0].channels, (names,) if names else ()), known, Expectations(**expected)
+    )
     return [finding.message for image in new for finding in familiar.compare(Case("new", {}), image)]
 
 

@@ -9,7 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scan_files import touch
 
-from bundle_trainer.data import case_files, gather_split, limits
+from bundle_trainer.data import limits
+from bundle_trainer.data.gather import gather_split
+from bundle_trainer.data.names import case_files
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 

@@ -18,9 +18,9 @@ from support import nested_config, write_bundle
 from bundle_trainer import api
 from bundle_trainer.data.formats.scans import read_image, read_mask
 from bundle_trainer.data.grid import in_plane, mismatch, unsheared
-from bundle_trainer.model.export.inputs import layout_of, misread_files, place_case
+from bundle_trainer.export.inputs import layout_of, misread_files, place_case
+from bundle_trainer.model.making import model_of_bundle
 from bundle_trainer.model.pipeline import Pipeline
-from bundle_trainer.plan.model import model_of_bundle
 from bundle_trainer.settings import Settings
 
 SEED = int(os.environ.get("BT_TEST_SEED", "0"))

@@ -6,7 +6,7 @@ import pydicom
 import pytest
 from scan_files import phantom, save_rtstruct, save_series, touch
 
-from bundle_trainer.data import gather_split
+from bundle_trainer.data.gather import gather_split
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 

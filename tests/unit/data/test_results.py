@@ -17,8 +17,8 @@ from bundle_trainer.data.formats.scans import read_image, read_mask
 from bundle_trainer.data.formats.segments import segment_names
 from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.errors import InputError
-from bundle_trainer.tasks.masks.writing import MaskWriter
-from bundle_trainer.tasks.values import Prediction, Writing
+from bundle_trainer.tasks.segmentation.writing import MaskWriter
+from bundle_trainer.tasks.values import OutputOptions, Prediction
 
 SHAPE, NAMES = (22, 18, 7), ["background", "Läsion", "absent", "specks"]
 FORMATS = ("seg.nrrd", "dicom-seg", "rtstruct")
@@ -53,7 +53,7 @@ def awkward_mask():
 
 def written(source, mask, format, values=((0,), (1,), (2,), (3,)), overlap=False, names=NAMES):
     case, scan = Case("p", {"image": str(source)}), Scan(mask[None], read_image(source).affine)
-    writer = MaskWriter(Writing(Path("out").absolute(), "model", names, values, format=format), overlap)
+    writer = MaskWriter(OutputOptions(Path("out").absolute(), "model", names, values, format=format), overlap)
     writer.begin([case], overwrite=True)
     writer.write(case, Prediction(scan, scan.array))
     return writer.places(case)[0]
@@ -128,7 +128,7 @@ def test_volumes_of_other_cases_stay_and_a_table_of_the_users_is_not_replaced():
     ]
     Path("out/volumes.csv").write_text("my,own\n1,2\n")
     with pytest.raises(InputError, match="has not written it"):
-        MaskWriter(Writing(Path("out"), "model", NAMES), False).begin([], overwrite=False)
+        MaskWriter(OutputOptions(Path("out"), "model", NAMES), False).begin([], overwrite=False)
 
 
 @needs("dciodvfy")

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from scan_files import AFFINE, SHAPE, phantom, save, save_rtstruct, save_series, save_slicer
 from scipy.spatial.transform import Rotation
 
-from bundle_trainer.data import case_files
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.formats.scans import read_image, read_mask
 from bundle_trainer.data.formats.segments import match_segments, number_segments
 from bundle_trainer.data.grid import Scan, mismatch
+from bundle_trainer.data.names import case_files
 from bundle_trainer.errors import InputError
 
 IMAGE, MASK = phantom()

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bundle_trainer.data import gather_split
 from bundle_trainer.data.case import Case
+from bundle_trainer.data.gather import gather_split
 from bundle_trainer.data.splits import hold_out, take_fold
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings

@@ -8,10 +8,10 @@ import torch
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data.grid import Scan
-from bundle_trainer.model.export.comparison import comparison_for
-from bundle_trainer.model.export.privacy import scrub
-from bundle_trainer.model.export.removed_names import with_current_names
-from bundle_trainer.runs.model import Model
+from bundle_trainer.export.comparison import comparison_for
+from bundle_trainer.export.configs import with_current_names
+from bundle_trainer.export.privacy import scrub
+from bundle_trainer.model import Model
 from bundle_trainer.tasks.classification import Classification
 from bundle_trainer.tasks.segmentation import Segmentation
 from bundle_trainer.tasks.values import Prediction

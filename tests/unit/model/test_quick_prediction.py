@@ -10,10 +10,10 @@ from monai.data import MetaTensor
 from monai.inferers import SlidingWindowInferer
 from monai.metrics import compute_hausdorff_distance, compute_surface_dice
 
-from bundle_trainer.quick.windows import slabs
+from bundle_trainer.optimizations.windows import slabs
 from bundle_trainer.scores.surfaces import surface_scores
-from bundle_trainer.tasks.masks import slabs as slab_module
-from bundle_trainer.tasks.masks.decoding import decode, decode_slabs
+from bundle_trainer.tasks.segmentation import slabs as slab_module
+from bundle_trainer.tasks.segmentation.decoding import decode, decode_slabs
 from bundle_trainer.tasks.values import Loaded
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)

@@ -6,8 +6,8 @@ from support import record
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
+from bundle_trainer.events import listening
 from bundle_trainer.runs import Run, upgrade
-from bundle_trainer.runs.events import listening
 from bundle_trainer.runs.record import FORMAT
 
 LATER = {"bundle_trainer": "99.0.0"}

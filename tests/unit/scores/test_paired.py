@@ -5,10 +5,9 @@ import pytest
 import torch
 from scipy import stats
 
-from bundle_trainer.scores.findings import FindingTable
+from bundle_trainer.evaluation.statistics import differences, holm
 from bundle_trainer.scores.masks import MaskTable
-from bundle_trainer.scores.measurements import MeasurementTable
-from bundle_trainer.scores.paired import differences, holm
+from bundle_trainer.scores.whole_images import FindingTable, MeasurementTable
 
 TABLE = MaskTable(["organ"], overlap=True, total=0)
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from sklearn.metrics import f1_score, roc_auc_score
 
-from bundle_trainer.scores.classes import ClassTable
-from bundle_trainer.scores.csv_rows import write_row
 from bundle_trainer.scores.masks import MaskTable
 from bundle_trainer.scores.overlays import Gallery, Slice
+from bundle_trainer.scores.rows import write_row
+from bundle_trainer.scores.whole_images import ClassTable
 
 
 def box(shift=0, value=1):

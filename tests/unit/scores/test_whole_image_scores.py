@@ -5,11 +5,10 @@ import pytest
 import torch
 from sklearn import metrics
 
+from bundle_trainer.autoconfig.template.scripts.targets import FindingLoss, auc_of_findings
 from bundle_trainer.components.columns import ColumnLoss
-from bundle_trainer.recipes.auto.template.scripts.targets import FindingLoss, auc_of_findings
 from bundle_trainer.scores.curves import Ranking, calibration_error
-from bundle_trainer.scores.findings import FindingTable
-from bundle_trainer.scores.measurements import MeasurementTable
+from bundle_trainer.scores.whole_images import FindingTable, MeasurementTable
 
 
 def image():

@@ -1,0 +1,257 @@
+"""The planner: a pure function from a cohort and a budget to a recipe, with the reason for each choice."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+import numpy as np
+from pydantic import ByteSize
+
+from bundle_trainer.autoconfig.cohort import THICK, Cohort, Sighting
+from bundle_trainer.autoconfig.effort import choose_length, divide
+from bundle_trainer.autoconfig.geometry import Geometry, choose_geometry, context_held, thicknesses
+from bundle_trainer.autoconfig.intensities import choose_scaling
+from bundle_trainer.autoconfig.mirroring import unmirrorable
+from bundle_trainer.autoconfig.recipe import Budget, Choice, Recipe, choose_precision
+from bundle_trainer.wording import duration, first_few, plural, times
+
+_EPOCHS = 50
+# The share of a time limit that is planned for, even if filling the cache may leave less.
+_LEAST_FOR_TRAINING = 0.25
+_MORE_CACHE = "Raise BT_CACHE_LIMIT, or point BT_CACHE_DIR at a larger disk."
+_WHY_COARSER = {
+    "context": "so that a patch shows more.",
+    "time": "or validation would take too long.",
+    "cache": f"or the cases would not fit in the cache. {_MORE_CACHE}",
+}
+_VALIDATION_SHARE, _VALIDATIONS = 0.03, (2, 10)
+_NEAR_CLASS = 0.6
+# Pieces are dropped only from a class that so many masks show, all but this share of them in one piece.
+_WITNESSES, _EXCEPTIONS = 20, 0.02
+# The most that such a class may be longer than it is thick.
+_SLENDER = 15
+# Patches this large are their own sample of a scan's statistics.
+_INSTANCE_NORM_FROM = 500_000
+# The values of a mask with a channel for each class, beyond which resampling it would take too long.
+_MOST_SMOOTHED = 2e7
+# A slice of up to so many pixels is predicted in one piece, which is quicker and no worse. Others take such windows.
+_WHOLE_SLICE, _SLICE_WINDOW = 2**21, 1024
+# A window's outer slices lack a neighbour, so it is several deep and the next overlaps it.
+_SLAB = 8
+
+
+def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
+    """The geometry and the network are chosen for one device. Further devices only change the length."""
+    budget = _after_caching(cohort, budget)
+    effort = divide(cohort, budget)
+    geometry = choose_geometry(cohort, effort, budget)
+    cases = len(cohort.extents)
+    passes_in_step = geometry.batch * math.prod(geometry.patch) / geometry.voxels(cohort)
+    # Small scans make cheap steps, but gain nothing from ever more of them.
+    unlimited_steps = effort.work / max(geometry.step_work, effort.step)
+    length = choose_length(
+        budget, geometry.step_work, geometry.batch, passes_in_step * cases, cases, unlimited_steps, _EPOCHS
+    )
+    choices = (
+        _classes(cohort),
+        choose_scaling(cohort),
+        *choose_frame(cohort),
+        _spacing(cohort, geometry),
+        *_cache(cohort, geometry, budget),
+        _layout(cohort, geometry),
+        _network(geometry),
+        choose_precision(budget),
+        _augmentation(cohort, geometry, length.steps * passes_in_step),
+        _mirroring(cohort, geometry),
+        _postprocessing(cohort),
+        Choice("Length", length.reason(budget, "Muon"), length.values | {"learning_rate": 0.004}),
+        _validation(cohort, geometry, length.steps * geometry.step_work),
+    )
+    largest = max(map(math.prod, np.divide(cohort.extents, cohort.spacings)))
+    smooths_labels = not cohort.overlap and cohort.outputs * largest <= _MOST_SMOOTHED
+    return Recipe(choices, geometry.network, length.seconds, smooths_labels)
+
+
+def _after_caching(cohort: Cohort, budget: Budget) -> Budget:
+    """Take the filling of an empty cache from a time limit. A warm one must not give another plan."""
+    if not budget.seconds:
+        return budget
+    caching = choose_geometry(cohort, divide(cohort, budget), budget).caching_seconds(cohort, budget.cores)
+    return replace(budget, seconds=max(budget.seconds - caching, _LEAST_FOR_TRAINING * budget.seconds))
+
+
+def _cache(cohort: Cohort, geometry: Geometry, budget: Budget) -> Iterator[Choice]:
+    size, seconds = geometry.cache_bytes(cohort), geometry.caching_seconds(cohort, budget.cores)
+    reason = f"The resampled cases take about {ByteSize(size).human_readable()}, and {duration(seconds)} to prepare."
+    if size > budget.cache:
+        reason += (
+            f" There is room for only {ByteSize(budget.cache).human_readable()}, and the other cases are resampled "
+            f"for every patch, which is slow. {_MORE_CACHE}"
+        )
+    if size > min(budget.cache, 2**30):
+        yield Choice("Cache", reason, {})
+
+
+def _classes(cohort: Cohort) -> Choice:
+    listed = first_few(cohort.names)
+    reason = f"The background and {listed}, under Dice and cross-entropy."
+    if cohort.overlap:
+        reason = f"The regions {listed} may overlap, so each has a sigmoid, under Dice and binary cross-entropy."
+    reason += f" {_NEAR_CLASS:.0%} of the patches lie near one, each as often as another, so that small ones are seen."
+    return Choice("Classes", reason, {"num_classes": cohort.outputs, "near_class": _NEAR_CLASS})
+
+
+def choose_frame(cohort: Cohort) -> Iterator[Choice]:
+    if cohort.is_grey_in_colour:
+        reason = "They are grey but saved in colour, so `bt` reads one channel. For stock MONAI, save them in grey."
+        yield Choice("Pictures", reason, {})
+    if cohort.is_oriented:
+        yield Choice("Orientation", "Each scan is turned to RAS, however it was saved.", {"orientation": "RAS"})
+    elif cohort.rank == 3 and cohort.has_spacing:
+        reason = "The slices lie at many angles to the body, so the axes stay as saved. Save new scans like these."
+        yield Choice("Orientation", reason, {})
+    if cohort.filled:
+        reason = f"The zeros around a scan are cut off. That keeps about {cohort.filled:.0%} of it, and every label."
+        yield Choice("Cropping", reason, {"crop_margin": 4})
+
+
+def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
+    unit = "mm" if cohort.has_spacing else "pixels"
+    spacing = [float(f"{size:.3g}") for size in geometry.spacing]
+    shown = times(spacing if geometry.neighbours else [spacing[axis] for axis in geometry.axes])
+    if geometry.held_by == "scans":
+        if not cohort.has_spacing:
+            return Choice("Spacing", "The images keep their pixels, since nothing is gained by fewer.", {})
+        reason = f"{shown} mm, as fine as the typical scan."
+    else:
+        reason = f"{shown} {unit}, coarser than the typical {times(cohort.spacing)}, {_WHY_COARSER[geometry.held_by]}"
+        if found := thicknesses(cohort):
+            reason += f" The thinnest class is still {min(found) / min(spacing):.1f} voxels thick."
+        reason += " Validation scores on that grid, and `bt evaluate` on each scan's own."
+    if not cohort.has_spacing and _holds_scans(cohort, geometry):
+        # Pixels have no size, so a picture with more of them most likely shows the same in more detail.
+        return Choice("Spacing", reason, {"longest_side": round(max(cohort.extent) / min(spacing))})
+    if geometry.slice_axis is not None and not geometry.neighbours:
+        spacing[geometry.slice_axis] = -1
+        reason += " Slices keep their own thickness, which -1 stands for."
+    return Choice("Spacing", reason, {"spacing": spacing})
+
+
+def _holds_scans(cohort: Cohort, geometry: Geometry) -> bool:
+    return bool((np.multiply(geometry.patch, geometry.spacing) >= 0.8 * np.array(cohort.extent)).all())
+
+
+def _layout(cohort: Cohort, geometry: Geometry) -> Choice:
+    values: dict[str, Any] = {"patch_size": list(geometry.patch), "batch_size": geometry.batch}
+    limit = "fits the memory" if geometry.is_held_by_memory else "leaves time for enough steps"
+    held = min(1, context_held(cohort, geometry.patch, geometry.spacing, geometry.axes))
+    reason = (
+        f"{geometry.batch} of {times(geometry.patch[axis] for axis in geometry.axes)} in a step, which {limit}. "
+        f"One spans {held:.0%} of the structures with their surroundings."
+    )
+    if geometry.slice_axis is not None:
+        values |= {"slice_axis": geometry.slice_axis, "neighbours": geometry.neighbours}
+        ratio = geometry.spacing[geometry.slice_axis] / min(geometry.spacing)
+        if geometry.neighbours:
+            reason += " Each is a slice with its two neighbours (2.5D): a 3D patch of that cost would show too little."
+        else:
+            reason += f" Each is one slice (2D), since the next lies {ratio:.0f} voxels' widths away."
+        reason += " Scores and predictions are of whole volumes."
+    return Choice("Patches", reason, values)
+
+
+def _network(geometry: Geometry) -> Choice:
+    network = geometry.network
+    is_large = geometry.batch < 4 and math.prod(geometry.patch) >= _INSTANCE_NORM_FROM
+    reason = f"A U-Net of {plural(len(network.widths), 'level')}, as deep as the patch allows and as wide as the time."
+    if any(1 in kernel for kernel in network.kernels):
+        reason += " Its first levels work within the slices."
+    if is_large:
+        reason += " Instance norm, since a batch has few patches."
+    values = {
+        "widths": list(network.widths),
+        "kernels": [list(kernel) for kernel in network.kernels],
+        "strides": [list(stride) for stride in network.strides],
+        "convolutions_up": network.convolutions_up,
+        "norm": "instance" if is_large else "batch",
+    }
+    return Choice("Network", reason, values)
+
+
+def _augmentation(cohort: Cohort, geometry: Geometry, repeats: float) -> Choice:
+    """The more often each voxel comes round, and the fewer the cases, the more of the patches are warped."""
+    axes = [axis for axis in geometry.axes if geometry.spacing[axis] < THICK * min(geometry.spacing)]
+    if len(axes) < 2:
+        axes = sorted(sorted(geometry.axes, key=lambda axis: geometry.spacing[axis])[:2])
+    cases = len(cohort.extents)
+    warped = round(min(max(0.3 + 0.1 * math.log2(max(repeats, 1) * 4 / cases), 0.3), 0.9), 1)
+    margin = [max(1, side // 8) for side in geometry.patch]
+    if geometry.slice_axis is not None:
+        margin[geometry.slice_axis] = geometry.neighbours
+    reason = (
+        f"Training goes through the voxels of {plural(cases, 'case')} about {plural(max(1, round(repeats)), 'time')}, "
+        f"so {warped:.0%} of the patches are turned and zoomed. All change their contrast."
+    )
+    values = {
+        "margin": margin,
+        "turning_axes": axes,
+        "warped": warped,
+        "rotation": 0.5 if len(axes) == 2 else 0.25,
+        "zoom": 0.2,
+        "contrast": 0.2,
+    }
+    return Choice("Augmentation", reason, values)
+
+
+def _mirroring(cohort: Cohort, geometry: Geometry) -> Choice:
+    """Bodies are about symmetric from left to right alone. Any other mirror image would be one more thing to learn."""
+    wanted = [axis for axis in geometry.axes if axis == 0 or not cohort.is_oriented]
+    objections = unmirrorable(cohort)
+    axes = [axis for axis in wanted if axis not in objections]
+    names = {axis: "from left to right" if cohort.is_oriented else f"along axis {axis}" for axis in wanted}
+    reasons = [f"Not {names[axis]}: {objections[axis]}." for axis in wanted if axis in objections]
+    if axes:
+        allowed = " and ".join(names[axis] for axis in axes)
+        reasons.insert(0, f"{allowed.capitalize()}, where no class keeps to a side or mirrors another.")
+    return Choice("Mirroring", " ".join(reasons) or "None: the slices run from left to right.", {"mirror_axes": axes})
+
+
+def _postprocessing(cohort: Cohort) -> Choice:
+    seen = enumerate(zip(cohort.names, cohort.sightings, strict=False), 1)
+    single = {number: name for number, (name, cases) in seen if _is_one_solid_piece(list(cases.values()))}
+    if cohort.overlap:
+        return Choice("Postprocessing", "None, since regions are decided each by itself.", {})
+    if not single:
+        return Choice("Postprocessing", f"None: no class is one solid piece in {_WITNESSES} or more masks.", {})
+    reason = f"Only the largest piece of {first_few(list(single.values()))} is kept, since the masks show them in one."
+    return Choice("Postprocessing", reason, {"single_piece_classes": list(single)})
+
+
+def _is_one_solid_piece(cases: list[Sighting]) -> bool:
+    """A prediction of something long and thin, such as a tree of vessels, breaks into pieces that are all right."""
+    if len(cases) < _WITNESSES or sum(not one.is_one_piece for one in cases) > _EXCEPTIONS * len(cases):
+        return False
+    return median(one.length / one.thickness for one in cases) <= _SLENDER
+
+
+def _validation(cohort: Cohort, geometry: Geometry, work: float) -> Choice:
+    """At least two, since a time limit must know how long the last will take."""
+    share = geometry.validation_work(cohort) / work
+    count = min(max(math.floor(_VALIDATION_SHARE / share), _VALIDATIONS[0]), _VALIDATIONS[1])
+    values: dict[str, Any] = {"val_interval": f"$max(1, round(@epochs / {count - 0.4:g}))"}
+    if len(geometry.axes) == 3:
+        overlap = 0.5 if share < _VALIDATION_SHARE / 10 else 0.25
+        values |= {"roi_size": "@patch_size", "overlap": overlap, "windows_at_once": geometry.batch}
+    else:
+        pixels = max(
+            math.prod(each[axis] / geometry.spacing[axis] for axis in geometry.axes) for each in cohort.extents
+        )
+        side, depth = -1 if pixels <= _WHOLE_SLICE else _SLICE_WINDOW, _SLAB if geometry.neighbours else 1
+        window = [depth if axis == geometry.slice_axis else side for axis in range(cohort.rank)]
+        at_once = max(1, min(int(2**18 / pixels / depth), 32))
+        values |= {"roi_size": window, "overlap": 0.25, "windows_at_once": at_once}
+    return Choice(
+        "Validation", f"About {count} times, since each should take {max(share, 0.001):.1%} of the time.", values
+    )

@@ -1,0 +1,208 @@
+"""The planner for a class, findings or measurements of whole images: a ResNet that sees each image at one size."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bundle_trainer.autoconfig.cohort import THICK, Cohort
+from bundle_trainer.autoconfig.effort import STEPPING, UNIT, Length, choose_length
+from bundle_trainer.autoconfig.planner import choose_frame
+from bundle_trainer.autoconfig.recipe import Budget, Choice, choose_precision
+from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.data.case import ColumnProfile
+from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.wording import first_few, plural, times
+
+# Without a time limit: the units of work, and the most passes through the cases.
+_UNLIMITED, _PASSES, _FINE_TUNING_PASSES = {"cpu": 0.5, "mps": 2, "cuda": 30}, 100, 30
+_LEAST_STEPS, _EPOCHS = 300, 20
+# The typical side of what the network gets, in 2D and in 3D. The largest that leaves enough passes is taken.
+_SIDES, _ENOUGH_PASSES = {2: (320, 224, 160, 128, 96, 64), 3: (128, 96, 64, 48, 32)}, 20
+# The first layers bring an image down to about this side, and a network from ImageNet needs at least that one.
+_AFTER_STEM, _LEAST_FOR_IMAGENET = {2: 40, 3: 20}, 128
+_WIDTHS = {0: (24, 48, 96, 128), 3: (32, 64, 128, 256), 27: (64, 128, 256, 512)}
+# Norms and activations take about as long again as a third of the convolutions.
+_OVERHEAD = 1.3
+_IMAGENET = {"centre": [1.94, 1.824, 1.624], "spread": [0.916, 0.896, 0.9]}  # Its mean and deviation, on 0 to 4.
+_RARE = 3
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What is to be learned. `counts` has the training cases of each class, and `columns` sums up any other label."""
+
+    kind: LabelKind
+    names: tuple[str, ...]
+    counts: tuple[int, ...] = ()
+    columns: tuple[ColumnProfile, ...] = ()
+
+
+@dataclass(frozen=True)
+class ResNetLayout:
+    """The arguments of MONAI's ResNet."""
+
+    layers: tuple[int, ...]
+    block_inplanes: tuple[int, ...] = (64, 128, 256, 512)
+    block: str = "basic"
+    conv1_t_size: int = 7
+    conv1_t_stride: int | tuple[int, ...] = 2
+    no_max_pool: bool = False
+
+    def work(self, size: Sequence[int], channels: int) -> float:
+        """Return about the multiplications of one image's forward pass."""
+        rank, sides = len(size), np.ceil(np.divide(size, self.conv1_t_stride))
+        total = sides.prod() * self.conv1_t_size**rank * channels * self.block_inplanes[0]
+        for stage, (count, width) in enumerate(zip(self.layers, self.block_inplanes, strict=True)):
+            sides = sides if self.no_max_pool and not stage else np.ceil(sides / 2)
+            total += sides.prod() * count * 2 * 3**rank * width**2
+        return _OVERHEAD * float(total)
+
+
+def imagenet_layout(state: Mapping[str, Any]) -> ResNetLayout | None:
+    """Return the layout of a plain ResNet for colour pictures, if these are the weights of one."""
+    if getattr(state.get("conv1.weight"), "shape", None) != (64, 3, 7, 7):
+        return None
+    blocks = [match for name in state if (match := re.fullmatch(r"layer([1-4])\.\d+\.conv1\.weight", name))]
+    layers = tuple(sum(match[1] == stage for match in blocks) for stage in "1234")
+    return (
+        ResNetLayout(layers, block="bottleneck" if "layer1.0.conv3.weight" in state else "basic")
+        if all(layers)
+        else None
+    )
+
+
+def plan_whole_images(
+    cohort: Cohort, images: Collection[ImageFacts], targets: Targets, budget: Budget, imagenet: ResNetLayout | None
+) -> tuple[Choice, ...]:
+    cases, channels = len(cohort.extents), 3 if imagenet else len(cohort.channels)
+    work = STEPPING * budget.seconds * budget.pace if budget.seconds else UNIT * _UNLIMITED[budget.device]
+    # torch 2.13 gives wrong gradients in bfloat16 on the CPU once a volume has shrunk to a side of 2.
+    bfloat16 = budget.bfloat16 and not (budget.device == "cpu" and cohort.rank == 3)
+    for side in _SIDES[cohort.rank]:
+        size, sizing = _size(cohort, side, targets.kind == "measurements", _LEAST_FOR_IMAGENET if imagenet else 0)
+        layout = imagenet or _layout(size, work / UNIT)
+        if work / layout.work(size, channels) >= _ENOUGH_PASSES * cases:
+            break
+    batch = max(2, min(32 if cohort.rank == 2 else 8, cases // 4))
+    step_work = batch * layout.work(size, channels)
+    steps = min(work / step_work, max(_LEAST_STEPS, (_FINE_TUNING_PASSES if imagenet else _PASSES) * cases / batch))
+    scaling = _scaling(cohort, images)
+    return (
+        _targets(targets),
+        scaling,
+        *choose_frame(cohort),
+        sizing,
+        _network(layout, bool(imagenet), "window" in scaling.values),
+        choose_precision(replace(budget, bfloat16=bfloat16)),
+        _augmentation(cohort, size, targets.kind == "measurements"),
+        _length(budget, choose_length(budget, step_work, batch, batch, cases, steps, _EPOCHS), batch, bool(imagenet)),
+    )
+
+
+def _targets(targets: Targets) -> Choice:
+    names, values = first_few(targets.names), dict[str, Any](num_outputs=len(targets.names))
+    if targets.kind == "findings":
+        return Choice("Findings", f"{names}, each by itself. Blank cells stay out of the loss and the AUC.", values)
+    if targets.kind == "measurements":
+        values["offset"] = [float(f"{column.mean:.4g}") for column in targets.columns]
+        values["scale"] = [float(f"{column.deviation or 1:.4g}") for column in targets.columns]
+        reason = f"{names}, in the units of the labels. If those numbers stand for classes, pass --task classification."
+        return Choice("Measurements", reason, values)
+    reason = f"One of {names}, under cross-entropy."
+    if all(re.fullmatch(r"class_\d+", name) for name in targets.names):
+        reason += " If the labels are measurements, pass --task measurement."
+    present = list(filter(None, targets.counts))
+    if is_uneven := max(present) > _RARE * min(present):
+        reason += (
+            f" The rarest has {plural(min(present), 'case')} and the commonest {max(present):,}, so each class is "
+            "drawn as often as another. The probabilities then overstate the rare ones."
+        )
+    return Choice("Classes", reason, values | {"balanced": is_uneven})
+
+
+def _scaling(cohort: Cohort, images: Collection[ImageFacts]) -> Choice:
+    """Brightness may be what tells the label, so it is kept wherever it means the same in every image."""
+    count = {"in_channels": len(cohort.channels)}
+    low, high = min(image.low for image in images), max(image.high for image in images)
+    if 0 <= low < high <= 1:
+        return Choice("Intensities", "Values lie between 0 and 1, so all keep one scale.", count | {"window": [0, 1]})
+    if low >= 0 and (high == 255 or (high < 255 and all(image.picture for image in images))):
+        return Choice("Intensities", "Values have 8 bits, so all keep one scale.", count | {"window": [0, 255]})
+    rules = [{"low": -1000, "high": 1000} if channel.kind == "ct" else {} for channel in cohort.channels]
+    if not any(rules):
+        reason = "Values are not CT's and so have no fixed scale: each image is standardised by itself."
+        return Choice("Intensities", reason, count | {"without_zeros": False})
+    if all(rules):
+        reason = "Values look like CT's, so they get the window [-1000, 1000]. A narrower one may show more."
+        return Choice("Intensities", reason, count | {"window": [-1000, 1000]})
+    reason = "CT gets the window [-1000, 1000], and each other channel is standardised by itself."
+    return Choice("Intensities", reason, count | {"channel_rules": rules})
+
+
+def _size(cohort: Cohort, side: int, keeps_sizes: bool, least_side: int) -> tuple[list[int], Choice]:
+    """Voxels are as near to cubes as the scans' own allow. Only for a network from ImageNet are they made smaller."""
+    in_millimetres = keeps_sizes and cohort.has_spacing
+    extent = np.max(cohort.extents, axis=0) if in_millimetres else np.array(cohort.extent)
+    wanted = extent.prod() ** (1 / cohort.rank) / side
+    finest = np.minimum(cohort.spacing, extent.prod() ** (1 / cohort.rank) / least_side if least_side else np.inf)
+    size = np.ceil(extent / np.maximum(wanted, finest) - 1e-6).astype(int).tolist()
+    values: dict[str, Any] = {"image_size": size}
+    if not in_millimetres:
+        blind = " No header tells the size of a pixel, so the network cannot know it." if keeps_sizes else ""
+        return size, Choice("Size", f"Each image is resized to {times(size)}.{blind}", values)
+    values["spacing"] = spacing = [float(f"{each:.4g}") for each in extent / size]
+    reason = (
+        f"Scans are resampled to {times(spacing)} mm, so that sizes stay true, and padded to {times(size)}, "
+        "which holds the largest. A still larger one would lose its edges."
+    )
+    return size, Choice("Size", reason, values)
+
+
+def _layout(size: Sequence[int], units: float) -> ResNetLayout:
+    widths = _WIDTHS[max(least for least in _WIDTHS if least <= units)]
+    target = _AFTER_STEM[len(size)]
+    layout = ResNetLayout((2 if units >= 3 else 1,) * 4, widths, conv1_t_size=3, conv1_t_stride=1, no_max_pool=True)
+    if max(size) <= target:
+        return layout
+    strides = tuple(2 if side > target else 1 for side in size)
+    kernel = 7 if len(size) == 2 else 3
+    return replace(layout, conv1_t_size=kernel, conv1_t_stride=strides, no_max_pool=min(size) <= 2 * target)
+
+
+def _network(layout: ResNetLayout, from_imagenet: bool, has_window: bool) -> Choice:
+    values = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(layout).items()}
+    reason = f"MONAI's ResNet with {sum(layout.layers)} blocks, as wide as the time allows."
+    if from_imagenet:
+        reason = "MONAI's ResNet, laid out as the one of --weights. It gets upright pictures in three channels."
+        values |= {"like_imagenet": True} | (_IMAGENET if has_window else {})
+    return Choice("Network", reason, values)
+
+
+def _augmentation(cohort: Cohort, size: Sequence[int], measures: bool) -> Choice:
+    voxel = np.divide(cohort.extent, size)
+    axes = [axis for axis in range(cohort.rank) if voxel[axis] < THICK * voxel.min()]
+    axes = axes if len(axes) > 1 else sorted(np.argsort(voxel)[:2].tolist())
+    reason = "Most images are turned, shifted and zoomed a little, and all change their contrast."
+    if measures:
+        reason = "Most images are turned and shifted a little. None is zoomed, since a size may be what is measured."
+    reason += " None is mirrored, since the side may tell the label. If it does not, --set mirror_axes=[0] may help."
+    values = {
+        "voxel_size": [float(f"{each:.3g}") for each in voxel],
+        "turning_axes": axes,
+        "mirror_axes": [],
+        "warped": 0.8,
+        "rotation": 0.25 if len(axes) == 2 else 0.15,
+        "zoom": 0.0 if measures else 0.2,
+        "shift": 0.08,
+        "contrast": 0.05 if measures else 0.2,
+    }
+    return Choice("Augmentation", reason, values)
+
+
+def _length(budget: Budget, length: Length, batch: int, fine_tunes: bool) -> Choice:
+    reason = length.reason(budget, f"{'AdamW' if fine_tunes else 'Muon'}, each on {batch} images,")
+    values = {"batch_size": batch, "learning_rate": 0.004, "val_interval": "$max(1, round(@epochs / 4.6))"}
+    return Choice("Length", reason, length.values | values)

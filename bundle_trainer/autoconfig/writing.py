@@ -1,0 +1,159 @@
+"""Write a recipe as a bundle that names nothing of `bt`."""
+
+import json
+import shutil
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from bundle_trainer.autoconfig.cohort import Cohort
+from bundle_trainer.autoconfig.recipe import Choice, Recipe
+from bundle_trainer.autoconfig.starters import STARTERS
+from bundle_trainer.bundle import code, head
+from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.data.columns import UNKNOWN
+from bundle_trainer.rewriting.adapt import adapt_metadata
+from bundle_trainer.rewriting.labels import encoder
+from bundle_trainer.runs.record import Adaptation
+from bundle_trainer.tasks import Classification, Measurement, MultiLabel, Segmentation, Task
+from bundle_trainer.tasks.segmentation.postprocessing import SAVER, mapping, painting, wide_enough
+from bundle_trainer.tasks.values import PostprocessingContext, table_of
+from bundle_trainer.wording import plural
+
+_TEMPLATE = Path(__file__).parent / "template"
+_FROM_STARTER = ("LICENSE", "configs/logging.conf", "configs/evaluate.yaml", "scripts/muon.py")
+_SCRIPTS = ("__init__", "augmentation", "precision", "transforms")
+_ONLY_IN_TRAINING = ("Augmentation", "Mirroring", "Length")
+_UNSHARED = ("near_class", "batch_size", "val_interval", "balanced")
+_WHOLE_IMAGE_TASKS = {"classes": Classification(), "findings": MultiLabel(), "measurements": Measurement()}
+
+
+def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: Adaptation, channels: Sequence[str]) -> None:
+    """Fill an empty folder. `classes` has the outputs' names and label values, and `channels` the inputs' names."""
+    task, patch = Segmentation(classes.overlap), recipe.values["patch_size"]
+    given = {
+        "task": task.name,
+        "smooths_labels": recipe.smooths_labels,
+        "regions": classes.regions,
+        "lent_background": code.LENT_BACKGROUND,
+        "encoder": encoder(classes.values, classes.overlap, regions=classes.regions),
+        "decoder": _decoder(classes),
+        "saver": SAVER | wide_enough(classes.values),
+    }
+    _render(folder, "configs", ("network", "sampling"), recipe.choices, cohort, given)
+    network = f"A U-Net of {len(recipe.network.widths)} levels"
+    metadata = _metadata("seg3d", task, network, cohort, classes, channels, patch)
+    head.described(metadata, "outputs")["spatial_shape"] = patch
+    _write_metadata(folder, metadata)
+
+
+def write_whole_image_bundle(
+    folder: Path,
+    choices: Sequence[Choice],
+    kind: LabelKind,
+    cohort: Cohort,
+    outputs: Adaptation,
+    channels: Sequence[str],
+) -> None:
+    task, by_topic = _WHOLE_IMAGE_TASKS[kind], {choice.topic: choice.values for choice in choices}
+    as_they_are = {value: value for value in outputs.values}
+    ending = PostprocessingContext((), (), (), "preprocessing", "image", outputs.values, True, {}, as_they_are)
+    given = {
+        "task": task.name,
+        "kind": kind,
+        "network_ids": [*by_topic["Network"], "bfloat16_on", *(("offset", "scale") if kind == "measurements" else ())],
+        "encoder": encoder(outputs.values, overlap=False, masks=False),
+        "ending": task.postprocessing(ending),
+        "saver": task.savers()[0],
+    }
+    _render(folder, "whole_images", ("resnet", "targets"), choices, cohort, given)
+    metadata = _metadata("classify2d", task, "A ResNet", cohort, outputs, channels, by_topic["Size"]["image_size"])
+    if task.label_has_columns:
+        head.described(metadata, "outputs").update(task.output_format(), unknown_label=UNKNOWN)
+    _write_metadata(folder, metadata)
+
+
+def _render(
+    folder: Path, configs: str, scripts: Sequence[str], choices: Sequence[Choice], cohort: Cohort, given: dict[str, Any]
+) -> None:
+    """`configs` is the template's folder of them, and `scripts` are those that only this kind of bundle has."""
+    for name in ("configs", "docs", "scripts"):
+        (folder / name).mkdir()
+    for name in _FROM_STARTER:
+        shutil.copyfile(STARTERS / "seg3d" / name, folder / name)
+    for name in (*_SCRIPTS, *scripts):
+        shutil.copyfile(_TEMPLATE / "scripts" / f"{name}.py", folder / "scripts" / f"{name}.py")
+    shared = (id for choice in choices if choice.topic not in _ONLY_IN_TRAINING for id in choice.values)
+    given = given | {
+        "chosen": choices,
+        "values": {id: value for choice in choices for id, value in choice.values.items()},
+        "shared": [id for id in shared if id not in _UNSHARED],
+        "cases": plural(len(cohort.extents), "training case"),
+        "rank": cohort.rank,
+    }
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATE),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"flow": _flow, "comment": _comment}
+    sources = {f"configs/{name}": f"{configs}/{name}" for name in ("train.yaml", "inference.yaml")}
+    for name, source in (sources | {"docs/README.md": "docs/README.md"}).items():
+        (folder / name).write_text(templates.get_template(f"{source}.jinja").render(given), encoding="utf-8")
+
+
+def _flow(value: Any) -> str:
+    """Spell a value as YAML on one line."""
+    return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**6).strip()[1:-1]
+
+
+def _comment(text: str) -> str:
+    """A reason may hold the user's names. No line break of theirs may end the comment, in any locale."""
+    printable = "".join(letter if letter.isprintable() else " " for letter in text.replace("×", "x"))
+    plain = printable.encode("ascii", "backslashreplace").decode()
+    return textwrap.fill(plain, 120, initial_indent="# ", subsequent_indent="# ")
+
+
+def _decoder(classes: Adaptation) -> dict[str, Any] | None:
+    """Return the step from the outputs' numbers back to the label values."""
+    if classes.regions:
+        paint = painting(table_of(classes.regions), classes.values, classes.painted_in_order)
+        return {"_target_": "Lambdad", "keys": "pred", "func": paint}
+    changed = {output: value for output, value in enumerate(classes.values) if output != value}
+    return mapping("pred", changed) if changed else None
+
+
+def _metadata(
+    starter: str,
+    task: Task,
+    network: str,
+    cohort: Cohort,
+    outputs: Adaptation,
+    channels: Sequence[str],
+    size: list[int],
+) -> dict[str, Any]:
+    metadata = json.loads((STARTERS / starter / "configs" / "metadata.json").read_bytes())
+    metadata |= {
+        "name": "auto",
+        "changelog": {"0.1.0": "Planned, and untrained"},
+        "task": f"{cohort.rank}D {task.name}",
+        "description": f"{network} that was planned from its training scans.",
+    }
+    metadata["required_packages_version"]["scipy"] = "1.12"
+    metadata = adapt_metadata(metadata, task, outputs.model_copy(update={"channels": len(cohort.channels)}))
+    inputs = head.described(metadata, "inputs")
+    inputs["spatial_shape"] = size
+    if cohort.has_spacing:
+        inputs["typical_spacing"] = [round(each, 4) for each in cohort.spacing]
+    if len(channels) == len(cohort.channels):
+        inputs["channel_def"] = head.channel_def(channels)
+    return metadata
+
+
+def _write_metadata(folder: Path, metadata: dict[str, Any]) -> None:
+    (folder / "configs" / "metadata.json").write_text(json.dumps(metadata, indent=4) + "\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Score models and folders of masks, and compare them."""

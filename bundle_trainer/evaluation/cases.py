@@ -1,0 +1,98 @@
+"""Find and check the cases that are to be scored. All of them are returned as `val`."""
+
+import re
+from dataclasses import replace
+
+from bundle_trainer.bundle.expectations import Expectations
+from bundle_trainer.data.case import Finding, Split, finding_lines
+from bundle_trainer.data.categories import category_key
+from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_order
+from bundle_trainer.data.checks.check import Check, check_split
+from bundle_trainer.data.checks.likeness import TrainingDistribution
+from bundle_trainer.data.columns import OTHER_COLUMNS
+from bundle_trainer.data.dataset import DataError, sound_split
+from bundle_trainer.data.formats.segments import segment_key
+from bundle_trainer.data.gather import IGNORED_CASES
+from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT
+from bundle_trainer.data.names import paths
+from bundle_trainer.errors import InputError
+from bundle_trainer.events import emit
+from bundle_trainer.inference.inputs import training_distribution
+from bundle_trainer.model import Model
+from bundle_trainer.runs import Run
+from bundle_trainer.settings import Settings
+from bundle_trainer.tasks.expectations import expectations
+
+
+def given_cases(model: Model, settings: Settings, section: str | None) -> tuple[Check, list[str]]:
+    """Return the cases of `--data`, and the warnings of how their images differ from the training data."""
+    familiar = training_distribution(model)
+    expected = expectations(model.bundle, model.task) if model.bundle else Expectations()
+    if model.task.label_has_columns:
+        names = tuple("" if re.fullmatch(r"class_\d+", name) else name for name in model.classes)
+        expected = replace(expected, label_kind=model.task.label_kind, columns=names)
+    known = dict(zip(model.values, model.classes, strict=True))
+    if model.run and not model.task.label_is_mask:  # As its own data numbered them, before `--label-map`.
+        known = dict(Run(model.run).split.classes) or known
+    found = sound_split(settings, expected, validate=False, known=known, channels=familiar.channels, section=section)
+    trained = Run(model.run).split.segments if model.run else {}
+    if found.segments and set(map(segment_key, found.segments)) <= set(map(segment_key, trained)):
+        found = replace(found, segments=trained)  # Numbered among themselves, fewer names would get other values.
+    _refuse_other_classes(found, known)
+    checked = _checked(found, settings, expected, familiar)
+    cases = checked.split.val
+    findings = [
+        finding
+        for finding in found.findings
+        if finding.kind.startswith((*ASSUMPTIONS, "skipped", "pooled", TESTS_LEFT_OUT, IGNORED_CASES, OTHER_COLUMNS))
+    ]
+    findings += [finding for finding in checked.split.findings if finding.kind == "regions"]
+    findings += check_order(cases, familiar.channels, settings.images)
+    for case in cases:
+        findings += familiar.compare(case, checked.images[case.name]) if case.name in checked.images else ()
+    warnings = finding_lines(findings, "warning")
+    for line in warnings:
+        emit("warning", line)
+    return checked, warnings
+
+
+def labelled_cases(settings: Settings, section: str | None) -> Split:
+    """Return the cases of `--data` with their true masks, where no model says what to expect of them."""
+    expected = Expectations(fields=("image", "label"), loaded=("image", "label"))
+    cases = _checked(sound_split(settings, expected, validate=False, section=section), settings, expected).split
+    if not all(paths(case.fields.get("label")) for case in cases.val):
+        raise InputError("Some cases of --data have no mask to compare with. Name the true masks with --labels.")
+    return cases
+
+
+def _checked(
+    found: Split, settings: Settings, expected: Expectations, familiar: TrainingDistribution | None = None
+) -> Check:
+    checked = check_split(replace(found, train=(), val=found.train), settings, expected)
+    if familiar:
+        _refuse_other_channels(checked, familiar)
+    if checked.errors and settings.check:
+        raise DataError(Check(replace(checked.split, findings=checked.errors)), "score")
+    return checked
+
+
+def _refuse_other_channels(checked: Check, familiar: TrainingDistribution) -> None:
+    """The network cannot take such a case, or would give a wrong score for it, so `--no-check` is no remedy."""
+    errors = [finding for finding in checked.errors if finding.kind == NO_ORDER]
+    for name, image in checked.images.items() if not errors else ():
+        is_certain = familiar.expected.channels or (familiar.profile and not image.picture)
+        if is_certain and (wrong := familiar.wrong_channels(image)):
+            errors.append(Finding("error", name, wrong, NO_ORDER))
+    if errors:
+        raise InputError("\n".join(finding_lines(errors, "error")))
+
+
+def _refuse_other_classes(split: Split, known: dict[int, str]) -> None:
+    """Folders of classes are numbered by their names. Names that the model lacks would get its classes' numbers."""
+    named = {category_key(name) for name in known.values()}
+    found = sorted({case.category for case in split.train if case.category and not case.category.isdecimal()})
+    if absent := [name for name in found if category_key(name) not in named]:
+        raise InputError(
+            f"The model does not know {', '.join(absent)}. Its classes are {', '.join(known.values())}. "
+            "Rename those classes, or leave them out."
+        )

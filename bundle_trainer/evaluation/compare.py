@@ -1,0 +1,157 @@
+"""Tell whether models, or folders of masks, differ on the same cases."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bundle_trainer.errors import InputError
+from bundle_trainer.evaluation.evaluate import evaluate
+from bundle_trainer.evaluation.mask_folders import FOR_MASKS, is_mask_folder
+from bundle_trainer.events import Listener, emit, listening
+from bundle_trainer.report.tables import metric_title, number
+from bundle_trainer.runs.folder import Folder, Target, folder_of
+from bundle_trainer.runs.sweep import Sweep
+from bundle_trainer.settings.commands import refuse_others
+from bundle_trainer.tasks import TASKS, table_of_scores
+from bundle_trainer.wording import first_few, plural
+
+if TYPE_CHECKING:
+    from bundle_trainer.scores.table import Row, ScoreTable
+
+Scores = dict[str, Any]
+_LOWER_IS_BETTER = ("hd95", "mae", "rmse", "calibration_error")
+_NEITHER_IS_BETTER = ("volume", "true_volume", "bias", "loss")
+_LEVEL, _MOST_CHANGED = 0.05, 5
+
+
+def compare(*targets: Target, on_event: Listener | None = None, **options: Any) -> dict[str, Any]:
+    """Score each target as `evaluate` does with these options, and return the differences of every two.
+
+    In `pairs`, a difference is the score of `b` less that of `a`. Its `p` is corrected by Holm's method: among the
+    pairs for the main metric, which alone decides a verdict, and among all the others for any other metric.
+    """
+    from bundle_trainer.evaluation.statistics import differences, holm
+    from bundle_trainer.scores.table import patients_in
+
+    refuse_others("compare", options, "split", "tolerance", "mirror")
+    names = [name for target in targets for name in _names_of(target)]
+    folders = list(map(folder_of, names))
+    if len(set(folders)) < max(2, len(folders)):
+        raise InputError("Name two or more runs, bundles or folders of masks to compare, and each only once.")
+    with listening(on_event):
+        scored = {name: _scored(name, folder, options) for name, folder in zip(names, folders, strict=True)}
+    first = scored[names[0]]
+    for name in names[1:]:
+        _require_alike(names[0], first, name, scored[name])
+    # A class that only one side knows does not apply to the other's cases.
+    classes = {name: None for each in scored.values() for name in each["classes"]}
+    table, main = table_of_scores(first | {"classes": classes}), TASKS[first["task"]].main_metric
+    metrics = [main, *(each for each in first["mean"] if each not in (main, *_NEITHER_IS_BETTER))]
+    rows = _with_one_grouping({name: each["cases"] for name, each in scored.items()})
+    pairs: list[dict[str, Any]] = [
+        {"a": a, "b": b, "metric": metric, "difference": found.value, "interval": found.interval, "p": found.p}
+        for a, b in itertools.combinations(names, 2)
+        for metric, found in differences(table, rows[a], rows[b], metrics).items()
+    ]
+    pairs.sort(key=lambda pair: metrics.index(pair["metric"]))
+    deciding = [pair for pair in pairs if pair["metric"] == main]
+    for family in (deciding, pairs[len(deciding) :]):
+        for pair, corrected in zip(family, holm([pair["p"] for pair in family]), strict=True):
+            pair |= {"p": corrected, "uncorrected_p": pair["p"]}
+    patients = len(patients_in(rows[names[0]]))
+    for pair in deciding:
+        pair |= {
+            "verdict": _verdict(pair, patients),
+            "changed_most": _changed_most(table, rows[pair["a"]], rows[pair["b"]]),
+        }
+    return {
+        "pairs": pairs,
+        "means": {name: {metric: each["mean"][metric] for metric in metrics} for name, each in scored.items()},
+        "case_metric": table.case_metric,
+        "cases": len(first["cases"]),
+        "patients": patients,
+        "notes": [f"{name}: {note}" for name, each in scored.items() for note in each["trained_on"]],
+    }
+
+
+def _names_of(target: Target) -> list[str]:
+    """A sweep stands for its finished trials."""
+    name = str(target.folder if isinstance(target, Folder) else target)
+    if sweep := Sweep.find(name):
+        return [str(Path(name, trial.name)) for trial in sweep.trials if trial.status == "finished"]
+    return [name]
+
+
+def _scored(name: str, folder: Path, options: Mapping[str, Any]) -> Scores:
+    emit("notice", f"Scoring {name}")
+    own = {key: value for key, value in options.items() if key not in FOR_MASKS or is_mask_folder(folder)}
+    with TemporaryDirectory(prefix="bt-") as scratch:
+        scores = evaluate(folder, out=scratch, **own).scores
+    if not TASKS[scores["task"]].known:
+        raise InputError(f"`bt` does not know the task of {name}, so it has no score for each case to compare.")
+    return scores
+
+
+def _require_alike(first: str, one: Scores, second: str, other: Scores) -> None:
+    if one["task"] != other["task"]:
+        raise InputError(
+            f"The task of {first} is {one['task']}, and that of {second} is {other['task']}. Give alike ones."
+        )
+    if not TASKS[one["task"]]().label_is_mask and (apart := sorted(one["classes"].keys() ^ other["classes"].keys())):
+        raise InputError(
+            f"Only one of {first} and {second} gives {first_few(apart)}. Compare models of the same outputs."
+        )
+    cases = [{row["case"] for row in each["cases"]} for each in (one, other)]
+    if apart := sorted(cases[0] ^ cases[1]):
+        raise InputError(
+            f"{first} and {second} are not scored on the same cases: only one of them has {first_few(apart)}. "
+            "Name cases that neither has trained on with --data, and their patients with --group-by."
+        )
+    for row, twin in zip(one["cases"], other["cases"], strict=True):
+        if not _same_truth(row, twin):
+            raise InputError(
+                f"{first} and {second} do not have the same truth for {row['case']}: their classes or labels differ. "
+                "Give both the same --data, --label-map, --ignore-label and --regions."
+            )
+
+
+def _same_truth(row: "Row", twin: "Row") -> bool:
+    """A mask's classes may have other names on the two sides, so their true volumes tell."""
+    if "true_volume" not in row:
+        return bool(row["truth"] == twin["truth"])
+    one, other = (sorted(filter(None, each["true_volume"].values())) for each in (row, twin))
+    return len(one) == len(other) and bool(np.allclose(one, other, rtol=1e-6, atol=0))
+
+
+def _with_one_grouping(rows: Mapping[str, list["Row"]]) -> dict[str, list["Row"]]:
+    """One run may know the patients where another does not. The coarsest grouping holds for all."""
+    from bundle_trainer.scores.table import patients_in
+
+    coarsest = min(rows.values(), key=lambda each: len(patients_in(each)))
+    return {
+        name: [row | {"group": model.get("group")} for row, model in zip(own, coarsest, strict=True)]
+        for name, own in rows.items()
+    }
+
+
+def _verdict(pair: Mapping[str, Any], patients: int) -> str:
+    a, b, metric = pair["a"], pair["b"], metric_title(pair["metric"])
+    chance = "p < 0.001" if pair["p"] < 0.001 else f"p = {pair['p']:.3f}"
+    evidence = f"{chance}, from {plural(patients, 'patient')}"
+    if pair["p"] >= _LEVEL:
+        return f"The data cannot tell whether {a} or {b} has the better {metric} ({evidence})."
+    better, worse = (b, a) if (pair["difference"] < 0) == (pair["metric"] in _LOWER_IS_BETTER) else (a, b)
+    return f"{better} has a better {metric} than {worse}, by {number(abs(pair['difference']), 4)} ({evidence})."
+
+
+def _changed_most(table: "ScoreTable", first: Sequence["Row"], second: Sequence["Row"]) -> list[dict[str, Any]]:
+    both = [
+        (row["case"], table.case_score(row), table.case_score(twin)) for row, twin in zip(first, second, strict=True)
+    ]
+    changes = {case: (a, b) for case, a, b in both if a is not None and b is not None and a != b}
+    ranked = sorted(changes, key=lambda case: -abs(changes[case][1] - changes[case][0]))
+    return [{"case": case, "a": changes[case][0], "b": changes[case][1]} for case in ranked[:_MOST_CHANGED]]

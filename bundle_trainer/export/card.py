@@ -1,0 +1,154 @@
+"""Write an export's model card from its metadata."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from bundle_trainer.bundle import head
+from bundle_trainer.data.names import PICTURES
+from bundle_trainer.export.inputs import InputLayout
+from bundle_trainer.export.usage import IMAGES, RESULTS, Usage
+from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
+from bundle_trainer.wording import as_markdown, plural
+
+_METRIC_NAMES = {"dice": "Dice", "f1": "F1", "auc": "AUC", "mae": "MAE"}
+
+
+def model_card(metadata: dict[str, Any], usage: Usage) -> str:
+    paragraphs = [
+        f"# {as_markdown(metadata['name'])} {as_markdown(metadata['version'])}",
+        as_markdown(metadata["description"]),
+        _class_table(metadata),
+        "## Training",
+        _folds(metadata) if "folds" in metadata["provenance"] else _training(metadata),
+        _ignoring(usage.ignore_label),
+        "## Use",
+        *_prediction(metadata, usage),
+        "To fine-tune it with `bundle_trainer`:",
+        _command(usage.train_command),
+        "## Terms",
+        as_markdown(metadata.get("intended_use") or "For research. Not for diagnosis."),
+        _credit(metadata["provenance"]),
+    ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _class_table(metadata: dict[str, Any]) -> str:
+    names, made = head.output_names(metadata, None), metadata["provenance"]
+    if not names:
+        return ""
+    values = head.described(metadata, "outputs").get("label_values") or range(len(names))
+    if regions := head.regions(metadata):
+        values = [" + ".join(map(str, region)) for region in regions]
+    metric = _METRIC_NAMES.get(made["class_metric"], made["class_metric"])
+    columns: dict[str, Iterable[Any]] = {
+        "Output": range(len(names)),
+        "Class": map(as_markdown, names),
+        "Label value": values,
+    }
+    if head.described(metadata, "outputs").get("format") in ("findings", "measurement"):
+        columns = {"Output": range(len(names)), "Name": map(as_markdown, names)}
+    columns[f"Validation {metric}"] = ["" if score is None else f"{score:.3f}" for score in made["class_scores"]]
+    header, *rows = (f"| {' | '.join(map(str, row))} |" for row in (columns, *zip(*columns.values(), strict=False)))
+    return "\n".join([header, "|---" * len(columns) + "|", *rows])
+
+
+def _training(metadata: dict[str, Any]) -> str:
+    made = metadata["provenance"]
+    lines = [f"The weights are those of epoch {made['weights_epoch']} of {made['epochs']}."]
+    for metric, value in metadata["eval_metrics"].items():
+        before = "" if made["before"] is None else f", against {made['before']:.4f} before training"
+        cases = plural(made["validation_cases"], "validation case")
+        lines += [
+            f"Their {as_markdown(metric)} is {value:.4f}{before}, on {cases}.",
+            "Those cases also chose the epoch, so expect less on new ones, and above all on other scanners.",
+        ]
+    return "\n".join(lines)
+
+
+def _folds(metadata: dict[str, Any]) -> str:
+    made = metadata["provenance"]
+    count, cases = len(made["folds"]), plural(made["validation_cases"], "case")
+    lines = [f"The inference config averages the outputs of {count} networks, the folds of a cross-validation."]
+    for metric, value in metadata["eval_metrics"].items():
+        lines += [
+            f"Their mean {as_markdown(metric)} is {value:.4f}, each on those of the {cases} that it has not seen.",
+            "Those cases also chose the epochs. The average itself has no score here, as it has seen every case.",
+        ]
+    if pieces := KeepLargestComponents.of_export(made["postprocessing"], head.output_names(metadata, None)):
+        lines.append(f"A mask keeps only {as_markdown(pieces)}. That step needs scikit-image.")
+    return "\n".join([*lines, "`models/model.pt` holds the first fold alone, and a fine-tuning starts from that."])
+
+
+def _ignoring(value: int | None) -> str:
+    if value is None:
+        return ""
+    return (
+        f"Voxels with the label {value} were left out of the loss and the scores. "
+        "The training config does not do that by itself, so under stock MONAI give it masks without that value."
+    )
+
+
+def _prediction(metadata: dict[str, Any], usage: Usage) -> list[str]:
+    if not usage.configs:
+        return []
+    command = ["From this folder, with MONAI:", _command(usage.predict_command)]
+    if not usage.layout:
+        return [*command, "The config says which files it reads and writes.", _reading(usage)]
+    results = f"The results go into the folder `{RESULTS}`."
+    if len(usage.configs) > 1:
+        results += " Without the second config, the first finds images as the parent bundle did."
+    return [*command, _images(metadata, usage.layout), _reading(usage), results]
+
+
+def _reading(usage: Usage) -> str:
+    """Say what a file must be like for MONAI to read it as the model's training did. Name none of the run's files."""
+    ending, lines = usage.layout.ending if usage.layout else "", []
+    if ending in PICTURES:
+        lines.append(
+            "MONAI takes a picture's pixels as they are stored, so save it upright, without an EXIF orientation or a "
+            "palette, and with only those channels. Only a picture in grey keeps 16 bits."
+        )
+    elif ending.startswith(".nii"):
+        lines.append(
+            "MONAI ignores a header's units, so give sizes in mm. Let sform, qform and pixdim agree, and leave out "
+            "axes of length 1 that the model does not take."
+        )
+    if reasons := sorted(set(usage.misread.values())):
+        lines.append(f"In training, images were read {', and '.join(reasons)}. This bundle does not do that.")
+    if "from .dcm files" in reasons:
+        lines.append("Convert DICOM with its rescale and palette applied, and with MONOCHROME1 inverted.")
+    if usage.align_images:
+        lines.append("Resample each further modality onto the grid of the first, linearly.")
+    return "\n".join(lines)
+
+
+def _images(metadata: dict[str, Any], layout: InputLayout) -> str:
+    channels = list(head.described(metadata, "inputs").get("channel_def", {}).values())
+    if len(channels) != layout.channels:
+        channels = [f"channel {number}" for number in range(layout.channels)]
+    if not layout.is_numbered:
+        held = "one channel" if layout.channels == 1 else f"these channels: {', '.join(map(as_markdown, channels))}"
+        return f"`{IMAGES}` is a folder with one `{layout.ending}` file for each case. A file holds {held}."
+    lines = [f"`{IMAGES}` is a folder with these files for each case:", ""]
+    for field, names in layout.names("CASE").items():
+        contents = channels if field == "image" and len(names) == len(channels) > 1 else [field] * len(names)
+        lines += [f"- `{name}`: {as_markdown(content)}" for name, content in zip(names, contents, strict=True)]
+    return "\n".join(lines)
+
+
+def _credit(provenance: dict[str, Any]) -> str:
+    parent, credit = provenance["parent"], provenance["parent_credit"]
+    name = as_markdown(f"{parent['name']} {parent['version'] or ''}")
+    authors = credit.get("authors", "Not stated")
+    by = (
+        ""
+        if authors == "Not stated"
+        else f" by {as_markdown(', '.join(authors) if isinstance(authors, list) else authors)}"
+    )
+    return f"Derived from {name}{by}, whose licence applies. {as_markdown(credit.get('copyright', ''))}".strip()
+
+
+def _command(words: Sequence[str]) -> str:
+    """A list of files reads better in double quotes than as `shlex` would write it."""
+    return "    " + " ".join(f'"{word}"' if word.startswith("['configs/") else shlex.quote(word) for word in words)

@@ -1,1 +1,0 @@
-"""The bundles that `bt` writes."""

@@ -1,0 +1,168 @@
+"""Lay out scores per class, and the runs of a cross-validation or a sweep, for the terminal and the page alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from bundle_trainer.runs import Run
+from bundle_trainer.runs.folds import CrossValidation
+from bundle_trainer.runs.sweep import Sweep
+from bundle_trainer.settings.varying import SEED, spelled
+from bundle_trainer.wording import duration, plural
+
+_TITLES = {
+    "hd95": "HD95",
+    "f1": "F1",
+    "auc": "AUC",
+    "surface_dice": "Surface Dice",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
+}
+_ROW_TITLES = {"findings": "Finding", "measurement": "Measurement"}
+# A mean of these over different structures says nothing.
+_SIZES = ("volume", "true_volume")
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.detail}".strip()
+
+
+# A header, and then the rows.
+Table = list[list[Cell]]
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    if value is None:
+        return "n/a"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{1 if abs(value) >= 10 else digits}f}"
+
+
+def class_table(scores: dict[str, Any], before: dict[str, Any] | None = None, counted: str = "Cases") -> Table:
+    """Return a header, a row for each class and one for all. `before` adds the starting weights' first metric."""
+    units = scores.get("units", {})
+    metrics = [metric for metric in scores["mean"] if metric != "loss"] or ["loss"]
+    header = [Cell(_ROW_TITLES.get(scores.get("task", ""), "Class")), Cell(counted)]
+    header += [Cell(f"{metric_title(metrics[0])} before")] if before else []
+    header += [Cell(metric_title(metric) + (f" ({units[metric]})" if metric in units else "")) for metric in metrics]
+
+    def row(name: str, cases: int, own: dict[str, Any], earlier: dict[str, Any] | None) -> list[Cell]:
+        cells = [Cell(name), Cell(f"{cases:,}")]
+        if before:
+            cells.append(Cell(number(earlier["mean"].get(metrics[0]) if earlier else None)))
+        for metric in metrics:
+            is_mean_of_sizes = own is scores and metric in _SIZES
+            cells.append(Cell("") if is_mean_of_sizes else _score(own, metric, digits=2 if metric in units else 3))
+        return cells
+
+    rows = [
+        row(name, own["cases"], own, before and before["classes"].get(name)) for name, own in scores["classes"].items()
+    ]
+    if len(rows) != 1:
+        rows.append(row("All", len(scores["cases"]), scores, before))
+    return [header, *rows]
+
+
+def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list[Table]:
+    """Return the table of the classes, and those by patient and by subgroup where the scores have them."""
+    found = [class_table(scores, before)]
+    if "by_patient" in scores:
+        found.append(class_table(scores["by_patient"], counted="Patients"))
+    if "subgroups" in scores:
+        rows = {name or "(blank)": class_table(each)[-1][1:] for name, each in scores["subgroups"].items()}
+        found.append(
+            [[Cell(scores["by"]), *class_table(scores)[0][1:]], *([Cell(name), *row] for name, row in rows.items())]
+        )
+    return found
+
+
+def explanations(scores: dict[str, Any]) -> list[str]:
+    """Say where the scores come from, and what their intervals are."""
+    masks, intervals = scores["task"] == "segmentation", ", with 95% bootstrap intervals" if scores["interval"] else ""
+    if "notes" not in scores:
+        grid = ", on the network's grid" if masks else ""
+        return [f"Means from the best epoch's validation{grid}{intervals}."]
+    if not masks:
+        return [f"Means{intervals}.", *scores["notes"]]
+    tolerance = f"The surface Dice allows {scores['tolerance']:g} {scores['units']['hd95']}."
+    return [f"Means on each image's own grid{intervals}.", tolerance, *scores["notes"]]
+
+
+def remarks(scores: dict[str, Any]) -> list[str]:
+    """Return a sentence on each thing that the tables rest on and do not show."""
+    said = []
+    if thresholds := scores.get("thresholds"):
+        said.append(f"Thresholds: {', '.join(f'{name} {value:.3g}' for name, value in thresholds.items())}.")
+    if patients := scores.get("by_patient"):
+        said.append("A patient's prediction is the mean of those for that patient's cases.")
+        if mixed := patients["with_mixed_truth"]:
+            said.append(f"Left out there: {plural(mixed, 'patient')} whose cases have different labels.")
+    return said
+
+
+def _score(scores: dict[str, Any], metric: str, digits: int) -> Cell:
+    mean, interval = number(scores["mean"][metric], digits), scores["interval"].get(metric)
+    if not interval or metric in _SIZES:
+        return Cell(mean)
+    return Cell(mean, f"({number(interval[0], digits)} to {number(interval[1], digits)})")
+
+
+def metric_title(metric: str) -> str:
+    return _TITLES.get(metric, metric.replace("_", " ").capitalize())
+
+
+def fold_table(folds: CrossValidation) -> Table:
+    summary = folds.summary()
+    rows = [["Fold", "Status", "Training cases", "Validation cases", summary["metric"] or "Score", "Epochs", "Time"]]
+    for run in folds.runs:
+        counts = [f"{len(run.read('split.json')[side]):,}" for side in ("train", "val")]
+        rows.append([run.folder.name, run.status, *counts, *_progress(run)])
+    if summary["mean"] is not None:
+        rows.append(["Mean ± SD", "", "", "", f"{number(summary['mean'], 4)} ± {number(summary['std'], 4)}", "", ""])
+    return _cells(rows)
+
+
+def sweep_tables(sweep: Sweep) -> list[Table]:
+    """Return the table of the trials and, where both the seed and something else vary, that of the means."""
+    trials, ranking = sweep.trials, sweep.ranking
+    names, metric = list(trials[0].values), next((each.best.metric for each in trials if each.best), "Score")
+    rows = [["Trial", *names, "Status", metric, "Epochs", "Time"]]
+    rows += [[trial.name, *trial.values.values(), trial.status, *_progress(trial.run)] for trial in trials]
+    if not (ranking and SEED in names and len(names) > 1):
+        return [_cells(rows)]
+    means = [[*ranking[0].values, "Seeds", f"Mean {metric}", "SD"]]
+    for each in ranking:
+        spread = number(each.std, 4)
+        means.append([*each.values.values(), str(len(each.trials)), number(each.mean, 4), spread])
+    return [_cells(rows), _cells(means)]
+
+
+def verdict(sweep: Sweep) -> str | None:
+    if not (ranking := sweep.ranking):
+        return None
+    best, trial = ranking[0], ranking[0].trials[0]
+    assert trial.best
+    so_far, metric = "" if sweep.status == "finished" else " so far", trial.best.metric
+    if len(best.trials) == 1:
+        return f"The best{so_far} is {trial}, with {metric} {number(best.mean, 4)}."
+    mean = f"a mean {metric} of {number(best.mean, 4)} ± {number(best.std, 4)}"
+    over = f"{mean} over {plural(len(best.trials), 'seed')}"
+    if not best.values:
+        return f"The trials have {over}. The best{so_far} is {trial}."
+    return f"The best{so_far} is {spelled(best.values)}, with {over}. Its best trial is {trial.name}."
+
+
+def _progress(run: Run | None) -> list[str]:
+    if run is None:
+        return ["", "", ""]
+    record, seconds = run.record, run.training_seconds
+    score = number(record.best.value, 4) if record.best else ""
+    return [score, f"{record.epochs_done}/{record.epochs or '?'}", duration(seconds)]
+
+
+def _cells(rows: list[list[str]]) -> Table:
+    return [[Cell(text) for text in row] for row in rows]

@@ -1,1 +1,0 @@
-"""The work of segmentation: deciding on masks, placing, scoring and writing them."""

@@ -1,0 +1,122 @@
+"""A class for each voxel, or with `overlap` any number of them. The work on masks is done in `masks`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from bundle_trainer.tasks.task import Task
+from bundle_trainer.tasks.values import (
+    Decoder,
+    EnsembleDisagreement,
+    Loaded,
+    OutputOptions,
+    PostprocessingContext,
+    Prediction,
+    Scorer,
+    Slabs,
+    Steps,
+    TruthDifference,
+    Validated,
+    Writer,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+    from bundle_trainer.data.grid import Scan
+    from bundle_trainer.scores.table import ScoreTable
+
+
+@dataclass(frozen=True)
+class Segmentation(Task):
+    """Unless the classes overlap, the first output is the background."""
+
+    name: ClassVar[str] = "segmentation"
+    known: ClassVar[bool] = True
+    main_metric: ClassVar[str] = "dice"
+    class_metric: ClassVar[str] = "dice"
+    result: ClassVar[Literal["mask"]] = "mask"
+
+    @property
+    def label_is_mask(self) -> bool:
+        return True
+
+    @property
+    def classes_are_values(self) -> bool:
+        return not self.overlap
+
+    def default_values(self, count: int) -> tuple[int, ...]:
+        return tuple(range(1, count + 1) if self.overlap else range(count))
+
+    def describe(self, classes: Sequence[str]) -> str:
+        return f"Segments {', '.join(classes if self.overlap else classes[1:])}."
+
+    def postprocessing(self, ending: PostprocessingContext) -> list[Any]:
+        from bundle_trainer.tasks.segmentation.postprocessing import mask_steps
+
+        return mask_steps(self, ending)
+
+    def fits(self, logits: torch.Tensor, inputs: torch.Tensor) -> bool:
+        return logits.ndim == inputs.ndim
+
+    def unflip(self, logits: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+        return logits.flip(list(axes))
+
+    def decode(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
+        from bundle_trainer.tasks.segmentation.decoding import decode
+
+        return decode(logits, loaded, postprocessing, self.overlap)
+
+    def decode_slabs(self, slabs: Slabs, loaded: Loaded, postprocessing: Steps) -> Prediction | None:
+        from bundle_trainer.tasks.segmentation.decoding import decode_slabs
+
+        return decode_slabs(slabs, loaded, postprocessing, self.overlap)
+
+    def probability_maps(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Scan:
+        from bundle_trainer.tasks.segmentation.decoding import probability_maps
+
+        return probability_maps(logits, loaded, postprocessing, self.overlap, self.activated)
+
+    def tally(self, count: int) -> EnsembleDisagreement:
+        from bundle_trainer.tasks.segmentation.decoding import MaskDisagreement
+
+        return MaskDisagreement(count, self.overlap, self.activated)
+
+    def writer(self, writing: OutputOptions) -> Writer:
+        from bundle_trainer.tasks.segmentation.writing import MaskWriter
+
+        return MaskWriter(writing, self.overlap)
+
+    def targets(self, given: Any, label: Any) -> Mapping[int, tuple[float, ...]]:
+        from bundle_trainer.tasks.segmentation.truths import targets
+
+        return targets(given, label)
+
+    def truth_difference(
+        self, validated: Any, label: Any, loaded: Loaded, count: int, decode: Decoder
+    ) -> TruthDifference | None:
+        from bundle_trainer.tasks.segmentation.truths import truth_difference
+
+        return truth_difference(self, validated, label, loaded, count, decode)
+
+    def decodes_truth(self, validated: Any, label: Any, loaded: Loaded, count: int, decode: Decoder) -> bool:
+        from bundle_trainer.tasks.segmentation.truths import decodes_truth
+
+        return decodes_truth(self, validated, label, loaded, count, decode)
+
+    def scorer(self, classes: Sequence[str], total: int, tolerance: float) -> Scorer:
+        from bundle_trainer.tasks.segmentation.scoring import MaskScorer
+
+        return MaskScorer(classes, self.overlap, total, tolerance)
+
+    def score_table(self, classes: Sequence[str], total: int, by_patient: bool) -> ScoreTable:
+        from bundle_trainer.scores.masks import MaskTable, PatientTable
+
+        return PatientTable(classes, self.overlap) if by_patient else MaskTable(classes, self.overlap, total)
+
+    def add_validated(self, table: Any, name: str, validated: Validated) -> None:
+        from bundle_trainer.tasks.segmentation.scoring import add_validated
+
+        add_validated(table, name, validated)

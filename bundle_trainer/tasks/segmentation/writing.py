@@ -1,0 +1,210 @@
+"""Write a predicted mask so that it lies on its image in any viewer, with its volumes and its probabilities."""
+
+import csv
+import gzip
+import io
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import nibabel
+import numpy as np
+from PIL import Image, ImageColor
+
+from bundle_trainer.data.case import Case
+from bundle_trainer.data.formats.dicom import is_dicom
+from bundle_trainer.data.formats.dicom_results import write_rtstruct, write_seg
+from bundle_trainer.data.formats.dicom_series import frames_in_order
+from bundle_trainer.data.formats.results import MADE_BY, Segments, write_seg_nrrd
+from bundle_trainer.data.formats.scans import read_grid
+from bundle_trainer.data.grid import Scan, lps_affine, resample, unsheared, voxel_size
+from bundle_trainer.data.names import PICTURES, main_path, scan_suffix
+from bundle_trainer.data.spacing import spacing_of
+from bundle_trainer.errors import InputError, suggest
+from bundle_trainer.extras import extra
+from bundle_trainer.files import atomic_write
+from bundle_trainer.scores.overlays import COLOURS
+from bundle_trainer.scores.rows import as_text, write_row
+from bundle_trainer.tasks.values import OutputOptions, Prediction
+
+_FIRST = ["case", "unit"]
+_ENDINGS = {"nifti": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
+_DICOM_WRITERS = {"dicom-seg": write_seg, "rtstruct": write_rtstruct}
+_GEOMETRY = (
+    *("pixdim", "xyzt_units", "sform_code", "srow_x", "srow_y", "srow_z"),
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+)
+
+
+class VolumeTable:
+    """The rows of `cases` are dropped with the first new one, and those of any other cases stay."""
+
+    def __init__(
+        self, folder: Path, classes: Sequence[str], cases: Collection[str], overwrite: bool, is_ensemble: bool = False
+    ) -> None:
+        self._file = folder / "volumes.csv"
+        text = self._file.read_text("utf-8-sig", errors="replace") if self._file.exists() else ""
+        earlier = csv.DictReader(io.StringIO(text))
+        is_ours = not text or list(earlier.fieldnames or ())[:2] == _FIRST
+        if not is_ours and not overwrite:
+            raise InputError(f"{self._file} exists, and `bt` has not written it. Choose another --out, or --overwrite.")
+        replaced = set(map(as_text, cases))
+        self._kept = [row for row in earlier if row["case"] not in replaced] if is_ours else []
+        others = earlier.fieldnames or () if self._kept else ()
+        own = [*(f"volume_{name}" for name in classes), *(["disagreement"] if is_ensemble else [])]
+        self._columns = list(dict.fromkeys([*_FIRST, *others, *own]))
+        self._begun = False
+
+    def add(self, case: str, unit: str, volumes: Mapping[str, float], disagreement: float | None = None) -> None:
+        row = {"case": case, "unit": unit} | {f"volume_{name}": f"{size:.9g}" for name, size in volumes.items()}
+        if disagreement is not None:
+            row["disagreement"] = f"{disagreement:.4f}"
+        if not self._begun:
+            with atomic_write(self._file) as file:
+                file.write(_lines([self._columns, *([*map(each.get, self._columns)] for each in self._kept)]))
+            self._begun = True
+        with self._file.open("ab") as file:
+            file.write(_lines([[row.get(column) for column in self._columns]]))
+
+
+def _lines(rows: Sequence[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    for row in rows:
+        write_row(text, row)
+    return text.getvalue().encode(errors="replace")
+
+
+class MaskWriter:
+    """Unless the classes `overlap`, the first is the background, which has no segment and no volume."""
+
+    def __init__(self, writing: OutputOptions, overlap: bool) -> None:
+        if writing.format not in (None, *_ENDINGS):
+            raise InputError(f"--format cannot be {writing.format!r}. {suggest(str(writing.format), _ENDINGS)}")
+        self._writing, self._overlap = writing, overlap
+        self._outputs = range(0 if overlap else 1, len(writing.classes))
+        self._names = [writing.classes[output] for output in self._outputs]
+        self._volumes: VolumeTable
+
+    def places(self, case: Case) -> list[Path]:
+        usual, writing = mask_suffix(str(main_path(case.fields))), self._writing
+        ending = _ENDINGS[writing.format] if writing.format else usual
+        maps = "_probabilities" + (".npy" if ending in (".png", ".npy") else ".nii.gz")
+        return [writing.folder / (case.name + each) for each in ([ending, maps] if writing.probabilities else [ending])]
+
+    def begin(self, cases: Sequence[Case], overwrite: bool) -> None:
+        if self._writing.format in _DICOM_WRITERS:
+            extra("highdicom", "DICOM", "Writing")
+            for source in (Path(str(main_path(case.fields))) for case in cases):
+                if source.is_file() and not is_dicom(source):
+                    raise InputError(
+                        f"--format {self._writing.format} refers to the DICOM images of a scan, but {source} is none. "
+                        "Give the DICOM series, or use --format seg.nrrd."
+                    )
+        names = [case.name for case in cases]
+        self._volumes = VolumeTable(self._writing.folder, self._names, names, overwrite, self._writing.is_ensemble)
+
+    def write(self, case: Case, prediction: Prediction) -> None:
+        mask, source, format = prediction.mask, str(main_path(case.fields)), self._writing.format
+        assert mask
+        place, *further = self.places(case)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if format in (None, "nifti"):
+            write_mask(mask, source, place)
+        else:
+            with atomic_write(place) as file:
+                segments = self._segments(prediction, read_grid(source))
+                if format in _DICOM_WRITERS:
+                    _write_dicom(format, segments, source, file)
+                else:
+                    write_seg_nrrd(segments, file)
+        if prediction.maps:
+            _write_array(np.moveaxis(prediction.maps.array, 0, -1), prediction.maps, source, further[0])
+        listed = spacing_of(case.fields)
+        affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else mask.affine
+        size, unit = voxel_size(affine, len(mask.shape))
+        sizes = [size * np.count_nonzero(voxels) for voxels in self._regions(prediction)]
+        self._volumes.add(case.name, unit, dict(zip(self._names, sizes, strict=True)), prediction.disagreement)
+
+    def _regions(self, prediction: Prediction) -> Iterator[np.ndarray]:
+        """Yield the voxels of each class as the mask has them. If its values tell no class, the outputs do."""
+        assert prediction.mask and prediction.outputs is not None
+        mask, outputs, values = prediction.mask.array[0], prediction.outputs, self._writing.values
+        is_told = bool(values) and np.isin(mask[mask != 0], [each for own in values for each in own]).all()
+        for output in self._outputs:
+            if is_told:
+                yield mask == values[output][0] if len(values[output]) == 1 else np.isin(mask, values[output])
+            elif len(outputs) == len(self._writing.classes):
+                yield outputs[output] > 0
+            else:
+                yield outputs[0] == output + self._overlap
+
+    def _segments(self, prediction: Prediction, grid: Scan) -> Segments:
+        """A bundle's own reader may have given the image's axes in another order than `grid` has them."""
+        mask, writing = prediction.mask, self._writing
+        assert mask
+        affine = mask.affine if len(mask.shape) == 3 else None  # The transforms saw a 2D image in its own plane.
+
+        def voxels() -> Iterator[np.ndarray]:
+            for region in self._regions(prediction):
+                yield resample(Scan(region[None].view(np.uint8), affine), grid).with_rank(3).array[0] > 0
+
+        colours = [ImageColor.getrgb(COLOURS[place % len(COLOURS)]) for place in range(len(self._names))]
+        values = [min(writing.values[output], default=0) if writing.values else 0 for output in self._outputs]
+        overlap = self._overlap and len(self._names) > 1
+        return Segments(writing.model, self._names, colours, values, overlap, grid.with_rank(3), voxels)
+
+
+def _write_dicom(format: str, segments: Segments, source: str, file: BinaryIO) -> None:
+    try:
+        _DICOM_WRITERS[format](segments, frames_in_order(Path(source))[0], file)
+    except (AttributeError, TypeError, ValueError) as error:  # highdicom's ways to refuse a header.
+        raise InputError(f"Its headers allow no {format} ({error}). Correct them, or use --format seg.nrrd.") from None
+
+
+def mask_suffix(image: str) -> str:
+    """Pictures give PNG, which does not blur values as JPEG would. Arrays stay arrays; all else becomes NIfTI."""
+    suffix = scan_suffix(image)
+    return ".png" if suffix in PICTURES else ".npy" if suffix == ".npy" else ".nii.gz"
+
+
+def write_mask(mask: Scan, image: str, path: Path) -> None:
+    voxels = mask.array[0]
+    voxels = voxels.astype(np.result_type(np.min_scalar_type(voxels.min()), np.min_scalar_type(voxels.max())))
+    _write_array(voxels, mask, image, path)
+
+
+def _write_array(voxels: np.ndarray, scan: Scan, image: str, path: Path) -> None:
+    """`voxels` have the axes of `scan`, and perhaps a last one for classes."""
+    content = io.BytesIO()
+    if path.suffix == ".png":
+        Image.fromarray(voxels.T).save(content, "PNG")
+    elif path.suffix == ".npy":
+        np.save(content, voxels.swapaxes(0, 1) if scan_suffix(image) in PICTURES else voxels)
+    else:
+        has_classes = voxels.ndim > len(scan.shape)
+        volume = _nifti(voxels[:, :, None] if has_classes and voxels.ndim == 3 else voxels, scan, image)
+        volume.header["descrip"] = MADE_BY
+        content.write(gzip.compress(volume.to_bytes(), compresslevel=1))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(content.getvalue())
+
+
+def _nifti(voxels: np.ndarray, mask: Scan, image: str) -> Any:
+    if scan_suffix(image).startswith(".nii"):
+        # Viewers differ in which of the header's positions they believe, so all are the image's.
+        source: Any = nibabel.load(image).header
+        shape = source.get_data_shape()[:3]
+        volume = nibabel.Nifti1Image(voxels.reshape(shape) if shape == (*voxels.shape, 1) else voxels, None)
+        for name in _GEOMETRY:
+            volume.header[name] = source[name]
+        return volume
+    # The transforms saw a 2D image in its own plane.
+    affine = read_grid(image).affine if len(mask.shape) == 2 else mask.affine
+    affine = np.eye(4) if affine is None else affine
+    # A file of two axes could not lie anywhere but in an axial plane, for ITK.
+    volume = nibabel.Nifti1Image(np.atleast_3d(voxels), affine)
+    # ITK refuses the sform of a tilted gantry, and then needs a qform.
+    volume.header.set_qform(unsheared(affine), "scanner")
+    volume.header.set_xyzt_units("mm")
+    return volume

@@ -1,0 +1,212 @@
+"""Give cases a bundle of their own, or fit the user's bundle to them."""
+
+import json
+import math
+import shlex
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bundle_trainer.autoconfig import starters
+from bundle_trainer.autoconfig.adapting import fit_bundle
+from bundle_trainer.autoconfig.cohort import Cohort, best_orientation, sum_up
+from bundle_trainer.autoconfig.whole_images import ResNetLayout, Targets, imagenet_layout, plan_whole_images
+from bundle_trainer.autoconfig.writing import write_bundle, write_whole_image_bundle
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.data.case import Split
+from bundle_trainer.data.channels.clues import described, modality, tokens
+from bundle_trainer.data.channels.naming import is_numbered, name_channels
+from bundle_trainer.data.checks.check import Check
+from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.columns import column_profiles
+from bundle_trainer.data.gather import label_kind_of
+from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.names import paths
+from bundle_trainer.devices import choose_compute
+from bundle_trainer.devices.child import in_child
+from bundle_trainer.errors import InputError
+from bundle_trainer.events import Listener, emit, listening
+from bundle_trainer.files import require_empty, staged_folder
+from bundle_trainer.model.published import with_local_weights
+from bundle_trainer.rewriting.classes import classes_of_images, classes_of_masks
+from bundle_trainer.runs.record import OWN_BUNDLE, Adaptation, Compute
+from bundle_trainer.settings import Settings, flag, settle
+from bundle_trainer.tasks.expectations import as_described
+from bundle_trainer.tasks.guess import task_of_run
+from bundle_trainer.training.cache.store import Store
+from bundle_trainer.training.checking import surveyed
+from bundle_trainer.training.run_folder import refuse_taken
+
+Result = TypeVar("Result")
+
+
+def new(
+    starter: str,
+    folder: Path | str,
+    settings: Settings | Path | str | None = None,
+    *,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Path:
+    """Write a bundle into `folder`, which must be new or empty, and return that folder.
+
+    `starter` names one to copy. With `auto`, the bundle is planned from `data` and the other options of `train`.
+    """
+    if starter != starters.AUTO:
+        if settings or options:
+            given = flag(next(iter(options), "settings"))
+            raise InputError(f"{given} is for `bt new auto`. The starter {starter} is copied as it is, so drop that.")
+        return starters.new(starter, folder)
+    target = Path(folder).expanduser()
+    require_empty(target)
+    with listening(on_event), staged_folder(target) as staging:
+        _configure(staging, with_local_weights(settle(settings, options)))
+    return target
+
+
+@contextmanager
+def configured(bundle: Path | str | None, settings: Settings) -> Iterator[tuple[Path | str, Settings]]:
+    """Yield the bundle to plan a run from, and its settings. One that is planned here lasts only for the block."""
+    settings = with_local_weights(settings)
+    if bundle is not None:
+        if settings.gpu_memory:
+            raise InputError("--gpu-memory is for a bundle that configures itself. Drop it, or leave out the bundle.")
+        yield bundle, _adapted(bundle, settings) if settings.adapt else settings
+        return
+    if settings.out:
+        refuse_taken(settings.out.resolve())
+    with tempfile.TemporaryDirectory(prefix="bt-") as scratch:
+        (folder := Path(scratch, OWN_BUNDLE)).mkdir()
+        yield folder, _configure(folder, settings)
+
+
+def _configure(folder: Path, settings: Settings) -> Settings:
+    """Write a bundle for the cases, and return the settings with what their description adds."""
+    from bundle_trainer.autoconfig import device
+
+    _refuse_unfit(settings)
+    if settings.batch_size == "auto":  # The plan's own batch is chosen to fit.
+        settings = settings.replace(batch_size=None)
+    settings = as_described(settings, None)
+    kind = label_kind_of(settings)
+    check = surveyed(settings, kind)
+    orientation = best_orientation(_training_images(check).values())
+    channels = _channel_names(check, settings)
+    if kind:
+        cohort = sum_up(_training_images(check), {}, channels, {}, orientation=orientation)
+        outputs, targets = _whole_image_targets(check.split, kind, settings)
+        budget, imagenet = _on_device(settings, device.measure_budget), _imagenet_layout(settings, cohort)
+        choices = plan_whole_images(cohort, _training_images(check).values(), targets, budget, imagenet)
+        write_whole_image_bundle(folder, choices, kind, cohort, outputs, channels)
+    else:
+        classes = classes_of_masks(check.split, settings)
+        cohort = _cohort(check, classes, settings, orientation)
+        cache = math.inf if settings.speed == "off" else Store.default().capacity() or math.inf
+        recipe = _on_device(settings, partial(device.fitting_recipe, cohort, cache=cache))
+        choices = recipe.choices
+        write_bundle(folder, recipe, cohort, classes, channels)
+    for choice in choices:
+        emit("notice", f"{choice.topic}: {choice.reason}")
+    return settings
+
+
+def _whole_image_targets(split: Split, kind: LabelKind, settings: Settings) -> tuple[Adaptation, Targets]:
+    if settings.regions or (settings.classes and kind != "classes"):
+        raise InputError(f"The labels are {kind}, so {'--regions' if settings.regions else '--classes'} cannot apply.")
+    if kind == "classes":
+        outputs, counts = classes_of_images(split, settings), Counter(case.fields.get("label") for case in split.train)
+        return outputs, Targets(kind, outputs.names, counts=tuple(counts[value] for value in outputs.values))
+    columns = column_profiles(split, split.train)
+    names = tuple(column.name for column in columns)
+    return Adaptation(names=names, values=tuple(range(len(names))), masks=False), Targets(kind, names, columns=columns)
+
+
+def _imagenet_layout(settings: Settings, cohort: Cohort) -> ResNetLayout | None:
+    """Any other weights must fit the planned network as it is."""
+    from bundle_trainer.model.weights import read_weights
+
+    if not settings.weights or settings.allow_pickle or cohort.rank != 2 or len(cohort.channels) not in (1, 3):
+        return None
+    return imagenet_layout(read_weights(settings.weights))
+
+
+def _refuse_unfit(settings: Settings) -> None:
+    if not settings.data:
+        raise InputError("Name a bundle to train, or give cases with --data PATH, from which one is configured.")
+    for name in ("config", "id", "adapt"):
+        if getattr(settings, name):
+            raise InputError(f"{flag(name)} works on a bundle of yours. Name one, or drop {flag(name)}.")
+    if settings.val_split == "bundle":
+        raise InputError("--val-split bundle needs a bundle with cases of its own. Name one, or give a share.")
+    if settings.task == "overlapping-segmentation" and not settings.regions:
+        raise InputError("Without a bundle, classes overlap as --regions says. Add that, or drop --task.")
+    if settings.task == "unknown":
+        raise InputError("No bundle can be planned for --task unknown. Name a bundle, or another task.")
+
+
+def _channel_names(check: Check, settings: Settings) -> tuple[str, ...]:
+    """One file for each case has a name only if its description, or the name of every file, gives a modality."""
+    namings = name_channels(check.split.train, settings.images)
+    if namings and not is_numbered(namings[0]):
+        return namings[0]
+    files = [own for case in check.split.train if len(own := paths(case.fields.get("image"))) == 1]
+    found = {modality(tokens(" ".join(described(own)) or Path(own[0]).name)) for own in files}
+    return tuple(name for name in found if name) if len(found) == 1 else ()
+
+
+def _training_images(check: Check) -> dict[str, ImageFacts]:
+    images = {case.name: check.images[case.name] for case in check.split.train if case.name in check.images}
+    if not images:
+        raise InputError("No training image is in a format that `bt` reads. `bt check --data PATH` tells why.")
+    return images
+
+
+def _cohort(check: Check, classes: Adaptation, settings: Settings, orientation: str | None) -> Cohort:
+    mapped = LabelMap(settings.label_map)
+    outputs = dict(zip(classes.names, classes.regions or [(value,) for value in classes.values], strict=True))
+    in_files = {
+        name: [raw for raw in check.profile.raw_values if mapped(raw) in values]
+        for name, values in outputs.items()
+        if classes.overlap or values != (0,)
+    }
+    channels = _channel_names(check, settings)
+    return sum_up(_training_images(check), check.anatomies, channels, in_files, classes.overlap, orientation)
+
+
+def _on_device(settings: Settings, job: Callable[[Settings, Compute], Result]) -> Result:
+    """Do a job that tries the training device. With a GPU, it must be one that pickles."""
+    from bundle_trainer.autoconfig.device import is_elsewhere
+
+    with listening(lambda event: None):  # Planning the run tells of the device.
+        compute = choose_compute(settings)
+    if is_elsewhere(settings, compute):
+        if not settings.gpu_memory:
+            raise InputError("--slurm cannot try the node's GPU. Say how large it is, as in --gpu-memory 24G.")
+        emit("notice", "The plan is for a GPU that is not here, so its pace is a guess and no step has been tried.")
+    elif compute.gpus:
+        return in_child(job, settings, compute)
+    return job(settings, compute)
+
+
+def _adapted(root: Path | str, settings: Settings) -> Settings:
+    """Return the settings with `--adapt` spelled out as `--set`, under the user's own values."""
+    if not settings.data:
+        raise InputError("--adapt fits the bundle to the cases of --data. Add --data, or drop --adapt.")
+    bundle = Bundle.read(root, settings)
+    if not task_of_run(bundle, settings).label_is_mask:
+        raise InputError("--adapt needs a bundle that segments. Drop it, or name the task with --task.")
+    settings = as_described(settings, bundle)
+    check = surveyed(settings)
+    classes = classes_of_masks(check.split, settings.replace(classes=None))
+    edits: dict[str, Any] = {}
+    for choice in fit_bundle(bundle, partial(_cohort, check, classes, settings)):
+        emit("notice", f"--adapt, {choice.topic.lower()}: {choice.reason}")
+        for id, value in choice.values.items():
+            emit("notice", f"    --set {shlex.quote(f'{id}={json.dumps(value)}')}")
+        edits |= choice.values
+    return settings.replace(adapt=False, set=edits | settings.set)

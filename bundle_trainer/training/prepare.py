@@ -1,0 +1,180 @@
+"""Plan a run, write its folder, and train it."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bundle_trainer.bundle import Bundle
+from bundle_trainer.components.user_callbacks import set_objects_apart
+from bundle_trainer.data.case import Split
+from bundle_trainer.devices import choose_compute
+from bundle_trainer.errors import InputError, MetricMissed
+from bundle_trainer.evaluation.leakage import with_seen_by_weights
+from bundle_trainer.events import Listener, emit, listening, without_repeats
+from bundle_trainer.machine import take_start
+from bundle_trainer.model.making import make_model
+from bundle_trainer.rewriting.adapt import adapt
+from bundle_trainer.rewriting.checks import require_parts
+from bundle_trainer.runs import Run
+from bundle_trainer.runs.weights import refuse_damaged
+from bundle_trainer.settings import Settings, flag, settle
+from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.expectations import as_described
+from bundle_trainer.tasks.guess import task_of_run
+from bundle_trainer.training.batch_size import fitting_batch_size
+from bundle_trainer.training.checking import adaptation_for, checked_split
+from bundle_trainer.training.configure import configured
+from bundle_trainer.training.hooks import preview
+from bundle_trainer.training.launch import launch
+from bundle_trainer.training.launch.slurm import write_script
+from bundle_trainer.training.plan import Plan, make_plan
+from bundle_trainer.training.run_folder import choose_folder, moved_to, write_plan
+from bundle_trainer.verification.labels import with_tried_labels
+
+
+def plan(
+    bundle: Path | str | None = None,
+    settings: Settings | Path | str | None = None,
+    *,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Plan:
+    """Check and plan a run, as `--dry-run` does. Writes no run folder, and runs none of the bundle's code.
+
+    The user's own callback files are imported, so that a mistake in them shows now.
+    """
+    options, objects = set_objects_apart(options)
+    with listening(on_event), configured(bundle, settle(settings, options)) as (root, chosen):
+        return plan_from(root, chosen, objects, is_own=bundle is None)
+
+
+def plan_from(bundle: Path | str, settings: Settings, callback_objects: list[Any], is_own: bool) -> Plan:
+    """A bundle that `is_own` was planned for this run, which will keep it."""
+    compute = choose_compute(settings)
+    found = Bundle.read(bundle, settings, distributed=compute.world_size > 1)
+    require_parts(found)
+    folder = choose_folder(found, settings.out)
+    callbacks, unread = preview(found, settings, compute, callback_objects)
+    if settings.weights:
+        refuse_damaged(settings.weights)
+    if settings.weights and not settings.allow_pickle:  # Unpickling runs code, so it is left to the worker.
+        from bundle_trainer.model.weights import read_weights
+
+        read_weights(settings.weights)
+    settings = as_described(settings, found)
+    task = task_of_run(found, settings)
+    adaptation = adaptation_for(found, task, settings)
+    split = with_seen_by_weights(_cases(adapt(found, task, adaptation)[0], task, settings), settings.weights)
+    planned = make_plan(found, task, split, settings, compute, folder, adaptation)
+    model = make_model(found, task, split, settings, adaptation)
+    for text in dict.fromkeys([*planned.warnings, *model.inference.warnings]):
+        emit("warning", text)
+    planned = moved_to(planned, folder, with_bundle=is_own)
+    return replace(planned, model=model, callbacks=tuple(callbacks), unread_callbacks=tuple(unread))
+
+
+def with_batch_size(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -> Settings:
+    """Return the settings with a number in the place of `--batch-size auto`."""
+    if settings.batch_size != "auto":
+        return settings
+    return settings.replace(batch_size=fitting_batch_size(plan_from(bundle, settings, callback_objects, is_own=False)))
+
+
+def tried(planned: Plan) -> Plan:
+    """Return a plan whose labels have been through the bundle's transforms, which planning alone never runs."""
+    model, split, settings = planned.model, planned.split, planned.record.settings
+    assert model
+    if settings.regions or settings.ignore_label is not None:
+        from bundle_trainer.verification.ignored_voxels import try_ignoring
+        from bundle_trainer.verification.loss import try_loss
+
+        try_loss(model, settings)
+        try_ignoring(model, split, settings)
+    return replace(planned, model=with_tried_labels(model, split, settings))
+
+
+def _cases(bundle: Bundle, task: Task, settings: Settings) -> Split:
+    if not settings.data:
+        for name in ("val_split", "fold", "folds", "split_seed", "group_by", "limit"):
+            if getattr(settings, name) is not None and not (
+                name == "val_split" and settings.val_split in (0, "bundle")
+            ):
+                raise InputError(f"{flag(name)} works on the cases of --data. Add --data, or drop {flag(name)}.")
+        if settings.align_images and not settings.val_data:
+            raise InputError("--align-images works on the cases of --data. Add --data, or drop --align-images.")
+        if not settings.val_data:
+            return Split()
+    if settings.folds and settings.fold is None:
+        emit("notice", f"This is fold 0 of {settings.folds}. `bt train` and `api.cross_validate` train them all.")
+    return checked_split(bundle, task, settings)
+
+
+def _one_run(settings: Settings) -> Settings:
+    if settings.folds and settings.fold is None:
+        raise InputError(
+            f"folds={settings.folds} is several runs. Call api.cross_validate or api.prepare_folds, or add fold=K."
+        )
+    return settings
+
+
+def prepare(
+    bundle: Path | str | None = None,
+    settings: Settings | Path | str | None = None,
+    *,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Run:
+    """Write the run folder and stop, as `--plan-only` and `--slurm` do. `resume` starts it."""
+    options, objects = set_objects_apart(options)
+    with listening(on_event):
+        return _prepare(bundle, _one_run(settle(settings, options)), objects)
+
+
+def _prepare(bundle: Path | str | None, settings: Settings, callback_objects: list[Any]) -> Run:
+    with without_repeats(), configured(bundle, settings) as (root, chosen):
+        chosen = with_batch_size(root, chosen, callback_objects)
+        planned = plan_from(root, chosen, callback_objects, is_own=bundle is None)
+        run = write_plan(tried(planned))
+    train, val = len(planned.split.train), len(planned.split.val)
+    cases = f"{train} cases, with {val} more for validation," if train else "its own data,"
+    emit("notice", f"Plan: {planned.bundle.name} on {cases} using {planned.record.compute}.")
+    if planned.record.settings.slurm:
+        emit("notice", f"Submit it with: sbatch {shlex.quote(str(write_script(run)))}")
+    return run
+
+
+def train(
+    bundle: Path | str | None = None,
+    settings: Settings | Path | str | None = None,
+    *,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Run:
+    """Train a bundle and return the finished run. Without a bundle, one is planned from the cases.
+
+    `options` are the fields of `Settings`, as in `train("spleen", data="dataset.json", epochs=50, gpus=[0, 1])`.
+    `settings` may be a `Settings` or a YAML file. `on_event` receives the progress.
+    """
+    started = take_start()
+    options, objects = set_objects_apart(options)
+
+    @contextmanager
+    def claim() -> Iterator[Run]:
+        run = _prepare(bundle, chosen, objects)
+        with run.lock():
+            yield run
+
+    with listening(on_event):
+        chosen = _one_run(settle(settings, options))
+        if chosen.slurm:
+            return _prepare(bundle, chosen, objects)
+        return require_min_metric(launch(claim, chosen, started, objects))
+
+
+def require_min_metric(run: Run) -> Run:
+    if missed := run.record.missed_min_metric:
+        raise MetricMissed(missed)
+    return run

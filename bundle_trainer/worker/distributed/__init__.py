@@ -1,1 +1,0 @@
-"""Train with several ranks."""

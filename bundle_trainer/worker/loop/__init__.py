@@ -1,1 +1,0 @@
-"""Follow the bundle's engines from the first step to the last."""

@@ -1,1 +1,0 @@
-"""Optimisations for any device."""

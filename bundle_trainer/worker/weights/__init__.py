@@ -1,1 +1,0 @@
-"""Give the network the weights that it starts from."""
