@@ -1,4 +1,4 @@
-"""Evaluate a run of the zoo sweep, predict with it and export it, and hold each result against the one before."""
+"""Evaluate a run of the zoo sweep, predict with it and export it, and compare each result with the one before."""
 
 import csv
 import json

@@ -135,7 +135,7 @@ def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
         return Choice("Spacing", reason, {"longest_side": round(max(cohort.extent) / min(spacing))})
     if geometry.slice_axis is not None and not geometry.neighbours:
         spacing[geometry.slice_axis] = -1
-        reason += " Slices keep their own thickness, which -1 stands for."
+        reason += " Slices are not resampled."
     return Choice("Spacing", reason, {"spacing": spacing})
 
 
@@ -192,7 +192,7 @@ def _augmentation(cohort: Cohort, geometry: Geometry, repeats: float) -> Choice:
         margin[geometry.slice_axis] = geometry.neighbours
     reason = (
         f"Training goes through the voxels of {plural(cases, 'case')} about {plural(max(1, round(repeats)), 'time')}, "
-        f"so {warped:.0%} of the patches are turned and zoomed. All change their contrast."
+        f"so {warped:.0%} of the patches are rotated and scaled. All change their contrast."
     )
     values = {
         "margin": margin,
@@ -224,8 +224,9 @@ def _postprocessing(cohort: Cohort) -> Choice:
     if cohort.overlap:
         return Choice("Postprocessing", "None, since regions are decided each by itself.", {})
     if not single:
-        return Choice("Postprocessing", f"None: no class is one solid piece in {_WITNESSES} or more masks.", {})
-    reason = f"Only the largest piece of {first_few(list(single.values()))} is kept, since the masks show them in one."
+        return Choice("Postprocessing", f"None: no class is one compact component in {_WITNESSES} or more masks.", {})
+    names = first_few(list(single.values()))
+    reason = f"Only the largest connected component of {names} is kept, since the masks show only one."
     return Choice("Postprocessing", reason, {"single_piece_classes": list(single)})
 
 

@@ -30,7 +30,10 @@ def evaluate(
     mirror: o.Mirror = False,
     tolerance: o.Tolerance = 1.0,
     choose_postprocessing: Annotated[
-        bool, o.switch("--choose-postprocessing", "For a cross-validation: keep the largest pieces where that helps.")
+        bool,
+        o.switch(
+            "--choose-postprocessing", "For a cross-validation: keep the largest connected components where that helps."
+        ),
     ] = False,
     json: o.Json = False,
     **options: Any,

@@ -28,7 +28,7 @@ class LabelRowd(MapTransform):
 
 
 class ColumnLoss(torch.nn.Module):
-    """Give a loss labels of the outputs' shape, since torch would otherwise hold each output against every label.
+    """Give a loss labels of the outputs' shape, since torch would otherwise compare each output with every label.
 
     With `skips_unknown`, a label below 0 adds no loss and no gradient. `activated` outputs are probabilities.
     """

@@ -171,7 +171,7 @@ def suggested_leak(train: Sequence[Case], val: Sequence[Case], known: Identities
         example = f"{leaked[0][0].name} validates and {leaked[0][1].name} trains"
         message = (
             f"The names suggest that {plural(len(leaked), 'validation case')} may be of patients that also train: "
-            f"{example}. If so, the score will flatter: {remedy}. If not, pass --group-by none."
+            f"{example}. If so, the score will be optimistic (data leakage): {remedy}. If not, pass --group-by none."
         )
         yield Finding("warning", None, message, "patients")
 

@@ -140,15 +140,15 @@ def _to_choose_for(target: Target, settings: Settings) -> CrossValidation:
         raise InputError(
             "--choose-postprocessing works on the out-of-fold masks of a cross-validation. Name one, without --data."
         )
-    extra("skimage", "the largest piece of a mask", "Keeping")
+    extra("skimage", "the largest connected component of a mask", "Keeping")
     return folds
 
 
 def _postprocessing_notes(trained: Run | CrossValidation | None, settings: Settings) -> list[str]:
-    if not (isinstance(trained, CrossValidation) and (pieces := trained.pieces)):
+    if not (isinstance(trained, CrossValidation) and (components := trained.kept_components)):
         return []
-    caveat = "" if settings.data else " That was chosen on these cases, which flatters the scores."
-    return [f"A mask keeps only {pieces}.{caveat}"]
+    caveat = "" if settings.data else " That was chosen on these cases, so the scores are optimistic."
+    return [f"A mask keeps only {components}.{caveat}"]
 
 
 def _of_masks(masks: Path, settings: Settings, tolerance: float, section: str | None, by: str | None) -> Evaluation:

@@ -31,7 +31,7 @@ def warn_of_overlap(models: Sequence[Model], checked: Check) -> list[str]:
         return []
     text = (
         f"The model was trained on {plural(len(cases), 'case')} among these, or on the same patient, such as "
-        f"{cases[0].name}, so the scores flatter."
+        f"{cases[0].name}, so the scores are optimistic (data leakage)."
     )
     emit("warning", text)
     return [text]
@@ -44,7 +44,7 @@ def with_seen_by_weights(split: Split, weights: Path | None) -> Split:
         return split
     text = (
         f"The starting weights were trained on {plural(len(cases), 'case')} of the validation, such as {cases[0]}, "
-        "so the validation scores flatter."
+        "so the validation scores are optimistic (data leakage)."
     )
     emit("warning", text)
     return replace(split, findings=(*split.findings, Finding("warning", None, text, SEEN_BY_WEIGHTS)))

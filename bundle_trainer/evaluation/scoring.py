@@ -97,16 +97,18 @@ def choose_components(folds: CrossValidation, scoring: Scoring) -> ScoresAndPict
     scorer = ComponentScorer(model.classes, model.task.overlap, scoring.total, scoring.tolerance)
     scores, examples = scoring.scores(scorer)
     chosen = KeepLargestComponents()
-    note = "No step is added: after the bundle's own postprocessing, keeping the largest pieces raises no Dice."
-    if pieces := scorer.best_pieces():
-        emit("notice", f"Scoring again, with only {pieces}.")
-        jobs = [([with_largest_components(each, pieces) for each in members], cases) for members, cases in scoring.jobs]
+    note = "No step is added: after the bundle's postprocessing, keeping the largest components raises no Dice."
+    if components := scorer.best_components():
+        emit("notice", f"Scoring again, with only {components}.")
+        jobs = [
+            ([with_largest_components(each, components) for each in members], cases) for members, cases in scoring.jobs
+        ]
         cleaned = replace(scoring, jobs=jobs).scores()
         before, after = scores["mean"]["dice"], cleaned[0]["mean"]["dice"]
         if after > before:
-            chosen, note = pieces, f"The chosen postprocessing raises the Dice from {before:.4f} to {after:.4f}."
+            chosen, note = components, f"The chosen postprocessing raises the Dice from {before:.4f} to {after:.4f}."
             scores, examples = cleaned
-    folds.store_pieces(chosen)
+    folds.store_components(chosen)
     return scores | {"notes": [*scores["notes"], note]}, examples
 
 

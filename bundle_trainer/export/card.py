@@ -75,8 +75,8 @@ def _folds(metadata: dict[str, Any]) -> str:
             f"Their mean {as_markdown(metric)} is {value:.4f}, each on those of the {cases} that it has not seen.",
             "Those cases also chose the epochs. The average itself has no score here, as it has seen every case.",
         ]
-    if pieces := KeepLargestComponents.of_export(made["postprocessing"], head.output_names(metadata, None)):
-        lines.append(f"A mask keeps only {as_markdown(pieces)}. That step needs scikit-image.")
+    if components := KeepLargestComponents.of_export(made["postprocessing"], head.output_names(metadata, None)):
+        lines.append(f"A mask keeps only {as_markdown(components)}. That step needs scikit-image.")
     return "\n".join([*lines, "`models/model.pt` holds the first fold alone, and a fine-tuning starts from that."])
 
 

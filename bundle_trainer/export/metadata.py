@@ -112,7 +112,7 @@ def _provenance(model: Model, run: Run) -> dict[str, Any]:
 
 def _provenance_of_folds(model: Model, folds: CrossValidation) -> dict[str, Any]:
     """Return what differs from the first fold's. Each case has trained some folds, and validated one."""
-    runs, pieces = folds.runs, folds.pieces
+    runs, components = folds.runs, folds.kept_components
     sides = [run.split for run in runs]
     return {
         "training_cases": len({case.name for split in sides for case in split.train}),
@@ -124,7 +124,9 @@ def _provenance_of_folds(model: Model, folds: CrossValidation) -> dict[str, Any]
             for run, file in zip(runs, weight_files(len(runs)), strict=True)
         ],
         "postprocessing": (
-            {"together": pieces.together, "outputs": list(map(model.classes.index, pieces.classes))} if pieces else None
+            {"together": components.together, "outputs": list(map(model.classes.index, components.classes))}
+            if components
+            else None
         ),
     }
 

@@ -1,4 +1,4 @@
-"""Write a network as TorchScript or ONNX, and hold each file's output against the network's own."""
+"""Write a network as TorchScript or ONNX, and compare each file's output with the network's own."""
 
 import io
 import json

@@ -63,21 +63,21 @@ def trained_models(found: Run | CrossValidation, as_trained: bool = False) -> li
     models = [open_run(run, found) for run in found.runs]
     if as_trained or isinstance(found, Run):
         return models
-    if found.has_outdated_pieces:
+    if found.has_outdated_components:
         again = f"{found.command('evaluate')} --choose-postprocessing"
         emit(
             "warning", f"The folds have changed since their postprocessing was chosen, so it is left out. Run: {again}"
         )
-    pieces = found.pieces or KeepLargestComponents()
-    return [with_largest_components(model, pieces) for model in models]
+    components = found.kept_components or KeepLargestComponents()
+    return [with_largest_components(model, components) for model in models]
 
 
-def with_largest_components(model: Model, pieces: KeepLargestComponents) -> Model:
-    if not pieces:
+def with_largest_components(model: Model, components: KeepLargestComponents) -> Model:
+    if not components:
         return model
-    extra("skimage", "the largest piece of a mask", "Keeping")
+    extra("skimage", "the largest connected component of a mask", "Keeping")
     config, id = Config(model.inference.config), model.inference.parts.postprocessing
-    steps = pieces.added_to(chain(config, id), model.classes, model.task.overlap)
+    steps = components.added_to(chain(config, id), model.classes, model.task.overlap)
     config[id] = {"_target_": "Compose", "transforms": steps}
     return model.model_copy(update={"inference": model.inference.model_copy(update={"config": config.content})})
 

@@ -210,8 +210,8 @@ def _folds(folds: CrossValidation) -> Iterator[str]:
     yield "For new cases, the outputs of all folds are averaged."
     if folds.runs[0].record.has_own_bundle:
         yield "The configuration was planned from the training cases of the first fold, and shared by all."
-    if pieces := folds.pieces:
-        yield f"A predicted mask keeps only {pieces}, which was chosen on the out-of-fold masks."
+    if components := folds.kept_components:
+        yield f"A predicted mask keeps only {components}, which was chosen on the out-of-fold masks."
 
 
 def _sweep(sweep: Sweep) -> Iterator[str]:

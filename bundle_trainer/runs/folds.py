@@ -133,7 +133,7 @@ class CrossValidation(RunGroup):
         return table_of_scores(found[0]).summary_of(rows, intervals=True)
 
     @property
-    def pieces(self) -> KeepLargestComponents | None:
+    def kept_components(self) -> KeepLargestComponents | None:
         """The postprocessing that was chosen on the out-of-fold masks, unless a fold has changed since."""
         if not (self.folder / POSTPROCESSING).exists():
             return None
@@ -145,11 +145,11 @@ class CrossValidation(RunGroup):
         )
 
     @property
-    def has_outdated_pieces(self) -> bool:
-        return (self.folder / POSTPROCESSING).exists() and self.pieces is None
+    def has_outdated_components(self) -> bool:
+        return (self.folder / POSTPROCESSING).exists() and self.kept_components is None
 
-    def store_pieces(self, pieces: KeepLargestComponents) -> None:
-        write_json(self.folder / POSTPROCESSING, pieces.to_json() | {"folds": self._marks})
+    def store_components(self, components: KeepLargestComponents) -> None:
+        write_json(self.folder / POSTPROCESSING, components.to_json() | {"folds": self._marks})
 
     @property
     def _marks(self) -> list[dict[str, int]]:
@@ -159,7 +159,10 @@ class CrossValidation(RunGroup):
     def scores_mark(self) -> dict[str, Any]:
         """What a file of scores holds to tell which weights it scored, and with which postprocessing."""
         marks = self._marks
-        return marks[0] | {"folds": marks, "postprocessing": (self.pieces or KeepLargestComponents()).to_json()}
+        return marks[0] | {
+            "folds": marks,
+            "postprocessing": (self.kept_components or KeepLargestComponents()).to_json(),
+        }
 
     def scores(self, name: str) -> dict[str, Any] | None:
         """Return a file of scores, unless it is absent or damaged, or the model has changed since."""

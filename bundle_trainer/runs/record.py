@@ -174,7 +174,7 @@ class Record(_Frozen):
         if least is None or self.status != "finished":
             return None
         if best is None:
-            return f"Validation gave no score to hold against --min-metric {least:g}."
+            return f"Validation gave no score to compare with --min-metric {least:g}."
         if best.is_worse_than(least):
             return f"The best {best.metric}, {best.value:.4f}, misses --min-metric {least:g}."
         return None

@@ -180,7 +180,7 @@ class Sweep(RunGroup):
         finished = [trial for trial in trials if trial.status == "finished"]
         if ranking:
             notes.append(
-                "A score that was chosen as the best flatters, because the same validation cases chose it. "
+                "A score that was chosen as the best is optimistic, because the same validation cases chose it. "
                 "Report a score on cases that the sweep has not seen."
             )
         elif finished:

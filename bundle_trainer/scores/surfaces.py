@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 def surface_scores(
     found: torch.Tensor, true: torch.Tensor, ignored: torch.Tensor | None, spacing: list[float], tolerance: float
 ) -> dict[str, float | None]:
-    """Both masks hold something. The cut along `ignored` voxels is no surface: both share it, which would flatter."""
+    """Both masks hold something. The cut along `ignored` voxels is no surface: it would count as a perfect match."""
     predicted, labelled = (_surface(mask, ignored) * spacing for mask in (found, true))
     if not len(labelled):  # The whole border lies in the gap, as a scribble's does.
         return {"hd95": None, "surface_dice": None}

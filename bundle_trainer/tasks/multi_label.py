@@ -78,7 +78,7 @@ class MultiLabel(WholeImageTask):
     def scorer(self, classes: Sequence[str], total: int, tolerance: float) -> Scorer:
         scorer = _FindingScorer(self.score_table(classes, total, by_patient=False))
         scorer.notes.append(
-            "Sensitivity and specificity are at thresholds chosen on the validation cases, and flatter on those."
+            "Sensitivity and specificity are at thresholds chosen on the validation cases, and are optimistic on those."
             if self.thresholds
             else f"No validation has chosen thresholds, so sensitivity and specificity are at {_UNCHOSEN}."
         )

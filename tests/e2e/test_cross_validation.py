@@ -92,9 +92,9 @@ def test_chosen_postprocessing_reaches_predictions_and_lapses_with_the_weights(f
     before = api.evaluate(folds).scores["mean"]["dice"]
     assert pieces("raw") > 1
     after = api.evaluate(folds, choose_postprocessing=True).scores["mean"]["dice"]
-    assert folds.pieces.classes == ("box",) and after > before
+    assert folds.kept_components.classes == ("box",) and after > before
     assert api.evaluate(folds).scores["mean"]["dice"] == after
-    assert pieces("cleaned") == 1 and "largest connected piece of box" in folds.report.read_text()
+    assert pieces("cleaned") == 1 and "largest connected component of box" in folds.report.read_text()
     assert any(run.record.best.epoch > 6 for run in api.resume_folds(folds, epochs=16).runs)
     assert pieces("later") > 1 and "have changed since their postprocessing was chosen" in heard.text
     with pytest.raises(InputError, match="of a cross-validation"):

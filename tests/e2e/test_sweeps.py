@@ -83,7 +83,7 @@ def test_seeds_share_a_split_and_their_mean_decides(seeds):
     assert [each["values"] for each in summary["ranking"]] == [{"lr": "0.05"}, {"lr": "1e-6"}]
     assert summary["ranking"][0]["mean"] == pytest.approx(sum(scores[2:]) / 2)
     assert summary["best"]["trial"] == scores.index(max(scores[2:]))
-    assert "flatters" in summary["notes"][0] and len(summary["notes"]) == 1
+    assert "is optimistic" in summary["notes"][0] and len(summary["notes"]) == 1
 
 
 def test_a_trial_is_the_run_that_bt_train_gives(seeds, scans):
@@ -93,7 +93,7 @@ def test_a_trial_is_the_run_that_bt_train_gives(seeds, scans):
 
 def test_the_report_overlays_the_trials_and_its_commands_work(seeds):
     page = api.report(seeds).read_text()
-    assert page.count("<polyline") == 8 and "trial_3 (lr=0.05, seed=1)" in page and "flatters" in page
+    assert page.count("<polyline") == 8 and "trial_3 (lr=0.05, seed=1)" in page and "is optimistic" in page
     assert json.loads((seeds.folder / "sweep.json").read_text())["status"] == "finished"
     again = json.loads(bt(*shlex.split(sweep_command(seeds))[1:], "--plan-only", "--json").stdout)
     assert [each["values"] for each in again["trials"]] == [trial.values for trial in seeds.trials]

@@ -1,4 +1,4 @@
-"""Score masks as they are, and measure beside that what keeping only their largest pieces would gain."""
+"""Score masks as they are, and measure beside that what keeping only their largest components would gain."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ class ComponentScorer(MaskScorer):
     def __init__(self, classes: Sequence[str], overlap: bool, total: int, tolerance: float) -> None:
         super().__init__(classes, overlap, total, tolerance)
         self._outputs = list(self.table.outputs.values())
-        # By whether the largest piece of all classes together is kept, and whether that of each class is.
+        # By whether the largest connected component of all classes together is kept, and whether that of each class is.
         self._counts = {way: DiceCounts() for way in itertools.product((False, True), repeat=2)}
 
     def add_masks(
@@ -34,19 +34,19 @@ class ComponentScorer(MaskScorer):
         ignored: torch.Tensor,
     ) -> None:
         count, overlap = len(self.table.names), self.table.overlap
-        foreground = _largest_piece((predicted[self._outputs] if len(predicted) > 1 else predicted).amax(0) > 0)
+        foreground = _largest_component((predicted[self._outputs] if len(predicted) > 1 else predicted).amax(0) > 0)
 
         def regions(output: int, together: bool, each: bool) -> tuple[torch.Tensor, torch.Tensor]:
             found = region(predicted, output, count, overlap)
             found = found & foreground if together else found
-            found = _largest_piece(found) if each else found
+            found = _largest_component(found) if each else found
             return found & ~ignored[0], region(truth, output, count, overlap, ignored[0])
 
         for way, counts in self._counts.items():
             counts.add(self._patient(case) or case.name, (regions(output, *way) for output in self._outputs))
         super().add_masks(case, image, voxels, predicted, truth, ignored)
 
-    def best_pieces(self) -> KeepLargestComponents:
+    def best_components(self) -> KeepLargestComponents:
         """All classes are taken together only if that helps some and harms none."""
         gains = self._dice(True, False) - self._dice(False, False)
         together = len(gains) > 1 and bool(gains.mean() > LEAST_GAIN and gains.min() >= 0)
@@ -60,11 +60,11 @@ class ComponentScorer(MaskScorer):
         return np.array([mean_of(column) for column in zip(*by_case, strict=True)])
 
 
-def _largest_piece(mask: torch.Tensor) -> torch.Tensor:
+def _largest_component(mask: torch.Tensor) -> torch.Tensor:
     """As in MONAI's transform, voxels that share only a corner are connected."""
     voxels = mask.cpu().numpy()
     kept = np.zeros_like(voxels)
     for box in ndimage.find_objects(voxels.view(np.uint8)):
-        pieces = ndimage.label(voxels[box], np.ones((3,) * voxels.ndim))[0]
-        kept[box] = pieces == 1 + np.bincount(pieces.ravel())[1:].argmax()
+        components = ndimage.label(voxels[box], np.ones((3,) * voxels.ndim))[0]
+        kept[box] = components == 1 + np.bincount(components.ravel())[1:].argmax()
     return torch.from_numpy(kept)

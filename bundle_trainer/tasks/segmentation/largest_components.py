@@ -1,4 +1,4 @@
-"""The postprocessing that a cross-validation can choose: to keep only the largest connected piece of some classes."""
+"""The postprocessing that a cross-validation can choose: only the largest connected component of some classes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ KEEP_LARGEST = "KeepLargestConnectedComponentd"
 
 @dataclass(frozen=True)
 class KeepLargestComponents:
-    """First, with `together`, the largest piece of all classes as one. Then that of each of `classes`, by name."""
+    """First, with `together`, the largest component of all classes as one. Then that of each of `classes`."""
 
     together: bool = False
     classes: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ class KeepLargestComponents:
     def __str__(self) -> str:
         kept = ["all classes together"] if self.together else []
         kept += [first_few(self.classes, 12)] if self.classes else []
-        return f"the largest connected piece of {', and then of '.join(kept)}"
+        return f"the largest connected component of {', and then of '.join(kept)}"
 
     def added_to(self, steps: Sequence[Step], names: Sequence[str], overlap: bool) -> list[Any]:
         """Return a postprocessing with these steps at the last place where the mask still holds the outputs."""

@@ -1,4 +1,4 @@
-"""Keep `models/model.pt` at the best validation, with its scores and pictures, and hold it against the start."""
+"""Keep `models/model.pt` at the best validation, with its scores and pictures, and compare it with the start."""
 
 import copy
 import logging

@@ -41,7 +41,9 @@ def prove_model(run: Run, network: torch.nn.Module, evaluator: Engine | None, de
             proved = _prove(run, model, network, evaluator, device)
     except Exception:
         logging.getLogger("bundle_trainer").info("The model was not proved.", exc_info=True)
-        emit("notice", "Prediction could not be held against validation. `bt evaluate` compares them after training.")
+        emit(
+            "notice", "Could not check that prediction matches validation. `bt evaluate` compares them after training."
+        )
         return
     store_model(run, proved)
     assert proved.proof
