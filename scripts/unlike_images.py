@@ -10,12 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.check import profile
 from bundle_trainer.data.checks.facts import ImageFacts, image_facts
 from bundle_trainer.data.checks.likeness import TrainingDistribution
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.scans import read_image
 
 Images = Mapping[Path, ImageFacts]

@@ -113,14 +113,14 @@ class _Uses:
 
     def _compare_mask(self, file: Path) -> str:
         mask, truth = (read_image(path).array for path in (file, self._case.fields["label"]))
-        written = [self.model.restored[value] for value in self.model.values]
+        written = [self.model.labels.restored[value] for value in self.model.values]
         if mask.shape != truth.shape or not set(np.unique(mask)) <= {0, *written}:
             raise Disagreement(f"The mask is {mask.shape} and holds {np.unique(mask)}.")
         if self.model.task.overlap:  # One mask cannot show regions that fail to nest, as an untrained network's do.
             return "written"
         for output, (name, value) in enumerate(zip(self.model.classes[1:], written[1:], strict=True), 1):
             # The bundle may merge several label values into one class.
-            true = np.isin(truth, [value, *(own for own, row in self.model.label_table.items() if row == (output,))])
+            true = np.isin(truth, [value, *(own for own, row in self.model.labels.table.items() if row == (output,))])
             sizes = np.count_nonzero(mask == value) + np.count_nonzero(true)
             dice = 2 * np.count_nonzero((mask == value) & true) / max(sizes, 1)
             if abs(dice - (self._row["dice"][name] or 0)) > AGREEMENT:

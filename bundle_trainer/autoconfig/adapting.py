@@ -9,8 +9,7 @@ from bundle_trainer.autoconfig.geometry import coarser, coarsest, context_held, 
 from bundle_trainer.autoconfig.intensities import window_of
 from bundle_trainer.autoconfig.recipe import Choice
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.expectations import numbers, patch_of
-from bundle_trainer.bundle.transforms import Step, loader_steps
+from bundle_trainer.bundle.transforms import Step, loader_steps, numbers, patch_of
 from bundle_trainer.wording import times
 
 _DETAIL = 8

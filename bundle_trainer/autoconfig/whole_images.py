@@ -11,9 +11,9 @@ from bundle_trainer.autoconfig.cohort import THICK, Cohort
 from bundle_trainer.autoconfig.effort import STEPPING, UNIT, Length, choose_length
 from bundle_trainer.autoconfig.planner import choose_frame
 from bundle_trainer.autoconfig.recipe import Budget, Choice, choose_precision
-from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.data.case import ColumnProfile
 from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.labels import LabelKind
 from bundle_trainer.wording import first_few, plural, times
 
 # Without a time limit: the units of work, and the most passes through the cases.

@@ -14,14 +14,14 @@ from bundle_trainer.autoconfig.cohort import Cohort
 from bundle_trainer.autoconfig.recipe import Choice, Recipe
 from bundle_trainer.autoconfig.starters import STARTERS
 from bundle_trainer.bundle import code, head
-from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.bundle.statement import KEY, Roles, Statement
 from bundle_trainer.data.columns import UNKNOWN
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.rewriting.adapt import adapt_metadata
-from bundle_trainer.rewriting.labels import encoder
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.tasks import Classification, Measurement, MultiLabel, Segmentation, Task
-from bundle_trainer.tasks.segmentation.postprocessing import SAVER, mapping, painting, wide_enough
-from bundle_trainer.tasks.values import PostprocessingContext, table_of
+from bundle_trainer.tasks.segmentation.postprocessing import SAVER, wide_enough
+from bundle_trainer.tasks.values import PostprocessingContext
 from bundle_trainer.wording import plural
 
 _TEMPLATE = Path(__file__).parent / "template"
@@ -29,10 +29,18 @@ _FROM_STARTER = ("LICENSE", "configs/logging.conf", "configs/evaluate.yaml", "sc
 _SCRIPTS = ("__init__", "augmentation", "precision", "transforms")
 _ONLY_IN_TRAINING = ("Augmentation", "Mirroring", "Length")
 _UNSHARED = ("near_class", "batch_size", "val_interval", "balanced")
+_ROLES: Roles = {
+    "scripts.network.UNet": "network",
+    "scripts.resnet.ResNet": "network",
+    "scripts.transforms.ScaleChannelIntensityd": "intensity",
+    "scripts.sampling.Crops": "crops",
+    "scripts.augmentation.Augmentation": "augmentation",
+    "scripts.transforms.KeepLargestConnectedComponentd": "postprocessing",
+}
 _WHOLE_IMAGE_TASKS = {"classes": Classification(), "findings": MultiLabel(), "measurements": Measurement()}
 
 
-def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: Adaptation, channels: Sequence[str]) -> None:
+def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: LabelSchema, channels: Sequence[str]) -> None:
     """Fill an empty folder. `classes` has the outputs' names and label values, and `channels` the inputs' names."""
     task, patch = Segmentation(classes.overlap), recipe.values["patch_size"]
     given = {
@@ -40,8 +48,8 @@ def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: Adaptati
         "smooths_labels": recipe.smooths_labels,
         "regions": classes.regions,
         "lent_background": code.LENT_BACKGROUND,
-        "encoder": encoder(classes.values, classes.overlap, regions=classes.regions),
-        "decoder": _decoder(classes),
+        "encoder": classes.encoder,
+        "decoder": classes.decoder,
         "saver": SAVER | wide_enough(classes.values),
     }
     _render(folder, "configs", ("network", "sampling"), recipe.choices, cohort, given)
@@ -54,25 +62,24 @@ def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: Adaptati
 def write_whole_image_bundle(
     folder: Path,
     choices: Sequence[Choice],
-    kind: LabelKind,
     cohort: Cohort,
-    outputs: Adaptation,
+    outputs: LabelSchema,
     channels: Sequence[str],
 ) -> None:
+    kind = str(outputs.kind)
     task, by_topic = _WHOLE_IMAGE_TASKS[kind], {choice.topic: choice.values for choice in choices}
-    as_they_are = {value: value for value in outputs.values}
-    ending = PostprocessingContext((), (), (), "preprocessing", "image", outputs.values, True, {}, as_they_are)
+    ending = PostprocessingContext((), (), (), "preprocessing", "image", outputs, relabels=True)
     given = {
         "task": task.name,
         "kind": kind,
         "network_ids": [*by_topic["Network"], "bfloat16_on", *(("offset", "scale") if kind == "measurements" else ())],
-        "encoder": encoder(outputs.values, overlap=False, masks=False),
+        "encoder": outputs.encoder,
         "ending": task.postprocessing(ending),
         "saver": task.savers()[0],
     }
     _render(folder, "whole_images", ("resnet", "targets"), choices, cohort, given)
     metadata = _metadata("classify2d", task, "A ResNet", cohort, outputs, channels, by_topic["Size"]["image_size"])
-    if task.label_has_columns:
+    if outputs.are_columns:
         head.described(metadata, "outputs").update(task.output_format(), unknown_label=UNKNOWN)
     _write_metadata(folder, metadata)
 
@@ -119,21 +126,12 @@ def _comment(text: str) -> str:
     return textwrap.fill(plain, 120, initial_indent="# ", subsequent_indent="# ")
 
 
-def _decoder(classes: Adaptation) -> dict[str, Any] | None:
-    """Return the step from the outputs' numbers back to the label values."""
-    if classes.regions:
-        paint = painting(table_of(classes.regions), classes.values, classes.painted_in_order)
-        return {"_target_": "Lambdad", "keys": "pred", "func": paint}
-    changed = {output: value for output, value in enumerate(classes.values) if output != value}
-    return mapping("pred", changed) if changed else None
-
-
 def _metadata(
     starter: str,
     task: Task,
     network: str,
     cohort: Cohort,
-    outputs: Adaptation,
+    outputs: LabelSchema,
     channels: Sequence[str],
     size: list[int],
 ) -> dict[str, Any]:
@@ -143,9 +141,10 @@ def _metadata(
         "changelog": {"0.1.0": "Planned, and untrained"},
         "task": f"{cohort.rank}D {task.name}",
         "description": f"{network} that was planned from its training scans.",
+        KEY: Statement(task=task.name, roles=_ROLES).model_dump(),
     }
     metadata["required_packages_version"]["scipy"] = "1.12"
-    metadata = adapt_metadata(metadata, task, outputs.model_copy(update={"channels": len(cohort.channels)}))
+    metadata = adapt_metadata(metadata, Adaptation.to(outputs, channels=len(cohort.channels)))
     inputs = head.described(metadata, "inputs")
     inputs["spatial_shape"] = size
     if cohort.has_spacing:

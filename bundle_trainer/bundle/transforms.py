@@ -19,6 +19,7 @@ MOVING = re.compile(
 _CONTAINERS = ("Compose", *CHOOSERS)
 # Transforms of `monai.apps` that configs name without their module.
 _APPS = re.compile(r".*(Guidance|Click|SeedPoint|ValidSlices|LabelsInDataset|LabelNames|SplitLabel|SetLabelClass)")
+_CROPS = ("RandCropByPosNegLabel", "RandCropByLabelClasses", "RandWeightedCrop", "RandSpatialCrop")
 
 
 @dataclass(frozen=True)
@@ -167,3 +168,46 @@ def inserted(config: Config, id: str, transform: dict[str, Any], after: bool = F
         position = int(place) + 1 if after else int(place)
         return {parent: [*config[parent][:position], transform, *config[parent][position:]]}
     return {id: {"_target_": "Compose", "transforms": [config[id], transform] if after else [transform, config[id]]}}
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The crop that training takes. `padded` tells that the bundle itself pads what is smaller. `id` sets it."""
+
+    size: tuple[int, ...]
+    padded: bool
+    trimmed_first: bool
+    id: str = ""
+
+
+def channel_axis(steps: list[Step]) -> int | None:
+    """Return the axis that these transforms take for channels. None: they ask the file, or expect no channels."""
+    for step in steps:
+        if step.kind == "EnsureChannelFirst":
+            axis = step.argument("channel_dim")
+            return axis if isinstance(axis, int) else None
+        if step.kind == "LoadImage" and step.argument("ensure_channel_first", default=False) is not False:
+            return None
+    return 0
+
+
+def patch_of(crop: Step, steps: list[Step], dimensions: int) -> Patch | None:
+    """Return the patch that a step cuts, unless it is no random crop or follows a resize."""
+    size = numbers(crop.argument("spatial_size", "roi_size"), dimensions) if crop.kind.startswith(_CROPS) else None
+    before = steps[: steps.index(crop)]
+    if not size or any(step.kind == "Resize" for step in before):
+        return None
+    tolerant = crop.kind.startswith("RandSpatialCrop") or crop.argument("allow_smaller")
+    pads = [
+        numbers(step.argument("spatial_size"), len(size))
+        for step in (steps if tolerant else before)
+        if step.kind in ("SpatialPad", "ResizeWithPadOrCrop")
+    ]
+    padded = any(pad is None or all(one >= other for one, other in zip(pad, size, strict=False)) for pad in pads)
+    trimmed = any(step.kind == "CropForeground" for step in before)
+    return Patch(tuple(map(int, size)), padded, trimmed, crop.source("spatial_size", "roi_size"))
+
+
+def numbers(value: Any, repeat: int) -> tuple[float, ...] | None:
+    items = value if isinstance(value, list | tuple) else [value] * repeat
+    return tuple(items) if items and all(isinstance(item, int | float) for item in items) else None

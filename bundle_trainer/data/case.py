@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.data.labels import LabelKind
 from bundle_trainer.wording import first_few, plural
 
 # The kind of the finding that a run starts from weights which were trained on its validation cases.

@@ -6,9 +6,8 @@ from dataclasses import replace
 from statistics import fmean, quantiles
 from typing import Any
 
-from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.data.case import Case, ColumnProfile, Finding, Split
-from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.labels import LabelKind, LabelMap
 from bundle_trainer.data.names import MASK_WORDS, paths, plain, words
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings

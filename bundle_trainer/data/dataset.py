@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Finding, Split, finding_lines
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.check import Check, check_split
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.gather import gather_split
 from bundle_trainer.data.splits import sample
 from bundle_trainer.errors import InputError
@@ -55,7 +55,7 @@ def sound_split(
     """
     whole_classes = expected.whole_classes or expected.no_bundle
     gather = partial(gather_split, known=known, channels=channels, section=section, whole_classes=whole_classes)
-    gather = partial(gather, label_kind=expected.label_kind, outputs=expected.columns)
+    gather = partial(gather, label_kind=expected.labels.listed_kind, outputs=expected.columns)
     if not settings.skip_bad:
         return gather(settings, validate=validate)
     whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)

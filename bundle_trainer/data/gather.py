@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, Finding, Listing, Sides, Split
 from bundle_trainer.data.categories import ignored_cases, map_category, number_categories, with_whole_classes
@@ -16,7 +15,7 @@ from bundle_trainer.data.columns import KIND_OF_TASK, guess_kind, read_columns
 from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import NO_GROUPS, assign_groups, in_groups, name_apart, patient_field
 from bundle_trainer.data.identities import DicomFacts, dicom_facts, identify, suggested_leak
-from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.labels import LabelKind, LabelMap
 from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.names import paths, stem
 from bundle_trainer.data.spacing import check_spacing

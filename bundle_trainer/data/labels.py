@@ -1,17 +1,35 @@
-"""`--label-map`: from the values in the user's files to those that a bundle takes, and back."""
+"""What labels mean: the classes, their values in the user's files, and the way between those and a network's outputs.
+
+An exported bundle holds the transforms that are written here, so none of them may name `bundle_trainer`.
+"""
+
+from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
+from bundle_trainer.bundle import code
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+# What a label is, where it is no file but stands in the list of cases.
+LabelKind = Literal["classes", "findings", "measurements"]
 # The field of a loaded case that marks the voxels of `--ignore-label`.
 IGNORED = "bt_ignored"
+# For each label value, after `--label-map`: the classes that the bundle's transforms make of it.
+LabelTable = Mapping[int, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class LabelMap:
-    """A value that `pairs` does not name stays as it is."""
+    """`--label-map`. A value that `pairs` does not name stays as it is."""
 
     pairs: Mapping[int, int]
 
@@ -57,3 +75,150 @@ class LabelMap:
             written[value] = min(origins, default=unused)
             unused += not origins
         return written
+
+
+def table_of(regions: Sequence[Sequence[int]]) -> LabelTable:
+    """Return the regions that each label value is part of."""
+    values = sorted({value for region in regions for value in region})
+    return {value: tuple(place for place, region in enumerate(regions) if value in region) for value in values}
+
+
+def mapping(key: str, values: Mapping[int, int]) -> dict[str, Any]:
+    return {
+        "_target_": "MapLabelValued",
+        "keys": key,
+        "orig_labels": list(values),
+        "target_labels": list(values.values()),
+        "dtype": code.FLOAT32,
+    }
+
+
+@dataclass(frozen=True)
+class LabelSchema:
+    """The classes of a network, in the order of its outputs.
+
+    `kind` is None where a label is not what is to be predicted, or where nobody knows. `values` has the label value of
+    each class, after `label_map`. Unless the classes `overlap`, the first one of a mask is its background.
+    With `regions`, each class is a union of label values, and `values` has the one that is painted for it.
+    `conversion` is what the bundle's own transforms were seen to make of each value, and `in_files` are the values
+    that the masks hold before `label_map`. Voxels of the value `ignored` count for no class.
+    """
+
+    kind: LabelKind | Literal["masks"] | None = None
+    names: tuple[str, ...] = ()
+    values: tuple[int, ...] = ()
+    overlap: bool = False
+    regions: tuple[tuple[int, ...], ...] = ()
+    painted_in_order: bool = False
+    conversion: LabelTable = field(default_factory=dict)
+    label_map: LabelMap = field(default_factory=lambda: LabelMap({}))
+    in_files: tuple[int, ...] = ()
+    ignored: int | None = None
+
+    @property
+    def are_masks(self) -> bool:
+        return self.kind == "masks"
+
+    @property
+    def are_classes(self) -> bool:
+        return self.kind == "classes"
+
+    @property
+    def are_columns(self) -> bool:
+        """Tell whether each output has a column of the labels, and so its name."""
+        return self.kind in ("findings", "measurements")
+
+    @property
+    def may_be_unknown(self) -> bool:
+        """Tell whether a blank cell is a label, which says that nobody knows."""
+        return self.kind == "findings"
+
+    @property
+    def listed_kind(self) -> LabelKind | None:
+        """What a label is, where it stands in the list of cases and is no file."""
+        return None if self.kind == "masks" else self.kind
+
+    @property
+    def by_value(self) -> dict[int, str]:
+        """The name of each label value. A region has several values, and so names none."""
+        return {} if self.regions else dict(zip(self.values, self.names, strict=True))
+
+    @property
+    def by_region(self) -> dict[str, tuple[int, ...]]:
+        return dict(zip(self.names, self.regions, strict=False))
+
+    @property
+    def table(self) -> LabelTable:
+        """The classes that each label value becomes, as far as that is known."""
+        return table_of(self.regions) or self.conversion
+
+    @cached_property
+    def restored(self) -> dict[int, int]:
+        """The value in the user's files for each that a prediction may hold."""
+        painted = [value for value, row in self.table.items() if row and self.overlap]
+        return self.label_map.undo(dict.fromkeys((0, *self.values, *painted)), self.in_files)
+
+    @property
+    def painted(self) -> LabelTable | None:
+        """The overlapping classes that each value of a prediction stands for, if it is a value of the labels."""
+        table = self.table or {value: (output,) for output, value in enumerate(self.values)}
+        if not self.overlap or not set(self.values) <= table.keys():
+            return None
+        return {written: table[value] for value, written in self.restored.items() if value in table}
+
+    @property
+    def written_values(self) -> list[list[int]]:
+        """The values in a predicted mask that stand for each class. There are none where that is not known."""
+        if not self.overlap:
+            return [[self.restored[value]] for value in self.values]
+        painted = self.painted or {}
+        return [[value for value, row in painted.items() if at in row] for at in range(len(self.names)) if painted]
+
+    def encode(self, mask: np.ndarray) -> np.ndarray:
+        """Return a mask of label values as a network gives it: with a channel for each class if they overlap."""
+        if self.overlap:
+            return np.concatenate([np.isin(mask, own) for own in self.regions or self.values]).view(np.uint8)
+        outputs = np.zeros(mask.shape, np.int16)
+        for output, value in enumerate(self.values):
+            outputs[mask == value] = output
+        return outputs
+
+    @property
+    def encoder(self) -> dict[str, Any] | None:
+        """The transform that does the same in a config, unless the values are the outputs' numbers already."""
+        if self.regions:
+            func = code.encode_regions(self.regions)
+        elif self.overlap:
+            func = code.encode_overlapping(self.values)
+        elif self.values == tuple(range(len(self.values))):
+            return None
+        elif self.are_masks:
+            return mapping("label", {value: place for place, value in enumerate(self.values)})
+        else:
+            func = code.encode_class(self.values)
+        return {"_target_": "Lambdad", "keys": "label", "func": func, "track_meta": False}
+
+    @property
+    def decoder(self) -> dict[str, Any] | None:
+        """The transform from decided outputs back to one mask of label values, unless they are that already."""
+        if self.overlap:
+            return {"_target_": "Lambdad", "keys": "pred", "func": self._painting()}
+        changed = {output: value for output, value in enumerate(self.values) if output != value}
+        return mapping("pred", changed) if changed else None
+
+    def _painting(self) -> str:
+        """A value that stands for more of the outputs wins. In order, as in nnU-Net, the later output does."""
+        values = self.values
+        if self.painted_in_order:
+            return code.paint_layers(values, [[output] for output in range(len(values))])
+        rows = {row: value for value, row in sorted(self.table.items(), reverse=True) if row}
+        rows |= {(output,): value for output, value in enumerate(values) if not any(output in row for row in rows)}
+        layers = sorted(rows, key=lambda row: (len(row), rows[row]))
+
+        def lies_within(inner: int, outer: int) -> bool:
+            holding = [{row for row in rows if output in row} for output in (inner, outer)]
+            return holding[0] < holding[1]
+
+        # Where regions are nested, the innermost is enough to tell the value.
+        needed = [[output for output in row if not any(lies_within(other, output) for other in row)] for row in layers]
+        return code.paint_layers([rows[row] for row in layers], needed)

@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 
-from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Finding, Split, finding_lines
 from bundle_trainer.data.categories import category_key
 from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_order
@@ -11,6 +10,7 @@ from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.likeness import TrainingDistribution
 from bundle_trainer.data.columns import OTHER_COLUMNS
 from bundle_trainer.data.dataset import DataError, sound_split
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.gather import IGNORED_CASES
 from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT
@@ -21,18 +21,17 @@ from bundle_trainer.inference.inputs import training_distribution
 from bundle_trainer.model import Model
 from bundle_trainer.runs import Run
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks.expectations import expectations
 
 
 def given_cases(model: Model, settings: Settings, section: str | None) -> tuple[Check, list[str]]:
     """Return the cases of `--data`, and the warnings of how their images differ from the training data."""
     familiar = training_distribution(model)
-    expected = expectations(model.bundle, model.task) if model.bundle else Expectations()
-    if model.task.label_has_columns:
+    expected = model.spec.expected if model.bundle else Expectations()
+    if model.labels.are_columns:
         names = tuple("" if re.fullmatch(r"class_\d+", name) else name for name in model.classes)
-        expected = replace(expected, label_kind=model.task.label_kind, columns=names)
+        expected = replace(expected, labels=replace(expected.labels, kind=model.labels.kind), columns=names)
     known = dict(zip(model.values, model.classes, strict=True))
-    if model.run and not model.task.label_is_mask:  # As its own data numbered them, before `--label-map`.
+    if model.run and not model.labels.are_masks:  # As its own data numbered them, before `--label-map`.
         known = dict(Run(model.run).split.classes) or known
     found = sound_split(settings, expected, validate=False, known=known, channels=familiar.channels, section=section)
     trained = Run(model.run).split.segments if model.run else {}

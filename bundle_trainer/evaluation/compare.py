@@ -101,7 +101,7 @@ def _require_alike(first: str, one: Scores, second: str, other: Scores) -> None:
         raise InputError(
             f"The task of {first} is {one['task']}, and that of {second} is {other['task']}. Give alike ones."
         )
-    if not TASKS[one["task"]]().label_is_mask and (apart := sorted(one["classes"].keys() ^ other["classes"].keys())):
+    if not TASKS[one["task"]]().labels.are_masks and (apart := sorted(one["classes"].keys() ^ other["classes"].keys())):
         raise InputError(
             f"Only one of {first} and {second} gives {first_few(apart)}. Compare models of the same outputs."
         )

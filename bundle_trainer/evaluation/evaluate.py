@@ -28,7 +28,7 @@ from bundle_trainer.runs.opening import open_trained
 from bundle_trainer.scores.rows import column_named, flatten, own_columns, write_row
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.settings.commands import refuse_others
-from bundle_trainer.tasks.expectations import as_described
+from bundle_trainer.tasks.spec import as_described
 
 # How a run's cases were read, which holds for other cases of its kind too.
 _INHERITED = ("label_map", "ignore_label", "group_by", "align_labels", "align_images", "per_slice")
@@ -94,7 +94,7 @@ def evaluate(
             if split == "test" and not settings.data:
                 settings = settings.replace(data=saved.data)
         settings = _with_ignored_label(settings, model, asked)
-        models = [each.model_copy(update={"align_images": settings.align_images}) for each in models]
+        models = [each.replace(align_images=settings.align_images) for each in models]
         if split not in (None, "val") and not settings.data:
             raise InputError(f"--split {split} chooses among the cases of --data. Add --data, or drop --split.")
         if settings.data:
@@ -176,10 +176,13 @@ def _of_masks(masks: Path, settings: Settings, tolerance: float, section: str | 
 
 def _with_ignored_label(settings: Settings, model: Model, asked: int | None) -> Settings:
     """The data's description overrules what the run ignored, and must agree with what the user has `asked` for."""
-    if not model.task.label_is_mask:
+    if not model.labels.are_masks:
         return settings
     described = described_ignore(settings.replace(ignore_label=asked))
-    if described in {*model.values, *(value for value, row in model.label_table.items() if model.regions and row)}:
+    if described in {
+        *model.values,
+        *(value for value, row in model.labels.table.items() if model.labels.regions and row),
+    }:
         raise InputError(
             f"The label {described} is to be ignored, but the model has learnt it as a class. "
             "Bring the labels to the model's values with --label-map."

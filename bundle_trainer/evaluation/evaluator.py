@@ -63,7 +63,7 @@ class Evaluating:
         try:
             loaded = self._predictor.pipeline.load(case.fields)
             prediction = self._predictor.decode(self._logits(loaded.image, validated), loaded)
-            image, painted = read_grid(loaded.files[0]), self._predictor.model.painted
+            image, painted = read_grid(loaded.files[0]), self._predictor.model.labels.painted
             given, ignored = self._labels.given_and_ignored(case, image)
             label, traced = self._labels.converted(case, given), validated if self._traces else None
             voxels = partial(_voxels_of, loaded.files[0])

@@ -5,16 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case, Finding, Split
 from bundle_trainer.data.checks.check import Check, check_split
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.names import main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.extras import MissingExtra
 from bundle_trainer.model import Model
 from bundle_trainer.runs import Run
-from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.wording import plural
 
 
@@ -76,7 +75,7 @@ def _trained_on(run: Run, model: Model) -> set[str | None]:
     cases = split.train or tuple(Case(str(place), own) for place, own in enumerate(run.read("split.json")["train"]))
     contents = split.trained_contents
     if cases and (record.forced or not contents):  # No check has read the files as they are now.
-        expected = expectations(model.bundle, model.task) if model.bundle else Expectations()
+        expected = model.spec.expected if model.bundle else Expectations()
         with suppress(MissingExtra):
             contents += check_split(
                 replace(split, train=cases, val=()), record.settings, expected

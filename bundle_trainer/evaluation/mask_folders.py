@@ -12,15 +12,14 @@ from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.scans import read_grid, read_image
 from bundle_trainer.data.formats.segments import segment_key, segment_names
 from bundle_trainer.data.grid import Scan
-from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.labels import LabelMap, LabelSchema
 from bundle_trainer.data.layouts.given_masks import masks_for
 from bundle_trainer.data.names import main_path, paths
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.inference.opening import holds_runs
-from bundle_trainer.rewriting.classes import classes_of_masks
-from bundle_trainer.runs.record import Adaptation
+from bundle_trainer.rewriting.labels.names import classes_of_masks
 from bundle_trainer.settings import Settings, flag
 
 if TYPE_CHECKING:
@@ -62,8 +61,11 @@ def score_masks(
         try:
             image = read_grid(str(main_path(case.fields)))
             truth = _values(case.fields["label"], image, split.segments, settings)
-            ignored = torch.from_numpy(np.isin(truth, [] if settings.ignore_label is None else [settings.ignore_label]))
-            found, true = _given(files[case.name], image, split, classes, settings), _as_outputs(truth, classes)
+            ignored = torch.from_numpy(np.isin(truth, [] if classes.ignored is None else [classes.ignored]))
+            found, true = (
+                _given(files[case.name], image, split, classes, settings),
+                torch.from_numpy(classes.encode(truth)),
+            )
             scorer.add_masks(case, image, partial(_voxels, case), found, true, ignored)
         except InputError as error:
             raise InputError(f"Cannot score {files[case.name]} as {case.name}: {error}") from None
@@ -71,26 +73,26 @@ def score_masks(
     return scorer
 
 
-def _given(file: str, image: Scan, split: Split, classes: Adaptation, settings: Settings) -> "torch.Tensor":
+def _given(file: str, image: Scan, split: Split, classes: LabelSchema, settings: Settings) -> "torch.Tensor":
     """A file that names its segments is read by those names alone, since each file may number them otherwise."""
     import torch
 
     if (names := segment_names(Path(file))) is None:
         values = _values(file, image, {}, settings)
-        _refuse_other_values(values, split, classes, settings)
-        return _as_outputs(values, classes)
-    outputs, unmapped = _outputs_by_name(list(names), split, classes, settings), settings.replace(label_map={})
+        _refuse_other_values(values, split, classes)
+        return torch.from_numpy(classes.encode(values))
+    outputs, unmapped = _outputs_by_name(list(names), split, classes), settings.replace(label_map={})
     if not classes.regions:
         return torch.from_numpy(_values(file, image, {name: outputs.get(name, 0) for name in names}, unmapped))
     each_alone = ({name: int(outputs.get(name) == at) for name in names} for at in range(len(classes.names)))
     return torch.from_numpy(np.concatenate([_values(file, image, alone, unmapped) > 0 for alone in each_alone]))
 
 
-def _outputs_by_name(names: Sequence[str], split: Split, classes: Adaptation, settings: Settings) -> dict[str, int]:
+def _outputs_by_name(names: Sequence[str], split: Split, classes: LabelSchema) -> dict[str, int]:
     """Segments that are left over once every class has one count as background."""
     known = {segment_key(name): output for output, name in enumerate(classes.names)}
     for value, name in () if classes.regions else split.classes.items():  # Also those that `--label-map` merges.
-        known.setdefault(segment_key(name), classes.values.index(LabelMap(settings.label_map)(value)))
+        known.setdefault(segment_key(name), classes.values.index(classes.label_map(value)))
     outputs = {name: known[key] for name in names if (key := segment_key(name)) in known}
     wanted = range(0 if classes.regions else 1, len(classes.names))
     if len(names) == len(wanted) == 1:
@@ -115,25 +117,14 @@ def _values(label: Any, image: Scan, segments: Mapping[str, int], settings: Sett
     return values
 
 
-def _refuse_other_values(mask: np.ndarray, split: Split, classes: Adaptation, settings: Settings) -> None:
+def _refuse_other_values(mask: np.ndarray, split: Split, classes: LabelSchema) -> None:
     true = {0, *classes.values, *(value for region in classes.regions or () for value in region)}
     true.update(share.value for share in (split.profile.classes if split.profile else ()))
-    if others := sorted(set(np.unique(mask).tolist()) - true - {settings.ignore_label}):
+    if others := sorted(set(np.unique(mask).tolist()) - true - {classes.ignored}):
         raise InputError(
             f"it holds the value {others[0]}, but the true masks hold {', '.join(map(str, sorted(true)))}. "
             f"Say which of those it stands for, with --label-map {others[0]}=VALUE."
         )
-
-
-def _as_outputs(mask: np.ndarray, classes: Adaptation) -> "torch.Tensor":
-    import torch
-
-    if classes.regions:
-        return torch.from_numpy(np.concatenate([np.isin(mask, values) for values in classes.regions]).view(np.uint8))
-    outputs = np.zeros(mask.shape, np.int16)
-    for output, value in enumerate(classes.values):
-        outputs[mask == value] = output
-    return torch.from_numpy(outputs)
 
 
 def _voxels(case: Case) -> "torch.Tensor":

@@ -77,10 +77,8 @@ def _config(model: Model, split: Split, settings: Settings, folder: Path) -> Con
     assert bundle
     config, ids = Config(bundle.config.content), bundle.ids
     config.content |= {RUN_FOLDER: code.literal(str(folder)), "bt_imports": [*map(code.import_of, ("json", "pathlib"))]}
-    draft = Draft(bundle, model.task, settings, Compute(), replace(split, train=split.val), folder, config)
-    for apply in (inject_cases, repair_loading, redirect_outputs):
-        for change in apply(draft):
-            config.update(change.edits)
+    draft = Draft(bundle, model.spec, settings, Compute(), replace(split, train=split.val), folder, config)
+    draft.apply(inject_cases, repair_loading, redirect_outputs)
     config.update({f"{ids.evaluator}#val_handlers": None})
     if f"{ids.val_loader}#batch_size" in config and config.get(f"{ids.evaluator}#epoch_length"):
         config[f"{ids.val_loader}#batch_size"] = 1  # A length in whole batches would leave the last cases out.

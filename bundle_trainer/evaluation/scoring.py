@@ -92,9 +92,9 @@ def choose_components(folds: CrossValidation, scoring: Scoring) -> ScoresAndPict
     from bundle_trainer.tasks.segmentation.component_scores import ComponentScorer
 
     model = scoring.model
-    if not model.task.label_is_mask:
+    if not model.labels.are_masks:
         raise InputError(f"--choose-postprocessing is for masks, but the task is {model.task}. Drop it.")
-    scorer = ComponentScorer(model.classes, model.task.overlap, scoring.total, scoring.tolerance)
+    scorer = ComponentScorer(model.classes, model.labels.overlap, scoring.total, scoring.tolerance)
     scores, examples = scoring.scores(scorer)
     chosen = KeepLargestComponents()
     note = "No step is added: after the bundle's postprocessing, keeping the largest components raises no Dice."
@@ -133,8 +133,8 @@ def _validates_by_patient(run: Run) -> bool:
 
 def patients_of(model: Model, split: Split) -> dict[str, str]:
     shape = head.described(model.metadata, "inputs").get("spatial_shape")
-    dimensions = case_dimensions(model.bundle, model.task) if model.bundle else len(shape or ())
-    return patients_by_image(split.val, dimensions) if model.task.label_is_mask else {}
+    dimensions = case_dimensions(model.bundle, model.spec) if model.bundle else len(shape or ())
+    return patients_by_image(split.val, dimensions) if model.labels.are_masks else {}
 
 
 def _pooled(results: Sequence[tuple[int, dict[str, Any]]], name: str) -> float | None:

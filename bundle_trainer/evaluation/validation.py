@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import torch
@@ -164,8 +164,7 @@ def _config(model: Model, split: Split, settings: Settings) -> Config:
     """Return the training config with an evaluator that reads each case once, in order, and acts on nothing."""
     draft = reading_cases(model, split, settings)
     config, ids = draft.config, draft.ids
-    for change in chain(score_patients(draft, code.expression("bt_patients")), fit_columns(draft)):
-        config.update(change.edits)
+    draft.apply(partial(score_patients, patients=code.expression("bt_patients")), fit_columns)
     steps = [
         {"_target_": "Compose", "transforms": code.reference(id)} for id in loader_transforms(config, ids.val_loader)
     ]

@@ -148,8 +148,8 @@ class _Classes:
         self._names, self._task = model.classes, model.task
         self._threshold = getattr(model.task, "threshold", None) or 0.5
         # What stands for each class in the table: a yes or no where they overlap, and else the user's label value.
-        restored = model.restored
-        self._written = [at if model.task.overlap else restored[value] for at, value in enumerate(model.values)]
+        restored = model.labels.restored
+        self._written = [at if model.labels.overlap else restored[value] for at, value in enumerate(model.values)]
 
     def can_fail(self, expected: Predictions) -> bool:
         if self._task.overlap:

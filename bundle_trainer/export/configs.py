@@ -24,13 +24,13 @@ from bundle_trainer.bundle.inference import (
 from bundle_trainer.bundle.merge import merge_as_written, migrate, read_mapping
 from bundle_trainer.bundle.transforms import inserted, loader_steps
 from bundle_trainer.compat.old_bundles import ALIASES
+from bundle_trainer.data.labels import mapping
 from bundle_trainer.data.names import texts
 from bundle_trainer.errors import InputError
 from bundle_trainer.export.privacy import lists_cases, names_scans, scrub
 from bundle_trainer.model import Model
 from bundle_trainer.rewriting import labels
 from bundle_trainer.rewriting.adapt import adapt_config
-from bundle_trainer.tasks.segmentation.postprocessing import mapping
 
 # What a config may call a module without importing it.
 _GIVEN_NAMES = {"numpy": ["np"]}
@@ -108,7 +108,7 @@ def _training(model: Model, bundle: Bundle) -> Config:
         if is_private and id != "bundle_root" and "_target_" not in repr(value):
             config[id] = default
     # Its masks get the files' own values back, so its training must map them as `--label-map` did.
-    if model.task.label_is_mask and model.label_map:
+    if model.labels.are_masks and model.label_map:
         step = mapping("label", model.label_map)
         for loader in (bundle.ids.train_loader, bundle.ids.val_loader):
             steps = loader_steps(config, loader)
@@ -125,8 +125,8 @@ def _write_other(model: Model, bundle: Bundle, source: Path, file: Path) -> None
     config = Config({id.replace("#", "|"): value for id, value in original.items()})
     migrate(config)
     if model.adaptation:
-        adapt_config(config, model.task, model.adaptation, "network_def", [])
-        labels.repaint(config, model.task, model.adaptation)
+        adapt_config(config, model.adaptation, "network_def", [])
+        labels.repaint(config, model.adaptation.labels)
     is_other_stage = source.stem.startswith("train")
     is_network = (lambda id: False) if is_other_stage else leads_to(bundle.config, bundle.ids.network)
     _make_portable(config, model, is_network, overlay=True)

@@ -20,7 +20,7 @@ def inference_config(model: Model, split: Split) -> Config | None:
     if not evaluator:
         return config
     _name_the_run(config, evaluator)
-    if model.task.label_is_mask:
+    if model.labels.are_masks:
         _save_masks(config, model, layout_of(model, split).ending)
     elif model.task.known:
         _save_classes(config, model, evaluator)
@@ -51,7 +51,7 @@ def _save_masks(config: Config, model: Model, ending: str) -> None:
     """Make a saver write the label values as they are, in a format that keeps them and the image's position."""
     postprocessing = model.inference.parts.postprocessing
     if not mask_savers(config, model):
-        saver = SAVER | wide_enough(list(model.restored.values()))
+        saver = SAVER | wide_enough(list(model.labels.restored.values()))
         config[postprocessing] = {"_target_": "Compose", "transforms": [config[postprocessing], saver]}
     for step in mask_savers(config, model):
         step.node.pop("scale", None)  # It would write 255 for every class.

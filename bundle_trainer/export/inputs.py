@@ -13,9 +13,9 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.bundle.transforms import Step, steps_of
 from bundle_trainer.data.case import Split
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import Scan, in_plane
 from bundle_trainer.data.modalities import read_modalities
@@ -23,7 +23,6 @@ from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.model import Model
 from bundle_trainer.rewriting.repairs import MONAI_READS, why_read
-from bundle_trainer.tasks.expectations import expectations
 
 _USUAL_SIZE, _LARGEST_SIZE = 64, 128
 
@@ -54,7 +53,7 @@ class InputLayout:
 
 def layout_of(model: Model, split: Split) -> InputLayout:
     """Return the form nearest to the training data's that MONAI's own readers give the transforms rightly."""
-    expected, fields = _expected(model), model.inference.fields
+    expected, fields = model.spec.expected, model.inference.fields
     example = next((case.fields for case in (*split.train, *split.val)), {})
     files = paths(example.get(fields[0]))
     ending = _ending(model, files, expected)
@@ -72,7 +71,7 @@ def layout_of(model: Model, split: Split) -> InputLayout:
 
 def misread_files(model: Model, cases: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """Return the files that MONAI's own readers would give the model otherwise than `bt` does, each with how."""
-    load, steps, expected = load_step(model), _steps(model), _expected(model)
+    load, steps, expected = load_step(model), _steps(model), model.spec.expected
     if load is None:
         return {}
     one_channel, found = replace(expected, channels=1), dict[str, str | None]()
@@ -100,7 +99,7 @@ def place_case(model: Model, fields: Mapping[str, Any], layout: InputLayout, fol
             raise InputError(f"JPEG would change the pixels of {sources[0]}.")
         else:
             scan = read_modalities(sources, model.align_images)
-            scan = scan.with_rank(2) if _expected(model).dimensions == 2 else scan
+            scan = scan.with_rank(2) if model.spec.expected.dimensions == 2 else scan
             # A picture loses its transparency and its repeated colours, as in training.
             _write(Scan(scan.array[: layout.channels if field == "image" else 1], scan.affine), targets)
             converted = True
@@ -109,7 +108,7 @@ def place_case(model: Model, fields: Mapping[str, Any], layout: InputLayout, fol
 
 def synthetic_case(model: Model, layout: InputLayout, folder: Path, name: str, seed: int) -> dict[str, Any]:
     """Write smooth noise with the size, spacing and intensities of the training data, and return its fields."""
-    expected, profile, random = _expected(model), model.profile, np.random.default_rng(seed)
+    expected, profile, random = model.spec.expected, model.profile, np.random.default_rng(seed)
     dimensions = expected.dimensions or (2 if layout.ending in PICTURES else 3)
     usual = expected.patch.size if expected.patch else (_USUAL_SIZE,) * dimensions
     shape = [min(int(size), _LARGEST_SIZE) for size in (profile.shape.median if profile and profile.shape else usual)]
@@ -177,8 +176,3 @@ def _write(scan: Scan, files: list[Path]) -> None:
 
 def _steps(model: Model) -> list[Step]:
     return steps_of(Config(model.inference.config), model.inference.parts.preprocessing)
-
-
-def _expected(model: Model) -> Expectations:
-    assert model.bundle
-    return expectations(model.bundle, model.task)

@@ -11,7 +11,6 @@ from typing import Any
 from bundle_trainer.bundle import code, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.ensemble import weight_files
-from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.model import Model
 from bundle_trainer.rewriting.adapt import adapt_metadata
 from bundle_trainer.runs import VALIDATION, Run
@@ -45,7 +44,7 @@ def new_metadata(model: Model, trained: Run | CrossValidation, identity: Identit
     scores = [best.value for each in trained.runs if (best := each.record.best)]
     metadata = {key: value for key, value in copy.deepcopy(parent).items() if key not in (*_CREDIT, *_STALE)}
     if model.task.known and model.classes:
-        metadata = adapt_metadata(metadata, model.task, Adaptation())  # It adds the entries that the metadata lacks.
+        metadata = adapt_metadata(metadata, Adaptation())  # It adds the entries that the metadata lacks.
         _describe_outputs(head.described(metadata, "outputs"), model)
         _describe_size(metadata, model)
     if run.split.train:
@@ -146,19 +145,21 @@ def _class_scores(model: Model, validation: dict[str, Any] | None) -> dict[str, 
 def _describe_outputs(outputs: dict[str, Any], model: Model) -> None:
     outputs.update(num_channels=len(model.classes), channel_def=head.channel_def(model.classes))
     outputs.update(model.task.output_format())
-    written = [model.restored[value] for value in model.values]
+    written = [model.labels.restored[value] for value in model.values]
     if written != list(model.task.default_values(len(written))) or "label_values" in outputs:
         outputs["label_values"] = written
-    if model.regions:
-        mapped = LabelMap(model.label_map)
-        in_files = {*model.restored.values(), *(model.profile.raw_values if model.profile else ())}
-        outputs["label_regions"] = [sorted(old for old in in_files if mapped(old) in each) for each in model.regions]
+    if model.labels.regions:
+        mapped = model.labels.label_map
+        in_files = {*model.labels.restored.values(), *model.labels.in_files}
+        outputs["label_regions"] = [
+            sorted(old for old in in_files if mapped(old) in each) for each in model.labels.regions
+        ]
 
 
 def _describe_size(metadata: dict[str, Any], model: Model) -> None:
     """Replace a fixed size with the trained one. A rule such as `8*n` still holds."""
     window = window_of(model)
-    for side in ("inputs", "outputs") if model.task.label_is_mask else ("inputs",):
+    for side in ("inputs", "outputs") if model.labels.are_masks else ("inputs",):
         described = head.described(metadata, side)
         shape = described.get("spatial_shape")
         is_fixed = isinstance(shape, list) and all(isinstance(size, int) for size in shape)

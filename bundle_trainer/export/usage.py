@@ -8,7 +8,6 @@ from typing import Any
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain, loader_transforms
-from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.names import PICTURES
 from bundle_trainer.export.configs import FOLDER_OVERLAY, dump, inference_name
 from bundle_trainer.export.inference import mask_savers
@@ -71,9 +70,9 @@ def write_usage(model: Model, run: Run, inference: Config | None, training_file:
 
 def ignored_in_files(model: Model, run: Run) -> int | None:
     """Return the run's ignored value as its masks have it, before `--label-map`."""
-    if (value := run.record.settings.ignore_label) is None or not model.task.label_is_mask:
+    if (value := run.record.settings.ignore_label) is None or not model.labels.are_masks:
         return None
-    return LabelMap(model.label_map).undo([value], model.profile.raw_values if model.profile else ())[value]
+    return model.labels.label_map.undo([value], model.labels.in_files)[value]
 
 
 def _folder_overlay(config: Config, model: Model, layout: InputLayout) -> dict[str, Any]:

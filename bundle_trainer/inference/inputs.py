@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.transforms import steps_of
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.facts import ImageFacts, image_facts
@@ -16,23 +15,18 @@ from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.model import Model
-from bundle_trainer.tasks.expectations import expectations, inference_expectations
 
 if TYPE_CHECKING:
     from bundle_trainer.model.pipeline import Pipeline
 
 
 def training_distribution(model: Model) -> TrainingDistribution:
-    config, parts = Config(model.inference.config), model.inference.parts
-    if model.bundle:
-        expected = expectations(model.bundle, model.task)
-    else:
-        expected = inference_expectations(config, parts.network, steps_of(config, parts.preprocessing))
+    expected = model.spec.expected
     # The bundle's own code may add channels, so the network's count is the last resort.
     trained = model.profile.channels[0] if model.profile and model.profile.channels else None
     count = expected.channels or trained or _network_channels(model)
     namings = (model.channels, *model.channel_aliases) if model.channels else ()
-    labels = model.chosen_labels or (model.classes if model.task.label_has_columns else None)
+    labels = model.chosen_labels or (model.classes if model.labels.are_columns else None)
     return TrainingDistribution(Channels(count, namings, model.chosen_images, labels), model.profile, expected)
 
 

@@ -42,7 +42,7 @@ def open_models(target: Target, settings: Settings, as_trained: bool = False) ->
         models = [model_of_bundle(folder, settings)]
         if settings.weights:  # The bundle's thresholds are those of its own weights.
             weights.refuse_damaged(settings.weights)
-            models = [each.model_copy(update={"task": each.task.after_validation(None)}) for each in models]
+            models = [each.replace(task=each.task.after_validation(None)) for each in models]
         if settings.weights and ((trained := settings.weights.parent.parent) / "run.json").exists():
             emit(
                 "warning",
@@ -77,9 +77,9 @@ def with_largest_components(model: Model, components: KeepLargestComponents) -> 
         return model
     extra("skimage", "the largest connected component of a mask", "Keeping")
     config, id = Config(model.inference.config), model.inference.parts.postprocessing
-    steps = components.added_to(chain(config, id), model.classes, model.task.overlap)
+    steps = components.added_to(chain(config, id), model.classes, model.labels.overlap)
     config[id] = {"_target_": "Compose", "transforms": steps}
-    return model.model_copy(update={"inference": model.inference.model_copy(update={"config": config.content})})
+    return model.replace(inference=model.inference.model_copy(update={"config": config.content}))
 
 
 def _with_further_folds(model: Model) -> list[Model]:
@@ -91,7 +91,7 @@ def _with_further_folds(model: Model) -> list[Model]:
     for file in files:
         if not file.is_file():
             raise InputError(f"{file}, one of the ensemble's folds, does not exist. Restore it, or give --weights.")
-    return [model.model_copy(update={"weights": file}) for file in files]
+    return [model.replace(weights=file) for file in files]
 
 
 def proof_faults(models: Sequence[Model]) -> list[str]:
@@ -127,7 +127,7 @@ def open_run(run: Run, within: Folder | None = None) -> Model:
         raise InputError(f"{run.folder} has no weights yet. Train it with: {(within or run).command('resume')}")
     run.warn_of_flaws()
     model = model_of_run(run)
-    model = model.model_copy(update={"task": model.task.after_validation(run.scores(VALIDATION))})
+    model = model.replace(task=model.task.after_validation(run.scores(VALIDATION)))
     if run.record.stores_model:
         return model
     from bundle_trainer.verification.labels import try_labels

@@ -67,7 +67,7 @@ class OwnInference:
         if is_other and model.inference.config:
             load_exported_weights(config, leads_to(config, model.inference.parts.network))
         with TemporaryDirectory(prefix="bt-") as scratch, inside(model):
-            beside = model.model_copy(update={"root": _root_with_weights(model, Path(scratch))})
+            beside = model.replace(root=_root_with_weights(model, Path(scratch)))
             parser = parser_for(config, beside, device, bt_cases=[dict(case.fields) for case in cases])
             with errors_of_threads():
                 for id in (id for id in ("initialize", self._start, "finalize") if id in config):

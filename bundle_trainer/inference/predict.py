@@ -86,7 +86,7 @@ def predict(
         assert settings.out
         models = open_models(target, settings)
         if settings.align_images:
-            models = [each.model_copy(update={"align_images": True}) for each in models]
+            models = [each.replace(align_images=True) for each in models]
         model, result = models[0], Predictions(settings.out, warnings=caveats(target))
         if not model.task.known:
             asked = {"mirror": mirror, "format": format, "probabilities": probabilities}
@@ -101,8 +101,8 @@ def predict(
             jobs = [(models, cases)]
         cases = [case for _, own in jobs for case in own]
         cases = named_after_patients(cases) if format else cases
-        one_class_each, values = bool(model.profile and model.profile.classes), model.written_values
-        writing = OutputOptions(settings.out, model.name, model.classes, values, one_class_each, format, probabilities)
+        one_class_each = bool(model.profile and model.profile.classes)
+        writing = OutputOptions(settings.out, model.name, model.labels, one_class_each, format, probabilities)
         writer = model.task.writer(replace(writing, is_ensemble=len(jobs[0][0]) > 1))
         refuse_taken(cases, [file for case in cases for file in writer.places(case)], overwrite)
         writer.begin(cases, overwrite)

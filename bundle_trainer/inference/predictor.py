@@ -26,7 +26,7 @@ from bundle_trainer.wording import times
 
 def joint_model(models: Sequence[Model]) -> Model:
     """Return the first of an ensemble's models, with the task that decides on their mean."""
-    return models[0].model_copy(update={"task": models[0].task.in_ensemble([model.task for model in models])})
+    return models[0].replace(task=models[0].task.in_ensemble([model.task for model in models]))
 
 
 def _mean_of(outputs: Iterator[torch.Tensor]) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """The content of `model.json`: all that it takes to use a run's weights."""
 
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,13 +13,14 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.bundle.inference import Parts
 from bundle_trainer.data.case import Profile
-from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.labels import LabelMap, LabelSchema
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.record import Adaptation
+from bundle_trainer.runs.upgrade import stated
 from bundle_trainer.tasks import Task
-from bundle_trainer.tasks.values import LabelTable, table_of
+from bundle_trainer.tasks.spec import BundleSpec, inference_spec, spec_of
 
 Transforms = Literal["trained", "merged", "blank label", "own"]
 Network = Literal["trained", "own"]
@@ -122,42 +125,31 @@ class Model(_Frozen):
     inference: Inference = Inference()
     training: Training | None = None
 
-    @property
-    def restored(self) -> dict[int, int]:
-        """The value in the user's files for each that a prediction may hold."""
-        in_files = self.profile.raw_values if self.profile else ()
-        painted = [value for value, row in self.label_table.items() if row and self.task.overlap]
-        return LabelMap(self.label_map).undo(dict.fromkeys((0, *self.values, *painted)), in_files)
+    def replace(self, **changes: Any) -> "Model":
+        changed = self.model_copy(update=changes)
+        for derived in ("labels", "spec"):
+            vars(changed).pop(derived, None)
+        return changed
 
-    @property
-    def regions(self) -> list[tuple[int, ...]]:
-        """All the label values of each class, where `--regions` has made them."""
-        return head.regions(self.metadata)
+    @cached_property
+    def labels(self) -> LabelSchema:
+        regions = tuple(head.regions(self.metadata))
+        return replace(
+            self.task.labels,
+            names=self.classes,
+            values=self.values,
+            regions=regions,
+            painted_in_order=bool(regions and head.described(self.metadata, "outputs").get("painted_in_order")),
+            conversion=self.evidence.labels,
+            label_map=LabelMap(self.label_map),
+            in_files=self.profile.raw_values if self.profile else (),
+        )
 
-    @property
-    def paints_in_order(self) -> bool:
-        return bool(self.regions and head.described(self.metadata, "outputs").get("painted_in_order"))
-
-    @property
-    def label_table(self) -> LabelTable:
-        """The classes that each label value becomes, as far as that is known."""
-        return table_of(self.regions) or self.evidence.labels
-
-    @property
-    def painted(self) -> LabelTable | None:
-        """The overlapping classes that each value of a prediction stands for, if it is a value of the labels."""
-        table = self.label_table or {value: (output,) for output, value in enumerate(self.values)}
-        if not self.task.overlap or not set(self.values) <= table.keys():
-            return None
-        return {written: table[value] for value, written in self.restored.items() if value in table}
-
-    @property
-    def written_values(self) -> list[list[int]]:
-        """The values in a predicted mask that stand for each class. There are none where that is not known."""
-        if not self.task.overlap:
-            return [[self.restored[value]] for value in self.values]
-        painted = self.painted or {}
-        return [[value for value, row in painted.items() if at in row] for at in range(len(self.classes)) if painted]
+    @cached_property
+    def spec(self) -> BundleSpec:
+        if bundle := self.bundle:
+            return spec_of(bundle, self.task)
+        return inference_spec(Config(self.inference.config), self.inference.parts, self.metadata, self.task)
 
     @property
     def bundle(self) -> Bundle | None:
@@ -173,9 +165,10 @@ class Model(_Frozen):
 def stored_model(run: Run) -> Model:
     places = {"root": run.bundle_copy, "weights": run.model, "run": run.folder}
     try:
-        return Model.model_validate(run.read("model.json") | places)
+        model = Model.model_validate(run.read("model.json") | places)
     except (ValueError, TypeError) as error:
         raise InputError(f"{run.model_file} is damaged. Restore it from a backup.\n{error}") from None
+    return model.replace(metadata=stated(model.metadata, run.record))
 
 
 def store_model(run: Run, model: Model) -> None:

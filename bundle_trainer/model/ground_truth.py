@@ -30,12 +30,11 @@ from bundle_trainer.model import Model
 from bundle_trainer.model.building import built_steps, parser_for
 from bundle_trainer.rewriting.draft import Draft
 from bundle_trainer.rewriting.ignoring import carry_ignored
-from bundle_trainer.rewriting.labels import encoder
 from bundle_trainer.rewriting.repairs import repair_loading
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks.expectations import changing_values
 from bundle_trainer.tasks.segmentation.flip_detection import is_shifted, turned_back
+from bundle_trainer.tasks.spec import changing_values
 from bundle_trainer.tensors import bare
 from bundle_trainer.wording import times
 
@@ -52,10 +51,8 @@ def reading_cases(model: Model, split: Split, settings: Settings) -> Draft:
     """Return the training config with the readers that these cases need, as a run on them would have it."""
     bundle = model.bundle
     assert bundle
-    draft = Draft(bundle, model.task, settings, Compute(), split, bundle.root, Config(bundle.config.content))
-    for apply in (repair_loading, carry_ignored):
-        for change in apply(draft):
-            draft.config.update(change.edits)
+    draft = Draft(bundle, model.spec, settings, Compute(), split, bundle.root, Config(bundle.config.content))
+    draft.apply(repair_loading, carry_ignored)
     return draft
 
 
@@ -69,33 +66,30 @@ class GroundTruth:
 
     def __init__(self, model: Model, split: Split, settings: Settings, training: bool = False) -> None:
         self._model, self._settings = model, settings
-        classes = {} if model.regions else dict(zip(model.values, model.classes, strict=True))
-        self._segments = match_segments(split.segments, classes)
+        self._segments = match_segments(split.segments, model.labels.by_value)
         self._transforms: Compose | None = None
         self._encoder: Any = None
         self._rows_first = False
         if bundle := model.bundle:
             loader = bundle.ids.train_loader if training else bundle.ids.val_loader or bundle.ids.train_loader
-            if value_steps(bundle, loader) or not model.task.label_is_truth:
+            if value_steps(bundle, loader) or not model.labels.kind:
                 loads = [step for step in loader_steps(bundle.config, loader) if step.kind == "LoadImage"]
                 self._rows_first = any(step.argument("reverse_indexing") is False for step in loads)
                 both_sides = Split(split.val, split.val, segments=split.segments)
                 self._transforms = _label_transforms(model, reading_cases(model, both_sides, settings), loader)
-        elif model.task.overlap and model.task.label_is_mask and len(model.classes) > 1 and not _lists_values(model):
+        elif model.labels.overlap and model.labels.are_masks and len(model.classes) > 1 and not _lists_values(model):
             raise InputError("The bundle's outputs overlap, and it has no training config to derive them from a label.")
-        elif _lists_values(model) and (
-            step := encoder(model.values, model.task.overlap, model.task.label_is_mask, model.regions)
-        ):
+        elif _lists_values(model) and (step := model.labels.encoder):
             self._encoder = parser_for(Config({"step": step}), model, _CPU).get_parsed_content("step")
 
     def given(self, case: Case, image: Scan) -> Any:
         """Return a label as the file or the list has it, after `--label-map`. Ignored voxels are background."""
         label = self.given_and_ignored(case, image)[0]
-        return label.astype("float32") if self._model.task.label_is_mask else label
+        return label.astype("float32") if self._model.labels.are_masks else label
 
     def given_and_ignored(self, case: Case, image: Scan) -> tuple[Any, np.ndarray | None]:
         label = case.fields.get("label")
-        if not self._model.task.label_is_mask:
+        if not self._model.labels.are_masks:
             if label is None:
                 raise InputError("it has no label to compare with. Give labelled cases, or use `bt predict`.")
             return label, None
@@ -119,11 +113,11 @@ class GroundTruth:
             label = self._transforms(dict(case.fields))["label"]
             is_picture = any(scan_suffix(file) in PICTURES for file in paths(case.fields["label"]))
             label = bare(label).transpose(-1, -2) if is_picture and self._rows_first else label
-            return _as_given(label, np.asarray(given, "float32")) if self._model.task.label_is_mask else label
+            return _as_given(label, np.asarray(given, "float32")) if self._model.labels.are_masks else label
         if not self._encoder:
             return given
         values = torch.as_tensor(given)
-        return self._encoder({"label": values.float() if self._model.task.label_is_mask else values})["label"]
+        return self._encoder({"label": values.float() if self._model.labels.are_masks else values})["label"]
 
 
 def _compact(mask: np.ndarray, further: Iterable[int]) -> np.ndarray:
@@ -160,7 +154,7 @@ def _label_transforms(model: Model, draft: Draft, loader: str | None) -> Compose
     config, original = draft.config, draft.bundle
     wanted = {step.id for step in value_steps(original, loader)}
     has_code = any(step.is_foreign for step in value_steps(original, loader))
-    whole_case = not model.task.label_is_truth
+    whole_case = not model.labels.kind
     for step in loader_steps(original.config, loader):
         lays_out = step.kind in _LAYOUT and (has_code or step.changes("label"))
         is_needed = step.id in wanted or lays_out or (whole_case and not step.kind.startswith("Rand"))

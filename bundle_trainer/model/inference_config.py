@@ -57,7 +57,7 @@ def inference_of(model: Model) -> Inference:
         return own
     config, parts = (Config(own.config), own.parts) if own.config else (frame(), Parts())
     if model.adaptation:
-        adapt_config(config, model.task, model.adaptation, parts.network, [], labelled=False)
+        adapt_config(config, model.adaptation, parts.network, [], labelled=False)
     places = (parts.network, parts.preprocessing, parts.inferer)
     used_before = config.reachable(*places)
     transplant = Transplant(bundle.config, config, _shared_ids(bundle, parts), places)
@@ -133,27 +133,24 @@ def _take_network(model: Model, bundle: Bundle, config: Config, parts: Parts, tr
 def _finish(model: Model, config: Config, parts: Parts, validated: Sequence[Step]) -> None:
     """Make the postprocessing end in the user's label values."""
     task, fields = model.task, _fields(config, parts)
-    table = model.label_table
+    table = model.labels.table
     # Where the labels are the classes as they stand, the bundle's own postprocessing may write what it likes.
     are_converted = bool(table) and (task.overlap or any(row != (value,) for value, row in table.items()))
     are_known = are_converted or bool(model.adaptation and model.adaptation.names)
     own = chain(config, parts.postprocessing)
     if model.evidence.postprocessing != "own":
         own = [step for step in own if step.kind == "SaveImage"]
-    ending = PostprocessingContext(
+    context = PostprocessingContext(
         own=own,
         validated=validated,
         preprocessing=chain(config, parts.preprocessing),
         preprocessing_id=parts.preprocessing,
         image_key="image" if "image" in fields else fields[0],
-        values=model.values,
+        labels=model.labels,
         relabels=are_known,
-        table=table,
-        restored=model.restored,
         invert=model.evidence.postprocessing != "resampled",
-        in_order=model.paints_in_order,
     )
-    transforms = task.postprocessing(ending)
+    transforms = task.postprocessing(context)
     if transforms != [step.node for step in chain(config, parts.postprocessing)]:
         config[parts.postprocessing] = {"_target_": "Compose", "transforms": transforms}
     if any(config.kind(id) == "Invertd" for id in config.components(parts.postprocessing)):

@@ -41,7 +41,7 @@ def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adap
     """Return the model that training `found` will give. It lies in the bundle until a run stores it."""
     if found.overlay in found.files:  # A model runs in one process.
         found = Bundle.read(found.root, settings)
-    bundle = adapt(found, task, adaptation)[0]
+    bundle = adapt(found, adaptation)[0]
     config, engines = bundle.config, bundle.ids.engines[::-1]
     model = Model(
         root=bundle.root,
@@ -66,7 +66,7 @@ def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adap
 
 
 def _named(split: Split, task: Task, settings: Settings) -> dict[int, str]:
-    if task.label_has_columns:
+    if task.labels.are_columns:
         return dict(enumerate(split.columns))
     return {} if split.segments else LabelMap(settings.label_map).names(split.classes)
 
@@ -77,7 +77,7 @@ def _with_channels(model: Model, split: Split, settings: Settings) -> Model:
     if not cases:
         numbers = head.described(model.metadata, "inputs").get(_TRAINING_NUMBERS)
         aliases = (tuple(map(str, numbers)),) if declared and isinstance(numbers, list) else ()
-        return model.model_copy(update={"channels": declared, "channel_aliases": aliases})
+        return model.replace(channels=declared, channel_aliases=aliases)
     bundle, namings = model.bundle, name_channels(cases, settings.images)
     assert bundle
     count = head.size(bundle.config, bundle.ids.network, head.INPUTS) or len(declared)
@@ -92,12 +92,12 @@ def _with_channels(model: Model, split: Split, settings: Settings) -> Model:
         if renumbered := next(filter(is_renumbered, namings[1:]), None):
             described[_TRAINING_NUMBERS] = list(renumbered)
     chosen = {"chosen_images": settings.images, "chosen_labels": settings.labels}
-    return model.model_copy(update={"channels": names, "channel_aliases": namings[1:], "metadata": metadata, **chosen})
+    return model.replace(channels=names, channel_aliases=namings[1:], metadata=metadata, **chosen)
 
 
 def completed(model: Model, **evidence: Any) -> Model:
     """Return a model with the classes and the inference config that follow from its training and from `evidence`."""
-    model = model.model_copy(update={"evidence": model.evidence.model_copy(update=evidence)})
+    model = model.replace(evidence=model.evidence.model_copy(update=evidence))
     bundle = model.bundle
     assert bundle
     model = _with_classes(model, head.size(bundle.config, bundle.ids.network, head.OUTPUTS))
@@ -106,7 +106,7 @@ def completed(model: Model, **evidence: Any) -> Model:
     except Exception as error:  # A config that `bt` cannot follow this far must still train.
         logging.getLogger("bundle_trainer").info("No inference config was made.", exc_info=True)
         inference = Inference(warnings=(f"`bt` cannot make an inference config for {model.name}: {error!r}",))
-    return model.model_copy(update={"inference": inference})
+    return model.replace(inference=inference)
 
 
 def model_of_run(run: Run) -> Model:
@@ -125,7 +125,7 @@ def model_of_run(run: Run) -> Model:
         bundle = Bundle.read(record.bundle, record.settings)
         task = decide_task(bundle, record.settings.task)
         model = make_model(bundle, task, run.split, record.settings, record.adaptation)
-    return model.model_copy(update={"weights": run.model, "run": run.folder})
+    return model.replace(weights=run.model, run=run.folder)
 
 
 def model_of_bundle(root: Path, settings: Settings) -> Model:
@@ -159,10 +159,10 @@ def _inference_only(root: Path, file: Path, settings: Settings) -> Model:
         metadata=metadata,
     )
     if not parts:  # It can still run as it is.
-        return model.model_copy(update={"inference": Inference(config=config.content, file=file.name)})
+        return model.replace(inference=Inference(config=config.content, file=file.name))
     model = _with_classes(model, head.size(config, parts.network, head.OUTPUTS))
     inference = inference_alone(model, config, parts, file.name)
-    return model.model_copy(update={"inference": inference.model_copy(update={"warnings": migrations})})
+    return model.replace(inference=inference.model_copy(update={"warnings": migrations}))
 
 
 def _training(bundle: Bundle) -> Training:
@@ -186,8 +186,8 @@ def _with_classes(model: Model, outputs: int | None) -> Model:
         names = (f"not {described[0]}", described[0])
     listed = head.described(model.metadata, "outputs").get("label_values")
     values = tuple(listed) if isinstance(listed, list) and len(listed) == count else task.default_values(count)
-    values = task.values_in(table, values) if table and not model.regions else values
-    if task.label_has_columns:
+    values = task.values_in(table, values) if table and not model.labels.regions else values
+    if task.labels.are_columns:
         names = tuple(model.named.get(output, name) for output, name in enumerate(names))
     elif task.classes_are_values and not listed and not (model.adaptation and model.adaptation.names):
         origins = Counter(table.values())
@@ -197,7 +197,7 @@ def _with_classes(model: Model, outputs: int | None) -> Model:
             named.get(value, name) if origins[(number,)] <= 1 else name
             for number, (value, name) in enumerate(zip(values, names, strict=True))
         )
-    return model.model_copy(update={"classes": head.distinct(names), "values": values})
+    return model.replace(classes=head.distinct(names), values=values)
 
 
 def _converts_labels(model: Model) -> bool:

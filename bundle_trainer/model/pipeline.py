@@ -16,8 +16,8 @@ from monai.transforms import Compose, LoadImaged, MapTransform
 
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.expectations import Expectations, channel_axis
-from bundle_trainer.bundle.transforms import steps_of
+from bundle_trainer.bundle.transforms import channel_axis, steps_of
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
@@ -26,7 +26,6 @@ from bundle_trainer.model import Model
 from bundle_trainer.model.building import build_part, built_steps, parser_for
 from bundle_trainer.optimizations.transforms import argmax_by_max, quick_gzip, read_in_order, resample_by_axis
 from bundle_trainer.rewriting.repairs import OUR_LOADER, why_read
-from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.tasks.values import Loaded, Prediction, Slabs
 from bundle_trainer.tensors import bare
 
@@ -150,8 +149,8 @@ class Pipeline:
 
     @cached_property
     def _expected(self) -> Expectations:
-        if bundle := self.model.bundle:
-            return expectations(bundle, self.model.task)
+        if self.model.training:
+            return self.model.spec.expected
         return Expectations(
             channels=head.size(self._config, self._parts.network, head.INPUTS),
             dimensions=head.size(self._config, self._parts.network, ["spatial_dims"]),

@@ -9,7 +9,6 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.expectations import patch_of
 from bundle_trainer.bundle.transforms import (
     CHOOSERS,
     PER_KEY,
@@ -19,6 +18,7 @@ from bundle_trainer.bundle.transforms import (
     chain,
     loader_steps,
     loader_transforms,
+    patch_of,
     steps_of,
 )
 from bundle_trainer.bundle.transplant import Transplant
@@ -48,10 +48,10 @@ def preprocessing_of(model: Model, bundle: Bundle, own: Sequence[Step], transpla
     config, loader = bundle.config, bundle.ids.val_loader or bundle.ids.train_loader
     steps = loader_steps(config, loader)
     # A mask that points at what to classify is part of a new case too.
-    needs_label = not model.task.label_is_truth
+    needs_label = not model.labels.kind
     spare = set() if needs_label else _spare_fields(bundle, steps)
     omitted = [step for step in steps if _is_for_training_only(step, bundle, own, spare)]
-    if not model.task.label_is_mask:  # Windows cannot stand in for a classifier's crop.
+    if not model.labels.are_masks:  # Windows cannot stand in for a classifier's crop.
         omitted = [step for step in omitted if not _is_fixed_crop(step)]
     way = model.evidence.transforms or ("merged" if _knows_more(own, steps, needs_label) else "trained")
 
@@ -79,7 +79,7 @@ def preprocessing_of(model: Model, bundle: Bundle, own: Sequence[Step], transpla
         transforms = [*filter(None, [array_loader(config, loader, ["image"])]), *transforms]
     _keep_meta_dict(transforms, own)
     dimensions = head.size(config, bundle.ids.network, ["spatial_dims"]) or 3
-    patches = (patch_of(step, steps, dimensions) for step in omitted if model.task.label_is_mask)
+    patches = (patch_of(step, steps, dimensions) for step in omitted if model.labels.are_masks)
     names = [*(step.name for step in omitted), *(str(config.kind(id)) for id in choosers)]
     return Preprocessing(transforms, tuple(names), next((patch.size for patch in patches if patch), None))
 

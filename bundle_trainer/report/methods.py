@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
 from bundle_trainer.model import stored_model
 from bundle_trainer.report.parts import Part, TrainedParts, parts_of
@@ -15,6 +16,7 @@ from bundle_trainer.runs import Run
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.record import Record
 from bundle_trainer.runs.sweep import Sweep
+from bundle_trainer.runs.upgrade import stated
 from bundle_trainer.settings.varying import spelled
 from bundle_trainer.wording import plural, times
 
@@ -51,7 +53,8 @@ def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
     config, ids = Config(first.read("config.json")), first.record.ids
     if ids.epochs and first.record.epochs:  # A time limit may have changed the number, and the schedule with it.
         config[ids.epochs] = first.record.epochs
-    parts = parts_of(config, ids, stored_model(first).inference if first.record.stores_model else None)
+    inference = stored_model(first).inference if first.record.stores_model else None
+    parts = parts_of(config, ids, inference, Statement.of(stated(metadata, first.record)).roles)
     paragraphs = [
         [*_data(runs), *_preparation(parts)],
         [*_network(first.record, parts), *_training(runs, parts), *_validation(runs, parts)],
@@ -104,9 +107,9 @@ def _preparation(parts: TrainedParts) -> Iterator[str]:
         if part.name.startswith("Spacing") and isinstance(pixdim, list):
             kept = ", where a size of 0 or less keeps the image's own" if min(pixdim) <= 0 else ""
             yield f"They were resampled to a spacing of {times(pixdim)} mm{kept}."
-    by_name = {part.name: part.arguments for part in parts.augmentation}
-    if by_name.keys() <= {"Crops", "Augmentation"} and by_name.get("Augmentation", {}).keys() >= _PLANNED_AUGMENTATION:
-        yield from _planned_augmentation(by_name.get("Crops", {}).get("near_class"), by_name["Augmentation"])
+    by_role = {part.role: part.arguments for part in parts.augmentation}
+    if None not in by_role and by_role.get("augmentation", {}).keys() >= _PLANNED_AUGMENTATION:
+        yield from _planned_augmentation(by_role.get("crops", {}).get("near_class"), by_role["augmentation"])
     elif parts.augmentation:
         yield f"Training samples were drawn and augmented by {_names(parts.augmentation)}."
 

@@ -9,6 +9,7 @@ from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.bundle.inference import unwrapped
+from bundle_trainer.bundle.statement import Role, Roles, role_of
 from bundle_trainer.bundle.transforms import CHOOSERS, Step, chain, loader_transforms, step_at, steps_of
 from bundle_trainer.model import Inference
 
@@ -28,6 +29,7 @@ class Part:
     arguments: dict[str, Any]
     # A MONAI transform's name without the `d` of its dictionary form, or else the name itself.
     title: str
+    role: Role | None = None
 
     def __str__(self) -> str:
         spelled = [f"{name}={_spelled(value)}" for name, value in self.arguments.items()]
@@ -46,7 +48,7 @@ class TrainedParts:
     prediction: list[Part]
 
 
-def parts_of(config: Config, ids: Ids, inference: Inference | None) -> TrainedParts:
+def parts_of(config: Config, ids: Ids, inference: Inference | None, roles: Roles) -> TrainedParts:
     """`config` is the one that ran, with all that the planner has changed. `inference` is the stored model's."""
     trainer = ids.trainer
     transforms = _transforms(config, *loader_transforms(config, ids.train_loader))
@@ -65,7 +67,10 @@ def parts_of(config: Config, ids: Ids, inference: Inference | None) -> TrainedPa
     return TrainedParts(
         network=_at(config, unwrapped(config, ids.network)),
         preprocessing=[part for part in transforms if not _is_random(part)],
-        augmentation=[*filter(_is_random, transforms), *(_part(step_at(config, id)) for id in elsewhere)],
+        augmentation=[
+            *filter(_is_random, transforms),
+            *(replace(_part(step_at(config, id)), role=role_of(config[id], roles)) for id in elsewhere),
+        ],
         loss=_at(config, f"{trainer}#loss_function", nested=True),
         optimiser=[part for id in ids.optimizers for part in _at(config, id)],
         schedule=[part for id in schedules for part in _at(config, id)],

@@ -8,13 +8,11 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.expectations import channel_axis
-from bundle_trainer.bundle.transforms import inserted, loader_transforms, steps_of
+from bundle_trainer.bundle.transforms import channel_axis, inserted, loader_transforms, steps_of
 from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.rewriting import labels, regions
-from bundle_trainer.rewriting.draft import Change, warning
+from bundle_trainer.rewriting.draft import Change, rewrite, warning
 from bundle_trainer.runs.record import Adaptation
-from bundle_trainer.tasks import Task
 
 _COUNTS = ("to_onehot", "num_classes", "n_classes")
 _PER_CLASS = ("weight", "ce_weight", "focal_weight", "class_weight", "pos_weight", "ratios", "class_thresholds")
@@ -23,19 +21,18 @@ _PER_CHANNEL = ("subtrahend", "divisor")
 _STALE = ("label_classes", "pred_classes", "eval_metrics")
 
 
-def adapt(bundle: Bundle, task: Task, adaptation: Adaptation | None) -> tuple[Bundle, list[Change]]:
+def adapt(bundle: Bundle, adaptation: Adaptation | None) -> tuple[Bundle, list[Change]]:
     """Return the bundle as if it had been written for these classes and channels, and what that took."""
     if adaptation is None:
         return bundle, []
     config, ids = bundle.config.copy(), bundle.ids
     pipelines = [loader_transforms(config, loader) for loader in (ids.train_loader, ids.val_loader)]
-    changes = adapt_config(config, task, adaptation, ids.network, pipelines)
-    return replace(bundle, config=config, metadata=adapt_metadata(bundle.metadata, task, adaptation)), changes
+    changes = adapt_config(config, adaptation, ids.network, pipelines)
+    return replace(bundle, config=config, metadata=adapt_metadata(bundle.metadata, adaptation)), changes
 
 
 def adapt_config(
     config: Config,
-    task: Task,
     adaptation: Adaptation,
     network: str,
     pipelines: Sequence[Sequence[str]],
@@ -45,19 +42,15 @@ def adapt_config(
     passes = []
     if adaptation.names:
         passes += [_per_class(config, adaptation), _counts(config, adaptation, network), _named_outputs(config)]
-        passes += [labels.encode(config, task, adaptation, pipeline) for pipeline in pipelines if labelled]
+        passes += [labels.encode(config, adaptation.labels, pipeline) for pipeline in pipelines if labelled]
     if adaptation.regions:
         passes.append(regions.overlapping_outputs(config, pipelines))
     if adaptation.channels:
         passes.append(_channels(config, adaptation.channels, network, pipelines))
-    changes = []
-    for change in (change for changes in passes for change in changes):
-        changes.append(change)
-        config.update(change.edits)
-    return changes
+    return rewrite(config, passes)
 
 
-def adapt_metadata(metadata: dict[str, Any], task: Task, adaptation: Adaptation) -> dict[str, Any]:
+def adapt_metadata(metadata: dict[str, Any], adaptation: Adaptation) -> dict[str, Any]:
     metadata = copy.deepcopy(metadata)
     formats = metadata.setdefault("network_data_format", {})
     for side, key in (("inputs", "image"), ("outputs", "pred")):
@@ -78,7 +71,7 @@ def adapt_metadata(metadata: dict[str, Any], task: Task, adaptation: Adaptation)
             outputs["label_values"] = list(adaptation.values)
         if outputs.get("value_range") not in ([], [0, 1]):
             outputs["value_range"] = []
-        if task.label_is_class and isinstance(shape := outputs.get("spatial_shape"), list):
+        if not adaptation.masks and isinstance(shape := outputs.get("spatial_shape"), list):
             outputs["spatial_shape"] = [count if size == len(adaptation.before) else size for size in shape]
         for key in _STALE:
             metadata.pop(key, None)

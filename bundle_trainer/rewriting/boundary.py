@@ -21,7 +21,6 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.rewriting.draft import Change, Draft, warning
 from bundle_trainer.rewriting.statements import before_trainer
 from bundle_trainer.rewriting.updates import routed
-from bundle_trainer.tasks.expectations import expectations
 
 _COMPONENTS = "bundle_trainer.components"
 _FIELD, _MAPS = "bt_distance", "bt_distance_maps"
@@ -35,7 +34,7 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
     if (share := draft.settings.boundary_loss) is None:
         return
     config, ids, bundle = draft.config, draft.ids, draft.bundle
-    loss, expected = f"{ids.trainer}#loss_function", expectations(bundle, draft.task)
+    loss, expected = f"{ids.trainer}#loss_function", draft.spec.expected
     count = head.size(config, ids.network, head.OUTPUTS) or len(bundle.classes)
     described = head.described(bundle.metadata, "outputs").get("format") == "segmentation"
     pipeline = loader_transforms(config, f"{ids.train_loader}#dataset")
@@ -49,7 +48,7 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
     if any(config.kind(id) == "BoundaryLoss" for id in config.components(loss)):
         raise InputError("The bundle has a boundary loss already. Drop --boundary-loss, and weigh it with --set.")
 
-    overlap = count > 1 and draft.task.overlap
+    overlap = count > 1 and draft.labels.overlap
     maps = {"_target_": f"{_COMPONENTS}.maps.SignedDistanceMapd", "keys": _FIELD, "num_classes": max(count, 2)}
     yield from _add_maps(draft, pipeline, maps | {"include_background": overlap})
 

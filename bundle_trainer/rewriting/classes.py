@@ -4,18 +4,18 @@ import difflib
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.formats.segments import segment_key
-from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.labels import LabelMap, LabelSchema, table_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings
 from bundle_trainer.settings.values import read_regions
-from bundle_trainer.tasks import Segmentation, Task
-from bundle_trainer.tasks.expectations import expectations
-from bundle_trainer.tasks.values import table_of
+from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.spec import spec_of
 from bundle_trainer.wording import listed
 
 BACKGROUND = "background"
@@ -25,7 +25,7 @@ _MOST_MASK_CLASSES = 256
 
 def choose_adaptation(bundle: Bundle, task: Task, split: Split, settings: Settings) -> Adaptation:
     """Return the new outputs and inputs. `split` has been checked, so that its profile tells what the files hold."""
-    config, network, expected = bundle.config, bundle.ids.network, expectations(bundle, task)
+    config, network, expected = bundle.config, bundle.ids.network, spec_of(bundle, task).expected
     if "auto" in (settings.classes, settings.channels) and split.profile is None:
         raise InputError("`auto` takes the classes or channels from the cases. Add --data, or give their number.")
     channels = settings.channels
@@ -43,40 +43,40 @@ def choose_adaptation(bundle: Bundle, task: Task, split: Split, settings: Settin
     if count is None:
         raise InputError(_no_argument(network, head.OUTPUTS, "give other classes"))
     if settings.regions:
-        _require_fit_for_regions(task, settings)
-        return _with_regions(
-            Adaptation(before=head.output_names(bundle.metadata, count), channels=channels), settings.regions
-        )
+        if not task.labels.are_masks:
+            raise InputError(
+                f"--regions needs a bundle that segments, but this one's task is {task}. Name it with --task."
+            )
+        _refuse_other_choice(settings)
+        return Adaptation.to(regions_of(settings.regions), head.output_names(bundle.metadata, count), channels)
     if expected.values is None:
         raise InputError("--classes needs a bundle that learns a class for each voxel or image. Use --set instead.")
-    masks = task.label_is_mask
-    if task.overlap and not masks:
+    masks = task.labels.are_masks
+    if task.labels.overlap and not masks:
         raise InputError("--classes cannot change a classifier whose classes may overlap. Use --set instead.")
     classes = _enough_classes(split, settings, masks)
-    if task.overlap:
+    if task.labels.overlap:
         del classes[0]
-    return Adaptation(
-        names=head.distinct(list(classes.values())),
-        values=tuple(classes),
-        before=head.output_names(bundle.metadata, count),
-        masks=masks,
-        overlap=task.overlap,
-        channels=channels,
-    )
+    return Adaptation.to(_named(task.labels, classes), head.output_names(bundle.metadata, count), channels)
 
 
-def classes_of_masks(split: Split, settings: Settings) -> Adaptation:
+def classes_of_masks(split: Split, settings: Settings) -> LabelSchema:
     """Return the outputs that checked cases call for, where there is no bundle to begin from."""
     if settings.regions:
-        _require_fit_for_regions(Segmentation(overlap=True), settings)
-        return _with_regions(Adaptation(), settings.regions)
-    classes = _enough_classes(split, settings, masks=True)
-    return Adaptation(names=head.distinct(list(classes.values())), values=tuple(classes))
+        _refuse_other_choice(settings)
+        labels = regions_of(settings.regions)
+    else:
+        labels = _named(LabelSchema("masks"), _enough_classes(split, settings, masks=True))
+    in_files = split.profile.raw_values if split.profile else ()
+    return replace(labels, label_map=LabelMap(settings.label_map), in_files=in_files, ignored=settings.ignore_label)
 
 
-def classes_of_images(split: Split, settings: Settings) -> Adaptation:
-    classes = _enough_classes(split, settings, masks=False)
-    return Adaptation(names=head.distinct(list(classes.values())), values=tuple(classes), masks=False)
+def classes_of_images(split: Split, settings: Settings) -> LabelSchema:
+    return _named(LabelSchema("classes"), _enough_classes(split, settings, masks=False))
+
+
+def _named(labels: LabelSchema, classes: Mapping[int, str]) -> LabelSchema:
+    return replace(labels, names=head.distinct(list(classes.values())), values=tuple(classes))
 
 
 def _enough_classes(split: Split, settings: Settings, masks: bool) -> dict[int, str]:
@@ -89,25 +89,24 @@ def _enough_classes(split: Split, settings: Settings, masks: bool) -> dict[int, 
     return classes
 
 
-def _require_fit_for_regions(task: Task, settings: Settings) -> None:
-    if not task.label_is_mask:
-        raise InputError(f"--regions needs a bundle that segments, but this one's task is {task}. Name it with --task.")
+def _refuse_other_choice(settings: Settings) -> None:
     if settings.classes not in (None, "auto") or settings.task == "exclusive-segmentation":
         other = "--classes" if settings.classes else "--task exclusive-segmentation"
         raise InputError(f"--regions and {other} both choose the classes. Drop one.")
 
 
-def _with_regions(adaptation: Adaptation, text: str) -> Adaptation:
-    """Unless it is told, a region is painted with its value that the fewest other regions share."""
+def regions_of(text: str) -> LabelSchema:
+    """Unless `--regions` tells it, a region is painted with its value that the fewest other regions share."""
     regions = read_regions(text)
     table = table_of([region.values for region in regions])
-    outputs = {
-        "names": tuple(region.name for region in regions),
-        "values": tuple(each.painted or min(each.values, key=lambda value: len(table[value])) for each in regions),
-        "regions": tuple(region.values for region in regions),
-        "painted_in_order": regions[0].painted is not None,
-    }
-    return adaptation.model_copy(update=outputs | {"overlap": True})
+    return LabelSchema(
+        "masks",
+        names=tuple(region.name for region in regions),
+        values=tuple(each.painted or min(each.values, key=lambda value: len(table[value])) for each in regions),
+        overlap=True,
+        regions=tuple(region.values for region in regions),
+        painted_in_order=regions[0].painted is not None,
+    )
 
 
 def _classes(split: Split, settings: Settings, masks: bool) -> dict[int, str]:

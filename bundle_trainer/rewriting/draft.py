@@ -1,7 +1,8 @@
-"""What a planner pass receives, and what it returns."""
+"""What a pass receives and returns, and the one function that applies passes to a config."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.data.case import Split
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.spec import BundleSpec
 
 # Ids that the planner adds to every config.
 RUN_FOLDER = "bt_run"
@@ -32,7 +34,7 @@ class Draft:
     """A plan in the making. `config` holds the changes so far; `bundle.config` is as the bundle has it."""
 
     bundle: Bundle
-    task: Task
+    spec: BundleSpec
     settings: Settings
     compute: Compute
     split: Split
@@ -42,6 +44,13 @@ class Draft:
     @property
     def ids(self) -> Ids:
         return self.bundle.ids
+
+    @property
+    def labels(self) -> LabelSchema:
+        return self.spec.labels
+
+    def apply(self, *passes: "Pass") -> list[Change]:
+        return rewrite(self.config, (each(self) for each in passes))
 
     @property
     def validates(self) -> bool:
@@ -64,3 +73,12 @@ Pass = Callable[[Draft], Iterable[Change]]
 
 def warning(reason: str, edits: Mapping[str, Any] | None = None) -> Change:
     return Change(reason, edits or {}, warning=True)
+
+
+def rewrite(config: Config, passes: Iterable[Iterable[Change]]) -> list[Change]:
+    """Apply each change as it comes, so that a pass sees its own edits and those before it. Return them all."""
+    changes = []
+    for change in chain.from_iterable(passes):
+        config.update(change.edits)
+        changes.append(change)
+    return changes

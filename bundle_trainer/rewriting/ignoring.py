@@ -10,7 +10,6 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.rewriting.draft import Change, Draft
 from bundle_trainer.rewriting.statements import before_trainer
 from bundle_trainer.rewriting.updates import routed
-from bundle_trainer.tasks.expectations import expectations
 
 _LAYS_OUT = re.compile(
     r"EnsureChannelFirst|AsChannelLast|SqueezeDim|EnsureType|To(Tensor|Numpy|Device)|Rand(SmoothDeform|Grid.*)"
@@ -23,7 +22,7 @@ def leave_out_ignored(draft: Draft) -> Iterator[Change]:
     if (value := draft.settings.ignore_label) is None:
         return
     _refuse_class(draft, value)
-    if not draft.task.label_is_mask:
+    if not draft.labels.are_masks:
         if not draft.split.train:
             raise InputError("--ignore-label leaves out cases of --data. Add --data, or drop --ignore-label.")
         return  # The cases with that label have been left out.
@@ -37,7 +36,7 @@ def leave_out_ignored(draft: Draft) -> Iterator[Change]:
 
 def carry_ignored(draft: Draft) -> Iterator[Change]:
     """Give the field of the ignored voxels to each transform that may move the label."""
-    if draft.settings.ignore_label is None or not draft.task.label_is_mask:
+    if draft.settings.ignore_label is None or not draft.labels.are_masks:
         return
     steps = [step for id in (draft.ids.train_loader, draft.ids.val_loader) for step in loader_steps(draft.config, id)]
     if edits := {step.id: carrying(step, IGNORED, optional=False) for step in steps if _may_move(step)}:
@@ -65,13 +64,13 @@ def _may_move(step: Step) -> bool:
 
 
 def _refuse_class(draft: Draft, value: int) -> None:
-    expected = expectations(draft.bundle, draft.task)
-    if not (draft.task.label_is_mask or not expected.label_is_mask):
+    expected = draft.spec.expected
+    if not (draft.labels.are_masks or not expected.label_is_mask):
         raise InputError(
             f"The label {value} cannot be ignored, since the bundle's task is not known to be segmentation. "
             f"Name it with --task, or give that label a class, as in --label-map {value}=0."
         )
-    if draft.task.label_is_mask and value == 0:
+    if draft.labels.are_masks and value == 0:
         raise InputError(
             "0 is the background, so it cannot be ignored. If it marks what is not labelled, give it another value "
             "and make the true background 0, as in --label-map 0=255,1=0 --ignore-label 255."

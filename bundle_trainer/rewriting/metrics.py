@@ -10,8 +10,7 @@ from bundle_trainer.data.case import Case
 from bundle_trainer.data.columns import UNKNOWN
 from bundle_trainer.data.groups import patients_by_image
 from bundle_trainer.rewriting.draft import RUN_FOLDER, Change, Draft, warning
-from bundle_trainer.tasks import Task
-from bundle_trainer.tasks.expectations import changing_values, expectations
+from bundle_trainer.tasks.spec import BundleSpec, changing_values
 
 _COLUMNS = "bundle_trainer.components.columns"
 _AS_TENSOR = {"_target_": f"{_COLUMNS}.LabelRowd", "keys": "label"}
@@ -22,9 +21,8 @@ _USUAL = {"reduction": "mean", "return_with_label": False}
 
 
 def fit_columns(draft: Draft) -> Iterator[Change]:
-    """A self-configured bundle does all this itself, and says so in its metadata."""
-    config, ids, task = draft.config, draft.ids, draft.task
-    if not task.label_has_columns or head.described(draft.bundle.metadata, "outputs").get("unknown_label") == UNKNOWN:
+    config, ids, labels = draft.config, draft.ids, draft.labels
+    if not labels.are_columns or draft.spec.fits_columns:
         return
     for step in changing_values(loader_steps(config, ids.train_loader))[:1]:
         yield warning(f"`{step.id}` ({step.name}) may change the labels. The predictions are of what it gives.")
@@ -33,7 +31,7 @@ def fit_columns(draft: Draft) -> Iterator[Change]:
         if steps and not any(step.changes("label") for step in steps):
             yield Change("each label becomes a row of floats", inserted(config, steps[0].id, _AS_TENSOR, after=True))
     if loss := config.get(id := f"{ids.trainer}#loss_function"):
-        options = {"skips_unknown": task.label_kind == "findings", "activated": task.activated}
+        options = {"skips_unknown": labels.may_be_unknown, "activated": draft.spec.task.activated}
         fitted = {"_target_": f"{_COLUMNS}.ColumnLoss", "loss": loss, **options}
         yield Change("the loss gets labels of the outputs' shape, and only those that are known", {id: fitted})
     if _has_unknown(draft, draft.split.train):
@@ -46,7 +44,7 @@ def fit_columns(draft: Draft) -> Iterator[Change]:
 
 
 def _has_unknown(draft: Draft, cases: Sequence[Case]) -> bool:
-    labels = (case.fields.get("label") for case in cases if draft.task.label_kind == "findings")
+    labels = (case.fields.get("label") for case in cases if draft.labels.may_be_unknown)
     return any(isinstance(label, list) and UNKNOWN in label for label in labels)
 
 
@@ -59,17 +57,17 @@ def _scoring_known_cells(draft: Draft) -> dict[str, object]:
     return {**{id: value for id, value in defaults.items() if id in draft.config}, **metric}
 
 
-def case_dimensions(bundle: Bundle, task: Task) -> int | None:
+def case_dimensions(bundle: Bundle, spec: BundleSpec) -> int | None:
     config = bundle.config
     if any(config.kind(id) == "SliceInferer" for id in config.components(*bundle.ids.engines)):
         return 3
-    return expectations(bundle, task).dimensions or head.size(config, bundle.ids.network, ["spatial_dims"])
+    return spec.expected.dimensions or head.size(config, bundle.ids.network, ["spatial_dims"])
 
 
 def score_patients(draft: Draft, patients: Any = None) -> Iterator[Change]:
     """Swap the evaluator's `MeanDice`. `patients` is a config value that stands in for those of the run folder."""
     config, evaluator = draft.config, draft.ids.evaluator
-    grouped = patients_by_image(draft.split.val, case_dimensions(draft.bundle, draft.task))
+    grouped = patients_by_image(draft.split.val, case_dimensions(draft.bundle, draft.spec))
     if draft.settings.per_slice or not (draft.validates and grouped):
         return
     in_patches = any(_PATCHES.search(step.kind) for step in loader_steps(config, draft.ids.val_loader))

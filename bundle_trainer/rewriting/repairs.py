@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.bundle.expectations import Expectations, channel_axis, patch_of
-from bundle_trainer.bundle.transforms import Step, inserted, loader_steps
+from bundle_trainer.bundle.transforms import Step, channel_axis, inserted, loader_steps, patch_of
 from bundle_trainer.data.case import Case
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.scans import monai_misreads, read_grid
 from bundle_trainer.data.formats.segments import match_segments, segment_key
@@ -16,7 +16,6 @@ from bundle_trainer.data.grid import Scan, mismatch
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.rewriting.draft import Change, Draft, warning
-from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.wording import times
 
 OUR_LOADER = "bundle_trainer.components.loading.LoadScansd"
@@ -27,17 +26,15 @@ _READER_OPTIONS = ("converter", "channel_dim", "as_closest_canonical")
 def repair_loading(draft: Draft) -> Iterator[Change]:
     """Swap `LoadImaged` for our subclass where a format or an option needs it, and only there."""
     settings, split = draft.settings, draft.split
-    cases, expected = (*split.train, *split.val), expectations(draft.bundle, draft.task)
-    segments = match_segments(split.segments, expected.classes)
+    cases, expected = (*split.train, *split.val), draft.spec.expected
+    segments = match_segments(split.segments, expected.labels.by_value)
     loads = {
         step.id: (step, steps)
         for steps in _pipelines(draft)
         for step in steps
         if step.kind == "LoadImage" and step.keys is not None
     }
-    whole_images = draft.task.label_has_columns or any(
-        isinstance(case.fields.get("label"), int | float) for case in cases
-    )
+    whole_images = draft.labels.are_columns or any(isinstance(case.fields.get("label"), int | float) for case in cases)
     loads_label = any("label" in (step.keys or ()) for step, _ in loads.values())
     if not loads_label and (settings.align_labels or (settings.label_map and not whole_images)):
         raise InputError(
@@ -45,7 +42,7 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
             "field `label` with LoadImaged, and this one does not. Drop it, and convert the masks beforehand."
         )
 
-    ignores = settings.ignore_label is not None and draft.task.label_is_mask
+    ignores = settings.ignore_label is not None and draft.labels.are_masks
     if ignores and not loads_label:
         raise InputError(
             f"The label {settings.ignore_label} can be ignored only where the bundle loads the field `label` with "
@@ -101,7 +98,7 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
 
 def pad_small_images(draft: Draft) -> Iterator[Change]:
     """Pad before a crop that an image may not fill. Padding leaves a large enough image as it is."""
-    dimensions, done = expectations(draft.bundle, draft.task).dimensions or 3, set()
+    dimensions, done = draft.spec.expected.dimensions or 3, set()
     for steps in _pipelines(draft):
         crop, patch = next(((one, size) for one in steps if (size := patch_of(one, steps, dimensions))), (None, None))
         if not crop or not patch or patch.padded or not crop.keys or crop.id in done:

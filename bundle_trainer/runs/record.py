@@ -9,12 +9,14 @@ from pydantic import BaseModel, ConfigDict
 
 from bundle_trainer import __version__
 from bundle_trainer.bundle.discovery import Ids
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 
 FORMAT = 2
 # The folder in which a run keeps a bundle that was planned for it.
 OWN_BUNDLE = "auto"
+_OF_SCHEMA = ("names", "values", "overlap", "regions", "painted_in_order")
 Status = Literal["planned", "running", "finished", "interrupted", "failed"]
 
 
@@ -89,9 +91,7 @@ class Observed(_Frozen):
 class Adaptation(_Frozen):
     """What `--classes` and `--channels` came to. What is empty stays as the bundle has it.
 
-    `names` and `values` give each new output its class and its label value; `before` names the bundle's own outputs.
-    With `--regions`, `regions` has all the label values of each output, and `values` the one that is painted for it.
-    `masks` and `overlap` repeat the task for scripts that read the record. `bt` itself asks the `Task`.
+    `before` names the bundle's own outputs. The fields beside it and `channels` store `labels`, the new classes.
     """
 
     names: tuple[str, ...] = ()
@@ -102,6 +102,15 @@ class Adaptation(_Frozen):
     channels: int | None = None
     regions: tuple[tuple[int, ...], ...] = ()
     painted_in_order: bool = False
+
+    @classmethod
+    def to(cls, labels: LabelSchema, before: tuple[str, ...] = (), channels: int | None = None) -> "Adaptation":
+        shared = {name: getattr(labels, name) for name in _OF_SCHEMA}
+        return cls(**shared, masks=labels.are_masks, before=before, channels=channels)
+
+    @property
+    def labels(self) -> LabelSchema:
+        return LabelSchema("masks" if self.masks else "classes", **{name: getattr(self, name) for name in _OF_SCHEMA})
 
     @property
     def reshapes(self) -> bool:

@@ -1,4 +1,4 @@
-"""Read a `run.json` that any version of `bt` wrote. All of it happens in memory: reading never writes."""
+"""Read a run that any version of `bt` wrote. All of it happens in memory: reading never writes."""
 
 import re
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer import __version__
+from bundle_trainer.bundle import statement
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.record import FORMAT, OWN_BUNDLE, Record
 from bundle_trainer.settings import Settings
@@ -31,6 +32,19 @@ def upgrade(content: Content) -> Content:
     for number in range(content["format"], FORMAT):
         content = STEPS[number](content) | {"format": number + 1}
     return content
+
+
+def stated(metadata: Content, record: Record) -> Content:
+    """Return the metadata of a run's bundle. One that 0.1.0 planned has the roles that its scripts had then."""
+    roles = {
+        "scripts.network.UNet": "network",
+        "scripts.resnet.ResNet": "network",
+        "scripts.transforms.ScaleChannelIntensityd": "intensity",
+        "scripts.sampling.Crops": "crops",
+        "scripts.augmentation.Augmentation": "augmentation",
+        "scripts.transforms.KeepLargestConnectedComponentd": "postprocessing",
+    }
+    return {statement.KEY: {"roles": roles}} | metadata if record.has_own_bundle else metadata
 
 
 def refuse_later_format(content: Any, folder: Path) -> None:

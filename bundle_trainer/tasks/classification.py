@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.bundle.transforms import Step, as_transform
+from bundle_trainer.data.labels import LabelSchema, mapping
 from bundle_trainer.errors import InputError
-from bundle_trainer.tasks.segmentation.postprocessing import mapping
 from bundle_trainer.tasks.values import (
     AGREEMENT,
     Decoder,
@@ -46,8 +45,8 @@ class Classification(WholeImageTask):
     threshold: float | None = None
 
     @property
-    def label_kind(self) -> LabelKind | None:
-        return None if self.pointed else "classes"
+    def labels(self) -> LabelSchema:
+        return LabelSchema(None if self.pointed else "classes", overlap=self.overlap)
 
     @property
     def classes_are_values(self) -> bool:
@@ -60,8 +59,8 @@ class Classification(WholeImageTask):
     def describe(self, classes: Sequence[str]) -> str:
         return f"Tells apart {', '.join(classes)}."
 
-    def postprocessing(self, ending: PostprocessingContext) -> list[Any]:
-        steps = [step for step in ending.own if not (ending.relabels and _maps_prediction(step))]
+    def postprocessing(self, context: PostprocessingContext) -> list[Any]:
+        steps = [step for step in context.own if not (context.relabels and _maps_prediction(step))]
         nodes = [as_transform(step) for step in steps]
         if self.overlap:
             decides_otherwise = self.threshold is not None and any(step.kind == "AsDiscrete" for step in steps)
@@ -71,13 +70,13 @@ class Classification(WholeImageTask):
         last = next((step for step in reversed(steps) if step.changes("pred") and step.kind != "EnsureType"), None)
         ends_in_number = not nodes or (last and last.argument("argmax") is True and not last.argument("to_onehot"))
         nodes = nodes or [{"_target_": "AsDiscreted", "keys": "pred", "argmax": True}]
-        written = {output: ending.restored[value] for output, value in enumerate(ending.values)}
+        written = {output: values[0] for output, values in enumerate(context.labels.written_values)}
         changed = {output: value for output, value in written.items() if output != value}
         return [*nodes, mapping("pred", changed)] if changed and ends_in_number else nodes
 
     def writer(self, writing: OutputOptions) -> Writer:
         """Where classes may overlap, a row names every one that reaches the threshold."""
-        classes = writing.classes
+        classes = writing.labels.names
         several = self.overlap and not writing.one_class_each and len(classes) > 2
 
         def cells(prediction: Prediction) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Decide a bundle's task from its config and metadata. Without evidence, it stays unknown."""
+"""Decide a bundle's task, unless it states one, from its config and metadata. Without evidence, it stays unknown."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.bundle.transforms import Step, array_loader, chain, loader_steps
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
@@ -32,6 +33,7 @@ def decide_task(bundle: Bundle, chosen: str | None = None) -> Task:
     config, ids = bundle.config, bundle.ids
     steps = loader_steps(config, ids.train_loader)
     loss = _text_of(config, f"{ids.trainer}#loss_function")
+    chosen = chosen or Statement.of(bundle.metadata).task
     task = _task(chosen or _guess(bundle, steps, loss), config, ids.network, steps, loss)
     task = _with_described_thresholds(task, bundle.metadata)
     if isinstance(task, Classification) and task.overlap:
@@ -45,14 +47,14 @@ def task_of_run(bundle: Bundle, settings: Settings) -> Task:
     Several columns of labels make findings of a classifier's outputs.
     """
     task = decide_task(bundle, settings.task)
-    if task.label_is_class and isinstance(settings.labels, tuple):
+    if task.labels.are_classes and isinstance(settings.labels, tuple):
         if not task.overlap:
             raise InputError(
                 "--labels is repeated, which gives several findings for an image, but the bundle chooses one class. "
                 "Give --labels once, or train without a bundle."
             )
         return MultiLabel(activated=task.activated)
-    return replace(task, overlap=True) if settings.regions and task.label_is_mask else task
+    return replace(task, overlap=True) if settings.regions and task.labels.are_masks else task
 
 
 def decide_inference_task(config: Config, network: str, metadata: Mapping[str, Any], chosen: str | None) -> Task:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.tasks.values import (
     OutputOptions,
     PostprocessingContext,
@@ -34,8 +34,8 @@ class Measurement(WholeImageTask):
     result: ClassVar[Literal["numbers"]] = "numbers"
 
     @property
-    def label_kind(self) -> LabelKind:
-        return "measurements"
+    def labels(self) -> LabelSchema:
+        return LabelSchema("measurements", overlap=self.overlap)
 
     def describe(self, classes: Sequence[str]) -> str:
         return f"Measures {', '.join(classes)}."
@@ -43,7 +43,7 @@ class Measurement(WholeImageTask):
     def output_format(self) -> dict[str, Any]:
         return {"format": "measurement"}
 
-    def postprocessing(self, ending: PostprocessingContext) -> list[Any]:
+    def postprocessing(self, context: PostprocessingContext) -> list[Any]:
         return [{"_target_": "EnsureTyped", "keys": "pred"}]
 
     def decided(self, outputs: torch.Tensor) -> Prediction:
@@ -51,7 +51,7 @@ class Measurement(WholeImageTask):
 
     def writer(self, writing: OutputOptions) -> Writer:
         def cells(prediction: Prediction) -> dict[str, Any]:
-            values = zip(writing.classes, prediction.measured or (), strict=True)
+            values = zip(writing.labels.names, prediction.measured or (), strict=True)
             return {f"predicted_{name}": float(f"{value:.7g}") for name, value in values}
 
         return TableWriter(writing, cells)

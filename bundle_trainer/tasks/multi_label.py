@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.tasks.values import (
     OutputOptions,
     PostprocessingContext,
@@ -43,8 +43,8 @@ class MultiLabel(WholeImageTask):
         return self.name
 
     @property
-    def label_kind(self) -> LabelKind:
-        return "findings"
+    def labels(self) -> LabelSchema:
+        return LabelSchema("findings", overlap=self.overlap)
 
     def describe(self, classes: Sequence[str]) -> str:
         levels = ", ".join(f"{threshold:.4g}" for threshold in self.thresholds)
@@ -59,7 +59,7 @@ class MultiLabel(WholeImageTask):
     def in_ensemble(self, tasks: Sequence[Self]) -> Self:
         return replace(self, thresholds=tuple(map(median, zip(*(task.thresholds for task in tasks), strict=False))))
 
-    def postprocessing(self, ending: PostprocessingContext) -> list[Any]:
+    def postprocessing(self, context: PostprocessingContext) -> list[Any]:
         return [{"_target_": "Activationsd", "keys": "pred", "sigmoid": not self.activated}]
 
     def decided(self, outputs: torch.Tensor) -> Prediction:
@@ -70,8 +70,8 @@ class MultiLabel(WholeImageTask):
 
     def writer(self, writing: OutputOptions) -> Writer:
         def cells(prediction: Prediction) -> dict[str, Any]:
-            named = "; ".join(writing.classes[each] for each in prediction.affirmed)
-            return {"predicted": named, **probability_cells(writing.classes, prediction)}
+            named = "; ".join(writing.labels.names[each] for each in prediction.affirmed)
+            return {"predicted": named, **probability_cells(writing.labels.names, prediction)}
 
         return TableWriter(writing, cells)
 

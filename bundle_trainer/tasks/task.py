@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from bundle_trainer.bundle.expectations import LabelKind
+from bundle_trainer.data.labels import LabelSchema, LabelTable
 from bundle_trainer.tasks.values import (
     Decoder,
     EnsembleDisagreement,
-    LabelTable,
     Loaded,
     OutputOptions,
     PostprocessingContext,
@@ -49,27 +48,9 @@ class Task:
         return f"{self.name}, each class by itself" if self.overlap else self.name
 
     @property
-    def label_is_mask(self) -> bool:
-        return False
-
-    @property
-    def label_kind(self) -> LabelKind | None:
-        """What a label is, where it stands in the list of cases and is no file."""
-        return None
-
-    @property
-    def label_is_class(self) -> bool:
-        return self.label_kind == "classes"
-
-    @property
-    def label_has_columns(self) -> bool:
-        """Tell whether each output has a column of the labels, and so its name."""
-        return self.label_kind in ("findings", "measurements")
-
-    @property
-    def label_is_truth(self) -> bool:
-        """Tell whether the label is only what is to be predicted. Otherwise a new case needs one too."""
-        return self.label_is_mask or self.label_kind is not None
+    def labels(self) -> LabelSchema:
+        """What the task says of its labels, before any class has a name."""
+        return LabelSchema(overlap=self.overlap)
 
     @property
     def classes_are_values(self) -> bool:
@@ -112,7 +93,7 @@ class Task:
 
     # Only a known task has the behaviour below.
 
-    def postprocessing(self, ending: PostprocessingContext) -> list[Any]:
+    def postprocessing(self, context: PostprocessingContext) -> list[Any]:
         """Return the transforms with which stock MONAI ends in the user's label values."""
         raise NotImplementedError
 

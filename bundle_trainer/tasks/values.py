@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from bundle_trainer.data.labels import LabelSchema, LabelTable
+
 if TYPE_CHECKING:
     import numpy as np
     import torch
@@ -18,25 +20,20 @@ if TYPE_CHECKING:
 
 # Scores that differ by less are the same but for rounding.
 AGREEMENT = 1e-3
-# For each label value, after `--label-map`: the classes that the bundle's transforms make of it.
-LabelTable = Mapping[int, tuple[int, ...]]
 # How validation's label differs from the case's: it is mirrored or turned, or differs in another way.
 TruthDifference = Literal["turned", "other"]
-
-
-def table_of(regions: Sequence[Sequence[int]]) -> LabelTable:
-    """Return the regions that each label value is part of."""
-    values = sorted({value for region in regions for value in region})
-    return {value: tuple(place for place, region in enumerate(regions) if value in region) for value in values}
+# Builds the postprocessing, for a task that runs it.
+Steps = Callable[[], Sequence[Any]]
+# Computes the outputs for one case, in pieces along the first axis after the channels.
+Slabs = Callable[[], Iterable["torch.Tensor"]]
 
 
 @dataclass(frozen=True)
 class PostprocessingContext:
     """All that decides the postprocessing of an inference config.
 
-    `own` is the bundle's, and `validated` is validation's. `values` has the label value of each class, and with
-    `relabels` it overrules what `own` writes. `restored` undoes `--label-map`. Without `invert`, `Invertd` fails.
-    With `in_order`, overlapping outputs are painted one over the other, whatever `table` says.
+    `own` is the bundle's, and `validated` is validation's. With `relabels`, the `labels` overrule what `own` writes.
+    Without `invert`, `Invertd` fails.
     """
 
     own: Sequence[Step]
@@ -44,12 +41,9 @@ class PostprocessingContext:
     preprocessing: Sequence[Step]
     preprocessing_id: str
     image_key: str
-    values: Sequence[int]
+    labels: LabelSchema
     relabels: bool
-    table: LabelTable
-    restored: Mapping[int, int]
     invert: bool = True
-    in_order: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,10 +116,6 @@ class Scored:
     painted: LabelTable | None = None
 
 
-# Builds the postprocessing, for a task that runs it.
-Steps = Callable[[], Sequence[Any]]
-# Computes the outputs for one case, in pieces along the first axis after the channels.
-Slabs = Callable[[], Iterable["torch.Tensor"]]
 Decoder = Callable[["torch.Tensor"], Prediction]
 
 
@@ -133,14 +123,12 @@ Decoder = Callable[["torch.Tensor"], Prediction]
 class OutputOptions:
     """Where and how a model's predictions are to be written.
 
-    `values` has the values in a predicted mask that stand for each class, as far as they are known. `one_class_each`
-    tells that every case of the training had a single class for its label.
+    `one_class_each` tells that every case of the training had a single class for its label.
     """
 
     folder: Path
     model: str
-    classes: Sequence[str]
-    values: Sequence[Sequence[int]] = ()
+    labels: LabelSchema
     one_class_each: bool = False
     format: str | None = None
     probabilities: bool = False

@@ -6,25 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.expectations import Expectations, LabelKind
 from bundle_trainer.data.case import Finding, Split, finding_lines
 from bundle_trainer.data.channels.naming import declared_channels
 from bundle_trainer.data.channels.ordering import ALPHABETICAL, check_training_order, in_declared_order
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.dataset import DataError, checked_with_progress, sound_split
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.gather import label_kind_of
+from bundle_trainer.data.labels import LabelKind, LabelSchema
 from bundle_trainer.data.names import paths
 from bundle_trainer.data.splits import TooFewCases
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import Listener, emit, listening
 from bundle_trainer.rewriting.adapt import adapt
-from bundle_trainer.rewriting.classes import choose_adaptation
+from bundle_trainer.rewriting.classes import regions_of
+from bundle_trainer.rewriting.labels.names import choose_adaptation
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings, settle
-from bundle_trainer.settings.values import read_regions
 from bundle_trainer.tasks import Task
-from bundle_trainer.tasks.expectations import as_described, expectations
 from bundle_trainer.tasks.guess import task_of_run
+from bundle_trainer.tasks.spec import as_described, spec_of
 from bundle_trainer.wording import plural
 
 
@@ -45,11 +46,11 @@ def check(
         chosen = as_described(chosen, found)
         if found:
             task = task_of_run(found, chosen)
-            adapted = adapt(found, task, adaptation_for(found, task, chosen))[0]
-            expected, metadata = expectations(adapted, task), adapted.metadata
+            adapted = adapt(found, adaptation_for(found, task, chosen))[0]
+            expected, metadata = spec_of(adapted, task).expected, adapted.metadata
         elif chosen.regions:
-            expected = Expectations(regions={each.name: each.values for each in read_regions(chosen.regions)})
-        expected = expected if found else replace(expected, label_kind=label_kind_of(chosen))
+            expected = Expectations(labels=regions_of(chosen.regions))
+        expected = expected if found else replace(expected, labels=replace(expected.labels, kind=label_kind_of(chosen)))
         known = _known(expected, chosen)
         try:
             split = sound_split(chosen, expected, validate=not found or bool(found.ids.evaluator), known=known)
@@ -65,7 +66,7 @@ def adaptation_for(bundle: Bundle, task: Task, settings: Settings) -> Adaptation
     split = Split()
     if settings.data or settings.val_data:
         whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)
-        expected = replace(expectations(bundle, task), classes={}, regions={})
+        expected = replace(spec_of(bundle, task).expected, labels=task.labels)
         # What the bundle takes is about to change, so it makes no case faulty.
         open_minded = replace(expected, values=None, channels=None)
         split = checked_with_progress(sound_split(whole, open_minded, validate=False), settings, expected).split
@@ -76,7 +77,7 @@ def surveyed(settings: Settings, label_kind: LabelKind | None = None) -> Check:
     """Check the cases by themselves, and measure for a planner the anatomy in training's masks. Errors raise."""
     expected = Expectations(fields=("image", "label"), loaded=("image", "label"))
     if label_kind:
-        expected = replace(expected, loaded=("image",), label_is_mask=False, label_kind=label_kind)
+        expected = replace(expected, loaded=("image",), label_is_mask=False, labels=LabelSchema(label_kind))
         expected = replace(expected, whole_classes=label_kind == "classes")
     split = sound_split(settings, expected, validate=True, studies=not label_kind)
     has_masks = any(paths(case.fields.get("label")) for case in split.train)
@@ -95,7 +96,7 @@ def surveyed(settings: Settings, label_kind: LabelKind | None = None) -> Check:
 
 def checked_split(bundle: Bundle, task: Task, settings: Settings) -> Split:
     """Return the cases for a run, after telling the warnings. Errors raise DataError."""
-    expected = expectations(bundle, task)
+    expected = spec_of(bundle, task).expected
     split = sound_split(settings, expected, validate=bundle.ids.evaluator is not None, known=_known(expected, settings))
     if split.grouped_by and split.val:
         emit("notice", f"Patients are kept on one side, by {split.grouped_by}. --group-by none turns that off.")
@@ -130,7 +131,7 @@ def _with_order_checked(split: Split, settings: Settings, metadata: Mapping[str,
 
 def _known(expected: Expectations, settings: Settings) -> Mapping[int, str]:
     """Return the numbers for named classes: none with both options, or the labels would be mapped twice."""
-    return {} if settings.classes and settings.label_map else expected.classes
+    return {} if settings.classes and settings.label_map else expected.labels.by_value
 
 
 def _warn(split: Split) -> None:

@@ -17,7 +17,6 @@ from bundle_trainer.autoconfig.cohort import Cohort, best_orientation, sum_up
 from bundle_trainer.autoconfig.whole_images import ResNetLayout, Targets, imagenet_layout, plan_whole_images
 from bundle_trainer.autoconfig.writing import write_bundle, write_whole_image_bundle
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.bundle.expectations import LabelKind
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.channels.clues import described, modality, tokens
 from bundle_trainer.data.channels.naming import is_numbered, name_channels
@@ -25,7 +24,7 @@ from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.columns import column_profiles
 from bundle_trainer.data.gather import label_kind_of
-from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.labels import LabelKind, LabelSchema
 from bundle_trainer.data.names import paths
 from bundle_trainer.devices import choose_compute
 from bundle_trainer.devices.child import in_child
@@ -33,11 +32,11 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.events import Listener, emit, listening
 from bundle_trainer.files import require_empty, staged_folder
 from bundle_trainer.model.published import with_local_weights
-from bundle_trainer.rewriting.classes import classes_of_images, classes_of_masks
-from bundle_trainer.runs.record import OWN_BUNDLE, Adaptation, Compute
+from bundle_trainer.rewriting.labels.names import classes_of_images, classes_of_masks
+from bundle_trainer.runs.record import OWN_BUNDLE, Compute
 from bundle_trainer.settings import Settings, flag, settle
-from bundle_trainer.tasks.expectations import as_described
 from bundle_trainer.tasks.guess import task_of_run
+from bundle_trainer.tasks.spec import as_described
 from bundle_trainer.training.cache.store import Store
 from bundle_trainer.training.checking import surveyed
 from bundle_trainer.training.run_folder import refuse_taken
@@ -102,7 +101,7 @@ def _configure(folder: Path, settings: Settings) -> Settings:
         outputs, targets = _whole_image_targets(check.split, kind, settings)
         budget, imagenet = _on_device(settings, device.measure_budget), _imagenet_layout(settings, cohort)
         choices = plan_whole_images(cohort, _training_images(check).values(), targets, budget, imagenet)
-        write_whole_image_bundle(folder, choices, kind, cohort, outputs, channels)
+        write_whole_image_bundle(folder, choices, cohort, outputs, channels)
     else:
         classes = classes_of_masks(check.split, settings)
         cohort = _cohort(check, classes, settings, orientation)
@@ -115,7 +114,7 @@ def _configure(folder: Path, settings: Settings) -> Settings:
     return settings
 
 
-def _whole_image_targets(split: Split, kind: LabelKind, settings: Settings) -> tuple[Adaptation, Targets]:
+def _whole_image_targets(split: Split, kind: LabelKind, settings: Settings) -> tuple[LabelSchema, Targets]:
     if settings.regions or (settings.classes and kind != "classes"):
         raise InputError(f"The labels are {kind}, so {'--regions' if settings.regions else '--classes'} cannot apply.")
     if kind == "classes":
@@ -123,7 +122,7 @@ def _whole_image_targets(split: Split, kind: LabelKind, settings: Settings) -> t
         return outputs, Targets(kind, outputs.names, counts=tuple(counts[value] for value in outputs.values))
     columns = column_profiles(split, split.train)
     names = tuple(column.name for column in columns)
-    return Adaptation(names=names, values=tuple(range(len(names))), masks=False), Targets(kind, names, columns=columns)
+    return LabelSchema(kind, names, tuple(range(len(names)))), Targets(kind, names, columns=columns)
 
 
 def _imagenet_layout(settings: Settings, cohort: Cohort) -> ResNetLayout | None:
@@ -166,11 +165,10 @@ def _training_images(check: Check) -> dict[str, ImageFacts]:
     return images
 
 
-def _cohort(check: Check, classes: Adaptation, settings: Settings, orientation: str | None) -> Cohort:
-    mapped = LabelMap(settings.label_map)
+def _cohort(check: Check, classes: LabelSchema, settings: Settings, orientation: str | None) -> Cohort:
     outputs = dict(zip(classes.names, classes.regions or [(value,) for value in classes.values], strict=True))
     in_files = {
-        name: [raw for raw in check.profile.raw_values if mapped(raw) in values]
+        name: [raw for raw in classes.in_files if classes.label_map(raw) in values]
         for name, values in outputs.items()
         if classes.overlap or values != (0,)
     }
@@ -198,7 +196,7 @@ def _adapted(root: Path | str, settings: Settings) -> Settings:
     if not settings.data:
         raise InputError("--adapt fits the bundle to the cases of --data. Add --data, or drop --adapt.")
     bundle = Bundle.read(root, settings)
-    if not task_of_run(bundle, settings).label_is_mask:
+    if not task_of_run(bundle, settings).labels.are_masks:
         raise InputError("--adapt needs a bundle that segments. Drop it, or name the task with --task.")
     settings = as_described(settings, bundle)
     check = surveyed(settings)

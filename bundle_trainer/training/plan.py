@@ -17,6 +17,7 @@ from bundle_trainer.rewriting.draft import Change, Draft
 from bundle_trainer.runs.record import Adaptation, Compute, Record, Weights, versions
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks import Task
+from bundle_trainer.tasks.spec import spec_of
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,9 @@ def make_plan(
     adaptation: Adaptation | None = None,
 ) -> Plan:
     """Apply each pass in turn. A pass sees the edits of those before it."""
-    bundle, changes = adapt(bundle, task, adaptation)
-    draft = Draft(bundle, task, settings, compute, split, folder, bundle.config.copy())
-    for apply in PASSES:
-        for change in apply(draft):
-            changes.append(change)
-            draft.config.update(change.edits)
+    bundle, changes = adapt(bundle, adaptation)
+    draft = Draft(bundle, spec_of(bundle, task), settings, compute, split, folder, bundle.config.copy())
+    changes += draft.apply(*PASSES)
     epochs = draft.config.value(bundle.ids.epochs) if bundle.ids.epochs else None
     record = Record(
         folder=folder,

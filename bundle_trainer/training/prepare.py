@@ -22,8 +22,8 @@ from bundle_trainer.runs import Run
 from bundle_trainer.runs.weights import refuse_damaged
 from bundle_trainer.settings import Settings, flag, settle
 from bundle_trainer.tasks import Task
-from bundle_trainer.tasks.expectations import as_described
 from bundle_trainer.tasks.guess import task_of_run
+from bundle_trainer.tasks.spec import as_described
 from bundle_trainer.training.batch_size import fitting_batch_size
 from bundle_trainer.training.checking import adaptation_for, checked_split
 from bundle_trainer.training.configure import configured
@@ -67,7 +67,7 @@ def plan_from(bundle: Path | str, settings: Settings, callback_objects: list[Any
     settings = as_described(settings, found)
     task = task_of_run(found, settings)
     adaptation = adaptation_for(found, task, settings)
-    split = with_seen_by_weights(_cases(adapt(found, task, adaptation)[0], task, settings), settings.weights)
+    split = with_seen_by_weights(_cases(adapt(found, adaptation)[0], task, settings), settings.weights)
     planned = make_plan(found, task, split, settings, compute, folder, adaptation)
     model = make_model(found, task, split, settings, adaptation)
     for text in dict.fromkeys([*planned.warnings, *model.inference.warnings]):

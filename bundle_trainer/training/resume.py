@@ -27,10 +27,10 @@ from bundle_trainer.runs import Run, checkpoints, state, weights
 from bundle_trainer.runs.folder import Folder
 from bundle_trainer.runs.record import Compute, Record, versions
 from bundle_trainer.runs.state import Undo, requested_settings
+from bundle_trainer.runs.upgrade import stated
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.settings.callback_specs import is_stand_in
 from bundle_trainer.settings.groups import RESUMABLE
-from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.tasks.guess import task_of_run
 from bundle_trainer.training.hooks import require_objects
 from bundle_trainer.training.launch import launch
@@ -219,7 +219,7 @@ def _require_sound_cases(run: Run, model: Model, settings: Settings) -> None:
 
     assert model.bundle
     split = replace(run.split, findings=())
-    errors = finding_lines(check_split(split, settings, expectations(model.bundle, model.task)).errors, "error")
+    errors = finding_lines(check_split(split, settings, model.spec.expected).errors, "error")
     if (trial := try_labels(model, split, settings, training=True)) and trial.vanishes:
         errors.append(f"The labels vanish: {trial.describe(sorted(trial.targets))}.")
     if errors:
@@ -249,11 +249,16 @@ def _warn_of_newer_lists(run: Run) -> None:
             emit("warning", f"{file} was saved after the run was planned. The run keeps the cases that it began with.")
 
 
+def _bundle_of(record: Record, settings: Settings, distributed: bool = False) -> Bundle:
+    bundle = Bundle.read(record.bundle, settings, distributed=distributed)
+    return replace(bundle, metadata=stated(bundle.metadata, record))
+
+
 def _new_model(run: Run, settings: Settings) -> Model:
     """Make the model from the bundle as it will train from now on. The worker then proves it."""
     record = run.record
     with chdir(record.directory):
-        bundle = Bundle.read(record.bundle, settings)
+        bundle = _bundle_of(record, settings)
         model = make_model(bundle, task_of_run(bundle, settings), run.split, settings, record.adaptation)
     return with_tried_labels(model, run.split, settings.replace(check=False))
 
@@ -262,7 +267,7 @@ def _new_config(run: Run, model: Model, settings: Settings, compute: Compute) ->
     """Plan the config again for other devices or another length, with the same cases."""
     record = run.record
     with chdir(record.directory):
-        bundle = Bundle.read(record.bundle, settings, distributed=compute.world_size > 1)
+        bundle = _bundle_of(record, settings, distributed=compute.world_size > 1)
     planned = make_plan(bundle, model.task, run.split, settings, compute, run.folder, record.adaptation)
     for text in planned.warnings:
         emit("warning", text)

@@ -107,7 +107,7 @@ def keep_model(run: Run, model: Model) -> None:
     """Store a model that lies in its bundle, with a copy of what it needs from there."""
     shutil.rmtree(run.bundle_copy, ignore_errors=True)
     copy_bundle(model, run.bundle_copy)
-    store_model(run, model.model_copy(update={"outside": fingerprints(files_outside(model))}))
+    store_model(run, model.replace(outside=fingerprints(files_outside(model))))
 
 
 def _write_sources(plan: Plan, folder: Path) -> None:

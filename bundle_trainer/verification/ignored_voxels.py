@@ -28,13 +28,12 @@ _DRAWS = 6
 
 def try_ignoring(model: Model, split: Split, settings: Settings) -> None:
     """Refuse transforms that move the label without the ignored voxels."""
-    if settings.ignore_label is None or not model.task.label_is_mask or not split.train:
+    if settings.ignore_label is None or not model.labels.are_masks or not split.train:
         return
     empty = {finding.case for finding in split.findings if finding.kind == "empty"}
     case = min(split.train, key=lambda case: case.name in empty)
     draft = reading_cases(model, split, settings)
-    for change in pad_small_images(draft):
-        draft.config.update(change.edits)
+    draft.apply(pad_small_images)
     for loader in filter(None, (draft.ids.train_loader, draft.ids.val_loader if split.val else None)):
         draft.config["bt_steps"] = [code.reference(id) for id in loader_transforms(draft.config, loader)]
         with inside(model):

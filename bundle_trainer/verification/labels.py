@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.case import Case, Profile, Split
 from bundle_trainer.data.formats.scans import read_image
-from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.labels import LabelMap, LabelTable
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
@@ -16,7 +16,6 @@ from bundle_trainer.model.building import inside
 from bundle_trainer.model.ground_truth import GroundTruth, value_steps
 from bundle_trainer.model.making import completed, make_model
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks.values import LabelTable
 
 _MOST_CASES = 8
 
@@ -49,7 +48,7 @@ class LabelConversion:
         return f"after {' and '.join(self.steps)}, the loss gets {'; '.join(shown)}"
 
     def _classes(self, target: tuple[float, ...]) -> tuple[int, ...]:
-        if len(target) > 1 or (self.model.task.overlap and self.model.task.label_is_mask):
+        if len(target) > 1 or (self.model.labels.overlap and self.model.labels.are_masks):
             return tuple(output for output, each in enumerate(target) if each > 0.5)
         return (round(target[0]),)
 
@@ -57,7 +56,7 @@ class LabelConversion:
 def try_labels(model: Model, split: Split, settings: Settings, training: bool) -> LabelConversion | None:
     """Return what one side's transforms make of each label value. None where they change none, or cannot be tried."""
     bundle = model.bundle
-    if not bundle or not (model.task.label_is_mask or model.task.label_is_class) or model.routes.truth != ("label",):
+    if not bundle or not (model.labels.are_masks or model.labels.are_classes) or model.routes.truth != ("label",):
         return None
     steps = value_steps(bundle, bundle.ids.train_loader if training else bundle.ids.val_loader)
     if not steps or not (cases := _telling_cases(split)):
@@ -102,7 +101,8 @@ def with_tried_labels(model: Model, split: Split, settings: Settings) -> Model:
     before, model = model.values, completed(model, labels=trials[-1].table)
     if model.values != before:
         written = ", ".join(
-            f"{model.restored[value]} for {name}" for value, name in zip(model.values, model.classes, strict=True)
+            f"{model.labels.restored[value]} for {name}"
+            for value, name in zip(model.values, model.classes, strict=True)
         )
         emit("notice", f"The bundle converts the labels itself. Predictions will hold {written}.")
     return model

@@ -22,7 +22,7 @@ _FORMS: tuple[Callable[[torch.Tensor], Any], ...] = (lambda x: x, lambda x: [x],
 
 def try_loss(model: Model, settings: Settings) -> None:
     """Refuse a loss that does not allow the settings."""
-    bundle, ignores = model.bundle, settings.ignore_label is not None and model.task.label_is_mask
+    bundle, ignores = model.bundle, settings.ignore_label is not None and model.labels.are_masks
     if not bundle or not (settings.regions or ignores):
         return
     id, grid = f"{bundle.ids.trainer}#loss_function", (_SIDE,) * _dimensions(model)
@@ -42,7 +42,7 @@ def try_loss(model: Model, settings: Settings) -> None:
                 "each output by itself, such as DiceFocalLoss with sigmoid: true, with --set."
             )
         if ignores:
-            _try_ignoring(loss, outputs, len(outputs[0]) if model.task.overlap else 1)
+            _try_ignoring(loss, outputs, len(outputs[0]) if model.labels.overlap else 1)
 
 
 def _dimensions(model: Model) -> int:

@@ -62,7 +62,7 @@ def prove(
     """Return the model with its proof, on the one case of `split.val`. Without `validation`, of the network alone."""
     prover = _Prover(split, settings, network, validation, device)
     model = prover.mended(model)
-    return model.model_copy(update={"proof": Proof(case=prover.case.name, faults=tuple(prover.faults))})
+    return model.replace(proof=Proof(case=prover.case.name, faults=tuple(prover.faults)))
 
 
 class _Prover:
@@ -116,7 +116,7 @@ class _Prover:
             tried.append(other.inference.config)
             if not _outcome(check, other):
                 notes = (*model.inference.notes, f"{fault} That is mended.")
-                return other.model_copy(update={"inference": other.inference.model_copy(update={"notes": notes})})
+                return other.replace(inference=other.inference.model_copy(update={"notes": notes}))
         self.faults.append(fault)
         return None
 
@@ -130,12 +130,12 @@ class _Prover:
             self.faults.append(
                 f"The network gives {shapes}, which is no {model.task.name}. Its task counts as unknown."
             )
-            return completed(model.model_copy(update={"task": Task()}))
+            return completed(model.replace(task=Task()))
         outputs = output.shape[1] if output.ndim > 1 else 1
         if model.task.class_count(outputs) == len(model.classes):
             return model
         task = replace(model.task, overlap=True) if outputs == 1 else model.task
-        return completed(model.model_copy(update={"task": task}), outputs=outputs)
+        return completed(model.replace(task=task), outputs=outputs)
 
     def _load(self, model: Model) -> None:
         self._pipeline = Pipeline(model, self._device, quick=True)

@@ -12,8 +12,8 @@ from bundle_trainer import api
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.errors import InputError, TrainingError
-from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.tasks.guess import decide_task
+from bundle_trainer.tasks.spec import spec_of
 
 OWN_PARTS = """
 import os, pathlib, torch
@@ -65,10 +65,10 @@ def test_a_bundle_that_loads_bare_paths_gets_each_cases_image(tmp_path, scans):
 def test_a_mask_of_instances_is_not_held_to_the_networks_classes(tmp_path):
     config = nested_config()
     bundle = Bundle.read(write_bundle(tmp_path / "classes", config))
-    assert expectations(bundle, decide_task(bundle)).values == {0, 1}
+    assert spec_of(bundle, decide_task(bundle)).expected.values == {0, 1}
     config["train"]["augment"] = [{"_target_": "SplitLabeld", "keys": "label"}]
     bundle = Bundle.read(write_bundle(tmp_path / "instances", config))
-    assert expectations(bundle, decide_task(bundle)).values is None
+    assert spec_of(bundle, decide_task(bundle)).expected.values is None
 
 
 def test_a_trainer_that_takes_a_list_of_devices_still_gets_a_list(tmp_path, scans):

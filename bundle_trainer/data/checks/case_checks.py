@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.checks.facts import Facts, ImageFacts, MaskFacts
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.wording import listed, plural, times
 
@@ -179,18 +179,19 @@ def check_values(
 ) -> Iterator[Finding]:
     """Compare label values with the bundle's classes, or without a bundle with those that the data describes."""
     known = expected.values or (expected.no_bundle and names and {0, *names})
-    if expected.regions or not known or not (outside := counts.keys() - known):
+    if expected.labels.by_region or not known or not (outside := counts.keys() - known):
         return
     free = min(set(known) - counts.keys() - {0}, default=0)
     remedy = f"Map it, as in --label-map {min(outside)}={free}"
     remedy += f", leave it out with --ignore-label {min(outside)}" if len(outside) == 1 else ""
+    taken = listed(known, expected.labels.by_value)
     have = f"the label has {listed(outside, names)}"
     if expected.values_certain:
-        message = f"{have}, but the bundle takes {listed(known, expected.classes)}. {remedy}, or correct the label."
+        message = f"{have}, but the bundle takes {taken}. {remedy}, or correct the label."
         message += " To learn these classes, pass --classes auto."
     elif expected.values:
         # A map could undo the work of the bundle's own code, so none is advised untried.
-        message = f"{have}, but the bundle has {listed(known, expected.classes)}, unless its own code converts them."
+        message = f"{have}, but the bundle has {taken}, unless its own code converts them."
         message += " `bt train` tries the labels through its transforms before it starts."
     else:
         message = f"{have}, but the data describes {listed(known, names)}. {remedy}, or correct the description."

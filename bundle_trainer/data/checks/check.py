@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any
 
-from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Case, ChannelProfile, ClassShare, Finding, Profile, Split, Spread
 from bundle_trainer.data.checks import case_checks, set_checks
 from bundle_trainer.data.checks.anatomy import Anatomy
 from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
 from bundle_trainer.data.checks.survey import Progress, SurveyRequest, survey
 from bundle_trainer.data.columns import check_columns, column_profiles
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.segments import match_segments
 from bundle_trainer.data.labels import LabelMap
@@ -110,7 +110,7 @@ def check_split(
     The cases that are named in `studied` have their anatomy measured in the same reading.
     """
     cases = [*split.train, *split.val]
-    segments = match_segments(split.segments, expected.classes)
+    segments = match_segments(split.segments, expected.labels.by_value)
     names = {value: name for name, value in segments.items() if value} or dict(split.classes)
     names = {value: name for value, name in names.items() if LabelMap(settings.label_map)(value) == value}
     requests = [_request(case, expected, settings.align_images, case.name in studied) for case in cases]
@@ -166,7 +166,7 @@ def check_split(
         case_checks.is_small(one, expected, 1, margin) for one in images.values()
     )
     ordered = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
-    summary = profile(split, list(images.values()), counts, {**expected.classes, **names})
+    summary = profile(split, list(images.values()), counts, {**expected.labels.by_value, **names})
     summary = replace(summary, raw_values=tuple(sorted(seen)))
     contents = tuple(filter(None, (images[case.name].content for case in split.train if case.name in images)))
     checked = replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Case, Finding, Profile, Spread
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.case_checks import as_taken, finding, misses_spacing, misses_window
 from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.wording import plural, times
 
 # How many times beyond the most extreme training image a new one may lie.

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from statistics import median
 
-from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Case, Finding, Split
 from bundle_trainer.data.checks.case_checks import far, finding
 from bundle_trainer.data.checks.facts import ImageFacts
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.layouts.pairing import SETTLE
 from bundle_trainer.data.names import main_path, plain
 from bundle_trainer.wording import first_few, listed, plural, times
@@ -127,12 +127,12 @@ def check_uncertain(cases: list[Case], expected: Expectations) -> Iterator[Findi
 
 def check_regions(counts: Mapping[str, Counter[int]], expected: Expectations) -> Iterator[Finding]:
     present = set[int]().union(*counts.values())
-    if not (expected.regions and present):
+    if not (expected.labels.by_region and present):
         return
-    if others := present.difference([0], *expected.regions.values()):
+    if others := present.difference([0], *expected.labels.by_region.values()):
         message = f"No region holds {listed(others, {})}, which therefore counts as background."
         yield Finding("warning", None, f"{message} If it should not, add it to one, or pass --ignore-label.", "regions")
-    for name, values in expected.regions.items():
+    for name, values in expected.labels.by_region.items():
         if present.isdisjoint(values):
             message = f"No case has a value of the region {name}, so it cannot be learned."
             yield Finding("warning", None, f"{message} The masks hold {listed(present, {})}.", "absent")
@@ -142,7 +142,7 @@ def check_names(names: Mapping[int, str], expected: Expectations) -> Iterator[Fi
     """Notice a class that the data and the bundle both name, but number differently."""
     if expected.converts_labels:  # Its own code may renumber them, which only trying it can tell.
         return
-    theirs = {plain(name): value for value, name in expected.classes.items()}
+    theirs = {plain(name): value for value, name in expected.labels.by_value.items()}
     numbers = {value: theirs.get(plain(name), value) for value, name in names.items()}
     if moved := {own: other for own, other in numbers.items() if own != other}:
         first = next(iter(moved))
@@ -160,16 +160,14 @@ def check_classes(
             if counts[case.name]:
                 sides[side].update(counts[case.name])
     anywhere = set().union(*sides.values())
-    wanted = set(expected.classes if expected.values_certain else names if expected.no_bundle else ()) - {0}
+    wanted = set(expected.labels.by_value if expected.values_certain else names if expected.no_bundle else ()) - {0}
     if sides and (nowhere := wanted - anywhere):
-        message = f"No case has class {listed(nowhere, expected.classes or names)}, so it cannot be learned."
+        message = f"No case has class {listed(nowhere, expected.labels.by_value or names)}, so it cannot be learned."
         remedy = "Add cases that have it, check --label-map, or pass --classes auto."
         yield Finding("warning", None, f"{message} {remedy}", "absent")
     for side, present in sides.items():
         if absent := (anywhere - present) & (expected.values or anywhere):
             outcome = "learned" if side == "training" else "scored"
-            message = (
-                f"No {side} case has class {listed(absent, {**expected.classes, **names})}, but the other side has"
-            )
+            message = f"No {side} case has class {listed(absent, {**expected.labels.by_value, **names})}, but the other side has"
             remedy = "Add cases that have it, or split with another --split-seed."
             yield Finding("warning", None, f"{message}, so it cannot be {outcome}. {remedy}", "absent")

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.tasks.task import Task
 from bundle_trainer.tasks.values import (
     Decoder,
@@ -40,8 +41,8 @@ class Segmentation(Task):
     result: ClassVar[Literal["mask"]] = "mask"
 
     @property
-    def label_is_mask(self) -> bool:
-        return True
+    def labels(self) -> LabelSchema:
+        return LabelSchema("masks", overlap=self.overlap)
 
     @property
     def classes_are_values(self) -> bool:
@@ -53,10 +54,10 @@ class Segmentation(Task):
     def describe(self, classes: Sequence[str]) -> str:
         return f"Segments {', '.join(classes if self.overlap else classes[1:])}."
 
-    def postprocessing(self, ending: PostprocessingContext) -> list[Any]:
+    def postprocessing(self, context: PostprocessingContext) -> list[Any]:
         from bundle_trainer.tasks.segmentation.postprocessing import mask_steps
 
-        return mask_steps(self, ending)
+        return mask_steps(self, context)
 
     def fits(self, logits: torch.Tensor, inputs: torch.Tensor) -> bool:
         return logits.ndim == inputs.ndim

@@ -81,8 +81,8 @@ class MaskWriter:
         if writing.format not in (None, *_ENDINGS):
             raise InputError(f"--format cannot be {writing.format!r}. {suggest(str(writing.format), _ENDINGS)}")
         self._writing, self._overlap = writing, overlap
-        self._outputs = range(0 if overlap else 1, len(writing.classes))
-        self._names = [writing.classes[output] for output in self._outputs]
+        self._outputs = range(0 if overlap else 1, len(writing.labels.names))
+        self._names = [writing.labels.names[output] for output in self._outputs]
         self._volumes: VolumeTable
 
     def places(self, case: Case) -> list[Path]:
@@ -128,12 +128,12 @@ class MaskWriter:
     def _regions(self, prediction: Prediction) -> Iterator[np.ndarray]:
         """Yield the voxels of each class as the mask has them. If its values tell no class, the outputs do."""
         assert prediction.mask and prediction.outputs is not None
-        mask, outputs, values = prediction.mask.array[0], prediction.outputs, self._writing.values
+        mask, outputs, values = prediction.mask.array[0], prediction.outputs, self._writing.labels.written_values
         is_told = bool(values) and np.isin(mask[mask != 0], [each for own in values for each in own]).all()
         for output in self._outputs:
             if is_told:
                 yield mask == values[output][0] if len(values[output]) == 1 else np.isin(mask, values[output])
-            elif len(outputs) == len(self._writing.classes):
+            elif len(outputs) == len(self._writing.labels.names):
                 yield outputs[output] > 0
             else:
                 yield outputs[0] == output + self._overlap
@@ -149,7 +149,10 @@ class MaskWriter:
                 yield resample(Scan(region[None].view(np.uint8), affine), grid).with_rank(3).array[0] > 0
 
         colours = [ImageColor.getrgb(COLOURS[place % len(COLOURS)]) for place in range(len(self._names))]
-        values = [min(writing.values[output], default=0) if writing.values else 0 for output in self._outputs]
+        values = [
+            min(writing.labels.written_values[output], default=0) if writing.labels.written_values else 0
+            for output in self._outputs
+        ]
         overlap = self._overlap and len(self._names) > 1
         return Segments(writing.model, self._names, colours, values, overlap, grid.with_rank(3), voxels)
 

@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bundle_trainer.bundle.expectations import Expectations
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.check import profile
 from bundle_trainer.data.checks.facts import image_facts
 from bundle_trainer.data.checks.likeness import TrainingDistribution
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import Scan
 

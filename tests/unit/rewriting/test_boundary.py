@@ -8,8 +8,8 @@ from bundle_trainer import api
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.components.maps import SignedDistanceMapd
 from bundle_trainer.errors import InputError
-from bundle_trainer.tasks.expectations import expectations
 from bundle_trainer.tasks.guess import decide_task
+from bundle_trainer.tasks.spec import spec_of
 
 FLIP = {"_target_": "RandFlipd", "keys": BOTH, "prob": 0.5}
 TURN = {"_target_": "RandRotate90d", "keys": BOTH, "prob": 1}
@@ -59,7 +59,7 @@ def test_the_planner_sees_through_sample_checks_and_past_other_sources(tmp_path)
     config["train"]["dataloader"]["_target_"] = "bundle_trainer.components.sources.MixedLoader"
     config["train"]["dataloader"]["others"] = {"weak": {"_target_": "DataLoader", "dataset": weak}}
     bundle = Bundle.read(write_slice_bundle(tmp_path / "b", config))
-    expected = expectations(bundle, decide_task(bundle))
+    expected = spec_of(bundle, decide_task(bundle)).expected
     assert (expected.fields, expected.channels, expected.values_certain) == (("image", "label"), 1, True)
 
 

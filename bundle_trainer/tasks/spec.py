@@ -1,15 +1,20 @@
-"""Read from a bundle's config and metadata what it takes as data for its task."""
+"""A bundle's task, labels, channels and grid, read from its config once and then carried."""
 
 import re
 import shlex
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.expectations import Expectations, channel_axis, numbers, patch_of
-from bundle_trainer.bundle.transforms import Step, steps_and_functions
+from bundle_trainer.bundle.inference import Parts
+from bundle_trainer.bundle.statement import Roles, Statement, role_of
+from bundle_trainer.bundle.transforms import Step, channel_axis, numbers, patch_of, steps_and_functions, steps_of
+from bundle_trainer.data.columns import UNKNOWN
 from bundle_trainer.data.descriptions import described_ignore, described_regions
+from bundle_trainer.data.expectations import Expectations
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.events import emit
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks import Task
@@ -30,8 +35,43 @@ _ONLY_ARGMAX = {"_target_", "keys", "argmax"}
 _OWN_SCALE = ("NormalizeIntensity", "ScaleIntensity", "ScaleIntensityRangePercentiles", "HistogramNormalize")
 
 
-def expectations(bundle: Bundle, task: Task) -> Expectations:
-    config, ids = bundle.config, bundle.ids
+@dataclass(frozen=True)
+class BundleSpec:
+    """`roles` tells what those parts of the pipeline do that are the bundle's own code, as far as it states that.
+
+    A bundle that `fits_columns` takes findings or measurements as a list has them, and leaves unknown ones out.
+    """
+
+    task: Task
+    expected: Expectations
+    roles: Roles
+    fits_columns: bool = False
+
+    @property
+    def labels(self) -> LabelSchema:
+        return self.expected.labels
+
+
+def spec_of(bundle: Bundle, task: Task) -> BundleSpec:
+    roles = Statement.of(bundle.metadata).roles
+    fits_columns = head.described(bundle.metadata, "outputs").get("unknown_label") == UNKNOWN
+    return BundleSpec(task, _expectations(bundle, task, roles), roles, fits_columns)
+
+
+def inference_spec(config: Config, parts: Parts, metadata: Mapping[str, Any], task: Task) -> BundleSpec:
+    """Return what can be told of a bundle without a training config, which is what it takes as its image."""
+    roles = Statement.of(metadata).roles
+    on_image = [step for step in steps_of(config, parts.preprocessing) if step.changes("image")]
+    dimensions = head.size(config, parts.network, ["spatial_dims"])
+    expected = _scaling_and_spacing(on_image, dimensions, roles)
+    if all(_keeps_layout(step, roles) for step in on_image):
+        channels = head.size(config, parts.network, head.INPUTS)
+        expected = replace(expected, channels=channels, channel_axis=channel_axis(on_image), dimensions=dimensions)
+    return BundleSpec(task, expected, roles)
+
+
+def _expectations(bundle: Bundle, task: Task, roles: Roles) -> Expectations:
+    config, ids, labels = bundle.config, bundle.ids, task.labels
     steps = steps_and_functions(config, ids.train_loader)
     loads = [step for step in steps if step.kind == "LoadImage"]
     loaded = tuple(dict.fromkeys(key for step in loads for key in step.keys or ()))
@@ -39,21 +79,25 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
     on_image = [step for step in steps if step.changes("image")]
     on_label = _without_round_trip([step for step in steps if step.changes("label")])
     plain_batches = takes_plain_batches(bundle)
-    plain_image = "image" in loaded and plain_batches and all(map(_keeps_layout, on_image))
+    plain_image = "image" in loaded and plain_batches and all(_keeps_layout(step, roles) for step in on_image)
 
     inputs, outputs = (head.described(bundle.metadata, side) for side in ("inputs", "outputs"))
     losses = config.components(f"{ids.trainer}#loss_function")
     described_as_mask = outputs.get("format") in ("segmentation", "labels")
     # A mask that prompts the network is checked as one too, though its values are not the classes.
-    is_mask = task.label_is_mask or ("label" in loaded and (described_as_mask or outputs.get("format") == "classes"))
-    if task.label_kind and loaded and all(step.keys is not None and (step.kind or _is_scaling(step)) for step in steps):
+    is_mask = labels.are_masks or ("label" in loaded and (described_as_mask or outputs.get("format") == "classes"))
+    if (
+        labels.listed_kind
+        and loaded
+        and all(step.keys is not None and (step.kind or _scales(step, roles)) for step in steps)
+    ):
         required.append("label")
 
     count = _network_number(bundle, *head.OUTPUTS)
     described = max(_whole(outputs.get("num_channels")) or 0, len(bundle.classes))
-    has_classes = task.label_is_mask or task.label_is_class
+    has_classes = labels.are_masks or labels.are_classes
     values, certain, remapped = _values(on_label, count or described) if has_classes else (None, False, False)
-    if task.label_is_mask and not described_as_mask and any("BCE" in str(config.kind(id)) for id in losses):
+    if labels.are_masks and not described_as_mask and any("BCE" in str(config.kind(id)) for id in losses):
         certain = False  # This loss also learns maps of probabilities.
     named = not remapped and len(bundle.classes) == (count or described) > 1
     classes = dict(enumerate(bundle.classes)) if named else {}
@@ -61,26 +105,25 @@ def expectations(bundle: Bundle, task: Task) -> Expectations:
     if values and isinstance(own := outputs.get("label_values"), list) and len(own) == len(bundle.classes) == count:
         values, certain = frozenset([*own, *[0] * is_mask]), True
         classes = dict(zip(own, bundle.classes, strict=True))
-    regions = dict(zip(bundle.classes, head.regions(bundle.metadata), strict=False))
-    if values and regions:
-        values, classes = frozenset([0]).union(*regions.values()), {}
+    labels = replace(labels, names=tuple(classes.values()), values=tuple(classes))
+    if values and (regions := dict(zip(bundle.classes, head.regions(bundle.metadata), strict=False))):
+        values = frozenset([0]).union(*regions.values())
+        labels = replace(labels, names=tuple(regions), values=(), regions=tuple(regions.values()))
     one_hot = any(config.value(f"{id}#to_onehot_y") is True for id in losses)
     shape = inputs.get("spatial_shape")
     dimensions = _network_number(bundle, "spatial_dims") or (len(shape) if isinstance(shape, list) else None)
     channels = _network_number(bundle, *head.INPUTS) or _whole(inputs.get("num_channels"))
     return replace(
-        _scaling_and_spacing(on_image, dimensions),
+        _scaling_and_spacing(on_image, dimensions, roles),
         planned_spacing=numbers(inputs.get("typical_spacing"), dimensions or 3),
         fields=tuple(required),
         loaded=loaded,
-        label_is_mask=is_mask or not (loaded or task.label_kind),
-        classes=classes,
+        label_is_mask=is_mask or not (loaded or labels.listed_kind),
+        labels=labels,
         values=values,
         values_certain=certain and plain_batches and bool(count or one_hot),
-        regions=regions,
-        whole_classes=task.label_is_class and not task.overlap,
-        label_kind=task.label_kind,
-        columns=_columns(bundle.classes, count) if task.label_has_columns else (),
+        whole_classes=labels.are_classes and not task.overlap,
+        columns=_columns(bundle.classes, count) if labels.are_columns else (),
         converts_labels=bool(changing_values(on_label)),
         mask_channels=1 if one_hot and certain and not remapped else None,
         channels=channels if plain_image else None,
@@ -94,18 +137,7 @@ def _columns(names: list[str], count: int | None) -> tuple[str, ...]:
     return tuple(names) if count in (None, len(names)) else ("",) * (count or 0)
 
 
-def inference_expectations(config: Config, network: str, steps: list[Step]) -> Expectations:
-    """Return what a bundle without a training config takes as its image. `steps` are its preprocessing."""
-    on_image = [step for step in steps if step.changes("image")]
-    dimensions = head.size(config, network, ["spatial_dims"])
-    expected = _scaling_and_spacing(on_image, dimensions)
-    if not all(map(_keeps_layout, on_image)):
-        return expected
-    channels = head.size(config, network, head.INPUTS)
-    return replace(expected, channels=channels, channel_axis=channel_axis(on_image), dimensions=dimensions)
-
-
-def _scaling_and_spacing(steps: list[Step], dimensions: int | None) -> Expectations:
+def _scaling_and_spacing(steps: list[Step], dimensions: int | None, roles: Roles) -> Expectations:
     scaling = next((step for step in steps if "Intensity" in step.kind and not step.kind.startswith("Rand")), None)
     return Expectations(
         orientation=_first(steps, "Orientation", "axcodes"),
@@ -114,7 +146,7 @@ def _scaling_and_spacing(steps: list[Step], dimensions: int | None) -> Expectati
         spacing_id=next((step.source("pixdim") for step in steps if step.kind == "Spacing"), ""),
         window_ids=(scaling.source("a_min"), scaling.source("a_max")) if scaling and _window(scaling) else (),
         scales_each_image=bool(scaling and scaling.kind in _OWN_SCALE and scaling.argument("subtrahend") is None)
-        or any(map(_is_scaling, steps)),
+        or any(_scales(step, roles) for step in steps),
     )
 
 
@@ -156,14 +188,15 @@ def _only_encodes(step: Step) -> bool:
     return step.kind == "AsDiscrete" and set(step.config[step.id]) <= {"_target_", "keys", "to_onehot"}
 
 
-def _keeps_layout(step: Step) -> bool:
+def _keeps_layout(step: Step, roles: Roles) -> bool:
     converts = step.kind == "LoadImage" and any(name in step.config[step.id] for name in ("converter", "channel_dim"))
-    return bool(_GEOMETRY.fullmatch(step.kind) or _INTENSITY.fullmatch(step.kind) or _is_scaling(step)) and not converts
+    return (
+        bool(_GEOMETRY.fullmatch(step.kind) or _INTENSITY.fullmatch(step.kind) or _scales(step, roles)) and not converts
+    )
 
 
-def _is_scaling(step: Step) -> bool:
-    """Tell the step by which a self-configured bundle gives each channel its own rule."""
-    return step.name == "ScaleChannelIntensityd"
+def _scales(step: Step, roles: Roles) -> bool:
+    return role_of(step.node, roles) == "intensity"
 
 
 def _insists(load: Step) -> bool:
@@ -196,8 +229,8 @@ def _whole(value: Any) -> int | None:
 def as_described(settings: Settings, bundle: Bundle | None) -> Settings:
     """Return the settings with the `--ignore-label` and `--regions` that the data's description asks for."""
     task = decide_task(bundle, settings.task) if bundle else None
-    segments = not task or task.label_is_mask
-    loads_mask = segments or (bundle and task and "label" in (expectations(bundle, task).loaded or ()))
+    segments = not task or task.labels.are_masks
+    loads_mask = segments or (bundle and task and "label" in (spec_of(bundle, task).expected.loaded or ()))
     found = {
         "ignore_label": described_ignore(settings) if loads_mask else None,
         "regions": described_regions(settings) if segments else None,

@@ -1,0 +1,31 @@
+"""What a planned bundle states of itself in its metadata, so that nothing has to be guessed back from its config."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from bundle_trainer.errors import InputError
+
+KEY = "planned"
+# By `_target_`. A transform for `intensity` keeps the grid and the channels, and scales each image by itself.
+Role = Literal["network", "intensity", "crops", "augmentation", "postprocessing"]
+Roles = Mapping[str, Role]
+
+
+class Statement(BaseModel, frozen=True):
+    """It holds only what no `--set` can outdate. A spacing or a window is read from the config, as in any bundle."""
+
+    task: str | None = None
+    roles: Roles = {}
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, Any]) -> "Statement":
+        try:
+            return cls.model_validate(stated if isinstance(stated := metadata.get(KEY), dict) else {})
+        except ValidationError as error:
+            raise InputError(f"`{KEY}` in metadata.json is damaged. Restore it, or remove it.\n{error}") from None
+
+
+def role_of(node: Any, roles: Roles) -> Role | None:
+    return roles.get(str(node.get("_target_"))) if isinstance(node, dict) else None
