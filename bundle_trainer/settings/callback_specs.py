@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from bundle_trainer.settings.file import read_scalar
 
 _SPEC = re.compile(r"([^\n]+?)\s*::?\s*(\w+)\s*(\(.*\))?|([\w.]+)\.(?!py\b)(\w+)\s*(\(.*\))?", re.DOTALL)
 _OBJECT = re.compile(r"<.+>")
@@ -57,6 +56,8 @@ class _BareWords(ast.NodeTransformer):
     """A shell takes the quotes from `name="a"`."""
 
     def visit_Name(self, node: ast.Name) -> ast.Constant:
+        from bundle_trainer.settings.file import read_scalar  # It imports this module.
+
         return ast.Constant(read_scalar(node.id))
 
 
