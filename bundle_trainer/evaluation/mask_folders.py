@@ -19,7 +19,7 @@ from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.inference.opening import holds_runs
-from bundle_trainer.rewriting.labels.names import classes_of_masks
+from bundle_trainer.rewriting.classes import classes_of_masks
 from bundle_trainer.settings import Settings, flag
 
 if TYPE_CHECKING:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-
 _SPEC = re.compile(r"([^\n]+?)\s*::?\s*(\w+)\s*(\(.*\))?|([\w.]+)\.(?!py\b)(\w+)\s*(\(.*\))?", re.DOTALL)
 _OBJECT = re.compile(r"<.+>")
 _FORM = "write file.py:Class or module:Class, with any arguments as in 'file.py:Class(every=2, name=\"a\")'"

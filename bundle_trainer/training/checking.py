@@ -19,8 +19,7 @@ from bundle_trainer.data.splits import TooFewCases
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import Listener, emit, listening
 from bundle_trainer.rewriting.adapt import adapt
-from bundle_trainer.rewriting.classes import regions_of
-from bundle_trainer.rewriting.labels.names import choose_adaptation
+from bundle_trainer.rewriting.classes import choose_adaptation, regions_of
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings, settle
 from bundle_trainer.tasks import Task

@@ -32,7 +32,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.events import Listener, emit, listening
 from bundle_trainer.files import require_empty, staged_folder
 from bundle_trainer.model.published import with_local_weights
-from bundle_trainer.rewriting.labels.names import classes_of_images, classes_of_masks
+from bundle_trainer.rewriting.classes import classes_of_images, classes_of_masks
 from bundle_trainer.runs.record import OWN_BUNDLE, Compute
 from bundle_trainer.settings import Settings, flag, settle
 from bundle_trainer.tasks.guess import task_of_run
