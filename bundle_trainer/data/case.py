@@ -146,10 +146,17 @@ class Sides:
 
 
 @dataclass(frozen=True)
+class DicomFacts:
+    patient: str
+    modality: str
+
+
+@dataclass(frozen=True)
 class Listing:
     """What one `--data` path holds. `held_out` are the positions of the cases in its own validation section.
 
     `tests` counts the cases of its test section that are left out. `columns` are those that hold its labels.
+    `headers` go by the path of each image that is DICOM.
     """
 
     cases: tuple[Case, ...] = ()
@@ -159,6 +166,7 @@ class Listing:
     findings: tuple[Finding, ...] = ()
     tests: int = 0
     columns: tuple[str, ...] = ()
+    headers: Mapping[str, DicomFacts] = field(default_factory=dict)
 
     def only(self, places: Iterable[int]) -> "Listing":
         """Return the cases at these positions, each on the sides that it had."""

@@ -1,26 +1,31 @@
-"""The cases of `--data`, on their sides and checked."""
+"""The cases of `--data` with their measured facts, listed and read once."""
 
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from bundle_trainer.data.case import Finding, Split, finding_lines
+from bundle_trainer.data.case import Finding, Listing, Split, finding_lines
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.check import Check, check_split
+from bundle_trainer.data.checks.survey import Survey
+from bundle_trainer.data.columns import KIND_OF_TASK, guess_kind
 from bundle_trainer.data.expectations import Expectations
-from bundle_trainer.data.gather import gather_split
+from bundle_trainer.data.gather import gather_split, join
+from bundle_trainer.data.identities import dicom_facts
+from bundle_trainer.data.labels import LabelKind
+from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.splits import sample
 from bundle_trainer.errors import InputError
-from bundle_trainer.events import emit
 from bundle_trainer.settings import Settings
+from bundle_trainer.settings.groups import GROUP_OF, CaseSettings
 from bundle_trainer.wording import plural
 
-_REDRAW_SECONDS = 0.1
 # A planner learns little more from the anatomy of further cases.
 _MOST_STUDIED = 100
-Judge = Callable[[Split], Check]
+_DIVIDING = ("val_data", "val_split", "fold", "folds", "split_seed", "limit")
+# The settings that tell what the cases are, whichever side they are on.
+_READING = {"task", *(name for name, group in GROUP_OF.items() if group is CaseSettings and name not in _DIVIDING)}
+_NO_BUNDLE = Expectations()
 
 
 class DataError(InputError):
@@ -39,69 +44,105 @@ class DataError(InputError):
         self.details = check.to_json()
 
 
-def sound_split(
-    settings: Settings,
-    expected: Expectations,
-    *,
-    validate: bool,
-    known: Mapping[int, str] | None = None,
-    channels: Channels | None = None,
-    section: str | None = None,
-    studies: bool = False,
-) -> Split:
-    """Return the cases on their sides: with `--skip-bad`, only those that pass the check.
+@dataclass(frozen=True)
+class Dataset:
+    """A command makes one and passes it on. It lists a source, or reads a case, when that is first needed.
 
-    A check that `studies` also measures the anatomy, which a planner then finds cached.
+    `channels` are those of a trained model that the cases are for, and `section` is `--split`.
     """
-    whole_classes = expected.whole_classes or expected.no_bundle
-    gather = partial(gather_split, known=known, channels=channels, section=section, whole_classes=whole_classes)
-    gather = partial(gather, label_kind=expected.labels.listed_kind, outputs=expected.columns)
-    if not settings.skip_bad:
-        return gather(settings, validate=validate)
-    whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)
-    faults = find_faults(
-        gather(whole, validate=False), lambda split: checked_with_progress(split, settings, expected, studies)
-    )
-    return without_faults(partial(gather, settings, validate=validate), faults)
 
+    settings: Settings
+    channels: Channels | None = None
+    section: str | None = None
+    _listings: dict[object, Listing] = field(default_factory=dict, repr=False)
+    _survey: Survey = field(default_factory=Survey, repr=False)
+    _wholes: list[tuple[object, Check]] = field(default_factory=list, repr=False)
 
-def checked_with_progress(split: Split, settings: Settings, expected: Expectations, studies: bool = False) -> Check:
-    studied = {case.name for case in sample(split.train, _MOST_STUDIED, seed=0)} if studies else set()
-    drawn = 0.0
+    def under(self, settings: Settings) -> "Dataset":
+        """Return the cases as a fold, a trial or their own description sees them. What has been read is shared."""
+        return replace(self, settings=settings)
 
-    def progress(done: int, total: int) -> None:
-        nonlocal drawn
-        if done == total or time.monotonic() - drawn > _REDRAW_SECONDS:
-            emit("progress", "Checking", done=done, total=total)
-            drawn = time.monotonic()
+    def label_kind(self) -> LabelKind | None:
+        """Return what `--task` makes of the labels, or else what they plainly are. Masks have no kind."""
+        settings = self.settings
+        if settings.task:
+            return KIND_OF_TASK.get(settings.task)
+        listing = self._listed((*settings.data, *settings.val_data))
+        return guess_kind(listing.cases, listing.columns, settings.ignore_label)
 
-    return check_split(split, settings, expected, progress, studied)
+    def split(
+        self,
+        expected: Expectations = _NO_BUNDLE,
+        *,
+        validate: bool = True,
+        known: Mapping[int, str] | None = None,
+        studies: bool = False,
+    ) -> Split:
+        """Return the cases on their sides, less the `faults`. Without `validate`, all of `--data` trains.
 
+        `known` are the bundle's classes. Where the data names the same ones, they keep the bundle's numbers.
+        """
+        return self.gathered(expected, validate, known, self.faults(expected, known, studies))
 
-class Gather(Protocol):
-    def __call__(self, *, without: frozenset[str]) -> Split: ...
+    def check(self, split: Split, expected: Expectations, studies: bool = False) -> Check:
+        """Judge a split of these cases. One that `studies` also measures the anatomy, for a planner."""
+        studied = {case.name for case in sample(split.train, _MOST_STUDIED, seed=0)} if studies else set()
+        return check_split(split, self.settings, expected, self._survey, studied)
 
+    def whole(
+        self,
+        expected: Expectations,
+        known: Mapping[int, str] | None = None,
+        without: tuple[Finding, ...] = (),
+        studies: bool = False,
+    ) -> Check:
+        """Judge all cases as one side. That is the same for every fold and seed, so it is done once."""
+        sources = (*self.settings.data, *self.settings.val_data)
+        settings = Settings(**self.settings.model_dump(include=_READING) | {"data": sources})
+        question = settings, expected, known, without, studies
+        for asked, check in self._wholes:
+            if asked == question:
+                return check
+        pooled = self.under(settings)
+        check = pooled.check(pooled.gathered(expected, False, known, without), expected, studies)
+        self._wholes.append((question, check))
+        return check
 
-def find_faults(whole: Split, judge: Judge) -> tuple[Finding, ...]:
-    """Return the reasons to leave cases out. A second copy of a scan is one, since a split might part the two."""
-    findings = judge(whole).findings
-    faults = [one for one in findings if one.case and (one.severity == "error" or one.kind == "repeat")]
-    names = {case.name for case in (*whole.train, *whole.val)}
-    if 2 * len(faulty := names & {one.case for one in faults}) > len(names):
-        listing = "".join(
-            f"\n  {line}" for line in finding_lines((replace(one, severity="error") for one in faults), "error")
+    def faults(
+        self, expected: Expectations, known: Mapping[int, str] | None = None, studies: bool = False
+    ) -> tuple[Finding, ...]:
+        """Return why `--skip-bad` leaves cases out. A second copy of a scan is a reason: a split might part the two."""
+        if not self.settings.skip_bad:
+            return ()
+        whole = self.whole(expected, known, studies=studies).split
+        faults = [one for one in whole.findings if one.case and (one.severity == "error" or one.kind == "repeat")]
+        names = {case.name for case in whole.train}
+        if 2 * len(faulty := names & {one.case for one in faults}) > len(names):
+            lines = finding_lines((replace(one, severity="error") for one in faults), "error")
+            raise InputError(
+                f"{len(faulty):,} of {plural(len(names), 'case')} are faulty, and --skip-bad leaves out at most half:"
+                + "".join(f"\n  {line}" for line in lines)
+            )
+        return tuple(faults)
+
+    def gathered(
+        self, expected: Expectations, validate: bool, known: Mapping[int, str] | None, faults: tuple[Finding, ...]
+    ) -> Split:
+        """Return the split of the cases without these faults, with a warning for each that is left out."""
+        settings, faulty = self.settings, {str(fault.case) for fault in faults}
+        given, apart = self._listed(settings.data), self._listed(settings.val_data)
+        split = gather_split(
+            given, apart, settings, expected, validate=validate, known=known, without=faulty, scored=bool(self.channels)
         )
-        raise InputError(
-            f"{len(faulty):,} of {plural(len(names), 'case')} are faulty, and --skip-bad leaves out at most half:"
-            f"{listing}"
-        )
-    return tuple(faults)
+        told = [Finding("warning", one.case, f"Left out. {one.message}", f"skipped {one.kind}") for one in faults]
+        rest = [finding for finding in split.findings if finding.case not in faulty]
+        return replace(split, findings=(*told, *rest), skipped=faults)
 
+    def _listed(self, sources: Sequence[Path]) -> Listing:
+        return join([self._listing(source) for source in dict.fromkeys(sources)], self.settings.skip_bad)
 
-def without_faults(gather: Gather, faults: tuple[Finding, ...]) -> Split:
-    """Return the split of the other cases, with a warning for each that is left out."""
-    names = frozenset(str(fault.case) for fault in faults)
-    split = gather(without=names)
-    told = [Finding("warning", one.case, f"Left out. {one.message}", f"skipped {one.kind}") for one in faults]
-    rest = [finding for finding in split.findings if finding.case not in names]
-    return replace(split, findings=(*told, *rest), skipped=faults)
+    def _listing(self, source: Path) -> Listing:
+        if (key := (source, self.settings.images, self.settings.labels)) not in self._listings:
+            listing = read_source(source, self.settings, self.channels, self.section)
+            self._listings[key] = replace(listing, headers=dicom_facts(listing.cases))
+        return self._listings[key]

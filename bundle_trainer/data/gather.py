@@ -1,4 +1,4 @@
-"""Read every source that the settings name, and divide the cases into training and validation."""
+"""Give listed cases their labels and groups, and divide them into training and validation."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -6,18 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from bundle_trainer.data import splits
-from bundle_trainer.data.case import Case, Finding, Listing, Sides, Split
+from bundle_trainer.data.case import Case, DicomFacts, Finding, Listing, Sides, Split
 from bundle_trainer.data.categories import ignored_cases, map_category, number_categories, with_whole_classes
 from bundle_trainer.data.channels.clues import Tokens, tokens, unified
 from bundle_trainer.data.channels.clues import modality as known_modality
-from bundle_trainer.data.channels.naming import Channels
-from bundle_trainer.data.columns import KIND_OF_TASK, guess_kind, read_columns
+from bundle_trainer.data.columns import guess_kind, read_columns
+from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import NO_GROUPS, assign_groups, in_groups, name_apart, patient_field
-from bundle_trainer.data.identities import DicomFacts, dicom_facts, identify, suggested_leak
-from bundle_trainer.data.labels import LabelKind, LabelMap
-from bundle_trainer.data.layouts.recognise import read_source
-from bundle_trainer.data.names import paths, stem
+from bundle_trainer.data.identities import identify, suggested_leak
+from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.names import main_path, paths, stem
 from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
@@ -70,26 +69,22 @@ def _selector(own: str, image: str) -> str:
 
 
 def gather_split(
+    given: Listing,
+    apart: Listing,
     settings: Settings,
+    expected: Expectations,
     *,
-    validate: bool = True,
-    known: Mapping[int, str] | None = None,
-    channels: Channels | None = None,
-    section: str | None = None,
-    without: Collection[str] = (),
-    whole_classes: bool = False,
-    label_kind: LabelKind | None = None,
-    outputs: Sequence[str] = (),
+    validate: bool,
+    known: Mapping[int, str] | None,
+    without: Collection[str],
+    scored: bool,
 ) -> Split:
-    """Return the cases of `--data` and `--val-data` on their sides. Without `validate`, all of `--data` trains.
+    """Return the cases of `--data` and `--val-data` on their sides, less those named in `without`.
 
-    `known` are the bundle's classes. Where the data names the same ones, they keep the bundle's numbers.
-    `channels` are those of a trained model that the cases are for. `section` is `--split`, and the cases
-    named in `without` are left out. With `whole_classes`, a label of 1.0 becomes 1. `label_kind` is what the
-    labels are to be read as, and `outputs` names the findings or measurements that a network gives.
+    `scored` cases have been listed for the channels of a trained model.
     """
-    given = _join(settings.data, settings, channels, section)
-    apart = _join(settings.val_data, settings, channels)
+    label_kind, outputs = expected.labels.listed_kind, expected.columns
+    whole_classes = expected.whole_classes or expected.no_bundle  # Then a label of 1.0 becomes 1.
     classes, findings = _merged_classes([given, apart])
     cases, columns = [*given.cases, *apart.cases], given.columns or apart.columns
     if len(columns) > 1 and label_kind not in _IN_COLUMNS:  # Their cells are still text.
@@ -112,9 +107,9 @@ def gather_split(
         without = {*without, *ignored}
     findings += [*given.findings, *apart.findings, *respelled, *(one for one in ungrouped if one.case not in without)]
 
-    headers = dicom_facts(cases)
+    headers = {**given.headers, **apart.headers}
     identities = identify(cases, (*settings.data, *settings.val_data), headers)
-    asked = bool(settings.images or channels or any(case.origin for case in cases))
+    asked = bool(settings.images or scored or any(case.origin for case in cases))
     findings += check_pooling(cases, identities.patients, headers, asked)
     field = patient_field(cases)
     grouped_by = f"the field {field}" if field and not settings.group_by else None
@@ -143,14 +138,6 @@ def gather_split(
         train = splits.sample(train, settings.limit, seed)
     split = Split(_sorted(train), _sorted(val), tuple(findings), classes, segments, grouped_by=grouped_by)
     return replace(split, label_kind=label_kind, columns=columns)
-
-
-def label_kind_of(settings: Settings) -> LabelKind | None:
-    """Return what `--task` makes of the labels, or else what they plainly are. Masks have no kind."""
-    if settings.task:
-        return KIND_OF_TASK.get(settings.task)
-    listing = _join((*settings.data, *settings.val_data), settings, None)
-    return guess_kind(listing.cases, listing.columns, settings.ignore_label)
 
 
 def _taken_for_classes(cases: Sequence[Case], columns: Sequence[str], settings: Settings) -> list[Finding]:
@@ -228,10 +215,9 @@ def _fold(listing: Listing, settings: Settings, findings: list[Finding]) -> tupl
     return tuple(listing.cases[place] for place in sides.train), tuple(listing.cases[place] for place in sides.val)
 
 
-def _join(paths: Sequence[Path], settings: Settings, channels: Channels | None, section: str | None = None) -> Listing:
-    """Read several sources as one. A source that lacks a fold trains in it."""
-    listings = [read_source(path, settings, channels, section) for path in dict.fromkeys(paths)]
-    listings = list(map(_without_faults, listings)) if settings.skip_bad else listings
+def join(listings: Sequence[Listing], skip_bad: bool) -> Listing:
+    """Take several sources as one. A source that lacks a fold trains in it."""
+    listings = list(map(_without_faults, listings)) if skip_bad else listings
     cases: list[Case] = []
     held_out: set[int] = set()
     folds = {number: Sides() for listing in listings for number in listing.folds}
@@ -248,14 +234,17 @@ def _join(paths: Sequence[Path], settings: Settings, channels: Channels | None, 
     classes, findings = _merged_classes(listings)
     findings += [finding for listing in listings for finding in listing.findings]
     columns = next((listing.columns for listing in listings if listing.columns), ())
-    return Listing(tuple(cases), frozenset(held_out), folds, classes, tuple(findings), columns=columns)
+    headers = {image: facts for listing in listings for image, facts in listing.headers.items()}
+    return Listing(tuple(cases), frozenset(held_out), folds, classes, tuple(findings), columns=columns, headers=headers)
 
 
 def _without_faults(listing: Listing) -> Listing:
     """Leave out the cases that reading has found at fault. The errors stay, to be listed."""
     faulty = {finding.case for finding in listing.findings if finding.severity == "error" and finding.case}
     named = enumerate(name_apart(listing.cases))
-    return listing.only(place for place, case in named if faulty.isdisjoint((case.name, case.origin)))
+    sound = listing.only(place for place, case in named if faulty.isdisjoint((case.name, case.origin)))
+    images = (main_path(case.fields) for case in sound.cases) if sound.headers else ()
+    return replace(sound, headers={image: sound.headers[image] for image in images if image and image in sound.headers})
 
 
 def _merged_classes(listings: Sequence[Listing]) -> tuple[dict[int, str], list[Finding]]:

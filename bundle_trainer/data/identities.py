@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.data.case import Case, Finding
+from bundle_trainer.data.case import Case, DicomFacts, Finding
 from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
 from bundle_trainer.data.groups import assign_groups
@@ -41,12 +41,6 @@ class Identities:
 
     patients: Mapping[str, str]
     sign: str | None = None
-
-
-@dataclass(frozen=True)
-class DicomFacts:
-    patient: str
-    modality: str
 
 
 def dicom_facts(cases: Sequence[Case]) -> dict[str, DicomFacts]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from bundle_trainer.data.case import Finding, Split, finding_lines
 from bundle_trainer.data.categories import category_key
 from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_order
-from bundle_trainer.data.checks.check import Check, check_split
+from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.checks.likeness import TrainingDistribution
 from bundle_trainer.data.columns import OTHER_COLUMNS
-from bundle_trainer.data.dataset import DataError, sound_split
+from bundle_trainer.data.dataset import DataError, Dataset
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.gather import IGNORED_CASES
@@ -33,12 +33,13 @@ def given_cases(model: Model, settings: Settings, section: str | None) -> tuple[
     known = dict(zip(model.values, model.classes, strict=True))
     if model.run and not model.labels.are_masks:  # As its own data numbered them, before `--label-map`.
         known = dict(Run(model.run).split.classes) or known
-    found = sound_split(settings, expected, validate=False, known=known, channels=familiar.channels, section=section)
+    data = Dataset(settings, familiar.channels, section)
+    found = data.split(expected, validate=False, known=known)
     trained = Run(model.run).split.segments if model.run else {}
     if found.segments and set(map(segment_key, found.segments)) <= set(map(segment_key, trained)):
         found = replace(found, segments=trained)  # Numbered among themselves, fewer names would get other values.
     _refuse_other_classes(found, known)
-    checked = _checked(found, settings, expected, familiar)
+    checked = _checked(data, found, expected, familiar)
     cases = checked.split.val
     findings = [
         finding
@@ -58,19 +59,20 @@ def given_cases(model: Model, settings: Settings, section: str | None) -> tuple[
 def labelled_cases(settings: Settings, section: str | None) -> Split:
     """Return the cases of `--data` with their true masks, where no model says what to expect of them."""
     expected = Expectations(fields=("image", "label"), loaded=("image", "label"))
-    cases = _checked(sound_split(settings, expected, validate=False, section=section), settings, expected).split
+    data = Dataset(settings, section=section)
+    cases = _checked(data, data.split(expected, validate=False), expected).split
     if not all(paths(case.fields.get("label")) for case in cases.val):
         raise InputError("Some cases of --data have no mask to compare with. Name the true masks with --labels.")
     return cases
 
 
 def _checked(
-    found: Split, settings: Settings, expected: Expectations, familiar: TrainingDistribution | None = None
+    data: Dataset, found: Split, expected: Expectations, familiar: TrainingDistribution | None = None
 ) -> Check:
-    checked = check_split(replace(found, train=(), val=found.train), settings, expected)
+    checked = data.check(replace(found, train=(), val=found.train), expected)
     if familiar:
         _refuse_other_channels(checked, familiar)
-    if checked.errors and settings.check:
+    if checked.errors and data.settings.check:
         raise DataError(Check(replace(checked.split, findings=checked.errors)), "score")
     return checked
 

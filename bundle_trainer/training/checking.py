@@ -10,9 +10,8 @@ from bundle_trainer.data.case import Finding, Split, finding_lines
 from bundle_trainer.data.channels.naming import declared_channels
 from bundle_trainer.data.channels.ordering import ALPHABETICAL, check_training_order, in_declared_order
 from bundle_trainer.data.checks.check import Check
-from bundle_trainer.data.dataset import DataError, checked_with_progress, sound_split
+from bundle_trainer.data.dataset import DataError, Dataset
 from bundle_trainer.data.expectations import Expectations
-from bundle_trainer.data.gather import label_kind_of
 from bundle_trainer.data.labels import LabelKind, LabelSchema
 from bundle_trainer.data.names import paths
 from bundle_trainer.data.splits import TooFewCases
@@ -43,42 +42,43 @@ def check(
     with listening(on_event):
         expected, metadata = Expectations(), {}
         chosen = as_described(chosen, found)
+        data = Dataset(chosen)
         if found:
             task = task_of_run(found, chosen)
-            adapted = adapt(found, adaptation_for(found, task, chosen))[0]
+            adapted = adapt(found, adaptation_for(found, task, data))[0]
             expected, metadata = spec_of(adapted, task).expected, adapted.metadata
         elif chosen.regions:
             expected = Expectations(labels=regions_of(chosen.regions))
-        expected = expected if found else replace(expected, labels=replace(expected.labels, kind=label_kind_of(chosen)))
+        expected = expected if found else replace(expected, labels=replace(expected.labels, kind=data.label_kind()))
         known = _known(expected, chosen)
         try:
-            split = sound_split(chosen, expected, validate=not found or bool(found.ids.evaluator), known=known)
+            split = data.split(expected, validate=not found or bool(found.ids.evaluator), known=known)
         except TooFewCases:  # One case can be checked, though not trained on.
-            split = sound_split(chosen, expected, validate=False, known=known)
-        return checked_with_progress(_with_order_checked(split, chosen, metadata), chosen, expected)
+            split = data.split(expected, validate=False, known=known)
+        return data.check(_with_order_checked(split, chosen, metadata), expected)
 
 
-def adaptation_for(bundle: Bundle, task: Task, settings: Settings) -> Adaptation | None:
-    """Look at what the cases hold, for `--classes` and `--channels`. The check proper finds those facts cached."""
+def adaptation_for(bundle: Bundle, task: Task, data: Dataset) -> Adaptation | None:
+    """Look at what the cases hold, for `--classes` and `--channels`."""
+    settings = data.settings
     if settings.classes is None and settings.channels is None and not settings.regions:
         return None
     split = Split()
     if settings.data or settings.val_data:
-        whole = settings.replace(data=(*settings.data, *settings.val_data), val_data=(), limit=None)
         expected = replace(spec_of(bundle, task).expected, labels=task.labels)
         # What the bundle takes is about to change, so it makes no case faulty.
         open_minded = replace(expected, values=None, channels=None)
-        split = checked_with_progress(sound_split(whole, open_minded, validate=False), settings, expected).split
+        split = data.whole(expected, without=data.faults(open_minded)).split
     return choose_adaptation(bundle, task, split, settings)
 
 
-def surveyed(settings: Settings, label_kind: LabelKind | None = None) -> Check:
+def surveyed(data: Dataset, label_kind: LabelKind | None = None) -> Check:
     """Check the cases by themselves, and measure for a planner the anatomy in training's masks. Errors raise."""
     expected = Expectations(fields=("image", "label"), loaded=("image", "label"))
     if label_kind:
         expected = replace(expected, loaded=("image",), label_is_mask=False, labels=LabelSchema(label_kind))
         expected = replace(expected, whole_classes=label_kind == "classes")
-    split = sound_split(settings, expected, validate=True, studies=not label_kind)
+    split = data.split(expected, studies=not label_kind)
     has_masks = any(paths(case.fields.get("label")) for case in split.train)
     if label_kind and has_masks:
         raise InputError(f"The labels are masks, not {label_kind}. Drop --task, or name a column with --labels.")
@@ -86,17 +86,17 @@ def surveyed(settings: Settings, label_kind: LabelKind | None = None) -> Check:
         raise InputError(
             "No case has a mask, a class, findings or a measurement. Name their files or columns with --labels."
         )
-    result = checked_with_progress(split, settings, expected, studies=not label_kind)
-    if result.errors and settings.check:
+    result = data.check(split, expected, studies=not label_kind)
+    if result.errors and data.settings.check:
         _warn(result.split)
         raise DataError(result)
     return result
 
 
-def checked_split(bundle: Bundle, task: Task, settings: Settings) -> Split:
+def checked_split(bundle: Bundle, task: Task, data: Dataset) -> Split:
     """Return the cases for a run, after telling the warnings. Errors raise DataError."""
-    expected = spec_of(bundle, task).expected
-    split = sound_split(settings, expected, validate=bundle.ids.evaluator is not None, known=_known(expected, settings))
+    settings, expected = data.settings, spec_of(bundle, task).expected
+    split = data.split(expected, validate=bundle.ids.evaluator is not None, known=_known(expected, settings))
     if split.grouped_by and split.val:
         emit("notice", f"Patients are kept on one side, by {split.grouped_by}. --group-by none turns that off.")
     if split.skipped:
@@ -108,7 +108,7 @@ def checked_split(bundle: Bundle, task: Task, settings: Settings) -> Split:
         split = replace(split, findings=tuple(findings))
         _warn(split)
         return split
-    result = checked_with_progress(split, settings, expected)
+    result = data.check(split, expected)
     _warn(result.split)
     if result.errors:
         raise DataError(result)

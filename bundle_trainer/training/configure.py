@@ -23,7 +23,7 @@ from bundle_trainer.data.channels.naming import is_numbered, name_channels
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.columns import column_profiles
-from bundle_trainer.data.gather import label_kind_of
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.data.labels import LabelKind, LabelSchema
 from bundle_trainer.data.names import paths
 from bundle_trainer.devices import choose_compute
@@ -64,27 +64,28 @@ def new(
     target = Path(folder).expanduser()
     require_empty(target)
     with listening(on_event), staged_folder(target) as staging:
-        _configure(staging, with_local_weights(settle(settings, options)))
+        chosen = with_local_weights(settle(settings, options))
+        _configure(staging, chosen, Dataset(chosen))
     return target
 
 
 @contextmanager
-def configured(bundle: Path | str | None, settings: Settings) -> Iterator[tuple[Path | str, Settings]]:
+def configured(bundle: Path | str | None, settings: Settings, data: Dataset) -> Iterator[tuple[Path | str, Settings]]:
     """Yield the bundle to plan a run from, and its settings. One that is planned here lasts only for the block."""
     settings = with_local_weights(settings)
     if bundle is not None:
         if settings.gpu_memory:
             raise InputError("--gpu-memory is for a bundle that configures itself. Drop it, or leave out the bundle.")
-        yield bundle, _adapted(bundle, settings) if settings.adapt else settings
+        yield bundle, _adapted(bundle, settings, data) if settings.adapt else settings
         return
     if settings.out:
         refuse_taken(settings.out.resolve())
     with tempfile.TemporaryDirectory(prefix="bt-") as scratch:
         (folder := Path(scratch, OWN_BUNDLE)).mkdir()
-        yield folder, _configure(folder, settings)
+        yield folder, _configure(folder, settings, data)
 
 
-def _configure(folder: Path, settings: Settings) -> Settings:
+def _configure(folder: Path, settings: Settings, data: Dataset) -> Settings:
     """Write a bundle for the cases, and return the settings with what their description adds."""
     from bundle_trainer.autoconfig import device
 
@@ -92,8 +93,9 @@ def _configure(folder: Path, settings: Settings) -> Settings:
     if settings.batch_size == "auto":  # The plan's own batch is chosen to fit.
         settings = settings.replace(batch_size=None)
     settings = as_described(settings, None)
-    kind = label_kind_of(settings)
-    check = surveyed(settings, kind)
+    data = data.under(settings)
+    kind = data.label_kind()
+    check = surveyed(data, kind)
     orientation = best_orientation(_training_images(check).values())
     channels = _channel_names(check, settings)
     if kind:
@@ -191,7 +193,7 @@ def _on_device(settings: Settings, job: Callable[[Settings, Compute], Result]) -
     return job(settings, compute)
 
 
-def _adapted(root: Path | str, settings: Settings) -> Settings:
+def _adapted(root: Path | str, settings: Settings, data: Dataset) -> Settings:
     """Return the settings with `--adapt` spelled out as `--set`, under the user's own values."""
     if not settings.data:
         raise InputError("--adapt fits the bundle to the cases of --data. Add --data, or drop --adapt.")
@@ -199,7 +201,7 @@ def _adapted(root: Path | str, settings: Settings) -> Settings:
     if not task_of_run(bundle, settings).labels.are_masks:
         raise InputError("--adapt needs a bundle that segments. Drop it, or name the task with --task.")
     settings = as_described(settings, bundle)
-    check = surveyed(settings)
+    check = surveyed(data.under(settings))
     classes = classes_of_masks(check.split, settings.replace(classes=None))
     edits: dict[str, Any] = {}
     for choice in fit_bundle(bundle, partial(_cohort, check, classes, settings)):

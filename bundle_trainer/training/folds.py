@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import Bundle
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.devices.outer_launch import outer_launch
 from bundle_trainer.errors import InputError, Interrupted
 from bundle_trainer.events import Listener, emit, listening, without_repeats
@@ -40,15 +41,16 @@ def prepare_folds(
         raise InputError("Cross-validation needs --folds N, without --fold.")
     if outer_launch(chosen) or (chosen.nodes > 1 and not chosen.slurm):
         raise InputError("--folds starts its own runs. Under another launcher, start each with --folds N --fold K.")
-    with listening(on_event), without_repeats(), configured(bundle, chosen) as (root, chosen):
+    data = Dataset(chosen)
+    with listening(on_event), without_repeats(), configured(bundle, chosen, data) as (root, chosen):
         found = Bundle.read(root, chosen)
         if found.ids.evaluator is None or not chosen.data:
             raise InputError("--folds needs cases from --data, and a bundle with an evaluator to score them.")
         group = CrossValidation(choose_folder(found, chosen.out))
-        sized = with_batch_size(root, chosen.replace(fold=0), [])
+        sized = with_batch_size(root, chosen.replace(fold=0), data, [])
         chosen = chosen.replace(batch_size=sized.batch_size)
         each_fold = [chosen.replace(fold=fold, out=group.place(fold), min_metric=None) for fold in range(folds)]
-        plans = [plan_from(root, each, [], is_own=bundle is None) for each in each_fold]
+        plans = [plan_from(root, each, data, [], is_own=bundle is None) for each in each_fold]
         write_group([tried(each) for each in plans], group, chosen.min_metric)
         if chosen.slurm:
             write_scripts(group)

@@ -10,6 +10,7 @@ from typing import Any
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.components.user_callbacks import set_objects_apart
 from bundle_trainer.data.case import Split
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.devices import choose_compute
 from bundle_trainer.errors import InputError, MetricMissed
 from bundle_trainer.evaluation.leakage import with_seen_by_weights
@@ -47,11 +48,12 @@ def plan(
     The user's own callback files are imported, so that a mistake in them shows now.
     """
     options, objects = set_objects_apart(options)
-    with listening(on_event), configured(bundle, settle(settings, options)) as (root, chosen):
-        return plan_from(root, chosen, objects, is_own=bundle is None)
+    data = Dataset(chosen := settle(settings, options))
+    with listening(on_event), configured(bundle, chosen, data) as (root, chosen):
+        return plan_from(root, chosen, data, objects, is_own=bundle is None)
 
 
-def plan_from(bundle: Path | str, settings: Settings, callback_objects: list[Any], is_own: bool) -> Plan:
+def plan_from(bundle: Path | str, settings: Settings, data: Dataset, callback_objects: list[Any], is_own: bool) -> Plan:
     """A bundle that `is_own` was planned for this run, which will keep it."""
     compute = choose_compute(settings)
     found = Bundle.read(bundle, settings, distributed=compute.world_size > 1)
@@ -66,8 +68,9 @@ def plan_from(bundle: Path | str, settings: Settings, callback_objects: list[Any
         read_weights(settings.weights)
     settings = as_described(settings, found)
     task = task_of_run(found, settings)
-    adaptation = adaptation_for(found, task, settings)
-    split = with_seen_by_weights(_cases(adapt(found, adaptation)[0], task, settings), settings.weights)
+    data = data.under(settings)
+    adaptation = adaptation_for(found, task, data)
+    split = with_seen_by_weights(_cases(adapt(found, adaptation)[0], task, data), settings.weights)
     planned = make_plan(found, task, split, settings, compute, folder, adaptation)
     model = make_model(found, task, split, settings, adaptation)
     for text in dict.fromkeys([*planned.warnings, *model.inference.warnings]):
@@ -76,11 +79,12 @@ def plan_from(bundle: Path | str, settings: Settings, callback_objects: list[Any
     return replace(planned, model=model, callbacks=tuple(callbacks), unread_callbacks=tuple(unread))
 
 
-def with_batch_size(bundle: Path | str, settings: Settings, callback_objects: list[Any]) -> Settings:
+def with_batch_size(bundle: Path | str, settings: Settings, data: Dataset, callback_objects: list[Any]) -> Settings:
     """Return the settings with a number in the place of `--batch-size auto`."""
     if settings.batch_size != "auto":
         return settings
-    return settings.replace(batch_size=fitting_batch_size(plan_from(bundle, settings, callback_objects, is_own=False)))
+    planned = plan_from(bundle, settings, data, callback_objects, is_own=False)
+    return settings.replace(batch_size=fitting_batch_size(planned))
 
 
 def tried(planned: Plan) -> Plan:
@@ -96,7 +100,8 @@ def tried(planned: Plan) -> Plan:
     return replace(planned, model=with_tried_labels(model, split, settings))
 
 
-def _cases(bundle: Bundle, task: Task, settings: Settings) -> Split:
+def _cases(bundle: Bundle, task: Task, data: Dataset) -> Split:
+    settings = data.settings
     if not settings.data:
         for name in ("val_split", "fold", "folds", "split_seed", "group_by", "limit"):
             if getattr(settings, name) is not None and not (
@@ -109,7 +114,7 @@ def _cases(bundle: Bundle, task: Task, settings: Settings) -> Split:
             return Split()
     if settings.folds and settings.fold is None:
         emit("notice", f"This is fold 0 of {settings.folds}. `bt train` and `api.cross_validate` train them all.")
-    return checked_split(bundle, task, settings)
+    return checked_split(bundle, task, data)
 
 
 def _one_run(settings: Settings) -> Settings:
@@ -134,9 +139,10 @@ def prepare(
 
 
 def _prepare(bundle: Path | str | None, settings: Settings, callback_objects: list[Any]) -> Run:
-    with without_repeats(), configured(bundle, settings) as (root, chosen):
-        chosen = with_batch_size(root, chosen, callback_objects)
-        planned = plan_from(root, chosen, callback_objects, is_own=bundle is None)
+    data = Dataset(settings)
+    with without_repeats(), configured(bundle, settings, data) as (root, chosen):
+        chosen = with_batch_size(root, chosen, data, callback_objects)
+        planned = plan_from(root, chosen, data, callback_objects, is_own=bundle is None)
         run = write_plan(tried(planned))
     train, val = len(planned.split.train), len(planned.split.val)
     cases = f"{train} cases, with {val} more for validation," if train else "its own data,"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import Bundle
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.devices import choose_compute
 from bundle_trainer.devices.outer_launch import outer_launch
 from bundle_trainer.errors import InputError, Interrupted, TrainingError
@@ -80,9 +81,10 @@ def prepare_sweep(
     with listening(on_event), without_repeats(), ExitStack() as stack:
         choose_compute(base, delegates=True)  # A device that is not here is refused before anything is written.
         first = on_one_device(varying.varied_settings(base, chosen[0]))
-        root = stack.enter_context(configured(None, first))[0] if bundle is None else bundle
+        data = Dataset(base)
+        root = stack.enter_context(configured(None, first, data))[0] if bundle is None else bundle
         group = Sweep(choose_folder(Bundle.read(root, first.replace(set=base.set)), base.out))
-        plans = _plans(root, bundle is None, base, chosen, group)
+        plans = _plans(root, bundle is None, base, data, chosen, group)
         count = len(chosen) if trials is None or base.slurm else trials
         stored = base.replace(out=None, min_metric=None).model_dump(mode="json")
         told = {"vary": varying.as_typed(varied), "count": count, "search": trials is not None}
@@ -125,10 +127,12 @@ def _each_value(varied: Mapping[str, Choices], first: Values) -> Iterator[Values
             yield first | {name: varying.typed(name, value)}
 
 
-def _plans(root: Path | str, is_own: bool, base: Settings, chosen: list[Values], group: Sweep) -> list[Plan]:
+def _plans(
+    root: Path | str, is_own: bool, base: Settings, data: Dataset, chosen: list[Values], group: Sweep
+) -> list[Plan]:
     plans: list[Plan] = []
     for number, values in enumerate(chosen):
-        plans.append(plan_trial(root, is_own, base, values, group.place(number)))
+        plans.append(plan_trial(root, is_own, base, data, values, group.place(number)))
         require_comparable(plans[0].split, plans[0].config, plans[-1], values)
         emit("progress", "Planning", done=len(plans), total=len(chosen))
     return plans

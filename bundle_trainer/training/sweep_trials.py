@@ -8,6 +8,7 @@ from typing import Any
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Split
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.extras import extra
@@ -100,12 +101,12 @@ def naming(values: Values) -> Iterator[None]:
         raise
 
 
-def plan_trial(bundle: Path | str, is_own: bool, base: Settings, values: Values, folder: Path) -> Plan:
+def plan_trial(bundle: Path | str, is_own: bool, base: Settings, data: Dataset, values: Values, folder: Path) -> Plan:
     """A bundle that `is_own` was planned for the sweep, and each trial will keep it."""
     with naming(values):
         settings = on_one_device(varied_settings(base, values)).replace(out=folder, min_metric=None)
-        with configured(bundle, settings.replace(gpu_memory=None) if is_own else settings) as (root, chosen):
-            planned = plan_from(root, with_batch_size(root, chosen, []), [], is_own)
+        with configured(bundle, settings.replace(gpu_memory=None) if is_own else settings, data) as (root, chosen):
+            planned = plan_from(root, with_batch_size(root, chosen, data, []), data, [], is_own)
         if not (planned.record.ids.evaluator and planned.split.val):
             raise InputError("A sweep needs validation cases, and a bundle with an evaluator to score them.")
         return tried(planned)
@@ -161,9 +162,10 @@ def _write_late(sweep: Sweep, trial: Trial) -> Run | None:
             f"Files have changed since the sweep began: {first_few(changed)}. "
             "Put them back, or pass --force to score all trials on them as they are."
         )
+    data, folder = Dataset(base), sweep.place(trial.number)  # Hours may have passed since the last trial was planned.
     try:
         with chdir(record.directory):
-            planned = plan_trial(record.bundle, record.has_own_bundle, base, trial.values, sweep.place(trial.number))
+            planned = plan_trial(record.bundle, record.has_own_bundle, base, data, trial.values, folder)
     except InputError as error:
         emit("warning", f"{trial.name} cannot be planned. {error}")
         sweep.note_error(trial.number, str(error))

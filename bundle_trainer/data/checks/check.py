@@ -12,7 +12,7 @@ from bundle_trainer.data.case import Case, ChannelProfile, ClassShare, Finding, 
 from bundle_trainer.data.checks import case_checks, set_checks
 from bundle_trainer.data.checks.anatomy import Anatomy
 from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
-from bundle_trainer.data.checks.survey import Progress, SurveyRequest, survey
+from bundle_trainer.data.checks.survey import Survey, SurveyRequest
 from bundle_trainer.data.columns import check_columns, column_profiles
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.dicom import is_dicom
@@ -102,12 +102,12 @@ def check_split(
     split: Split,
     settings: Settings,
     expected: Expectations,
-    progress: Progress | None = None,
+    survey: Survey | None = None,
     studied: Collection[str] = (),
 ) -> Check:
-    """Read each case, and judge it by itself, against the bundle and against the others.
+    """Judge each case by itself, against the bundle and against the others.
 
-    The cases that are named in `studied` have their anatomy measured in the same reading.
+    Only what `survey` lacks is read. The cases that are named in `studied` have their anatomy measured too.
     """
     cases = [*split.train, *split.val]
     segments = match_segments(split.segments, expected.labels.by_value)
@@ -123,9 +123,8 @@ def check_split(
     anatomies: dict[str, Anatomy] = {}
     palettes, ignored = [], 0
     counts, seen = {}, set[int]()
-    for case, request, facts in zip(
-        cases, requests, survey(requests, segments, settings.align_labels, progress), strict=True
-    ):
+    measured = (survey or Survey()).facts_of(requests, segments, settings.align_labels)
+    for case, request, facts in zip(cases, requests, measured, strict=True):
         findings += case_checks.check_fields(case, expected, usual)
         findings += _unread(case, request, expected, has_masks)
         findings += [case_checks.finding(case, "unreadable", fault, error=True) for fault in facts.faults]

@@ -168,6 +168,7 @@ def check_classes(
     for side, present in sides.items():
         if absent := (anywhere - present) & (expected.values or anywhere):
             outcome = "learned" if side == "training" else "scored"
-            message = f"No {side} case has class {listed(absent, {**expected.labels.by_value, **names})}, but the other side has"
+            classes = listed(absent, {**expected.labels.by_value, **names})
+            message = f"No {side} case has class {classes}, but the other side has"
             remedy = "Add cases that have it, or split with another --split-seed."
             yield Finding("warning", None, f"{message}, so it cannot be {outcome}. {remedy}", "absent")

@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ from pydantic import ValidationError
 from bundle_trainer.data.checks.facts import Facts, measure
 from bundle_trainer.data.fingerprints import stamp
 from bundle_trainer.data.names import case_files
+from bundle_trainer.events import emit
 from bundle_trainer.machine import cache_dir, usable_cores
 
-Progress = Callable[[int, int], None]
+_REDRAW_SECONDS = 0.1
 _FORMAT = 5  # Raise it when the same files would give other facts.
 _MOST_WORKERS = 8
 _BATCH_BYTES = 2**20
@@ -32,43 +34,61 @@ class SurveyRequest:
     align_images: bool = False
     with_anatomy: bool = False
 
+    def is_met_by(self, facts: Facts | None) -> bool:
+        return facts is not None and (facts.anatomy is not None or not self.with_anatomy)
 
-def survey(
-    requests: Sequence[SurveyRequest], segments: Mapping[str, int], align: bool, progress: Progress | None = None
-) -> list[Facts]:
-    """Return the facts of each case. `progress` hears how many are done, and of how many."""
-    keys = [_digest([request.images, request.mask, segments, align, request.align_images]) for request in requests]
-    stamps, sizes = zip(*map(_stamp, requests), strict=True) if requests else ((), ())
-    facts = {at: known for at, known in _recall(keys, stamps) if known.anatomy or not requests[at].with_anatomy}
-    fresh: list[int] = []
+
+class Survey:
+    """The facts of the cases that one command has measured. Its files are taken not to change meanwhile."""
+
+    def __init__(self) -> None:
+        self._facts: dict[bytes, Facts] = {}
+
+    def facts_of(self, requests: Sequence[SurveyRequest], segments: Mapping[str, int], align: bool) -> list[Facts]:
+        keys = [_digest([request.images, request.mask, segments, align, request.align_images]) for request in requests]
+        # Two cases may have the same files. Then the one that asks for more comes last.
+        asked = sorted(zip(keys, requests, strict=True), key=lambda pair: pair[1].with_anatomy)
+        new = {key: request for key, request in asked if not request.is_met_by(self._facts.get(key))}
+        if new:
+            self._facts |= _measured(new, segments, align)
+        return [self._facts[key] for key in keys]
+
+
+def _measured(requests: Mapping[bytes, SurveyRequest], segments: Mapping[str, int], align: bool) -> dict[bytes, Facts]:
+    stamps, sizes = {}, {}
+    for key, request in requests.items():
+        stamps[key], sizes[key] = _stamp(request)
+    facts = {key: known for key, known in _recall(stamps) if requests[key].is_met_by(known)}
+    fresh: list[bytes] = []
+    drawn = 0.0
 
     def read_one(request: SurveyRequest) -> Facts:
         return measure(request.images, request.mask, segments, align, request.align_images, request.with_anatomy)
 
-    def read(batch: list[int]) -> dict[int, Facts]:
-        return {place: read_one(requests[place]) for place in batch}
+    def read(batch: list[bytes]) -> dict[bytes, Facts]:
+        return {key: read_one(requests[key]) for key in batch}
 
-    batches = _batches([place for place in range(len(requests)) if place not in facts], sizes)
-    workers = min(usable_cores(), _MOST_WORKERS)
+    batches = _batches({key: size for key, size in sizes.items() if key not in facts})
     try:
-        with ThreadPoolExecutor(workers) as pool:
+        with ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS)) as pool:
             for found in pool.map(read, batches):
                 facts |= found
                 fresh += found
-                if progress:
-                    progress(len(facts), len(requests))
+                if len(facts) == len(requests) or time.monotonic() - drawn > _REDRAW_SECONDS:
+                    emit("progress", "Checking", done=len(facts), total=len(requests))
+                    drawn = time.monotonic()
     finally:
         # A fault may lie outside the file, in its permissions or a network disk, so faults are not remembered.
-        _remember([(keys[at], stamps[at], facts[at].model_dump_json()) for at in fresh if not facts[at].faults])
-    return [facts[place] for place in range(len(requests))]
+        _remember([(key, stamps[key], facts[key].model_dump_json()) for key in fresh if not facts[key].faults])
+    return facts
 
 
-def _batches(places: list[int], sizes: Sequence[int]) -> Iterator[list[int]]:
+def _batches(sizes: Mapping[bytes, int]) -> Iterator[list[bytes]]:
     """Hand out small files several at a time: passing one between threads costs as much as reading it."""
     batch, size = [], 0
-    for place in places:
-        batch.append(place)
-        size += sizes[place] + _BATCH_BYTES // 32
+    for key, own in sizes.items():
+        batch.append(key)
+        size += own + _BATCH_BYTES // 32
         if size >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0
@@ -90,13 +110,13 @@ def _store() -> Path:
     return cache_dir() / "checks" / "facts.sqlite"
 
 
-def _recall(keys: Sequence[bytes], stamps: Sequence[bytes]) -> Iterator[tuple[int, Facts]]:
+def _recall(stamps: Mapping[bytes, bytes]) -> Iterator[tuple[bytes, Facts]]:
     with suppress(OSError, sqlite3.Error, ValidationError):
         if _store().is_file():
             with closing(sqlite3.connect(_store())) as store:
-                for place, entry in enumerate(zip(keys, stamps, strict=True)):
+                for entry in stamps.items():
                     if row := store.execute("SELECT facts FROM cases WHERE key = ? AND stamp = ?", entry).fetchone():
-                        yield place, Facts.model_validate_json(row[0])
+                        yield entry[0], Facts.model_validate_json(row[0])
 
 
 def _remember(rows: list[tuple[bytes, bytes, str]]) -> None:
