@@ -22,7 +22,8 @@ import nibabel as nib
 import numpy as np
 
 from bundle_trainer import api
-from bundle_trainer.data.names import case_files, gather_split
+from bundle_trainer.data.dataset import Dataset
+from bundle_trainer.data.names import case_files
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.settings import Settings
 
@@ -35,7 +36,7 @@ def measure(mode: str, data: str) -> dict[str, float]:
     files = []
     if mode != "check":
         files = [
-            file for case in gather_split(Settings(data=data, val_split=0)).train for file in case_files(case.fields)
+            file for case in Dataset(Settings(data=data, val_split=0)).split().train for file in case_files(case.fields)
         ]
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     if mode == "check":

@@ -7,7 +7,7 @@ import pytest
 
 from bundle_trainer.data.channels.naming import Channels, declared_channels, name_channels
 from bundle_trainer.data.channels.ordering import check_training_order
-from bundle_trainer.data.gather import gather_split
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
@@ -82,13 +82,13 @@ def held(cases):
 
 def trained(**options):
     settings = Settings.gather(**options)
-    cases = gather_split(settings, validate=False).train
+    cases = Dataset(settings).split(validate=False).train
     channels = Channels(len(held(cases)[0]), name_channels(cases, settings.images), settings.images, settings.labels)
     return cases, channels
 
 
 def to_score(data, channels, **options):
-    return gather_split(Settings.gather(data=data, **options), validate=False, channels=channels)
+    return Dataset(Settings.gather(data=data, **options), channels=channels).split(validate=False)
 
 
 def to_predict(data, channels, **options):
@@ -237,7 +237,7 @@ def test_a_list_whose_cases_differ_in_order_is_noticed():
 
 def test_one_case_gives_no_channel_its_patients_name():
     Path("one.json").write_text(json.dumps([{"image": ["smith_t2.nii", "flair.nii"]}]))
-    cases = gather_split(Settings.gather(data="one.json"), validate=False).train
+    cases = Dataset(Settings.gather(data="one.json")).split(validate=False).train
     assert name_channels(cases, ()) == (("t2", "flair"),)
 
 

@@ -10,8 +10,8 @@ from scan_files import AFFINE, phantom, save, save_pairs, touch
 
 from bundle_trainer import api
 from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.data.formats.scans import read_image
-from bundle_trainer.data.gather import gather_split
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import case_files
@@ -76,7 +76,7 @@ def errors(result):
 @pytest.mark.parametrize(("used", "beside", "options"), COHORTS.values(), ids=COHORTS)
 def test_each_cohort_trains_and_predicts_as_it_lies(used, beside, options):
     touch("d", *(name.format(id) for name in (*used, *beside) for id in IDS))
-    split = gather_split(Settings(data="d", val_split=0, **options))
+    split = Dataset(Settings(data="d", val_split=0, **options)).split()
     assert relative(split.train) == {tuple(name.format(id) for name in used) for id in IDS}
     assert not errors(split)
     found = find_images(Settings(data="d"), Channels(1, **options))
@@ -162,8 +162,8 @@ def test_medmnist_keeps_its_sections_its_voxels_and_its_labels(shape):
     parts = {"train": slice(0, 4), "val": slice(4, 6), "test": slice(6, 9)}
     whole = {"images": images, "labels": np.arange(9)[:, None] % 2}
     np.savez("m.npz", **{f"{side}_{kind}": array[at] for side, at in parts.items() for kind, array in whole.items()})
-    split = gather_split(Settings(data="m.npz"))
-    tests = gather_split(Settings(data="m.npz"), validate=False, section="test").train
+    split = Dataset(Settings(data="m.npz")).split()
+    tests = Dataset(Settings(data="m.npz"), section="test").split(validate=False).train
     assert (len(split.train), len(split.val), len(tests)) == (4, 2, 3)
     for number, case in enumerate((*split.train, *split.val, *tests)):
         voxels = read_image(case.fields["image"]).array
@@ -174,7 +174,7 @@ def test_medmnist_keeps_its_sections_its_voxels_and_its_labels(shape):
 def test_another_npz_is_refused_with_what_it_holds():
     np.savez("other.npz", x=np.zeros(3))
     with pytest.raises(InputError, match=r"no array train_images.*it holds x"):
-        gather_split(Settings(data="other.npz"))
+        Dataset(Settings(data="other.npz")).split()
 
 
 def save_uncertain():
@@ -206,7 +206,7 @@ def test_the_test_section_is_read_only_when_chosen_and_a_model_is_told_so(source
     elif source.endswith(".json"):
         Path(source).write_text(json.dumps({"training": [cases["a1"], cases["a2"]], "test": [cases["a3"]]}))
     rest, tests = (
-        gather_split(Settings(data=source), validate=False, channels=Channels(1), section=section)
+        Dataset(Settings(data=source), channels=Channels(1), section=section).split(validate=False)
         for section in (None, "test")
     )
     assert [[case.name for case in split.train] for split in (rest, tests)] == [["a1", "a2"], ["a3"]]

@@ -6,7 +6,9 @@ import pytest
 from scan_files import touch
 
 from bundle_trainer.data.columns import check_columns
-from bundle_trainer.data.gather import gather_split, label_kind_of
+from bundle_trainer.data.dataset import Dataset
+from bundle_trainer.data.expectations import Expectations
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 
@@ -18,8 +20,9 @@ def table(options=None, **columns):
     return Settings.gather(data="t.csv", labels=list(columns), **options or {})
 
 
-def split_of(settings, **options):
-    return gather_split(settings, validate=False, label_kind=label_kind_of(settings), **options)
+def split_of(settings, outputs=()):
+    data = Dataset(settings)
+    return data.split(Expectations(labels=LabelSchema(data.label_kind()), columns=outputs), validate=False)
 
 
 def labels_of(split):
@@ -41,12 +44,12 @@ def labels_of(split):
     ],
 )
 def test_labels_are_taken_for_what_they_plainly_are(columns, kind):
-    assert label_kind_of(table(**columns)) == kind
+    assert Dataset(table(**columns)).label_kind() == kind
 
 
 def test_the_task_settles_what_whole_numbers_are():
     assert labels_of(split_of(table({"task": "measurement"}, grade=[0, 1, 2]))) == [0.0, 1.0, 2.0]
-    assert label_kind_of(table({"task": "classification"}, age=range(30, 60))) == "classes"
+    assert Dataset(table({"task": "classification"}, age=range(30, 60))).label_kind() == "classes"
 
 
 def test_a_blank_or_ignored_cell_is_unknown_and_its_case_stays():

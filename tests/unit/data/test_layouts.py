@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from scan_files import phantom, save_rtstruct, save_series, touch
 
-from bundle_trainer.data.gather import gather_split
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.data.names import case_files
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
@@ -14,7 +14,7 @@ IDS = ("1", "2", "10")
 
 
 def read(root="d", **options):
-    return gather_split(Settings(data=root, **{"val_split": 0} | options))
+    return Dataset(Settings(data=root, **{"val_split": 0} | options)).split()
 
 
 def files(split):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scan_files import touch
 
 from bundle_trainer.data import limits
-from bundle_trainer.data.gather import gather_split
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.data.names import case_files
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
@@ -21,7 +21,7 @@ CLEAN = "image,label,id\nim/a.nii,gt/a.nii,007\nim/b.nii,gt/b.nii,010\n"
 def read(name, content=None, **options):
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return gather_split(Settings(data=name, **{"val_split": 0} | options))
+    return Dataset(Settings(data=name, **{"val_split": 0} | options)).split()
 
 
 def fields(name, content=None, **options):
@@ -105,7 +105,7 @@ def test_spellings_of_one_class_are_one_class_with_a_warning():
 
 def test_classes_that_the_bundle_names_keep_its_numbers():
     Path("t.csv").write_text("file,class\na.png,Cat\nb.png,dog\n")
-    split = gather_split(Settings(data="t.csv", val_split=0), known={0: "dog", 1: "fox", 2: "cat"})
+    split = Dataset(Settings(data="t.csv", val_split=0)).split(known={0: "dog", 1: "fox", 2: "cat"})
     assert [case.fields["label"] for case in split.train] == [2, 0]
 
 

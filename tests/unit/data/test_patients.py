@@ -6,7 +6,7 @@ import pydicom
 import pytest
 from scan_files import phantom, save_rtstruct, save_series, touch
 
-from bundle_trainer.data.gather import gather_split
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 
@@ -18,7 +18,7 @@ def lay(*patterns, scans="ab"):
 
 
 def read(**options):
-    return gather_split(Settings(data="d", **options))
+    return Dataset(Settings(data="d", **options)).split()
 
 
 def patients(cases):
@@ -69,7 +69,7 @@ def test_dicom_is_grouped_by_its_patient_id_unless_all_share_one():
                 dataset = pydicom.dcmread(file)
                 dataset.PatientID = patient_of(number)
                 dataset.save_as(file)
-        return gather_split(Settings(data=root, val_split=0.33))
+        return Dataset(Settings(data=root, val_split=0.33)).split()
 
     split = write("named", lambda number: f"P{number % 3}")
     assert split.grouped_by == "DICOM's PatientID"

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.gather import gather_split
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.data.splits import hold_out, take_fold
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
@@ -27,7 +27,7 @@ def listed(count, start=0, **fields):
 
 def split_of(content, validate=True, **options):
     Path("list.json").write_text(json.dumps(content))
-    return gather_split(Settings(data="list.json", **options), validate=validate)
+    return Dataset(Settings(data="list.json", **options)).split(validate=validate)
 
 
 def names(cases):
@@ -95,7 +95,7 @@ def test_val_data_validates_with_or_without_data():
     Path("val.json").write_text(json.dumps(listed(2, 50)))
     split = split_of(listed(4), val_data="val.json")
     assert (len(split.train), names(split.val)) == (4, {"c50", "c51"})
-    assert gather_split(Settings(val_data="val.json")).val == split.val
+    assert Dataset(Settings(val_data="val.json")).split().val == split.val
 
 
 def test_folds_that_a_list_carries_are_used():
@@ -150,6 +150,6 @@ def test_an_impossible_split_is_explained(content, options, message):
 
 
 def test_hippocampus_splits_208_to_52(real_data):
-    split = gather_split(Settings(data=real_data / "hippocampus"))
+    split = Dataset(Settings(data=real_data / "hippocampus")).split()
     assert (len(split.train), len(split.val)) == (208, 52)
     assert split.classes == {0: "background", 1: "Anterior", 2: "Posterior"}
