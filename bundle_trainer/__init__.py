@@ -7,6 +7,8 @@ __version__ = "0.1.0"
 
 # Most of these need torch, which `bt --help` must not wait for.
 _ON_DEMAND = {
+    "load": "api.models",
+    "Predictor": "inference.predictor",
     "Trainer": "training.standalone",
     "Callbacks": "components.callbacks",
     "ClipGradients": "components.clipping",

@@ -1,11 +1,10 @@
 """Each command of `bt` as a Python function. Failures raise the errors of `bundle_trainer.errors`."""
 
 from bundle_trainer.api.caching import CacheUse, cache
+from bundle_trainer.api.models import compare, evaluate, export, load, predict
 from bundle_trainer.data.dataset import DataError
-from bundle_trainer.evaluation.compare import compare
-from bundle_trainer.evaluation.evaluate import Evaluation, evaluate
-from bundle_trainer.export import export
-from bundle_trainer.inference.predict import Predictions, predict
+from bundle_trainer.evaluation import Evaluation
+from bundle_trainer.inference import Predictions
 from bundle_trainer.model.published import get
 from bundle_trainer.report.describe import Description, env, inspect
 from bundle_trainer.report.listing import report, runs
@@ -37,6 +36,7 @@ __all__ = [
     "get",
     "hooks",
     "inspect",
+    "load",
     "new",
     "plan",
     "predict",

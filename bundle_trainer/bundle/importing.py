@@ -1,9 +1,13 @@
 """Make a bundle's own code importable, for as long as that bundle is in use."""
 
+import pkgutil
 import sys
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from bundle_trainer.bundle.requirements import is_local
 
@@ -33,3 +37,16 @@ def one_bundle(root: Path) -> Iterator[None]:
                 del sys.modules[name]
         sys.modules.update(hidden)
         sys.path[:], sys.dont_write_bytecode = path, bytecode
+
+
+def import_apart(root: Path, targets: Iterable[str]) -> dict[str, Any]:
+    """Return what each `scripts.…` target names, from a copy of that package which nothing else can see."""
+    package, bytecode = f"scripts_{uuid.uuid4().hex}", sys.dont_write_bytecode
+    sys.modules[package], sys.dont_write_bytecode = ModuleType(package), True
+    sys.modules[package].__path__ = [str(root / "scripts")]
+    try:
+        return {target: pkgutil.resolve_name(package + target.removeprefix("scripts")) for target in targets}
+    finally:
+        sys.dont_write_bytecode = bytecode
+        for name in [name for name in list(sys.modules) if name.partition(".")[0] == package]:
+            del sys.modules[name]

@@ -2,6 +2,7 @@
 
 import pickle
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -40,6 +41,8 @@ _TAKES_NORM = ("squared_pred", "soft_label")
 IsOwn = Callable[[FrameType], bool]
 Announce = Callable[[str], None]
 OnRead = Callable[[Any, Any], None]
+# What a config may call a module without importing it.
+_GIVEN_NAMES = {"numpy": ["np"]}
 
 
 @contextmanager
@@ -145,3 +148,20 @@ def cast_whole_labels(loss: Any) -> None:
     for part in loss.modules() if isinstance(loss, torch.nn.Module) else ():
         if type(part).__module__.startswith("monai.losses"):
             part.register_forward_pre_hook(cast)
+
+
+def with_current_names(python: str) -> str:
+    """Return a script, or a config's expression, with the successor of each removed name."""
+    for module, successors in ALIASES.items():
+        renamed = re.findall(rf"\bimport {re.escape(module)} as (\w+)", python)
+        spellings = "|".join(map(re.escape, [module, *_GIVEN_NAMES.get(module, []), *renamed]))
+        for old, successor in successors.items():
+            if old not in python or old in dir(import_module(module)):
+                continue
+            home, _, new = successor.rpartition(".")
+            python = re.sub(rf"(?<![\w.@])({spellings})\.{old}\b", new if home == "builtins" else rf"\1.{new}", python)
+            if home == module:
+                imported = rf"(from {re.escape(module)} import (?:\([^)]*?|[^\n(]*?))(?<!as )\b{old}\b"
+                python = re.sub(rf"{imported}(?= as )", rf"\1{new}", python)
+                python = re.sub(imported, rf"\1{new} as {old}", python)
+    return python

@@ -1,7 +1,8 @@
 """Change another library's objects: a name for a while, or an object's class for good."""
 
-from collections.abc import Iterator, MutableMapping
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 
@@ -31,3 +32,25 @@ def replaced_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
 def change_class(part: Any, subclass: type) -> None:
     """Give a built object the methods of a subclass, so that whoever holds the object already gets them too."""
     part.__class__ = subclass
+
+
+def shared(change: Callable[[], AbstractContextManager[Any]]) -> Callable[[], AbstractContextManager[None]]:
+    """Let threads overlap in a change to the process: the first to enter makes it, and the last to leave undoes it."""
+    lock, stack, inside = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def enter() -> Iterator[None]:
+        nonlocal inside
+        with lock:
+            if not inside:
+                stack.enter_context(change())
+            inside += 1
+        try:
+            yield
+        finally:
+            with lock:
+                inside -= 1
+                if not inside:
+                    stack.close()
+
+    return enter

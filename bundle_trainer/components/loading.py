@@ -14,7 +14,7 @@ from monai.transforms import LoadImaged
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.pictures import is_grey
 from bundle_trainer.data.formats.scans import read_grid
-from bundle_trainer.data.grid import Scan, in_plane
+from bundle_trainer.data.grid import InMemory, Scan, in_plane
 from bundle_trainer.data.labels import IGNORED, LabelMap
 from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix, structures
@@ -68,7 +68,10 @@ class LoadScansd(LoadImaged):
         case, grid = dict(data), None
         fields = self.key_iterator(case, self.meta_keys, self.meta_key_postfix)
         for key, meta_key, postfix in sorted(fields, key=lambda field: field[0] == "label"):
-            if key in self.read:
+            if isinstance(given := case[key], InMemory):
+                scan = self._as_network_takes(given.scan, [given.name])
+                loaded = self._loader(given.name, self._reader(key, [given.name], scan, given.has_channel_axis))
+            elif key in self.read:
                 files = paths(case[key]) or case[key]
                 scan = self._scan(key, files, case, grid)
                 grid = scan.without_voxels() if key == self.image_key else grid
@@ -92,19 +95,21 @@ class LoadScansd(LoadImaged):
         if key == "label" and self.label_is_mask:
             image = grid or self._grid(case.get(self.image_key))
             return read_label(case[key], image, self.segments, self.align)[0]
-        scan = read_modalities(files, self.align_images)
+        return self._as_network_takes(read_modalities(files, self.align_images), files)
+
+    def _as_network_takes(self, scan: Scan, files: Any) -> Scan:
         if not _is_picture(files) or scan.bands or self.channels not in (1, 3):
             return scan
         if self.channels == 1 and not is_grey(scan):
             raise InputError(f"{files[0]} is in colour but the bundle takes 1 channel. Save it in grey.")
         return replace(scan, array=scan.array[: self.channels])
 
-    def _reader(self, key: str, files: Any, scan: Scan) -> "_Loaded":
+    def _reader(self, key: str, files: Any, scan: Scan, keeps_axis: bool = False) -> "_Loaded":
         if self.dimensions == 2:
             scan = scan.with_rank(2)
         if _is_picture(files) and self.rows_first:
             scan = Scan(scan.array.swapaxes(1, 2))
-        return _Loaded(scan, self.read[key])
+        return _Loaded(scan, self.read[key], keeps_axis)
 
     def _grid(self, image: Any) -> Scan | None:
         """Return the grid of an image that something else loads, or has loaded."""
@@ -142,8 +147,9 @@ def _give_spacing(label: Any, image: Scan) -> None:
 class _Loaded(ImageReader):
     """Hand a scan to MONAI's loader as a reader would, so that it gets the usual type and metadata."""
 
-    def __init__(self, scan: Scan, channel_axis: int | None) -> None:
+    def __init__(self, scan: Scan, channel_axis: int | None, keeps_axis: bool) -> None:
         self.scan, self.channel_axis = scan, channel_axis
+        self.keeps_axis = channel_axis == -1 or (keeps_axis and channel_axis == 0)
 
     def verify_suffix(self, filename: Any) -> bool:
         return True
@@ -156,7 +162,7 @@ class _Loaded(ImageReader):
         if img.affine is not None:
             affine = in_plane(img.affine) if len(img.shape) == 2 else img.affine
             meta |= {"affine": affine.copy(), "original_affine": affine.copy()}
-        if len(img.array) == 1 and self.channel_axis != -1:
+        if len(img.array) == 1 and not self.keeps_axis:
             array, meta["original_channel_dim"] = img.array[0], float("nan")
         else:
             array, meta["original_channel_dim"] = (

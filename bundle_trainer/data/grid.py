@@ -181,3 +181,15 @@ def resample(mask: Scan, image: Scan, order: int = 0) -> Scan:
         matrix, offset = relation[:rank, :rank], relation[:rank, 3]
     channels = [affine_transform(one, matrix, offset, image.shape, order=order, mode="grid-constant") for one in array]
     return Scan(np.stack(channels), image.affine)
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """An image that stands in a case's field in the place of a path. `name` is that of a file which could hold it.
+
+    With `has_channel_axis`, it came with one, which a bundle may need even for a single channel.
+    """
+
+    scan: Scan
+    name: str
+    has_channel_axis: bool = False

@@ -144,6 +144,11 @@ class LabelSchema:
         return {} if self.regions else dict(zip(self.values, self.names, strict=True))
 
     @property
+    def structures(self) -> dict[int, str]:
+        """The name of each output of a mask but the background."""
+        return dict(list(enumerate(self.names))[0 if self.overlap else 1 :])
+
+    @property
     def by_region(self) -> dict[str, tuple[int, ...]]:
         return dict(zip(self.names, self.regions, strict=False))
 
@@ -173,6 +178,15 @@ class LabelSchema:
             return [[self.restored[value]] for value in self.values]
         painted = self.painted or {}
         return [[value for value, row in painted.items() if at in row] for at in range(len(self.names)) if painted]
+
+    def as_read(self, mask: np.ndarray) -> np.ndarray | None:
+        """Apply `label_map` to a file's values in place, and make the ignored voxels background. Return those."""
+        self.label_map.apply(mask)
+        if self.ignored is None:
+            return None
+        ignored = mask == self.ignored
+        mask[ignored] = 0
+        return ignored
 
     def encode(self, mask: np.ndarray) -> np.ndarray:
         """Return a mask of label values as a network gives it: with a channel for each class if they overlap."""

@@ -19,8 +19,11 @@ def read_modalities(files: Sequence[str], align: bool) -> Scan:
     """Read an image as `read_image` does. With `align`, its files may lie on different grids."""
     if isinstance(files, str) or len(files) < 2:
         return read_image(files)
-    first = read_image(files[0])
-    others = [read_image(file) for file in files[1:]]
+    return join_modalities([read_image(file) for file in files], files, align)
+
+
+def join_modalities(scans: Sequence[Scan], files: Sequence[str], align: bool) -> Scan:
+    first, *others = scans
     placed = [
         replace(first, array=_on_grid(scan, first, file, files[0], align), notes=scan.notes)
         for scan, file in zip(others, files[1:], strict=True)

@@ -17,7 +17,6 @@ from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
-from bundle_trainer.inference.inputs import training_distribution
 from bundle_trainer.model import Model
 from bundle_trainer.runs import Run
 from bundle_trainer.settings import Settings
@@ -25,7 +24,7 @@ from bundle_trainer.settings import Settings
 
 def given_cases(model: Model, settings: Settings, section: str | None) -> tuple[Check, list[str]]:
     """Return the cases of `--data`, and the warnings of how their images differ from the training data."""
-    familiar = training_distribution(model)
+    familiar = model.distribution
     expected = model.spec.expected if model.bundle else Expectations()
     if model.labels.are_columns:
         names = tuple("" if re.fullmatch(r"class_\d+", name) else name for name in model.classes)

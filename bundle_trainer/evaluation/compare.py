@@ -2,25 +2,24 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bundle_trainer.errors import InputError
-from bundle_trainer.evaluation.evaluate import evaluate
+from bundle_trainer.evaluation.evaluate import EvaluationOptions, evaluate_target
 from bundle_trainer.evaluation.mask_folders import FOR_MASKS, is_mask_folder
-from bundle_trainer.events import Listener, emit, listening
+from bundle_trainer.evaluation.statistics import differences, holm
+from bundle_trainer.events import emit
 from bundle_trainer.report.tables import metric_title, number
 from bundle_trainer.runs.folder import Folder, Target, folder_of
 from bundle_trainer.runs.sweep import Sweep
-from bundle_trainer.settings.commands import refuse_others
-from bundle_trainer.tasks import TASKS, table_of_scores
+from bundle_trainer.scores.table import Row, ScoreTable, patients_in
+from bundle_trainer.tasks import table_of_scores, task_of_scores
 from bundle_trainer.wording import first_few, plural
-
-if TYPE_CHECKING:
-    from bundle_trainer.scores.table import Row, ScoreTable
 
 Scores = dict[str, Any]
 _LOWER_IS_BETTER = ("hd95", "mae", "rmse", "calibration_error")
@@ -28,28 +27,18 @@ _NEITHER_IS_BETTER = ("volume", "true_volume", "bias", "loss")
 _LEVEL, _MOST_CHANGED = 0.05, 5
 
 
-def compare(*targets: Target, on_event: Listener | None = None, **options: Any) -> dict[str, Any]:
-    """Score each target as `evaluate` does with these options, and return the differences of every two.
-
-    In `pairs`, a difference is the score of `b` less that of `a`. Its `p` is corrected by Holm's method: among the
-    pairs for the main metric, which alone decides a verdict, and among all the others for any other metric.
-    """
-    from bundle_trainer.evaluation.statistics import differences, holm
-    from bundle_trainer.scores.table import patients_in
-
-    refuse_others("compare", options, "split", "tolerance", "mirror")
+def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> dict[str, Any]:
     names = [name for target in targets for name in _names_of(target)]
     folders = list(map(folder_of, names))
     if len(set(folders)) < max(2, len(folders)):
         raise InputError("Name two or more runs, bundles or folders of masks to compare, and each only once.")
-    with listening(on_event):
-        scored = {name: _scored(name, folder, options) for name, folder in zip(names, folders, strict=True)}
+    scored = {name: _scored(name, folder, options) for name, folder in zip(names, folders, strict=True)}
     first = scored[names[0]]
     for name in names[1:]:
         _require_alike(names[0], first, name, scored[name])
     # A class that only one side knows does not apply to the other's cases.
     classes = {name: None for each in scored.values() for name in each["classes"]}
-    table, main = table_of_scores(first | {"classes": classes}), TASKS[first["task"]].main_metric
+    table, main = table_of_scores(first | {"classes": classes}), task_of_scores(first).main_metric
     metrics = [main, *(each for each in first["mean"] if each not in (main, *_NEITHER_IS_BETTER))]
     rows = _with_one_grouping({name: each["cases"] for name, each in scored.items()})
     pairs: list[dict[str, Any]] = [
@@ -86,12 +75,13 @@ def _names_of(target: Target) -> list[str]:
     return [name]
 
 
-def _scored(name: str, folder: Path, options: Mapping[str, Any]) -> Scores:
+def _scored(name: str, folder: Path, options: EvaluationOptions) -> Scores:
     emit("notice", f"Scoring {name}")
-    own = {key: value for key, value in options.items() if key not in FOR_MASKS or is_mask_folder(folder)}
+    own = {} if is_mask_folder(folder) else dict.fromkeys(FOR_MASKS)
     with TemporaryDirectory(prefix="bt-") as scratch:
-        scores = evaluate(folder, out=scratch, **own).scores
-    if not TASKS[scores["task"]].known:
+        settings = options.settings.replace(out=scratch, **own)
+        scores = evaluate_target(folder, replace(options, settings=settings)).scores
+    if not task_of_scores(scores).known:
         raise InputError(f"`bt` does not know the task of {name}, so it has no score for each case to compare.")
     return scores
 
@@ -101,7 +91,7 @@ def _require_alike(first: str, one: Scores, second: str, other: Scores) -> None:
         raise InputError(
             f"The task of {first} is {one['task']}, and that of {second} is {other['task']}. Give alike ones."
         )
-    if not TASKS[one["task"]]().labels.are_masks and (apart := sorted(one["classes"].keys() ^ other["classes"].keys())):
+    if not task_of_scores(one).labels.are_masks and (apart := sorted(one["classes"].keys() ^ other["classes"].keys())):
         raise InputError(
             f"Only one of {first} and {second} gives {first_few(apart)}. Compare models of the same outputs."
         )
@@ -119,7 +109,7 @@ def _require_alike(first: str, one: Scores, second: str, other: Scores) -> None:
             )
 
 
-def _same_truth(row: "Row", twin: "Row") -> bool:
+def _same_truth(row: Row, twin: Row) -> bool:
     """A mask's classes may have other names on the two sides, so their true volumes tell."""
     if "true_volume" not in row:
         return bool(row["truth"] == twin["truth"])
@@ -127,9 +117,8 @@ def _same_truth(row: "Row", twin: "Row") -> bool:
     return len(one) == len(other) and bool(np.allclose(one, other, rtol=1e-6, atol=0))
 
 
-def _with_one_grouping(rows: Mapping[str, list["Row"]]) -> dict[str, list["Row"]]:
+def _with_one_grouping(rows: Mapping[str, list[Row]]) -> dict[str, list[Row]]:
     """One run may know the patients where another does not. The coarsest grouping holds for all."""
-    from bundle_trainer.scores.table import patients_in
 
     coarsest = min(rows.values(), key=lambda each: len(patients_in(each)))
     return {
@@ -148,7 +137,7 @@ def _verdict(pair: Mapping[str, Any], patients: int) -> str:
     return f"{better} has a better {metric} than {worse}, by {number(abs(pair['difference']), 4)} ({evidence})."
 
 
-def _changed_most(table: "ScoreTable", first: Sequence["Row"], second: Sequence["Row"]) -> list[dict[str, Any]]:
+def _changed_most(table: ScoreTable, first: Sequence[Row], second: Sequence[Row]) -> list[dict[str, Any]]:
     both = [
         (row["case"], table.case_score(row), table.case_score(twin)) for row, twin in zip(first, second, strict=True)
     ]

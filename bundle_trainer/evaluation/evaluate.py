@@ -1,33 +1,36 @@
 """Score a run, a cross-validation, a bundle or a folder of masks."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from bundle_trainer.data.case import Split
 from bundle_trainer.data.descriptions import described_ignore
 from bundle_trainer.data.groups import patients_by_image
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
+from bundle_trainer.evaluation import Evaluation
 from bundle_trainer.evaluation.cases import given_cases, labelled_cases
+from bundle_trainer.evaluation.evaluator import CaseSet
 from bundle_trainer.evaluation.leakage import warn_of_overlap, warn_of_seen_by_weights
 from bundle_trainer.evaluation.mask_folders import FOR_MASKS, is_mask_folder, refuse_unfit_for_masks, score_masks
-from bundle_trainer.evaluation.scoring import Scoring, assumptions, choose_components, patients_of, summary_of
-from bundle_trainer.events import Listener, listening
+from bundle_trainer.evaluation.own_validation import own_scores, require_evaluator
+from bundle_trainer.evaluation.scoring import Scoring, choose_components, patients_of
 from bundle_trainer.extras import extra
 from bundle_trainer.files import write_json
-from bundle_trainer.inference.opening import caveats, make_folder, open_models, own_cases
-from bundle_trainer.inference.own_configs import refuse_for_unknown_task
+from bundle_trainer.inference.opening import caveats, make_folder, open_models, own_cases, refuse_for_unknown_task
 from bundle_trainer.model import Model
+from bundle_trainer.model.pipeline import require_usable
 from bundle_trainer.report import refresh_report
 from bundle_trainer.runs import EVALUATIONS, Run
 from bundle_trainer.runs.folder import Folder, Target, folder_of
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.opening import open_trained
-from bundle_trainer.scores.rows import column_named, flatten, own_columns, write_row
+from bundle_trainer.scores.rows import flatten, write_row
 from bundle_trainer.settings import Settings, flag
-from bundle_trainer.settings.commands import refuse_others
 from bundle_trainer.tasks.spec import as_described
 
 # How a run's cases were read, which holds for other cases of its kind too.
@@ -35,103 +38,97 @@ _INHERITED = ("label_map", "ignore_label", "group_by", "align_labels", "align_im
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """`scores` is the content of `scores.json` in `folder`."""
+class EvaluationOptions:
+    """The arguments of `api.evaluate`. `given` names the settings that the user gave, and that no run overrules."""
 
-    folder: Path
-    scores: dict[str, Any]
+    settings: Settings
+    given: Collection[str]
+    mirror: bool = False
+    tolerance: float = 1.0
+    per_slice: bool = False
+    split: str | None = None
+    by: str | None = None
+    choose_postprocessing: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.tolerance < float("inf"):
+            raise InputError(f"--tolerance cannot be {self.tolerance}: give a distance of 0 mm or more.")
 
 
-def evaluate(
-    target: Target,
-    *,
-    mirror: bool = False,
-    tolerance: float = 1.0,
-    per_slice: bool = False,
-    split: str | None = None,
-    by: str | None = None,
-    choose_postprocessing: bool = False,
-    on_event: Listener | None = None,
-    **options: Any,
-) -> Evaluation:
-    """Score a run's validation cases, or the cases of `data`. `tolerance` is that of the surface Dice, in mm.
+def evaluate_target(target: Target, options: EvaluationOptions) -> Evaluation:
+    choosing = _to_choose_for(target, options.settings) if options.choose_postprocessing else None
+    if is_mask_folder(masks := folder_of(target)):
+        return _of_masks(masks, options)
+    models = open_models(target, options.settings, as_trained=options.choose_postprocessing)
+    model, warnings, section = models[0], caveats(target), options.split
+    _require_scorable(models, options)
+    run, trained = (Run(model.run), open_trained(folder_of(target))) if model.run else (None, None)
+    settings = _as_trained(options, run, model)
+    models = [each.replace(align_images=settings.align_images) for each in models]
+    if settings.data:
+        checked, unlike = given_cases(model, settings, section)
+        warnings += unlike
+        jobs, trained_on = [(models, checked.split)], warn_of_overlap(models, checked)
+    else:
+        jobs = own_cases(target, models, settings)
+        trained_on = warn_of_seen_by_weights([cases for _, cases in jobs])
+    grouped = [patients_of(model, cases) for _, cases in jobs]
+    patients = [{} if options.per_slice or settings.per_slice else each for each in grouped]
+    variant = f"-{section}" if section and settings.data else ""
+    variant += "-mirrored" * options.mirror + "-slices" * (grouped != patients)
+    folder = _folder(target, model, settings, variant)
+    if model.task.known:
+        # Only the validation cases of one run have a best value to be compared with.
+        compared = run if not settings.data and len(models) == 1 else None
+        sets = [(members, CaseSet(cases, each)) for (members, cases), each in zip(jobs, patients, strict=True)]
+        scoring = Scoring(sets, grouped == patients, settings, compared, options.mirror, options.tolerance, options.by)
+        scores, examples = choose_components(choosing, scoring) if choosing else scoring.scores(scoring.evaluator())
+    else:
+        scores, examples = own_scores(model, jobs[0][1], settings, choose_device(settings)), []
+    scores |= _origin(settings, options, jobs[0][1]) | {
+        **(trained.scores_mark if trained else {"epoch": None}),
+        "mirror": options.mirror,
+        "models": len(models),
+        "notes": [*trained_on, *scores["notes"], *_postprocessing_notes(trained, settings)],
+        "trained_on": trained_on,
+        "warnings": warnings,
+    }
+    _write(folder, scores, examples)
+    if trained:
+        refresh_report(trained)
+    return Evaluation(folder, scores)
 
-    Each fold of a cross-validation scores its own validation cases. On `data`, the folds act as an ensemble. Grouped
-    slices give a row for each patient, or with `per_slice` for each slice. `split` chooses the `train`, `val` or
-    `test` section of `data`, or the test section of the run's own data. `by` names a column of the cases, whose
-    subgroups are also scored by themselves. A folder of masks may stand in the place of a model.
 
-    `choose_postprocessing` first finds, on a cross-validation's out-of-fold masks, the classes of which only the
-    largest piece should be kept. The choice is stored, and its later predictions, scores and exports follow it.
-    """
-    from bundle_trainer.evaluation.own_validation import own_scores, require_evaluator
-    from bundle_trainer.model.pipeline import require_usable
+def _require_scorable(models: Sequence[Model], options: EvaluationOptions) -> None:
+    for name in (name for name in FOR_MASKS if getattr(options.settings, name)):
+        raise InputError(f"{flag(name)} is for a folder of masks. A model has its own classes, so drop it.")
+    if models[0].task.known:
+        require_usable(models[0])
+    else:
+        refuse_for_unknown_task(models, {"mirror": options.mirror, "by": options.by})
+        require_evaluator(models[0])
 
-    if not 0 <= tolerance < float("inf"):
-        raise InputError(f"--tolerance cannot be {tolerance}: give a distance of 0 mm or more.")
-    refuse_others("evaluate", options)
-    settings = Settings.gather(**options)
-    with listening(on_event):
-        choosing = _to_choose_for(target, settings) if choose_postprocessing else None
-        if is_mask_folder(masks := folder_of(target)):
-            if mirror:
-                raise InputError(f"--mirror is for a model, but {masks} is taken for a folder of masks. Drop it.")
-            return _of_masks(masks, settings.replace(per_slice=per_slice or settings.per_slice), tolerance, split, by)
-        models = open_models(target, settings, as_trained=choose_postprocessing)
-        for name in (name for name in FOR_MASKS if getattr(settings, name)):
-            raise InputError(f"{flag(name)} is for a folder of masks. A model has its own classes, so drop it.")
-        model, trained_on, warnings = models[0], list[str](), caveats(target)
-        if model.task.known:
-            require_usable(model)
-        else:
-            refuse_for_unknown_task(models, {"mirror": mirror, "by": by})
-            require_evaluator(model)
-        run, trained = (Run(model.run), open_trained(folder_of(target))) if model.run else (None, None)
-        asked = settings.ignore_label
-        if run:
-            saved = run.record.settings
-            settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options})
-            if split == "test" and not settings.data:
-                settings = settings.replace(data=saved.data)
-        settings = _with_ignored_label(settings, model, asked)
-        models = [each.replace(align_images=settings.align_images) for each in models]
-        if split not in (None, "val") and not settings.data:
-            raise InputError(f"--split {split} chooses among the cases of --data. Add --data, or drop --split.")
-        if settings.data:
-            checked, unlike = given_cases(model, settings, split)
-            warnings += unlike
-            jobs, trained_on = [(models, checked.split)], warn_of_overlap(models, checked)
-        else:
-            jobs = own_cases(target, models, settings)
-            trained_on = warn_of_seen_by_weights([cases for _, cases in jobs])
-        grouped = [patients_of(model, cases) for _, cases in jobs]
-        patients = [{} if per_slice or settings.per_slice else each for each in grouped]
-        variant = f"-{split}" if split and settings.data else ""
-        variant += "-mirrored" * mirror + "-slices" * (grouped != patients)
-        folder = _folder(target, model, settings, variant)
-        if model.task.known:
-            # Only the validation cases of one run have a best value to be compared with.
-            compared = run if not settings.data and len(models) == 1 else None
-            scoring = Scoring(jobs, patients, grouped, settings, compared, mirror, tolerance, by)
-            scores, examples = choose_components(choosing, scoring) if choosing else scoring.scores()
-        else:
-            scores, examples = own_scores(model, jobs[0][1], settings, choose_device(settings)), []
-        scores |= {
-            "data": [str(path) for path in settings.data],
-            **(trained.scores_mark if trained else {"epoch": None}),
-            "split": split,
-            "mirror": mirror,
-            "models": len(models),
-            "tolerance": tolerance,
-            "notes": [*trained_on, *scores["notes"], *_postprocessing_notes(trained, settings)],
-            "trained_on": trained_on,
-            "warnings": warnings,
-            "skipped": sorted({str(fault.case) for fault in jobs[0][1].skipped if settings.data}),
-        }
-        _write(folder, scores, examples)
-        if trained:
-            refresh_report(trained)
-        return Evaluation(folder, scores)
+
+def _as_trained(options: EvaluationOptions, run: Run | None, model: Model) -> Settings:
+    """Return the settings with what the run and the data's description add to them."""
+    settings = options.settings
+    if run:
+        saved = run.record.settings
+        settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options.given})
+        if options.split == "test" and not settings.data:
+            settings = settings.replace(data=saved.data)
+    if options.split not in (None, "val") and not settings.data:
+        raise InputError(f"--split {options.split} chooses among the cases of --data. Add --data, or drop --split.")
+    return _with_ignored_label(settings, model, options.settings.ignore_label)
+
+
+def _origin(settings: Settings, options: EvaluationOptions, cases: Split) -> dict[str, Any]:
+    return {
+        "data": [str(path) for path in settings.data],
+        "split": options.split,
+        "tolerance": options.tolerance,
+        "skipped": sorted({str(fault.case) for fault in cases.skipped if settings.data}),
+    }
 
 
 def _to_choose_for(target: Target, settings: Settings) -> CrossValidation:
@@ -151,26 +148,17 @@ def _postprocessing_notes(trained: Run | CrossValidation | None, settings: Setti
     return [f"A mask keeps only {components}.{caveat}"]
 
 
-def _of_masks(masks: Path, settings: Settings, tolerance: float, section: str | None, by: str | None) -> Evaluation:
-    refuse_unfit_for_masks(masks, settings)
-    settings = as_described(settings, None)
-    cases = labelled_cases(settings, section)
-    patients = {} if settings.per_slice else patients_by_image(cases.val)
-    cells = own_columns(cases.val, patients)
-    column = column_named(by, cells) if by else None
-    scorer = score_masks(masks, cases, patients, settings, tolerance)
-    scores = summary_of(scorer.table, cells, column) | {
-        "units": scorer.units,
-        "data": [str(path) for path in settings.data],
-        "split": section,
-        "tolerance": tolerance,
-        "notes": [*scorer.notes, *assumptions(bool(patients), settings)],
-        "warnings": [],
-        "trained_on": [],
-        "skipped": sorted({str(fault.case) for fault in cases.skipped}),
-    }
+def _of_masks(masks: Path, options: EvaluationOptions) -> Evaluation:
+    if options.mirror:
+        raise InputError(f"--mirror is for a model, but {masks} is taken for a folder of masks. Drop it.")
+    refuse_unfit_for_masks(masks, options.settings)
+    settings = as_described(options.settings, None)
+    cases = labelled_cases(settings, options.split)
+    patients = {} if options.per_slice else patients_by_image(cases.val)
+    scores, examples = score_masks(masks, CaseSet(cases, patients), settings, options.tolerance, options.by)
+    scores |= _origin(settings, options, cases) | {"warnings": [], "trained_on": []}
     make_folder(folder := settings.out or _dated(masks.name))
-    _write(folder, scores, scorer.table.gallery.draw())
+    _write(folder, scores, examples)
     return Evaluation(folder, scores)
 
 

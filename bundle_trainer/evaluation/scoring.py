@@ -1,44 +1,156 @@
 """Run models over their cases, and sum up the scores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from bundle_trainer import failures
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.data.case import Split
+from bundle_trainer.bundle.transforms import chain
+from bundle_trainer.data.case import Case, Split
+from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.groups import patients_by_image
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
+from bundle_trainer.evaluation.evaluator import CaseSet, Evaluator, ScoresAndPictures, voxels_of
+from bundle_trainer.evaluation.validation import can_validate, has_same_inferer, validate
 from bundle_trainer.events import emit
 from bundle_trainer.inference.opening import with_largest_components
+from bundle_trainer.inference.predictor import Predictor
 from bundle_trainer.model import Model
+from bundle_trainer.model.building import inside
+from bundle_trainer.model.ground_truth import GroundTruth
 from bundle_trainer.rewriting.metrics import case_dimensions
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.folds import CrossValidation
-from bundle_trainer.scores.rows import column_named, own_columns
+from bundle_trainer.runs.record import Best
 from bundle_trainer.settings import Settings
+from bundle_trainer.tasks.segmentation.component_scores import ComponentScorer
 from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
-from bundle_trainer.tasks.values import Scorer
+from bundle_trainer.tasks.values import AGREEMENT, Scored, Scorer, Validated
+from bundle_trainer.tensors import bare
+from bundle_trainer.wording import plural
 
 if TYPE_CHECKING:
-    from bundle_trainer.scores.table import ScoreTable
+    pass
 
 
-ScoresAndPictures = tuple[dict[str, Any], list[dict[str, Any]]]
+class _Unscorable(InputError):
+    """A case that cannot be scored, whatever the bundle's own validation does."""
+
+
+class _ModelScoring:
+    """Gives the evaluator one model's predictions. With `traces`, it also counts what `compare` needs."""
+
+    def __init__(self, predictor: Predictor, evaluator: Evaluator, settings: Settings, traces: bool) -> None:
+        if (truth := predictor.model.routes.truth[0]) != "label":
+            raise InputError(
+                f"The network was trained against `{truth}`, but `bt evaluate` scores against `label`. "
+                "The run's own scores are in its report; for other cases, use bundle_trainer.Trainer's evaluate()."
+            )
+        self._predictor, self._evaluator, self._settings, self._traces = predictor, evaluator, settings, traces
+        self._done = self._other_inputs = self._other_outputs = 0
+        self._same_inferer = can_validate(predictor.model) and has_same_inferer(predictor.model)
+
+    def score(self, cases: CaseSet) -> dict[str, Any]:
+        """Score the cases, and return the bundle's own metrics and loss on them."""
+        split = replace(cases.split, val=tuple(self._evaluator.expect(cases)))
+        self._labels = GroundTruth(self._predictor.model, split, self._settings)
+        if can_validate(self._predictor.model):
+            try:
+                return validate(self._predictor, split, self._settings, self._add)
+            except _Unscorable:
+                raise
+            except Exception as error:
+                reason = failures.cause(error)
+                self._evaluator.scorer.notes.append(
+                    f"The bundle's own validation gave no loss or metrics here. {reason}"
+                )
+        for case in split.val[self._done :]:
+            self._add(case, None)
+        return {}
+
+    def _add(self, case: Case, validated: Validated | None) -> None:
+        try:
+            loaded = self._predictor.pipeline.load(case.fields)
+            prediction = self._predictor.decode(self._logits(loaded.image, validated), loaded)
+            image, painted = read_grid(loaded.files[0]), self._predictor.model.labels.painted
+            given, ignored = self._labels.given_and_ignored(case, image)
+            label, traced = self._labels.converted(case, given), validated if self._traces else None
+            voxels = partial(voxels_of, loaded.files[0])
+            self._evaluator.add(Scored(case, loaded, image, voxels, prediction, label, traced, ignored, painted))
+        except Exception as error:
+            raise _Unscorable(f"Cannot score {case.name}: {failures.cause(error)}") from error
+        self._done += 1
+
+    def _logits(self, image: Any, validated: Validated | None) -> torch.Tensor:
+        if validated is None:
+            return self._predictor.backend.logits(image[None])[0]
+        same_input = torch.equal(bare(validated.image).cpu(), bare(image).cpu())
+        if same_input and self._same_inferer:
+            return validated.logits
+        logits = self._predictor.backend.logits(image[None])[0]
+        if not same_input:
+            self._other_inputs += 1
+        elif not torch.allclose(logits, validated.logits.to(logits), atol=1e-4, rtol=1e-4):
+            self._other_outputs += 1
+        return logits
+
+    def compare(self, best: Best, own: float | None, value: float | None, changed: Sequence[str]) -> str:
+        """Say whether the score of a run's validation cases agrees with its best value. Each reason is measured.
+
+        `own` is the bundle's value for them now, and `changed` describes the run's files that have changed.
+        """
+        name, claim = self._predictor.model.task.main_metric, f"the run's best {best.metric}, {best.value:.4f}"
+        if _agree(value, best.value):
+            return f"The {name} agrees with {claim}."
+        if own is None:
+            return f"The {name} is not comparable with {claim}: `bt` could not repeat the bundle's own validation."
+        if not _agree(own, best.value):
+            how = "With --mirror, the" if self._predictor.backend.mirror else "The"
+            files = f"Since training, {'; '.join(changed[:3])}." if changed else "None of the run's cases has changed."
+            return f"{how} bundle's own validation now gives {own:.4f}, not {claim}. {files}"
+        sentences, reached = [f"The bundle's own validation repeats {claim}."], own
+        steps = self._evaluator.scorer.trace(own)
+        if not steps:
+            return f"{sentences[0]} `bt` cannot tell how that measure relates to the {name}."
+        for difference, after in (*steps, (self._last_difference(), value)):
+            if after is not None and not _agree(after, reached):
+                sentences.append(f"{difference}, it is {after:.4f}.")
+                reached = after
+        return " ".join(sentences)
+
+    def _last_difference(self) -> str:
+        inference = self._predictor.model.inference
+        if self._other_inputs:
+            without = f", without {' and '.join(inference.omitted)}" if inference.omitted else ""
+            cases = plural(self._other_inputs, "case")
+            return f"Prediction gives the network another input in {cases}{without}. With those"
+        if self._other_outputs:
+            return f"Prediction's inferer gives other outputs in {plural(self._other_outputs, 'case')}. With those"
+        steps = chain(Config(inference.config), inference.parts.postprocessing)
+        names = ", ".join(step.name for step in steps if not step.name.startswith("Save"))
+        return f"The network gets and gives the same in prediction. After its postprocessing ({names})"
+
+
+def _agree(one: float | None, other: float) -> bool:
+    return one is not None and abs(one - other) < AGREEMENT
 
 
 @dataclass(frozen=True)
 class Scoring:
     """Each of the `jobs` is a model, or an ensemble, with its cases.
 
-    A job's slices are scored by `patients`, and could be by `grouped`. The result is held against the best value of
+    With `stacks_all`, all slices that have a patient are scored by that. The result is compared with the best value of
     the run that is `compared`.
     """
 
-    jobs: Sequence[tuple[Sequence[Model], Split]]
-    patients: list[dict[str, str]]
-    grouped: list[dict[str, str]]
+    jobs: Sequence[tuple[Sequence[Model], CaseSet]]
+    stacks_all: bool
     settings: Settings
     compared: Run | None
     mirror: bool
@@ -49,81 +161,57 @@ class Scoring:
     def model(self) -> Model:
         return self.jobs[0][0][0]
 
-    @property
-    def total(self) -> int:
-        return sum(
-            len({*each.values()} or cases.val) for (_, cases), each in zip(self.jobs, self.patients, strict=True)
-        )
+    def evaluator(self, scorer: Callable[[int], Scorer] | None = None) -> Evaluator:
+        own = partial(self.model.task.scorer, self.model.classes, tolerance=self.tolerance)
+        return Evaluator(scorer or own, [cases for _, cases in self.jobs], self.by, self.settings.ignore_label)
 
-    def scores(self, scorer: Scorer | None = None) -> ScoresAndPictures:
-        """Return `bt`'s own scores and pictures, by the task's own scorer unless another is given."""
-        from bundle_trainer.evaluation.evaluator import Evaluating
-        from bundle_trainer.inference.predictor import Predictor
-        from bundle_trainer.model.building import inside
-
-        model, settings, compared, total = self.model, self.settings, self.compared, self.total
-        device, best = choose_device(settings), compared and compared.record.best
-        scorer, own, notes = scorer or model.task.scorer(model.classes, total, self.tolerance), [], []
-        jobs = list(zip(self.jobs, self.patients, strict=True))
-        cells = {name: row for (_, cases), each in jobs for name, row in own_columns(cases.val, each).items()}
-        column = column_named(self.by, cells) if self.by else None
+    def scores(self, evaluator: Evaluator) -> ScoresAndPictures:
+        model, settings, compared = self.model, self.settings, self.compared
+        device, best, own, notes = choose_device(settings), compared and compared.record.best, [], []
         with inside(model):
-            for (members, cases), each in jobs:
+            for members, cases in self.jobs:
                 predictor = Predictor(members, device, self.mirror, quick=settings.speed != "off")
-                evaluating = Evaluating(predictor, scorer, settings, total, bool(best))
-                own.append((len(cases.val), evaluating.score(cases, each)))
-        scores = summary_of(scorer.table, cells, column)
+                scoring = _ModelScoring(predictor, evaluator, settings, bool(best))
+                own.append((len(cases.split.val), scoring.score(cases)))
+        scores, examples = evaluator.result()
         pooled = {name: _pooled(own, name) for name in own[0][1]}
         scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
         if compared and best:
             by_patient = _validates_by_patient(compared)
             validated = patients_of(model, compared.split) if by_patient else {}
-            if self.patients == [validated] and (self.grouped == self.patients or settings.per_slice):
+            if cases.patients == validated and (self.stacks_all or settings.per_slice):
                 value, changed = scores["mean"][model.task.main_metric], compared.changed_validation_files()
-                notes.append(evaluating.compare(best, pooled.get(best.metric), value, changed))
-            elif any(self.patients) and not by_patient:
+                notes.append(scoring.compare(best, pooled.get(best.metric), value, changed))
+            elif cases.patients and not by_patient:
                 notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
-        notes += [*assumptions(any(self.patients), settings), *dict.fromkeys(scorer.notes)]
-        return scores | {"units": scorer.units, "bundle_metrics": pooled, "notes": notes}, scorer.table.gallery.draw()
+        return scores | {"bundle_metrics": pooled, "notes": [*notes, *scores["notes"]]}, examples
 
 
 def choose_components(folds: CrossValidation, scoring: Scoring) -> ScoresAndPictures:
     """Store the best choice, and return the scores with it. It stands only if the model itself scores better by it."""
-    from bundle_trainer.tasks.segmentation.component_scores import ComponentScorer
 
     model = scoring.model
     if not model.labels.are_masks:
         raise InputError(f"--choose-postprocessing is for masks, but the task is {model.task}. Drop it.")
-    scorer = ComponentScorer(model.classes, model.labels.overlap, scoring.total, scoring.tolerance)
-    scores, examples = scoring.scores(scorer)
+    evaluator = scoring.evaluator(
+        partial(ComponentScorer, model.classes, model.labels.overlap, tolerance=scoring.tolerance)
+    )
+    scores, examples = scoring.scores(evaluator)
+    assert isinstance(evaluator.scorer, ComponentScorer)
     chosen = KeepLargestComponents()
     note = "No step is added: after the bundle's postprocessing, keeping the largest components raises no Dice."
-    if components := scorer.best_components():
+    if components := evaluator.scorer.best_components():
         emit("notice", f"Scoring again, with only {components}.")
         jobs = [
             ([with_largest_components(each, components) for each in members], cases) for members, cases in scoring.jobs
         ]
-        cleaned = replace(scoring, jobs=jobs).scores()
+        cleaned = replace(scoring, jobs=jobs).scores(scoring.evaluator())
         before, after = scores["mean"]["dice"], cleaned[0]["mean"]["dice"]
         if after > before:
             chosen, note = components, f"The chosen postprocessing raises the Dice from {before:.4f} to {after:.4f}."
             scores, examples = cleaned
     folds.store_components(chosen)
     return scores | {"notes": [*scores["notes"], note]}, examples
-
-
-def summary_of(table: "ScoreTable", cells: Mapping[str, Mapping[str, Any]], column: str | None) -> dict[str, Any]:
-    for row in table.rows:
-        row |= {"columns": cells[row["case"]]} if cells.get(row["case"]) else {}
-    scores = table.summary(intervals=True)
-    return scores | {"by": column, "subgroups": table.subgroups(column)} if column else scores
-
-
-def assumptions(stacks_slices: bool, settings: Settings) -> list[str]:
-    notes = ["Each case is a patient, whose slices are scored as one volume."] if stacks_slices else []
-    if settings.ignore_label is not None:
-        notes.append(f"No score counts the label {settings.ignore_label}, which is ignored.")
-    return notes
 
 
 def _validates_by_patient(run: Run) -> bool:

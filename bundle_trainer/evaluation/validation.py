@@ -88,7 +88,11 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     assert model.training
     config, ids = _config(model, split, settings), model.training.ids
     fields = [dict(case.fields) for case in cases]
-    names = {"bt_cases": fields, "bt_network": predictor.networks[0], "bt_patients": patients_by_image(cases, 2)}
+    names = {
+        "bt_cases": fields,
+        "bt_network": predictor.backend.networks[0],
+        "bt_patients": patients_by_image(cases, 2),
+    }
     parser = parser_for(config, model, predictor.device, **names)
     evaluator = parser.get_parsed_content(str(ids.evaluator))
     # A loss of several outputs or truths cannot be given the one pair that is scored.
@@ -103,8 +107,8 @@ def validate(predictor: Predictor, split: Split, settings: Settings, watch: Watc
     inferer = evaluator.inferer
 
     def infer(inputs: Any, _: torch.nn.Module) -> torch.Tensor:
-        logits = predictor.logits(inputs, inferer)
-        if predictor.stitches_on_cpu:  # The label must follow the outputs there.
+        logits = predictor.backend.logits(inputs, inferer)
+        if predictor.backend.stitches_on_cpu:  # The label must follow the outputs there.
             evaluator.state.device = logits.device
             evaluator.state.output.update(map_leaves(torch.Tensor, lambda each: each.cpu(), evaluator.state.output))
         return _like(inputs, logits)

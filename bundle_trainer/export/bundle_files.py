@@ -6,9 +6,9 @@ from pathlib import Path
 
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.merge import SUFFIXES
+from bundle_trainer.compat.old_bundles import with_current_names
 from bundle_trainer.data.fingerprints import bundle_files
 from bundle_trainer.data.names import scan_suffix, texts
-from bundle_trainer.export.configs import with_current_names
 from bundle_trainer.export.privacy import lists_cases
 from bundle_trainer.model import Model
 

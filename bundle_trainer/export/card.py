@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bundle_trainer.bundle import head
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.data.names import PICTURES
 from bundle_trainer.export.inputs import InputLayout
 from bundle_trainer.export.usage import IMAGES, RESULTS, Usage
@@ -14,11 +15,11 @@ from bundle_trainer.wording import as_markdown, plural
 _METRIC_NAMES = {"dice": "Dice", "f1": "F1", "auc": "AUC", "mae": "MAE"}
 
 
-def model_card(metadata: dict[str, Any], usage: Usage) -> str:
+def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> str:
     paragraphs = [
         f"# {as_markdown(metadata['name'])} {as_markdown(metadata['version'])}",
         as_markdown(metadata["description"]),
-        _class_table(metadata),
+        _class_table(metadata, labels),
         "## Training",
         _folds(metadata) if "folds" in metadata["provenance"] else _training(metadata),
         _ignoring(usage.ignore_label),
@@ -33,7 +34,7 @@ def model_card(metadata: dict[str, Any], usage: Usage) -> str:
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def _class_table(metadata: dict[str, Any]) -> str:
+def _class_table(metadata: dict[str, Any], labels: LabelSchema) -> str:
     names, made = head.output_names(metadata, None), metadata["provenance"]
     if not names:
         return ""
@@ -46,7 +47,7 @@ def _class_table(metadata: dict[str, Any]) -> str:
         "Class": map(as_markdown, names),
         "Label value": values,
     }
-    if head.described(metadata, "outputs").get("format") in ("findings", "measurement"):
+    if labels.are_columns:
         columns = {"Output": range(len(names)), "Name": map(as_markdown, names)}
     columns[f"Validation {metric}"] = ["" if score is None else f"{score:.3f}" for score in made["class_scores"]]
     header, *rows = (f"| {' | '.join(map(str, row))} |" for row in (columns, *zip(*columns.values(), strict=False)))

@@ -2,11 +2,9 @@
 
 import json
 import pickle
-import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +21,7 @@ from bundle_trainer.bundle.inference import (
 )
 from bundle_trainer.bundle.merge import merge_as_written, migrate, read_mapping
 from bundle_trainer.bundle.transforms import inserted, loader_steps
-from bundle_trainer.compat.old_bundles import ALIASES
+from bundle_trainer.compat.old_bundles import with_current_names
 from bundle_trainer.data.labels import mapping
 from bundle_trainer.data.names import texts
 from bundle_trainer.errors import InputError
@@ -32,27 +30,8 @@ from bundle_trainer.model import Model
 from bundle_trainer.rewriting import labels
 from bundle_trainer.rewriting.adapt import adapt_config
 
-# What a config may call a module without importing it.
-_GIVEN_NAMES = {"numpy": ["np"]}
 # The overlay that makes an inference config read a plain folder. Each export writes its own.
 FOLDER_OVERLAY = "inference_folder.json"
-
-
-def with_current_names(python: str) -> str:
-    """Return a script, or a config's expression, with the successor of each removed name."""
-    for module, successors in ALIASES.items():
-        renamed = re.findall(rf"\bimport {re.escape(module)} as (\w+)", python)
-        spellings = "|".join(map(re.escape, [module, *_GIVEN_NAMES.get(module, []), *renamed]))
-        for old, successor in successors.items():
-            if old not in python or old in dir(import_module(module)):
-                continue
-            home, _, new = successor.rpartition(".")
-            python = re.sub(rf"(?<![\w.@])({spellings})\.{old}\b", new if home == "builtins" else rf"\1.{new}", python)
-            if home == module:
-                imported = rf"(from {re.escape(module)} import (?:\([^)]*?|[^\n(]*?))(?<!as )\b{old}\b"
-                python = re.sub(rf"{imported}(?= as )", rf"\1{new}", python)
-                python = re.sub(imported, rf"\1{new} as {old}", python)
-    return python
 
 
 def write_configs(model: Model, inference: Config | None, root: Path) -> Path:

@@ -102,6 +102,7 @@ def _provenance(model: Model, run: Run) -> dict[str, Any]:
         "training_cases": len(split["train"]),
         "validation_cases": len(split["val"]),
         **_weights_of(run),
+        "image_format": model.image_format,
         "seed": record.seed,
         "before": record.before,
         **_class_scores(model, run.scores(VALIDATION)),

@@ -15,13 +15,13 @@ from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
-from bundle_trainer.export.comparison import Comparison, Predictions, comparison_for
 from bundle_trainer.export.inputs import InputLayout, place_case, synthetic_case
 from bundle_trainer.export.stock import StockFailure, run_stock
 from bundle_trainer.export.usage import IMAGES, RESULTS, Usage
 from bundle_trainer.inference.predictor import Predictor, joint_model
 from bundle_trainer.model import Model
 from bundle_trainer.model.building import build_network, inside
+from bundle_trainer.tasks.comparison import Comparison, Predictions
 from bundle_trainer.wording import plural
 
 Cases = Mapping[str, Mapping[str, Any]]
@@ -83,7 +83,7 @@ def report(trial: ExportCheck, model: Model) -> None:
 
 def _success(trial: ExportCheck, model: Model) -> str:
     cases = plural(trial.cases, "synthetic case" if trial.synthetic else "case")
-    unit = comparison_for(model).unit
+    unit = model.task.comparison(model.labels).unit
     text = f"Under stock MONAI, on {cases}, the export agrees with `bt predict` in {trial.agreement:.2%} of {unit}."
     if trial.balanced:
         text += " The trained weights give one class throughout there, so both ran with the last layer's bias shifted."
@@ -113,11 +113,11 @@ def _try_prediction(
     model = joint_model(models)
     if not usage.layout:
         return ExportCheck("untried", _why_not_comparable(model))
-    comparison = comparison_for(model)
+    comparison = model.task.comparison(model.labels)
     cases, trial = _lay_out_cases(model, split, usage.layout, root / IMAGES, comparison.cases)
     try:
         with inside(model):
-            predictor = Predictor(models, device, mirror=False, quick=True)
+            predictor = Predictor(models, device)
             expected, is_balanced = _telling_predictions(predictor, cases, comparison)
             first_alone = _of_first_fold(predictor, cases)
     except InputError as error:
@@ -126,7 +126,7 @@ def _try_prediction(
             return replace(trial, outcome="untried", reason=reason)
         return replace(trial, outcome="wrong", reason=reason)
     if is_balanced:
-        _replace_weights(root, predictor.networks)
+        _replace_weights(root, predictor.backend.networks)
         trial = replace(trial, balanced=True)
 
     try:
@@ -193,7 +193,7 @@ def _needs_further_fields(model: Model, split: Split, device: torch.device) -> b
     """Tell whether `bt predict` works once it has the fields that no image file holds, such as clicks."""
     try:
         with inside(model):
-            Predictor([model], device, mirror=False)(_cases_at_hand(model, split)[0].fields)
+            Predictor([model], device, quick=False).predict_fields(_cases_at_hand(model, split)[0].fields)
     except InputError:
         return False
     return True
@@ -206,17 +206,20 @@ def _telling_predictions(predictor: Predictor, cases: Cases, comparison: Compari
     output's mean off its bias makes the classes follow the image.
     """
     means: list[torch.Tensor] = []
-    predictor.watch = lambda data, logits: means.append(logits.reshape(logits[0].shape[0], -1).mean(1))
-    trained = {name: predictor(fields) for name, fields in cases.items()}
+    predictor.watch(lambda data, logits: means.append(logits.reshape(logits[0].shape[0], -1).mean(1)))
+    trained = {name: predictor.predict_fields(fields) for name, fields in cases.items()}
     if comparison.can_fail(trained):
         return trained, False
-    mean, parameters = torch.stack(means).mean(0), [dict(each.named_parameters()) for each in predictor.networks]
+    mean, parameters = (
+        torch.stack(means).mean(0),
+        [dict(each.named_parameters()) for each in predictor.backend.networks],
+    )
     names = [name for name, each in parameters[0].items() if name.endswith("bias") and each.shape == mean.shape]
     for name in reversed(names[-3:]):  # A network may have further heads that it uses only in training.
         before = [(own[name], own[name].data.clone()) for own in parameters]
         for bias, _ in before:
             bias.data -= mean.to(bias)
-        balanced = {case: predictor(fields) for case, fields in cases.items()}
+        balanced = {case: predictor.predict_fields(fields) for case, fields in cases.items()}
         if comparison.can_fail(balanced):
             return balanced, True
         for bias, values in before:
@@ -225,11 +228,11 @@ def _telling_predictions(predictor: Predictor, cases: Cases, comparison: Compari
 
 
 def _of_first_fold(ensemble: Predictor, cases: Cases) -> Predictions | None:
-    if len(ensemble.networks) == 1:
+    if len(ensemble.backend.networks) == 1:
         return None
-    alone = Predictor([ensemble.model], ensemble.device, mirror=False, quick=True)
-    alone.networks = ensemble.networks[:1]
-    return {name: alone(fields) for name, fields in cases.items()}
+    alone = Predictor([ensemble.model], ensemble.device)
+    alone.backend.networks = ensemble.backend.networks[:1]
+    return {name: alone.predict_fields(fields) for name, fields in cases.items()}
 
 
 def _replace_weights(root: Path, networks: Sequence[torch.nn.Module]) -> None:

@@ -46,7 +46,7 @@ def write_bundle(
     copy_companions(model, root)
     metadata = new_metadata(model, trained, identity)
     write_json(root / "configs" / "metadata.json", metadata)
-    (root / "docs" / "README.md").write_text(model_card(metadata, usage), encoding="utf-8")
+    (root / "docs" / "README.md").write_text(model_card(metadata, model.labels, usage), encoding="utf-8")
     refuse_private(run, root)
     _warn_of_reading(usage)
     _warn_of_gaps(run, model, root, usage)

@@ -1,8 +1,9 @@
 """Find the models behind a `RUN_OR_BUNDLE` argument."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bundle_trainer.bundle import ensemble
 from bundle_trainer.bundle.config import Config
@@ -24,6 +25,9 @@ from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.opening import find_group, open_trained
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
+
+if TYPE_CHECKING:
+    pass
 
 
 def open_models(target: Target, settings: Settings, as_trained: bool = False) -> list[Model]:
@@ -165,3 +169,11 @@ def _validation_cases(model: Model, settings: Settings) -> Split:
     is_new = settings.ignore_label != run.record.settings.ignore_label
     ignored = ignored_cases(list(cases), settings.ignore_label if is_new else None)
     return replace(split, train=(), val=tuple(case for case in cases if case.name not in ignored))
+
+
+def refuse_for_unknown_task(models: Sequence[Model], asked: Mapping[str, object]) -> None:
+    """Refuse the options that only `bt`'s own way can serve."""
+    if len(models) > 1:
+        raise InputError("`bt` does not know this task, so it cannot join the folds' outputs. Name one fold.")
+    if given := [flag(name) for name, value in asked.items() if value]:
+        raise InputError(f"`bt` does not know this task, so only the bundle's own config runs. Drop {given[0]}.")

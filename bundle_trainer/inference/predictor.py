@@ -1,27 +1,31 @@
-"""Predict for one case at a time, with one model or an ensemble."""
+"""Predict with a model or an ensemble that stays loaded: for an image of any kind, or for a series of cases."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property, partial
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from monai.inferers import SimpleInferer, SlidingWindowInferer
 
-from bundle_trainer.bundle.config import Config
-from bundle_trainer.components.steps import RouteOutputs
-from bundle_trainer.errors import InputError
-from bundle_trainer.events import emit
+from bundle_trainer import failures
+from bundle_trainer.data.case import Case, Finding
+from bundle_trainer.data.checks.facts import ImageFacts, image_facts
+from bundle_trainer.data.grid import InMemory, Scan
+from bundle_trainer.data.modalities import read_modalities
+from bundle_trainer.data.names import case_files, paths
+from bundle_trainer.errors import InputError, TrainingError
+from bundle_trainer.inference.backend import Backend
+from bundle_trainer.inference.images import Given, as_case
 from bundle_trainer.model import Model
-from bundle_trainer.model.building import build_network
-from bundle_trainer.model.pipeline import Pipeline
-from bundle_trainer.optimizations.folding import for_inference
-from bundle_trainer.optimizations.windows import OtherShape, can_stream, slabs
-from bundle_trainer.tasks.values import EnsembleDisagreement, Loaded, Prediction
-from bundle_trainer.tensors import bare
-from bundle_trainer.wording import times
+from bundle_trainer.model.pipeline import Fields, Pipeline
+from bundle_trainer.optimizations.windows import OtherShape
+from bundle_trainer.tasks.values import ConfidenceMeter, EnsembleDisagreement, Loaded, Prediction, Result, ResultContext
+
+# A larger case waits its turn. Reading it is the peak of the memory, to which the network would add.
+_MOST_BYTES_AHEAD = 100e6
 
 
 def joint_model(models: Sequence[Model]) -> Model:
@@ -29,143 +33,190 @@ def joint_model(models: Sequence[Model]) -> Model:
     return models[0].replace(task=models[0].task.in_ensemble([model.task for model in models]))
 
 
-def _mean_of(outputs: Iterator[torch.Tensor]) -> torch.Tensor:
-    """Add them up as they come, since each may be as large as the memory allows."""
-    total, count = next(outputs), 1
-    for output in outputs:
-        total, count = total + output, count + 1
-    return total if count == 1 else total / count
+@dataclass(frozen=True)
+class Extras:
+    """The parts of a prediction that cost time, and that are left out unless they are asked for."""
+
+    maps: bool = False
+    disagreement: bool = False
+    confidence: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A case has either a prediction, with what was `noticed` in its image, or the reason for its `failure`."""
+
+    case: Case
+    prediction: Prediction | None = None
+    noticed: Sequence[Finding] = ()
+    failure: str = ""
+
+
+# A loaded case, with the facts of its image if they were seen on the way.
+Read = tuple[Loaded, ImageFacts | None]
+_PLAIN = Extras()
 
 
 class Predictor:
-    """Averages the logits of several models that share a pipeline, and with `mirror` those of every flip.
+    """A model that stays loaded, as `bundle_trainer.load` gives it. Several threads may call `predict` at once.
 
-    A `quick` one gives the same masks up to ties, by `bt`'s own ways where it knows the bundle's.
+    Each of them reads and preprocesses its own image, and they take turns at the network.
     """
 
-    def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool, quick: bool = False) -> None:
-        self.model, self.device, self.mirror = joint_model(models), device, mirror
+    def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool = False, quick: bool = True) -> None:
+        self._know(models, device)
         self.pipeline = Pipeline(self.model, device, quick)
-        self.networks = [build_network(model, device) for model in models]
-        inference = self.model.inference
-        self._amp = device.type == "cuda" and Config(inference.config).value(f"{inference.parts.evaluator}#amp") is True
-        self.stitches_on_cpu = False
-        self.gives_maps = self.gives_disagreement = False
-        # Hears each case as the network got it, and its logits as a batch of one.
-        self.watch: Callable[[Any, torch.Tensor], None] | None = None
+        self.backend = Backend(models, device, mirror, quick)
+        self._watch: Callable[[Any, torch.Tensor], None] | None = None
 
-    @cached_property
-    def _callable(self) -> Sequence[Callable[..., Any]]:
-        """The networks as they are called. They are folded on first use, when a callback has had its turn with them."""
-        folds = self.pipeline.quick and self.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        # Another inferer may want the module itself, and a callback may change it between cases.
-        folds = folds and type(self.pipeline.inferer) in (SimpleInferer, SlidingWindowInferer) and not self.watch
-        return [for_inference(each) if folds else each for each in self.networks]
+    def _know(self, models: Sequence[Model], device: torch.device) -> None:
+        self.model, self.device, self._is_ensemble = joint_model(models), device, len(models) > 1
+        self._distribution = self.model.distribution
+        self._turn = threading.Lock()
+        # What is doubtful about the model itself, and so about each of its results.
+        self.doubts: list[str] = []
 
-    def __call__(self, fields: Mapping[str, Any]) -> Prediction:
-        return self.predict(self.pipeline.load(fields), self.pipeline)
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the network's outputs: its classes, findings or measurements."""
+        return self.model.classes
 
-    def predict(self, loaded: Loaded, pipeline: Pipeline) -> Prediction:
-        """`pipeline` is the one that has loaded the case."""
-        tally = self._tally()
-        if (prediction := self._streamed(loaded, pipeline, tally)) is None:
-            tally = self._tally()  # The streaming may have been given up halfway.
-            prediction = self.decode(self.logits(loaded.image[None], tally=tally)[0], loaded, pipeline)
+    @property
+    def channels(self) -> tuple[str, ...]:
+        """The names of the network's inputs, in order, if they have any."""
+        return self.model.channels
+
+    def __repr__(self) -> str:
+        return f"<Predictor of {self.model.run or self.model.root} on {self.device}: {self.model.task}>"
+
+    def predict(self, image: Any, *, affine: Any = None, spacing: Any = None, probabilities: bool = False) -> Result:
+        """Return what `bt predict` would write for one image, and write nothing.
+
+        `image` is a path, a nibabel or SimpleITK image, an array or a tensor, or a mapping of channel names to those.
+        An array takes an `affine` from its indices to RAS millimetres, or the `spacing` along each of its axes.
+        A mask's `probabilities` are computed when they are first read, unless they are asked for here.
+        """
+        given = as_case(image, self.model, affine, spacing)
+        outcome = self._outcome_of(given, Extras(probabilities, self._is_ensemble, confidence=True))
+        assert outcome.prediction
+        flags = [*self.doubts, *given.flags, *(finding.message for finding in outcome.noticed)]
+
+        def maps() -> Scan | None:
+            given.require_unchanged()
+            prediction = self._outcome_of(given, Extras(maps=True)).prediction
+            return prediction.maps if prediction else None
+
+        model = self.model
+        context = ResultContext(model.labels, given.case.fields, flags, given.in_own_axes, maps, model.one_class_each)
+        return model.task.result(outcome.prediction, context)
+
+    def _outcome_of(self, given: Given, extras: Extras) -> Outcome:
+        outcome = self.outcome(given.case, extras)
+        if outcome.prediction is None:
+            raise InputError(f"Cannot predict for {given.case.name}: {outcome.failure}")
+        return outcome
+
+    def outcome(self, case: Case, extras: Extras, read: Callable[[], Read] | None = None) -> Outcome:
+        try:
+            loaded, facts = read() if read else self._read(case)
+            prediction, facts = self._predict(loaded, extras), facts or self._facts(case.fields)
+            return Outcome(case, prediction, list(self._distribution.compare(case, facts)) if facts else ())
+        except TrainingError:  # A callback failed, which is not this image's fault.
+            raise
+        except Exception as error:
+            return Outcome(case, failure=self._misfit(case) or failures.cause(error))
+
+    def outcomes(self, cases: Sequence[Case], extras: Extras) -> Iterator[Outcome]:
+        """Read the next case while the network works on this one."""
+        reads_ahead = self.pipeline.quick and self.pipeline.loads_plainly and not self._watch and len(cases) > 1
+        with ExitStack() as stack:
+            if reads_ahead:
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+            reader = stack.enter_context(ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)))
+            ahead: dict[int, Future[Read]] = {}
+
+            def take(number: int) -> Read:
+                try:
+                    return ahead.pop(number).result() if number in ahead else self._read(cases[number])
+                finally:
+                    if reads_ahead and number + 1 < len(cases) and _is_small(cases[number + 1]):
+                        ahead[number + 1] = reader.submit(self._read, cases[number + 1])
+
+            for number, case in enumerate(cases):
+                yield self.outcome(case, extras, partial(take, number))
+
+    def predict_fields(self, fields: Fields) -> Prediction:
+        return self._predict(self.pipeline.load(fields), _PLAIN)
+
+    def watch(self, listener: Callable[[Any, torch.Tensor], None]) -> None:
+        """Tell `listener` of each case as the network got it, and of its logits as a batch of one.
+
+        It may change the networks between cases, so they are no longer folded.
+        """
+        self._watch, self.backend.quick = listener, False
+
+    def decode(self, logits: torch.Tensor, loaded: Loaded, maps: bool = False) -> Prediction:
+        logits = logits.cpu()
+        if self._watch:
+            self._watch(loaded.data, logits[None])
+        probabilities = self.model.task.probability_maps(logits, loaded) if maps else None
+        return replace(self.pipeline.decode(logits, loaded), maps=probabilities)
+
+    def _predict(self, loaded: Loaded, extras: Extras) -> Prediction:
+        with self._turn:
+            prediction = None
+            if not (extras.maps or self._watch) and self.backend.can_stream(loaded.image):
+                tally, meter = self._gauges(extras)
+                with suppress(OtherShape, torch.OutOfMemoryError):  # The plain way explains both, or copes.
+                    prediction = self.pipeline.decode_slabs(partial(self._slabs, loaded, tally, meter), loaded)
+            if prediction is None:
+                tally, meter = self._gauges(extras)
+                logits = self.backend.logits(loaded.image[None], tally=tally)[0]
+                if meter:
+                    meter.add(logits)
+                prediction = self.decode(logits, loaded, extras.maps)
+        prediction = replace(prediction, confidence=meter.confidence) if meter else prediction
         return replace(prediction, disagreement=tally.disagreement) if tally else prediction
 
-    def _tally(self) -> EnsembleDisagreement | None:
-        return self.model.task.tally(len(self.model.classes)) if self.gives_disagreement else None
+    def _gauges(self, extras: Extras) -> tuple[EnsembleDisagreement | None, ConfidenceMeter | None]:
+        task, count = self.model.task, len(self.model.classes)
+        return task.tally(count) if extras.disagreement else None, task.meter() if extras.confidence else None
 
-    def _streamed(self, loaded: Loaded, pipeline: Pipeline, tally: EnsembleDisagreement | None) -> Prediction | None:
-        """Decide each slab as soon as the windows have passed it."""
-        inferer, image = self.pipeline.inferer, bare(loaded.image)
-        needs_whole = self.watch or self.mirror or self.stitches_on_cpu or self.gives_maps
-        if needs_whole or self.model.routes.outputs or not can_stream(inferer, image):
-            return None
-        count, outputs = len(self.networks), max(1, len(self.model.classes))
+    def _slabs(
+        self, loaded: Loaded, tally: EnsembleDisagreement | None, meter: ConfidenceMeter | None
+    ) -> Iterator[torch.Tensor]:
+        for slab in self.backend.slabs(loaded.image, tally):
+            if meter:
+                meter.add(slab)
+            yield slab
 
-        def mean_slabs() -> Iterator[torch.Tensor]:
-            if not tally:
-                yield from slabs(inferer, image, self._mean, self.device, outputs)
-                return
-            for slab in slabs(
-                inferer, image, lambda part: torch.cat(self._each(part), 1), self.device, count * outputs
-            ):
-                members = slab.unflatten(0, (count, -1))
-                tally.add(list(map(tally.vote, members)), tally.vote(mean := members.mean(0)))
-                yield mean
+    def _read(self, case: Case) -> Read:
+        """Look at the image as the pipeline reads it, so that it is read again only if the bundle has its own way."""
+        files, seen = paths(case.fields.get("image")), list[ImageFacts]()
+        loaded = self.pipeline.load(case.fields, lambda scan: seen.append(image_facts(scan, files, order="K")))
+        return loaded, next(iter(seen), None)
 
-        with suppress(OtherShape, torch.OutOfMemoryError):  # The plain way explains both, or copes.
-            return pipeline.decode_slabs(mean_slabs, loaded)
-        return None
-
-    def _each(self, windows: torch.Tensor) -> list[torch.Tensor]:
-        outputs = [self._computed(partial(network, windows)) for network in self._callable]
-        if not all(isinstance(output, torch.Tensor) for output in outputs):
-            raise OtherShape
-        return list(map(bare, outputs))
-
-    @torch.no_grad()
-    def _computed(self, call: Callable[[], Any]) -> Any:
-        """float16 ends at 65,504. Where the network goes beyond that, it computes again in float32."""
-        if self._amp:
-            with torch.autocast("cuda"):
-                output = call()
-            if not isinstance(output, torch.Tensor) or bare(output).sum(dtype=torch.float32).isfinite():
-                return output
-        with torch.autocast("cuda", enabled=False):
-            return call()
-
-    def _mean(self, windows: torch.Tensor) -> torch.Tensor:
-        outputs = self._each(windows)
-        return outputs[0] if len(outputs) == 1 else torch.stack(outputs).float().mean(0)
-
-    def logits(
-        self, inputs: Any, inferer: Callable[..., Any] | None = None, tally: EnsembleDisagreement | None = None
-    ) -> torch.Tensor:
-        """Return the outputs for a batch, by the model's own inferer by default. `tally` hears of its first case."""
-        inferer = inferer or self.pipeline.inferer
+    def _facts(self, fields: Fields) -> ImageFacts | None:
+        if isinstance(image := fields.get("image"), InMemory):
+            return image_facts(image.scan, [image.name], order="K")
+        files = paths(image)
         try:
-            return self._logits(inputs, inferer, tally)
-        except torch.OutOfMemoryError:
-            if self.stitches_on_cpu or not isinstance(inferer, SlidingWindowInferer):
-                raise InputError("The GPU ran out of memory. Pass --device cpu, or use a larger GPU.") from None
-        emit("warning", "The GPU ran out of memory, so the windows are now stitched on the CPU, which is slower.")
-        self.stitches_on_cpu = True
-        return self.logits(inputs, inferer, tally)
+            return image_facts(read_modalities(files, self.model.align_images), files) if files else None
+        except InputError:
+            return None  # A format that only the bundle reads, or a fault that prediction names.
 
-    def _logits(self, inputs: Any, inferer: Callable[..., Any], tally: EnsembleDisagreement | None) -> torch.Tensor:
-        device = self.device
-        if self.stitches_on_cpu and isinstance(inferer, SlidingWindowInferer):
-            device, inferer.device, inferer.sw_device = torch.device("cpu"), "cpu", self.device
-        inputs, votes = bare(inputs).to(device), list[torch.Tensor]()
-        # Inside the inferer, as in training: a sliding window would put named outputs into another order.
-        infer = RouteOutputs(self.model.routes.outputs[:1] or None, inferer)
+    def _misfit(self, case: Case) -> str | None:
+        """Explain a failed case by its channels or dimensions, unless the transforms make those fit the network."""
+        if (facts := self._facts(case.fields)) is None:
+            return None
+        if wrong := self._distribution.wrong_dimensions(facts):
+            return wrong
+        if wrong := self._distribution.wrong_channels(facts):
+            with suppress(Exception):
+                if len(self.pipeline.load(case.fields).image) == self.model.network_channels:
+                    return None
+        return wrong
 
-        def members() -> Iterator[torch.Tensor]:
-            for network in self._callable:
-                output = _mean_of(self._over_flips(inputs, infer, network))
-                votes.extend([tally.vote(bare(output)[0])] if tally else [])
-                yield output
 
-        mean = _mean_of(members())
-        if tally:
-            tally.add(votes, tally.vote(bare(mean)[0]))
-        return mean
-
-    def _over_flips(self, inputs: torch.Tensor, infer: Callable[..., Any], network: Any) -> Iterator[torch.Tensor]:
-        task, axes = self.model.task, range(2, inputs.ndim if self.mirror else 2)
-        for flip in (flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)):
-            output = self._computed(partial(infer, inputs.flip(flip) if flip else inputs, network))
-            if not isinstance(output, torch.Tensor) or not task.fits(output, inputs):
-                given = times(output.shape) if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
-                raise InputError(f"The network gives {given} for {times(inputs.shape)}, which is no {task.name}.")
-            yield (task.unflip(output, flip) if flip else output).float()
-
-    def decode(self, logits: torch.Tensor, loaded: Loaded, pipeline: Pipeline | None = None) -> Prediction:
-        logits = logits.cpu()
-        if self.watch:
-            self.watch(loaded.data, logits[None])
-        pipeline = pipeline or self.pipeline
-        maps = pipeline.probability_maps(logits, loaded) if self.gives_maps else None
-        return replace(pipeline.decode(logits, loaded), maps=maps)
+def _is_small(case: Case) -> bool:
+    return sum(file.stat().st_size for file in case_files(case.fields) if file.is_file()) <= _MOST_BYTES_AHEAD

@@ -1,5 +1,6 @@
 """The content of `model.json`: all that it takes to use a run's weights."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,10 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.bundle.inference import Parts
 from bundle_trainer.data.case import Profile
+from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.checks.likeness import TrainingDistribution
 from bundle_trainer.data.labels import LabelMap, LabelSchema
+from bundle_trainer.data.names import PICTURES, main_path, scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.runs import Run
@@ -22,6 +26,7 @@ from bundle_trainer.runs.upgrade import stated
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.spec import BundleSpec, inference_spec, spec_of
 
+WITHOUT_POSITION = (*PICTURES, ".npy")
 Transforms = Literal["trained", "merged", "blank label", "own"]
 Network = Literal["trained", "own"]
 Postprocessing = Literal["own", "inverted", "resampled"]
@@ -99,6 +104,8 @@ class Model(_Frozen):
     root: Path = Field(exclude=True)
     weights: Path = Field(exclude=True)
     run: Path | None = Field(default=None, exclude=True)
+    # The bundle's own classes by their `_target_`, where they have been imported apart from any other `scripts`.
+    imported: dict[str, Any] = Field(default={}, exclude=True)
 
     name: str
     task: Annotated[Task, PlainValidator(tasks.restore), PlainSerializer(tasks.store)]
@@ -112,6 +119,8 @@ class Model(_Frozen):
     chosen_labels: str | tuple[str, ...] | None = None
     # Whether further modalities are resampled onto the first as they are read.
     align_images: bool = False
+    # The ending of the training images' files, such as `.png`.
+    image_format: str | None = None
     profile: Profile | None = None
     named: dict[int, str] = {}
     adaptation: Adaptation | None = None
@@ -127,7 +136,7 @@ class Model(_Frozen):
 
     def replace(self, **changes: Any) -> "Model":
         changed = self.model_copy(update=changes)
-        for derived in ("labels", "spec"):
+        for derived in ("labels", "spec", "distribution"):
             vars(changed).pop(derived, None)
         return changed
 
@@ -152,6 +161,36 @@ class Model(_Frozen):
         return inference_spec(Config(self.inference.config), self.inference.parts, self.metadata, self.task)
 
     @property
+    def network_channels(self) -> int | None:
+        return head.size(Config(self.inference.config), self.inference.parts.network, head.INPUTS)
+
+    @cached_property
+    def distribution(self) -> TrainingDistribution:
+        """What the model takes as its image, by which to read new cases and to judge them."""
+        # The bundle's own code may add channels, so the network's count is the last resort.
+        trained = self.profile.channels[0] if self.profile and self.profile.channels else None
+        count = self.spec.expected.channels or trained or self.network_channels
+        namings = (self.channels, *self.channel_aliases) if self.channels else ()
+        labels = self.chosen_labels or (self.classes if self.labels.are_columns else None)
+        channels = Channels(count, namings, self.chosen_images, labels)
+        return TrainingDistribution(channels, self.profile, self.spec.expected)
+
+    @property
+    def one_class_each(self) -> bool:
+        """Tell whether every case of the training had a single class for its label."""
+        return bool(self.profile and self.profile.classes)
+
+    @property
+    def needs_position(self) -> bool:
+        """Tell whether the transforms go by an image's spacing or orientation, and the training images had one."""
+        expected = self.spec.expected
+        if self.profile:
+            return bool(self.profile.spacing and (expected.spacing_id or expected.orientation))
+        if self.image_format:
+            return self.image_format not in WITHOUT_POSITION and bool(expected.spacing_id)
+        return bool(expected.spacing_id and (expected.dimensions == 3 or expected.planned_spacing))
+
+    @property
     def bundle(self) -> Bundle | None:
         """The training side, where there is one."""
         if not (training := self.training):
@@ -162,12 +201,20 @@ class Model(_Frozen):
         return Bundle(self.root, self.metadata, files, None, config, training.ids)
 
 
+def format_of(cases: Sequence[Mapping[str, Any]]) -> str | None:
+    """A DICOM series may be a folder, or files of any name."""
+    file = next(filter(None, map(main_path, cases)), None)
+    return file and (scan_suffix(file) or ".dcm")
+
+
 def stored_model(run: Run) -> Model:
     places = {"root": run.bundle_copy, "weights": run.model, "run": run.folder}
     try:
         model = Model.model_validate(run.read("model.json") | places)
     except (ValueError, TypeError) as error:
         raise InputError(f"{run.model_file} is damaged. Restore it from a backup.\n{error}") from None
+    if "image_format" not in model.model_fields_set:
+        model = model.replace(image_format=format_of(run.read("split.json")["train"]))
     return model.replace(metadata=stated(model.metadata, run.record))
 
 

@@ -1,6 +1,7 @@
 """Take a case's label through the bundle's own transforms, as far as they change its values and not its grid."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,7 @@ class GroundTruth:
 
     def __init__(self, model: Model, split: Split, settings: Settings, training: bool = False) -> None:
         self._model, self._settings = model, settings
+        self._labels = replace(model.labels, label_map=LabelMap(settings.label_map), ignored=settings.ignore_label)
         self._segments = match_segments(split.segments, model.labels.by_value)
         self._transforms: Compose | None = None
         self._encoder: Any = None
@@ -100,12 +102,7 @@ class GroundTruth:
         if not is_array and (difference := misfit(mask, image)):
             raise InputError(difference)
         values = _compact(mask.array, self._settings.label_map.values())
-        LabelMap(self._settings.label_map).apply(values)
-        if self._settings.ignore_label is None:
-            return values, None
-        ignored = values == self._settings.ignore_label
-        values[ignored] = 0
-        return values, ignored
+        return values, self._labels.as_read(values)
 
     def converted(self, case: Case, given: Any) -> Any:
         """Return a label after the bundle's own conversion. Where that also turns a mask, it is turned back."""

@@ -22,7 +22,7 @@ from bundle_trainer.data.channels.naming import declared_channels, is_numbered, 
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
-from bundle_trainer.model import Inference, Model, Routes, Training, stored_model
+from bundle_trainer.model import Inference, Model, Routes, Training, format_of, stored_model
 from bundle_trainer.model.inference_config import inference_alone, inference_of
 from bundle_trainer.rewriting.adapt import adapt
 from bundle_trainer.rewriting.labels import converters
@@ -50,6 +50,7 @@ def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adap
         task=task,
         label_map=settings.label_map,
         align_images=settings.align_images,
+        image_format=format_of([case.fields for case in split.train]) or _exported_format(bundle.metadata),
         profile=split.profile,
         named=_named(split, task, settings),
         adaptation=adaptation,
@@ -63,6 +64,10 @@ def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adap
         training=_training(bundle),
     )
     return completed(_with_channels(model, split, settings))
+
+
+def _exported_format(metadata: dict[str, Any]) -> str | None:
+    return made.get("image_format") if isinstance(made := metadata.get("provenance"), dict) else None
 
 
 def _named(split: Split, task: Task, settings: Settings) -> dict[int, str]:

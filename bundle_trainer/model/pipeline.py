@@ -1,9 +1,12 @@
 """A model's way from a case's files to the network's input, and from its outputs to a prediction."""
 
 import json
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,23 +14,23 @@ import torch
 from monai.bundle import ConfigParser
 from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
-from monai.inferers import SimpleInferer
 from monai.transforms import Compose, LoadImaged, MapTransform
 
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.transforms import channel_axis, steps_of
-from bundle_trainer.data.expectations import Expectations
+from bundle_trainer.bundle.transforms import Step, channel_axis, steps_of
 from bundle_trainer.data.formats.scans import read_image
-from bundle_trainer.data.grid import Scan
+from bundle_trainer.data.grid import InMemory, Scan
 from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
 from bundle_trainer.errors import InputError
-from bundle_trainer.model import Model
+from bundle_trainer.model import WITHOUT_POSITION, Model
 from bundle_trainer.model.building import build_part, built_steps, parser_for
 from bundle_trainer.optimizations.transforms import argmax_by_max, quick_gzip, read_in_order, resample_by_axis
-from bundle_trainer.rewriting.repairs import OUR_LOADER, why_read
+from bundle_trainer.rewriting.repairs import OUR_LOADER, READER_OPTIONS, why_read
 from bundle_trainer.tasks.values import Loaded, Prediction, Slabs
 from bundle_trainer.tensors import bare
+
+Fields = Mapping[str, Any]
 
 
 def require_usable(model: Model) -> None:
@@ -56,25 +59,28 @@ def _as_scan(image: Any, files: list[str]) -> Scan | None:
 
 
 class Pipeline:
-    """All of prediction but the network. A `quick` one takes `bt`'s own ways to the same results."""
+    """All of prediction but the network. A `quick` one takes `bt`'s own ways to the same results.
+
+    `Invertd` needs the very transforms that were applied, and changes their state while it runs. So each loaded case
+    has transforms to itself, which serve another once it is gone. Several threads may therefore load at once.
+    """
 
     def __init__(self, model: Model, device: torch.device, quick: bool = False) -> None:
         require_usable(model)
-        self.quick = quick
-        self.model, self.device, self.fields = model, device, model.inference.fields
+        self.model, self.device, self.quick = model, device, quick
+        self._fields, self._expected = model.inference.fields, model.spec.expected
         self._config, self._parts = Config(model.inference.config), model.inference.parts
         self._steps = steps_of(self._config, self._parts.preprocessing)
         self._load = next((step for step in self._steps if step.kind == "LoadImage" and step.keys), None)
-        # The transforms are built anew for each way of reading, and `Invertd` needs the very ones that were applied.
-        self._parsers: dict[str, ConfigParser] = {}
-        self._parser = self._parser_for({})
-        # Hears each image as it was read, with its files, where the transforms start with a plain `LoadImaged`.
-        self.on_read: Callable[[Scan, list[str]], None] | None = None
-
-    @cached_property
-    def inferer(self) -> Any:
-        has_inferer = self._config.get(self._parts.inferer)
-        return build_part(self._parser, self._parts.inferer, self.model) if has_inferer else SimpleInferer()
+        if not model.training:  # Its own transforms may change the channels, but the network's count is all there is.
+            self._expected = replace(
+                self._expected,
+                channels=head.size(self._config, self._parts.network, head.INPUTS),
+                dimensions=head.size(self._config, self._parts.network, ["spatial_dims"]),
+                channel_axis=channel_axis(self._steps),
+            )
+        # By the way of reading, the parsers whose built transforms no case holds.
+        self._idle: defaultdict[str, deque[ConfigParser]] = defaultdict(deque)
 
     @property
     def loads_plainly(self) -> bool:
@@ -82,109 +88,136 @@ class Pipeline:
         unsure = (step.is_foreign or step.kind.startswith(("Rand", "Lambda", "Torch")) for step in self._steps)
         return bool(self._steps) and not any(unsure)
 
-    def transforms(self, fields: Mapping[str, Any]) -> Compose:
+    def steps(self, fields: Fields) -> list[Any]:
         """Return the preprocessing, with the readers that training would use for these files."""
-        self._parser = self._parser_for(self._reading(fields))
-        built = build_part(self._parser, self._parts.preprocessing, self.model)
+        return built_steps(self._preprocessing(self._new_parser(self._reading(fields))))
+
+    def given(self, fields: Fields) -> dict[str, Any]:
+        """Return the fields that a prediction may see."""
+        return {key: value for key, value in fields.items() if key != "label" or key in self._fields}
+
+    def load(self, fields: Fields, on_read: Callable[[Scan], None] | None = None) -> Loaded:
+        """`on_read` hears the image as it was read, where the transforms start with a plain `LoadImaged`."""
+        files = [file for key in self._fields for file in _names(fields.get(key))]
+        self._require_position(files)
+        reading = self._reading(fields)
+        idle = self._idle[json.dumps(reading)]
+        try:
+            parser = idle.pop()
+        except IndexError:
+            parser = self._new_parser(reading)
+        transforms = self._preprocessing(parser)
+        try:
+            with quick_gzip() if self.quick else nullcontext():
+                data = self._apply(transforms, self.given(fields), on_read)
+        except Exception:
+            for file in filter(scan_suffix, paths(files)):
+                read_image(file)  # If the file is at fault, this says how.
+            raise
+        image, first = data["image" if "image" in data else self._fields[0]], fields.get(self._fields[0])
+        if not bare(image).isfinite().all():
+            raise InputError("the image has NaN or infinite voxels. Replace them.")
+        loaded = Loaded(
+            data,
+            image,
+            data.get(self._fields[0], image),
+            files,
+            partial(self._postprocessing, parser),
+            self._has_rows_first(files),
+            first.scan if isinstance(first, InMemory) else None,
+        )
+        weakref.finalize(loaded, idle.append, parser)
+        return loaded
+
+    def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
+        is_map = logits.shape[1:] == loaded.image.shape[1:]
+        in_slabs = self.decode_slabs(lambda: [logits], loaded) if is_map else None
+        return in_slabs or self.model.task.decode(logits, loaded)
+
+    def decode_slabs(self, slabs: Slabs, loaded: Loaded) -> Prediction | None:
+        """Return the same from outputs that come in pieces, or None if it takes them whole."""
+        return self.model.task.decode_slabs(slabs, loaded) if self.quick else None
+
+    def _require_position(self, files: list[str]) -> None:
+        if files and (suffix := scan_suffix(files[0])) in WITHOUT_POSITION and self.model.needs_position:
+            raise InputError(
+                f"the model goes by an image's spacing and orientation, which a {suffix} file does not hold. "
+                "Give the scan in a format that does, such as NIfTI or DICOM."
+            )
+
+    def _preprocessing(self, parser: ConfigParser) -> Compose:
+        built = build_part(parser, self._parts.preprocessing, self.model)
         if self.quick:
             read_in_order(built_steps(built))
             resample_by_axis(built_steps(built))
         return Compose(built)
 
-    def given(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the fields that a prediction may see."""
-        return {key: value for key, value in fields.items() if key != "label" or key in self.fields}
-
-    def load(self, fields: Mapping[str, Any]) -> Loaded:
-        files = paths([fields.get(key) for key in self.fields])
-        transforms = self.transforms(fields)
-        try:
-            with quick_gzip() if self.quick else nullcontext():
-                data = self._apply(transforms, self.given(fields))
-        except Exception:
-            for file in filter(scan_suffix, files):
-                read_image(file)  # If the file is at fault, this says how.
-            raise
-        image = data["image" if "image" in data else self.fields[0]]
-        if not bare(image).isfinite().all():
-            raise InputError("the image has NaN or infinite voxels. Replace them.")
-        return Loaded(data, image, data.get(self.fields[0], image), files, self._has_rows_first(files))
-
-    def _apply(self, transforms: Compose, fields: dict[str, Any]) -> Any:
-        while len(transforms.transforms) == 1 and type(transforms.transforms[0]) is Compose:
-            transforms = transforms.transforms[0]
-        own_reader = self._load and any(self._load.node.get(name) for name in ("reader", "converter"))
-        loads_first = len(transforms.transforms) > 1 and isinstance(transforms.transforms[0], LoadImaged)
-        if self.on_read is None or own_reader or not loads_first:
-            return transforms(fields)
-        data, files = transforms(fields, end=1), paths(fields.get("image"))
-        if scan := _as_scan(data.get("image"), files):
-            self.on_read(scan, files)
-        return transforms(data, start=1)
-
-    def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
-        """Return the prediction for the case that was loaded last."""
-        is_map = logits.shape[1:] == loaded.image.shape[1:]
-        in_slabs = self.decode_slabs(lambda: [logits], loaded) if is_map else None
-        return in_slabs or self.model.task.decode(logits, loaded, self._postprocessing)
-
-    def decode_slabs(self, slabs: Slabs, loaded: Loaded) -> Prediction | None:
-        """Return the same from outputs that come in pieces, or None if it takes them whole."""
-        return self.model.task.decode_slabs(slabs, loaded, self._postprocessing) if self.quick else None
-
-    def probability_maps(self, logits: torch.Tensor, loaded: Loaded) -> Scan | None:
-        return self.model.task.probability_maps(logits, loaded, self._postprocessing)
-
-    def _postprocessing(self) -> list[Any]:
-        steps = built_steps(build_part(self._parser, self._parts.postprocessing, self.model))
+    def _postprocessing(self, parser: ConfigParser) -> list[Any]:
+        steps = built_steps(build_part(parser, self._parts.postprocessing, self.model))
         for step in steps:
             if isinstance(step, MapTransform) and "label" in step.keys:
                 step.allow_missing_keys = True
         argmax_by_max(steps if self.quick else ())
         return steps
 
+    def _apply(self, transforms: Compose, fields: dict[str, Any], on_read: Callable[[Scan], None] | None) -> Any:
+        while len(transforms.transforms) == 1 and type(transforms.transforms[0]) is Compose:
+            transforms = transforms.transforms[0]
+        own_reader = self._load and any(self._load.node.get(name) for name in ("reader", "converter"))
+        loads_first = len(transforms.transforms) > 1 and isinstance(transforms.transforms[0], LoadImaged)
+        if on_read is None or own_reader or not loads_first:
+            return transforms(fields)
+        data, files = transforms(fields, end=1), paths(fields.get("image"))
+        if scan := _as_scan(data.get("image"), files):
+            on_read(scan)
+        return transforms(data, start=1)
+
     def _has_rows_first(self, files: list[str]) -> bool:
         is_picture = bool(files) and scan_suffix(files[0]) in PICTURES
         return bool(is_picture and self._load and self._load.argument("reverse_indexing") is False)
 
-    @cached_property
-    def _expected(self) -> Expectations:
-        if self.model.training:
-            return self.model.spec.expected
-        return Expectations(
-            channels=head.size(self._config, self._parts.network, head.INPUTS),
-            dimensions=head.size(self._config, self._parts.network, ["spatial_dims"]),
-            channel_axis=channel_axis(self._steps),
-        )
-
-    def _reading(self, fields: Mapping[str, Any]) -> dict[str, int | None]:
+    def _reading(self, fields: Fields) -> dict[str, int | None]:
         """Return the fields that need `bt`'s readers, each with the axis for its channels."""
+        in_memory = [key for key in self._fields if isinstance(fields.get(key), InMemory)]
+        if in_memory and not (self._load and self._steps[0] is self._load and _reads_plainly(self._load)):
+            raise InputError("the bundle reads files in its own way, so it takes no image in memory. Give a path.")
         if not self._load:
             return {}
         cases = [new_case(fields)]
         return {
             key: channel_axis([step for step in self._steps if step.changes(key)])
-            for key in self.fields
+            for key in self._fields
+            if key in in_memory
+            or why_read(key, self._load, self._steps, cases, self._expected)
             # With the rows first, MONAI's reader of pictures reports the shape that they would have otherwise.
-            if why_read(key, self._load, self._steps, cases, self._expected)
             or self._has_rows_first(paths(fields.get(key)))
             or (self.model.align_images and len(paths(fields.get(key))) > 1)
         }
 
-    def _parser_for(self, reading: dict[str, int | None]) -> ConfigParser:
-        if (key := json.dumps(reading)) not in self._parsers:
-            config = Config(self._config.content)
-            for id in [id for id, _ in config.walk() if str(config.kind(id)).startswith("Save")]:
-                config[id] = {"_target_": config[id]["_target_"], "_disabled_": True}
-            if reading and self._load:
-                own = {name: value for name, value in self._load.node.items() if name != "reader"}
-                own = own if reading.keys() == set(self.fields) else self._load.node
-                options = {
-                    "read": reading,
-                    "channels": self._expected.channels,
-                    "dimensions": self._expected.dimensions,
-                    "align_images": self.model.align_images,
-                }
-                config[self._load.id] = own | options | {"_target_": OUR_LOADER}
-            self._parsers[key] = parser_for(config, self.model, self.device)
-        return self._parsers[key]
+    def _new_parser(self, reading: dict[str, int | None]) -> ConfigParser:
+        config = Config(self._config.content)
+        for id in [id for id, _ in config.walk() if str(config.kind(id)).startswith("Save")]:
+            config[id] = {"_target_": config[id]["_target_"], "_disabled_": True}
+        if reading and self._load:
+            own = {name: value for name, value in self._load.node.items() if name != "reader"}
+            own = own if reading.keys() == set(self._fields) else self._load.node
+            options = {
+                "read": reading,
+                "channels": self._expected.channels,
+                "dimensions": self._expected.dimensions,
+                "align_images": self.model.align_images,
+            }
+            config[self._load.id] = own | options | {"_target_": OUR_LOADER}
+        return parser_for(config, self.model, self.device)
+
+
+def _names(value: Any) -> list[str]:
+    return [value.name] if isinstance(value, InMemory) else paths(value)
+
+
+def _reads_plainly(load: Step) -> bool:
+    """Tell whether a `LoadImaged` gives a file's voxels as they lie, as `bt`'s own readers do."""
+    reader = str(load.node.get("reader") or "").lower()
+    turns = load.node.get("reverse_indexing") and reader == "itkreader"
+    changes = turns or any(load.node.get(name) not in (None, False) for name in (*READER_OPTIONS, "swap_ij"))
+    return reader in ("", "nibabelreader", "pilreader", "itkreader") and not changes

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from bundle_trainer.compat.monai import readers_of
 from bundle_trainer.compat.nibabel import reading_gzip_with
-from bundle_trainer.compat.patching import change_class
+from bundle_trainer.compat.patching import change_class, shared
 from bundle_trainer.data.grid import in_c_order
 from bundle_trainer.tensors import bare
 
@@ -27,6 +27,7 @@ _TIE = 1e-6
 _SLAB_BYTES = 8 * 2**20
 
 
+@shared
 def quick_gzip() -> AbstractContextManager[None]:
     """Within the block, nibabel reads `.gz` files with ISA-L."""
     return reading_gzip_with(partial(igzip.IGzipFile, mode="rb"))

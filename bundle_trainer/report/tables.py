@@ -7,6 +7,7 @@ from bundle_trainer.runs import Run
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.sweep import Sweep
 from bundle_trainer.settings.varying import SEED, spelled
+from bundle_trainer.tasks import task_of_scores
 from bundle_trainer.wording import duration, plural
 
 _TITLES = {
@@ -18,7 +19,6 @@ _TITLES = {
     "rmse": "RMSE",
     "r2": "R²",
 }
-_ROW_TITLES = {"findings": "Finding", "measurement": "Measurement"}
 # A mean of these over different structures says nothing.
 _SIZES = ("volume", "true_volume")
 
@@ -46,7 +46,7 @@ def class_table(scores: dict[str, Any], before: dict[str, Any] | None = None, co
     """Return a header, a row for each class and one for all. `before` adds the starting weights' first metric."""
     units = scores.get("units", {})
     metrics = [metric for metric in scores["mean"] if metric != "loss"] or ["loss"]
-    header = [Cell(_ROW_TITLES.get(scores.get("task", ""), "Class")), Cell(counted)]
+    header = [Cell(task_of_scores(scores).row_title), Cell(counted)]
     header += [Cell(f"{metric_title(metrics[0])} before")] if before else []
     header += [Cell(metric_title(metric) + (f" ({units[metric]})" if metric in units else "")) for metric in metrics]
 
@@ -82,7 +82,8 @@ def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list
 
 def explanations(scores: dict[str, Any]) -> list[str]:
     """Say where the scores come from, and what their intervals are."""
-    masks, intervals = scores["task"] == "segmentation", ", with 95% bootstrap intervals" if scores["interval"] else ""
+    masks = task_of_scores(scores).labels.are_masks
+    intervals = ", with 95% bootstrap intervals" if scores["interval"] else ""
     if "notes" not in scores:
         grid = ", on the network's grid" if masks else ""
         return [f"Means from the best epoch's validation{grid}{intervals}."]

@@ -20,7 +20,7 @@ from bundle_trainer.wording import times
 
 OUR_LOADER = "bundle_trainer.components.loading.LoadScansd"
 MONAI_READS = (".nii", ".nii.gz", ".npy", ".png", ".jpg", ".jpeg", ".bmp")
-_READER_OPTIONS = ("converter", "channel_dim", "as_closest_canonical")
+READER_OPTIONS = ("converter", "channel_dim", "as_closest_canonical")
 
 
 def repair_loading(draft: Draft) -> Iterator[Change]:
@@ -214,7 +214,7 @@ def _names_a_reader(load: Step) -> bool:
 
 
 def _reads_its_own_way(load: Step) -> bool:
-    return _names_a_reader(load) or any(load.node.get(name) not in (None, False) for name in _READER_OPTIONS)
+    return _names_a_reader(load) or any(load.node.get(name) not in (None, False) for name in READER_OPTIONS)
 
 
 def _format(file: str) -> str:

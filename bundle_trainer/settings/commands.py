@@ -13,6 +13,7 @@ SETTINGS_OF = {
         *("classes", "regions", "config", "set", "task", "weights", "device", "speed"),
     ),
     "compare": ("data", *_CASES, "skip_bad", "classes", "regions", "device", "speed"),
+    "load": ("weights", "config", "set", "task", "align_images"),
     "inspect": ("config", "set", "task", "id"),
 }
 

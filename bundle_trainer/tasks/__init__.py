@@ -18,6 +18,10 @@ TASKS: Mapping[str, type[Task]] = {
 }
 
 
+def task_of_scores(scores: Mapping[str, Any]) -> Task:
+    return TASKS[scores.get("task", Task.name)]()
+
+
 def table_of_scores(scores: Mapping[str, Any]) -> "ScoreTable":
     """Return an empty table for the rows of stored scores. Their classes all count, so none is a background."""
     return TASKS[scores["task"]](overlap=True).score_table(list(scores["classes"]), 0, by_patient=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bundle_trainer.bundle.transforms import Step, as_transform
@@ -16,6 +16,8 @@ from bundle_trainer.tasks.values import (
     OutputOptions,
     PostprocessingContext,
     Prediction,
+    Result,
+    ResultContext,
     Scored,
     Scorer,
     TruthDifference,
@@ -28,6 +30,13 @@ if TYPE_CHECKING:
     import torch
 
     from bundle_trainer.scores.whole_images import ClassTable
+    from bundle_trainer.tasks.comparison import Comparison
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ClassificationResult(Result):
+    classes: tuple[str, ...]
+    probabilities: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -75,15 +84,28 @@ class Classification(WholeImageTask):
         return [*nodes, mapping("pred", changed)] if changed and ends_in_number else nodes
 
     def writer(self, writing: OutputOptions) -> Writer:
-        """Where classes may overlap, a row names every one that reaches the threshold."""
-        classes = writing.labels.names
-        several = self.overlap and not writing.one_class_each and len(classes) > 2
-
         def cells(prediction: Prediction) -> dict[str, Any]:
-            named = "; ".join(classes[each] for each in (prediction.affirmed if several else [prediction.chosen]))
-            return {"predicted": named, **probability_cells(classes, prediction)}
+            named = "; ".join(self._predicted(prediction, writing.labels, writing.one_class_each))
+            return {"predicted": named, **probability_cells(writing.labels.names, prediction)}
 
         return TableWriter(writing, cells)
+
+    def result(self, prediction: Prediction, context: ResultContext) -> Result:
+        return ClassificationResult(
+            classes=self._predicted(prediction, context.labels, context.one_class_each),
+            probabilities=dict(zip(context.labels.names, prediction.probabilities or (), strict=True)),
+            **context.common(prediction),
+        )
+
+    def _predicted(self, prediction: Prediction, labels: LabelSchema, one_class_each: bool) -> tuple[str, ...]:
+        """Where classes may overlap, that is every one which reaches the threshold."""
+        several = self.overlap and not one_class_each and len(labels.names) > 2
+        return tuple(labels.names[each] for each in (prediction.affirmed if several else [prediction.chosen]))
+
+    def comparison(self, labels: LabelSchema) -> Comparison:
+        from bundle_trainer.tasks.comparison import ClassComparison
+
+        return ClassComparison(labels, self.threshold or 0.5)
 
     def targets(self, given: Any, label: Any) -> Mapping[int, tuple[float, ...]]:
         return {given: tuple(numbers_of(label))} if isinstance(given, int) else {}
@@ -118,8 +140,10 @@ class Classification(WholeImageTask):
         affirmed = tuple(output for output, chance in enumerate(chances) if chance >= self._yes_from)
         if len(chances) == 1:
             both, chosen = [1 - chances[0], chances[0]], len(affirmed)
-            return Prediction(probabilities=both, chosen=chosen, affirmed=(1,) * chosen, thresholds=(self._yes_from,))
-        return Prediction(probabilities=chances, chosen=chances.index(max(chances)), affirmed=affirmed)
+            decided = Prediction(probabilities=both, affirmed=(1,) * chosen, thresholds=(self._yes_from,))
+            return replace(decided, chosen=chosen, confidence=both[chosen])
+        highest = max(chances)
+        return Prediction(probabilities=chances, chosen=chances.index(highest), affirmed=affirmed, confidence=highest)
 
 
 def _maps_prediction(step: Step) -> bool:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.tasks.values import (
     OutputOptions,
     PostprocessingContext,
     Prediction,
+    Result,
+    ResultContext,
     Scored,
     Scorer,
     Validated,
@@ -24,6 +26,11 @@ if TYPE_CHECKING:
     from bundle_trainer.scores.whole_images import MeasurementTable
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MeasurementResult(Result):
+    measurements: dict[str, float]
+
+
 @dataclass(frozen=True)
 class Measurement(WholeImageTask):
     """The network's outputs are the measurements as they stand."""
@@ -31,7 +38,7 @@ class Measurement(WholeImageTask):
     name: ClassVar[str] = "measurement"
     main_metric: ClassVar[str] = "mae"
     class_metric: ClassVar[str] = "mae"
-    result: ClassVar[Literal["numbers"]] = "numbers"
+    row_title: ClassVar[str] = "Measurement"
 
     @property
     def labels(self) -> LabelSchema:
@@ -48,6 +55,10 @@ class Measurement(WholeImageTask):
 
     def decided(self, outputs: torch.Tensor) -> Prediction:
         return Prediction(measured=outputs.tolist())
+
+    def result(self, prediction: Prediction, context: ResultContext) -> Result:
+        measurements = dict(zip(context.labels.names, prediction.measured or (), strict=True))
+        return MeasurementResult(measurements=measurements, **context.common(prediction))
 
     def writer(self, writing: OutputOptions) -> Writer:
         def cells(prediction: Prediction) -> dict[str, Any]:

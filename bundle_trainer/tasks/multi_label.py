@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.tasks.values import (
     OutputOptions,
     PostprocessingContext,
     Prediction,
+    Result,
+    ResultContext,
     Scored,
     Scorer,
     Validated,
@@ -27,6 +29,12 @@ if TYPE_CHECKING:
 _UNCHOSEN = 0.5
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FindingsResult(Result):
+    findings: dict[str, bool]
+    probabilities: dict[str, float]
+
+
 @dataclass(frozen=True)
 class MultiLabel(WholeImageTask):
     """`thresholds` has the probability from which each finding counts as present, once validation has chosen it."""
@@ -34,7 +42,7 @@ class MultiLabel(WholeImageTask):
     name: ClassVar[str] = "findings"
     main_metric: ClassVar[str] = "auc"
     class_metric: ClassVar[str] = "auc"
-    result: ClassVar[Literal["numbers"]] = "numbers"
+    row_title: ClassVar[str] = "Finding"
 
     overlap: bool = True
     thresholds: Sequence[float] = ()
@@ -66,7 +74,16 @@ class MultiLabel(WholeImageTask):
         chances: list[float] = (outputs.double() if self.activated else outputs.double().sigmoid()).tolist()
         thresholds = tuple(self.thresholds) if len(self.thresholds) == len(chances) else (_UNCHOSEN,) * len(chances)
         affirmed = tuple(output for output, chance in enumerate(chances) if chance >= thresholds[output])
-        return Prediction(probabilities=chances, affirmed=affirmed, thresholds=thresholds)
+        least = min(chance if output in affirmed else 1 - chance for output, chance in enumerate(chances))
+        return Prediction(probabilities=chances, affirmed=affirmed, thresholds=thresholds, confidence=least)
+
+    def result(self, prediction: Prediction, context: ResultContext) -> Result:
+        names = context.labels.names
+        return FindingsResult(
+            findings={name: output in prediction.affirmed for output, name in enumerate(names)},
+            probabilities=dict(zip(names, prediction.probabilities or (), strict=True)),
+            **context.common(prediction),
+        )
 
     def writer(self, writing: OutputOptions) -> Writer:
         def cells(prediction: Prediction) -> dict[str, Any]:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from bundle_trainer.data.labels import LabelSchema, LabelTable
 from bundle_trainer.tasks.values import (
+    ConfidenceMeter,
     Decoder,
     EnsembleDisagreement,
     Loaded,
     OutputOptions,
     PostprocessingContext,
     Prediction,
+    Result,
+    ResultContext,
     Scorer,
     Slabs,
-    Steps,
     TruthDifference,
     Validated,
     Writer,
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
     from bundle_trainer.data.grid import Scan
     from bundle_trainer.scores.table import ScoreTable
+    from bundle_trainer.tasks.comparison import Comparison
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,8 @@ class Task:
     # What stands for all cases, and what stands for one class on a model card.
     main_metric: ClassVar[str] = ""
     class_metric: ClassVar[str] = ""
-    # What a prediction is, and so how two of them are compared.
-    result: ClassVar[Literal["mask", "class", "numbers"]] = "class"
+    # What the rows of a table of scores are.
+    row_title: ClassVar[str] = "Class"
 
     overlap: bool = False
     activated: bool = False
@@ -109,19 +112,30 @@ class Task:
         """Return the outputs for a mirrored input as they apply to the input itself."""
         return logits
 
-    def decode(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
+    def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
         raise NotImplementedError
 
-    def decode_slabs(self, slabs: Slabs, loaded: Loaded, postprocessing: Steps) -> Prediction | None:
+    def decode_slabs(self, slabs: Slabs, loaded: Loaded) -> Prediction | None:
         """Return what `decode` would, up to ties and in less memory. If it cannot, return None and compute no slab."""
         return None
 
-    def probability_maps(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Scan | None:
+    def probability_maps(self, logits: torch.Tensor, loaded: Loaded) -> Scan | None:
         """Return the probability of each class on the image's own grid, if the outputs are maps."""
         return None
 
     def tally(self, count: int) -> EnsembleDisagreement:
         """Return a new one, for a model of `count` classes."""
+        raise NotImplementedError
+
+    def meter(self) -> ConfidenceMeter | None:
+        """Return a new one, unless a prediction has its confidence by itself."""
+        return None
+
+    def result(self, prediction: Prediction, context: ResultContext) -> Result:
+        raise NotImplementedError
+
+    def comparison(self, labels: LabelSchema) -> Comparison:
+        """Return the way to compare what stock MONAI has written with `bt`'s own predictions."""
         raise NotImplementedError
 
     def writer(self, writing: OutputOptions) -> Writer:

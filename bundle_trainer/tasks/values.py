@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 AGREEMENT = 1e-3
 # How validation's label differs from the case's: it is mirrored or turned, or differs in another way.
 TruthDifference = Literal["turned", "other"]
-# Builds the postprocessing, for a task that runs it.
-Steps = Callable[[], Sequence[Any]]
 # Computes the outputs for one case, in pieces along the first axis after the channels.
 Slabs = Callable[[], Iterable["torch.Tensor"]]
 
@@ -50,14 +48,17 @@ class PostprocessingContext:
 class Loaded:
     """A case after the preprocessing. `image` goes to the network, and `source` has the metadata of `files`.
 
-    `rows_first` tells that a picture was loaded with its axes swapped.
+    `postprocessing` builds the steps that undo this very preprocessing. `rows_first` tells that a picture was loaded
+    with its axes swapped. An image that was `given` in memory has the name of a file, but none to read.
     """
 
     data: dict[str, Any]
     image: torch.Tensor
     source: Any
     files: list[str]
+    postprocessing: Callable[[], Sequence[Any]]
     rows_first: bool = False
+    given: Scan | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Prediction:
     measured: list[float] | None = None
     maps: Scan | None = None
     disagreement: float | None = None
+    confidence: float | None = None
 
 
 @dataclass(frozen=True)
@@ -101,15 +103,16 @@ class Scored:
     """A case with its prediction, and its label as the loss would get it, but on the image's own grid.
 
     `image` is that grid. Few cases are shown in a picture, so its `voxels` are read only when they are asked for.
+    A prediction that comes from a file was never `loaded`.
     """
 
     case: Case
-    loaded: Loaded
+    loaded: Loaded | None
     image: Scan
     voxels: Callable[[], np.ndarray]
     prediction: Prediction
     label: Any
-    validated: Validated | None
+    validated: Validated | None = None
     # The voxels of `--ignore-label`, as the label's file has them.
     ignored: np.ndarray | None = None
     # Where classes overlap: those that each value of the predicted mask stands for.
@@ -175,3 +178,39 @@ class Scorer(Protocol):
 
     def trace(self, bundle_value: float) -> list[tuple[str, float | None]]:
         """Return the main metric after each known difference between the bundle's score and ours, with its name."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result:
+    """What `Predictor.predict` gives for one image. Each task adds its own fields, and docs/python.md lists them."""
+
+    confidence: float | None
+    flags: list[str]
+    disagreement: float | None
+
+
+@dataclass(frozen=True)
+class ResultContext:
+    """`in_own_axes` gives an array on the image's grid, channels first, the axes of the array that the user gave.
+
+    `maps` computes the probabilities on that grid, if the prediction lacks them.
+    """
+
+    labels: LabelSchema
+    fields: Mapping[str, Any]
+    flags: list[str]
+    in_own_axes: Callable[[np.ndarray], np.ndarray]
+    maps: Callable[[], Scan | None]
+    one_class_each: bool = False
+
+    def common(self, prediction: Prediction) -> dict[str, Any]:
+        return {"confidence": prediction.confidence, "flags": self.flags, "disagreement": prediction.disagreement}
+
+
+class ConfidenceMeter(Protocol):
+    """Hears the outputs for one case, whole or a slab at a time."""
+
+    def add(self, outputs: torch.Tensor) -> None: ...
+
+    @property
+    def confidence(self) -> float: ...

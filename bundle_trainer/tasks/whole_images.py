@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from bundle_trainer.bundle import code
 from bundle_trainer.data.case import Case
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.data.names import main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.scores.rows import write_row
@@ -20,7 +21,6 @@ from bundle_trainer.tasks.values import (
     OutputOptions,
     Prediction,
     Scored,
-    Steps,
     TruthDifference,
 )
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     import torch
 
     from bundle_trainer.scores.whole_images import ImageTable
+    from bundle_trainer.tasks.comparison import Comparison
 
 Table = TypeVar("Table", bound="ImageTable")
 _SAVER = {
@@ -48,11 +49,16 @@ class WholeImageTask(Task):
     def fits(self, logits: torch.Tensor, inputs: torch.Tensor) -> bool:
         return logits.ndim <= 2
 
-    def decode(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
+    def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
         return self.decided(logits.float().flatten())
 
     def decided(self, outputs: torch.Tensor) -> Prediction:
         raise NotImplementedError
+
+    def comparison(self, labels: LabelSchema) -> Comparison:
+        from bundle_trainer.tasks.comparison import NumberComparison
+
+        return NumberComparison()
 
     def tally(self, count: int) -> EnsembleDisagreement:
         return _Spread(self)

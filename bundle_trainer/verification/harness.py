@@ -1,16 +1,21 @@
-"""Watch what a path hands to a network, and find the step at which two lists of transforms part."""
+"""What all proofs and trials share: running a bundle's code apart from training, and comparing what two paths give."""
 
 import copy
+import logging
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from monai.transforms import apply_transform
 
+from bundle_trainer.bundle.config import Config
+from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.errors import InputError
+from bundle_trainer.model import Model
+from bundle_trainer.model.building import inside, parser_for
 from bundle_trainer.tensors import bare
 
 # Of the largest value. Half precision in a cache, or another kernel on a GPU, stays below it.
@@ -25,6 +30,23 @@ class Call:
 
 class _Seen(Exception):
     """Ends a path once the network has answered."""
+
+
+@contextmanager
+def trial(model: Model, subject: str) -> Iterator[None]:
+    """Run a block in the model's bundle, with random numbers of its own so that it changes no loss.
+
+    A failure only ends the block. Training will meet the same one, and explains it with the case and the step.
+    """
+    try:
+        with own_generators(), inside(model):
+            yield
+    except Exception:
+        logging.getLogger("bundle_trainer").info("%s could not be tried.", subject, exc_info=True)
+
+
+def built(config: Config, id: str, model: Model) -> Any:
+    return parser_for(config, model, torch.device("cpu")).get_parsed_content(id)
 
 
 def first_call(network: torch.nn.Module, run: Callable[[], object]) -> Call:
@@ -66,8 +88,8 @@ def first_difference(case: Any, steps: Sequence[Any], other_case: Any, other_ste
     shared = [place for place, signature in enumerate(_signatures(case, steps), 1) if signature in others]
     parting = max(shared, default=0)
     if parting == len(steps):
-        return f"last step, {_name(steps[-1])}," if steps else "dataset"
-    return _name(steps[parting])
+        return f"last step, {step_name(steps[-1])}," if steps else "dataset"
+    return step_name(steps[parting])
 
 
 def _signatures(case: Any, steps: Sequence[Any]) -> Iterator[object]:
@@ -82,5 +104,5 @@ def _signatures(case: Any, steps: Sequence[Any]) -> Iterator[object]:
             yield None
 
 
-def _name(step: Any) -> str:
+def step_name(step: Any) -> str:
     return getattr(step, "__name__", type(step).__name__)

@@ -1,11 +1,9 @@
 """Prove on a real case that a bundle's transforms keep the ignored voxels in step with the label."""
 
 import copy
-import logging
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from monai.transforms import RandomizableTransform, apply_transform
 
 from bundle_trainer.bundle import code
@@ -14,13 +12,13 @@ from bundle_trainer.data.case import Split
 from bundle_trainer.data.labels import IGNORED
 from bundle_trainer.errors import InputError
 from bundle_trainer.model import Model
-from bundle_trainer.model.building import built_steps, inside, parser_for
+from bundle_trainer.model.building import built_steps
 from bundle_trainer.model.ground_truth import reading_cases
 from bundle_trainer.rewriting.repairs import pad_small_images
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.segmentation.flip_detection import follows_from
 from bundle_trainer.tensors import bare
-from bundle_trainer.verification.harness import differs
+from bundle_trainer.verification.harness import built, differs, step_name, trial
 
 # A random step that is not given the ignored voxels gets this many chances to move the label.
 _DRAWS = 6
@@ -36,13 +34,9 @@ def try_ignoring(model: Model, split: Split, settings: Settings) -> None:
     draft.apply(pad_small_images)
     for loader in filter(None, (draft.ids.train_loader, draft.ids.val_loader if split.val else None)):
         draft.config["bt_steps"] = [code.reference(id) for id in loader_transforms(draft.config, loader)]
-        with inside(model):
-            try:
-                steps = built_steps(parser_for(draft.config, model, torch.device("cpu")).get_parsed_content("bt_steps"))
-                fault = _first_fault(steps, dict(case.fields))
-            except Exception:  # Training will meet the same fault, and explains it with the case and the step.
-                logging.getLogger("bundle_trainer").info("The ignored voxels could not be tried.", exc_info=True)
-                continue
+        fault = None
+        with trial(model, "The ignored voxels"):
+            fault = _first_fault(built_steps(built(draft.config, "bt_steps", model)), dict(case.fields))
         if fault:
             raise InputError(
                 f"The label {settings.ignore_label} cannot be ignored: on {case.name}, {fault}. "
@@ -52,7 +46,7 @@ def try_ignoring(model: Model, split: Split, settings: Settings) -> None:
 
 def _first_fault(steps: Sequence[Any], case: dict[str, Any]) -> str | None:
     for step in steps:
-        name = getattr(step, "__name__", type(step).__name__)
+        name = step_name(step)
         keys = getattr(step, "keys", None)
         is_carried = isinstance(keys, tuple) and (IGNORED in keys or "label" not in keys)
         is_stock = type(step).__module__.startswith("monai.transforms") and isinstance(keys, tuple)

@@ -1,6 +1,6 @@
 """Try the labels through the bundle's own transforms before a run is written, and advise only what has been tried."""
 
-import logging
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,10 +12,10 @@ from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.model import Model
-from bundle_trainer.model.building import inside
 from bundle_trainer.model.ground_truth import GroundTruth, value_steps
 from bundle_trainer.model.making import completed, make_model
 from bundle_trainer.settings import Settings
+from bundle_trainer.verification.harness import trial
 
 _MOST_CASES = 8
 
@@ -62,15 +62,11 @@ def try_labels(model: Model, split: Split, settings: Settings, training: bool) -
     if not steps or not (cases := _telling_cases(split)):
         return None
     targets: dict[int, tuple[float, ...]] = {}
-    try:
-        with inside(model):
-            labels = GroundTruth(model, Split(val=cases, segments=split.segments), settings, training)
-            for case in cases:
-                given = labels.given(case, read_image(paths(case.fields)[0]))
-                targets = dict(model.task.targets(given, labels.converted(case, given))) | targets
-    except Exception:  # Training will meet the same fault, and explains it with the case and the step.
-        logging.getLogger("bundle_trainer").info("The labels could not be tried.", exc_info=True)
-        return None
+    with trial(model, "The labels"):
+        truth = GroundTruth(model, Split(val=cases, segments=split.segments), settings, training)
+        given = ((case, truth.given(case, read_image(paths(case.fields)[0]))) for case in cases)
+        found = [model.task.targets(label, truth.converted(case, label)) for case, label in given]
+        targets = dict(ChainMap(*map(dict, found)))
     names = tuple(f"`{step.id}` ({step.name})" for step in steps)
     return LabelConversion(model, names, targets) if targets else None
 
@@ -86,14 +82,14 @@ def with_tried_labels(model: Model, split: Split, settings: Settings) -> Model:
     """Return a model that knows what becomes of each label value. This runs the bundle's transforms."""
 
     trained, validated = (try_labels(model, split, settings, training) for training in (True, False))
-    trials = [trial for trial in (trained, validated) if trial]
-    if lost := next((trial for trial in trials if trial.vanishes), None):
+    trials = [tried for tried in (trained, validated) if tried]
+    if lost := next((tried for tried in trials if tried.vanishes), None):
         message = f"The labels vanish: {lost.describe(sorted(lost.targets))}. {_remedy(model, split, settings)}"
         if settings.check:
             raise InputError(f"{message} To train regardless, pass --no-check.")
         emit("warning", message)
         return model  # Such a table would give the predictions values that no label has.
-    if odd := next((trial for trial in trials if trial.strays), None):
+    if odd := next((tried for tried in trials if tried.strays), None):
         classes = f"The network has {len(model.classes)} classes"
         emit("warning", f"{classes}, but {odd.describe(odd.strays)}. {_remedy(model, split, settings)}")
     if not trials:
@@ -113,9 +109,9 @@ def _remedy(model: Model, split: Split, given: Settings) -> str:
     for advice, settings in _alternatives(split.profile, given):
         adaptation = model.adaptation if settings.classes or settings.regions else None
         other = make_model(Bundle.read(model.root, settings), model.task, split, settings, adaptation)
-        trial = try_labels(other, split, settings, training=True)
-        if trial and not trial.vanishes and not trial.strays:
-            return f"{advice}: then, {trial.describe(sorted(trial.targets))}."
+        tried = try_labels(other, split, settings, training=True)
+        if tried and not tried.vanishes and not tried.strays:
+            return f"{advice}: then, {tried.describe(sorted(tried.targets))}."
     return "Give labels with the values that this step expects, or change it with --set."
 
 

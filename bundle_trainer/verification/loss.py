@@ -1,6 +1,5 @@
 """Try a bundle's loss on made-up outputs, to see whether it allows `--regions` and `--ignore-label`."""
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,8 +11,8 @@ from bundle_trainer.components.ignoring import KeptVoxelsLoss, Loss
 from bundle_trainer.components.losses import LossSum
 from bundle_trainer.errors import InputError
 from bundle_trainer.model import Model
-from bundle_trainer.model.building import inside, parser_for
 from bundle_trainer.settings import Settings
+from bundle_trainer.verification.harness import built, trial
 
 _SIDE = 16
 # What a network may give: its outputs, or with deep supervision a list or a stack of them.
@@ -26,23 +25,21 @@ def try_loss(model: Model, settings: Settings) -> None:
     if not bundle or not (settings.regions or ignores):
         return
     id, grid = f"{bundle.ids.trainer}#loss_function", (_SIDE,) * _dimensions(model)
-    with inside(model), torch.random.fork_rng([]):
-        try:
-            loss = parser_for(bundle.config, model, torch.device("cpu")).get_parsed_content(id)
-        except Exception:  # Training will meet the same fault, and explains it.
-            logging.getLogger("bundle_trainer").info("The loss could not be tried.", exc_info=True)
-            return
-        if isinstance(loss, LossSum):
-            loss = loss.on_label_alone
+    refusal = None
+    with trial(model, "The loss"):
+        loss = built(bundle.config, id, model)
+        loss = loss.on_label_alone if isinstance(loss, LossSum) else loss
         outputs = torch.randn(2, len(model.classes) or 2, *grid, generator=torch.Generator().manual_seed(0))
         outputs = outputs.sigmoid() if model.task.activated else 2 * outputs
         if settings.regions and (fault := _fault_with_regions(loss, outputs)):
-            raise InputError(
+            refusal = (
                 f"`{bundle.config.source(id)}` cannot learn overlapping regions: {fault}. Choose a loss that takes "
                 "each output by itself, such as DiceFocalLoss with sigmoid: true, with --set."
             )
-        if ignores:
-            _try_ignoring(loss, outputs, len(outputs[0]) if model.labels.overlap else 1)
+        elif ignores:
+            refusal = _fault_with_ignoring(loss, outputs, len(outputs[0]) if model.labels.overlap else 1)
+    if refusal:
+        raise InputError(refusal)
 
 
 def _dimensions(model: Model) -> int:
@@ -68,10 +65,14 @@ def _fault_with_regions(loss: Loss, outputs: torch.Tensor) -> str | None:
     return errors[0]
 
 
-def _try_ignoring(loss: Loss, outputs: torch.Tensor, channels: int) -> None:
+def _fault_with_ignoring(loss: Loss, outputs: torch.Tensor, channels: int) -> str | None:
     """A loss that takes another form than this is tried at the first step, on what the network really gives."""
     label, takes_it = torch.zeros_like(outputs[:, :channels]), False
     with suppress(Exception):
         takes_it = loss(outputs, label) is not None
-    if takes_it:
-        KeptVoxelsLoss(loss).without(outputs, label, label[:, 0] > 0)
+    try:
+        if takes_it:
+            KeptVoxelsLoss(loss).without(outputs, label, label[:, 0] > 0)
+    except InputError as error:
+        return str(error)
+    return None

@@ -18,7 +18,7 @@ from bundle_trainer.components.steps import RouteOutputs, pick
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.model import Model, Network, Postprocessing, Proof, Transforms
-from bundle_trainer.model.building import build_network, built_steps
+from bundle_trainer.model.building import build_inferer, build_network
 from bundle_trainer.model.ground_truth import GroundTruth, UntracedLabel
 from bundle_trainer.model.making import completed
 from bundle_trainer.model.pipeline import Pipeline
@@ -26,7 +26,7 @@ from bundle_trainer.settings import Settings
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.values import Loaded
 from bundle_trainer.tensors import bare
-from bundle_trainer.verification.harness import Call, differs, first_call, first_difference
+from bundle_trainer.verification.harness import Call, differs, first_call, first_difference, step_name
 from bundle_trainer.wording import times
 
 Check = Callable[[Model], str | None]
@@ -149,14 +149,15 @@ class _Prover:
         if not differs(validation.item["image"][channels], self._loaded.image[channels]):
             return None
         given = self._pipeline.given(self.case.fields)
-        steps = built_steps(self._pipeline.transforms(self.case.fields))
+        steps = self._pipeline.steps(self.case.fields)
         step = first_difference(validation.source, validation.steps, given, steps)
         return f"Prediction gives the network another image than validation does, from validation's {step} on."
 
     def _check_network(self, model: Model) -> str | None:
         network = build_network(model, self._device, self._network.state_dict())
         image = bare(self._loaded.image)[None].to(self._device)
-        predicted = first_call(network, lambda: RouteOutputs(None, self._pipeline.inferer)(image, network))
+        infer = RouteOutputs(None, build_inferer(self._pipeline.model, self._device))
+        predicted = first_call(network, lambda: infer(image, network))
         trained = self._trained_call = self._call_trained_network(predicted)
         if len(trained.inputs) != len(predicted.inputs):
             return (
@@ -191,7 +192,7 @@ class _Prover:
         if not difference:
             return None
         on_label = [step for step in self._validation.steps if "label" in getattr(step, "keys", ["label"])]
-        names = ", ".join(getattr(step, "__name__", type(step).__name__) for step in on_label)
+        names = ", ".join(map(step_name, on_label))
         if difference == "turned":
             return (
                 f"After {names}, the label is mirrored or turned against its file, and prediction does not turn its "

@@ -163,7 +163,7 @@ def test_the_export_averages_the_folds_under_stock_monai_and_under_bt(folds, ima
 
 @pytest.mark.long
 def test_an_export_that_runs_only_one_fold_is_caught_even_within_the_tolerance(folds, monkeypatch):
-    from bundle_trainer.export import comparison
+    from bundle_trainer.tasks import comparison
 
     monkeypatch.setattr(code, "averaging_over", lambda weights, inferer: code.reference(inferer))
     monkeypatch.setattr(comparison, "_VOXEL_SHARE", 100)

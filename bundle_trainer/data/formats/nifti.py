@@ -36,10 +36,24 @@ def read_nifti(path: Path, as_mask: bool = False) -> Scan:
         limit_to_file(path, header.get_data_shape(), header.get_data_dtype().itemsize, _is_packed(path))
         array = np.asanyarray(ArrayProxy(file, header, mmap=False))
         file.read(2**16)  # gzip tests its checksum only at the end of the stream.
-    if array.dtype.names:
-        array = np.stack([array[name] for name in array.dtype.names], axis=-1)
     if as_mask and _has_fractional_scale(header):
         array = _rounded(array, header.get_slope_inter()[0])
+    return _filled(grid, array)
+
+
+def from_nibabel(image: Any) -> Scan:
+    """Return a nibabel image as `read_nifti` would give the file that it is saved as."""
+    import nibabel
+
+    if not isinstance(image, nibabel.Nifti1Pair):
+        image = nibabel.Nifti1Image(image.dataobj, image.affine)
+    image = type(image)(image.dataobj, image.affine, image.header)  # This brings a copy of the header up to date.
+    return _filled(_parsed_block(image.header.binaryblock)[1], np.array(image.dataobj))
+
+
+def _filled(grid: Scan, array: np.ndarray) -> Scan:
+    if array.dtype.names:
+        array = np.stack([array[name] for name in array.dtype.names], axis=-1)
     channels_last = array.reshape(*grid.shape, -1, order="F")
     return replace(grid, array=np.moveaxis(channels_last, -1, 0))
 

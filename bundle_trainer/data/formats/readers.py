@@ -82,13 +82,16 @@ def itk_affine(reader: Any) -> np.ndarray:
 
 
 def read_itk(path: Path) -> Scan:
-    reader = itk_reader(path)
-    array = extra("SimpleITK", "MHA files").GetArrayFromImage(reader.Execute()).T
-    array = array[None] if reader.GetNumberOfComponents() == 1 else array
+    return from_itk(itk_reader(path).Execute())
+
+
+def from_itk(image: Any) -> Scan:
+    array = extra("SimpleITK", "MHA files").GetArrayFromImage(image).T
+    array = array[None] if image.GetNumberOfComponentsPerPixel() == 1 else array
     if array.ndim > 4:
         array = np.moveaxis(array, 0, -1)
         array = np.moveaxis(array.reshape(*array.shape[:3], -1, order="F"), -1, 0)
-    return Scan(array, itk_affine(reader))
+    return Scan(array, itk_affine(image))
 
 
 def read_npy(path: Path) -> Scan:

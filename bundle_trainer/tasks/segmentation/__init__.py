@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.tasks.task import Task
 from bundle_trainer.tasks.values import (
+    ConfidenceMeter,
     Decoder,
     EnsembleDisagreement,
     Loaded,
     OutputOptions,
     PostprocessingContext,
     Prediction,
+    Result,
+    ResultContext,
     Scorer,
     Slabs,
-    Steps,
     TruthDifference,
     Validated,
     Writer,
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
     from bundle_trainer.data.grid import Scan
     from bundle_trainer.scores.table import ScoreTable
+    from bundle_trainer.tasks.comparison import Comparison
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,6 @@ class Segmentation(Task):
     known: ClassVar[bool] = True
     main_metric: ClassVar[str] = "dice"
     class_metric: ClassVar[str] = "dice"
-    result: ClassVar[Literal["mask"]] = "mask"
 
     @property
     def labels(self) -> LabelSchema:
@@ -65,30 +67,45 @@ class Segmentation(Task):
     def unflip(self, logits: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
         return logits.flip(list(axes))
 
-    def decode(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Prediction:
+    def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
         from bundle_trainer.tasks.segmentation.decoding import decode
 
-        return decode(logits, loaded, postprocessing, self.overlap)
+        return decode(logits, loaded, self.overlap)
 
-    def decode_slabs(self, slabs: Slabs, loaded: Loaded, postprocessing: Steps) -> Prediction | None:
+    def decode_slabs(self, slabs: Slabs, loaded: Loaded) -> Prediction | None:
         from bundle_trainer.tasks.segmentation.decoding import decode_slabs
 
-        return decode_slabs(slabs, loaded, postprocessing, self.overlap)
+        return decode_slabs(slabs, loaded, self.overlap)
 
-    def probability_maps(self, logits: torch.Tensor, loaded: Loaded, postprocessing: Steps) -> Scan:
+    def probability_maps(self, logits: torch.Tensor, loaded: Loaded) -> Scan:
         from bundle_trainer.tasks.segmentation.decoding import probability_maps
 
-        return probability_maps(logits, loaded, postprocessing, self.overlap, self.activated)
+        return probability_maps(logits, loaded, self.overlap, self.activated)
 
     def tally(self, count: int) -> EnsembleDisagreement:
         from bundle_trainer.tasks.segmentation.decoding import MaskDisagreement
 
         return MaskDisagreement(count, self.overlap, self.activated)
 
+    def meter(self) -> ConfidenceMeter:
+        from bundle_trainer.tasks.segmentation.decoding import ExpectedDice
+
+        return ExpectedDice(self.overlap, self.activated)
+
+    def result(self, prediction: Prediction, context: ResultContext) -> Result:
+        from bundle_trainer.tasks.segmentation.result import SegmentationResult
+
+        return SegmentationResult.of(prediction, context)
+
+    def comparison(self, labels: LabelSchema) -> Comparison:
+        from bundle_trainer.tasks.comparison import MaskComparison
+
+        return MaskComparison()
+
     def writer(self, writing: OutputOptions) -> Writer:
         from bundle_trainer.tasks.segmentation.writing import MaskWriter
 
-        return MaskWriter(writing, self.overlap)
+        return MaskWriter(writing)
 
     def targets(self, given: Any, label: Any) -> Mapping[int, tuple[float, ...]]:
         from bundle_trainer.tasks.segmentation.truths import targets

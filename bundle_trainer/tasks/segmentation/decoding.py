@@ -13,13 +13,15 @@ from bundle_trainer.data.grid import Scan
 from bundle_trainer.errors import InputError
 from bundle_trainer.tasks.segmentation.grid import Grid
 from bundle_trainer.tasks.segmentation.slabs import SlabDecoder
-from bundle_trainer.tasks.values import Loaded, Prediction, Slabs, Steps
+from bundle_trainer.tasks.values import Loaded, Prediction, Slabs
+from bundle_trainer.tensors import bare
 
+_PART = 2**22
 _RELABELLERS = (transforms.Lambdad, transforms.MapLabelValued)
 
 
-def decode(logits: torch.Tensor, loaded: Loaded, postprocessing: Steps, overlap: bool) -> Prediction:
-    return _finish(_beside_image(logits, loaded), loaded, postprocessing(), overlap, decided=False)
+def decode(logits: torch.Tensor, loaded: Loaded, overlap: bool) -> Prediction:
+    return _finish(_beside_image(logits, loaded), loaded, loaded.postprocessing(), overlap, decided=False)
 
 
 def _beside_image(logits: torch.Tensor, loaded: Loaded) -> torch.Tensor:
@@ -27,11 +29,9 @@ def _beside_image(logits: torch.Tensor, loaded: Loaded) -> torch.Tensor:
     return logits if meta is None else MetaTensor(logits, meta=copy.deepcopy(meta))
 
 
-def probability_maps(
-    logits: torch.Tensor, loaded: Loaded, postprocessing: Steps, overlap: bool, activated: bool
-) -> Scan:
+def probability_maps(logits: torch.Tensor, loaded: Loaded, overlap: bool, activated: bool) -> Scan:
     """Activate before or after the way back as the postprocessing does, so that the likeliest class is the mask's."""
-    steps = postprocessing()
+    steps = loaded.postprocessing()
     back = next((place for place, step in enumerate(steps) if isinstance(step, transforms.Invertd)), len(steps))
     activates_first = not activated and any(isinstance(step, transforms.Activationsd) for step in steps[:back])
 
@@ -50,8 +50,8 @@ def probability_maps(
     return Scan(maps, grid.scan.affine if grid.has_place else None)
 
 
-def decode_slabs(slabs: Slabs, loaded: Loaded, postprocessing: Steps, overlap: bool) -> Prediction | None:
-    deciding = SlabDecoder.of(postprocessing(), loaded.data, loaded.image)
+def decode_slabs(slabs: Slabs, loaded: Loaded, overlap: bool) -> Prediction | None:
+    deciding = SlabDecoder.of(loaded.postprocessing(), loaded.data, loaded.image)
     if deciding is None or deciding.way.shape != Grid.of(loaded).scan.shape:
         return None
     mask = deciding.mask(slabs())
@@ -118,3 +118,30 @@ class MaskDisagreement:
 
     def _sizes(self, vote: torch.Tensor) -> torch.Tensor:
         return vote.count_nonzero(1) if self._overlap else vote.bincount(minlength=self._count)[1:]
+
+
+class ExpectedDice:
+    """The Dice that the mask would have if the network's probabilities were right, over the classes that it shows.
+
+    An empty mask is as sure as its most doubtful voxel.
+    """
+
+    def __init__(self, overlap: bool, activated: bool) -> None:
+        self._overlap, self._activated = overlap, activated
+        # For each class: the probability inside its mask, that everywhere, and the size of the mask.
+        self._sums, self._highest = torch.zeros(()), 0.0
+
+    def add(self, outputs: torch.Tensor) -> None:
+        for part in bare(outputs).flatten(1).split(max(1, _PART // len(outputs)), 1):
+            chances = part.float()
+            if not self._activated:
+                chances = chances.sigmoid() if self._overlap else chances.softmax(0)
+            chosen = chances > 0.5 if self._overlap else chances == chances.amax(0)
+            chances, chosen = (chances, chosen) if self._overlap else (chances[1:], chosen[1:])
+            sums = torch.stack([(chances * chosen).sum(1), chances.sum(1), chosen.sum(1)])
+            self._sums, self._highest = self._sums + sums.cpu().double(), max(self._highest, float(chances.max()))
+
+    @property
+    def confidence(self) -> float:
+        inside, everywhere, size = self._sums[:, self._sums[2] > 0]
+        return float((2 * inside / (everywhere + size)).mean()) if len(size) else 1 - self._highest

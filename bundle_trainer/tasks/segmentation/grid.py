@@ -31,7 +31,7 @@ class Grid:
     def of(cls, loaded: Loaded) -> Self:
         meta = getattr(loaded.source, "meta", {})
         if "spatial_shape" not in meta:  # A transform has dropped the metadata.
-            image = read_image(loaded.files[0])
+            image = loaded.given or read_image(loaded.files[0])
             shape, affine = list(image.shape), image.affine
         elif meta.get("as_closest_canonical"):  # Its spatial shape is that after turning.
             shape, affine = meta["dim"][1 : 1 + len(meta["spatial_shape"])].tolist(), meta["original_affine"]

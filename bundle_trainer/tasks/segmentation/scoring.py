@@ -57,7 +57,8 @@ class MaskScorer:
         return sorted(cases, key=lambda case: (self._patient(case), slice_order(case.name))) if patients else cases
 
     def add(self, scored: Scored) -> None:
-        case, grid = scored.case, Grid.of(scored.loaded)
+        case = scored.case
+        grid = Grid.of(scored.loaded) if scored.loaded else Grid(scored.image, has_place=True, rows_first=False)
         truth, predicted = _tensor(grid.place_label(scored.label)), _tensor(scored.prediction.outputs)
         ignored = torch.tensor(False).expand(1, *truth.shape[1:])
         if scored.ignored is not None:

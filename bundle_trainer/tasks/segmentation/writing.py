@@ -17,14 +17,14 @@ from bundle_trainer.data.formats.dicom_results import write_rtstruct, write_seg
 from bundle_trainer.data.formats.dicom_series import frames_in_order
 from bundle_trainer.data.formats.results import MADE_BY, Segments, write_seg_nrrd
 from bundle_trainer.data.formats.scans import read_grid
-from bundle_trainer.data.grid import Scan, lps_affine, resample, unsheared, voxel_size
+from bundle_trainer.data.grid import Scan, resample, unsheared
 from bundle_trainer.data.names import PICTURES, main_path, scan_suffix
-from bundle_trainer.data.spacing import spacing_of
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.extras import extra
 from bundle_trainer.files import atomic_write
 from bundle_trainer.scores.overlays import COLOURS
 from bundle_trainer.scores.rows import as_text, write_row
+from bundle_trainer.tasks.segmentation.result import compact, regions_of, volumes_of
 from bundle_trainer.tasks.values import OutputOptions, Prediction
 
 _FIRST = ["case", "unit"]
@@ -75,14 +75,13 @@ def _lines(rows: Sequence[Sequence[object]]) -> bytes:
 
 
 class MaskWriter:
-    """Unless the classes `overlap`, the first is the background, which has no segment and no volume."""
+    """The background has no segment and no volume."""
 
-    def __init__(self, writing: OutputOptions, overlap: bool) -> None:
+    def __init__(self, writing: OutputOptions) -> None:
         if writing.format not in (None, *_ENDINGS):
             raise InputError(f"--format cannot be {writing.format!r}. {suggest(str(writing.format), _ENDINGS)}")
-        self._writing, self._overlap = writing, overlap
-        self._outputs = range(0 if overlap else 1, len(writing.labels.names))
-        self._names = [writing.labels.names[output] for output in self._outputs]
+        self._writing, self._labels = writing, writing.labels
+        self._names = list(writing.labels.structures.values())
         self._volumes: VolumeTable
 
     def places(self, case: Case) -> list[Path]:
@@ -119,24 +118,8 @@ class MaskWriter:
                     write_seg_nrrd(segments, file)
         if prediction.maps:
             _write_array(np.moveaxis(prediction.maps.array, 0, -1), prediction.maps, source, further[0])
-        listed = spacing_of(case.fields)
-        affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else mask.affine
-        size, unit = voxel_size(affine, len(mask.shape))
-        sizes = [size * np.count_nonzero(voxels) for voxels in self._regions(prediction)]
-        self._volumes.add(case.name, unit, dict(zip(self._names, sizes, strict=True)), prediction.disagreement)
-
-    def _regions(self, prediction: Prediction) -> Iterator[np.ndarray]:
-        """Yield the voxels of each class as the mask has them. If its values tell no class, the outputs do."""
-        assert prediction.mask and prediction.outputs is not None
-        mask, outputs, values = prediction.mask.array[0], prediction.outputs, self._writing.labels.written_values
-        is_told = bool(values) and np.isin(mask[mask != 0], [each for own in values for each in own]).all()
-        for output in self._outputs:
-            if is_told:
-                yield mask == values[output][0] if len(values[output]) == 1 else np.isin(mask, values[output])
-            elif len(outputs) == len(self._writing.labels.names):
-                yield outputs[output] > 0
-            else:
-                yield outputs[0] == output + self._overlap
+        volumes, unit = volumes_of(prediction, self._labels, case.fields)
+        self._volumes.add(case.name, unit, volumes, prediction.disagreement)
 
     def _segments(self, prediction: Prediction, grid: Scan) -> Segments:
         """A bundle's own reader may have given the image's axes in another order than `grid` has them."""
@@ -145,15 +128,13 @@ class MaskWriter:
         affine = mask.affine if len(mask.shape) == 3 else None  # The transforms saw a 2D image in its own plane.
 
         def voxels() -> Iterator[np.ndarray]:
-            for region in self._regions(prediction):
+            for region in regions_of(prediction, self._labels):
                 yield resample(Scan(region[None].view(np.uint8), affine), grid).with_rank(3).array[0] > 0
 
         colours = [ImageColor.getrgb(COLOURS[place % len(COLOURS)]) for place in range(len(self._names))]
-        values = [
-            min(writing.labels.written_values[output], default=0) if writing.labels.written_values else 0
-            for output in self._outputs
-        ]
-        overlap = self._overlap and len(self._names) > 1
+        written = self._labels.written_values
+        values = [min(written[output], default=0) if written else 0 for output in self._labels.structures]
+        overlap = self._labels.overlap and len(self._names) > 1
         return Segments(writing.model, self._names, colours, values, overlap, grid.with_rank(3), voxels)
 
 
@@ -171,9 +152,7 @@ def mask_suffix(image: str) -> str:
 
 
 def write_mask(mask: Scan, image: str, path: Path) -> None:
-    voxels = mask.array[0]
-    voxels = voxels.astype(np.result_type(np.min_scalar_type(voxels.min()), np.min_scalar_type(voxels.max())))
-    _write_array(voxels, mask, image, path)
+    _write_array(compact(mask.array[0]), mask, image, path)
 
 
 def _write_array(voxels: np.ndarray, scan: Scan, image: str, path: Path) -> None:

@@ -13,10 +13,10 @@ import torch
 from monai.transforms import Randomizable
 
 from bundle_trainer import failures
+from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.tensors import bare
 from bundle_trainer.training.cache import entry
 from bundle_trainer.training.cache.dataset import CachedDataset
-from bundle_trainer.training.worker.seeding import own_generators
 
 # CPU seconds. Once they are spent, only what is needed for an answer is still computed.
 _BUDGET = 0.25

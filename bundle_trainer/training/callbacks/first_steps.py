@@ -12,13 +12,13 @@ from monai.engines import SupervisedTrainer
 
 from bundle_trainer import failures
 from bundle_trainer.compat.ignite import handlers_of, muted
+from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.errors import BtError, InputError, OutOfResources
 from bundle_trainer.events import emit
 from bundle_trainer.machine import usable_memory
 from bundle_trainer.training.cache.origins import is_editable
 from bundle_trainer.training.worker.batches import TrainingBatches
 from bundle_trainer.training.worker.loop import TrainingLoop
-from bundle_trainer.training.worker.seeding import own_generators
 
 SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 LEAST_STEPS_PER_EPOCH = 4

@@ -16,6 +16,7 @@ from monai.transforms import Activationsd, AsDiscreted, EnsureTyped
 
 from bundle_trainer.compat.ignite import add_first_handler, convert_metric_input, handlers_of
 from bundle_trainer.compat.monai import is_housekeeping, postprocessing_of, takes_own_step
+from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.compat.torch import has_forward_hooks, leaves_of, map_leaves, retire_ddp, switch_to_fused
 from bundle_trainer.components.parts import unwrap
 from bundle_trainer.optimizations.bare_steps import bare_steps
@@ -27,7 +28,6 @@ from bundle_trainer.training.worker.context import WorkerContext
 from bundle_trainer.training.worker.loop import TrainingLoop
 from bundle_trainer.training.worker.precision import scale_nothing, widen_outputs
 from bundle_trainer.training.worker.ranks import AddedDDP
-from bundle_trainer.training.worker.seeding import own_generators
 
 REPORTERS = (handlers.StatsHandler, handlers.TensorBoardStatsHandler)
 _BLIND = (handlers.LrScheduleHandler, handlers.ValidationHandler, handlers.CheckpointSaver, handlers.LogfileHandler)

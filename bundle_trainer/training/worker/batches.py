@@ -19,12 +19,13 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from bundle_trainer import failures
 from bundle_trainer.compat.monai import has_thread_workers
+from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.compat.torch import kill_loader_workers
 from bundle_trainer.errors import InputError, TrainingError
 from bundle_trainer.tensors import bare
 from bundle_trainer.training.worker.loader import BatchSpec, Failed, Loading
 from bundle_trainer.training.worker.ranks import Ranks
-from bundle_trainer.training.worker.seeding import derive, own_generators, seed_host
+from bundle_trainer.training.worker.seeding import derive, seed_host
 from bundle_trainer.training.worker.snapshot import snapshot
 
 _END = object()

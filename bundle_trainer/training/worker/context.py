@@ -10,6 +10,7 @@ import torch
 from ignite.engine import Engine
 
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.compat.process_state import as_found
 from bundle_trainer.runs import Run
 from bundle_trainer.training.signals import StopSignal
 from bundle_trainer.training.worker.own_weights import OwnLoads
@@ -56,9 +57,7 @@ class WorkerContext:
         folder = self.run.folder.resolve()
         _executing[folder] = self
         try:
-            with self.cleanup:
-                for flag in ("benchmark", "deterministic"):  # A bundle sets these for the whole process.
-                    self.cleanup.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
+            with as_found(), self.cleanup:
                 yield
         finally:
             del _executing[folder]

@@ -18,8 +18,9 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from bundle_trainer import failures
 from bundle_trainer.compat.monai import CACHED_ITEMS
+from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.training import signals
-from bundle_trainer.training.worker.seeding import derive, own_generators, seed_host
+from bundle_trainer.training.worker.seeding import derive, seed_host
 
 # A batch to load: each item's index in the dataset, and the seed of its augmentation.
 BatchSpec = list[tuple[Any, int]]

@@ -12,6 +12,7 @@ from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.merge import read_mapping
 from bundle_trainer.compat.ignite import detach, handlers_of
+from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.components.parts import unwrap
 from bundle_trainer.events import Kind, emit
 from bundle_trainer.model.weights import load_weights
@@ -19,7 +20,6 @@ from bundle_trainer.rewriting.adapt import kept_rows
 from bundle_trainer.runs.record import Adaptation, Record, Weights
 from bundle_trainer.training.worker.context import WorkerContext
 from bundle_trainer.training.worker.own_weights import HOLDS_PROGRESS, LoadedWeights, name_of_progress
-from bundle_trainer.training.worker.seeding import own_generators
 
 
 @dataclass

@@ -13,6 +13,7 @@ from ignite.engine import Engine
 from monai.transforms import Compose
 
 from bundle_trainer.compat.ignite import run_one_step
+from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.names import case_files, new_case, scan_suffix
 from bundle_trainer.errors import InputError, quiet_libraries
@@ -21,7 +22,6 @@ from bundle_trainer.model import Model, store_model, stored_model
 from bundle_trainer.model.building import built_steps, inside
 from bundle_trainer.model.pipeline import require_usable
 from bundle_trainer.runs import Run
-from bundle_trainer.training.worker.seeding import own_generators
 from bundle_trainer.verification.proof import Validation, prove
 
 # Of these first cases, the smallest is taken.

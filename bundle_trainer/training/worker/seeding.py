@@ -2,8 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -24,18 +23,6 @@ def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
-
-
-@contextmanager
-def own_generators() -> Iterator[None]:
-    """Put the host's global generators back afterwards, as if the block had run in another process."""
-    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensors)
 
 
 def choose_algorithms(deterministic: bool | None, cleanup: ExitStack) -> None:

@@ -1,4 +1,4 @@
-from pathlib import Path
+from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
@@ -7,11 +7,9 @@ import torch
 
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.compat.old_bundles import with_current_names
 from bundle_trainer.data.grid import Scan
-from bundle_trainer.export.comparison import comparison_for
-from bundle_trainer.export.configs import with_current_names
 from bundle_trainer.export.privacy import scrub
-from bundle_trainer.model import Model
 from bundle_trainer.tasks.classification import Classification
 from bundle_trainer.tasks.segmentation import Segmentation
 from bundle_trainer.tasks.values import Prediction
@@ -21,14 +19,11 @@ MASK[2:12, 2:12, 2:12], MASK[15:17, 15:17, 15:17] = 1, 300
 
 
 def comparison(task):
-    model = Model.model_construct(
-        root=Path(), weights=Path(), name="m", task=task, classes=("a", "b", "c"), values=(0, 1, 5)
-    )
-    return comparison_for(model)
+    return task.comparison(replace(task.labels, names=("a", "b", "c"), values=(0, 1, 5)))
 
 
 def predicted(task, **logits):
-    return {name: task.decode(torch.tensor(each), None, None) for name, each in logits.items()}
+    return {name: task.decode(torch.tensor(each), None) for name, each in logits.items()}
 
 
 def with_voxel(value):

@@ -1,5 +1,7 @@
 """The quick ways of prediction give what MONAI's own steps give."""
 
+from dataclasses import replace
+
 import monai.transforms as mt
 import numpy as np
 import pytest
@@ -39,7 +41,7 @@ def loaded_through(steps, affine, shape):
     meta = {"spatial_shape": np.array(shape), "original_affine": affine}
     transform = mt.Compose(steps)
     data = transform({"image": MetaTensor(voxels, affine=torch.from_numpy(affine), meta=meta)})
-    return Loaded(data, data["image"], data["image"], ["a.nii"]), transform
+    return Loaded(data, data["image"], data["image"], ["a.nii"], list), transform
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -58,10 +60,12 @@ def test_slabs_give_the_mask_of_invertd(axes, names, ending, turn, rows):
     loaded, transform = loaded_through([STEPS[name](rank) for name in names], affine, shape)
     logits = torch.randn(3, *loaded.image.shape[1:], generator=torch.Generator().manual_seed(0))
     steps = ENDINGS[ending](mt.Invertd("pred", transform, "image", nearest_interp=False))
-    plain = decode(logits.clone(), loaded, lambda: steps, ending == "regions")
+    plain = decode(logits.clone(), replace(loaded, postprocessing=lambda: steps), ending == "regions")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(slab_module, "_SLAB_VALUES", 2000)
-        quick = decode_slabs(lambda: logits.split(rows, 1), loaded, lambda: steps, ending == "regions")
+        quick = decode_slabs(
+            lambda: logits.split(rows, 1), replace(loaded, postprocessing=lambda: steps), ending == "regions"
+        )
     assert np.array_equal(quick.mask.array, plain.mask.array) and np.array_equal(quick.outputs, plain.outputs)
 
 
@@ -80,7 +84,7 @@ def test_what_the_slabs_do_not_know_is_left_to_monai(step, shear, nearest):
     affine[0, 1] = shear
     loaded, transform = loaded_through([step], affine, (9, 9, 9))
     steps = ENDINGS["argmax"](mt.Invertd("pred", transform, "image", nearest_interp=nearest))
-    assert decode_slabs(pytest.fail, loaded, lambda: steps, overlap=False) is None
+    assert decode_slabs(pytest.fail, replace(loaded, postprocessing=lambda: steps), overlap=False) is None
 
 
 @seeded

@@ -10,8 +10,8 @@ import numpy as np
 
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import Scan, mismatch
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.data.names import scan_suffix
-from bundle_trainer.model import Model
 from bundle_trainer.tasks.values import Prediction
 from bundle_trainer.wording import first_few
 
@@ -46,13 +46,7 @@ class Comparison(Protocol):
     def __call__(self, expected: Predictions, results: Path) -> Agreement: ...
 
 
-def comparison_for(model: Model) -> Comparison:
-    if model.task.result == "class":
-        return _Classes(model)
-    return _Masks() if model.task.result == "mask" else _Numbers()
-
-
-class _Masks:
+class MaskComparison:
     cases, unit = 1, "the voxels that either marks"
 
     def can_fail(self, expected: Predictions) -> bool:
@@ -115,7 +109,7 @@ def _spelled(numbers: Sequence[float]) -> str:
     return " ".join(f"{number:g}" for number in numbers)
 
 
-class _Numbers:
+class NumberComparison:
     """Probabilities or measurements, which must agree to a small part of how much they vary between the cases."""
 
     cases, unit = 8, "the cases"
@@ -141,18 +135,16 @@ class _Numbers:
         return np.asarray(_SPREAD_SHARE * np.ptp(values, axis=0) + _TIE * np.abs(values).max(0))
 
 
-class _Classes:
+class ClassComparison:
     cases, unit = 8, "the cases"
 
-    def __init__(self, model: Model) -> None:
-        self._names, self._task = model.classes, model.task
-        self._threshold = getattr(model.task, "threshold", None) or 0.5
+    def __init__(self, labels: LabelSchema, threshold: float) -> None:
+        self._names, self._overlap, self._threshold = labels.names, labels.overlap, threshold
         # What stands for each class in the table: a yes or no where they overlap, and else the user's label value.
-        restored = model.labels.restored
-        self._written = [at if model.labels.overlap else restored[value] for at, value in enumerate(model.values)]
+        self._written = [at if labels.overlap else labels.restored[value] for at, value in enumerate(labels.values)]
 
     def can_fail(self, expected: Predictions) -> bool:
-        if self._task.overlap:
+        if self._overlap:
             return len({each.affirmed for each in expected.values()}) > 1
         choices = [self._likeliest(prediction) for prediction in expected.values()]
         return len({choice[0] for choice in choices if len(choice) == 1}) > 1
@@ -177,7 +169,7 @@ class _Classes:
             return round(written[0]) in [self._written[each] for each in likeliest]
         if len(written) != len(chances):
             return False
-        if self._task.overlap and set(written) <= {0, 1}:
+        if self._overlap and set(written) <= {0, 1}:
             return all(
                 said == (output in prediction.affirmed) or abs(chances[output] - self._threshold) < _TIE
                 for output, said in enumerate(written)

@@ -1,0 +1,243 @@
+"""Make a case of whatever a caller in Python gives for an image: a path, another library's image, or an array."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from nibabel.spatialimages import SpatialImage
+
+from bundle_trainer.data import fingerprints
+from bundle_trainer.data.case import Case, finding_lines
+from bundle_trainer.data.channels.clues import tokens, unified
+from bundle_trainer.data.formats.nifti import from_nibabel
+from bundle_trainer.data.formats.readers import from_itk
+from bundle_trainer.data.formats.scans import read_grid, read_image
+from bundle_trainer.data.grid import InMemory, Scan, is_usable, lps_affine
+from bundle_trainer.data.layouts.images import find_images
+from bundle_trainer.data.modalities import join_modalities
+from bundle_trainer.data.names import PICTURES, case_files, main_path, new_case, scan_suffix
+from bundle_trainer.errors import InputError
+from bundle_trainer.model import Model
+from bundle_trainer.settings import Settings
+from bundle_trainer.tensors import bare
+from bundle_trainer.wording import first_few, plural, times
+
+_KINDS = "a path, a nibabel or SimpleITK image, an array, a tensor, or a mapping of channel names to those"
+# NumPy and nibabel give these files' axes as MONAI does. Every reader of any other 2D format gives the rows first.
+_AS_STORED = (".npy", ".nii", ".nii.gz")
+_ASSUMED_RAS = "The array's axes are taken to run to the right, front and head (RAS). If they do not, give `affine`."
+
+
+@dataclass(frozen=True)
+class Given:
+    """A case, with the way back to the caller's array: its axes are `reversed` against MONAI's, and it has `shape`."""
+
+    case: Case
+    reversed: bool = False
+    shape: tuple[int, ...] | None = None
+    flags: Sequence[str] = ()
+    sources: dict[str, Any] = field(default_factory=dict)
+
+    def in_own_axes(self, array: np.ndarray) -> np.ndarray:
+        if self.shape and array.shape[1:] != self.shape:  # A 2D network drops an axis of length 1.
+            array = array.reshape(-1, *self.shape)
+        return array.transpose(0, *range(array.ndim - 1, 0, -1)) if self.reversed else array
+
+    def require_unchanged(self) -> None:
+        if changes := fingerprints.changes(self.sources):
+            raise InputError(f"Since the mask was predicted, {changes[0]}. Predict again, with probabilities=True.")
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One image in memory. `spacing` is known only as the size of its voxels, which the transforms must not see."""
+
+    scan: Scan
+    reversed: bool = False
+    is_picture: bool = False
+    has_channel_axis: bool = False
+    spacing: tuple[float, ...] = ()
+    flags: tuple[str, ...] = ()
+
+
+def as_case(image: Any, model: Model, affine: Any, spacing: Any) -> Given:
+    if affine is not None and spacing is not None:
+        raise InputError("`affine` holds the spacing already. Give only one of the two.")
+    fields = _by_field(image, model)
+    given = [each for images in fields.values() for each in images]
+    if (affine is not None or spacing is not None) and not any(map(_is_array, given)):
+        raise InputError("`affine` and `spacing` are for arrays. A file or an image has its own, so leave them out.")
+    if all(map(_is_path, given)):
+        return _of_files(fields, model)
+    parts = {key: [_part(each, model, affine, spacing) for each in images] for key, images in fields.items()}
+    first, *_ = every = [part for own in parts.values() for part in own]
+    if len({part.reversed for part in every}) > 1:
+        raise InputError("These images have their axes in different orders. Give all channels in the same form.")
+    case = {key: _joined(own, model) for key, own in parts.items()}
+    flags = dict.fromkeys(flag for part in every for flag in part.flags)
+    listed = {"spacing": list(first.spacing)} if first.spacing else {}
+    return Given(Case("the image", case | listed), first.reversed, first.scan.shape, list(flags))
+
+
+def _by_field(image: Any, model: Model) -> dict[str, list[Any]]:
+    """Return the images of each field that the model needs, with its channels in the model's order."""
+    main = "image" if "image" in model.inference.fields else model.inference.fields[0]
+    further = [key for key in model.inference.fields if key != main]
+    named = dict(image) if isinstance(image, Mapping) else {main: image}
+    if missing := [key for key in further if key not in named]:
+        raise InputError(f"The model also needs {', '.join(missing)}. Give a mapping with {main} and that.")
+    fields = {key: [named.pop(key)] for key in further}
+    return {main: [named[main]] if list(named) == [main] else _in_order(named, model), **fields}
+
+
+def _in_order(named: Mapping[Any, Any], model: Model) -> list[Any]:
+    channels = model.distribution.channels
+    by_name = {unified(tokens(str(name))): each for name, each in named.items()}
+    numbered = [tuple(map(str, range(channels.files)))] if not channels.names else []
+    for names in (*channels.namings, *numbered):
+        wanted = [unified(tokens(name)) for name in names]
+        if len(wanted) == len(named) and set(wanted) == by_name.keys():
+            return [by_name[name] for name in wanted]
+    keys = "those names" if channels.names else "their places, counted from 0,"
+    given = first_few(list(map(str, named))) or "no channel"
+    raise InputError(f"The model takes {channels.wanted}, but was given {given}. Give a mapping of {keys} to images.")
+
+
+def _of_files(fields: Mapping[str, list[Any]], model: Model) -> Given:
+    files = {key: [str(Path(each).expanduser().absolute()) for each in own] for key, own in fields.items()}
+    flags: list[str] = []
+    if list(files) == ["image"] and len(files["image"]) == 1:  # It may be a folder with a file for each channel.
+        (path,) = files["image"]
+        found = find_images(Settings.gather(data=path), model.distribution.channels)
+        if errors := finding_lines(found.findings, "error"):
+            raise InputError("\n".join(errors))
+        if len(found.cases) > 1:
+            raise InputError(f"{path} holds {plural(len(found.cases), 'case')}. Give one, or use api.predict.")
+        case, flags = found.cases[0], [finding.message for finding in found.findings]
+    else:
+        case = new_case({key: own if len(own) > 1 else own[0] for key, own in files.items()})
+    suffix = scan_suffix(first := str(main_path(case.fields)))
+    shape = read_grid(first).shape if suffix.startswith(".nii") else None
+    return Given(case, suffix in PICTURES, shape, flags, fingerprints.fingerprints(case_files(case.fields)))
+
+
+def _is_path(image: Any) -> bool:
+    return isinstance(image, str | PathLike)
+
+
+def _is_array(image: Any) -> bool:
+    return isinstance(image, np.ndarray | torch.Tensor)
+
+
+def _part(image: Any, model: Model, affine: Any, spacing: Any) -> _Part:
+    if _is_path(image):
+        is_picture = scan_suffix(image) in PICTURES
+        return _Part(read_image(Path(image).expanduser()), is_picture, is_picture)
+    if isinstance(image, SpatialImage):
+        if image.affine is None:
+            return _of_array(np.asanyarray(image.dataobj), model, None, None, rows_first=False)
+        return _Part(from_nibabel(image))
+    if (sitk := sys.modules.get("SimpleITK")) and isinstance(image, sitk.Image):
+        scan = from_itk(image)
+        if len(scan.shape) == 2 and model.image_format in PICTURES:  # ITK gives a picture a position that it never had.
+            return _Part(Scan(scan.array), reversed=True, is_picture=True)
+        return _Part(scan, reversed=True)
+    if not _is_array(image):
+        raise InputError(f"An image cannot be a {type(image).__name__}. Give {_KINDS}.")
+    if isinstance(image, MetaTensor) and affine is None and spacing is None:
+        # As MONAI's loader gives it. Its affine is the identity where the file had none.
+        is_placed = scan_suffix(str(image.meta.get("filename_or_obj"))) not in ("", ".npy", *PICTURES)
+        is_placed = is_placed or not torch.equal(image.affine, torch.eye(len(image.affine)).to(image.affine))
+        return _of_array(_numpy(image), model, image.affine if is_placed else None, None, rows_first=False)
+    return _of_array(_numpy(image), model, affine, spacing, affine is None and model.image_format not in _AS_STORED)
+
+
+def _numpy(array: np.ndarray | torch.Tensor) -> np.ndarray:
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    tensor = bare(array).detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _of_array(array: np.ndarray, model: Model, affine: Any, spacing: Any, rows_first: bool) -> _Part:
+    """A copy is made, since the caller may fill the array anew before a result's probabilities are read."""
+    if array.dtype.kind not in "buif" or not array.size or not 2 <= array.ndim <= 4:
+        what = f"{times(array.shape) or 'a single one'} of {array.dtype}"
+        raise InputError(f"An image has real numbers along 2 or 3 axes, and perhaps channels, but this is {what}.")
+    axis = _channel_axis(array.shape, model)
+    voxels = np.array(array[None] if axis is None else np.moveaxis(array, axis, 0))
+    rank = voxels.ndim - 1
+    is_reversed = rows_first and rank == 2
+    part = _Part(Scan(voxels.swapaxes(1, 2) if is_reversed else voxels), is_reversed, has_channel_axis=axis is not None)
+    if affine is not None:
+        return replace(part, scan=Scan(part.scan.array, _checked_affine(affine, rank)))
+    sizes = () if spacing is None else _checked_spacing(spacing, rank)[:: -1 if is_reversed else 1]
+    if not sizes and model.needs_position:
+        raise InputError(
+            "The model goes by an image's spacing and orientation, which an array does not hold. "
+            "Give its `affine`, or at least its `spacing` in mm."
+        )
+    if not sizes or not (model.needs_position or (model.profile and model.profile.spacing)):
+        return replace(part, is_picture=rank == 2 and model.image_format not in _AS_STORED, spacing=sizes)
+    placed = lps_affine(np.diag(sizes), [0, 0]) if is_reversed else np.diag([*sizes, 1.0, 1.0][:4])
+    flags = (_ASSUMED_RAS,) if model.spec.expected.orientation else ()
+    return replace(part, scan=Scan(part.scan.array, placed), flags=flags)
+
+
+def _channel_axis(shape: tuple[int, ...], model: Model) -> int | None:
+    """Channels may come first or last. Their number tells which, and a picture may have colours to spare."""
+    profile, count = model.profile, model.distribution.channels.count
+    rank = len(profile.shape.median) if profile and profile.shape else model.spec.expected.dimensions
+    if len(shape) == 2 or (len(shape) == 3 and rank == 3):
+        return None
+    ends = [axis for axis in (0, -1) if shape[axis] in (count, 1)]
+    if not ends and len(shape) == 3 and shape[-1] in (3, 4) and model.image_format not in _AS_STORED:
+        return -1
+    if len(ends) == 2 and max(shape[0], shape[-1]) > 1:
+        ends = [axis for axis in ends if shape[axis] == count]
+    if len(ends) == 2 and count != 1:
+        raise InputError(f"Either end of {times(shape)} could be the channels. Give a mapping with an array for each.")
+    if not ends and len(shape) == 4:
+        wanted = model.distribution.channels.wanted
+        raise InputError(f"The model takes {wanted}, but neither end of {times(shape)} has that length.")
+    return ends[0] if ends else None
+
+
+def _numbers(value: Any) -> np.ndarray:
+    try:
+        return np.array(_numpy(value) if _is_array(value) else value, float)
+    except (TypeError, ValueError):
+        return np.zeros(0)
+
+
+def _checked_affine(affine: Any, rank: int) -> np.ndarray:
+    matrix = _numbers(affine)
+    if matrix.shape == (3, 3) and rank == 2:
+        matrix, plane = np.eye(4), matrix
+        matrix[np.ix_([0, 1, 3], [0, 1, 3])] = plane
+    if matrix.shape != (4, 4) or not is_usable(matrix) or not np.allclose(matrix[3], [0, 0, 0, 1]):
+        raise InputError("`affine` is no matrix from indices to millimetres. Give one of 4×4, as nibabel has it.")
+    return matrix
+
+
+def _checked_spacing(spacing: Any, rank: int) -> tuple[float, ...]:
+    sizes = _numbers(spacing)
+    if sizes.shape not in ((), (rank,)) or not (np.isfinite(sizes) & (sizes > 0)).all():
+        raise InputError(f"`spacing` must be {rank} sizes above 0, in mm, in the order of the array's axes.")
+    return tuple(np.broadcast_to(sizes, rank).tolist())
+
+
+def _joined(parts: Sequence[_Part], model: Model) -> InMemory:
+    for scan in (part.scan for part in parts):
+        if scan.array.dtype.kind not in "buif" or (scan.affine is not None and not is_usable(scan.affine)):
+            raise InputError("The image holds no real numbers, or its affine gives the voxels no size. Correct it.")
+    names = [*model.channels] if len(model.channels) == len(parts) else [f"channel {at}" for at in range(len(parts))]
+    scan = join_modalities([part.scan for part in parts], names, model.align_images)
+    ending = ".png" if parts[0].is_picture and len(parts) == 1 else ".npy" if scan.affine is None else ".nii"
+    return InMemory(scan, f"image{ending}", parts[0].has_channel_axis)
