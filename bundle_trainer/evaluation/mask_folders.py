@@ -20,7 +20,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation.evaluator import CaseSet, Evaluator, ScoresAndPictures, voxels_of
 from bundle_trainer.events import emit
 from bundle_trainer.inference.opening import holds_runs
-from bundle_trainer.rewriting.labels.names import classes_of_masks
+from bundle_trainer.rewriting.classes import classes_of_masks
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.segmentation.scoring import MaskScorer
 from bundle_trainer.tasks.values import Prediction, Scored
