@@ -13,9 +13,7 @@ _MOST_CLASSES = 20
 
 
 @o.takes_settings(
-    *("val_data", "val_split", "fold", "folds", "split_seed", "group_by", "limit"),
-    *("images", "labels", "label_map", "ignore_label", "align_labels", "align_images", "skip_bad"),
-    *("config", "set", "task", "id", "classes", "regions", "channels", "seed"),
+    "check",
     most_used=("data",),
     reworded={
         "data": "A folder of scans, a JSON list or a table. May repeat.",

@@ -3,14 +3,13 @@
 from typing import TYPE_CHECKING, Annotated, Any
 
 from bundle_trainer.cli import options as o
-from bundle_trainer.settings.commands import SETTINGS_OF
 
 if TYPE_CHECKING:
     from bundle_trainer.cli.output import Output
 
 
 @o.takes_settings(
-    *SETTINGS_OF["compare"],
+    "compare",
     most_used=("data",),
     reworded={
         "data": "Labelled cases. Default: the validation cases, which the runs must share.",

@@ -4,14 +4,13 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from bundle_trainer.cli import options as o
-from bundle_trainer.settings.commands import SETTINGS_OF
 
 if TYPE_CHECKING:
-    from bundle_trainer.api import Description
     from bundle_trainer.cli.output import Output
+    from bundle_trainer.report.describe import Description
 
 
-@o.takes_settings(*SETTINGS_OF["inspect"])
+@o.takes_settings("inspect")
 def inspect(bundle: o.BundleFolder, json: o.Json = False, **options: Any) -> None:
     """Show what a bundle expects and what was discovered in it. Runs none of its code.
 

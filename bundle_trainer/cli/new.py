@@ -8,9 +8,7 @@ from bundle_trainer.cli import options as o
 
 
 @o.takes_settings(
-    *("val_data", "val_split", "fold", "folds", "split_seed", "group_by"),
-    *("images", "labels", "label_map", "ignore_label", "align_labels", "align_images", "skip_bad"),
-    *("task", "classes", "regions", "weights", "device", "gpus", "seed"),
+    "new",
     most_used=("data", "time_limit", "gpu_memory"),
     reworded={
         "data": "For auto: the cases to plan from. May repeat.",

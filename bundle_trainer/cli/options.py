@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from bundle_trainer.settings.commands import SETTINGS_OF
 from bundle_trainer.settings.flags import flag
 from bundle_trainer.settings.groups import FLAGS, GROUP_OF, BundleSettings, OutputSettings
 
@@ -42,16 +43,15 @@ OTHER_WEIGHTS = "Other weights than the bundle's models/model.pt."
 
 
 def takes_settings(
-    *names: str, most_used: Sequence[str] = (), reworded: Mapping[str, str] | None = None
+    command_name: str, *, most_used: Sequence[str] = (), reworded: Mapping[str, str] | None = None
 ) -> Callable[[Command], Command]:
-    """Give a command a flag for each of these settings. Those that the user types arrive in its `**options`.
+    """Give a command a flag for each of its settings. Those that the user types arrive in its `**options`.
 
     Help lists `most_used` first, and the rest in the panels of their groups. `reworded` holds the help of a setting
     that means something else to this command than to `bt train`.
     """
-    panels = dict.fromkeys(most_used, MOST_USED) | {
-        name: GROUP_OF[name].panel for name in names if name not in most_used
-    }
+    rest = {name: GROUP_OF[name].panel for name in SETTINGS_OF[command_name] if name not in most_used}
+    panels = dict.fromkeys(most_used, MOST_USED) | rest
     flags = [_parameter(name, panel, (reworded or {}).get(name, FLAGS[name].help)) for name, panel in panels.items()]
 
     def decorate(command: Command) -> Command:

@@ -3,7 +3,6 @@
 from typing import Annotated, Any
 
 from bundle_trainer.cli import options as o
-from bundle_trainer.settings.commands import SETTINGS_OF
 
 _MOST_NAMED = 10
 _REWORDED = {
@@ -13,7 +12,7 @@ _REWORDED = {
 }
 
 
-@o.takes_settings(*SETTINGS_OF["predict"], reworded=_REWORDED)
+@o.takes_settings("predict", reworded=_REWORDED)
 def predict(
     target: o.Target,
     out: Annotated[str, o.option("DIR", "Where the masks, or the table, go. Required.")],

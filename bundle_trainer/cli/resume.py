@@ -3,11 +3,10 @@
 from typing import Annotated, Any
 
 from bundle_trainer.cli import options as o
-from bundle_trainer.settings.groups import RESUMABLE
 
 
 @o.takes_settings(
-    *RESUMABLE,
+    "resume",
     most_used=("epochs", "time_limit", "gpus", "batch_size"),
     reworded={"epochs": "A new total of epochs.", "batch_size": "Cases in a batch, on each device. Only a number."},
 )
@@ -30,11 +29,13 @@ def resume(
         begin()
         from bundle_trainer import api
         from bundle_trainer.cli.summary import show_folds, show_run, show_sweep
+        from bundle_trainer.runs.folds import CrossValidation
+        from bundle_trainer.runs.sweep import Sweep
 
-        found = open_runs(run)
-        if isinstance(found, api.CrossValidation):
-            show_folds(output, api.resume_folds(found, force=force, **options))
-        elif isinstance(found, api.Sweep):
-            show_sweep(output, api.resume_sweep(found, force=force, **options))
+        found = api.resume(run, force=force, **options)
+        if isinstance(found, CrossValidation):
+            show_folds(output, found)
+        elif isinstance(found, Sweep):
+            show_sweep(output, found)
         else:
-            show_run(output, api.resume(found, force=force, **options))
+            show_run(output, found)

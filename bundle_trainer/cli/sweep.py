@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from bundle_trainer.cli import options as o
-from bundle_trainer.settings.groups import FLAGS, OutputSettings
+from bundle_trainer.settings.groups import OutputSettings
 
 _REWORDED = {
     "gpus": "One trial trains on each of these GPUs at a time. Default: all.",
@@ -17,7 +17,7 @@ _REWORDED = {
 
 
 @o.takes_settings(
-    *(name for name in FLAGS if name not in ("nodes", "node_rank", "rendezvous")),
+    "sweep",
     most_used=("data", "epochs", "time_limit", "gpus", "out"),
     reworded=_REWORDED,
 )
@@ -49,5 +49,5 @@ def sweep(
         from bundle_trainer import api
         from bundle_trainer.cli.summary import show_sweep
 
-        chosen, start = Settings.gather(settings, **options), api.prepare_sweep if plan_only else api.sweep
-        show_sweep(output, start(bundle, chosen, vary=vary or (), trials=trials))
+        start = api.prepare_sweep if plan_only else api.sweep
+        show_sweep(output, start(bundle, settings, vary=vary or (), trials=trials, **options))

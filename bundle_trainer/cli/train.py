@@ -3,11 +3,11 @@
 from typing import Annotated, Any
 
 from bundle_trainer.cli import options as o
-from bundle_trainer.settings.groups import FLAGS, OutputSettings
+from bundle_trainer.settings.groups import OutputSettings
 
 
 @o.takes_settings(
-    *FLAGS, most_used=("data", "epochs", "batch_size", "lr", "gpus", "weights", "val_split", "time_limit", "out")
+    "train", most_used=("data", "epochs", "batch_size", "lr", "gpus", "weights", "val_split", "time_limit", "out")
 )
 def train(
     bundle: Annotated[str | None, o.argument("[BUNDLE]", "Without one, a bundle is planned from --data.")] = None,

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from bundle_trainer.bundle.contents import absent_weights
 from bundle_trainer.errors import BtError, InputError
-from bundle_trainer.events import Listener, emit, listening
+from bundle_trainer.events import emit
 from bundle_trainer.files import require_empty, staged_folder
 from bundle_trainer.settings import Settings
 from bundle_trainer.settings.values import ON_THE_HUB
@@ -19,12 +19,7 @@ _NAME = r"\w[\w.-]*"
 _USUAL_FILES = ("model.safetensors", "models/model.pt", "pytorch_model.bin")
 
 
-def get(name: str, folder: Path | str, *, version: str | None = None, on_event: Listener | None = None) -> Path:
-    """Fetch a bundle with its weights into `folder`, which must be new or empty, and return that folder.
-
-    `name` is that of a bundle in MONAI's model zoo, `OWNER/NAME` on the Hugging Face Hub, or the URL of a ZIP file.
-    """
-    target = Path(folder).expanduser()
+def fetch_bundle(name: str, target: Path, version: str | None) -> Path:
     if re.match("https?://", name):
         if version:
             raise InputError("A URL names one version already. Drop --version.")
@@ -37,7 +32,7 @@ def get(name: str, folder: Path | str, *, version: str | None = None, on_event: 
     require_empty(target)
     import monai.bundle
 
-    with listening(on_event), staged_folder(target, last="configs") as staging:
+    with staged_folder(target, last="configs") as staging:
         with TemporaryDirectory(dir=staging) as scratch:
             with _explained(name), _without_monais_log():
                 monai.bundle.download(name="bundle", bundle_dir=scratch, **source)

@@ -14,8 +14,7 @@ from bundle_trainer.bundle.forms import Form, InStages, Outline, Unsupported
 from bundle_trainer.errors import InputError
 from bundle_trainer.machine import usable_cores
 from bundle_trainer.runs.record import installed_version, versions
-from bundle_trainer.settings import Settings, settle
-from bundle_trainer.settings.commands import refuse_others
+from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.guess import decide_task
 
 
@@ -47,13 +46,7 @@ class Description:
     stages: tuple["Description", ...] = ()
 
 
-def inspect(bundle: Path | str, **options: Any) -> Description:
-    """Describe a bundle without running any of its code. `options` may be `config`, `set`, `id` and `task`.
-
-    A bundle that `bt` cannot train is described as far as can be, and its `form` and `obstacle` say why.
-    """
-    refuse_others("inspect", options)
-    root, settings = Path(bundle).expanduser().resolve(), settle(None, options)
+def describe_bundle(root: Path, settings: Settings) -> Description:
     try:
         return _trainable(Bundle.read(root, settings), settings)
     except InStages as staged:
@@ -137,8 +130,7 @@ def _network_class(config: Config, network: str | None) -> str | None:
     return config.kind(definition) if definition else None
 
 
-def env() -> dict[str, Any]:
-    """Return the versions and devices that a bug report should name."""
+def describe_machine() -> dict[str, Any]:
     import psutil
     import torch
 

@@ -12,17 +12,12 @@ from bundle_trainer.events import emit
 from bundle_trainer.report import write_report
 from bundle_trainer.report.command import options_of
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.folder import Target, folder_of
 from bundle_trainer.runs.group import RunGroup
 from bundle_trainer.runs.opening import find_group, open_runs
 
 
-def report(run: Target) -> Path:
-    """Write `report.html` in the folder of a run, a cross-validation or a sweep, and return its path.
-
-    `report.md` and `report.tex` beside it hold the methods and the tables.
-    """
-    opened = open_runs(folder_of(run))
+def report_on(folder: Path) -> Path:
+    opened = open_runs(folder)
     for each in opened.runs:
         each.warn_of_flaws()
     # Slurm's jobs train a group's runs one by one, and leave its summary as it was. A live command keeps it itself.
@@ -32,13 +27,7 @@ def report(run: Target) -> Path:
     return write_report(opened)
 
 
-def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
-    """Describe each run below a folder, oldest first.
-
-    `options` are the settings in which the runs differ. `missed` says how a run, or its cross-validation or sweep,
-    misses `--min-metric`. Runs that validate on the same cases have the same `validation`.
-    """
-    root = folder_of(folder)
+def list_runs(root: Path) -> list[dict[str, Any]]:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give the folder that holds your runs.")
     rows, missed_by_group = [], {}

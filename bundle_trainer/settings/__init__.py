@@ -7,14 +7,14 @@ from bundle_trainer.settings.flags import flag
 from bundle_trainer.settings.groups import DEFAULT_VAL_SPLIT
 
 if TYPE_CHECKING:
-    from bundle_trainer.settings.combined import Settings, settle
+    from bundle_trainer.settings.combined import Settings
 else:
 
     def __getattr__(name: str) -> object:
         """Import pydantic only when something is validated: help reads the groups, and would wait twice as long."""
-        if name not in ("Settings", "settle"):
+        if name != "Settings":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.combined"), name)
 
 
-__all__ = ["DEFAULT_VAL_SPLIT", "Settings", "flag", "settle"]
+__all__ = ["DEFAULT_VAL_SPLIT", "Settings", "flag"]

@@ -8,6 +8,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from bundle_trainer.errors import InputError, suggest
+from bundle_trainer.events import emit
+from bundle_trainer.settings.commands import SETTINGS_OF, refuse_others
 from bundle_trainer.settings.file import read_file
 from bundle_trainer.settings.flags import flag
 from bundle_trainer.settings.groups import FLAGS, AllGroups
@@ -71,6 +73,23 @@ def _explain(fault: Mapping[str, Any], origins: dict[str, str]) -> str:
     return f"{where} cannot be {repr(fault['input'])[:200]}: {reason[0].lower()}{reason[1:]}."
 
 
-def settle(settings: Settings | Path | str | None, options: dict[str, Any]) -> Settings:
-    """Return the settings of a call: `options` over a `Settings` or a settings file."""
-    return settings.replace(**options) if isinstance(settings, Settings) else Settings.gather(settings, **options)
+Given = Settings | Path | str | None
+
+
+def settle(command: str, settings: Given, options: dict[str, Any]) -> Settings:
+    """Return the settings of a call: `options` over a `Settings` or a settings file. Those of others are refused.
+
+    Only a file may hold more, since the file for `bt train` also serves the commands that lead up to it.
+    """
+    refuse_others(command, options)
+    if isinstance(settings, Settings):
+        refuse_others(command, dict.fromkeys(_others(command, chosen := settings.replace(**options)), True))
+    elif others := _others(command, chosen := Settings.gather(settings, **options)):
+        emit("notice", f"{settings} also holds options that are for `bt train`: {', '.join(others)}.")
+    return chosen
+
+
+def _others(command: str, settings: Settings) -> list[str]:
+    """Return the options of other commands that have been set. The environment is there for all commands."""
+    changed = settings.model_dump(exclude_defaults=True, exclude=set(SETTINGS_OF[command]))
+    return [name for name in changed if not os.environ.get(FLAGS[name].variable or "")]

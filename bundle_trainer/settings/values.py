@@ -200,7 +200,7 @@ def _keys(value: Any) -> Any:
 
 
 def _labels(value: Any) -> Any:
-    """One value stays a text, as scripts and stored runs have it."""
+    """One value stays a text, as stored runs have it."""
     if not isinstance(value, list | tuple):
         return value
     return tuple(value) if len(value) > 1 else next(iter(value), None)

@@ -16,46 +16,42 @@ from bundle_trainer.data.labels import LabelKind, LabelSchema
 from bundle_trainer.data.names import paths
 from bundle_trainer.data.splits import TooFewCases
 from bundle_trainer.errors import InputError
-from bundle_trainer.events import Listener, emit, listening
+from bundle_trainer.events import emit
 from bundle_trainer.rewriting.adapt import adapt
 from bundle_trainer.rewriting.classes import choose_adaptation, regions_of
 from bundle_trainer.runs.record import Adaptation
-from bundle_trainer.settings import Settings, settle
+from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.guess import task_of_run
 from bundle_trainer.tasks.spec import as_described, spec_of
 from bundle_trainer.wording import plural
 
+_FOR_A_BUNDLE = ("config", "set", "id", "classes", "channels")
 
-def check(
-    bundle: Path | str | None = None,
-    settings: Settings | Path | str | None = None,
-    *,
-    on_event: Listener | None = None,
-    **options: Any,
-) -> Check:
-    """Read and check cases, against a bundle if one is given. Faulty cases are returned as findings, not raised."""
-    chosen = settle(settings, options)
-    if not chosen.data and not chosen.val_data:
+
+def check_cases(bundle: Path | str | None, settings: Settings) -> Check:
+    """Return the findings of `bt check`, against a bundle if one is given."""
+    if not settings.data and not settings.val_data:
         raise InputError("There is nothing to check. Name the cases with --data PATH.")
-    found = Bundle.read(bundle, chosen) if bundle is not None else None
-    with listening(on_event):
-        expected, metadata = Expectations(), {}
-        chosen = as_described(chosen, found)
-        data = Dataset(chosen)
-        if found:
-            task = task_of_run(found, chosen)
-            adapted = adapt(found, adaptation_for(found, task, data))[0]
-            expected, metadata = spec_of(adapted, task).expected, adapted.metadata
-        elif chosen.regions:
-            expected = Expectations(labels=regions_of(chosen.regions))
-        expected = expected if found else replace(expected, labels=replace(expected.labels, kind=data.label_kind()))
-        known = _known(expected, chosen)
-        try:
-            split = data.split(expected, validate=not found or bool(found.ids.evaluator), known=known)
-        except TooFewCases:  # One case can be checked, though not trained on.
-            split = data.split(expected, validate=False, known=known)
-        return data.check(_with_order_checked(split, chosen, metadata), expected)
+    found = Bundle.read(bundle, settings) if bundle is not None else None
+    if not found and (idle := [flag(name) for name in _FOR_A_BUNDLE if getattr(settings, name)]):
+        emit("warning", f"No bundle is named, so the check leaves out {' and '.join(idle)}.")
+    expected, metadata = Expectations(), {}
+    settings = as_described(settings, found)
+    data = Dataset(settings)
+    if found:
+        task = task_of_run(found, settings)
+        adapted = adapt(found, adaptation_for(found, task, data))[0]
+        expected, metadata = spec_of(adapted, task).expected, adapted.metadata
+    elif settings.regions:
+        expected = Expectations(labels=regions_of(settings.regions))
+    expected = expected if found else replace(expected, labels=replace(expected.labels, kind=data.label_kind()))
+    known = _known(expected, settings)
+    try:
+        split = data.split(expected, validate=not found or bool(found.ids.evaluator), known=known)
+    except TooFewCases:  # One case can be checked, though not trained on.
+        split = data.split(expected, validate=False, known=known)
+    return data.check(_with_order_checked(split, settings, metadata), expected)
 
 
 def adaptation_for(bundle: Bundle, task: Task, data: Dataset) -> Adaptation | None:

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bundle_trainer.autoconfig import starters
 from bundle_trainer.autoconfig.adapting import fit_bundle
 from bundle_trainer.autoconfig.cohort import Cohort, best_orientation, sum_up
 from bundle_trainer.autoconfig.whole_images import ResNetLayout, Targets, imagenet_layout, plan_whole_images
@@ -29,12 +28,12 @@ from bundle_trainer.data.names import paths
 from bundle_trainer.devices import choose_compute
 from bundle_trainer.devices.child import in_child
 from bundle_trainer.errors import InputError
-from bundle_trainer.events import Listener, emit, listening
+from bundle_trainer.events import emit, listening
 from bundle_trainer.files import require_empty, staged_folder
 from bundle_trainer.model.published import with_local_weights
 from bundle_trainer.rewriting.classes import classes_of_images, classes_of_masks
 from bundle_trainer.runs.record import OWN_BUNDLE, Compute
-from bundle_trainer.settings import Settings, flag, settle
+from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.guess import task_of_run
 from bundle_trainer.tasks.spec import as_described
 from bundle_trainer.training.cache.store import Store
@@ -44,28 +43,10 @@ from bundle_trainer.training.run_folder import refuse_taken
 Result = TypeVar("Result")
 
 
-def new(
-    starter: str,
-    folder: Path | str,
-    settings: Settings | Path | str | None = None,
-    *,
-    on_event: Listener | None = None,
-    **options: Any,
-) -> Path:
-    """Write a bundle into `folder`, which must be new or empty, and return that folder.
-
-    `starter` names one to copy. With `auto`, the bundle is planned from `data` and the other options of `train`.
-    """
-    if starter != starters.AUTO:
-        if settings or options:
-            given = flag(next(iter(options), "settings"))
-            raise InputError(f"{given} is for `bt new auto`. The starter {starter} is copied as it is, so drop that.")
-        return starters.new(starter, folder)
-    target = Path(folder).expanduser()
+def write_planned_bundle(target: Path, settings: Settings) -> Path:
     require_empty(target)
-    with listening(on_event), staged_folder(target) as staging:
-        chosen = with_local_weights(settle(settings, options))
-        _configure(staging, chosen, Dataset(chosen))
+    with staged_folder(target) as staging:
+        _configure(staging, with_local_weights(settings), Dataset(settings))
     return target
 
 

@@ -1,7 +1,7 @@
 """What a cross-validation and a sweep do alike: take a request for all their runs, go to Slurm, and meet a score."""
 
 import shlex
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -22,6 +22,12 @@ def write_scripts(group: RunGroup) -> None:
     emit("notice", f"Submit all {group.member}s with: sbatch {shlex.quote(str(write_array_script(group)))}")
 
 
+def min_metric_apart(group: RunGroup, changes: Mapping[str, Any]) -> tuple[dict[str, Any], float | None]:
+    """Return the options of a resume that are for each run, and the `--min-metric`, which is for the group."""
+    given = dict(changes)
+    return given, Settings.gather(min_metric=given.pop("min_metric", group.min_metric)).min_metric
+
+
 def require_min_metric(group: RunGroup) -> None:
     if text := group.missed_min_metric:
         missed = MetricMissed(text)
@@ -36,14 +42,12 @@ def request_to(group: RunGroup, settings: Settings, names: Set[str], force: bool
 
 
 @contextmanager
-def requested(
-    group: RunGroup, runs: Sequence[Run], request: Request, least: float | None, objects: Sequence[Any] = ()
-) -> Iterator[None]:
+def requested(group: RunGroup, runs: Sequence[Run], request: Request, least: float | None) -> Iterator[None]:
     """Put a request into the record of each of `runs` or of none, so that any later resume goes on with it."""
     with _locked(runs), without_repeats():
         earlier = group.request, group.min_metric
         request = group.request.then(request) if group.request else request
-        reopenings = [_decide(run, request, objects) for run in runs]
+        reopenings = [_decide(run, request) for run in runs]
         ways_back = [each.prepare() for each in reopenings]
         asks_something = request != Request()
         group.store(request if asks_something else None, least)
@@ -78,8 +82,8 @@ def _locked(runs: Sequence[Run]) -> Iterator[None]:
         yield
 
 
-def _decide(run: Run, request: Request, objects: Sequence[Any]) -> ResumePlan:
+def _decide(run: Run, request: Request) -> ResumePlan:
     try:
-        return decide(run, request.options_for(run.record), request.force, objects)
+        return decide(run, request.options_for(run.record), request.force, ())
     except InputError as error:
         raise InputError(f"{run.folder.name}: {error}") from None

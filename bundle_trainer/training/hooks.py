@@ -29,8 +29,7 @@ def preview(
     return found, [*(f"those of `{id}`" for id in handlers), *unread]
 
 
-def hooks(plan: Plan) -> dict[str, list[str]]:
-    """Return the names of a plan's callbacks under each hook, in the order in which they will run."""
+def hooks_of(plan: Plan) -> dict[str, list[str]]:
     from bundle_trainer.training.callbacks import built_in_classes
 
     return listing([*built_in_classes(plan.record), *plan.callbacks])

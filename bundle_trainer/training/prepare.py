@@ -8,20 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import Bundle
-from bundle_trainer.components.user_callbacks import set_objects_apart
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.devices import choose_compute
 from bundle_trainer.errors import InputError, MetricMissed
 from bundle_trainer.evaluation.leakage import with_seen_by_weights
-from bundle_trainer.events import Listener, emit, listening, without_repeats
+from bundle_trainer.events import emit, without_repeats
 from bundle_trainer.machine import take_start
 from bundle_trainer.model.making import make_model
 from bundle_trainer.rewriting.adapt import adapt
 from bundle_trainer.rewriting.checks import require_parts
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.weights import refuse_damaged
-from bundle_trainer.settings import Settings, flag, settle
+from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.guess import task_of_run
 from bundle_trainer.tasks.spec import as_described
@@ -33,24 +32,12 @@ from bundle_trainer.training.launch import launch
 from bundle_trainer.training.launch.slurm import write_script
 from bundle_trainer.training.plan import Plan, make_plan
 from bundle_trainer.training.run_folder import choose_folder, moved_to, write_plan
-from bundle_trainer.verification.labels import with_tried_labels
 
 
-def plan(
-    bundle: Path | str | None = None,
-    settings: Settings | Path | str | None = None,
-    *,
-    on_event: Listener | None = None,
-    **options: Any,
-) -> Plan:
-    """Check and plan a run, as `--dry-run` does. Writes no run folder, and runs none of the bundle's code.
-
-    The user's own callback files are imported, so that a mistake in them shows now.
-    """
-    options, objects = set_objects_apart(options)
-    data = Dataset(chosen := settle(settings, options))
-    with listening(on_event), configured(bundle, chosen, data) as (root, chosen):
-        return plan_from(root, chosen, data, objects, is_own=bundle is None)
+def plan_run(bundle: Path | str | None, settings: Settings, callback_objects: list[Any]) -> Plan:
+    data = Dataset(settings)
+    with configured(bundle, settings, data) as (root, chosen):
+        return plan_from(root, chosen, data, callback_objects, is_own=bundle is None)
 
 
 def plan_from(bundle: Path | str, settings: Settings, data: Dataset, callback_objects: list[Any], is_own: bool) -> Plan:
@@ -89,6 +76,8 @@ def with_batch_size(bundle: Path | str, settings: Settings, data: Dataset, callb
 
 def tried(planned: Plan) -> Plan:
     """Return a plan whose labels have been through the bundle's transforms, which planning alone never runs."""
+    from bundle_trainer.verification.labels import with_tried_labels
+
     model, split, settings = planned.model, planned.split, planned.record.settings
     assert model
     if settings.regions or settings.ignore_label is not None:
@@ -108,37 +97,17 @@ def _cases(bundle: Bundle, task: Task, data: Dataset) -> Split:
                 name == "val_split" and settings.val_split in (0, "bundle")
             ):
                 raise InputError(f"{flag(name)} works on the cases of --data. Add --data, or drop {flag(name)}.")
-        if settings.align_images and not settings.val_data:
-            raise InputError("--align-images works on the cases of --data. Add --data, or drop --align-images.")
         if not settings.val_data:
+            for name in ("images", "labels", "align_images", "skip_bad"):
+                if getattr(settings, name):
+                    raise InputError(f"{flag(name)} works on the cases of --data. Add --data, or drop {flag(name)}.")
             return Split()
     if settings.folds and settings.fold is None:
         emit("notice", f"This is fold 0 of {settings.folds}. `bt train` and `api.cross_validate` train them all.")
     return checked_split(bundle, task, data)
 
 
-def _one_run(settings: Settings) -> Settings:
-    if settings.folds and settings.fold is None:
-        raise InputError(
-            f"folds={settings.folds} is several runs. Call api.cross_validate or api.prepare_folds, or add fold=K."
-        )
-    return settings
-
-
-def prepare(
-    bundle: Path | str | None = None,
-    settings: Settings | Path | str | None = None,
-    *,
-    on_event: Listener | None = None,
-    **options: Any,
-) -> Run:
-    """Write the run folder and stop, as `--plan-only` and `--slurm` do. `resume` starts it."""
-    options, objects = set_objects_apart(options)
-    with listening(on_event):
-        return _prepare(bundle, _one_run(settle(settings, options)), objects)
-
-
-def _prepare(bundle: Path | str | None, settings: Settings, callback_objects: list[Any]) -> Run:
+def prepare_run(bundle: Path | str | None, settings: Settings, callback_objects: list[Any]) -> Run:
     data = Dataset(settings)
     with without_repeats(), configured(bundle, settings, data) as (root, chosen):
         chosen = with_batch_size(root, chosen, data, callback_objects)
@@ -152,32 +121,18 @@ def _prepare(bundle: Path | str | None, settings: Settings, callback_objects: li
     return run
 
 
-def train(
-    bundle: Path | str | None = None,
-    settings: Settings | Path | str | None = None,
-    *,
-    on_event: Listener | None = None,
-    **options: Any,
-) -> Run:
-    """Train a bundle and return the finished run. Without a bundle, one is planned from the cases.
-
-    `options` are the fields of `Settings`, as in `train("spleen", data="dataset.json", epochs=50, gpus=[0, 1])`.
-    `settings` may be a `Settings` or a YAML file. `on_event` receives the progress.
-    """
+def train_run(bundle: Path | str | None, settings: Settings, callback_objects: list[Any]) -> Run:
     started = take_start()
-    options, objects = set_objects_apart(options)
 
     @contextmanager
     def claim() -> Iterator[Run]:
-        run = _prepare(bundle, chosen, objects)
+        run = prepare_run(bundle, settings, callback_objects)
         with run.lock():
             yield run
 
-    with listening(on_event):
-        chosen = _one_run(settle(settings, options))
-        if chosen.slurm:
-            return _prepare(bundle, chosen, objects)
-        return require_min_metric(launch(claim, chosen, started, objects))
+    if settings.slurm:
+        return prepare_run(bundle, settings, callback_objects)
+    return require_min_metric(launch(claim, settings, started, callback_objects))
 
 
 def require_min_metric(run: Run) -> Run:

@@ -10,14 +10,13 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.discovery import Ids
-from bundle_trainer.components.user_callbacks import set_objects_apart
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import finding_lines
 from bundle_trainer.data.checks.check import check_split
 from bundle_trainer.data.layouts.medmnist import unpack_again
 from bundle_trainer.devices import choose_compute
-from bundle_trainer.errors import InputError, suggest
-from bundle_trainer.events import Listener, emit, listening
+from bundle_trainer.errors import InputError
+from bundle_trainer.events import emit
 from bundle_trainer.files import remove_unfinished, write_json
 from bundle_trainer.machine import take_start
 from bundle_trainer.model import Model, stored_model
@@ -28,9 +27,7 @@ from bundle_trainer.runs.folder import Folder
 from bundle_trainer.runs.record import Compute, Record, versions
 from bundle_trainer.runs.state import Undo, requested_settings
 from bundle_trainer.runs.upgrade import stated
-from bundle_trainer.settings import Settings, flag
-from bundle_trainer.settings.callback_specs import is_stand_in
-from bundle_trainer.settings.groups import RESUMABLE
+from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.guess import task_of_run
 from bundle_trainer.training.hooks import require_objects
 from bundle_trainer.training.launch import launch
@@ -38,7 +35,6 @@ from bundle_trainer.training.plan import make_plan
 from bundle_trainer.training.prepare import require_min_metric
 from bundle_trainer.training.run_folder import keep_model, placed
 from bundle_trainer.training.signals import StopSignal
-from bundle_trainer.verification.labels import with_tried_labels
 from bundle_trainer.wording import plural
 
 _IN_CONFIG = ("epochs", "time_limit", "batch_size", "speed")
@@ -256,6 +252,8 @@ def _bundle_of(record: Record, settings: Settings, distributed: bool = False) ->
 
 def _new_model(run: Run, settings: Settings) -> Model:
     """Make the model from the bundle as it will train from now on. The worker then proves it."""
+    from bundle_trainer.verification.labels import with_tried_labels
+
     record = run.record
     with chdir(record.directory):
         bundle = _bundle_of(record, settings)
@@ -274,30 +272,9 @@ def _new_config(run: Run, model: Model, settings: Settings, compute: Compute) ->
     return planned.config, bundle.ids
 
 
-def resume(run: Run | Path | str, *, force: bool = False, on_event: Listener | None = None, **options: Any) -> Run:
-    """Continue a run from its saved plan and split, and return it finished.
-
-    `options` may change the settings in `RESUMABLE`. `force` accepts data or a bundle that has changed, the loss of
-    the best weights, and settings that this version does not know.
-    `callback` takes the objects that the run was started with, if any.
-    """
-    opened = Run.open(run.folder if isinstance(run, Run) else run)
-    given, objects = read_options(opened, options)
-    with listening(on_event):
-        return require_min_metric(continue_run(opened, given, force, objects, StopSignal()))
-
-
-def read_options(run: Run, options: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """Return the settings that a resume was given, and its callback objects."""
-    held, objects = set_objects_apart({"callback": options.get("callback") or ()})
-    given = {name: value for name, value in options.items() if value is not None and name != "callback"}
-    for name in given.keys() - RESUMABLE:
-        raise InputError(f"A resume cannot change {flag(name)}. {suggest(name, RESUMABLE)}")
-    if given.get("batch_size") == "auto":
-        raise InputError("--batch-size auto is for a new run. To change this one's, give a number.")
-    if any(each not in filter(is_stand_in, run.record.settings.callback) for each in held["callback"]):
-        raise InputError("A resume cannot change the callbacks. Give only the objects that the run began with.")
-    return given, objects
+def resume_run(run: Run, given: Mapping[str, Any], force: bool, objects: Sequence[Any]) -> Run:
+    """Continue a run with the settings that are `given` anew, and hold it to `--min-metric`."""
+    return require_min_metric(continue_run(run, given, force, objects, StopSignal()))
 
 
 def continue_run(run: Run, given: Mapping[str, Any], force: bool, objects: Sequence[Any], stop: StopSignal) -> Run:

@@ -12,20 +12,19 @@ from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.devices import choose_compute
 from bundle_trainer.devices.outer_launch import outer_launch
 from bundle_trainer.errors import InputError, Interrupted, TrainingError
-from bundle_trainer.events import Listener, emit, listening, without_repeats
+from bundle_trainer.events import emit, without_repeats
 from bundle_trainer.report import refresh_report
 from bundle_trainer.report.tables import verdict
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.group import Request
 from bundle_trainer.runs.state import DEVICES
 from bundle_trainer.runs.sweep import Sweep, Trial
-from bundle_trainer.settings import Settings, flag, settle, varying
-from bundle_trainer.settings.varying import MOST_TRIALS, SEED, Choices, Range, Values, Vary
+from bundle_trainer.settings import Settings, flag, varying
+from bundle_trainer.settings.varying import MOST_TRIALS, SEED, Choices, Range, Values
 from bundle_trainer.training.configure import configured
-from bundle_trainer.training.groups import request_to, requested, require_min_metric, write_scripts
+from bundle_trainer.training.groups import min_metric_apart, request_to, requested, require_min_metric, write_scripts
 from bundle_trainer.training.launch.trials import Slot, TrialProcess, slots_of
 from bundle_trainer.training.plan import Plan
-from bundle_trainer.training.resume import read_options
 from bundle_trainer.training.run_folder import choose_folder, write_group
 from bundle_trainer.training.signals import StopSignal
 from bundle_trainer.training.sweep_trials import (
@@ -39,46 +38,15 @@ from bundle_trainer.training.sweep_trials import (
 from bundle_trainer.wording import plural
 
 
-def sweep(
-    bundle: Path | str | None = None,
-    settings: Settings | Path | str | None = None,
-    *,
-    vary: Vary,
-    trials: int | None = None,
-    on_event: Listener | None = None,
-    **options: Any,
-) -> Sweep:
-    """Train a run for each combination of `vary`, as in `{"lr": [1e-3, 3e-3], "seed": [0, 1]}`.
-
-    With `trials`, Optuna chooses that many, and a value may be a range such as `"1e-4..1e-2"`. Each trial takes one of
-    the devices. A failed trial does not raise, unless all have failed. `min_metric` applies to the best.
-    """
-    chosen = settle(settings, options)
-    planned = prepare_sweep(bundle, chosen, vary=vary, trials=trials, on_event=on_event)
-    return planned if chosen.slurm else resume_sweep(planned, on_event=on_event)
-
-
-def prepare_sweep(
-    bundle: Path | str | None = None,
-    settings: Settings | Path | str | None = None,
-    *,
-    vary: Vary,
-    trials: int | None = None,
-    on_event: Listener | None = None,
-    **options: Any,
-) -> Sweep:
-    """Check and plan every trial of a grid before any trains, and write their folders. A search plans its first.
-
-    All trials share one bundle. If that has to be planned, it is with the options of the first trial.
-    """
-    base, varied = settle(settings, options), varying.read_vary(vary)
+def write_sweep(bundle: Path | str | None, base: Settings, varied: Mapping[str, Choices], trials: int | None) -> Sweep:
+    """Check and plan every trial of a grid, or the first of a search, and write their folders."""
     _refuse_unfit(base, varied, trials)
     base = base.replace(split_seed=(base.seed or 0) if base.split_seed is None else base.split_seed)
     chosen = varying.grid(varied) if trials is None else _first_draws(varied, trials if base.slurm else 1, base)
     for values in _each_value(varied, chosen[0]):
         with naming(values):
             varying.varied_settings(base, values)
-    with listening(on_event), without_repeats(), ExitStack() as stack:
+    with without_repeats(), ExitStack() as stack:
         choose_compute(base, delegates=True)  # A device that is not here is refused before anything is written.
         first = on_one_device(varying.varied_settings(base, chosen[0]))
         data = Dataset(base)
@@ -138,14 +106,10 @@ def _plans(
     return plans
 
 
-def resume_sweep(sweep: Sweep, *, force: bool = False, on_event: Listener | None = None, **options: Any) -> Sweep:
-    """Train the trials that have not finished, also those that have failed.
-
-    `options` are those of `resume`. The devices are shared out, and the others apply to every trial that is not pruned.
-    """
-    least = Settings.gather(min_metric=options.pop("min_metric", sweep.min_metric)).min_metric
-    given = read_options(sweep.run(0), options)[0]
-    with listening(on_event), sweep.lock():
+def train_sweep(sweep: Sweep, changes: Mapping[str, Any], force: bool) -> Sweep:
+    """Train the trials that have not finished. `changes` are the options of a resume."""
+    given, least = min_metric_apart(sweep, changes)
+    with sweep.lock():
         settings = _requested_settings(sweep, given)
         slots = slots_of(choose_compute(settings, delegates=True))
         request = request_to(sweep, settings, given.keys() - DEVICES, force)

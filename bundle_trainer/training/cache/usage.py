@@ -17,8 +17,7 @@ class CacheUse:
     limit: int
 
 
-def cache(*, clear: bool = False) -> CacheUse:
-    """Return what the cache holds. `clear` first empties it, remembered checks included; live runs carry on."""
+def cache_use(clear: bool) -> CacheUse:
     store = Store.default()
     if clear:
         store.clear()
