@@ -8,7 +8,7 @@ import torch
 
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
-from bundle_trainer.events import emit
+from bundle_trainer.events import emit, listening
 from bundle_trainer.export.metadata import Identity
 from bundle_trainer.export.trial import ExportCheck, report, try_export
 from bundle_trainer.export.usage import Usage
@@ -20,7 +20,7 @@ from bundle_trainer.runs import Run
 from bundle_trainer.runs.folder import Target, folder_of
 from bundle_trainer.runs.opening import open_trained
 from bundle_trainer.settings import Settings
-from bundle_trainer.training.prepare import plan
+from bundle_trainer.training.prepare import plan_run
 
 
 def export_run(
@@ -72,15 +72,15 @@ def _try(run: Run, models: Sequence[Model], root: Path, usage: Usage, check: boo
 
     def plan_fine_tuning(bundle: Path) -> Model:
         settings = run.record.settings
-        planned = plan(
-            bundle,
+        asked = Settings.gather(
             config=[usage.stage] if usage.stage else [],
             id=usage.ids,
             device="cpu",
             task=settings.task,
             allow_pickle=settings.allow_pickle,
-            on_event=lambda event: None,  # What the plan says of the config was said when the run was planned.
         )
+        with listening(lambda event: None):  # What the plan says of the config was said when the run was planned.
+            planned = plan_run(bundle, asked, [])
         assert planned.model
         return planned.model
 

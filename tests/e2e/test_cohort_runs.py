@@ -10,6 +10,7 @@ import pytest
 from scan_files import AFFINE, phantom, save
 
 from bundle_trainer import api
+from bundle_trainer.data.dataset import DataError
 from bundle_trainer.machine import cache_dir
 from bundle_trainer.model import stored_model
 
@@ -23,7 +24,7 @@ def test_pet_and_ct_on_their_own_grids_go_through_the_whole_chain(nested, heard)
     shutil.copytree("d/p0", "new/p0")
     Path("d/p5/CT_image.nii.gz").unlink()
     options = {"data": "d", "images": ["ct", "pet"], "channels": "auto", "epochs": 1, "out": "run"}
-    with pytest.raises(api.DataError, match="--align-images"):
+    with pytest.raises(DataError, match="--align-images"):
         api.train(nested, **options)
     run = api.train(nested, **options, align_images=True, skip_bad=True, on_event=heard)
     assert "--skip-bad leaves out 1 faulty case" in heard.text

@@ -16,6 +16,7 @@ from support import nested_config, write_bundle, write_scans
 from bundle_trainer import api
 from bundle_trainer.bundle import code
 from bundle_trainer.errors import InputError
+from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.tasks.segmentation.decoding import MaskDisagreement
 
 
@@ -49,7 +50,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def folds(trained):
-    return api.CrossValidation.find(shutil.copytree(trained.folder, "cv"))
+    return CrossValidation.find(shutil.copytree(trained.folder, "cv"))
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def test_chosen_postprocessing_reaches_predictions_and_lapses_with_the_weights(f
     assert folds.kept_components.classes == ("box",) and after > before
     assert api.evaluate(folds).scores["mean"]["dice"] == after
     assert pieces("cleaned") == 1 and "largest connected component of box" in folds.report.read_text()
-    assert any(run.record.best.epoch > 6 for run in api.resume_folds(folds, epochs=16).runs)
+    assert any(run.record.best.epoch > 6 for run in api.resume(folds, epochs=16).runs)
     assert pieces("later") > 1 and "have changed since their postprocessing was chosen" in heard.text
     with pytest.raises(InputError, match="of a cross-validation"):
         api.evaluate(folds.runs[0], choose_postprocessing=True)

@@ -9,6 +9,7 @@ from stored_runs import FIXTURES, SCANS, describe_mask, metrics_of, unpack
 from support import snapshot, weights, write_scans
 
 from bundle_trainer import api
+from bundle_trainer.runs.folds import CrossValidation
 
 STORED_NAMES = {
     "runtime.attach.attach",
@@ -67,8 +68,8 @@ def test_the_configs_of_format_1_hold_every_stored_name_and_each_can_be_imported
 def test_a_stored_run_resumes_to_the_metrics_of_the_unbroken_one(each_stored):
     run, _, expected = each_stored
     assert "interrupted" in [row["status"] for row in api.runs(run)]
-    if folds := api.CrossValidation.find(run):
-        api.resume_folds(folds)
+    if folds := CrossValidation.find(run):
+        api.resume(folds)
     else:
         api.resume(run)
     assert {row["status"] for row in api.runs(run)} == {"finished"}

@@ -165,7 +165,7 @@ def test_a_signal_stops_the_trials_and_a_resume_applies_its_options_to_all(fault
     assert "Continue with: bt resume s" in process.communicate()[1] and process.returncode == 143
     assert [record(f"s/trial_{number}")["status"] for number in (0, 1)] == ["interrupted", "planned"]
     Path("mended").touch()
-    sweep = api.resume_sweep(api.Sweep.find("s"), epochs=4, procs=2)
+    sweep = api.resume_sweep("s", epochs=4, procs=2)
     assert [run.record.epochs_done for run in sweep.runs] == [4, 4]
 
 

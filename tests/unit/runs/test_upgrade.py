@@ -8,6 +8,7 @@ from bundle_trainer import api
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import listening
 from bundle_trainer.runs import Run, upgrade
+from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.record import FORMAT
 
 LATER = {"bundle_trainer": "99.0.0"}
@@ -109,7 +110,7 @@ def test_a_wrong_value_from_this_version_is_damage(run, changes):
 def test_a_cross_validation_of_a_later_format_is_named_as_such(tmp_path, heard):
     folds = stored("format1_folds", tmp_path)
     edit(folds / "folds.json", format=FORMAT + 1)
-    for command in (api.CrossValidation.find, *(COMMANDS[name] for name in COMMANDS if name != "resume")):
+    for command in (CrossValidation.find, *(COMMANDS[name] for name in COMMANDS if name != "resume")):
         with pytest.raises(InputError, match="from a later version of `bt`"):
             command(folds)
     with listening(heard):
@@ -120,6 +121,6 @@ def test_a_cross_validation_of_a_later_format_is_named_as_such(tmp_path, heard):
 def test_resuming_a_cross_validation_keeps_the_unknown_keys_of_its_summary(tmp_path):
     folds = stored("format1_folds", tmp_path)
     edit(folds / "folds.json", median=0.5)
-    api.resume_folds(api.CrossValidation.find(folds))
+    api.resume(folds)
     summary = json.loads((folds / "folds.json").read_text())
     assert (summary["status"], summary["median"]) == ("finished", 0.5)
