@@ -114,7 +114,7 @@ def _of_files(fields: Mapping[str, list[Any]], model: Model) -> Given:
     flags: list[str] = []
     if list(files) == ["image"] and len(files["image"]) == 1:  # It may be a folder with a file for each channel.
         (path,) = files["image"]
-        found = find_images(Settings.gather(data=path), model.distribution.channels)
+        found = find_images(Settings.gather(data=[Path(path)]), model.distribution.channels)
         if errors := finding_lines(found.findings, "error"):
             raise InputError("\n".join(errors))
         if len(found.cases) > 1:
