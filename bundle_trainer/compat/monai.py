@@ -1,6 +1,7 @@
 """Reach into MONAI: its config parser, engines, transforms and datasets."""
 
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from functools import wraps
 from typing import Any
 
 from ignite.engine import Engine
-from monai.bundle import ConfigComponent, ConfigExpression, ReferenceResolver
+from monai.bundle import ComponentLocator, ConfigComponent, ConfigExpression, ConfigParser, ReferenceResolver
 from monai.bundle.scripts import _get_fake_spatial_shape
 from monai.data import MetaTensor
 from monai.engines import IterationEvents, SupervisedTrainer
@@ -139,3 +140,19 @@ def watching_builds(after_build: Callable[[str, Any], None]) -> Iterator[None]:
             yield
         finally:
             is_watching = False
+
+
+class _Locator(ComponentLocator):
+    def _find_module_names(self) -> list[str]:
+        """MONAI walks `sys.modules` itself, which fails if another thread imports anything meanwhile."""
+        return [name for name in list(sys.modules) if name.startswith(self.MOD_START)]
+
+
+_LOCATOR = _Locator()
+
+
+def new_parser(config: Any, names: dict[str, Any]) -> ConfigParser:
+    """Return a parser that any thread may build with, and that does not search all of MONAI for its classes anew."""
+    parser = ConfigParser(config, globals=names)
+    parser.locator = _LOCATOR
+    return parser

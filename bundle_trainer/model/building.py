@@ -13,6 +13,7 @@ from bundle_trainer import failures
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.importing import import_from, one_bundle
+from bundle_trainer.compat.monai import new_parser
 from bundle_trainer.compat.old_bundles import migrated
 from bundle_trainer.compat.patching import shared
 from bundle_trainer.errors import BtError, InputError, quiet_libraries
@@ -50,7 +51,7 @@ def explaining(model: Model) -> Iterator[None]:
 
 def parser_for(config: Config, model: Model, device: torch.device, **names: Any) -> ConfigParser:
     content = config.content | {"bundle_root": code.literal(str(model.root)), "device": code.torch_device(str(device))}
-    return ConfigParser(_with_classes(content, model.imported) if model.imported else content, globals=names)
+    return new_parser(_with_classes(content, model.imported) if model.imported else content, names)
 
 
 def _with_classes(node: Any, imported: Mapping[str, Any]) -> Any:

@@ -113,6 +113,8 @@ def _preamble(draft: Draft) -> list[Any]:
         if code.is_import(node) and any(is_local(draft.bundle.root, module) for module in imported_modules(node))
     ]
     root = code.literal(str(draft.bundle.root))
+    if draft.config.get("bundle_root") == root:  # A run that keeps its bundle changes that id when it moves.
+        root = code.reference("bundle_root")
     return [
         code.import_of("json"),
         code.import_of("pathlib"),

@@ -278,3 +278,14 @@ def test_the_manuals_examples_run(tmp_path):
     assert np.mean(voxels("mask.nii.gz") == voxels("scans/c0_label.nii.gz")) > 0.9
     assert np.array_equal(sitk.GetArrayFromImage(names["mask"]).T, voxels("mask.nii.gz"))
     assert [each.volumes for each in names["results"]] == [pytest.approx(names["result"].volumes)] * 3
+
+
+def test_a_part_is_built_while_another_thread_imports(liver, monkeypatch):
+    class Importing(str):
+        def startswith(self, start):
+            monkeypatch.setitem(sys.modules, "imported_meanwhile", sys)
+            return False
+
+    monkeypatch.setitem(sys.modules, Importing("importing"), sys)
+    monkeypatch.setattr("bundle_trainer.compat.monai._LOCATOR._components_table", None)
+    assert np.array_equal(bundle_trainer.load(liver[0]).predict(liver[1]).mask, liver[2])

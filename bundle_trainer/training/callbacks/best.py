@@ -64,7 +64,10 @@ class Examples:
         self.write(training, BEFORE)
 
     def on_validation_end(self, training: TrainingLoop) -> None:
-        if (best := training.best) and training.tally.scores.get(best.metric) == best.value:
+        """A later tie keeps the earlier weights, and so their scores. A resume repeats an epoch whose file it lacks."""
+        best = training.best
+        is_best = best and (best.epoch, best.value) == (training.epoch, training.tally.scores.get(best.metric))
+        if is_best and training.ranks.of_first(not training.run.scores(VALIDATION)):
             self.write(training, VALIDATION)
 
     def write(self, training: TrainingLoop, name: str) -> None:
