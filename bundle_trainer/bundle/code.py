@@ -422,6 +422,16 @@ def encode_class(values: Sequence[int]) -> str:
     return f"$lambda label: {list(values)}.index(label)"
 
 
+def is_label_function(value: Any) -> bool:
+    """Tell the functions above, for any label values. Their result follows from their argument and their text."""
+
+    def form(text: str) -> str:
+        return re.sub(r"\[[-\d, \[\]]*\]", "[]", text)
+
+    written = (encode_overlapping([]), encode_regions([]), encode_class([]), *LENT_BACKGROUND)
+    return isinstance(value, str) and form(value) in map(form, written)
+
+
 # The code that `bt` adds to an inference config
 
 FLOAT32 = "$torch.float32"
