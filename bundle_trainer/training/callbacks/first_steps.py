@@ -16,7 +16,6 @@ from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.errors import BtError, InputError, OutOfResources
 from bundle_trainer.events import emit
 from bundle_trainer.machine import usable_memory
-from bundle_trainer.training.cache.origins import is_editable
 from bundle_trainer.training.worker.batches import TrainingBatches
 from bundle_trainer.training.worker.loop import TrainingLoop
 
@@ -56,7 +55,8 @@ def _step(training: TrainingLoop) -> None:
     trainer, network = training.trainer, training.network
     loader = trainer.data_loader
     early = handlers_of(trainer, Events.ITERATION_STARTED)
-    may_change_batch = any(is_editable(type(handler).__module__) for handler in early)
+    stock = ("monai.", "ignite.", "bundle_trainer.")
+    may_change_batch = any(not str(getattr(handler, "__module__", None)).startswith(stock) for handler in early)
     if not isinstance(trainer, SupervisedTrainer) or not hasattr(loader, "collate_fn") or may_change_batch:
         return  # Its first real step is the trial.
     item = next(iter(loader.dataset))
