@@ -185,19 +185,21 @@ def test_max_leaves_the_users_choices_standing():
 
 
 @pytest.mark.parametrize(
-    ("layer", "shape", "route"),
+    ("layer", "shape", "routes"),
     [
-        (torch.nn.Conv3d(64, 40, 3, padding=1), (1, 64, 7, 8, 32), "_Convolution"),
-        (torch.nn.Conv3d(64, 40, 3, padding=1), (4, 64, 7, 8, 8), "ConvolutionBackward"),
-        (torch.nn.PReLU(), (2, 16, 14, 16, 18), "_OneSlope"),
+        (torch.nn.Conv3d(64, 40, 3, padding=1), (1, 64, 7, 8, 32), ("_Convolution", "Convolution")),
+        (torch.nn.Conv3d(2, 4, 3, padding=1), (4, 2, 20, 20, 22), ("_Convolution", "Convolution")),
+        (torch.nn.Conv3d(64, 40, 3, padding=1), (4, 64, 7, 8, 8), ("Convolution", "Convolution")),
+        (torch.nn.PReLU(), (2, 16, 14, 16, 18), ("_OneSlope", "_OneSlope")),
     ],
 )
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
-def test_a_route_gives_the_stock_values_and_gradients_in_either_layout(layer, shape, route, layout):
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_route_gives_the_stock_values_and_gradients_in_either_layout(layer, shape, routes, channels_last):
+    layout = torch.channels_last_3d if channels_last else torch.contiguous_format
     x = torch.randn(shape, generator=torch.manual_seed(0)).to(memory_format=layout).requires_grad_()
     ours = copy.deepcopy(layer)
     assert layers.reroute_layers(ours) and ours(x).stride() == layer(x).stride()
-    assert ours(x).grad_fn.name().startswith(route) or layout is torch.channels_last_3d
+    assert ours(x).grad_fn.name().partition("Backward")[0] == routes[channels_last]
     torch.testing.assert_close(ours(x), layer(x), rtol=1e-4, atol=1e-5)
     found, expected = (torch.autograd.grad(each(x).sin().mean(), [x, *each.parameters()]) for each in (ours, layer))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
