@@ -86,22 +86,53 @@ def test_randomness_in_a_lambda_gives_the_losses_of_off(scans, tmp_path):
 
 
 @pytest.mark.long
-def test_ranks_build_a_stale_cache_again_together(scans, tmp_path, monkeypatch, heard):
+def test_ranks_get_the_new_result_of_the_bundles_own_code(scans, tmp_path, monkeypatch):
     config = nested_config()
-    # Only the second rank tries the case that changes, and no key holds the variable.
+    # Only one case changes, and no key holds the variable.
     code = "$lambda x: x * float(os.getenv('_'.join('AB'))) if 'case1_' in x.meta['filename_or_obj'] else x"
     config["train"]["load"] = [*LOAD, {"_target_": "Lambdad", "keys": "image", "func": code}]
     bundle = write_bundle(tmp_path / "b", config)
 
     def train(factor, **options):
         monkeypatch.setenv("A_B", factor)
-        return losses(api.train(bundle, data=scans, epochs=1, val_split=0, on_event=heard, **options))
+        return losses(api.train(bundle, data=scans, epochs=1, val_split=0, **options))
 
     train("1")
-    rebuilt = train("-5", procs=2)
-    assert heard.text.count("built again for the training cases") == 1
+    warm = train("-5", procs=2)
+    assert api.cache().entries
     api.cache(clear=True)
-    assert rebuilt == train("-5", procs=2)
+    assert warm == train("-5", procs=2)
+
+
+@pytest.mark.parametrize("kind", ["CacheDataset", "PersistentDataset"])
+def test_the_bundles_own_cache_behind_the_disk_cache_gives_the_losses_of_off(scans, tmp_path, kind):
+    config = nested_config()
+    config["train"]["load"] = [*LOAD, {"_target_": "Lambdad", "keys": "image", "func": "$lambda x: x * 2"}]
+    config["train"]["dataset"] |= {"_target_": kind} | ({"cache_dir": "kept"} if kind == "PersistentDataset" else {})
+    bundle = write_bundle(tmp_path / "b", config)
+    run = api.train(bundle, data=scans, workers=1)
+    assert "disk cache for the training cases, up to the bundle's own code" in units(run)
+    assert not any("training workers that last" in line for line in units(run))
+    assert losses(run) == pytest.approx(losses(api.train(bundle, data=scans, speed="off")))
+
+
+@pytest.mark.parametrize("labels", [{}, {"regions": "box=1"}])
+def test_a_planned_bundle_is_cached_whole_and_its_workers_last(scans, monkeypatch, labels):
+    from bundle_trainer.training.cache.dataset import CachedDataset
+
+    is_current, checks = CachedDataset.is_current, []
+
+    def noting(self, files):
+        checks.append((is_current(self, files), files, len(self.rest)))
+        return checks[-1][0]
+
+    monkeypatch.setattr(CachedDataset, "is_current", noting)
+    told = units(api.train(data=scans, epochs=2, workers=1, set={"steps_per_epoch": 2}, **labels))
+    for side in ("training", "validation"):
+        assert {f"disk cache for the {side} cases", f"{side} workers that last while their dataset stays the same"} <= {
+            *told
+        }
+    assert set(checks) == {(True, False, 0)}
 
 
 @pytest.mark.parametrize("fault", [{"BT_CACHE_DIR": "/dev/null/cache"}, {"BT_CACHE_LIMIT": "1kB"}])

@@ -11,23 +11,23 @@ from typing import Any
 
 import monai.transforms as mt
 import torch
+from monai.data import CacheDataset
 from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 
-from bundle_trainer.compat.monai import readers_of
+from bundle_trainer.compat.monai import CACHED_ITEMS, readers_of
 from bundle_trainer.compat.torch import leaves_of, map_leaves
-from bundle_trainer.data.names import texts
 from bundle_trainer.files import atomic_write
+from bundle_trainer.rewriting.cases import DEFERRED
 from bundle_trainer.tensors import bare
 from bundle_trainer.training.cache import entry
-from bundle_trainer.training.cache.keys import describe, digest, named_files
-from bundle_trainer.training.cache.ledger import Ledger, watching_files
-from bundle_trainer.training.cache.origins import editable_files
-from bundle_trainer.training.cache.prefix import fixed_prefix
+from bundle_trainer.training.cache.keys import Functions, Unkeyable, describe, digest, fixed_prefix, stamps
 from bundle_trainer.training.cache.store import Store
 
 _PLACES = ("bt_places", "bt_background_places")
 # In an item whose label is stored in a smaller type, this key has the label's own.
 _LABEL_TYPE = "bt_label_type"
+# In a case of the bundle's own dataset, this key names its entry.
+_ENTRY = "bt_entry"
 # These only cut, so they give the same from a label of any type, and leave the whole case as it was.
 _CROPS = (mt.RandCropByPosNegLabeld, mt.RandCropByLabelClassesd, mt.RandSpatialCropd, mt.RandSpatialCropSamplesd)
 _log = logging.getLogger("bundle_trainer")
@@ -95,52 +95,68 @@ def _own_copy(item: Any) -> Any:
     return copy.deepcopy(item, tensors)
 
 
-def _unwritable(error: OSError) -> str:
-    return f"it cannot be written ({error.strerror}). BT_CACHE_DIR moves it"
-
-
 class CachedDataset(torch.utils.data.Dataset):
     """Gives the items of `original`. A miss is written and then read back, so it equals a later hit.
 
     Labels are stored in a small type, unless the loader `collates_parts`: giving a whole label its own type again would
-    then cost far more than the part that is used.
+    then cost far more than the part that is used. Where the bundle's own cache reaches further, this one gives only
+    what comes before that, and the loader must read from `served()`.
     """
 
-    def __init__(self, original: Any, store: Store, code: str, collates_parts: bool = False) -> None:
-        prefix = fixed_prefix(original)
-        self.data, self.store = original.data, store
+    def __init__(
+        self, original: Any, store: Store, code: str, collates_parts: bool = False, functions: Functions | None = None
+    ) -> None:
+        self._prefix = prefix = fixed_prefix(original, functions)
+        if prefix.stops_early and not _can_follow(original):
+            raise Unkeyable("the bundle caches the result of its own code by itself")
+        self.original, self.store, self._functions = original, store, functions
         # Seeding reaches the random transforms through this, as it would in the original.
         self.transform = original.transform
-        self._fixed, self.rest, self.own_code = mt.Compose(prefix.fixed), list(prefix.rest), prefix.own_code
+        # Copies, so that no later change to the original can put another result under these keys.
+        self.data, self._fixed = list(map(copy.copy, original.data)), mt.Compose(copy.deepcopy(prefix.fixed))
+        self.rest = [] if prefix.stops_early else list(prefix.rest)
         self._crops = int(bool(self.rest) and type(self.rest[0]) in _CROPS)
         self._narrows = bool(self._crops) or not collates_parts
         self._places = None
         if self.rest and (listed := _list_places(self.rest[0])):
             self.rest[0], self._places, self._places_settings = listed
         self.transforms_key = digest(code, prefix.key)
-        self._case_keys = [digest(describe(case)) for case in self.data]
-        self.ledger = Ledger(store.ledger(self.transforms_key))
-        self._mentioned = {str(file) for file in named_files(prefix.mentioned)} if self.own_code else set()
-        self._begin_generation()
+        cases = list(map(describe, self.data))
+        self._cases_key, self._own_items = digest(cases), getattr(original, CACHED_ITEMS, None)
+        self.keys = self._keys_of(cases)
+        self.needed = {*self.keys, *(self._places_key(key) for key in self.keys if self._places)}
+        # Shared with loader workers, which would otherwise check every entry again in each epoch.
+        self._verified = multiprocessing.RawArray("b", 2 * len(self.keys))
         self.trouble = multiprocessing.RawArray("c", 200)
         self._held: dict[int, Any] = {}
         self._device: torch.device | None = None
         # If there are any, they take the place of `rest`, and the cases come without their metadata.
         self.bare_steps: list[Any] | None = None
 
-    def _begin_generation(self) -> None:
-        self.keys = [digest(self.transforms_key, self.ledger.generation, key) for key in self._case_keys]
-        self.needed = {*self.keys, *(self._places_key(key) for key in self.keys if self._places)}
-        # Shared with loader workers, which would otherwise check every entry again in each epoch.
-        self._verified = multiprocessing.RawArray("b", 2 * len(self.keys))
-        # The files that the ledger has been told of, or need not be, and how many modules were loaded then.
-        self._noted: set[str] = set()
-        self._module_count = 0
+    def _keys_of(self, cases: list[Any]) -> list[str]:
+        return [digest(self.transforms_key, case, stamps(case)) for case in cases]
 
-    def renew(self, generation: str) -> None:
-        """Retire every entry of these transforms, also those of cases that only other runs use."""
-        self.ledger.renew(generation)
-        self._begin_generation()
+    def is_current(self, files: bool) -> bool:
+        """Tell whether the original still has these cases and transforms, and with `files`, the same files."""
+        try:
+            prefix, cases = fixed_prefix(self.original, self._functions), list(map(describe, self.original.data))
+            return (
+                (prefix.key, prefix.rest, digest(cases)) == (self._prefix.key, self._prefix.rest, self._cases_key)
+                and getattr(self.original, CACHED_ITEMS, None) is self._own_items  # `set_data` asks for a new fill.
+                and (not files or self._keys_of(cases) == self.keys)
+            )
+        except Unkeyable:
+            return False
+
+    def served(self) -> Any:
+        """Return this dataset, or a copy of the bundle's own that takes its first steps from this one."""
+        if not self._prefix.stops_early:
+            return self
+        own = copy.copy(self.original)
+        own.data = [case | {_ENTRY: key} for case, key in zip(self.data, self.keys, strict=True)]
+        own.transform = mt.Compose([_FromDisk(self), *self._prefix.rest])
+        fill_in_memory(own)
+        return own
 
     @property
     def lists_places(self) -> bool:
@@ -148,10 +164,10 @@ class CachedDataset(torch.utils.data.Dataset):
 
     @property
     def may_fork(self) -> bool:
-        """A forked process cannot use the GPU, as the bundle's own code or a reader with `to_gpu` might."""
+        """A forked process cannot use the GPU, as a reader with `to_gpu` might."""
         loads = [each for each in self._fixed.transforms if isinstance(each, mt.LoadImaged)]
         on_gpu = any(getattr(reader, "to_gpu", False) for each in loads for reader in readers_of(each))
-        return sys.platform == "linux" and not on_gpu and not self.own_code
+        return sys.platform == "linux" and not on_gpu
 
     def _places_key(self, key: str) -> str:
         return digest(key, self._places_settings)
@@ -189,24 +205,8 @@ class CachedDataset(torch.utils.data.Dataset):
         self._through(self.keys[index], 2 * index, lambda: item)
 
     def compute(self, index: int) -> Any:
-        """Put a case through the deterministic transforms, and tell the ledger what the user's code needed for it."""
-        case = copy.deepcopy(self.data[index])
-        if not self.own_code:
-            return self._fixed(case, threading=True)
-        with watching_files() as opened:
-            item = self._fixed(case, threading=True)
-        self._noted |= opened.written
-        in_key = {*map(str, named_files(self.data[index])), *texts(self.data[index])}
-        module_count = len(sys.modules)
-        modules = editable_files() if module_count != self._module_count else []
-        used = {*opened.read, *self._mentioned, *modules} - in_key - self._noted
-        try:
-            self.ledger.note(used)
-        except OSError as error:
-            self._note(_unwritable(error))
-        self._noted |= used
-        self._module_count = module_count
-        return item
+        """Put a case through the deterministic transforms."""
+        return self._fixed(copy.deepcopy(self.data[index]), threading=True)
 
     def prepared(self, index: int) -> Any:
         """Return a case after the deterministic transforms, with its label as it is stored."""
@@ -252,8 +252,32 @@ class CachedDataset(torch.utils.data.Dataset):
                 return entry.read(path, False, metadata)
             self._note("it is at its limit (BT_CACHE_LIMIT), or its disk is nearly full. BT_CACHE_DIR moves it")
         except OSError as error:
-            self._note(_unwritable(error))
+            self._note(f"it cannot be written ({error.strerror}). BT_CACHE_DIR moves it")
         return entry.decode(buffers, metadata)
 
     def _note(self, trouble: str) -> None:
         self.trouble.value = self.trouble.value or trouble.encode()[:199]
+
+
+class _FromDisk(mt.Transform):
+    """Takes the place of the cached steps in the bundle's own dataset."""
+
+    def __init__(self, cached: CachedDataset) -> None:
+        self._cached, self._indices = cached, {key: index for index, key in enumerate(cached.keys)}
+
+    def __call__(self, data: Mapping[str, Any]) -> Any:
+        # A case that stayed mapped would hold a file descriptor for as long as the bundle keeps it.
+        return _own_copy(self._cached[self._indices[data[_ENTRY]]])
+
+
+def _can_follow(dataset: Any) -> bool:
+    """Tell a dataset whose own cache is still to be filled, and whose cases can name their entries."""
+    waits = type(dataset) is not CacheDataset or dataset.runtime_cache == DEFERRED
+    return waits and all(type(case) is dict for case in dataset.data)
+
+
+def fill_in_memory(dataset: Any) -> None:
+    """Let a CacheDataset, which was told to wait for the disk cache, fill itself as the bundle meant it to."""
+    if type(dataset) is CacheDataset and dataset.runtime_cache == DEFERRED:
+        dataset.runtime_cache = False
+        dataset.set_data(dataset.data)

@@ -1,11 +1,9 @@
-"""Compute cases afresh, and hold them against themselves and against their entries. This catches what no key can."""
+"""Compute a case afresh, since some of MONAI's transforms draw random numbers without saying so."""
 
 import pickle
 import random
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,56 +16,36 @@ from bundle_trainer.tensors import bare
 from bundle_trainer.training.cache import entry
 from bundle_trainer.training.cache.dataset import CachedDataset
 
-# CPU seconds. Once they are spent, only what is needed for an answer is still computed.
-_BUDGET = 0.25
 # Of an array's largest value. Sums round differently with other threads, or on another machine.
 _ROUNDING = 1e-5
 
 
-@dataclass(frozen=True)
-class Fault:
-    """Why the entries cannot be used. If they are only `stale`, new ones will do."""
-
-    reason: str
-    stale: bool = False
-
-
-def prove(cached: CachedDataset, rank: int = 0, ranks: int = 1) -> Fault | None:
-    """Try this rank's smallest stored case, and more of them if they are quick and pass through the user's code."""
-    deadline = time.process_time() + _BUDGET
-    if changed := cached.ledger.outdated():
-        return Fault(f"{changed} has changed", stale=True)
+def fault_of(cached: CachedDataset, rank: int = 0) -> str | None:
+    """Try a small stored case, which is another for each rank. Return why the entries cannot be used, if so."""
     sizes = cached.stored_sizes()
-    indices = sorted(sizes, key=sizes.__getitem__) or list(range(len(cached)))
-    share = indices[rank::ranks] or indices[:1]
+    indices = sorted(sizes, key=sizes.__getitem__) or range(len(cached))
     with own_generators(), _own_shared_generator():
-        for index in share if sizes and cached.own_code else share[:1]:
-            if fault := _try_case(cached, index, deadline):
-                return fault
-            if time.process_time() > deadline:
-                break
-    return None
+        return _try_case(cached, indices[rank % len(indices)]) if indices else None
 
 
-def _try_case(cached: CachedDataset, index: int, deadline: float) -> Fault | None:
+def _try_case(cached: CachedDataset, index: int) -> str | None:
     name, stored = failures.case_name(cached, index), cached.stored(index)
     try:
         first, drew = _afresh(cached, index)
         matches = stored is not None and _same(first, stored)
-        # An entry that matches is itself a second computation, which a large case need not repeat.
-        if drew or not matches or time.process_time() < deadline:
+        if drew or not matches:  # An entry that matches is itself a second computation.
             second, drew = _afresh(cached, index)  # The first draw may have been that of an import.
             if drew:
-                return Fault("the transforms that it would keep draw random numbers")
+                return "the transforms that it would keep draw random numbers"
             if not _same(first, second):
-                return Fault(f"the transforms that it would keep gave two different results for {name}")
+                return f"the transforms that it would keep gave two different results for {name}"
     except Exception as error:
         # Without an entry to hide it, training meets the same error, and explains it.
-        return None if stored is None else Fault(f"{name} can no longer be computed ({failures.cause(error)})")
+        return None if stored is None else f"{name} can no longer be computed ({failures.cause(error)})"
     if stored is None:
         cached.keep(index, first)
     elif not matches:
-        return Fault(f"the transforms now give another result for {name}", stale=True)
+        return f"the transforms now give another result for {name}. Empty it with `bt cache --clear`"
     return None
 
 

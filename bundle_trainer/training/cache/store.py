@@ -54,9 +54,6 @@ class Store:
     def path(self, key: str) -> Path:
         return self.folder / f"{key}.case"
 
-    def ledger(self, key: str) -> Path:
-        return self.folder / f"{key}.ledger"
-
     def claim(self, key: str) -> bool:
         """Tell whether an entry exists, and mark it as recently used."""
         try:
@@ -108,5 +105,6 @@ class Store:
         return True
 
     def clear(self) -> None:
+        # Earlier releases listed the paths of files in ledgers, and those may name patients.
         for path in (*self.entries(), *self.folder.glob("*.ledger")):
             path.unlink(missing_ok=True)

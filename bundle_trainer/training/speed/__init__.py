@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ignite.engine import Engine
 
 from bundle_trainer.events import emit
-from bundle_trainer.training.cache.prefix import works_on_gpu
+from bundle_trainer.training.cache.keys import works_on_gpu
 from bundle_trainer.training.speed import caching, cpu, cuda, loading, steps
 from bundle_trainer.training.speed.unit import Feed, Target, Unit
 from bundle_trainer.training.worker.batches import Supply

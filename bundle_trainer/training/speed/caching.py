@@ -16,16 +16,15 @@ import torch
 from monai.data import CacheDataset
 
 from bundle_trainer import failures
+from bundle_trainer.compat.ignite import handlers_of
 from bundle_trainer.components.sources import Sources
 from bundle_trainer.errors import TrainingError
 from bundle_trainer.events import emit
 from bundle_trainer.machine import MOST_CACHING_JOBS
-from bundle_trainer.rewriting.cases import DEFERRED
 from bundle_trainer.training import signals
-from bundle_trainer.training.cache.dataset import CachedDataset
-from bundle_trainer.training.cache.keys import Unkeyable, code_key
-from bundle_trainer.training.cache.ledger import new_generation
-from bundle_trainer.training.cache.proof import prove
+from bundle_trainer.training.cache.dataset import CachedDataset, fill_in_memory
+from bundle_trainer.training.cache.keys import Unkeyable, code_key, known_code
+from bundle_trainer.training.cache.proof import fault_of
 from bundle_trainer.training.cache.store import Store
 from bundle_trainer.training.speed.unit import Feed, Unit, cores_of_rank, memory_of_rank
 from bundle_trainer.training.worker.context import WorkerContext
@@ -37,6 +36,7 @@ from bundle_trainer.training.worker.ranks import Ranks
 _JOBS_SHARE, _PER_STORED_BYTE = 0.5, 4
 # Cases for each job. Fewer do not repay a fork.
 _FORK_FROM = 8
+_log = logging.getLogger("bundle_trainer")
 _Prepare = Callable[[list[int]], Iterator[Failed | None]]
 
 
@@ -50,21 +50,6 @@ def open_store() -> Store | None:
         emit("warning", f"The cache in {store.folder} cannot be used: {error.strerror}. Set BT_CACHE_DIR to move it.")
         return None
     return store
-
-
-def on_disk(dataset: Any, store: Store | None, code: str, collates_parts: bool = False) -> CachedDataset | None:
-    try:
-        return CachedDataset(dataset, store, code, collates_parts) if store else None
-    except Unkeyable as reason:
-        logging.getLogger("bundle_trainer").info("Speed: no disk cache, because %s.", reason)
-        return None
-
-
-def fill_in_memory(dataset: Any) -> None:
-    """Let a CacheDataset, which the planner told to wait, fill itself as the bundle meant it to."""
-    if type(dataset) is CacheDataset and dataset.runtime_cache == DEFERRED:
-        dataset.runtime_cache = False
-        dataset.set_data(dataset.data)
 
 
 def _jobs_that_fit(cached: CachedDataset, context: WorkerContext) -> int:
@@ -84,7 +69,7 @@ def fill(cached: CachedDataset, original: Any, ranks: Ranks, cores: int, most_jo
     # Reading and most transforms use one core, so cases side by side beat threads within a case.
     forks = jobs > 1 and len(share) >= _FORK_FROM * jobs and cached.may_fork
     if share:
-        logging.getLogger("bundle_trainer").info("Speed: caching with %d %s", jobs, "processes" if forks else "threads")
+        _log.info("Speed: caching with %d %s", jobs, "processes" if forks else "threads")
     with _processes(cached, jobs) if forks else _threads(cached, jobs, max(1, cores // jobs)) as prepare:
         for done, failure in enumerate(prepare(share), 1):
             if failure:
@@ -170,49 +155,69 @@ class DiskCache(Unit[Feed]):
     def apply(self, feed: Feed) -> Iterator[str]:
         started, own = time.perf_counter(), feed.loader.dataset
         originals = own.datasets if isinstance(own, Sources) else [own]
-        served = []
-        for original in originals:
-            cached = self._cached(original, feed)
-            served.append(cached or original)
+        caches = [self._filled(original, feed) for original in originals]
+        served = list(map(_served, caches, originals))
+        for cached, dataset in zip(caches, served, strict=True):
             if cached:
-                yield f"disk cache for the {feed.side} cases"
+                until = "" if dataset is cached else ", up to the bundle's own code"
+                yield f"disk cache for the {feed.side} cases{until}"
                 if cached.lists_places:
                     yield "places to crop at, listed once"
-        feed.supply.dataset = Sources(served) if isinstance(own, Sources) else served[0]
+
+        def follow_changes() -> None:
+            files = _may_write_files(feed.context)
+            for place, cached in enumerate(caches):
+                if cached and not cached.is_current(files):
+                    _log.info("Speed: the %s cases or their transforms have changed", feed.side)
+                    renewed = self._on_disk(originals[place], feed)
+                    caches[place] = renewed if renewed and not fault_of(renewed) else None
+                    served[place] = _served(caches[place], originals[place])
+                    supply_them()
+
+        def supply_them() -> None:
+            feed.supply.dataset = Sources(served) if isinstance(own, Sources) else served[0]
+
+        supply_them()
+        feed.supply.follow_changes = follow_changes
         self.seconds += time.perf_counter() - started
 
-    def _cached(self, dataset: Any, feed: Feed) -> CachedDataset | None:
-        context = feed.context
-        cached = on_disk(dataset, self._open_store(), self._code_key(context.record.bundle), not feed.collates_plainly)
-        if not self._is_proved(cached, context.ranks, feed.side):
-            cached = None
+    def _on_disk(self, dataset: Any, feed: Feed) -> CachedDataset | None:
+        if not (store := self._open_store()):
+            return None
+        code = self._code_key(feed.context.record.bundle)
+        try:
+            return CachedDataset(dataset, store, code, not feed.collates_plainly, feed.functions)
+        except Unkeyable as reason:
+            _log.info("Speed: no disk cache, because %s.", reason)
+            return None
+
+    def _filled(self, dataset: Any, feed: Feed) -> CachedDataset | None:
+        context, cached = feed.context, self._on_disk(dataset, feed)
+        # Nodes may each have their own cache, so every rank tries it, and all act on what any finds.
+        fault = fault_of(cached, context.ranks.rank) if cached and cached.transforms_key not in self._proved else None
+        if fault := next(filter(None, context.ranks.gather(fault)), None):
+            emit("notice", f"The disk cache is not used for the {feed.side} cases, because {fault}.")
+            return None
         if cached:
+            self._proved.add(cached.transforms_key)
             fill(cached, dataset, context.ranks, cores_of_rank(context), _jobs_that_fit(cached, context))
             self.datasets.append(cached)
         context.ranks.sum(0)  # Each has filled its share.
-        if not cached or (cached.trouble.value and not any(map(cached.is_stored, range(len(cached))))):
-            fill_in_memory(dataset)
-            return None
-        return cached
+        is_useless = cached and cached.trouble.value and not any(map(cached.is_stored, range(len(cached))))
+        return None if is_useless else cached
 
-    def _is_proved(self, cached: CachedDataset | None, ranks: Ranks, side: str) -> bool:
-        """Prove the cache on every rank, since nodes may each have their own, and act together on what any finds."""
-        fault = None
-        if cached and (cached.own_code or cached.transforms_key not in self._proved):
-            fault = prove(cached, ranks.rank, ranks.size)
-        faults = [each for each in ranks.gather(fault) if each]
-        if lasting := [each for each in faults if not each.stale]:
-            emit("notice", f"The disk cache is not used for the {side} cases, because {lasting[0].reason}.")
-            return False
-        if faults:
-            emit("notice", f"The disk cache is built again for the {side} cases, because {faults[0].reason}.")
-            generation = ranks.of_first(new_generation())
-            if cached:
-                cached.renew(generation)
-            ranks.sum(0)  # No rank may note a file in a ledger that another is about to replace.
-        if cached:
-            self._proved.add(cached.transforms_key)
-        return True
+
+def _served(cached: CachedDataset | None, original: Any) -> Any:
+    if cached:
+        return cached.served()
+    fill_in_memory(original)
+    return original
+
+
+def _may_write_files(context: WorkerContext) -> bool:
+    """A handler may rewrite labels between epochs. Without one, looking at every file each time would only cost."""
+    modules = {str(getattr(each, "__module__", None)) for engine in context.engines for each in handlers_of(engine)}
+    return context.has_own_callbacks or not all(each.startswith("ignite.") or known_code(each) for each in modules)
 
 
 class ReportTrouble(Unit[TrainingLoop]):

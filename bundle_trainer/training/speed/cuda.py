@@ -19,7 +19,7 @@ from bundle_trainer.compat.torch import map_leaves, run_what_fails_to_compile
 from bundle_trainer.settings import Settings
 from bundle_trainer.tensors import bare
 from bundle_trainer.training.cache.dataset import CachedDataset
-from bundle_trainer.training.cache.prefix import PLAIN_DATASETS, is_monais_own, steps_within
+from bundle_trainer.training.cache.keys import PLAIN_DATASETS, is_monais_own, steps_within
 from bundle_trainer.training.speed.steps import REPORTERS, has_only_known_watchers
 from bundle_trainer.training.speed.unit import Feed, Unit, at_max, on_cuda
 from bundle_trainer.training.worker.context import WorkerContext

@@ -1,12 +1,16 @@
 """Make batches at less cost: quicker imports and transforms, and loader workers that fit the machine."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from bundle_trainer.compat import lazy_imports
 from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.compat.torch import leaves_of
+from bundle_trainer.components.sources import Sources
 from bundle_trainer.data.names import case_files
 from bundle_trainer.optimizations.transforms import argmax_by_max, quick_gzip, read_in_order, resample_by_axis
+from bundle_trainer.training.cache.dataset import CachedDataset
+from bundle_trainer.training.cache.keys import Unkeyable, describe, digest
 from bundle_trainer.training.speed.unit import Feed, Unit, cores_of_rank, memory_of_rank, on_cpu, on_cuda
 from bundle_trainer.training.worker.batches import own_workers
 from bundle_trainer.training.worker.context import WorkerContext
@@ -93,10 +97,22 @@ class FitWorkers(Unit[Feed]):
             yield f"{supply.workers} {feed.side} workers in place of {loader.num_workers}"
 
 
+def _held_by_workers(feed: Feed) -> str | None:
+    """Identify all that a worker has a copy of. None if some is unknown code, or a cache too large to read."""
+    dataset, loader = feed.supply.dataset, feed.loader
+    parts = dataset.datasets if isinstance(dataset, Sources) else [dataset]
+    # The cases and first steps of a CachedDataset never change: another dataset takes its place.
+    changeable = [each.rest if isinstance(each, CachedDataset) else each for each in parts]
+    try:
+        return digest(describe([changeable, loader.collate_fn, loader.worker_init_fn], feed.functions, may_draw=True))
+    except Unkeyable:
+        return None
+
+
 class LastingWorkers(Unit[Feed]):
     def apply(self, feed: Feed) -> Iterator[str]:
-        if feed.supply.workers and not feed.loader.persistent_workers:
-            feed.supply.lasting = True
+        if feed.supply.workers and not feed.loader.persistent_workers and _held_by_workers(feed):
+            feed.supply.held_by_workers = partial(_held_by_workers, feed)
             yield f"{feed.side} workers that last while their dataset stays the same"
 
 

@@ -22,7 +22,7 @@ from bundle_trainer.components.parts import unwrap
 from bundle_trainer.optimizations.bare_steps import bare_steps
 from bundle_trainer.tensors import bare
 from bundle_trainer.training.cache.dataset import CachedDataset
-from bundle_trainer.training.cache.prefix import is_monais_own, steps_within
+from bundle_trainer.training.cache.keys import is_monais_own, steps_within
 from bundle_trainer.training.speed.unit import Feed, Unit, at_max, on_cpu, on_cuda
 from bundle_trainer.training.worker.context import WorkerContext
 from bundle_trainer.training.worker.loop import TrainingLoop

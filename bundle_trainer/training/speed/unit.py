@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from ignite.engine import Engine
 
 from bundle_trainer.machine import cores_for_each, usable_memory
+from bundle_trainer.training.cache.keys import Functions, label_functions
 from bundle_trainer.training.worker.batches import Supply
 from bundle_trainer.training.worker.context import WorkerContext
 
@@ -38,6 +40,10 @@ class Feed:
     @property
     def loader(self) -> Any:
         return self.engine.data_loader
+
+    @cached_property
+    def functions(self) -> Functions:
+        return label_functions(self.context.config, self.context.built)
 
     @property
     def collates_plainly(self) -> bool:

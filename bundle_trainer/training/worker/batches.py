@@ -26,7 +26,6 @@ from bundle_trainer.tensors import bare
 from bundle_trainer.training.worker.loader import BatchSpec, Failed, Loading
 from bundle_trainer.training.worker.ranks import Ranks
 from bundle_trainer.training.worker.seeding import derive, seed_host
-from bundle_trainer.training.worker.snapshot import snapshot
 
 _END = object()
 
@@ -94,8 +93,10 @@ class Supply:
     reseed_in_place: bool = False
     # The cases are held on the GPU, which no worker can reach.
     on_device: bool = False
-    # Workers outlive an epoch, until the dataset is no longer what they got.
-    lasting: bool = False
+    # Replaces `dataset`, if the loader's own has changed.
+    follow_changes: Callable[[], None] | None = None
+    # With this, workers outlive an epoch for as long as it gives the same text.
+    held_by_workers: Callable[[], str | None] | None = None
     # Without workers, a thread that uses this device loads the next batch.
     thread_on: torch.device | None = None
 
@@ -114,28 +115,28 @@ class Batches:
         self._running: Any = None
         self.ahead_to, self._supply = supply.ahead_to, supply
         self.workers = own_workers(loader) if supply.workers is None else supply.workers
-        self._loading = Loading(loader, supply.dataset, supply.reseed_in_place, supply.thread_on is None)
         if self.workers:  # They share the folder that this process will remove. Each would leave its own behind.
             multiprocessing.util.get_temp_dir()
-        self._source = self._new_source()
-        self._held_by_workers: object = None
+        self._held_by_workers: str | None = None
+        self._start_afresh()
 
-    def _new_source(self) -> DataLoader:
-        loader = self.loader
+    def _start_afresh(self) -> None:
+        loader, supply = self.loader, self._supply
+        self._loading = Loading(loader, supply.dataset, supply.reseed_in_place, supply.thread_on is None)
         parallel: dict[str, Any] = {
             "prefetch_factor": loader.prefetch_factor,
-            "persistent_workers": loader.persistent_workers or self._supply.lasting,
+            "persistent_workers": loader.persistent_workers or supply.held_by_workers is not None,
             "multiprocessing_context": None if has_thread_workers(loader) else loader.multiprocessing_context,
             "timeout": loader.timeout,
         }
-        return DataLoader(
+        self._source = DataLoader(
             self._loading,
             batch_size=None,
             sampler=self._specs,
             collate_fn=_as_it_is,
             num_workers=self.workers,
             worker_init_fn=self._loading.start_worker,
-            pin_memory=self._supply.pinned and torch.cuda.is_available(),
+            pin_memory=supply.pinned and torch.cuda.is_available(),
             generator=torch.Generator(),
             **(parallel if self.workers else {}),
         )
@@ -180,16 +181,21 @@ class Batches:
 
         return [[(index, seed(index)) for index in batch] for batch in batches]
 
-    def _replace_outdated_workers(self) -> None:
-        """Workers hold a copy of the dataset, which a handler or callback may have changed since."""
-        before, self._held_by_workers = self._held_by_workers, snapshot([self.loader.dataset, self.loader.collate_fn])
-        if before is not None and before != self._held_by_workers:
+    def _follow_changes(self) -> None:
+        """A handler or callback may have changed the dataset, of which the cache and the workers hold copies."""
+        supply = self._supply
+        if self._running is not None and self.workers and self.loader.persistent_workers:
+            return  # The bundle has asked for workers that keep their first copy.
+        if supply.follow_changes:
+            supply.follow_changes()
+        held = supply.held_by_workers() if supply.held_by_workers else None
+        if held is None or held != self._held_by_workers or supply.dataset is not self._loading.dataset:
             self.close()
-            self._source = self._new_source()
+            self._start_afresh()
+        self._held_by_workers = held
 
     def _load(self, specs: Sequence[BatchSpec]) -> Iterator[Any]:
-        if self._supply.lasting:
-            self._replace_outdated_workers()
+        self._follow_changes()
         self._specs[:] = specs
         if self._supply.thread_on:
             self._running = loaded_ahead(self._loading.__getitem__, specs, self._supply.thread_on)

@@ -12,7 +12,6 @@ import monai.transforms as mt
 import numpy as np
 import pytest
 import torch
-from monai.bundle import ConfigParser
 from monai.data import CacheDataset, Dataset
 from sameness import assert_same
 from support import BOTH, write_scans
@@ -20,9 +19,9 @@ from support import BOTH, write_scans
 import bundle_trainer
 from bundle_trainer import api
 from bundle_trainer.errors import TrainingError
-from bundle_trainer.training.cache import entry
+from bundle_trainer.training.cache import entry, keys
 from bundle_trainer.training.cache.dataset import CachedDataset
-from bundle_trainer.training.cache.keys import Unkeyable, code_key, describe
+from bundle_trainer.training.cache.keys import Unkeyable, code_key
 from bundle_trainer.training.cache.store import Store
 from bundle_trainer.training.speed import caching
 from bundle_trainer.training.speed.cuda import fits_on_device
@@ -115,37 +114,29 @@ def test_the_key_covers_files_transforms_and_scripts(cases, store, tmp_path):
     def key(**options):
         return CachedDataset(dataset(cases, **options), store, code_key(tmp_path)).keys[0]
 
-    keys = [key(), key(pixdim=0.9)]
-    assert key() == keys[0]
+    found = [key(), key(pixdim=0.9)]
+    assert key() == found[0]
     (tmp_path / "script.py").write_text("x = 1")
-    keys.append(key())
+    found.append(key())
     before = os.stat(cases[0]["label"])  # noqa: PTH116
     with open(cases[0]["label"], "r+b") as file:  # noqa: PTH123
         file.write(b"\0")
     os.utime(cases[0]["label"], ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert len({*keys, key()}) == 4
+    assert len({*found, key()}) == 4
 
 
 def test_the_key_covers_bts_own_code_wherever_it_lies(tmp_path, monkeypatch):
     package = shutil.copytree(
         Path(bundle_trainer.__file__).parent, tmp_path / "package", ignore=shutil.ignore_patterns("__pycache__")
     )
-    monkeypatch.setattr(bundle_trainer, "__file__", str(package / "__init__.py"))
+    monkeypatch.setattr(keys, "_PACKAGE", package)
     (package / "moved_here").mkdir()
-    keys = [code_key(tmp_path / "bundle")]
+    found = [code_key(tmp_path / "bundle")]
     for name in ("tensors.py", "compat/nibabel.py", "data/grid.py", "moved_here/reader.py"):
         with (package / name).open("a") as file:
             file.write("edited = True\n")
-        keys.append(code_key(tmp_path / "bundle"))
-    assert len(set(keys)) == len(keys) and code_key(tmp_path / "bundle") == keys[-1]
-
-
-def test_the_key_covers_what_a_lambda_refers_to():
-    def key(factor):
-        scale = {"_target_": "Lambdad", "keys": "image", "func": "$lambda x: x * @factor"}
-        return describe(ConfigParser({"factor": factor, "scale": scale}).get_parsed_content("scale"))
-
-    assert key(2) == key(2) != key(3)
+        found.append(code_key(tmp_path / "bundle"))
+    assert len(set(found)) == len(found) and code_key(tmp_path / "bundle") == found[-1]
 
 
 def test_lazy_transforms_are_left_alone(cases, store):
@@ -166,7 +157,7 @@ def test_runs_that_write_the_same_entries_at_once_agree(cases, store):
     with ThreadPoolExecutor(4) as pool:
         items = list(pool.map(lambda _: CachedDataset(dataset(cases), store, "")[0], range(8)))
     assert all(torch.equal(item["image"], items[0]["image"]) for item in items)
-    assert sorted(path.suffix for path in store.folder.iterdir()) == [".case", ".ledger"]
+    assert [path.suffix for path in store.folder.iterdir()] == [".case"]
 
 
 def test_the_limit_evicts_the_longest_unused_and_never_this_runs_own(cases, store):
@@ -214,10 +205,9 @@ def test_many_cases_are_cached_by_processes_which_name_a_case_that_fails(cases, 
 
 
 def test_what_may_use_the_gpu_is_not_forked(cases, store):
-    own = dataset(cases, mt.Lambdad("image", lambda image: image), kind=partial(CacheDataset, runtime_cache="threads"))
     direct = Dataset(cases, mt.Compose([mt.LoadImaged(BOTH)]))
     direct.transform.transforms[0]._loader.readers[-1].to_gpu = True
-    assert not any(CachedDataset(each, store, "").may_fork for each in (own, direct))
+    assert not CachedDataset(direct, store, "").may_fork
 
 
 def test_a_caching_process_that_dies_is_an_error_and_no_hang(cases, store, monkeypatch):
