@@ -29,11 +29,6 @@ def leaves_of(nested: Any) -> list[Any]:
     return _pytree.tree_leaves(nested)
 
 
-def edits_of(value: Any) -> int | None:
-    """Count how often a tensor has been changed in place."""
-    return value._version if isinstance(value, torch.Tensor) else None
-
-
 def uncompiled(module: nn.Module) -> nn.Module | None:
     """Return the module inside the result of `torch.compile`, or None for any other module."""
     return module._modules.get("_orig_mod")

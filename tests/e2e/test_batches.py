@@ -1,4 +1,4 @@
-"""Loader workers that last, DDP without its search, and `--batch-size auto`."""
+"""Loader workers that run the bundle's own code, DDP without its search, and `--batch-size auto`."""
 
 from pathlib import Path
 
@@ -53,15 +53,10 @@ def noted(tmp_path, scans, forked, config):
     return [line.split() for line in Path("workers").read_text().splitlines()]
 
 
-def test_one_worker_serves_every_epoch(tmp_path, scans, forked):
-    lines = noted(tmp_path, scans, forked, nested_config())
-    assert len(lines) == 24 and len({worker for worker, _ in lines}) == 1
-
-
 def test_workers_are_replaced_when_a_handler_changes_what_a_transform_reads(tmp_path, scans, forked):
     lines = noted(tmp_path, scans, forked, with_handler(nested_config(), "Curriculum"))
     assert [strength for _, strength in lines] == ["1.0"] * 16 + ["2.0"] * 8
-    assert len({worker for worker, _ in lines}) == 2
+    assert len({worker for worker, _ in lines}) == 3
 
 
 def test_workers_are_replaced_when_a_handler_changes_a_transform(tmp_path, scans, forked):

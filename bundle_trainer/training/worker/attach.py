@@ -19,9 +19,9 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.files import write_json
 from bundle_trainer.runs import Run
+from bundle_trainer.training.cache.dataset import fill_in_memory
 from bundle_trainer.training.callbacks import built_in
 from bundle_trainer.training.speed import Tuning
-from bundle_trainer.training.speed.caching import fill_in_memory
 from bundle_trainer.training.worker import batches, precision, ranks, seeding
 from bundle_trainer.training.worker.context import WorkerContext
 from bundle_trainer.training.worker.loop import TrainingLoop
