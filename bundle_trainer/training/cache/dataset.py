@@ -28,7 +28,7 @@ _PLACES = ("bt_places", "bt_background_places")
 _LABEL_TYPE = "bt_label_type"
 # In a case of the bundle's own dataset, this key names its entry.
 _ENTRY = "bt_entry"
-# These only cut, so they give the same from a label of any type, and leave the whole case as it was.
+# Given their places, these only cut: they give the same from a label of any type, and leave the case as it was.
 _CROPS = (mt.RandCropByPosNegLabeld, mt.RandCropByLabelClassesd, mt.RandSpatialCropd, mt.RandSpatialCropSamplesd)
 _log = logging.getLogger("bundle_trainer")
 
@@ -60,6 +60,12 @@ def _places(crop: Any, item: Mapping[str, Any]) -> dict[str, Any]:
         found = [map_classes_to_indices(label, cropper.num_classes, image, cropper.image_threshold)]
     dtype = torch.int32 if label.numel() < 2**31 else torch.int64
     return dict(zip(_PLACES, map_leaves(torch.Tensor, lambda each: bare(each).to(dtype), found), strict=False))
+
+
+def _searches_label(crop: Any, item: Any) -> bool:
+    """A search depends on the label's type: in one of bytes, MONAI takes every voxel for background too."""
+    names = ("fg_indices_key", "bg_indices_key", "indices_key")
+    return any(getattr(crop, name) not in item for name in names if hasattr(crop, name))
 
 
 def _as_type(label: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -115,8 +121,8 @@ class CachedDataset(torch.utils.data.Dataset):
         # Copies, so that no later change to the original can put another result under these keys.
         self.data, self._fixed = list(map(copy.copy, original.data)), mt.Compose(copy.deepcopy(prefix.fixed))
         self.rest = [] if prefix.stops_early else list(prefix.rest)
-        self._crops = int(bool(self.rest) and type(self.rest[0]) in _CROPS)
-        self._narrows = bool(self._crops) or not collates_parts
+        self._crops = bool(self.rest) and type(self.rest[0]) in _CROPS
+        self._narrows = self._crops or not collates_parts
         self._places = None
         if self.rest and (listed := _list_places(self.rest[0])):
             self.rest[0], self._places, self._places_settings = listed
@@ -180,7 +186,8 @@ class CachedDataset(torch.utils.data.Dataset):
         steps = self.rest if self.bare_steps is None else self.bare_steps
         # A later transform may write in place, which must not reach a case that is held.
         restoring = [_own_copy, _widened] if self._device else [_widened]
-        return mt.compose.execute_compose(item, [*steps[: self._crops], *restoring, *steps[self._crops :]])
+        first = int(self._crops and not _searches_label(self.rest[0], item))
+        return mt.compose.execute_compose(item, [*steps[:first], *restoring, *steps[first:]])
 
     def is_stored(self, index: int) -> bool:
         keys = [self.keys[index], *([self._places_key(self.keys[index])] if self._places else [])]
@@ -213,7 +220,7 @@ class CachedDataset(torch.utils.data.Dataset):
         key = self.keys[index]
         item = self._through(key, 2 * index, lambda: self.compute(index))
         if (places := self._places) and isinstance(item, dict):
-            item |= self._through(self._places_key(key), 2 * index + 1, lambda: places(item))
+            item |= self._through(self._places_key(key), 2 * index + 1, lambda: places(_widened(item)))
         return item
 
     def hold_on(self, device: torch.device) -> None:

@@ -60,6 +60,7 @@ def test_a_hit_equals_a_miss_and_stock_with_metadata_and_inversion(cases, store)
     "crop",
     [
         lambda: mt.RandCropByPosNegLabeld(BOTH, "label", 4, num_samples=3, image_key="image"),
+        lambda: mt.RandCropByPosNegLabeld(BOTH, "label", 4, num_samples=3),
         lambda: mt.RandCropByLabelClassesd(BOTH, "label", 4, num_classes=2, num_samples=3),
     ],
 )
@@ -73,6 +74,14 @@ def test_listed_places_give_the_stock_crops(cases, store, crop, held):
         for each in (stock, cached):
             each.transform.set_random_state(seed)
         assert_same(cached[1], stock[1])
+
+
+def test_a_crop_that_searches_the_label_itself_gets_it_in_its_own_type(cases, store):
+    crop = partial(mt.RandCropByPosNegLabeld, BOTH, "label", 4, 0, 1, 3, fg_indices_key="no", bg_indices_key="none")
+    stock, cached = dataset(cases, crop()), CachedDataset(dataset(cases, crop()), store, "")
+    for each in (stock, cached):
+        each.transform.set_random_state(0)
+    assert_same(cached[1], stock[1])
 
 
 @pytest.mark.parametrize(("factor", "stored_as"), [(255, torch.uint8), (-300, torch.int16), (0.5, torch.float32)])
