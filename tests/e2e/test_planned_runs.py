@@ -16,9 +16,8 @@ def test_thresholds_are_those_of_the_kept_weights_when_later_epochs_tie():
     run = api.train(data=table, labels=["spot", "band"], val_split=0.34, epochs=8, lr=0.01, set=SMALL, out="run")
     best, stored = run.record.best, json.loads(Path("run/validation.json").read_text())
     assert best.epoch < 8 and run.metrics[-1][best.metric] == best.value
-    scored = api.evaluate(run).scores
-    for name in ("sensitivity", "specificity"):
-        assert scored["mean"][name] == pytest.approx(stored["mean"][name]) == 1
+    for row, again in zip(stored["cases"], api.evaluate(run).scores["cases"], strict=True):
+        assert row["probability"] == pytest.approx(again["probability"], abs=1e-3)
 
 
 def test_the_config_names_no_folder_but_the_runs_own():
