@@ -13,6 +13,7 @@ from whole_image_files import read_rows, save_rows, write_table
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
+from bundle_trainer.model import stored_model
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +107,7 @@ def test_the_order_of_a_classifiers_outputs_has_no_say():
     runs = []
     for order in (["plain", "spotted"], ["spotted", "plain"]):
         runs.append(api.train(data=with_classes_in_order(table, order), epochs=1, set=small, out=order[0]))
-        assert list(runs[-1].stored_model.classes) == order
+        assert list(stored_model(runs[-1]).classes) == order
     result = api.compare(*runs, data=table, labels="kind")
     for pair in result["pairs"]:
         one, other = (result["means"][pair[side]][pair["metric"]] for side in "ab")
