@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test test-long lint docs wheel-check versions-check demo bench bench-predict gpu-check
+.PHONY: install test test-long bytecode lint docs wheel-check versions-check demo bench bench-predict gpu-check
 
 install: .venv/.installed
 
@@ -10,11 +10,18 @@ install: .venv/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m 'not long'
+# With `worksteal`, a file's tests mostly stay with one worker, so that the runs they share are trained once.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-test-long: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m long
+test: bytecode
+	$(PYTEST) -m 'not long'
+
+test-long: bytecode
+	$(PYTEST) -m long
+
+# Where PYTHONDONTWRITEBYTECODE is set, every process that a test starts would compile the package again.
+bytecode: install
+	$(BIN)/python -m compileall -q -x /template/ bundle_trainer
 
 lint: install
 	$(BIN)/ruff check .

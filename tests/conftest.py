@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,17 @@ from support import flat_config, nested_config, overlay, write_bundle, write_sca
 # The tests' tensors are too small to gain from threads, and the suite runs on every core.
 os.environ["OMP_NUM_THREADS"] = "1"
 REAL_DATA = Path(os.environ.get("BT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")).absolute()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and MONAI. Leave their million objects out of every search for garbage, as `bt` does."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +46,7 @@ def scans(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def forked():
-    """`bt` at a fraction of its cost, for tests that need many commands."""
+    """`bt` at a fraction of its cost. Only a test of how a process starts or is signalled needs `support.bt`."""
     with Forked() as command:
         yield command
 
