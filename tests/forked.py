@@ -8,18 +8,23 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryFile
 
 
 @dataclass(frozen=True)
 class Done:
     code: int
-    output: str
+    stdout: str
+    stderr: str
+
+    @property
+    def output(self):
+        return self.stderr + self.stdout
 
 
 class Forked:
@@ -41,7 +46,7 @@ class Forked:
         order = {"arguments": list(map(str, arguments)), "folder": str(Path.cwd()), "fault": fault, "at": at}
         print(json.dumps(order | {"environment": dict(os.environ)}), file=self._server.stdin, flush=True)
         done = Done(**json.loads(self._server.stdout.readline()))
-        assert "Traceback" not in done.output, done.output
+        assert "Traceback" not in done.output and "bug in `bt`" not in done.output, done.output
         assert code in (None, done.code), done.output
         return done
 
@@ -55,13 +60,15 @@ def _serve():
     importlib.import_module("bundle_trainer.api")  # With this loaded, `bt` does not start itself again.
     tried = set()
     for line in sys.stdin:
-        with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as modules:
+        with TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr, TemporaryFile("w+") as modules:
             if not (pid := os.fork()):
-                _become_bt(json.loads(line), output, modules)
+                _become_bt(json.loads(line), stdout, stderr, modules)
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            output.seek(0)
-            modules.seek(0)
-            print(json.dumps({"code": code, "output": output.read()}), file=answers, flush=True)
+            for file in (stdout, stderr, modules):
+                file.seek(0)
+            print(
+                json.dumps({"code": code, "stdout": stdout.read(), "stderr": stderr.read()}), file=answers, flush=True
+            )
             # What this command imported on its way, later ones need not.
             for name in modules.read().split():
                 if name not in sys.modules and name not in tried:
@@ -71,13 +78,13 @@ def _serve():
             gc.freeze()
 
 
-def _become_bt(order, output, modules):
+def _become_bt(order, stdout, stderr, modules):
     code = 1
     try:
         from bundle_trainer.cli import main
 
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
+        os.dup2(stdout.fileno(), 1)
+        os.dup2(stderr.fileno(), 2)
         os.chdir(order["folder"])
         os.environ.clear()
         os.environ.update(order["environment"])

@@ -7,22 +7,22 @@ from scan_files import phantom, save, save_pairs, save_rtstruct, save_series, sa
 from support import BOTH, bt, nested_config, network, record, rows, snapshot, write_bundle
 
 
-def test_check_prints_every_fault_as_json_and_exits_2():
+def test_check_prints_every_fault_as_json_and_exits_2(forked):
     save_pairs("d")
-    assert "No faults found" in bt("check", "--data", "d").stderr
+    assert "No faults found" in forked("check", "--data", "d", code=0).stderr
     Path("d/images/c0.nii.gz").write_text("no scan")
     save("d/labels/c1.nii.gz", phantom()[1][1:])
-    report = json.loads(bt("check", "--data", "d", "--json", code=2).stdout)
+    report = json.loads(forked("check", "--data", "d", "--json", code=2).stdout)
     assert len(report["cases"]) == 5
     assert sorted((one["severity"], one["case"]) for one in report["findings"]) == [("error", "c0"), ("error", "c1")]
-    (finding,) = json.loads(bt("check", "--data", "absent", "--json", code=2).stdout)["findings"]
+    (finding,) = json.loads(forked("check", "--data", "absent", "--json", code=2).stdout)["findings"]
     assert "does not exist" in finding["message"]
 
 
-def test_train_stops_at_a_fault_before_it_writes_anything(nested):
+def test_train_stops_at_a_fault_before_it_writes_anything(nested, forked):
     save_pairs("d")
     save("d/labels/c1.nii.gz", phantom()[1] * 255)
-    done = bt("train", nested, "--data", "d", "--out", "run", "--json", code=2)
+    done = forked("train", nested, "--data", "d", "--out", "run", "--json", code=2)
     assert "--label-map 255=1" in done.stderr
     assert json.loads(done.stdout)["findings"][0]["case"] == "c1"
     assert not Path("run").exists()

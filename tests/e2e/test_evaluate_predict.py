@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import bt, nested_config, write_bundle
+from support import nested_config, write_bundle
 from tuned import OBLIQUE, relabel, resampling_config, voxels, write_pictures
 
 from bundle_trainer import api
@@ -218,10 +218,10 @@ def test_numbered_classes_are_packed_and_come_back(classifier, tmp_path):
     assert {row["predicted"] for row in table(api.predict(run, "data/7", out="out").files[0])} == {"7"}
 
 
-def test_a_failed_image_shows_in_the_exit_code(tuned, tmp_path):
+def test_a_failed_image_shows_in_the_exit_code(tuned, tmp_path, forked):
     run, data = tuned
     (tmp_path / "empty.nii.gz").touch()
-    done = bt("predict", run.folder, "empty.nii.gz", data / "case0_image.nii.gz", "--out", "m", "--json", code=2)
+    done = forked("predict", run.folder, "empty.nii.gz", data / "case0_image.nii.gz", "--out", "m", "--json", code=2)
     assert json.loads(done.stdout)["done"] == ["case0_image"]
     assert "it is empty" in done.stderr
 

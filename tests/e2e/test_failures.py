@@ -74,9 +74,9 @@ def struck(tmp_path, step, action):
     return write_bundle(tmp_path / "b", config, scripts=FAULTS)
 
 
-def test_a_nan_loss_exits_1_and_names_the_batch(tmp_path, scans):
+def test_a_nan_loss_exits_1_and_names_the_batch(tmp_path, scans, forked):
     bundle = spoiled(tmp_path, "nan", "augment")
-    done = bt("train", bundle, "--data", scans, "--val-split", 0, "--out", "run", "--json", code=1)
+    done = forked("train", bundle, "--data", scans, "--val-split", 0, "--out", "run", "--json", code=1)
     assert "non-finite" in done.stderr and "case3_image.nii.gz" in done.stderr
     assert json.loads(done.stdout)["status"] == "failed"
     assert not (tmp_path / "run" / "models" / "model.pt").exists()

@@ -290,7 +290,7 @@ def test_a_patients_slices_are_scored_without_the_ignored_pixels(scans, tmp_path
 
 
 @pytest.mark.parametrize("suffix", ["csv", "json"])
-def test_a_lists_classes_may_be_floats_and_minus_one_is_mapped_or_ignored(tmp_path, suffix):
+def test_a_lists_classes_may_be_floats_and_minus_one_is_mapped_or_ignored(tmp_path, suffix, forked):
     files = sorted(write_pictures(tmp_path / "p").rglob("*.png"))
     cases = [{"image": str(file), "label": float(number // 10 - 1)} for number, file in enumerate(files)]
     table = "\n".join(["image,label", *(f"{case['image']},{case['label']}" for case in cases)])
@@ -300,6 +300,6 @@ def test_a_lists_classes_may_be_floats_and_minus_one_is_mapped_or_ignored(tmp_pa
     mapped = api.plan(bundle, data=data, classes="auto", label_map="-1=1").split.profile.classes
     assert [(share.value, share.cases) for share in mapped] == [(0, 10), (1, 20)]
     options = ["--classes", "auto", "--epochs", 1, "--workers", 0, "--out", "run"]
-    assert "10 of 30 cases" in bt("train", bundle, "--data", data, "--ignore-label", -1, *options).stderr
+    assert "10 of 30 cases" in forked("train", bundle, "--data", data, "--ignore-label", -1, *options, code=0).stderr
     scores = api.evaluate("run", data=data).scores
     assert (len(scores["cases"]), len(scores["classes"])) == (20, 2)

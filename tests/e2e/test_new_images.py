@@ -7,7 +7,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
-from support import bt, nested_config, write_bundle
+from support import nested_config, write_bundle
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
@@ -109,10 +109,12 @@ def test_an_image_of_other_channels_is_told_what_the_model_takes(two_channels, s
     assert wanted in str(refusal.value)
 
 
-def test_the_command_takes_images_and_prints_its_warnings(two_channels, patients):
+def test_the_command_takes_images_and_prints_its_warnings(two_channels, patients, forked):
     for name, own in (("t2", "y"), ("flair", "x")):
         save(f"new/{own}.nii.gz", voxels(patients / "smith0" / f"{name}.nii.gz"), spacing=5)
-    done = bt("predict", two_channels.folder, "new", "--images", "y", "--images", "x", "--out", "m", "--json")
+    done = forked(
+        "predict", two_channels.folder, "new", "--images", "y", "--images", "x", "--out", "m", "--json", code=0
+    )
     document = json.loads(done.stdout)
     assert document["done"] == ["new"]
     assert "5×5×5 mm, but the training images' were 1×1×1 mm" in document["warnings"][0]

@@ -9,7 +9,6 @@ import nibabel as nib
 import numpy as np
 import pytest
 from support import (
-    bt,
     nested_config,
     record,
     rows,
@@ -91,11 +90,11 @@ def test_a_trial_is_the_run_that_bt_train_gives(seeds, scans):
     assert rows(alone.folder) == rows(seeds.place(3))
 
 
-def test_the_report_overlays_the_trials_and_its_commands_work(seeds):
+def test_the_report_overlays_the_trials_and_its_commands_work(seeds, forked):
     page = api.report(seeds).read_text()
     assert page.count("<polyline") == 8 and "trial_3 (lr=0.05, seed=1)" in page and "is optimistic" in page
     assert json.loads((seeds.folder / "sweep.json").read_text())["status"] == "finished"
-    again = json.loads(bt(*shlex.split(sweep_command(seeds))[1:], "--plan-only", "--json").stdout)
+    again = json.loads(forked(*shlex.split(sweep_command(seeds))[1:], "--plan-only", "--json", code=0).stdout)
     assert [each["values"] for each in again["trials"]] == [trial.values for trial in seeds.trials]
     assert "--folds 5" in (command := cross_validation_of(seeds.runs[3].record)) and "--lr 0.05" in command
 
@@ -143,8 +142,10 @@ def test_trials_that_do_not_differ_or_differ_in_more_are_pointed_out(nested, sca
     assert "trial_1 was trained with another --epochs than trial_0" in sweep.summary()["notes"][-1]
 
 
-def test_failed_trials_do_not_end_it_and_a_resume_tries_them_again(faulty, scans):
-    done = bt("sweep", faulty, "--data", scans, "--vary", "fault=raise,kill,no", "--procs", 2, "--out", "s", "--json")
+def test_failed_trials_do_not_end_it_and_a_resume_tries_them_again(faulty, scans, forked):
+    done = forked(
+        "sweep", faulty, "--data", scans, "--vary", "fault=raise,kill,no", "--procs", 2, "--out", "s", "--json", code=0
+    )
     summary = json.loads(done.stdout)
     assert [each["status"] for each in summary["trials"]] == ["failed", "failed", "finished"]
     assert "This one breaks." in summary["trials"][0]["error"] and "SIGKILL" in summary["trials"][1]["error"]
@@ -152,7 +153,7 @@ def test_failed_trials_do_not_end_it_and_a_resume_tries_them_again(faulty, scans
     assert "2 trials of 3 failed" in summary["notes"][0]
     finished = snapshot("s/trial_2")
     Path("mended").touch()
-    assert "The best is trial_" in bt("resume", "s").stdout
+    assert "The best is trial_" in forked("resume", "s", code=0).stdout
     assert rows("s/trial_0") == rows("s/trial_1") == rows("s/trial_2")
     assert snapshot("s/trial_2") == finished
 

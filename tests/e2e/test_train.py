@@ -151,8 +151,8 @@ def test_max_iterations_ends_inside_an_epoch_validated_and_saved(nested, scans):
     assert "val_mean_dice" in run.metrics[-1]
 
 
-def test_min_metric_gates_with_exit_code_3_and_keeps_the_run(nested, scans, tmp_path):
-    done = bt("train", nested, "--data", scans, "--min-metric", 0.999, "--out", "run", "--json", code=3)
+def test_min_metric_gates_with_exit_code_3_and_keeps_the_run(nested, scans, tmp_path, forked):
+    done = forked("train", nested, "--data", scans, "--min-metric", 0.999, "--out", "run", "--json", code=3)
     assert json.loads(done.stdout)["status"] == "finished"
     assert "0.999" in done.stderr
     with pytest.raises(MetricMissed):
