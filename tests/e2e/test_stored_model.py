@@ -320,22 +320,26 @@ def off_centre(scans, folder):
 
 
 @pytest.mark.parametrize(
-    "steps",
+    ("steps", "told"),
     [
-        [{"_target_": "Transposed", "keys": BOTH, "indices": [0, 2, 1, 3]}],
-        [
-            {"_target_": "Transposed", "keys": BOTH, "indices": [0, 3, 1, 2]},
-            {"_target_": "Spacingd", "keys": BOTH, "pixdim": 0.5, "mode": "nearest"},
-        ],
-        [{"_target_": "Rotate90d", "keys": BOTH}],
+        ([{"_target_": "Transposed", "keys": BOTH, "indices": [0, 2, 1, 3]}], "The dice agrees with"),
+        (
+            [
+                {"_target_": "Transposed", "keys": BOTH, "indices": [0, 3, 1, 2]},
+                {"_target_": "Spacingd", "keys": BOTH, "pixdim": 0.5, "mode": "nearest"},
+            ],
+            "After its postprocessing (Invertd",
+        ),
+        ([{"_target_": "Rotate90d", "keys": BOTH}], "The dice agrees with"),
     ],
     ids=["transposed", "resampled too", "rotated"],
 )
-def test_a_mask_is_turned_back_although_the_affine_does_not_tell_of_the_turn(scans, tmp_path, steps):
+def test_a_mask_is_turned_back_although_the_affine_does_not_tell_of_the_turn(scans, tmp_path, steps, told):
     config = nested_config()
     config["train"]["load"] = [*LOAD, *steps]
     run = api.train(write_bundle(tmp_path / "b", config), data=off_centre(scans, tmp_path / "d"), epochs=8)
-    assert "own grid" not in str(assert_scores_as_validated(run, tolerance=0.2)["notes"]) or len(steps) == 1
+    notes = " ".join(assert_scores_as_validated(run, tolerance=0.2)["notes"])
+    assert told in notes and "own grid" not in notes
     case = run.split.val[0].fields
     mask, truth = voxels(api.predict(run, case["image"], out="out").files[0]), voxels(case["label"])
     assert 2 * (mask * truth).sum() / (mask.sum() + truth.sum()) > 0.6
