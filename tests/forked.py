@@ -9,11 +9,13 @@ import signal
 import subprocess
 import sys
 import traceback
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
+
+from support import nested_config, write_bundle, write_scans
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def _serve():
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     import_quickly()
-    importlib.import_module("bundle_trainer.api")  # With this loaded, `bt` does not start itself again.
+    _warm_up()
     tried = set()
     for line in sys.stdin:
         with TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr, TemporaryFile("w+") as modules:
@@ -76,6 +78,16 @@ def _serve():
                     with suppress(ImportError):  # Some modules are made, not found.
                         importlib.import_module(name)
             gc.freeze()
+
+
+def _warm_up():
+    """Pay once for what a process does only the first time. With the API loaded, `bt` does not start itself again."""
+    from bundle_trainer import api
+
+    with TemporaryDirectory() as folder, chdir(folder):
+        os.environ |= {"BT_CACHE_DIR": folder, "CUDA_VISIBLE_DEVICES": ""}
+        bundle, data = write_bundle(Path("bundle"), nested_config()), write_scans(Path("scans"), count=3)
+        api.evaluate(api.train(bundle, data=data, max_iterations=1, workers=0))
 
 
 def _become_bt(order, stdout, stderr, modules):
