@@ -22,6 +22,14 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """A run that tests share is trained before `_isolated` applies, and must stay out of the user's cache too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BT_CACHE_DIR", str(tmp_path_factory.mktemp("shared_cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
