@@ -130,6 +130,6 @@ def test_python_refuses_the_options_of_other_commands_and_says_little_of_an_arra
     for command in (api.evaluate, api.compare, api.inspect):
         with pytest.raises(InputError, match="has no option lr"):
             command(run, lr=1)
-    with pytest.raises(InputError, match=r"^predict takes the paths.{,100}$"):
+    with pytest.raises(InputError, match=r"^predict takes paths.{,100}$"):
         api.predict(run, np.zeros((64, 64, 64)), out="masks")
     assert not Path("masks").exists()
