@@ -108,7 +108,7 @@ def test_the_order_of_a_classifiers_outputs_has_no_say():
     for order in (["plain", "spotted"], ["spotted", "plain"]):
         runs.append(api.train(data=with_classes_in_order(table, order), epochs=1, set=small, out=order[0]))
         assert list(stored_model(runs[-1]).classes) == order
-    result = api.compare(*runs, data=table, labels="kind")
+    result = api.compare(*runs, data=write_table("few", count=8), labels="kind")
     for pair in result["pairs"]:
         one, other = (result["means"][pair[side]][pair["metric"]] for side in "ab")
         assert pair["difference"] == pytest.approx(other - one)
