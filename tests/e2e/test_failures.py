@@ -160,7 +160,7 @@ def test_an_error_in_bts_own_code_is_called_a_bug_and_not_laid_on_the_bundle(nes
 
 def test_a_bug_outside_training_is_called_one_too(nested, scans, monkeypatch, capfd):
     run = api.train(nested, data=scans, epochs=1)
-    monkeypatch.delattr("bundle_trainer.inference.predictor.build_network")
+    monkeypatch.delattr("bundle_trainer.inference.backend.build_network")
     with pytest.raises(Bug):
         api.evaluate(run.folder)
     monkeypatch.delattr("bundle_trainer.report.describe.versions")

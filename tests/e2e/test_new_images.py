@@ -127,7 +127,7 @@ def test_unlike_images_are_warned_of_in_a_few_lines_and_read_once(nested, scans,
         save(f"new/images/{number}.nii.gz", image * 1000 + number)
         save(f"new/labels/{number}.nii.gz", label)
     scores = api.evaluate(run, data="new").scores
-    monkeypatch.delattr("bundle_trainer.inference.inputs.read_modalities")
+    monkeypatch.delattr("bundle_trainer.inference.predictor.read_modalities")
     result = api.predict(run, "new/images", out="m", on_event=heard)
     for warnings in (result.warnings, scores["warnings"]):
         assert len(warnings) == 4
