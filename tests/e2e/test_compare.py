@@ -13,6 +13,7 @@ from whole_image_files import read_rows, save_rows, write_table
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
+from bundle_trainer.model import stored_model
 
 
 @pytest.fixture(scope="module")
@@ -106,8 +107,8 @@ def test_the_order_of_a_classifiers_outputs_has_no_say():
     runs = []
     for order in (["plain", "spotted"], ["spotted", "plain"]):
         runs.append(api.train(data=with_classes_in_order(table, order), epochs=1, set=small, out=order[0]))
-        assert list(runs[-1].stored_model.classes) == order
-    result = api.compare(*runs, data=table, labels="kind")
+        assert list(stored_model(runs[-1]).classes) == order
+    result = api.compare(*runs, data=write_table("few", count=8), labels="kind")
     for pair in result["pairs"]:
         one, other = (result["means"][pair[side]][pair["metric"]] for side in "ab")
         assert pair["difference"] == pytest.approx(other - one)
@@ -129,6 +130,6 @@ def test_python_refuses_the_options_of_other_commands_and_says_little_of_an_arra
     for command in (api.evaluate, api.compare, api.inspect):
         with pytest.raises(InputError, match="has no option lr"):
             command(run, lr=1)
-    with pytest.raises(InputError, match=r"^predict takes the paths.{,100}$"):
+    with pytest.raises(InputError, match=r"^predict takes paths.{,100}$"):
         api.predict(run, np.zeros((64, 64, 64)), out="masks")
     assert not Path("masks").exists()

@@ -74,9 +74,9 @@ def struck(tmp_path, step, action):
     return write_bundle(tmp_path / "b", config, scripts=FAULTS)
 
 
-def test_a_nan_loss_exits_1_and_names_the_batch(tmp_path, scans):
+def test_a_nan_loss_exits_1_and_names_the_batch(tmp_path, scans, forked):
     bundle = spoiled(tmp_path, "nan", "augment")
-    done = bt("train", bundle, "--data", scans, "--val-split", 0, "--out", "run", "--json", code=1)
+    done = forked("train", bundle, "--data", scans, "--val-split", 0, "--out", "run", "--json", code=1)
     assert "non-finite" in done.stderr and "case3_image.nii.gz" in done.stderr
     assert json.loads(done.stdout)["status"] == "failed"
     assert not (tmp_path / "run" / "models" / "model.pt").exists()
@@ -160,7 +160,7 @@ def test_an_error_in_bts_own_code_is_called_a_bug_and_not_laid_on_the_bundle(nes
 
 def test_a_bug_outside_training_is_called_one_too(nested, scans, monkeypatch, capfd):
     run = api.train(nested, data=scans, epochs=1)
-    monkeypatch.delattr("bundle_trainer.inference.predictor.build_network")
+    monkeypatch.delattr("bundle_trainer.inference.backend.build_network")
     with pytest.raises(Bug):
         api.evaluate(run.folder)
     monkeypatch.delattr("bundle_trainer.report.describe.versions")

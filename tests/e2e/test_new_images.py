@@ -7,7 +7,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
-from support import bt, nested_config, write_bundle
+from support import nested_config, write_bundle
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
@@ -109,10 +109,12 @@ def test_an_image_of_other_channels_is_told_what_the_model_takes(two_channels, s
     assert wanted in str(refusal.value)
 
 
-def test_the_command_takes_images_and_prints_its_warnings(two_channels, patients):
+def test_the_command_takes_images_and_prints_its_warnings(two_channels, patients, forked):
     for name, own in (("t2", "y"), ("flair", "x")):
         save(f"new/{own}.nii.gz", voxels(patients / "smith0" / f"{name}.nii.gz"), spacing=5)
-    done = bt("predict", two_channels.folder, "new", "--images", "y", "--images", "x", "--out", "m", "--json")
+    done = forked(
+        "predict", two_channels.folder, "new", "--images", "y", "--images", "x", "--out", "m", "--json", code=0
+    )
     document = json.loads(done.stdout)
     assert document["done"] == ["new"]
     assert "5×5×5 mm, but the training images' were 1×1×1 mm" in document["warnings"][0]
@@ -125,7 +127,7 @@ def test_unlike_images_are_warned_of_in_a_few_lines_and_read_once(nested, scans,
         save(f"new/images/{number}.nii.gz", image * 1000 + number)
         save(f"new/labels/{number}.nii.gz", label)
     scores = api.evaluate(run, data="new").scores
-    monkeypatch.delattr("bundle_trainer.inference.inputs.read_modalities")
+    monkeypatch.delattr("bundle_trainer.inference.predictor.read_modalities")
     result = api.predict(run, "new/images", out="m", on_event=heard)
     for warnings in (result.warnings, scores["warnings"]):
         assert len(warnings) == 4
