@@ -5,6 +5,7 @@ import runpy
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from inspect import signature
 
 import torch
@@ -51,7 +52,7 @@ def measure_budget(settings: Settings, compute: Compute) -> Budget:
         memory = _memory(compute) if device.type == "cuda" else usable_memory() / 2 / compute.procs
         memory = min(memory, settings.gpu_memory or math.inf)
         untimed = Budget(compute.device, 0, memory, settings.time_limit, devices, bfloat16, amp, usable_cores())
-        return replace(untimed, pace=_pace(device, untimed))
+        return replace(untimed, pace=_pace(device, untimed.bfloat16_on, amp))
     except torch.OutOfMemoryError:
         raise _too_full(compute) from None
 
@@ -91,12 +92,13 @@ def _memory(compute: Compute) -> float:
     return min(torch.cuda.get_device_properties(gpu).total_memory for gpu in compute.gpus)
 
 
-def _pace(device: torch.device, budget: Budget) -> float:
+@cache  # It takes a second, and one process may plan many times.
+def _pace(device: torch.device, bfloat16_on: str | None, amp: bool) -> float:
     sides, batch = [_PROBE_SIDE] * 2, _PROBE_BATCH[device.type]
     probe = lay_out(sides, [1, 1], _PROBE_WIDTHS, inputs=1, outputs=2)
     with torch.random.fork_rng(devices=[]):
-        network = UNet(2, 1, 2, probe.widths, probe.kernels, probe.strides, bfloat16_on=budget.bfloat16_on)
-    step = _stepper(network, [batch, 1, *sides], device, budget.amp)
+        network = UNet(2, 1, 2, probe.widths, probe.kernels, probe.strides, bfloat16_on=bfloat16_on)
+    step = _stepper(network, [batch, 1, *sides], device, amp)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         seconds = [step(), step()]  # The first loads the kernels and chooses among them.
         while len(seconds) < _PROBES and sum(seconds[1:]) < _PROBING_SECONDS:

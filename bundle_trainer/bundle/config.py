@@ -7,6 +7,8 @@ from typing import Any
 
 from bundle_trainer.bundle import code
 
+_ABSENT = object()
+
 
 class Config:
     """A merged config, addressed by ids such as `train#dataset#data`."""
@@ -97,11 +99,11 @@ class Config:
         pending = list(reversed(ids))
         while pending:
             id = pending.pop()
-            if id in found or id in closed or id not in self:
+            if id in found or id in closed or (node := self.get(id, _ABSENT)) is _ABSENT:
                 continue
             found[id] = None
-            inside = [f"{id}#{key}" for key, _ in _children(self[id])]
-            pending.extend(reversed(inside or code.references(self[id])))
+            inside = [f"{id}#{key}" for key, _ in _children(node)]
+            pending.extend(reversed(inside or code.references(node)))
         return list(found)
 
     def kind(self, id: str) -> str | None:

@@ -1,7 +1,9 @@
 """One HTML page about a run or a group of runs, and its methods and tables for a paper, made from the folder alone."""
 
 import logging
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
@@ -13,6 +15,9 @@ from bundle_trainer.runs import Run
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.sweep import Sweep
 from bundle_trainer.wording import duration, plural, times
+
+if TYPE_CHECKING:
+    import jinja2
 
 Reported = Run | CrossValidation | Sweep
 
@@ -27,11 +32,20 @@ def write_report(target: Reported) -> Path:
     return _write(target, methods)
 
 
-def _write(target: Reported, methods: Methods | None) -> Path:
+@cache  # Compiling the templates takes far longer than filling them.
+def _templates() -> "jinja2.Environment":
     import jinja2
 
     from bundle_trainer.scores.overlays import COLOURS
 
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters |= {"number": tables.number, "duration": duration, "plural": plural, "times": times}
+    environment.globals |= {"box": charts, "colours": COLOURS}
+    return environment
+
+
+def _write(target: Reported, methods: Methods | None) -> Path:
     if isinstance(target, Run):
         template, shown = "run.html", content.of_run(target)
     elif isinstance(target, Sweep):
@@ -39,11 +53,7 @@ def _write(target: Reported, methods: Methods | None) -> Path:
     else:
         template, shown = "group.html", content.of_folds(target)
     paper = write_up.WriteUp(target.folder.name, methods, content.captioned_tables(shown))
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"number": tables.number, "duration": duration, "plural": plural, "times": times}
-    environment.globals |= {"box": charts, "colours": COLOURS}
-    page = environment.get_template(template).render(shown, name=target.folder.name, methods=methods, paper=paper)
+    page = _templates().get_template(template).render(shown, name=target.folder.name, methods=methods, paper=paper)
     for suffix, text in ((".md", paper.markdown()), (".tex", paper.latex()), (".html", page)):
         with atomic_write(target.report.with_suffix(suffix)) as file:
             file.write(text.encode(errors="replace"))

@@ -11,7 +11,7 @@ import numpy as np
 from bundle_trainer.data.grid import voxel_size
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
 from bundle_trainer.scores.overlays import Slice, plane_of
-from bundle_trainer.scores.table import Row, ScoreTable, Statistic, by_class
+from bundle_trainer.scores.table import Row, ScoreTable, Statistic, by_class, empty_means_allowed
 
 if TYPE_CHECKING:
     import torch
@@ -96,13 +96,14 @@ class MaskTable(ScoreTable):
 
     def statistic(self, rows: Sequence[Row]) -> Statistic:
         """As in MONAI, the overall mean is over cases, of each case's mean over the classes that apply to it."""
-        tables = {metric: by_class(rows, metric, self.outputs) for metric in _METRICS if metric in rows[0]}
+        metrics = [metric for metric in _METRICS if metric in rows[0]]
+        tables = np.stack([by_class(rows, metric, self.outputs) for metric in metrics])
+        with empty_means_allowed():
+            of_cases = np.nanmean(tables, 2)
 
         def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
-            return {
-                metric: np.append(np.nanmean(table[chosen], 0), np.nanmean(np.nanmean(table[chosen], 1)))
-                for metric, table in tables.items()
-            }
+            means = np.column_stack([np.nanmean(each.take(chosen, 1), 1) for each in (tables, of_cases)])
+            return dict(zip(metrics, means, strict=True))
 
         return statistic
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -116,11 +117,13 @@ def _bootstrap(statistic: Statistic, rows: Sequence[Row]) -> dict[str, np.ndarra
     groups = patients_in(rows)
     if len(groups) < 2:
         return {}
+
+    @lru_cache(RESAMPLES if len(groups) < 8 else 0)  # Among a few patients, the same draws come again and again.
+    def scores(drawn: tuple[int, ...]) -> dict[str, np.ndarray]:
+        return statistic(np.concatenate([groups[at] for at in drawn]))
+
     random = np.random.default_rng(0)
-    draws = [
-        statistic(np.concatenate([groups[at] for at in random.integers(len(groups), size=len(groups))]))
-        for _ in range(RESAMPLES)
-    ]
+    draws = [scores(tuple(random.integers(len(groups), size=len(groups)).tolist())) for _ in range(RESAMPLES)]
     return {metric: np.nanpercentile([draw[metric] for draw in draws], [2.5, 97.5], axis=0) for metric in draws[0]}
 
 

@@ -70,8 +70,14 @@ def code_key(bundle: Path) -> str:
 
     All of `bt` counts, so that no code that decides an entry can be left out, wherever it moves.
     """
-    files = [fingerprint(file) for file in (*code_files(bundle), *tables_of_code(bundle), *code_files(_PACKAGE))]
-    return digest(files, bundle_trainer.__version__, [installed_version(name) for name in _LIBRARIES], get_track_meta())
+    files = [fingerprint(file) for file in (*code_files(bundle), *tables_of_code(bundle))]
+    return digest(files, _installed_code(_PACKAGE), get_track_meta())
+
+
+@cache  # A process keeps the code that it has imported.
+def _installed_code(package: Path) -> str:
+    files = [fingerprint(file) for file in code_files(package)]
+    return digest(files, bundle_trainer.__version__, [installed_version(name) for name in _LIBRARIES])
 
 
 def stamps(description: Any) -> list[Stamp]:

@@ -144,6 +144,7 @@ def test_the_key_covers_bts_own_code_wherever_it_lies(tmp_path, monkeypatch):
     for name in ("tensors.py", "compat/nibabel.py", "data/grid.py", "moved_here/reader.py"):
         with (package / name).open("a") as file:
             file.write("edited = True\n")
+        keys._installed_code.cache_clear()  # As in a new process.
         found.append(code_key(tmp_path / "bundle"))
     assert len(set(found)) == len(found) and code_key(tmp_path / "bundle") == found[-1]
 
