@@ -148,7 +148,7 @@ def loading_failure(error: BaseException, cases: Sequence[str]) -> str:
         )
     return (
         f"{transform or 'Loading'} failed on {', '.join(cases)}.\n{brief(chain[-1])}\n"
-        "Mend or remove that case (`bt check` finds most faults), or change the transform with --set."
+        "Fix or remove that case (`bt check` finds most faults), or change the transform with --set."
     )
 
 

@@ -100,7 +100,7 @@ def _grid(
         yield Choice("Spacing", "the bundle does not resample, or the images have no spacing, so nothing changes.", {})
 
     if not patch or not multiples:
-        yield Choice("Patch", "the bundle cuts none that its network would take in another size.", {})
+        yield Choice("Patch", "the bundle crops no patches, or its network takes only one size.", {})
     elif (new := list(patch_at(spacing))) == list(patch):
         yield Choice("Patch", f"{times(patch)} suits these scans.", {})
     else:

@@ -33,7 +33,7 @@ class Channel:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ClassExtent:
     """A class in one case, in millimetres. `place` is its centre as a share of the image, from -0.5 to 0.5."""
 
     volume: float
@@ -62,7 +62,7 @@ class Cohort:
     filled: float | None = None
     overlap: bool = False
     names: tuple[str, ...] = ()
-    sightings: tuple[Mapping[str, Sighting], ...] = ()
+    sightings: tuple[Mapping[str, ClassExtent], ...] = ()
     labelled_extent: Vector | None = None
     is_grey_in_colour: bool = False
 
@@ -95,7 +95,7 @@ class _Frame:
         return (np.asarray(voxel)[list(self.order)] / self.shape - 0.5) * np.where(self.is_reversed, -1, 1)
 
 
-def sum_up(
+def summarise_cohort(
     images: Mapping[str, ImageFacts],
     anatomies: Mapping[str, Anatomy],
     channel_names: Sequence[str],
@@ -219,13 +219,13 @@ def _around(structures: Sequence[Structure]) -> np.ndarray:
 
 def _sightings(
     values: Collection[int], anatomies: Mapping[str, Anatomy], frames: Mapping[str, _Frame]
-) -> dict[str, Sighting]:
+) -> dict[str, ClassExtent]:
     sightings = {}
     for name, anatomy in anatomies.items():
         if parts := [one for value, one in anatomy.structures.items() if value in values]:
             frame, voxels = frames[name], [one.voxels for one in parts]
             place = np.average([frame.place(one.centre) for one in parts], 0, voxels)
-            sightings[name] = Sighting(
+            sightings[name] = ClassExtent(
                 volume=float(sum(voxels) * frame.spacing.prod()),
                 centre=_vector(place * frame.shape * frame.spacing),
                 place=_vector(place),

@@ -33,7 +33,7 @@ _STEPS_PER_EPOCH = (10, 250)
 
 
 @dataclass(frozen=True)
-class Effort:
+class TrainingCost:
     """`work` is that of the whole training, and `step` that of one step. Both are for one device, however many train.
 
     `detail` is how many voxels should lie across a typical structure.
@@ -46,7 +46,7 @@ class Effort:
     detail: float
 
 
-def divide(cohort: Cohort, budget: Budget) -> Effort:
+def divide(cohort: Cohort, budget: Budget) -> TrainingCost:
     if budget.seconds:
         work = STEPPING * budget.seconds * budget.pace
     else:
@@ -55,7 +55,7 @@ def divide(cohort: Cohort, budget: Budget) -> Effort:
         work = UNIT * min(max(for_each * voxels, least), most)
     # In powers of three, so that a pace that is measured a little otherwise seldom gives another network.
     units = 3.0 ** max(-2, round(math.log(work / UNIT, 3)))
-    return Effort(
+    return TrainingCost(
         work=work,
         step=_STEP_OF_UNIT * units**0.6,
         widths=_WIDTHS[max(least for least in _WIDTHS if least <= units)],
@@ -93,7 +93,7 @@ class Length:
             )
         else:
             told = f"About {steps} fill {time} of training."
-        return told + (f" Each update joins the steps of {budget.devices} devices." if budget.devices > 1 else "")
+        return told + (f" Each update averages gradients over {budget.devices} devices." if budget.devices > 1 else "")
 
 
 def choose_length(

@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from bundle_trainer.autoconfig.cohort import THICK, Cohort, Vector
-from bundle_trainer.autoconfig.effort import Effort
+from bundle_trainer.autoconfig.effort import TrainingCost
 from bundle_trainer.autoconfig.networks import RESERVED_BYTES, Network, lay_out
 from bundle_trainer.autoconfig.recipe import Budget
 from bundle_trainer.machine import MOST_CACHING_JOBS
@@ -81,7 +81,7 @@ class Geometry:
         return _PREDICTING[len(self.axes)] * self.network.work * self.voxels(cohort) / 4
 
 
-def choose_geometry(cohort: Cohort, effort: Effort, budget: Budget) -> Geometry:
+def choose_geometry(cohort: Cohort, effort: TrainingCost, budget: Budget) -> Geometry:
     whole = _resolve(cohort, effort, budget, slice_axis=None, neighbours=0)
     if cohort.rank == 2:
         return whole
@@ -155,7 +155,7 @@ def rounded(sides: Sequence[float], multiples: Sequence[int], most: float) -> li
     return patch
 
 
-def _resolve(cohort: Cohort, effort: Effort, budget: Budget, slice_axis: int | None, neighbours: int) -> Geometry:
+def _resolve(cohort: Cohort, effort: TrainingCost, budget: Budget, slice_axis: int | None, neighbours: int) -> Geometry:
     """From the scans' own spacing, go coarser while a patch shows too little and the structures can bear it."""
     spacing, limit = own_spacing(cohort, in_slices=slice_axis is not None), coarsest(cohort, effort.detail)
     held_by = "scans"
@@ -184,7 +184,7 @@ def _least_cache(cohort: Cohort, geometry: Geometry, limit: float) -> float:
 
 
 def _at_spacing(
-    cohort: Cohort, effort: Effort, budget: Budget, spacing: Vector, slice_axis: int | None, neighbours: int
+    cohort: Cohort, effort: TrainingCost, budget: Budget, spacing: Vector, slice_axis: int | None, neighbours: int
 ) -> Geometry:
     axes = [axis for axis in range(cohort.rank) if axis != slice_axis]
     sizes, extent = [spacing[axis] for axis in axes], [cohort.extent[axis] for axis in axes]

@@ -46,5 +46,5 @@ def _rule(channel: Channel, is_cropped: bool) -> tuple[dict[str, Any], str]:
     rule = {"nonzero": True} if is_cropped else {}
     zeros = ", without its zeros" if is_cropped else ""
     if channel.kind == "pet":
-        return rule | {"root": True}, f"a square root tames PET's hot spots, and each scan is then standardised{zeros}."
+        return rule | {"root": True}, f"a square root compresses PET uptake, and each scan is then standardised{zeros}."
     return rule, f"values are not CT's and so have no fixed scale: each scan is standardised by itself{zeros}."

@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from bundle_trainer.autoconfig.cohort import Cohort, Sighting
+from bundle_trainer.autoconfig.cohort import ClassExtent, Cohort
 from bundle_trainer.data.channels.clues import tokens
 
 # Two classes may be each other's mirror image if their volumes differ by less than this factor.
@@ -33,14 +33,14 @@ def _objections(cohort: Cohort) -> Iterator[tuple[int, str]]:
     for name, cases in seen.items():
         places = np.array([one.place for one in cases.values()])
         for axis in _one_sided(places, _ASIDE, _MOSTLY):
-            yield axis, f"{name} keeps to one side, and may have an unlabelled twin on the other"
+            yield axis, f"{name} is unilateral, and may have an unlabelled contralateral counterpart"
     for name in cohort.names:
         if any(map(_SIDE.fullmatch, tokens(name))):
             for side_axis in [0] if cohort.is_oriented else range(cohort.rank):
                 yield side_axis, f"{name} is named after a side"
 
 
-def _axes_between(cases: Mapping[str, Sighting], others: Mapping[str, Sighting], rank: int) -> list[int]:
+def _axes_between(cases: Mapping[str, ClassExtent], others: Mapping[str, ClassExtent], rank: int) -> list[int]:
     """Return the axes that set two classes of about one size apart, the same way round in most cases."""
     volumes = sorted(median(one.volume for one in each.values()) for each in (cases, others))
     if volumes[1] > _ALIKE * volumes[0]:

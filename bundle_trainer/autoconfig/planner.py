@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import ByteSize
 
-from bundle_trainer.autoconfig.cohort import THICK, Cohort, Sighting
+from bundle_trainer.autoconfig.cohort import THICK, ClassExtent, Cohort
 from bundle_trainer.autoconfig.effort import choose_length, divide
 from bundle_trainer.autoconfig.geometry import Geometry, choose_geometry, context_held, thicknesses
 from bundle_trainer.autoconfig.intensities import choose_scaling
@@ -108,12 +108,12 @@ def choose_frame(cohort: Cohort) -> Iterator[Choice]:
         reason = "They are grey but saved in colour, so `bt` reads one channel. For stock MONAI, save them in grey."
         yield Choice("Pictures", reason, {})
     if cohort.is_oriented:
-        yield Choice("Orientation", "Each scan is turned to RAS, however it was saved.", {"orientation": "RAS"})
+        yield Choice("Orientation", "Each scan is reoriented to RAS.", {"orientation": "RAS"})
     elif cohort.rank == 3 and cohort.has_spacing:
-        reason = "The slices lie at many angles to the body, so the axes stay as saved. Save new scans like these."
+        reason = "The slices are oblique, at varying angles, so the axes stay as saved. Save new scans like these."
         yield Choice("Orientation", reason, {})
     if cohort.filled:
-        reason = f"The zeros around a scan are cut off. That keeps about {cohort.filled:.0%} of it, and every label."
+        reason = f"Scans are cropped to nonzero voxels. That keeps about {cohort.filled:.0%} of it, and every label."
         yield Choice("Cropping", reason, {"crop_margin": 4})
 
 
@@ -123,7 +123,7 @@ def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
     shown = times(spacing if geometry.neighbours else [spacing[axis] for axis in geometry.axes])
     if geometry.held_by == "scans":
         if not cohort.has_spacing:
-            return Choice("Spacing", "The images keep their pixels, since nothing is gained by fewer.", {})
+            return Choice("Spacing", "The images are not resampled, since downsampling gains nothing.", {})
         reason = f"{shown} mm, as fine as the typical scan."
     else:
         reason = f"{shown} {unit}, coarser than the typical {times(cohort.spacing)}, {_WHY_COARSER[geometry.held_by]}"
@@ -167,7 +167,7 @@ def _network(geometry: Geometry) -> Choice:
     is_large = geometry.batch < 4 and math.prod(geometry.patch) >= _INSTANCE_NORM_FROM
     reason = f"A U-Net of {plural(len(network.widths), 'level')}, as deep as the patch allows and as wide as the time."
     if any(1 in kernel for kernel in network.kernels):
-        reason += " Its first levels work within the slices."
+        reason += " Its first levels use in-plane kernels."
     if is_large:
         reason += " Instance norm, since a batch has few patches."
     values = {
@@ -214,7 +214,7 @@ def _mirroring(cohort: Cohort, geometry: Geometry) -> Choice:
     reasons = [f"Not {names[axis]}: {objections[axis]}." for axis in wanted if axis in objections]
     if axes:
         allowed = " and ".join(names[axis] for axis in axes)
-        reasons.insert(0, f"{allowed.capitalize()}, where no class keeps to a side or mirrors another.")
+        reasons.insert(0, f"{allowed.capitalize()}, where no class is unilateral or mirrors another.")
     return Choice("Mirroring", " ".join(reasons) or "None: the slices run from left to right.", {"mirror_axes": axes})
 
 
@@ -222,7 +222,7 @@ def _postprocessing(cohort: Cohort) -> Choice:
     seen = enumerate(zip(cohort.names, cohort.sightings, strict=False), 1)
     single = {number: name for number, (name, cases) in seen if _is_one_solid_piece(list(cases.values()))}
     if cohort.overlap:
-        return Choice("Postprocessing", "None, since regions are decided each by itself.", {})
+        return Choice("Postprocessing", "None, since each region is thresholded separately.", {})
     if not single:
         return Choice("Postprocessing", f"None: no class is one compact component in {_WITNESSES} or more masks.", {})
     names = first_few(list(single.values()))
@@ -230,7 +230,7 @@ def _postprocessing(cohort: Cohort) -> Choice:
     return Choice("Postprocessing", reason, {"single_piece_classes": list(single)})
 
 
-def _is_one_solid_piece(cases: list[Sighting]) -> bool:
+def _is_one_solid_piece(cases: list[ClassExtent]) -> bool:
     """A prediction of something long and thin, such as a tree of vessels, breaks into pieces that are all right."""
     if len(cases) < _WITNESSES or sum(not one.is_one_piece for one in cases) > _EXCEPTIONS * len(cases):
         return False

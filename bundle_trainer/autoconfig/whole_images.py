@@ -185,10 +185,10 @@ def _augmentation(cohort: Cohort, size: Sequence[int], measures: bool) -> Choice
     voxel = np.divide(cohort.extent, size)
     axes = [axis for axis in range(cohort.rank) if voxel[axis] < THICK * voxel.min()]
     axes = axes if len(axes) > 1 else sorted(np.argsort(voxel)[:2].tolist())
-    reason = "Most images are turned, shifted and zoomed a little, and all change their contrast."
+    reason = "Most images are slightly rotated, shifted and scaled, and all vary in contrast."
     if measures:
-        reason = "Most images are turned and shifted a little. None is zoomed, since a size may be what is measured."
-    reason += " None is mirrored, since the side may tell the label. If it does not, --set mirror_axes=[0] may help."
+        reason = "Most images are slightly rotated and shifted. None is scaled, since a size may be what is measured."
+    reason += " None is mirrored, as laterality may decide the label. If it does not, --set mirror_axes=[0] may help."
     values = {
         "voxel_size": [float(f"{each:.3g}") for each in voxel],
         "turning_axes": axes,

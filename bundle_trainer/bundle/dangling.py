@@ -55,7 +55,7 @@ def explain(root: Path, files: Sequence[Path], config: Config, found: Sequence[D
     for user, target in dict.fromkeys(found):
         users.setdefault(target, []).append(user)
     others = {file: _ids_in(file) for file in _other_configs(root, files)}
-    lines = [f"{contents.names(files)} cannot be built, because references lead nowhere:"]
+    lines = [f"{contents.names(files)} cannot be built, because of undefined references:"]
     for target in list(users)[:_MOST_LISTED]:
         line = f"  `{target}` is not defined, but `{users[target][0]}` refers to it."
         if defining := [file for file, ids in others.items() if target in ids]:

@@ -71,14 +71,14 @@ def unsupported(root: Path, tried: Sequence[Path] = ()) -> InputError:
             "workflow",
             tried or [file for file in (parameters or inference,) if file],
             f"{root.name} runs the Python workflow in {workflow.relative_to(root)}. That form is not supported, "
-            "because `bt` steers a trainer that a config builds. Start it with `python -m monai.bundle run_workflow`.",
+            "because `bt` needs a trainer that a config builds. Start it with `python -m monai.bundle run_workflow`.",
         )
     if parameters and _is_auto3dseg(root):
         return Unsupported(
             "auto3dseg",
             tried or [file for file in configs if not file.stem.endswith("_search")],
             f"{root.name} is an Auto3DSeg algorithm template, which trains in scripts/train.py. That form is not "
-            "supported, because `bt` steers a trainer that a config builds. Run it with MONAI's AutoRunner.",
+            "supported, because `bt` needs a trainer that a config builds. Run it with MONAI's AutoRunner.",
         )
     if not (configs or tried or (root / "configs" / "metadata.json").exists()):
         return InputError(

@@ -86,7 +86,7 @@ def _rows(profile: "Profile", grouped_by: str | None) -> dict[str, object]:
 
 def _column(column: "ColumnProfile") -> str:
     if {column.least, column.most} <= {0, 1}:
-        return f"{column.name}: 1 in {round(column.mean * column.known):,} of the {column.known:,} cases that tell"
+        return f"{column.name}: 1 in {round(column.mean * column.known):,} of the {column.known:,} labelled cases"
     return f"{column.name}: {column.least:.5g} to {column.most:.5g}; mean {column.mean:.5g}"
 
 

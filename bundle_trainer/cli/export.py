@@ -12,7 +12,7 @@ def export(
     authors: Annotated[str | None, o.option("NAMES", "Who made the new model, for its metadata.")] = None,
     torchscript: Annotated[bool, o.switch("--torchscript", "Also write models/model.ts.")] = False,
     onnx: Annotated[bool, o.switch("--onnx", "Also write models/model.onnx.")] = False,
-    no_check: Annotated[bool, o.switch("--no-check", "Skip the trial under stock MONAI.")] = False,
+    no_check: Annotated[bool, o.switch("--no-check", "Skip the export check under stock MONAI.")] = False,
     json: o.Json = False,
 ) -> None:
     """Write a run as a complete bundle, which stock MONAI and MONAI Label can use.

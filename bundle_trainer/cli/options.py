@@ -33,7 +33,7 @@ NewFolder = Annotated[str, argument("DIR", "A new or empty folder.")]
 Target = Annotated[str, argument("RUN_OR_BUNDLE", "A run, a cross-validation or a bundle.")]
 Json = Annotated[bool, switch("--json", "Print one JSON document on standard output.", OutputSettings.panel)]
 Mirror = Annotated[bool, switch("--mirror", "Average over all flips. Not for left and right classes.")]
-Tolerance = Annotated[float, option("MM", "How far off a surface may lie for the surface Dice: 1.")]
+Tolerance = Annotated[float, option("MM", "The tolerance of the surface Dice, in mm. Default: 1.")]
 Section = Annotated[str | None, option("train|val|test", "Take only this section, rows or folder of the data.")]
 SettingsFile = Annotated[
     str | None, option("FILE", "The options of `bt train` as YAML. Flags win over it.", BundleSettings.panel)

@@ -109,9 +109,7 @@ class Output:
             if self._run and not isinstance(error, MetricMissed):
                 self._errors.print(f"The full log is in {self._run.log}")
                 if self._run.checkpoints and self._run.status != "finished":
-                    self._errors.print(
-                        f"If the options can stay, mend the cause and run: {self._run.command('resume')}"
-                    )
+                    self._errors.print(f"If the options can stay, fix the cause and run: {self._run.command('resume')}")
         if isinstance(error, BtError) and error.details:
             self.document(error.details | {"error": str(error)})
         record = self._run.record.model_dump(mode="json") if self._run else {}

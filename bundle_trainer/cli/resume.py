@@ -16,7 +16,7 @@ def resume(
     json: o.Json = False,
     **options: Any,
 ) -> None:
-    """Start a planned run, continue a broken one, or extend a finished one.
+    """Start a planned run, continue an interrupted one, or extend a finished one.
 
     Example: bt resume runs/spleen-20260101-120000 --epochs 100
     """

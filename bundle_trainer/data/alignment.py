@@ -35,11 +35,11 @@ def _obstacle(mask: Scan, image: Scan) -> str | None:
         if not _is_transposed(mask, image):
             return None
         if turned := [name for name, scan in (("image", image), ("label", mask)) if TURNED in scan.notes]:
-            return f"The {turned[0]} is turned by its EXIF orientation. Remove that tag, or turn the other file alike."
-        return "Their proportions fit only with the axes in another order. Turn or transpose the label to fit."
+            return f"The {turned[0]} is rotated by its EXIF orientation. Remove that tag, or rotate the other file too."
+        return "Their proportions fit only with the axes in another order. Rotate or transpose the label to fit."
     for name, scan in (("image", image), ("label", mask)):
         if TWO_PLACES in scan.notes:
-            return f"The {name}'s header gives its voxels two positions. Correct it, or {_AGAIN.lower()}."
+            return f"The {name}'s header holds two affines that differ. Correct it, or {_AGAIN.lower()}."
     for name, scan, other in (("label", mask, image), ("image", image, mask)):
         if _has_no_position(scan) and not np.allclose(other.spacing or 1, 1, rtol=1e-3):
             return (

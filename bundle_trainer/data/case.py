@@ -138,7 +138,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Sides:
+class PredefinedSplit:
     """A division that the data itself prescribes, as positions in a listing."""
 
     train: tuple[int, ...] = ()
@@ -161,7 +161,7 @@ class Listing:
 
     cases: tuple[Case, ...] = ()
     held_out: frozenset[int] = frozenset()
-    folds: Mapping[int, Sides] = field(default_factory=dict)
+    folds: Mapping[int, PredefinedSplit] = field(default_factory=dict)
     classes: Mapping[int, str] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     tests: int = 0
@@ -179,7 +179,7 @@ class Listing:
             self,
             cases=tuple(self.cases[place] for place in moved),
             held_out=frozenset(kept(self.held_out)),
-            folds={number: Sides(kept(sides.train), kept(sides.val)) for number, sides in self.folds.items()},
+            folds={number: PredefinedSplit(kept(sides.train), kept(sides.val)) for number, sides in self.folds.items()},
         )
 
 

@@ -34,11 +34,11 @@ class DataError(InputError):
     def __init__(self, check: Check, verb: str = "train") -> None:
         listing = "".join(f"\n  {line}" for line in finding_lines(check.findings, "error"))
         found = plural(len(check.errors), "error")
-        remedy = f"Mend that, or pass --no-check to {verb} regardless."
+        remedy = f"Fix that, or pass --no-check to {verb} regardless."
         if 2 * len({one.case for one in check.errors}) <= len(check.split.train + check.split.val) and all(
             one.case and one.kind != "group on both sides" for one in check.errors
         ):
-            remedy = f"Mend that, leave those cases out with --skip-bad, or pass --no-check to {verb} regardless."
+            remedy = f"Fix that, leave those cases out with --skip-bad, or pass --no-check to {verb} regardless."
         super().__init__(f"The data has {found}:{listing}\n{remedy}")
         self.check = check
         self.details = check.to_json()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bundle_trainer.data import splits
-from bundle_trainer.data.case import Case, DicomFacts, Finding, Listing, Sides, Split
+from bundle_trainer.data.case import Case, DicomFacts, Finding, Listing, PredefinedSplit, Split
 from bundle_trainer.data.categories import ignored_cases, map_category, number_categories, with_whole_classes
 from bundle_trainer.data.channels.clues import Tokens, tokens, unified
 from bundle_trainer.data.channels.clues import modality as known_modality
@@ -220,14 +220,14 @@ def join(listings: Sequence[Listing], skip_bad: bool) -> Listing:
     listings = list(map(_without_faults, listings)) if skip_bad else listings
     cases: list[Case] = []
     held_out: set[int] = set()
-    folds = {number: Sides() for listing in listings for number in listing.folds}
+    folds = {number: PredefinedSplit() for listing in listings for number in listing.folds}
     for listing in listings:
         start = len(cases)
         cases += listing.cases
         held_out.update(start + place for place in listing.held_out)
         for number, sides in folds.items():
-            own = listing.folds.get(number) or Sides(tuple(range(len(listing.cases))))
-            folds[number] = Sides(
+            own = listing.folds.get(number) or PredefinedSplit(tuple(range(len(listing.cases))))
+            folds[number] = PredefinedSplit(
                 sides.train + tuple(start + place for place in own.train),
                 sides.val + tuple(start + place for place in own.val),
             )
@@ -265,7 +265,7 @@ def _leaks(train: Sequence[Case], val: Sequence[Case], settings: Settings) -> li
         Finding(
             "error" if settings.group_by not in (None, NO_GROUPS) else "warning",
             case.name,
-            f"It validates, but {trained[group].name} of the same group, {group}, trains. "
+            f"It is in validation, but {trained[group].name} of the same group, {group}, trains. "
             "Move one of them, or let --val-split divide the cases.",
             "group on both sides",
         )

@@ -36,7 +36,7 @@ _FEWEST_NAMED, _FEWEST_SUGGESTED = 5, 4
 
 
 @dataclass(frozen=True)
-class Identities:
+class PatientIds:
     """The patient of each image, by its path, and the `sign` that told them."""
 
     patients: Mapping[str, str]
@@ -63,7 +63,7 @@ def _first_header(path: Path) -> Any:
         return None
 
 
-def identify(cases: Sequence[Case], sources: Sequence[Path], headers: Mapping[str, DicomFacts]) -> Identities:
+def identify(cases: Sequence[Case], sources: Sequence[Path], headers: Mapping[str, DicomFacts]) -> PatientIds:
     """Return the first sign that gives some patient several scans, or else the first that tells patients apart."""
     labels = {image: case.fields.get("label") for case in cases if (image := main_path(case.fields))}
     signs = {
@@ -72,9 +72,9 @@ def identify(cases: Sequence[Case], sources: Sequence[Path], headers: Mapping[st
         BY_FOLDERS: _by_folder(labels, sources),
     }
     # An export that is made anonymous may give everybody the same name.
-    telling = [Identities(patients, sign) for sign, patients in signs.items() if len(set(patients.values())) > 1]
+    telling = [PatientIds(patients, sign) for sign, patients in signs.items() if len(set(patients.values())) > 1]
     shared = (each for each in telling if len(set(each.patients.values())) < len(each.patients))
-    return next(shared, telling[0] if telling else Identities({}))
+    return next(shared, telling[0] if telling else PatientIds({}))
 
 
 def _by_folder(labels: Mapping[str, Any], sources: Sequence[Path]) -> dict[str, str]:
@@ -145,7 +145,7 @@ def _numbers_others(name: str) -> bool:
     return len(numbers) <= 1 and not _NO_PATIENT.isdisjoint(parts) and not {"patient", "case", "subject"} & set(parts)
 
 
-def suggested_leak(train: Sequence[Case], val: Sequence[Case], known: Identities) -> Iterator[Finding]:
+def suggested_leak(train: Sequence[Case], val: Sequence[Case], known: PatientIds) -> Iterator[Finding]:
     """Warn where files or folders named like `patient001_frame01` suggest that a patient is on both sides."""
     cases = (*train, *val)
     images = {case.name: main_path(case.fields) or case.name for case in cases}
@@ -164,7 +164,7 @@ def suggested_leak(train: Sequence[Case], val: Sequence[Case], known: Identities
         remedy = f"pass --group-by '{pattern}'" if pattern else "list the cases in a table with a column `patient`"
         example = f"{leaked[0][0].name} validates and {leaked[0][1].name} trains"
         message = (
-            f"The names suggest that {plural(len(leaked), 'validation case')} may be of patients that also train: "
+            f"The names suggest that {plural(len(leaked), 'validation case')} may be of patients in the training set: "
             f"{example}. If so, the score will be optimistic (data leakage): {remedy}. If not, pass --group-by none."
         )
         yield Finding("warning", None, message, "patients")

@@ -38,7 +38,7 @@ def _on_grid(scan: Scan, first: Scan, name: str, first_name: str, align: bool) -
     if scan.affine is None or first.affine is None or len(scan.shape) != 3 or len(first.shape) != 3:
         raise InputError(f"{difference}. Save the files of a case on one grid.")
     if doubtful := [own for own, one in ((name, scan), (first_name, first)) if TWO_PLACES in one.notes]:
-        raise InputError(f"{difference}, and the header of {doubtful[0]} gives its voxels two positions. Correct it.")
+        raise InputError(f"{difference}, and the header of {doubtful[0]} holds two affines that differ. Correct it.")
     relation = np.linalg.solve(scan.affine, first.affine)
     shared = max(_share_within(relation, first, scan), _share_within(np.linalg.inv(relation), scan, first))
     if shared < _LEAST_SHARED:

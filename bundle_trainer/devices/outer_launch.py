@@ -45,7 +45,7 @@ def outer_launch(settings: Settings) -> OuterLaunch | None:
     return OuterLaunch(rank, size // nodes, nodes, by_slurm) if size > 1 else None
 
 
-class Meeting:
+class PlanRendezvous:
     """Where rank 0 tells the others which folder it has planned, or why it could not."""
 
     def __init__(self, outer: OuterLaunch, seconds: float) -> None:

@@ -15,7 +15,7 @@ from bundle_trainer.model import Model
 _ALWAYS = ("*.py", "*licen[cs]e*", "notice*", "configs/*.conf")
 
 
-def copy_companions(model: Model, root: Path) -> None:
+def copy_bundle_files(model: Model, root: Path) -> None:
     """The configs in `root` must be written first."""
     for file in _companions(model, root):
         copy = root / file.relative_to(model.root)

@@ -9,8 +9,8 @@ import torch
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit, listening
-from bundle_trainer.export.metadata import Identity
-from bundle_trainer.export.trial import ExportCheck, report, try_export
+from bundle_trainer.export.metadata import BundleIdentity
+from bundle_trainer.export.trial import ExportCheck, check_export, report
 from bundle_trainer.export.usage import Usage
 from bundle_trainer.export.writing import write_bundle
 from bundle_trainer.files import require_empty, staged_folder
@@ -44,7 +44,7 @@ def export_run(
     if changed := [line for line in changes if not line.endswith("is gone")]:
         emit("warning", f"The card's scores are those from training, and since then {'; '.join(changed[:3])}.")
     with staged_folder(target, last="configs") as staging:
-        usage = write_bundle(opened, models, staging, Identity(target.name, version, authors), formats)
+        usage = write_bundle(opened, models, staging, BundleIdentity(target.name, version, authors), formats)
         _try(opened.runs[0], models, staging, usage, check)
     return target
 
@@ -64,7 +64,7 @@ def _trial_device() -> torch.device:
     try:
         return choose_device(Settings())
     except InputError:
-        emit("notice", "The trial runs on the CPU, since the GPU cannot be used. `bt env` tells why.")
+        emit("notice", "The export check runs on the CPU, since the GPU cannot be used. `bt env` tells why.")
         return choose_device(Settings.gather(device="cpu"))
 
 
@@ -85,7 +85,7 @@ def _try(run: Run, models: Sequence[Model], root: Path, usage: Usage, check: boo
         return planned.model
 
     if check:
-        emit("notice", "Trying the export under stock MONAI.")
-        report(try_export(models, run.split, root, usage, _trial_device(), plan_fine_tuning), models[0])
+        emit("notice", "Checking the export under stock MONAI.")
+        report(check_export(models, run.split, root, usage, _trial_device(), plan_fine_tuning), models[0])
     else:
         report(ExportCheck("skipped"), models[0])

@@ -28,7 +28,7 @@ _AIR = -900
 
 
 @dataclass(frozen=True)
-class Identity:
+class BundleIdentity:
     """What the user says of the new bundle."""
 
     name: str
@@ -36,7 +36,7 @@ class Identity:
     authors: str | None = None
 
 
-def new_metadata(model: Model, trained: Run | CrossValidation, identity: Identity) -> dict[str, Any]:
+def new_metadata(model: Model, trained: Run | CrossValidation, identity: BundleIdentity) -> dict[str, Any]:
     run = trained.runs[0]
     record, parent, provenance = run.record, model.metadata, _provenance(model, run)
     if isinstance(trained, CrossValidation):

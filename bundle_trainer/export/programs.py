@@ -29,7 +29,7 @@ Program = Callable[[torch.Tensor], torch.Tensor]
 TOLERANCE = 1e-3
 
 
-class Mean(torch.nn.ModuleList):
+class MeanEnsemble(torch.nn.ModuleList):
     """The folds of a cross-validation as one network."""
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:

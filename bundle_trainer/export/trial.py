@@ -43,7 +43,7 @@ class ExportCheck:
     fine_tunes: bool | None = None
 
 
-def try_export(
+def check_export(
     models: Sequence[Model], split: Split, root: Path, usage: Usage, device: torch.device, plan: Planner
 ) -> ExportCheck:
     """The trial works in a copy of `root`, so that nothing of it stays in the export."""
@@ -63,7 +63,7 @@ def report(trial: ExportCheck, model: Model) -> None:
     values = {"trial": asdict(trial)}
     if trial.outcome == "wrong":
         error = InputError(
-            f"The export proved wrong, and was not written: {trial.reason}\n"
+            f"The export failed its check, and was not written: {trial.reason}\n"
             "To write it regardless and correct it by hand, pass --no-check."
         )
         error.details = dict(values)
@@ -72,7 +72,7 @@ def report(trial: ExportCheck, model: Model) -> None:
     if trial.outcome == "agrees":
         emit("notice", _success(trial, model), **values)
     elif trial.outcome == "skipped":
-        emit("notice", "The export was not tried, because of --no-check.", **values)
+        emit("notice", "The export was not checked, because of --no-check.", **values)
     elif trial.outcome == "untried":
         emit(
             "warning", f"The export could not be tried here, so try it before you rely on it. {trial.reason}", **values
@@ -143,7 +143,7 @@ def _try_prediction(
     if first_alone and comparison(first_alone, root / RESULTS).share > agreement.share:
         return replace(trial, outcome="wrong", reason="under stock MONAI, it is nearer to fold 0 than to the average.")
     if not comparison.can_fail(expected):
-        return replace(trial, outcome="inconclusive", reason="the network gives one class throughout the trial.")
+        return replace(trial, outcome="inconclusive", reason="the network gives one class throughout the check.")
     return replace(trial, outcome="agrees")
 
 

@@ -9,11 +9,11 @@ import torch
 from bundle_trainer.bundle.ensemble import average_folds, weight_files
 from bundle_trainer.events import emit
 from bundle_trainer.export import programs
-from bundle_trainer.export.bundle_files import copy_companions
+from bundle_trainer.export.bundle_files import copy_bundle_files
 from bundle_trainer.export.card import model_card
 from bundle_trainer.export.configs import write_configs
 from bundle_trainer.export.inference import inference_config
-from bundle_trainer.export.metadata import Identity, new_metadata
+from bundle_trainer.export.metadata import BundleIdentity, new_metadata
 from bundle_trainer.export.privacy import refuse_private
 from bundle_trainer.export.usage import Usage, write_usage
 from bundle_trainer.files import write_json
@@ -27,7 +27,11 @@ from bundle_trainer.wording import plural
 
 
 def write_bundle(
-    trained: Run | CrossValidation, models: Sequence[Model], root: Path, identity: Identity, formats: Sequence[str]
+    trained: Run | CrossValidation,
+    models: Sequence[Model],
+    root: Path,
+    identity: BundleIdentity,
+    formats: Sequence[str],
 ) -> Usage:
     """Fill the empty folder `root`, and return how the bundle is used. `formats` are keys of `programs.WRITERS`.
 
@@ -43,7 +47,7 @@ def write_bundle(
         average_folds(inference, model.inference.parts.inferer, files)
     training_file = write_configs(model, inference, root)
     usage = write_usage(model, run, inference, training_file)
-    copy_companions(model, root)
+    copy_bundle_files(model, root)
     metadata = new_metadata(model, trained, identity)
     write_json(root / "configs" / "metadata.json", metadata)
     (root / "docs" / "README.md").write_text(model_card(metadata, model.labels, usage), encoding="utf-8")
@@ -54,7 +58,7 @@ def write_bundle(
         with inside(model):
             # Building refuses weights that do not fit.
             networks = [build_network(each, torch.device("cpu")) for each in models]
-            network = networks[0] if len(networks) == 1 else programs.Mean(networks).eval()
+            network = networks[0] if len(networks) == 1 else programs.MeanEnsemble(networks).eval()
             for name in formats:
                 programs.write(name, network, model, metadata, root / "models")
     return usage

@@ -31,11 +31,11 @@ from bundle_trainer.wording import first_few, plural, times
 _KINDS = "a path, a nibabel or SimpleITK image, an array, a tensor, or a mapping of channel names to those"
 # NumPy and nibabel give these files' axes as MONAI does. Every reader of any other 2D format gives the rows first.
 _AS_STORED = (".npy", ".nii", ".nii.gz")
-_ASSUMED_RAS = "The array's axes are taken to run to the right, front and head (RAS). If they do not, give `affine`."
+_ASSUMED_RAS = "The array's axes are assumed to run right, anterior and superior (RAS). If they do not, give `affine`."
 
 
 @dataclass(frozen=True)
-class Given:
+class InputCase:
     """A case, with the way back to the caller's array: its axes are `reversed` against MONAI's, and it has `shape`."""
 
     case: Case
@@ -66,7 +66,7 @@ class _Part:
     flags: tuple[str, ...] = ()
 
 
-def as_case(image: Any, model: Model, affine: Any, spacing: Any) -> Given:
+def as_case(image: Any, model: Model, affine: Any, spacing: Any) -> InputCase:
     if affine is not None and spacing is not None:
         raise InputError("`affine` holds the spacing already. Give only one of the two.")
     fields = _by_field(image, model)
@@ -82,7 +82,7 @@ def as_case(image: Any, model: Model, affine: Any, spacing: Any) -> Given:
     case = {key: _joined(own, model) for key, own in parts.items()}
     flags = dict.fromkeys(flag for part in every for flag in part.flags)
     listed = {"spacing": list(first.spacing)} if first.spacing else {}
-    return Given(Case("the image", case | listed), first.reversed, first.scan.shape, list(flags))
+    return InputCase(Case("the image", case | listed), first.reversed, first.scan.shape, list(flags))
 
 
 def _by_field(image: Any, model: Model) -> dict[str, list[Any]]:
@@ -109,7 +109,7 @@ def _in_order(named: Mapping[Any, Any], model: Model) -> list[Any]:
     raise InputError(f"The model takes {channels.wanted}, but was given {given}. Give a mapping of {keys} to images.")
 
 
-def _of_files(fields: Mapping[str, list[Any]], model: Model) -> Given:
+def _of_files(fields: Mapping[str, list[Any]], model: Model) -> InputCase:
     files = {key: [str(Path(each).expanduser().absolute()) for each in own] for key, own in fields.items()}
     flags: list[str] = []
     if list(files) == ["image"] and len(files["image"]) == 1:  # It may be a folder with a file for each channel.
@@ -124,7 +124,7 @@ def _of_files(fields: Mapping[str, list[Any]], model: Model) -> Given:
         case = new_case({key: own if len(own) > 1 else own[0] for key, own in files.items()})
     suffix = scan_suffix(first := str(main_path(case.fields)))
     shape = read_grid(first).shape if suffix.startswith(".nii") else None
-    return Given(case, suffix in PICTURES, shape, flags, fingerprints.fingerprints(case_files(case.fields)))
+    return InputCase(case, suffix in PICTURES, shape, flags, fingerprints.fingerprints(case_files(case.fields)))
 
 
 def _is_path(image: Any) -> bool:
@@ -180,7 +180,7 @@ def _of_array(array: np.ndarray, model: Model, affine: Any, spacing: Any, rows_f
     sizes = () if spacing is None else _checked_spacing(spacing, rank)[:: -1 if is_reversed else 1]
     if not sizes and model.needs_position:
         raise InputError(
-            "The model goes by an image's spacing and orientation, which an array does not hold. "
+            "The model needs an image's spacing and orientation, which an array does not hold. "
             "Give its `affine`, or at least its `spacing` in mm."
         )
     if not sizes or not (model.needs_position or (model.profile and model.profile.spacing)):

@@ -174,6 +174,6 @@ def _validation_cases(model: Model, settings: Settings) -> Split:
 def refuse_for_unknown_task(models: Sequence[Model], asked: Mapping[str, object]) -> None:
     """Refuse the options that only `bt`'s own way can serve."""
     if len(models) > 1:
-        raise InputError("`bt` does not know this task, so it cannot join the folds' outputs. Name one fold.")
+        raise InputError("`bt` does not know this task, so it cannot average the folds' outputs. Name one fold.")
     if given := [flag(name) for name, value in asked.items() if value]:
         raise InputError(f"`bt` does not know this task, so only the bundle's own config runs. Drop {given[0]}.")

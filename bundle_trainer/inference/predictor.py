@@ -18,7 +18,7 @@ from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import case_files, paths
 from bundle_trainer.errors import InputError, TrainingError
 from bundle_trainer.inference.backend import Backend
-from bundle_trainer.inference.images import Given, as_case
+from bundle_trainer.inference.images import InputCase, as_case
 from bundle_trainer.model import Model
 from bundle_trainer.model.pipeline import Fields, Pipeline
 from bundle_trainer.optimizations.windows import OtherShape
@@ -110,7 +110,7 @@ class Predictor:
         context = ResultContext(model.labels, given.case.fields, flags, given.in_own_axes, maps, model.one_class_each)
         return model.task.result(outcome.prediction, context)
 
-    def _outcome_of(self, given: Given, extras: Extras) -> Outcome:
+    def _outcome_of(self, given: InputCase, extras: Extras) -> Outcome:
         outcome = self.outcome(given.case, extras)
         if outcome.prediction is None:
             raise InputError(f"Cannot predict for {given.case.name}: {outcome.failure}")

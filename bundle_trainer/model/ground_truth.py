@@ -34,7 +34,7 @@ from bundle_trainer.rewriting.ignoring import carry_ignored
 from bundle_trainer.rewriting.repairs import repair_loading
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks.segmentation.flip_detection import is_shifted, turned_back
+from bundle_trainer.tasks.segmentation.flip_detection import is_shifted, undo_reorientation
 from bundle_trainer.tasks.spec import changing_values
 from bundle_trainer.tensors import bare
 from bundle_trainer.wording import times
@@ -128,7 +128,11 @@ def _as_given(label: Any, given: np.ndarray) -> Any:
     converted = bare(label).cpu().float().numpy()
     is_comparable = len(given) == 1 and converted.ndim == given.ndim
     converted = converted[None] if converted.ndim < given.ndim else converted
-    if len(given) == 1 and converted.ndim == given.ndim and (back := turned_back(given[0], converted)) is not None:
+    if (
+        len(given) == 1
+        and converted.ndim == given.ndim
+        and (back := undo_reorientation(given[0], converted)) is not None
+    ):
         return torch.from_numpy(back)
     if is_comparable and _claims_to_be_unmoved(label) and is_shifted(given[0], converted):
         raise UntracedLabel(

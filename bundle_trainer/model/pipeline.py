@@ -141,7 +141,7 @@ class Pipeline:
     def _require_position(self, files: list[str]) -> None:
         if files and (suffix := scan_suffix(files[0])) in WITHOUT_POSITION and self.model.needs_position:
             raise InputError(
-                f"the model goes by an image's spacing and orientation, which a {suffix} file does not hold. "
+                f"the model needs an image's spacing and orientation, which a {suffix} file does not hold. "
                 "Give the scan in a format that does, such as NIfTI or DICOM."
             )
 

@@ -33,7 +33,7 @@ def can_restore(run: Run) -> bool:
 def restore(run: Run) -> None:
     """Put the recorded weights back in `model.pt`, or raise that they are lost. The caller holds the run's lock."""
     if weights.recorded_aside(run):
-        weights.settle(run)
+        weights.recover_weights(run)
     if not (fault := weights.weights_fault(run)):
         return
     if not (found := _find(run)):
@@ -47,7 +47,7 @@ def restore(run: Run) -> None:
 
 def lost(run: Run, fault: str) -> InputError:
     text = f"{run.model} {fault}, and no checkpoint holds its weights, of epoch {run.weights_epoch}, so they are lost."
-    if newest := checkpoints.newest_sound(run):
+    if newest := checkpoints.newest_intact(run):
         remedy = f"go on with the weights of the checkpoint {newest.name}: {run.command('resume')} --force"
     elif run.checkpoints or run.has_lost_checkpoints:
         remedy = "train a new run"
@@ -58,7 +58,7 @@ def lost(run: Run, fault: str) -> InputError:
 
 def _find(run: Run) -> tuple[Path, dict[str, Any]] | None:
     record = run.record
-    for path in filter(checkpoints.is_sound, run.checkpoints):
+    for path in filter(checkpoints.is_intact, run.checkpoints):
         saved = torch.load(path, map_location="cpu", weights_only=True)
         states = list(_candidates(saved))
         if record.kept and record.kept.tensors:

@@ -117,11 +117,11 @@ def _preparation(parts: TrainedParts) -> Iterator[str]:
 def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> Iterator[str]:
     """The scripts of a bundle that `bt` has planned are known, so their arguments can be put into words."""
     if near_class:
-        yield f"Patches were cut at random, {near_class:.0%} of them near a labelled structure."
+        yield f"Patches were sampled at random, {near_class:.0%} of them near a labelled structure."
     warps = {
         f"rotated by up to {math.degrees(given['rotation']):.0f} degrees": given["rotation"],
-        f"moved by up to {given.get('shift', 0):.0%} of their size": given.get("shift"),
-        f"zoomed by a factor of up to {1 + given['zoom']:g}": given["zoom"],
+        f"translated by up to {given.get('shift', 0):.0%} of their size": given.get("shift"),
+        f"scaled by a factor of up to {1 + given['zoom']:g}": given["zoom"],
     }
     if given["warped"] and (used := [warp for warp, strength in warps.items() if strength]):
         yield f"{given['warped']:.0%} of the samples were {_listed(used)}."
@@ -177,9 +177,9 @@ def _training(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
         f"Each batch gave {settings.substeps} updates.": (settings.substeps or 1) > 1,
         f"Gradients were clipped to a norm of {settings.clip_grad}.": settings.clip_grad,
         f"The model is a moving average of the weights, with a decay of {settings.ema}.": settings.ema,
-        f"The label {settings.ignore_label} counted in no loss or score.": settings.ignore_label is not None,
-        f"Label values were first changed: {mapped}.": mapped,
-        f"The boundary loss had a share of {settings.boundary_loss}.": settings.boundary_loss,
+        f"The label {settings.ignore_label} was ignored in loss and metrics.": settings.ignore_label is not None,
+        f"Label values were remapped: {mapped}.": mapped,
+        f"The boundary loss had a final weight of {settings.boundary_loss}.": settings.boundary_loss,
         f"The classes were the regions {settings.regions}.": settings.regions,
         f"{plural(len(settings.callback), 'callback')} of the user's took part.": settings.callback,
         "Training was extended after it had first ended.": any(each.extension_count for each in records),
@@ -195,9 +195,9 @@ def _validation(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
         return
     for part in parts.validation:
         if isinstance(window := part.arguments.get("roi_size"), list) and min(window) > 0:
-            yield f"Validation slid a window of {times(window)} over each image."
+            yield f"Validation used a sliding window of {times(window)} over each image."
     if cleaning := [part for part in parts.prediction if _CLEANING.match(part.name)]:
-        yield f"Predicted masks are cleaned up by {_names(cleaning)}."
+        yield f"Predicted masks are postprocessed by {_names(cleaning)}."
     epoch = f", epoch {best.epoch}," if len(runs) == 1 else ""
     yield (
         f"The weights of the epoch with the best {best.metric} in validation{epoch} were kept, "
@@ -226,7 +226,7 @@ def _sweep(sweep: Sweep) -> Iterator[str]:
     )
     how = "A search with Optuna" if sweep.is_search else "A grid"
     yield f"{how} of {plural(len(trials), 'trial')} on the same validation cases varied {space}."
-    for status, verb in (("pruned", "were ended early for lagging behind the median"), ("failed", "failed")):
+    for status, verb in (("pruned", "were pruned by the median rule"), ("failed", "failed")):
         if count := sum(trial.status == status for trial in trials):
             yield f"Of these, {count} {verb if count > 1 else verb.replace('were', 'was')}."
     if sweep.status != "finished":

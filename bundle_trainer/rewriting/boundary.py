@@ -70,7 +70,7 @@ def add_boundary_loss(draft: Draft) -> Iterator[Change]:
         terms += [{"loss": code.reference(f"{loss}#terms#0#loss"), "source": name} for name in others]
     edits = {loss: {"_target_": f"{_COMPONENTS}.losses.LossSum", "terms": terms}}
     edits |= before_trainer(draft, code.call_on(loss, "attach", ids.trainer))
-    yield Change(f"the boundary loss, whose share rises from 0 to {share:g} by the last step", edits)
+    yield Change(f"the boundary loss, whose weight rises from 0 to {share:g} by the last step", edits)
 
 
 def _is_activated(config: Config, loss: str) -> bool:

@@ -14,19 +14,19 @@ def next_checkpoint(run: Run, epoch: int) -> Path:
     return run.checkpoint_folder / f"{number:08}-epoch-{epoch}.pt"
 
 
-def newest_sound(run: Run) -> Path | None:
-    return next(filter(is_sound, run.checkpoints), None)
+def newest_intact(run: Run) -> Path | None:
+    return next(filter(is_intact, run.checkpoints), None)
 
 
 def set_aside_newer(run: Run, sound: Path) -> None:
-    """Rename the damaged checkpoints that `newest_sound` passed over."""
+    """Rename the damaged checkpoints that `newest_intact` passed over."""
     for path in run.checkpoints:
         if path > sound:
             emit("warning", f"The checkpoint {path.name} is damaged. Falling back to {sound.name}, the one before.")
             path.rename(path.with_suffix(".damaged"))
 
 
-def is_sound(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     """Compare the checksums in a file of torch's, which torch writes but does not check."""
     with path.open("rb") as file:
         try:

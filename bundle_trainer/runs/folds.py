@@ -84,7 +84,7 @@ class CrossValidation(RunGroup):
         if behind := [run for run in runs if run.status != "finished"]:
             states = "; ".join(f"{run.folder.name} is {run.progress}" for run in behind)
             return (
-                f"The cross-validation has not finished: {states}. Every fold counts alike all the same. "
+                f"The cross-validation has not finished: {states}. All folds still count equally. "
                 f"To finish it: {self.command('resume')}"
             )
         if overlap := self.overlap:
@@ -100,7 +100,7 @@ class CrossValidation(RunGroup):
             lengths = ", ".join(str(run.record.epochs) for run in runs)
             longest = max(run.record.epochs or 0 for run in runs)
             return (
-                f"The folds were trained to different lengths: {lengths} epochs. Every fold counts alike all the same. "
+                f"The folds were trained to different lengths: {lengths} epochs. All folds still count equally. "
                 f"To give each {plural(longest, 'epoch')}: {self.command('resume')} --epochs {longest}"
             )
         return None

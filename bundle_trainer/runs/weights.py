@@ -1,6 +1,6 @@
 """Keep `models/model.pt` and `run.json` in agreement, and tell when they are not.
 
-New weights are written aside, then recorded, and only then renamed. Wherever a crash falls, `settle` ends that.
+New weights are written aside, then recorded, and only then renamed. Wherever a crash falls, `recover_weights` ends that.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ from zipfile import is_zipfile
 
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import durable_rename
-from bundle_trainer.runs.checkpoints import is_sound
+from bundle_trainer.runs.checkpoints import is_intact
 from bundle_trainer.runs.record import WeightsChecksum
 from bundle_trainer.runs.run import Run
 
@@ -27,7 +27,7 @@ def replace_weights(run: Run, write: Callable[[Path], None], epoch: int, tensors
     durable_rename(aside, run.model)
 
 
-def settle(run: Run) -> None:
+def recover_weights(run: Run) -> None:
     """Finish a replacement that a crash cut short, and remove what is left of any that was never recorded."""
     if aside := recorded_aside(run):
         durable_rename(aside, run.model)
@@ -60,14 +60,14 @@ def weights_fault(run: Run) -> str | None:
         return "is missing" if record.kept or record.best or record.status == "finished" else None
     if record.kept and _sha256(run.model) == record.kept.sha256:
         return None
-    if not is_sound(run.model):
+    if not is_intact(run.model):
         return "is damaged"
     return "is not the file that training saved" if record.kept else None
 
 
 def refuse_damaged(file: Path) -> None:
     """Refuse a run's damaged file as `--weights`, which torch would load without a word."""
-    if file.is_file() and (file.parent.parent / "run.json").is_file() and is_zipfile(file) and not is_sound(file):
+    if file.is_file() and (file.parent.parent / "run.json").is_file() and is_zipfile(file) and not is_intact(file):
         raise InputError(f"{file} is damaged: its checksums do not match. Restore it from a backup.")
 
 

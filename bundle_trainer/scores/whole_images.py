@@ -133,7 +133,7 @@ class FindingTable(ImageTable):
     """A row's `truth` is null where it is unknown. Rows that come without thresholds get the best for all rows."""
 
     task = "findings"
-    case_metric = "Probability of the true answers"
+    case_metric = "Probability of the true labels"
 
     def __init__(self, names: Sequence[str], total: int) -> None:
         super().__init__(names, total)

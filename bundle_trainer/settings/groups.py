@@ -39,7 +39,7 @@ class CaseSettings(Group):
 
     data: Annotated[
         Locations,
-        Flag("The cases. May repeat. Without it, the bundle's own data stands.", "PATH", repeats=True, is_path=True),
+        Flag("The cases. May repeat. Default: the bundle's own data.", "PATH", repeats=True, is_path=True),
     ] = ()
     val_data: Annotated[Locations, Flag("Separate cases to validate on.", "PATH", repeats=True, is_path=True)] = ()
     val_split: Annotated[
@@ -49,7 +49,7 @@ class CaseSettings(Group):
     folds: Annotated[int | None, Ge(2), Flag("Cross-validate: train N runs, and report their mean.", "N")] = None
     split_seed: Annotated[Index | None, Flag("The seed of the split. Default: --seed.", "N")] = None
     group_by: Annotated[
-        str | None, Flag("Keep a patient on one side. Default: as the data tells them.", "FIELD|REGEX|none")
+        str | None, Flag("Split by patient. Default: the patients found in the data.", "FIELD|REGEX|none")
     ] = None
     per_slice: Annotated[bool, Flag("Score slices, not patients.")] = False
     limit: Annotated[Count | None, Flag("Train on only N cases, for a smoke test.", "N")] = None
@@ -108,7 +108,7 @@ class BundleSettings(Group):
         values.BatchSize, Flag("Cases in a batch, on each device. auto: as many as fit.", "N|auto", resumable=True)
     ] = None
     lr: Annotated[Positive | None, Flag("The learning rate.", "RATE")] = None
-    boundary_loss: Annotated[Share | None, Flag("Add the boundary loss, with this share.", "WEIGHT")] = None
+    boundary_loss: Annotated[Share | None, Flag("Add the boundary loss, with this final weight.", "WEIGHT")] = None
     allow_pickle: Annotated[bool, Flag("Let an old bundle unpickle its files, which can run code.")] = False
 
 
@@ -120,7 +120,7 @@ class WeightSettings(Group):
         Flag("Start from these, or from hf:REPO[/FILE]. Default: models/model.pt.", "FILE", is_path=True),
     ] = None
     pretrained: Annotated[bool, Flag("Start from the bundle's weights.")] = True
-    min_weights_match: Annotated[float, Gt(0), Le(1), Flag("Share of the network they must fill: 0.5.", "F")] = 0.5
+    min_weights_match: Annotated[float, Gt(0), Le(1), Flag("Minimum share of the network loaded: 0.5.", "F")] = 0.5
     classes: Annotated[
         values.Classes, Flag("Other classes. N counts the background, names do not.", "auto|N|NAME,...")
     ] = None

@@ -66,7 +66,7 @@ class Classification(WholeImageTask):
         return max(outputs, 2)
 
     def describe(self, classes: Sequence[str]) -> str:
-        return f"Tells apart {', '.join(classes)}."
+        return f"Distinguishes {', '.join(classes)}."
 
     def postprocessing(self, context: PostprocessingContext) -> list[Any]:
         steps = [step for step in context.own if not (context.relabels and _maps_prediction(step))]

@@ -94,7 +94,7 @@ def checked_split(bundle: Bundle, task: Task, data: Dataset) -> Split:
     settings, expected = data.settings, spec_of(bundle, task).expected
     split = data.split(expected, validate=bundle.ids.evaluator is not None, known=_known(expected, settings))
     if split.grouped_by and split.val:
-        emit("notice", f"Patients are kept on one side, by {split.grouped_by}. --group-by none turns that off.")
+        emit("notice", f"Cases are split by patient, identified by {split.grouped_by}. --group-by none turns that off.")
     if split.skipped:
         count = plural(len({fault.case for fault in split.skipped}), "faulty case")
         emit("notice", f"--skip-bad leaves out {count}. The run's findings.json lists all under `skipped`.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bundle_trainer.autoconfig.adapting import fit_bundle
-from bundle_trainer.autoconfig.cohort import Cohort, best_orientation, sum_up
+from bundle_trainer.autoconfig.cohort import Cohort, best_orientation, summarise_cohort
 from bundle_trainer.autoconfig.whole_images import ResNetLayout, Targets, imagenet_layout, plan_whole_images
 from bundle_trainer.autoconfig.writing import write_bundle, write_whole_image_bundle
 from bundle_trainer.bundle import Bundle
@@ -56,7 +56,7 @@ def configured(bundle: Path | str | None, settings: Settings, data: Dataset) -> 
     settings = with_local_weights(settings)
     if bundle is not None:
         if settings.gpu_memory:
-            raise InputError("--gpu-memory is for a bundle that configures itself. Drop it, or leave out the bundle.")
+            raise InputError("--gpu-memory is for a bundle that `bt` plans. Drop it, or leave out the bundle.")
         yield bundle, _adapted(bundle, settings, data) if settings.adapt else settings
         return
     if settings.out:
@@ -80,7 +80,7 @@ def _configure(folder: Path, settings: Settings, data: Dataset) -> Settings:
     orientation = best_orientation(_training_images(check).values())
     channels = _channel_names(check, settings)
     if kind:
-        cohort = sum_up(_training_images(check), {}, channels, {}, orientation=orientation)
+        cohort = summarise_cohort(_training_images(check), {}, channels, {}, orientation=orientation)
         outputs, targets = _whole_image_targets(check.split, kind, settings)
         budget, imagenet = _on_device(settings, device.measure_budget), _imagenet_layout(settings, cohort)
         choices = plan_whole_images(cohort, _training_images(check).values(), targets, budget, imagenet)
@@ -119,7 +119,7 @@ def _imagenet_layout(settings: Settings, cohort: Cohort) -> ResNetLayout | None:
 
 def _refuse_unfit(settings: Settings) -> None:
     if not settings.data:
-        raise InputError("Name a bundle to train, or give cases with --data PATH, from which one is configured.")
+        raise InputError("Name a bundle to train, or give cases with --data PATH, from which one is planned.")
     for name in ("config", "id", "adapt"):
         if getattr(settings, name):
             raise InputError(f"{flag(name)} works on a bundle of yours. Name one, or drop {flag(name)}.")
@@ -156,7 +156,7 @@ def _cohort(check: Check, classes: LabelSchema, settings: Settings, orientation:
         if classes.overlap or values != (0,)
     }
     channels = _channel_names(check, settings)
-    return sum_up(_training_images(check), check.anatomies, channels, in_files, classes.overlap, orientation)
+    return summarise_cohort(_training_images(check), check.anatomies, channels, in_files, classes.overlap, orientation)
 
 
 def _on_device(settings: Settings, job: Callable[[Settings, Compute], Result]) -> Result:

@@ -1,4 +1,4 @@
-"""Start a planned run, continue a broken one, or extend a finished one. Every refusal comes before any write."""
+"""Start a planned run, continue an interrupted one, or extend a finished one. Every refusal comes before any write."""
 
 import re
 import shlex
@@ -144,7 +144,7 @@ def _accept_loss(run: Run, fault: str, force: bool) -> bool:
     starts_anew = not run.checkpoints and not run.has_lost_checkpoints
     # An earlier resume has accepted the loss, and was stopped before it could replace them.
     was_accepted = run.record.rescore
-    if not (starts_anew or ((force or was_accepted) and checkpoints.newest_sound(run))):
+    if not (starts_anew or ((force or was_accepted) and checkpoints.newest_intact(run))):
         raise run_weights.lost(run, fault)
     emit("warning", f"{run.model} {fault}, and its weights are lost. The run goes on without them.")
     return True
@@ -164,7 +164,7 @@ def _left_finished(run: Run, settings: Settings, changed: list[str], restores: b
 
 def _require_checkpoint(run: Run, weights_are_lost: bool) -> bool:
     """Tell whether there is a checkpoint to go on from. Only a run that never had one may start at epoch 1."""
-    if checkpoints.newest_sound(run):
+    if checkpoints.newest_intact(run):
         return True
     if not (run.checkpoints or run.has_lost_checkpoints):
         return False
@@ -219,7 +219,7 @@ def _require_sound_cases(run: Run, model: Model, settings: Settings) -> None:
     if (trial := try_labels(model, split, settings, training=True)) and trial.vanishes:
         errors.append(f"The labels vanish: {trial.describe(sorted(trial.targets))}.")
     if errors:
-        raise InputError(f"The run cannot go on with its files as they are now:{_listed(errors)}\nMend them first.")
+        raise InputError(f"The run cannot go on with its files as they are now:{_listed(errors)}\nFix them first.")
 
 
 def _warn_of_idle_edits(before: Model, now: Model) -> None:

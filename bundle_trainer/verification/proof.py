@@ -115,7 +115,7 @@ class _Prover:
                 continue
             tried.append(other.inference.config)
             if not _outcome(check, other):
-                notes = (*model.inference.notes, f"{fault} That is mended.")
+                notes = (*model.inference.notes, f"{fault} That was corrected.")
                 return other.replace(inference=other.inference.model_copy(update={"notes": notes}))
         self.faults.append(fault)
         return None
@@ -186,7 +186,7 @@ class _Prover:
         try:
             self._label = labels.converted(self.case, labels.given(self.case, read_image(self._loaded.files[0])))
         except UntracedLabel as error:
-            return f"Prediction's masks will miss their place: {error}"
+            return f"Prediction's masks will be misaligned: {error}"
         validated, decode = self._validation.item["label"], partial(self._pipeline.decode, loaded=self._loaded)
         difference = model.task.truth_difference(validated, self._label, self._loaded, len(model.classes), decode)
         if not difference:
@@ -195,7 +195,7 @@ class _Prover:
         names = ", ".join(map(step_name, on_label))
         if difference == "turned":
             return (
-                f"After {names}, the label is mirrored or turned against its file, and prediction does not turn its "
+                f"After {names}, the label is flipped or rotated against its file, and prediction does not map its "
                 "masks back. It can undo Flipd, Rotate90d and Transposed, so write that step with those."
             )
         return f"After {names}, validation scores against another label than `bt evaluate` finds for the case."

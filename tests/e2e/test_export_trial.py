@@ -179,7 +179,7 @@ def test_a_stored_run_exports(name, tmp_path, heard):
 def test_an_export_that_differs_is_not_written_although_both_masks_are_empty(blank, scans, monkeypatch, heard):
     assert not voxels(api.predict(blank, scans.parent / "case0_image.nii.gz", out="out").files[0]).any()
     monkeypatch.setenv("WITHOUT_BT", "image.flip(1)")
-    with pytest.raises(InputError, match=r"proved wrong.*its mask differs") as refusal:
+    with pytest.raises(InputError, match=r"failed its check.*its mask differs") as refusal:
         api.export(blank, "shipped")
     assert refusal.value.details["trial"]["balanced"]
     assert sorted(path.name for path in blank.parent.iterdir()) == ["blank", "out"]

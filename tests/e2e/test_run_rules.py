@@ -253,7 +253,7 @@ def test_an_extension_that_fails_before_it_saves_leaves_the_run_finished(train, 
     train()
     before = contents()
     done = forked("resume", RUN, "--epochs", 4, "--json", fault=("full", 1), at="step", code=1)
-    assert "as it was" in done.output and "mend the cause" not in done.output and '"error": null' not in done.output
+    assert "as it was" in done.output and "fix the cause" not in done.output and '"error": null' not in done.output
     assert {path: digest for path, digest in contents().items() if path in before} == before
 
 

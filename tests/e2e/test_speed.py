@@ -32,7 +32,7 @@ def test_safe_gives_the_losses_of_off_and_lists_what_it_did(bundle, scans):
     for unit in (
         "validation case is let go",
         "disk cache",
-        "places to crop at",
+        "crop centres",
         "axis by axis",
         "argmax",
         "quicker routes",

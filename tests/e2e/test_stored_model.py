@@ -352,7 +352,7 @@ def test_code_that_turns_the_label_changes_no_value_and_is_named(scans, tmp_path
     run = api.train(write_bundle(tmp_path / "b", config), data=off_centre(scans, tmp_path / "d"), epochs=1)
     assert stored_model(run).values == (0, 1)
     api.predict(run, run.split.val[0].fields["image"], out="out", on_event=heard)
-    assert "Lambdad, the label is mirrored or turned against its file" in heard.text
+    assert "Lambdad, the label is flipped or rotated against its file" in heard.text
 
 
 @pytest.mark.parametrize("cut", ["1:, 1:", "4:, 4:", ":-2, :-1"])
@@ -363,7 +363,7 @@ def test_a_crop_in_code_is_named_where_it_shifts_the_masks(scans, tmp_path, cut)
     if cut.startswith(":"):
         assert_scores_as_validated(run)
         return
-    assert "masks will miss their place" in stored_model(run).proof.faults[0]
+    assert "masks will be misaligned" in stored_model(run).proof.faults[0]
     with pytest.raises(InputError, match="keeps no record of where it lies"):
         api.evaluate(run)
 
@@ -424,7 +424,7 @@ def test_a_postprocessing_that_loses_the_mask_is_mended(nested, scans, heard):
     )
     (nested / "configs" / "inference.json").write_text(json.dumps(own))
     run = api.train(nested, data=scans, epochs=3, on_event=heard)
-    assert "postprocessing (Lambdad, AsDiscreted, FillHolesd, SaveImaged) loses it. That is mended." in heard.text
+    assert "postprocessing (Lambdad, AsDiscreted, FillHolesd, SaveImaged) loses it. That was corrected." in heard.text
     assert api.evaluate(run).scores["mean"]["dice"] > 0.3
 
 

@@ -65,7 +65,7 @@ def test_a_damaged_config_costs_the_methods_only_when_a_report_is_asked_for(nest
 def test_the_augmentation_of_a_planned_bundle_is_put_into_words(scans):
     changes = {"warped": 0.4, "rotation": 0.5236, "zoom": 0.25, "mirror_axes": [0, 2], "contrast": 0}
     text = " ".join(methods_of(api.train(data=scans, max_iterations=1, set=changes)).paragraphs)
-    assert "40% of the samples were rotated by up to 30 degrees and zoomed by a factor of up to 1.25." in text
+    assert "40% of the samples were rotated by up to 30 degrees and scaled by a factor of up to 1.25." in text
     assert "along 2 of their axes" in text and "brightness" not in text
 
 

@@ -100,7 +100,7 @@ def test_workers_that_are_not_forked_give_the_same_weights(tmp_path, scans, meth
     bundle, options = write_bundle(tmp_path / "b", config), ("--device", "cpu", "--val-split", 0, "--workers")
     train(bundle, scans, *options, 1, env=with_standin(START_METHOD=method))
     train(bundle, scans, *options, 0, out="alone", env={})
-    assert "places to crop at, listed once" in log()
+    assert "crop centres, listed once" in log()
     assert last_weights(Path("run")) == last_weights(Path("alone"))
 
 
@@ -159,7 +159,7 @@ def test_a_gpu_that_torch_cannot_use_is_refused_with_its_cause_before_anything_i
     assert not Path("run").exists()
     train(nested, scans, "--device", "cpu", env=old_driver)
     assert "--device cpu" in bt("evaluate", "run", env=old_driver, code=2).stderr
-    assert "trial runs on the CPU" in bt("export", "run", "shipped", env=old_driver).stderr
+    assert "export check runs on the CPU" in bt("export", "run", "shipped", env=old_driver).stderr
 
 
 TYPES = """

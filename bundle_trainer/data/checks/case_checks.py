@@ -57,7 +57,7 @@ def check_fields(case: Case, expected: Expectations, usual: Iterable[str]) -> It
             hint = ", or point to the labels with --labels." if key == "label" else " in a JSON list or table."
             yield finding(case, f"field {key}", message + hint, error=True)
         elif key == "label" and _is_not_finite(value):
-            message = f"its label is {str(value)[:80]}, but NaN and infinity would spoil the weights."
+            message = f"its label is {str(value)[:80]}, but NaN and infinity would corrupt the weights."
             yield finding(case, "not finite", f"{message} Correct it, or leave the case out.", error=True)
 
 
@@ -79,7 +79,7 @@ def file_notes(case: Case, facts: Facts) -> Iterator[Finding]:
 
 def check_image(case: Case, key: str, image: ImageFacts, expected: Expectations) -> Iterator[Finding]:
     if image.not_finite:
-        message = f"the {key} has {plural(image.not_finite, 'NaN or infinite voxel')}, which would spoil the weights."
+        message = f"the {key} has {plural(image.not_finite, 'NaN or infinite voxel')}, which would corrupt the weights."
         yield finding(case, "not finite", f"{message} Replace them, or leave the case out.", error=True)
     if key != "image":
         return

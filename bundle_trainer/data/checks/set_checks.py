@@ -29,7 +29,7 @@ def check_repeats(split: Split, images: Mapping[str, ImageFacts]) -> Iterator[Fi
             same = f"its image has the same voxels as that of {earlier.name}"
             if earlier.name in trained and case.name not in trained:
                 remedy = "Remove one, or keep them together with --group-by."
-                message = f"{same}, but that trains and this validates, which is data leakage. {remedy}"
+                message = f"{same}, but that is a training and this a validation case (data leakage). {remedy}"
                 yield finding(case, "leak", message, error=True)
             elif earlier is not case and not _share_a_file(earlier, case):
                 yield finding(case, "repeat", f"{same}, so it counts twice. Remove one.", error=False)

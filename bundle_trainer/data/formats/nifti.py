@@ -147,7 +147,7 @@ def _placed(header: Any, voxels: np.ndarray) -> Scan:
     if same_place(qform, unsheared(sform), shape):  # A qform cannot hold a tilted gantry's shear.
         return Scan(voxels, sform, (qform,))
     how = difference(Scan(voxels, qform), Scan(voxels, sform), "its qform", "its sform")
-    note = f"has two positions: {how}. The sform counts, as it does for MONAI. If that is wrong, correct the header."
+    note = f"has two affines: {how}. The sform counts, as it does for MONAI. If that is wrong, correct the header."
     return Scan(voxels, sform, (qform,), {TWO_PLACES: note})
 
 

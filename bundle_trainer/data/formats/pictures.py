@@ -74,7 +74,7 @@ def from_jpeg(mask: Scan) -> Scan:
             "it is a JPEG with other greys than black and white, so its classes cannot be told from the artefacts of "
             "compression. Export it again from its source, as PNG."
         )
-    note = "is a JPEG, which blurs values, so it is read as 0 and 255, divided at 128. PNG would keep it exact."
+    note = "is a lossy JPEG, so it is read as 0 and 255, thresholded at 128. PNG would keep it exact."
     return replace(mask, array=(grey[None] >= 128) * np.uint8(255), notes={**mask.notes, "jpeg": note})
 
 
@@ -110,7 +110,7 @@ def read_picture(path: Path, as_mask: bool = False) -> Scan:
         swap, down, across = _TURNS[stored.orientation]
         pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
         notes[TURNED] = (
-            f"is turned as its EXIF orientation, {stored.orientation}, says. "
+            f"is rotated as its EXIF orientation, {stored.orientation}, says. "
             "If its mask was drawn in a program that ignores that tag, remove the tag."
         )
     scan = Scan(pixels.astype(np.uint8).T if pixels.dtype == bool else pixels.T, notes=notes, bands=stored.bands)
@@ -132,7 +132,7 @@ def monai_misreads(path: Path, as_mask: bool, channels: int | None) -> str | Non
 
     with Image.open(path) as picture:
         if _orientation(picture) in _TURNS:
-            return "turned as its EXIF orientation says"
+            return "rotated as its EXIF orientation says"
         if picture.mode == "P" or picture.format in ("GIF", "TIFF"):
             return "through its palette" if picture.mode == "P" else f"as the {picture.format} that it is"
         if picture.mode in _OTHER_COLOURS:

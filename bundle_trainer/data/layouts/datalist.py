@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_trainer.data import limits
-from bundle_trainer.data.case import Case, Finding, Listing, Sides
+from bundle_trainer.data.case import Case, Finding, Listing, PredefinedSplit
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.channels.ordering import choose_columns, in_order, label_columns
 from bundle_trainer.data.layouts.structure_files import label_field
@@ -119,7 +119,7 @@ def read_datalist(
 
 def _listed_folds(
     known: Sequence[Case], sections: Mapping[re.Match[str], Sequence[Case]]
-) -> tuple[list[Case], dict[int, Sides]]:
+) -> tuple[list[Case], dict[int, PredefinedSplit]]:
     """Add the cases of sections such as `train_fold0` to those known, each once, and return them with their folds."""
     cases = list(known)
     places = {json.dumps(case.fields, sort_keys=True): place for place, case in enumerate(cases)}
@@ -131,14 +131,14 @@ def _listed_folds(
                 cases.append(case)
             train, val = sides.setdefault(int(name[2]), ([], []))
             (val if name[1].startswith("val") else train).append(place)
-    return cases, {number: Sides(tuple(train), tuple(val)) for number, (train, val) in sides.items()}
+    return cases, {number: PredefinedSplit(tuple(train), tuple(val)) for number, (train, val) in sides.items()}
 
 
-def numbered_folds(cases: Sequence[Case]) -> dict[int, Sides]:
+def numbered_folds(cases: Sequence[Case]) -> dict[int, PredefinedSplit]:
     """Return the folds that cases carry in a `fold` field. A case without one, or with -1, always trains."""
     numbers = [_fold(case) for case in cases]
     return {
-        fold: Sides(
+        fold: PredefinedSplit(
             tuple(place for place, number in enumerate(numbers) if number != fold),
             tuple(place for place, number in enumerate(numbers) if number == fold),
         )

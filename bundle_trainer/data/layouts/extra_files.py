@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.layouts import bids
-from bundle_trainer.data.layouts.pairing import Pairs, likenesses
+from bundle_trainer.data.layouts.pairing import Pairs, pairing_keys
 from bundle_trainer.data.layouts.tree import Entry
 
 
@@ -22,8 +22,8 @@ def masks_for(masks: Sequence[Entry], wanted: Sequence[str | None]) -> list[Entr
 
 def namesakes(entries: Sequence[Entry], others: Collection[Entry]) -> set[Entry]:
     """Return the entries that are named like one of `others`, or share its DICOM series."""
-    known = {likeness for other in others for likeness in likenesses(other)}
-    return {entry for entry in entries if not known.isdisjoint(likenesses(entry))}
+    known = {likeness for other in others for likeness in pairing_keys(other)}
+    return {entry for entry in entries if not known.isdisjoint(pairing_keys(entry))}
 
 
 def like_paired(images: Collection[Entry], pairs: Pairs) -> set[Entry]:
@@ -32,7 +32,7 @@ def like_paired(images: Collection[Entry], pairs: Pairs) -> set[Entry]:
     return {image for image in images if modality_of(image) in paired}
 
 
-def films(images: Sequence[Entry]) -> set[Entry]:
+def cine_series(images: Sequence[Entry]) -> set[Entry]:
     """Return files such as ACDC's `patient001_4d`, where the frames that were cut from them lie beside them."""
     whole = {image for image in images if image.stem.lower().endswith("_4d")}
     framed = {image.folders for image in images if image not in whole}
@@ -46,7 +46,7 @@ def beside_the_cases(pairs: Pairs, images: Sequence[Entry], masks: Sequence[Entr
     homes = {mask.folders for mask, found in pairs.items() if mask.folders and mask.folders == found[0].folders}
     occupied = {image.folders for image in (*paired, *images)}
     spare = {mask for mask in masks if mask.folders[:-1] in homes and mask.folders not in occupied}
-    spare |= films([*paired, *images]).intersection(images)
+    spare |= cine_series([*paired, *images]).intersection(images)
     if bids.is_bids(paired):
         kinds = set(map(bids.kind, paired))
         spare |= {image for image in images if bids.kind(image) not in kinds}

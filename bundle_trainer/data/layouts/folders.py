@@ -33,11 +33,11 @@ from bundle_trainer.data.layouts.pairing import (
     Pairs,
     bare,
     find_masks,
-    likenesses,
     modalities,
     names_role,
     pair,
     pair_across,
+    pairing_keys,
 )
 from bundle_trainer.data.layouts.parallel import further_fields, with_fields
 from bundle_trainer.data.layouts.structure_files import fold_structures, structure_names
@@ -263,10 +263,10 @@ def _pair_sets(images: _Images, masks: Sequence[Entry], key_for: Callable[[Match
 def _pair_by_later_channels(images: _Images, masks: Sequence[Entry], known: Pairs) -> Pairs:
     """Give a case whose first scan has no mask the one that was drawn on another of its scans."""
     taken = {found[0] for found in known.values()}
-    free = {likeness: mask for mask in masks if mask not in known for likeness in likenesses(mask)}
+    free = {likeness: mask for mask in masks if mask not in known for likeness in pairing_keys(mask)}
     pairs = {}
     for first, case in images.joined.items():
-        found = (free[likeness] for entry in case.entries[1:] for likeness in likenesses(entry) if likeness in free)
+        found = (free[likeness] for entry in case.entries[1:] for likeness in pairing_keys(entry) if likeness in free)
         if first not in taken and (mask := next(found, None)):
             pairs[mask] = [first]
     return pairs

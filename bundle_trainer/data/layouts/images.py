@@ -14,7 +14,7 @@ from bundle_trainer.data.channels.ordering import NO_ORDER, ORDER_ASSUMED, check
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.groups import name_apart
 from bundle_trainer.data.layouts.bids import is_derived
-from bundle_trainer.data.layouts.extra_files import films
+from bundle_trainer.data.layouts.extra_files import cine_series
 from bundle_trainer.data.layouts.joining import (
     Joined,
     Joining,
@@ -87,7 +87,7 @@ def _join_scans(
     takes_mask = channels.takes_mask or any(MASK_WORDS.intersection(tokens(pattern)) for pattern in images)
     unmasked = entries if takes_mask else [entry for entry in entries if entry not in masks] or entries
     if not images:
-        spare = films(unmasked) | set(filter(is_derived, unmasked))
+        spare = cine_series(unmasked) | set(filter(is_derived, unmasked))
         unmasked = [entry for entry in unmasked if entry not in spare or entry.path in named] or unmasked
     if images:
         asks_for_masks = (

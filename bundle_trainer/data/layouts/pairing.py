@@ -53,7 +53,7 @@ def pair(images: Sequence[Entry], masks: Sequence[Entry], first: Iterable[Key] =
     return pairs | _pair_by_folder(images, masks, pairs)
 
 
-def likenesses(entry: Entry) -> tuple[Hashable, ...]:
+def pairing_keys(entry: Entry) -> tuple[Hashable, ...]:
     """Return what an image and its mask have in common where their names or headers leave no doubt."""
     return (_home(entry), bare(entry.stem)), entry.series or entry.path
 

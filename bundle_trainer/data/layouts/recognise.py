@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_trainer.data.case import Finding, Listing, Sides
+from bundle_trainer.data.case import Finding, Listing, PredefinedSplit
 from bundle_trainer.data.channels.clues import channel_names
 from bundle_trainer.data.channels.naming import Channels, each_label
 from bundle_trainer.data.channels.ordering import in_order
@@ -61,7 +61,7 @@ def read_nnunet(root: Path, test: bool = False) -> Listing | None:
     )
 
 
-def _nnunet_folds(root: Path, places: dict[str, int]) -> tuple[dict[int, Sides], tuple[Finding, ...]]:
+def _nnunet_folds(root: Path, places: dict[str, int]) -> tuple[dict[int, PredefinedSplit], tuple[Finding, ...]]:
     homes = (root, root.parent.parent / "nnUNet_preprocessed" / root.name)
     file = next((path for home in homes if (path := home / "splits_final.json").is_file()), None)
     if file is None:
@@ -74,7 +74,9 @@ def _nnunet_folds(root: Path, places: dict[str, int]) -> tuple[dict[int, Sides],
         Finding("warning", name, f"{file.name} lists it, but imagesTr lacks it. Restore it, or ignore this.", "splits")
         for name in sorted({name for fold in sides for side in fold for name in side} - places.keys())
     )
-    folds = [Sides(*(tuple(places[name] for name in side if name in places) for side in fold)) for fold in sides]
+    folds = [
+        PredefinedSplit(*(tuple(places[name] for name in side if name in places) for side in fold)) for fold in sides
+    ]
     return dict(enumerate(folds)), findings
 
 

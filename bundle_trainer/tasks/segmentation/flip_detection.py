@@ -26,7 +26,7 @@ def follows_from(given: np.ndarray, converted: np.ndarray) -> bool:
     return np.array_equal(table[:, places], converted)
 
 
-def turned_back(given: np.ndarray, converted: np.ndarray) -> np.ndarray | None:
+def undo_reorientation(given: np.ndarray, converted: np.ndarray) -> np.ndarray | None:
     """Return a converted label as `given` lies, if it is that mirrored or turned, with its values changed or not."""
     coarse = (slice(None, None, 4),) * given.ndim
 
@@ -44,7 +44,7 @@ def is_shifted(given: np.ndarray, converted: np.ndarray) -> bool:
     return converted[0].size != given.size and not follows_from(given[shared], converted[(slice(None), *shared)])
 
 
-def fits_better_turned(mask: np.ndarray, label: np.ndarray) -> bool:
+def fits_better_reoriented(mask: np.ndarray, label: np.ndarray) -> bool:
     """Both have a class number for each voxel of one grid, with 0 for the background."""
     marked = np.flatnonzero(mask)
     if not len(marked) or mask.shape != label.shape:

@@ -18,7 +18,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.scores.dice import DiceCounts, region
 from bundle_trainer.scores.masks import MaskTable, PatientTable
 from bundle_trainer.tasks.segmentation.grid import Grid
-from bundle_trainer.tasks.segmentation.truths import is_turned
+from bundle_trainer.tasks.segmentation.truths import is_misoriented
 from bundle_trainer.tasks.values import AGREEMENT, Scored, Validated
 from bundle_trainer.tensors import bare
 
@@ -156,7 +156,7 @@ class MaskScorer:
             carried = _tensor(grid.place(MetaTensor(predicted, beside.affine)))
             if self._can_carry and label.shape[1:] == predicted.shape[1:]:  # Some steps leave the affine untrue.
                 own = grid.place(MetaTensor(label, beside.affine))
-                self._can_carry = not is_turned(own, truth.numpy(), self.table.overlap)
+                self._can_carry = not is_misoriented(own, truth.numpy(), self.table.overlap)
             self._carried.add(name, self._regions(carried, truth, ignored))
 
     def _regions(self, predicted: torch.Tensor, truth: torch.Tensor, ignored: torch.Tensor | None) -> Any:

@@ -8,7 +8,7 @@ from monai.data.utils import to_affine_nd
 
 from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.scores.dice import DiceCounts, region
-from bundle_trainer.tasks.segmentation.flip_detection import fits_better_turned
+from bundle_trainer.tasks.segmentation.flip_detection import fits_better_reoriented
 from bundle_trainer.tasks.segmentation.grid import Grid
 from bundle_trainer.tasks.task import Task
 from bundle_trainer.tasks.values import Decoder, Loaded, TruthDifference
@@ -44,7 +44,7 @@ def truth_difference(
     least = _SAME_GRID if sorted(validated.shape[1:]) == sorted(ours.shape[1:]) else _OTHER_GRID
 
     def difference(theirs: np.ndarray) -> TruthDifference | None:
-        if is_turned(theirs, ours, task.overlap):
+        if is_misoriented(theirs, ours, task.overlap):
             return "turned"
         # Validation may crop a part of the label away, so the question is whether what it keeps is there.
         return None if _share_found(task, theirs, ours, count) >= least else "other"
@@ -69,13 +69,13 @@ def decodes_truth(task: Task, validated: Any, label: Any, loaded: Loaded, count:
     return _share_found(task, predicted, ours, count) > max(_share_found(task, placed, ours, count), _OTHER_GRID)
 
 
-def is_turned(mask: np.ndarray, label: np.ndarray, overlap: bool) -> bool:
+def is_misoriented(mask: np.ndarray, label: np.ndarray, overlap: bool) -> bool:
     """Tell whether a mask on a label's grid would fit that clearly better if it were mirrored or turned."""
 
     def numbered(channels: np.ndarray) -> np.ndarray:
         return np.asarray(channels.any(0) if overlap else channels.argmax(0) if len(channels) > 1 else channels[0])
 
-    return fits_better_turned(numbered(mask), numbered(label))
+    return fits_better_reoriented(numbered(mask), numbered(label))
 
 
 def _decoded(task: Task, validated: Any, loaded: Loaded, count: int, decode: Decoder) -> np.ndarray | None:

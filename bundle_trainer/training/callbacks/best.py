@@ -90,7 +90,7 @@ class BestWeights:
 
     def on_train_begin(self, training: TrainingLoop) -> None:
         if training.ranks.first:
-            weights.settle(training.run)
+            weights.recover_weights(training.run)
         training.best = training.ranks.of_first(training.record.best if training.run.model.exists() else None)
         if training.record.rescore:
             _score_again(training)

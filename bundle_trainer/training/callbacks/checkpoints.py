@@ -209,9 +209,9 @@ def _restore_position(training: TrainingLoop, saved: Mapping[str, Any], planned_
 
 
 def _newest_sound(run: Run) -> Path | None:
-    sound = checkpoints.newest_sound(run)
+    sound = checkpoints.newest_intact(run)
     if sound:
         checkpoints.set_aside_newer(run, sound)
     elif run.checkpoints or run.has_lost_checkpoints:  # `bt resume` refuses that earlier, but stock MONAI comes here.
-        raise InputError(f"{run.checkpoint_folder} has no sound checkpoint. Restore one from a backup.")
+        raise InputError(f"{run.checkpoint_folder} has no intact checkpoint. Restore one from a backup.")
     return sound

@@ -20,9 +20,9 @@ class Freeze:
         self._total = sum(each.numel() for each in network.parameters() if each.requires_grad)
         self._trainable = self._total - sum(each.numel() for each in self._parameters)
         if not self._trainable:
-            raise InputError("--freeze leaves nothing to train. Take the head back out, as in --freeze '!NAME'.")
+            raise InputError("--freeze leaves nothing to train. Exclude the head, as in --freeze '!NAME'.")
         if not self._parameters and not self._layers:
-            raise InputError("--freeze freezes nothing: `!NAME` only takes back. Put --freeze '*' before it.")
+            raise InputError("--freeze freezes nothing: `!NAME` only excludes. Put --freeze '*' before it.")
         self._freezer, self._frozen = Freezer(), False
 
     def on_epoch_begin(self, training: TrainingLoop) -> None:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 from bundle_trainer.devices import choose_compute
-from bundle_trainer.devices.outer_launch import Meeting, outer_launch
+from bundle_trainer.devices.outer_launch import PlanRendezvous, outer_launch
 from bundle_trainer.errors import BtError, InputError, Interrupted
 from bundle_trainer.events import emit
 from bundle_trainer.report import refresh_report
@@ -40,7 +40,7 @@ def launch(
     stop_signal = stop_signal or signals.StopSignal()
     outer = outer_launch(settings)
     with signals.handling(signals.raise_interrupted), ExitStack() as stack:
-        meeting = Meeting(outer, max(600, settings.rank_timeout)) if outer else None
+        meeting = PlanRendezvous(outer, max(600, settings.rank_timeout)) if outer else None
         if not is_first(settings):
             run = Run(meeting.listen(outer.rank)) if meeting and outer else _await_first_node(settings)
             emit("run", str(run.folder))

@@ -15,7 +15,7 @@ _SCRIPT = """\
 # Options given to sbatch override these, for example: sbatch --partition=gpu --mem=64G job.sbatch
 {directives}
 
-# One task for each device. `bt resume` starts a planned run and continues a broken one.
+# One task for each device. `bt resume` starts a planned run and continues an interrupted one.
 srun --kill-on-bad-exit=1 --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" {python} -m bundle_trainer resume {run}
 status=$?
 

@@ -9,7 +9,7 @@ from bundle_trainer.events import emit
 from bundle_trainer.training.cache.keys import works_on_gpu
 from bundle_trainer.training.speed import caching, cpu, cuda, loading, steps
 from bundle_trainer.training.speed.unit import Feed, Target, Unit
-from bundle_trainer.training.worker.batches import Supply
+from bundle_trainer.training.worker.batches import LoaderOptions
 from bundle_trainer.training.worker.context import WorkerContext
 from bundle_trainer.training.worker.loop import TrainingLoop
 
@@ -47,10 +47,10 @@ class Tuning:
         ]
         self._apply(units, self._context)
 
-    def supply(self, engine: Engine, side: str) -> Supply:
+    def supply(self, engine: Engine, side: str) -> LoaderOptions:
         """Decide how an engine gets its batches, and fill the cache for it."""
         loader = engine.data_loader
-        supply = Supply(loader.dataset, self._context.settings.workers, loader.pin_memory)
+        supply = LoaderOptions(loader.dataset, self._context.settings.workers, loader.pin_memory)
         if works_on_gpu(loader.dataset):
             if supply.workers:
                 emit("notice", f"The {side} transforms work on the GPU, which a worker cannot, so they get none.")

@@ -162,7 +162,7 @@ class DiskCache(Unit[Feed]):
                 until = "" if dataset is cached else ", up to the bundle's own code"
                 yield f"disk cache for the {feed.side} cases{until}"
                 if cached.lists_places:
-                    yield "places to crop at, listed once"
+                    yield "crop centres, listed once"
 
         def follow_changes() -> None:
             files = _may_write_files(feed.context)

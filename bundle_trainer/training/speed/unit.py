@@ -10,7 +10,7 @@ from ignite.engine import Engine
 
 from bundle_trainer.machine import cores_for_each, usable_memory
 from bundle_trainer.training.cache.keys import Functions, label_functions
-from bundle_trainer.training.worker.batches import Supply
+from bundle_trainer.training.worker.batches import LoaderOptions
 from bundle_trainer.training.worker.context import WorkerContext
 
 Target = TypeVar("Target")
@@ -35,7 +35,7 @@ class Feed:
     context: WorkerContext
     engine: Engine
     side: str
-    supply: Supply
+    supply: LoaderOptions
 
     @property
     def loader(self) -> Any:

@@ -26,7 +26,7 @@ from bundle_trainer.training.worker import batches, precision, ranks, seeding
 from bundle_trainer.training.worker.context import WorkerContext
 from bundle_trainer.training.worker.loop import TrainingLoop
 from bundle_trainer.training.worker.pretrained import Start
-from bundle_trainer.training.worker.proof import prove_model
+from bundle_trainer.training.worker.proof import check_consistency
 from bundle_trainer.training.worker.schedules import Schedules
 from bundle_trainer.training.worker.state import stateful_parts
 from bundle_trainer.training.worker.validation import key_metric, pools_scores
@@ -52,7 +52,7 @@ def attach_to_engines(
     if context.ranks.size > 1:
         _join_ranks(context, every_rank)
     if context.ranks.first:
-        prove_model(context.run, context.network, context.evaluator, device)
+        check_consistency(context.run, context.network, context.evaluator, device)
     precision.set_precision(context.engines, context.settings, device)
     seeding.choose_algorithms(context.settings.deterministic, context.cleanup)
     tuning.networks()

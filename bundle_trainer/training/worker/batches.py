@@ -83,7 +83,7 @@ def own_workers(loader: DataLoader) -> int:
 
 
 @dataclass
-class Supply:
+class LoaderOptions:
     """How batches are made. `dataset` gives the items of the loader's own; `workers` of None keeps the loader's."""
 
     dataset: Any
@@ -108,7 +108,7 @@ def _as_it_is(batch: Any) -> Any:
 class Batches:
     """Stands in for an engine's loader, and passes on its attributes."""
 
-    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply) -> None:
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: LoaderOptions) -> None:
         self.loader, self.seed, self.ranks = loader, seed, ranks
         self.current: BatchSpec = []
         self._specs: list[BatchSpec] = []
@@ -212,7 +212,7 @@ class Batches:
 class TrainingBatches(Batches):
     """The rest of the current epoch, each time that it is iterated."""
 
-    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply, state: Any) -> None:
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: LoaderOptions, state: Any) -> None:
         super().__init__(loader, seed, ranks, supply)
         self._state = state
         self._repeats = getattr(loader, "repeats", 1)
@@ -258,7 +258,7 @@ class TrainingBatches(Batches):
 class ValidationBatches(Batches):
     """This rank's share of the validation cases. Random transforms repeat themselves, so scores can be compared."""
 
-    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: Supply, divide: bool = True) -> None:
+    def __init__(self, loader: DataLoader, seed: int, ranks: Ranks, supply: LoaderOptions, divide: bool = True) -> None:
         super().__init__(loader, seed, ranks, supply)
         specs = self._seeded(self._indices("val", 0), "val")
         # With fewer batches than ranks, every rank validates all of them by itself.

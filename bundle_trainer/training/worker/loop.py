@@ -77,7 +77,7 @@ class Losses:
                 named = ", ".join(step.cases()) or "streamed data"
                 raise TrainingError(
                     f"The {broken} is non-finite ({values[broken]}) {step.when}, on {named}.\n"
-                    "Look for NaN voxels in these cases with `bt check`. If they are sound, start again with a lower "
+                    "Look for NaN voxels in these cases with `bt check`. If they have none, start again with a lower "
                     f"--lr{' or with --no-amp' if scaled else ''}."
                 )
         return sound

@@ -28,7 +28,7 @@ from bundle_trainer.verification.proof import Validation, prove
 _CANDIDATES = 32
 
 
-def prove_model(run: Run, network: torch.nn.Module, evaluator: Engine | None, device: torch.device) -> None:
+def check_consistency(run: Run, network: torch.nn.Module, evaluator: Engine | None, device: torch.device) -> None:
     """Store the proved model, and say what was found. Whatever goes wrong here, the run still trains."""
     if not run.record.stores_model or (model := stored_model(run)).proof:
         return

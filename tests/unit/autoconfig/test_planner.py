@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bundle_trainer.autoconfig.cohort import Channel, Cohort, Sighting, best_orientation, sum_up
+from bundle_trainer.autoconfig.cohort import Channel, ClassExtent, Cohort, best_orientation, summarise_cohort
 from bundle_trainer.autoconfig.mirroring import unmirrorable
 from bundle_trainer.autoconfig.planner import plan_recipe
 from bundle_trainer.autoconfig.recipe import Budget
@@ -22,7 +22,7 @@ CLUSTER = Budget("cuda", 3e12, 80 * 2**30, seconds=86400, bfloat16=True)
 
 
 def cohort(shape, spacing, thickness=12.0, labelled=None, cases=100, **changes):
-    seen = {f"c{n}": Sighting(1e4, (0,) * len(shape), (0,) * len(shape), thickness, False) for n in range(cases)}
+    seen = {f"c{n}": ClassExtent(1e4, (0,) * len(shape), (0,) * len(shape), thickness, False) for n in range(cases)}
     return Cohort(
         spacings=(spacing,) * cases,
         extents=(tuple(np.multiply(shape, spacing).tolist()),) * cases,
@@ -39,7 +39,7 @@ def measured(cases, classes, names=(), affine=None):
     scans = {f"c{n}": (Scan(image, affine), Scan(mask[None], affine)) for n, (image, mask) in enumerate(cases)}
     images = {name: image_facts(image, ["a.nii"]) for name, (image, _) in scans.items()}
     anatomies = {name: measure_anatomy(*pair, np.unique(pair[1].array).tolist()) for name, pair in scans.items()}
-    return sum_up(images, anatomies, names, classes)
+    return summarise_cohort(images, anatomies, names, classes)
 
 
 def boxes(*corners, side=6):

@@ -36,10 +36,10 @@ def refusal(read, path):
     ("kind", "warning"),
     [
         ("unit sform and qform of code 1", "1×1×1 in its sform but"),
-        ("two positions with a mask by itk", "has two positions: its qform"),
+        ("two positions with a mask by itk", "has two affines: its qform"),
         ("series with localizer", "without its localizers and screen captures: 00.dcm"),
         ("series with repeats", "without 4 repeated slices, such as copy0.dcm, which equals 0.dcm"),
-        ("exif 3.jpg", "turned as its EXIF orientation, 3, says"),
+        ("exif 3.jpg", "rotated as its EXIF orientation, 3, says"),
     ],
 )
 def test_the_check_tells_what_the_reader_decided(kind, warning):
@@ -144,9 +144,9 @@ def mask_beside_its_image():
 @pytest.mark.parametrize(
     ("write", "cause"),
     [
-        (rotated_picture, "Turn or transpose"),
+        (rotated_picture, "Rotate or transpose"),
         (picture_whose_exif_the_mask_ignores, "EXIF orientation"),
-        (conflict_and_a_third_position, "two positions"),
+        (conflict_and_a_third_position, "two affines"),
         (mask_without_a_position, "when they know none"),
         (mask_beside_its_image, "outside the image"),
     ],

@@ -21,7 +21,7 @@ from bundle_trainer.rewriting.cases import DEFERRED
 from bundle_trainer.training.speed.caching import DiskCache
 from bundle_trainer.training.speed.loading import LastingWorkers
 from bundle_trainer.training.speed.unit import Feed
-from bundle_trainer.training.worker.batches import Supply, ValidationBatches
+from bundle_trainer.training.worker.batches import LoaderOptions, ValidationBatches
 from bundle_trainer.training.worker.ranks import Ranks
 
 CODE = """
@@ -56,7 +56,7 @@ def serve():
         record = SimpleNamespace(bundle=Path("bundle"), compute=SimpleNamespace(procs=1))
         context = SimpleNamespace(record=record, ranks=Ranks(60), run=SimpleNamespace(split=Split()), engines=[])
         vars(context).update(config=Config({}), built={}, has_own_callbacks=True)
-        loader, supply = DataLoader(dataset, **options), Supply(dataset, workers=1)
+        loader, supply = DataLoader(dataset, **options), LoaderOptions(dataset, workers=1)
         feed = Feed(context, SimpleNamespace(data_loader=loader), "training", supply)
         said = [*DiskCache().apply(feed), *LastingWorkers().apply(feed)]
         made.append(ValidationBatches(loader, 0, context.ranks, supply))
