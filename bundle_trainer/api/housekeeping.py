@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from bundle_trainer.runs.folder import Target, folder_of
 
 if TYPE_CHECKING:
-    from bundle_trainer.training.cache.usage import CacheUse
+    from bundle_trainer.training.cache.store import CacheUse
 
 
 def report(run: Target) -> Path:
@@ -32,7 +32,7 @@ def runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
 
 def cache(*, clear: bool = False) -> "CacheUse":
     """Return what the cache holds. `clear` first empties it, remembered checks included; live runs carry on."""
-    from bundle_trainer.training.cache.usage import cache_use
+    from bundle_trainer.training.cache.store import cache_use
 
     return cache_use(clear)
 

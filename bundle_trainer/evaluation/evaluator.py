@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,6 @@ from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.events import emit
 from bundle_trainer.scores.rows import column_named, own_columns
 from bundle_trainer.tasks.values import Scored, Scorer
-
-if TYPE_CHECKING:
-    pass
 
 ScoresAndPictures = tuple[dict[str, Any], list[dict[str, Any]]]
 

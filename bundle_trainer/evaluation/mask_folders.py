@@ -13,7 +13,7 @@ from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.formats.segments import segment_key, segment_names
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.labels import LabelSchema
-from bundle_trainer.data.layouts.given_masks import masks_for
+from bundle_trainer.data.layouts.pairing import masks_for
 from bundle_trainer.data.names import main_path, paths
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError

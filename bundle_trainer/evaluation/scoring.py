@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -34,9 +34,6 @@ from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComp
 from bundle_trainer.tasks.values import AGREEMENT, Scored, Scorer, Validated
 from bundle_trainer.tensors import bare
 from bundle_trainer.wording import plural
-
-if TYPE_CHECKING:
-    pass
 
 
 class _Unscorable(InputError):

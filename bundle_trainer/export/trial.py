@@ -1,6 +1,10 @@
 """Try an export before it is written: run its card's command under stock MONAI, and compare with `bt predict`."""
 
+import os
+import re
 import shutil
+import signal
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -16,17 +20,60 @@ from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.export.inputs import InputLayout, place_case, synthetic_case
-from bundle_trainer.export.stock import StockFailure, run_stock
 from bundle_trainer.export.usage import IMAGES, RESULTS, Usage
 from bundle_trainer.inference.predictor import Predictor, joint_model
+from bundle_trainer.machine import run_captured
 from bundle_trainer.model import Model
 from bundle_trainer.model.building import build_network, inside
 from bundle_trainer.tasks.comparison import Comparison, Predictions
 from bundle_trainer.wording import plural
 
+_NOT_INSTALLED = "raise ModuleNotFoundError(\"No module named 'bundle_trainer'\", name='bundle_trainer')\n"
+_ERROR_LINE = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)\b.*)", re.MULTILINE)
 Cases = Mapping[str, Mapping[str, Any]]
 # Plans a fine-tuning of the bundle in a folder, and returns the model that it would give.
 Planner = Callable[[Path], Model]
+
+
+class StockFailure(Exception):
+    """The command failed. `lack` is what this machine lacks, if that is the reason."""
+
+    def __init__(self, cause: str, lack: str | None) -> None:
+        super().__init__(cause)
+        self.lack = lack
+
+
+def run_stock(command: Sequence[str], root: Path, device: torch.device) -> None:
+    """The command's first word, `python`, stands for this interpreter."""
+    with TemporaryDirectory() as shadow:
+        Path(shadow, "bundle_trainer.py").write_text(_NOT_INSTALLED, encoding="utf-8")
+        inherited = [
+            str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
+        ]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([shadow, *inherited])}
+        if device.type != "cuda":
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        done = run_captured([sys.executable, *command[1:]], cwd=root, env=environment)
+    if done.returncode == -signal.SIGKILL:
+        raise StockFailure("It was killed.", "The system killed its process, as it does when memory runs out.")
+    if done.returncode:
+        raise _failure(done.stderr, done.returncode)
+
+
+def _failure(log: str, code: int) -> StockFailure:
+    """Python prints the innermost error first, and MONAI's layers after it."""
+    errors = _ERROR_LINE.findall(log[max(log.find("Traceback"), 0) :])
+    if not errors:
+        return StockFailure(f"It ended with code {code}. {log.strip()[-300:]}", None)
+    text = "\n".join(errors)
+    if "bundle_trainer" in text and "ModuleNotFoundError" in text:
+        lack: str | None = "Its configs or scripts need bundle_trainer itself."
+    elif optional := next((error for error in errors if error.startswith("OptionalImportError")), None):
+        lack = failures.lack(RuntimeError(text)) or f"It needs a package that is missing. {optional[:300]}"
+    else:
+        lack = failures.lack(RuntimeError(text))
+    telling = [error for error in errors if "applying transform" not in error and "Caught " not in error]
+    return StockFailure((telling or errors)[0][:400], lack)
 
 
 @dataclass(frozen=True)

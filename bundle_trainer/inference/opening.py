@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from bundle_trainer.bundle import ensemble
 from bundle_trainer.bundle.config import Config
@@ -25,9 +24,6 @@ from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.opening import find_group, open_trained
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
-
-if TYPE_CHECKING:
-    pass
 
 
 def open_models(target: Target, settings: Settings, as_trained: bool = False) -> list[Model]:

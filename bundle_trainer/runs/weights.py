@@ -1,6 +1,6 @@
 """Keep `models/model.pt` and `run.json` in agreement, and tell when they are not.
 
-New weights are written aside, then recorded, and only then renamed. Wherever a crash falls, `recover_weights` ends that.
+New weights are written aside, then recorded, and only then renamed. `recover_weights` ends that after a crash.
 """
 
 import hashlib

@@ -3,7 +3,6 @@ import re
 from pathlib import Path
 
 import pytest
-from support import bt
 from typer.main import get_group
 from typer.testing import CliRunner
 
@@ -81,8 +80,8 @@ def test_the_ten_most_used_options_come_first():
     assert re.findall(r"^  --([\w-]+)", text, re.MULTILINE)[:10] == first.split()
 
 
-def test_only_what_is_typed_overrides_a_settings_file(nested, scans):
+def test_only_what_is_typed_overrides_a_settings_file(forked, nested, scans):
     Path("run.yaml").write_text(f"data: {scans}\nepochs: 7\namp: true\nper-slice: true\nlr: 0.5\n")
     words = ["train", str(nested), "--settings", "run.yaml", "--no-amp", "--lr", "0.25", "--dry-run", "--json"]
-    settings = json.loads(bt(*words).stdout)["settings"]
+    settings = json.loads(forked(*words, code=0).stdout)["settings"]
     assert [settings[name] for name in ("epochs", "amp", "per_slice", "lr")] == [7, False, True, 0.25]

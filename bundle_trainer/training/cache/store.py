@@ -22,6 +22,26 @@ _MOST_WRITERS = 256
 _OURS = re.compile(r"[0-9a-f]{40}\.case|\.[0-9a-f]{40}\.case\..*\.partial")
 
 
+@dataclass(frozen=True)
+class CacheUse:
+    """The cache of transformed cases. Sizes are in bytes."""
+
+    folder: Path
+    entries: int
+    size: int
+    limit: int
+
+
+def cache_use(clear: bool) -> CacheUse:
+    store = Store.default()
+    if clear:
+        store.clear()
+        for file in cache_dir().glob("checks/facts.sqlite*"):
+            file.unlink(missing_ok=True)
+    sizes = [stat.st_size for stat in store.entries().values()]
+    return CacheUse(cache_dir(), len(sizes), sum(sizes), store.limit)
+
+
 def size_limit() -> int:
     text = os.environ.get("BT_CACHE_LIMIT", "").strip()
     try:

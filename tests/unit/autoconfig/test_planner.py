@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bundle_trainer.autoconfig.cohort import Channel, ClassExtent, Cohort, best_orientation, summarise_cohort
-from bundle_trainer.autoconfig.mirroring import unmirrorable
-from bundle_trainer.autoconfig.planner import plan_recipe
+from bundle_trainer.autoconfig.planner import plan_recipe, unmirrorable
 from bundle_trainer.autoconfig.recipe import Budget
 from bundle_trainer.data.checks.anatomy import measure_anatomy
 from bundle_trainer.data.checks.facts import image_facts

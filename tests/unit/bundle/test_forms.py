@@ -2,7 +2,7 @@ import json
 
 import pytest
 import yaml
-from support import bt, nested_config, network, write_bundle
+from support import nested_config, network, write_bundle
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
@@ -47,8 +47,8 @@ def test_each_stage_is_described_with_the_files_that_it_needs(staged):
         api.train(staged)
 
 
-def test_the_command_shows_each_stage(staged):
-    assert "Stage 2 of 2" in bt("inspect", staged).stdout
+def test_the_command_shows_each_stage(forked, staged):
+    assert "Stage 2 of 2" in forked("inspect", staged, code=0).stdout
 
 
 def test_an_override_reaches_the_stages_that_have_its_id(staged):
@@ -99,8 +99,10 @@ def test_a_form_that_cannot_be_trained_is_described_and_named(tmp_path, form, na
         assert str(refusal.value) == found.obstacle
 
 
-def test_a_template_tells_its_sizes_without_metadata(tmp_path):
-    found = json.loads(bt("inspect", write_files(tmp_path / "b", **UNSUPPORTED["template"][2]), "--json").stdout)
+def test_a_template_tells_its_sizes_without_metadata(forked, tmp_path):
+    found = json.loads(
+        forked("inspect", write_files(tmp_path / "b", **UNSUPPORTED["template"][2]), "--json", code=0).stdout
+    )
     assert (found["epochs"], found["classes"]) == (200, ["background", "a", "b"])
     assert found["inputs"] == {"image": {"num_channels": 4}}
 

@@ -16,7 +16,9 @@ from bundle_trainer.data.case import Case
 from bundle_trainer.data.formats.scans import read_image, read_mask
 from bundle_trainer.data.formats.segments import segment_names
 from bundle_trainer.data.grid import Scan, resample
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.errors import InputError
+from bundle_trainer.rewriting.classes import regions_of
 from bundle_trainer.tasks.segmentation.writing import MaskWriter
 from bundle_trainer.tasks.values import OutputOptions, Prediction
 
@@ -51,9 +53,10 @@ def awkward_mask():
     return mask
 
 
-def written(source, mask, format, values=((0,), (1,), (2,), (3,)), overlap=False, names=NAMES):
+def written(source, mask, format, labels=None):
     case, scan = Case("p", {"image": str(source)}), Scan(mask[None], read_image(source).affine)
-    writer = MaskWriter(OutputOptions(Path("out").absolute(), "model", names, values, format=format), overlap)
+    labels = labels or LabelSchema("masks", NAMES, (0, 1, 2, 3))
+    writer = MaskWriter(OutputOptions(Path("out").absolute(), "model", labels, format=format))
     writer.begin([case], overwrite=True)
     writer.write(case, Prediction(scan, scan.array))
     return writer.places(case)[0]
@@ -104,7 +107,7 @@ def test_a_dicom_result_joins_its_study_and_says_what_made_it(format):
 @pytest.mark.parametrize("format", FORMATS)
 def test_overlapping_regions_each_keep_all_their_voxels(format):
     source, mask = series(), awkward_mask()
-    file = written(source, mask, format, values=((1, 3), (3,)), overlap=True, names=["whole", "core"])
+    file = written(source, mask, format, regions_of("whole=1+3,core=3"))
     image = read_image(source)
     for name, expected in {"whole": mask > 0, "core": mask == 3}.items():
         alone = dict.fromkeys(("whole", "core"), 0) | {name: 1}
@@ -128,7 +131,7 @@ def test_volumes_of_other_cases_stay_and_a_table_of_the_users_is_not_replaced():
     ]
     Path("out/volumes.csv").write_text("my,own\n1,2\n")
     with pytest.raises(InputError, match="has not written it"):
-        MaskWriter(OutputOptions(Path("out"), "model", NAMES), False).begin([], overwrite=False)
+        MaskWriter(OutputOptions(Path("out"), "model", LabelSchema("masks", NAMES))).begin([], overwrite=False)
 
 
 @needs("dciodvfy")
