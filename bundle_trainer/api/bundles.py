@@ -52,7 +52,8 @@ def inspect(bundle: Path | str, **options: Any) -> "Description":
     """
     from bundle_trainer.report.describe import describe_bundle
 
-    return describe_bundle(Path(bundle).expanduser().resolve(), settle("inspect", None, options))
+    settings = settle("inspect", None, options)
+    return describe_bundle(Path(bundle).expanduser().resolve(), settings)
 
 
 def check(

@@ -8,7 +8,7 @@ import pytest
 from support import BOTH, LOAD, nested_config, write_bundle
 
 from bundle_trainer import api
-from bundle_trainer.inference import predictor
+from bundle_trainer.inference import backend
 
 
 def test_streamed_masks_and_scores_equal_those_of_monais_own_steps(tmp_path, scans):
@@ -21,7 +21,7 @@ def test_streamed_masks_and_scores_equal_those_of_monais_own_steps(tmp_path, sca
     run = api.train(write_bundle(tmp_path / "b", config), data=scans, epochs=6)
     masks, streamed = {}, {}
     for speed in ("safe", "off"):
-        with mock.patch.object(predictor, "slabs", wraps=predictor.slabs) as slabs:
+        with mock.patch.object(backend, "slabs", wraps=backend.slabs) as slabs:
             files = api.predict(run.folder, scans, out=speed, speed=speed).files
         masks[speed], streamed[speed] = np.array([nib.load(file).get_fdata() for file in files]), slabs.call_count
     assert streamed == {"safe": 10, "off": 0}

@@ -96,7 +96,7 @@ def test_the_check_training_prediction_and_an_export_see_the_truth(cases, name):
 
     trained = Compose(ConfigParser(plan.config).get_parsed_content("train#load")[:2])(fields)
     pipeline = Pipeline(model_of_bundle(bundle, Settings(weights=str(weights))), torch.device("cpu"))
-    predicted = pipeline.transforms(fields).flatten()({"image": fields["image"]}, end=2)
+    predicted = Compose(pipeline.steps(fields)[:2])({"image": fields["image"]})
     affine = np.eye(4) if truth.affine is None else in_plane(truth.affine) if rank == 2 else truth.affine
     seen = ((trained["image"], truth.image), (predicted["image"], truth.image), (trained["label"], truth.mask[None]))
     for tensor, array in seen:

@@ -53,7 +53,7 @@ def stated_and_guessed(folder):
 )
 def test_the_stated_and_the_guessed_spec_agree(task, options):
     data = write_masks() if task == "segmentation" else write_table("scans", count=16)
-    stated, guessed = stated_and_guessed(api.new("auto", "planned", data=data, epochs=1, **options))
+    stated, guessed = stated_and_guessed(api.new("auto", "planned", data=data, **options))
     assert stated.task.name == task and stated.roles and not guessed.roles
     assert replace(stated, roles={}) == guessed
 
