@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bundle_trainer.data.case import Finding, Listing, Split, finding_lines
-from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.channels.naming import Channels, Naming
+from bundle_trainer.data.channels.ordering import declared_columns
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.survey import Survey
 from bundle_trainer.data.columns import KIND_OF_TASK, guess_kind
@@ -14,8 +15,10 @@ from bundle_trainer.data.gather import gather_split, join
 from bundle_trainer.data.identities import dicom_facts
 from bundle_trainer.data.labels import LabelKind
 from bundle_trainer.data.layouts.recognise import read_source
+from bundle_trainer.data.layouts.tables import UnclearImageColumn
 from bundle_trainer.data.splits import sample
 from bundle_trainer.errors import InputError
+from bundle_trainer.events import emit
 from bundle_trainer.settings import Settings
 from bundle_trainer.settings.groups import GROUP_OF, CaseSettings
 from bundle_trainer.wording import plural
@@ -49,18 +52,20 @@ class Dataset:
     """A command makes one and passes it on. It lists a source, or reads a case, when that is first needed.
 
     `channels` are those of a trained model that the cases are for, and `section` is `--split`.
+    `declared` names the channels of a bundle that is to train on them.
     """
 
     settings: Settings
     channels: Channels | None = None
     section: str | None = None
+    declared: Naming = ()
     _listings: dict[object, Listing] = field(default_factory=dict, repr=False)
     _survey: Survey = field(default_factory=Survey, repr=False)
     _wholes: list[tuple[object, Check]] = field(default_factory=list, repr=False)
 
-    def under(self, settings: Settings) -> "Dataset":
+    def under(self, settings: Settings, declared: Naming | None = None) -> "Dataset":
         """Return the cases as a fold, a trial or their own description sees them. What has been read is shared."""
-        return replace(self, settings=settings)
+        return replace(self, settings=settings, declared=self.declared if declared is None else declared)
 
     def label_kind(self) -> LabelKind | None:
         """Return what `--task` makes of the labels, or else what they plainly are. Masks have no kind."""
@@ -142,7 +147,18 @@ class Dataset:
         return join([self._listing(source) for source in dict.fromkeys(sources)], self.settings.skip_bad)
 
     def _listing(self, source: Path) -> Listing:
-        if (key := (source, self.settings.images, self.settings.labels)) not in self._listings:
-            listing = read_source(source, self.settings, self.channels, self.section)
+        if (key := (source, self.settings.images, self.settings.labels, self.declared)) not in self._listings:
+            listing = self._read(source)
             self._listings[key] = replace(listing, headers=dicom_facts(listing.cases))
         return self._listings[key]
+
+    def _read(self, source: Path) -> Listing:
+        try:
+            return read_source(source, self.settings, self.channels, self.section)
+        except UnclearImageColumn as unclear:
+            if columns := declared_columns(unclear.columns, self.declared):
+                emit("notice", f"The images are in the columns of the bundle's channels: {', '.join(columns)}.")
+                return read_source(source, self.settings.replace(images=columns), self.channels, self.section)
+            if len(self.declared) > 1:
+                raise InputError(f"{unclear} The bundle takes {', '.join(self.declared)}, in this order.") from None
+            raise

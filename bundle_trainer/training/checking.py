@@ -38,7 +38,7 @@ def check_cases(bundle: Path | str | None, settings: Settings) -> Check:
         emit("warning", f"No bundle is named, so the check leaves out {' and '.join(idle)}.")
     expected, metadata = Expectations(), {}
     settings = as_described(settings, found)
-    data = Dataset(settings)
+    data = Dataset(settings, declared=declared_channels(found.metadata) if found else ())
     if found:
         task = task_of_run(found, settings)
         adapted = adapt(found, adaptation_for(found, task, data))[0]

@@ -18,7 +18,7 @@ from bundle_trainer.autoconfig.writing import write_bundle, write_whole_image_bu
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.channels.clues import described, modality, tokens
-from bundle_trainer.data.channels.naming import is_numbered, name_channels
+from bundle_trainer.data.channels.naming import declared_channels, is_numbered, name_channels
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.columns import column_profiles
@@ -182,7 +182,7 @@ def _adapted(root: Path | str, settings: Settings, data: Dataset) -> Settings:
     if not task_of_run(bundle, settings).labels.are_masks:
         raise InputError("--adapt needs a bundle that segments. Drop it, or name the task with --task.")
     settings = as_described(settings, bundle)
-    check = surveyed(data.under(settings))
+    check = surveyed(data.under(settings, declared_channels(bundle.metadata)))
     classes = classes_of_masks(check.split, settings.replace(classes=None))
     edits: dict[str, Any] = {}
     for choice in fit_bundle(bundle, partial(_cohort, check, classes, settings)):

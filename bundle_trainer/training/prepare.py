@@ -9,6 +9,7 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.case import Split
+from bundle_trainer.data.channels.naming import declared_channels
 from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.devices import choose_compute
 from bundle_trainer.errors import InputError, MetricMissed
@@ -55,7 +56,7 @@ def plan_from(bundle: Path | str, settings: Settings, data: Dataset, callback_ob
         read_weights(settings.weights)
     settings = as_described(settings, found)
     task = task_of_run(found, settings)
-    data = data.under(settings)
+    data = data.under(settings, declared_channels(found.metadata))
     adaptation = adaptation_for(found, task, data)
     split = with_seen_by_weights(_cases(adapt(found, adaptation)[0], task, data), settings.weights)
     planned = make_plan(found, task, split, settings, compute, folder, adaptation)

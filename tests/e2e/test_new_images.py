@@ -101,6 +101,16 @@ def test_an_export_is_fine_tuned_with_the_channels_in_its_own_order(two_channels
     assert "put in the bundle's order" in heard.text and "flair, t2" not in heard.text
 
 
+def test_the_cards_command_takes_a_tables_columns_in_the_exports_order(two_channels):
+    bundle, table = api.export(two_channels, "b", check=False), two_channels.record.settings.data[0]
+    assert "bt train . --data CASES" in (bundle / "docs" / "README.md").read_text()
+    run = api.train(bundle, data=table, epochs=1)
+    assert stored_model(run).channels == ("t2", "flair") and run.record.before > 0.6
+    Path("other.csv").write_text(table.read_text().replace("flair,t2", "first,second"))
+    with pytest.raises(InputError, match="The bundle takes t2, flair, in this order"):
+        api.plan(bundle, data="other.csv")
+
+
 def test_an_image_of_other_channels_is_told_what_the_model_takes(two_channels, scans):
     wanted = "has 1 channel, but the model takes 2 channels (t2, flair)"
     assert wanted in api.predict(two_channels, scans.parent / "case0_image.nii.gz", out="m").failed["case0_image"]

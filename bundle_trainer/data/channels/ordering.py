@@ -145,6 +145,11 @@ def in_declared_order(case: Case, declared: Naming) -> Case:
     return case if ordered == files else replace(case, fields={**case.fields, "image": ordered})
 
 
+def declared_columns(columns: Sequence[str], declared: Naming) -> list[str]:
+    """Return the column of each of a bundle's channels, in its order, or none if one of them has no column."""
+    return [columns[place] for place in _pick([tokens(column) for column in columns], declared) or ()]
+
+
 def check_training_order(cases: Sequence[Case], images: Sequence[str], declared: Naming) -> Iterator[Finding]:
     """Warn where the order of files differs from the bundle's, or between the cases."""
     names = next(iter(name_channels(cases, images)), ())

@@ -37,6 +37,15 @@ class NoHeader(InputError):
     """The table has no image column, so it may be about something else."""
 
 
+class UnclearImageColumn(InputError):
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+        super().__init__(
+            f"It is unclear which column of {path} holds the images: {', '.join(columns)}. "
+            "Name it with --images COLUMN (once for each modality), and the masks with --labels COLUMN."
+        )
+        self.columns = columns
+
+
 def read_table(
     path: Path,
     image_columns: Sequence[str] = (),
@@ -237,10 +246,7 @@ def _image_column(path: Path, names: list[str], files: list[str]) -> str:
     found = [name for name in files if MASK_WORDS.isdisjoint(words(name))]
     found = ["image"] if "image" in names else found or [name for name in names if _names(name, IMAGE_WORDS)]
     if len(found) != 1:
-        raise InputError(
-            f"It is unclear which column of {path} holds the images: {', '.join(found or filter(None, names))}. "
-            "Name it with --images COLUMN (once for each modality), and the masks with --labels COLUMN."
-        )
+        raise UnclearImageColumn(path, found or [name for name in names if name])
     return found[0]
 
 
