@@ -80,10 +80,16 @@ class _Uses:
         written = api.predict(self.run, listing, out=listing.with_name("predictions"), on_event=self._hear)
         if written.failed or not self._row:
             raise Disagreement(str(written.failed or "There is no score to compare with."))
-        if self.model.task.label_is_mask:
+        result = api.load(self.run).predict({key: self._case.fields[key] for key in self.model.inference.fields})
+        if self.model.labels.are_masks:
+            mask, file = result.mask, read_image(written.files[0]).array[0]
+            if not np.array_equal(mask.T if written.files[0].suffix == ".png" else mask, file):
+                raise Disagreement("`load` gives another mask than `bt predict` has written.")
             return self._compare_mask(written.files[0])
         with written.files[0].open(newline="") as file:
             predicted = next(csv.DictReader(file))["predicted"]
+        if predicted != "; ".join(result.classes):
+            raise Disagreement(f"It predicts {predicted}, where `load` gives {result.classes}.")
         if predicted != self._row["predicted"]:
             raise Disagreement(f"It predicts {predicted}, where evaluate had {self._row['predicted']}.")
         return "agrees"

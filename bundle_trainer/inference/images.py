@@ -15,6 +15,7 @@ from nibabel.spatialimages import SpatialImage
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Case, finding_lines
 from bundle_trainer.data.channels.clues import tokens, unified
+from bundle_trainer.data.channels.ordering import put_in_order
 from bundle_trainer.data.formats.nifti import from_nibabel
 from bundle_trainer.data.formats.readers import from_itk
 from bundle_trainer.data.formats.scans import read_grid, read_image
@@ -93,7 +94,16 @@ def _by_field(image: Any, model: Model) -> dict[str, list[Any]]:
     if missing := [key for key in further if key not in named]:
         raise InputError(f"The model also needs {', '.join(missing)}. Give a mapping with {main} and that.")
     fields = {key: [named.pop(key)] for key in further}
-    return {main: [named[main]] if list(named) == [main] else _in_order(named, model), **fields}
+    if list(named) != [main]:
+        return {main: _in_order(named, model), **fields}
+    given = named[main]
+    if isinstance(given, list | tuple) and given and all(map(_is_path, given)):  # As a list of cases has them.
+        files = [str(Path(each).expanduser().absolute()) for each in given]
+        (case,), findings = put_in_order([new_case({"image": files})], model.distribution.channels, listed=True)
+        if errors := finding_lines(findings, "error"):
+            raise InputError("\n".join(errors))
+        return {main: case.fields["image"], **fields}
+    return {main: [given], **fields}
 
 
 def _in_order(named: Mapping[Any, Any], model: Model) -> list[Any]:

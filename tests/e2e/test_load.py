@@ -167,7 +167,7 @@ def test_channels_go_by_name_and_an_ensemble_gives_what_bt_predict_does(tmp_path
     written = api.predict("cv", list(files.values()), out="out")
     model, mask = bundle_trainer.load("cv"), voxels(written.files[0])
     assert model.channels == NAMES and mask.any()
-    for images in (files, {"FLAIR": nib.load(files["flair"]), "T2": files["t2"]}):
+    for images in (files, [files["flair"], files["t2"]], {"FLAIR": nib.load(files["flair"]), "T2": files["t2"]}):
         result = model.predict(images)
         assert np.array_equal(result.mask, mask)
         assert [result.disagreement] == pytest.approx(list(written.disagreement.values()))
