@@ -144,6 +144,7 @@ def export(
     onnx: bool = False,
     check: bool = True,
     on_event: Listener | None = None,
+    **options: Any,
 ) -> Path:
     """Write a complete bundle into `folder`, which must be new or empty, and return that folder.
 
@@ -153,6 +154,7 @@ def export(
     from bundle_trainer.compat.process_state import as_found
     from bundle_trainer.export.export import export_run
 
+    refuse_others("export", options)
     formats = [name for name, wanted in (("TorchScript", torchscript), ("ONNX", onnx)) if wanted]
     with listening(on_event), as_found():
         return export_run(run, folder, version, authors, formats, check)

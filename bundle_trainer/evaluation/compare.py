@@ -1,6 +1,7 @@
 """Tell whether models, or folders of masks, differ on the same cases."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bundle_trainer.errors import InputError
+from bundle_trainer.evaluation import Evaluation
 from bundle_trainer.evaluation.evaluate import EvaluationOptions, evaluate_target
 from bundle_trainer.evaluation.mask_folders import FOR_MASKS, is_mask_folder
 from bundle_trainer.evaluation.statistics import differences, holm
@@ -18,6 +20,7 @@ from bundle_trainer.report.tables import metric_title, number
 from bundle_trainer.runs.folder import Folder, Target, folder_of
 from bundle_trainer.runs.sweep import Sweep
 from bundle_trainer.scores.table import Row, ScoreTable, patients_in
+from bundle_trainer.settings import flag
 from bundle_trainer.tasks import table_of_scores, task_of_scores
 from bundle_trainer.wording import first_few, plural
 
@@ -32,7 +35,12 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
     folders = list(map(folder_of, names))
     if len(set(folders)) < max(2, len(folders)):
         raise InputError("Name two or more runs, bundles or folders of masks to compare, and each only once.")
-    scored = {name: _scored(name, folder, options) for name, folder in zip(names, folders, strict=True)}
+    if not any(map(is_mask_folder, folders)) and (
+        idle := [name for name in FOR_MASKS if getattr(options.settings, name)]
+    ):
+        raise InputError(f"{flag(idle[0])} is for a folder of masks. A model has its own classes, so drop it.")
+    evaluations = [_scored(name, folder, options) for name, folder in zip(names, folders, strict=True)]
+    scored = {name: _named_as(evaluations[0], each) for name, each in zip(names, evaluations, strict=True)}
     first = scored[names[0]]
     for name in names[1:]:
         _require_alike(names[0], first, name, scored[name])
@@ -75,15 +83,26 @@ def _names_of(target: Target) -> list[str]:
     return [name]
 
 
-def _scored(name: str, folder: Path, options: EvaluationOptions) -> Scores:
+def _scored(name: str, folder: Path, options: EvaluationOptions) -> Evaluation:
     emit("notice", f"Scoring {name}")
     own = {} if is_mask_folder(folder) else dict.fromkeys(FOR_MASKS)
     with TemporaryDirectory(prefix="bt-") as scratch:
         settings = options.settings.replace(out=scratch, **own)
-        scores = evaluate_target(folder, replace(options, settings=settings)).scores
-    if not task_of_scores(scores).known:
+        evaluation = evaluate_target(folder, replace(options, settings=settings))
+    if not task_of_scores(evaluation.scores).known:
         raise InputError(f"`bt` does not know the task of {name}, so it has no score for each case to compare.")
-    return scores
+    return evaluation
+
+
+def _named_as(first: Evaluation, other: Evaluation) -> Scores:
+    """A case is named after its first channel, which two sides may choose differently. Its true mask tells it."""
+    by_mask, rows = {file: name for name, file in first.true_masks.items()}, other.scores["cases"]
+    names = [by_mask.get(other.true_masks.get(row["case"], "")) for row in rows]
+    order = [row["case"] for row in first.scores["cases"]]
+    if Counter(names) != Counter(order):
+        return other.scores
+    renamed = {name: row | {"case": name} for name, row in zip(names, rows, strict=True)}
+    return other.scores | {"cases": [renamed[name] for name in order]}
 
 
 def _require_alike(first: str, one: Scores, second: str, other: Scores) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.descriptions import described_ignore
 from bundle_trainer.data.groups import patients_by_image
+from bundle_trainer.data.names import paths
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation import Evaluation
@@ -96,7 +97,7 @@ def evaluate_target(target: Target, options: EvaluationOptions) -> Evaluation:
     _write(folder, scores, examples)
     if trained:
         refresh_report(trained)
-    return Evaluation(folder, scores)
+    return Evaluation(folder, scores, _true_masks([cases for _, cases in jobs]))
 
 
 def _require_scorable(models: Sequence[Model], options: EvaluationOptions) -> None:
@@ -120,6 +121,10 @@ def _as_trained(options: EvaluationOptions, run: Run | None, model: Model) -> Se
     if options.split not in (None, "val") and not settings.data:
         raise InputError(f"--split {options.split} chooses among the cases of --data. Add --data, or drop --split.")
     return _with_ignored_label(settings, model, options.settings.ignore_label)
+
+
+def _true_masks(splits: Sequence[Split]) -> dict[str, str]:
+    return {case.name: file for split in splits for case in split.val for file in paths(case.fields.get("label"))[:1]}
 
 
 def _origin(settings: Settings, options: EvaluationOptions, cases: Split) -> dict[str, Any]:
@@ -159,7 +164,7 @@ def _of_masks(masks: Path, options: EvaluationOptions) -> Evaluation:
     scores |= _origin(settings, options, cases) | {"warnings": [], "trained_on": []}
     make_folder(folder := settings.out or _dated(masks.name))
     _write(folder, scores, examples)
-    return Evaluation(folder, scores)
+    return Evaluation(folder, scores, _true_masks([cases]))
 
 
 def _with_ignored_label(settings: Settings, model: Model, asked: int | None) -> Settings:

@@ -53,7 +53,7 @@ def score_masks(
     evaluator = Evaluator(scorer, [cases], by, labels.ignored)
     for case in evaluator.expect(cases):
         try:
-            image = read_grid(file := str(main_path(case.fields)))
+            image = read_grid(file := str(main_path(case.fields))).with_rank(2)  # One slice has no volume.
             truth = _values(case.fields["label"], image, split.segments, settings.align_labels)
             ignored = labels.as_read(truth)
             prediction = Prediction(outputs=_given(files[case.name], image, split, labels, settings.align_labels))

@@ -34,6 +34,7 @@ class Usage:
     misread: Mapping[str, str]
     align_images: bool
     ignore_label: int | None
+    label_columns: tuple[str, ...]
 
     @property
     def predict_command(self) -> list[str]:
@@ -47,7 +48,8 @@ class Usage:
         stage = ["--config", self.stage] if self.stage else []
         ids = [word for part, id in self.ids.items() for word in ("--id", f"{part}={id}")]
         ignoring = [] if self.ignore_label is None else ["--ignore-label", str(self.ignore_label)]
-        return ["bt", "train", ".", *stage, *ids, *ignoring, "--data", "CASES"]
+        columns = [word for name in self.label_columns for word in ("--labels", name)]
+        return ["bt", "train", ".", *stage, *ids, *ignoring, *columns, "--data", "CASES"]
 
 
 def write_usage(model: Model, run: Run, inference: Config | None, training_file: Path) -> Usage:
@@ -65,7 +67,8 @@ def write_usage(model: Model, run: Run, inference: Config | None, training_file:
     stage = None if training_file.stem == "train" else training_file.name
     misread = misread_files(model, [case.fields for case in (*run.split.train, *run.split.val)]) if inference else {}
     ids, ignored = run.record.settings.id, ignored_in_files(model, run)
-    return Usage(tuple(configs), layout, stage, ids, misread, model.align_images, ignored)
+    columns = model.classes if model.labels.are_columns and model.chosen_labels else ()
+    return Usage(tuple(configs), layout, stage, ids, misread, model.align_images, ignored, columns)
 
 
 def ignored_in_files(model: Model, run: Run) -> int | None:

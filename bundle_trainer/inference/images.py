@@ -19,12 +19,12 @@ from bundle_trainer.data.channels.ordering import put_in_order
 from bundle_trainer.data.formats.nifti import from_nibabel
 from bundle_trainer.data.formats.readers import from_itk
 from bundle_trainer.data.formats.scans import read_grid, read_image
-from bundle_trainer.data.grid import InMemory, Scan, is_usable, lps_affine
+from bundle_trainer.data.grid import LPS_TO_RAS, InMemory, Scan, is_usable, lps_affine
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.modalities import join_modalities
 from bundle_trainer.data.names import PICTURES, case_files, main_path, new_case, scan_suffix
 from bundle_trainer.errors import InputError
-from bundle_trainer.model import Model
+from bundle_trainer.model import WITHOUT_POSITION, Model
 from bundle_trainer.settings import Settings
 from bundle_trainer.tensors import bare
 from bundle_trainer.wording import first_few, plural, times
@@ -74,6 +74,8 @@ def as_case(image: Any, model: Model, affine: Any, spacing: Any) -> InputCase:
     given = [each for images in fields.values() for each in images]
     if (affine is not None or spacing is not None) and not any(map(_is_array, given)):
         raise InputError("`affine` and `spacing` are for arrays. A file or an image has its own, so leave them out.")
+    if spacing is not None and not all(map(_is_array, given)):
+        raise InputError("A spacing does not tell where an array lies against the other images. Give its `affine`.")
     if all(map(_is_path, given)):
         return _of_files(fields, model)
     parts = {key: [_part(each, model, affine, spacing) for each in images] for key, images in fields.items()}
@@ -154,18 +156,27 @@ def _part(image: Any, model: Model, affine: Any, spacing: Any) -> _Part:
             return _of_array(np.asanyarray(image.dataobj), model, None, None, rows_first=False)
         return _Part(from_nibabel(image))
     if (sitk := sys.modules.get("SimpleITK")) and isinstance(image, sitk.Image):
-        scan = from_itk(image)
-        if len(scan.shape) == 2 and model.image_format in PICTURES:  # ITK gives a picture a position that it never had.
-            return _Part(Scan(scan.array), reversed=True, is_picture=True)
-        return _Part(scan, reversed=True)
+        return _of_itk(from_itk(image), model)
     if not _is_array(image):
         raise InputError(f"An image cannot be a {type(image).__name__}. Give {_KINDS}.")
-    if isinstance(image, MetaTensor) and affine is None and spacing is None:
-        # As MONAI's loader gives it. Its affine is the identity where the file had none.
-        is_placed = scan_suffix(str(image.meta.get("filename_or_obj"))) not in ("", ".npy", *PICTURES)
+    if isinstance(image, MetaTensor):
+        file = image.meta.get("filename_or_obj")
+        # Its affine is the identity where its file had none, or where it was made from an array.
+        is_placed = scan_suffix(str(file)) not in ("", *WITHOUT_POSITION)
         is_placed = is_placed or not torch.equal(image.affine, torch.eye(len(image.affine)).to(image.affine))
-        return _of_array(_numpy(image), model, image.affine if is_placed else None, None, rows_first=False)
-    return _of_array(_numpy(image), model, affine, spacing, affine is None and model.image_format not in _AS_STORED)
+        if file or is_placed:  # It has MONAI's axes.
+            own = image.affine if is_placed and affine is None and spacing is None else affine
+            return _of_array(_numpy(image), model, own, spacing, rows_first=False)
+    rows_first = model.image_format not in _AS_STORED if affine is None else model.image_format in PICTURES
+    return _of_array(_numpy(image), model, affine, spacing, rows_first)
+
+
+def _of_itk(scan: Scan, model: Model) -> _Part:
+    """ITK gives every image a position. That of a picture, which never had one, is pixels of 1 at the origin."""
+    has_none = np.array_equal(np.asarray(scan.affine), LPS_TO_RAS)
+    if len(scan.shape) == 2 and (model.image_format in PICTURES or (has_none and not model.image_format)):
+        return _Part(Scan(scan.array), reversed=True, is_picture=True, spacing=() if has_none else scan.spacing or ())
+    return _Part(scan, reversed=True)
 
 
 def _numpy(array: np.ndarray | torch.Tensor) -> np.ndarray:
@@ -180,13 +191,18 @@ def _of_array(array: np.ndarray, model: Model, affine: Any, spacing: Any, rows_f
     if array.dtype.kind not in "buif" or not array.size or not 2 <= array.ndim <= 4:
         what = f"{times(array.shape) or 'a single one'} of {array.dtype}"
         raise InputError(f"An image has real numbers along 2 or 3 axes, and perhaps channels, but this is {what}.")
-    axis = _channel_axis(array.shape, model)
+    # One slice of a volume keeps its third axis, which a position or a third size shows to be no channel.
+    has_third_axis = (affine is not None and not rows_first) or _numbers(spacing).size == 3
+    axis = None if array.shape[2:] == (1,) and has_third_axis else _channel_axis(array.shape, model)
     voxels = np.array(array[None] if axis is None else np.moveaxis(array, axis, 0))
     rank = voxels.ndim - 1
     is_reversed = rows_first and rank == 2
     part = _Part(Scan(voxels.swapaxes(1, 2) if is_reversed else voxels), is_reversed, has_channel_axis=axis is not None)
     if affine is not None:
-        return replace(part, scan=Scan(part.scan.array, _checked_affine(affine, rank)))
+        placed = _checked_affine(affine, rank)
+        if is_reversed:  # The model knows pictures, whose transforms have never seen a position.
+            return replace(part, is_picture=True, spacing=tuple(np.linalg.norm(placed[:3, 1::-1], axis=0).tolist()))
+        return replace(part, scan=Scan(part.scan.array, placed))
     sizes = () if spacing is None else _checked_spacing(spacing, rank)[:: -1 if is_reversed else 1]
     if not sizes and model.needs_position:
         raise InputError(
@@ -207,8 +223,8 @@ def _channel_axis(shape: tuple[int, ...], model: Model) -> int | None:
     if len(shape) == 2 or (len(shape) == 3 and rank == 3):
         return None
     ends = [axis for axis in (0, -1) if shape[axis] in (count, 1)]
-    if not ends and len(shape) == 3 and shape[-1] in (3, 4) and model.image_format not in _AS_STORED:
-        return -1
+    if not ends and len(shape) == 3 and model.image_format not in _AS_STORED:
+        return next((axis for axis in (-1, 0) if shape[axis] in (3, 4)), None)
     if len(ends) == 2 and max(shape[0], shape[-1]) > 1:
         ends = [axis for axis in ends if shape[axis] == count]
     if len(ends) == 2 and count != 1:

@@ -21,7 +21,6 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.importing import import_apart
 from bundle_trainer.bundle.requirements import is_local
 from bundle_trainer.compat.old_bundles import with_current_names
-from bundle_trainer.compat.process_state import as_found
 from bundle_trainer.data.case import Case
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import BtError, Bug
@@ -39,7 +38,7 @@ _loading = threading.Lock()
 
 
 def load_predictor(target: Target, settings: Settings, mirror: bool) -> Predictor:
-    with _loading, as_found():
+    with _loading, torch.random.fork_rng(devices=[]):
         models, device = open_models(target, settings), choose_device(settings)
         models = [each.replace(align_images=each.align_images or settings.align_images) for each in models]
         model, predictor = models[0], None
@@ -49,6 +48,7 @@ def load_predictor(target: Target, settings: Settings, mirror: bool) -> Predicto
             with explaining(model):
                 imported = import_apart(model.root, targets)
                 predictor = Predictor([each.replace(imported=imported) for each in models], device, mirror)
+                predictor.pipeline.build()
     predictor = predictor or _InOwnProcess(models, device, mirror)
     predictor.doubts = [*caveats(target), *proof_faults(models)]
     return predictor
@@ -140,6 +140,7 @@ def serve(handle: int) -> None:
         models, device, mirror = parent.recv()
         with inside(models[0]), suppress(EOFError, ConnectionError):
             predictor = Predictor(models, device, mirror)
+            predictor.pipeline.build()
             parent.send(None)
             while True:
                 case, extras = parent.recv()

@@ -1,5 +1,6 @@
 """Predict with a model or an ensemble that stays loaded: for an image of any kind, or for a series of cases."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -72,9 +73,14 @@ class Predictor:
     def _know(self, models: Sequence[Model], device: torch.device) -> None:
         self.model, self.device, self._is_ensemble = joint_model(models), device, len(models) > 1
         self._distribution = self.model.distribution
-        self._turn = threading.Lock()
+        self._turns: dict[int, threading.Lock] = {}
         # What is doubtful about the model itself, and so about each of its results.
         self.doubts: list[str] = []
+
+    @property
+    def _turn(self) -> threading.Lock:
+        """A fork gets a lock of its own, since the thread that holds its parent's does not exist there."""
+        return self._turns.setdefault(os.getpid(), threading.Lock())
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -92,6 +92,12 @@ class Pipeline:
         """Return the preprocessing, with the readers that training would use for these files."""
         return built_steps(self._preprocessing(self._new_parser(self._reading(fields))))
 
+    def build(self) -> None:
+        """Build the transforms ahead of the first case, so that all their code is imported and their faults show."""
+        self._preprocessing(parser := self._new_parser({}))
+        self._postprocessing(parser)
+        self._idle[json.dumps({})].append(parser)
+
     def given(self, fields: Fields) -> dict[str, Any]:
         """Return the fields that a prediction may see."""
         return {key: value for key, value in fields.items() if key != "label" or key in self._fields}

@@ -28,6 +28,7 @@ SETTINGS_OF: dict[str, tuple[str, ...]] = {
     ),
     "compare": ("data", *_CASES, "skip_bad", "classes", "regions", "device", "speed"),
     "load": ("weights", "config", "set", "task", "align_images"),
+    "export": (),
     "inspect": ("config", "set", "task", "id"),
 }
 
@@ -36,5 +37,5 @@ def refuse_others(command: str, options: Mapping[str, Any], *arguments: str) -> 
     """Refuse the options of other commands, which this one would ignore. `arguments` are further ones of its own."""
     own = (*SETTINGS_OF[command], *arguments)
     if others := [name for name, value in options.items() if name not in own and value is not None]:
-        remedy = did_you_mean(others[0], own) or f"Of the settings, it takes {', '.join(own)}."
+        remedy = did_you_mean(others[0], own) or f"Of the settings, it takes {', '.join(own) or 'none'}."
         raise InputError(f"{command} has no option {' or '.join(others)}. {remedy}")

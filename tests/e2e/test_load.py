@@ -2,7 +2,9 @@
 
 import gc
 import json
+import multiprocessing
 import os
+import pickle
 import random
 import re
 import shutil
@@ -16,9 +18,10 @@ import psutil
 import pytest
 import SimpleITK as sitk
 import torch
-from monai.transforms import LoadImage
+from monai.transforms import EnsureType, LoadImage
 from monai.utils import get_seed
 from PIL import Image
+from scan_files import save
 from support import nested_config, snapshot, write_bundle
 from whole_image_files import read_rows, write_table
 
@@ -158,6 +161,10 @@ def test_probabilities_are_those_of_the_image_as_it_was_predicted(liver):
     assert np.allclose(of_array.probabilities, maps, atol=1e-5)
     with pytest.raises(InputError, match="has changed"):
         _ = of_file.probabilities
+    whole, bare = (pickle.loads(pickle.dumps(model.predict(file, probabilities=each))) for each in (True, False))
+    assert np.allclose(whole.probabilities, maps, atol=1e-5) and np.array_equal(bare.mask, whole.mask)
+    with pytest.raises(InputError, match="probabilities=True"):
+        _ = bare.probabilities
 
 
 def test_channels_go_by_name_and_an_ensemble_gives_what_bt_predict_does(tmp_path):
@@ -174,6 +181,8 @@ def test_channels_go_by_name_and_an_ensemble_gives_what_bt_predict_does(tmp_path
     stacked = np.stack([voxels(file) for file in files.values()])
     assert np.array_equal(model.predict(stacked, affine=AFFINE).mask, mask)
     assert not np.array_equal(model.predict({"flair": files["t2"], "t2": files["flair"]}).mask, mask)
+    with pytest.raises(InputError, match="where an array lies"):
+        model.predict({"t2": files["t2"], "flair": stacked[1]}, spacing=1)
     with pytest.raises(InputError, match=r"takes 2 channels \(t2, flair\), but was given t2, t1"):
         model.predict({"t2": files["t2"], "t1": files["flair"]})
 
@@ -194,7 +203,16 @@ def test_a_2d_array_has_the_axes_that_reading_a_training_file_gives(ending, tmp_
     assert expected.any()
     for model in map(bundle_trainer.load, (run, api.export(run, "shipped", check=False))):
         forms = [file, image, *([np.moveaxis(image, -1, 0), sitk.ReadImage(file)] if ending == ".png" else [])]
-        assert all(np.array_equal(model.predict(each).mask, expected) for each in forms)
+        assert all(np.array_equal(model.predict(each).mask, expected) for each in [*forms, EnsureType()(image)])
+        assert np.array_equal(model.predict(image, affine=np.eye(4)).mask, expected)
+        read = LoadImage(dtype=None)(file)
+        in_monais_axes = expected.T if ending == ".png" else expected
+        assert all(np.array_equal(model.predict(read, **more).mask, in_monais_axes) for more in ({}, {"spacing": 2}))
+        if ending == ".png":
+            placed = sitk.ReadImage(file)
+            assert model.predict(placed).unit == "px"
+            placed.SetSpacing((3, 0.5))
+            assert model.predict(placed).volumes == model.predict(image, spacing=(0.5, 3)).volumes
         result = model.predict(image, spacing=(0.5, 3))
         assert np.array_equal(result.mask, expected) and result.unit == "mm²"
         assert sum(result.volumes.values()) == pytest.approx(1.5 * np.count_nonzero(expected))
@@ -207,6 +225,10 @@ def test_whole_images_give_the_row_of_bt_predict_by_name(labels):
     run, file = api.train(data=table, labels=labels, epochs=1, set=small, val_split=0.5), table.parent / "images/i2.png"
     (row,) = read_rows(api.predict(run, file, out="out").files[0])
     result = bundle_trainer.load(run).predict(np.array(Image.open(file)))
+    if labels != "kind":
+        card = (api.export(run, "shipped", check=False) / "docs" / "README.md").read_text()
+        named = re.findall(r"--labels (\w+)", card)
+        assert api.plan("shipped", data=table, labels=named).model.classes == tuple(named)
     if labels == "width_mm":
         assert result.measurements == pytest.approx({"width_mm": float(row["predicted_width_mm"])})
         return
@@ -214,6 +236,30 @@ def test_whole_images_give_the_row_of_bt_predict_by_name(labels):
     assert result.probabilities == pytest.approx(chances, abs=1e-6) and len(chances) == 2
     named = result.classes if labels == "kind" else [name for name, found in result.findings.items() if found]
     assert "; ".join(named) == row["predicted"]
+
+
+def test_one_slice_of_a_volume_is_2d_as_an_array_and_in_a_folder_of_masks():
+    random = np.random.default_rng(0)
+    for number in range(6):
+        mask = anatomy((24, 18), number)[..., None]
+        save(Path(f"scans/images/c{number}.nii.gz"), (random.normal(40, 30, mask.shape) + 25 * mask), AFFINE)
+        save(Path(f"scans/labels/c{number}.nii.gz"), mask, AFFINE)
+    run, scan = trained("scans", "run", steps=30), nib.load("scans/images/c0.nii.gz")
+    mask, model = voxels(api.predict(run, "scans/images", out="masks").files[0]), bundle_trainer.load(run)
+    for more in ({"affine": AFFINE}, {"spacing": (1, 1.5, 2)}):
+        assert np.array_equal(model.predict(scan.get_fdata(), **more).mask, mask)
+    own, of_folder = (api.evaluate(each, data="scans").scores for each in (run, "masks"))
+    assert of_folder["units"] == own["units"] and own["mean"]["hd95"] > 0
+    assert of_folder["mean"] == pytest.approx({name: own["mean"][name] for name in of_folder["mean"]})
+    assert api.compare(run, "masks", data="scans")["pairs"][0]["difference"] == 0
+    with pytest.raises(InputError, match="--regions is for a folder of masks"):
+        api.compare(run, shutil.copytree(run, "twin"), regions="whole=3+7")
+    with pytest.raises(InputError, match="export has no option epochs"):
+        api.export(run, "shipped", epochs=1)
+
+
+def in_fork(image):
+    return globals()["FORKED"].predict(image)
 
 
 @pytest.mark.long
@@ -247,6 +293,9 @@ def test_models_serve_threads_side_by_side_and_leave_the_process_as_it_was(liver
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(agrees, 3 * jobs))
     assert process_state() == before and snapshot(tmp_path) | snapshot(liver[0]) == files
+
+    with planned._turn, multiprocessing.get_context("fork").Pool(1, globals().update, [{"FORKED": planned}]) as pool:
+        assert np.array_equal(pool.apply_async(in_fork, [liver[1]]).get(60).mask, liver[2])
 
     child.kill()
     with pytest.raises(BtError, match="ended with code -9"):

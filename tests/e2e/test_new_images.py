@@ -162,3 +162,10 @@ def test_an_export_remembers_that_its_training_files_were_numbered_in_another_or
     shutil.copy("nn/dataset.json", bare)
     mask = voxels(api.predict(export, bare, out="masks").files[0])
     assert mask.any() and np.array_equal(mask, voxels(api.predict(export, patients / "smith0", out="named").files[0]))
+
+
+def test_the_masks_of_patients_with_several_channels_are_scored_as_a_folder(two_channels, patients):
+    api.predict(two_channels, patients, out="masks")
+    of_model, of_folder = (api.evaluate(each, data=patients).scores["mean"]["dice"] for each in (two_channels, "masks"))
+    assert of_folder == pytest.approx(of_model)
+    assert api.compare(two_channels, "masks", data=patients)["pairs"][0]["difference"] == 0

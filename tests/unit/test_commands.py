@@ -40,7 +40,7 @@ def test_each_command_is_a_function():
 def test_each_flag_is_a_keyword_of_the_function(command):
     flags = {each.name for each in COMMANDS[command].params if each.param_type_name == "option"}
     assert set(SETTINGS_OF[command]) <= flags
-    assert flags - {"json", "dry_run", "plan_only"} <= {*SETTINGS_OF[command], *PARAMETERS[command]}
+    assert flags - {"json", "dry_run", "plan_only", "no_check"} <= {*SETTINGS_OF[command], *PARAMETERS[command]}
 
 
 @pytest.mark.parametrize("function", WITH_OPTIONS)

@@ -27,6 +27,7 @@ def masks_for(cases: Sequence[Case], folder: Path) -> dict[str, str]:
         [case.name for case in named_after_patients(cases)],
         [stem(main_path(case.fields) or "") for case in cases],
         [stem(next(iter(paths(case.fields.get("label"))), "")) for case in cases],
+        [Path(main_path(case.fields) or "").parent.name for case in cases],  # A folder for each patient's channels.
     )
     of_files = (["/".join([*each.folders, each.stem]) for each in entries], [each.stem for each in entries])
     best: dict[str, str] = {}

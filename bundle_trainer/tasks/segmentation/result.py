@@ -10,6 +10,7 @@ import numpy as np
 from bundle_trainer.data.grid import lps_affine, voxel_size
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.data.spacing import spacing_of
+from bundle_trainer.errors import InputError
 from bundle_trainer.tasks.values import Prediction, Result, ResultContext
 
 
@@ -34,12 +35,22 @@ class SegmentationResult(Result):
         volumes, unit = volumes_of(prediction, context.labels, context.fields)
         mask = np.ascontiguousarray(in_own_axes(compact(prediction.mask.array))[0])
         classes = context.labels.names
-        return cls(mask=mask, volumes=volumes, unit=unit, classes=classes, _maps=maps, **context.common(prediction))
+        result = cls(mask=mask, volumes=volumes, unit=unit, classes=classes, _maps=maps, **context.common(prediction))
+        if known:
+            _ = result.probabilities
+        return result
 
     @cached_property
     def probabilities(self) -> np.ndarray:
         """Those of a whole CT can take gigabytes, so they are computed only when they are asked for."""
         return self._maps()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_maps": _left_behind}
+
+
+def _left_behind() -> np.ndarray:
+    raise InputError("This result was copied without its probabilities. Predict with probabilities=True.")
 
 
 def compact(mask: np.ndarray) -> np.ndarray:
