@@ -159,7 +159,8 @@ def _of_masks(masks: Path, options: EvaluationOptions) -> Evaluation:
     refuse_unfit_for_masks(masks, options.settings)
     settings = as_described(options.settings, None)
     cases = labelled_cases(settings, options.split)
-    patients = {} if options.per_slice else patients_by_image(cases.val)
+    are_slices = cases.profile and cases.profile.shape and cases.profile.shape.most[2:] in ((), (1,))
+    patients = {} if options.per_slice else patients_by_image(cases.val, 2 if are_slices else None)
     scores, examples = score_masks(masks, CaseSet(cases, patients), settings, options.tolerance, options.by)
     scores |= _origin(settings, options, cases) | {"warnings": [], "trained_on": []}
     make_folder(folder := settings.out or _dated(masks.name))

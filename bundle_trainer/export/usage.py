@@ -8,6 +8,7 @@ from typing import Any
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain, loader_transforms
+from bundle_trainer.data.channels.naming import each_label, is_name
 from bundle_trainer.data.names import PICTURES
 from bundle_trainer.export.configs import FOLDER_OVERLAY, dump, inference_name
 from bundle_trainer.export.inference import mask_savers
@@ -67,7 +68,10 @@ def write_usage(model: Model, run: Run, inference: Config | None, training_file:
     stage = None if training_file.stem == "train" else training_file.name
     misread = misread_files(model, [case.fields for case in (*run.split.train, *run.split.val)]) if inference else {}
     ids, ignored = run.record.settings.id, ignored_in_files(model, run)
-    columns = model.classes if model.labels.are_columns and model.chosen_labels else ()
+    # A pattern or a path may tell of the user's files, and would fit nobody else's.
+    named = each_label(model.chosen_labels)
+    columns = named if all(map(is_name, named)) else ()
+    columns = model.classes if model.labels.are_columns and named else columns
     return Usage(tuple(configs), layout, stage, ids, misread, model.align_images, ignored, columns)
 
 

@@ -32,6 +32,8 @@ from bundle_trainer.wording import first_few, plural, times
 _KINDS = "a path, a nibabel or SimpleITK image, an array, a tensor, or a mapping of channel names to those"
 # NumPy and nibabel give these files' axes as MONAI does. Every reader of any other 2D format gives the rows first.
 _AS_STORED = (".npy", ".nii", ".nii.gz")
+_ASSUMED_NIFTI = "The array is assumed to have the axes of the training files in nibabel, and not its rows first."
+_ASSUMED_READER = "The picture is assumed to be as LoadImage gives it by default, and to have no palette or EXIF tag."
 _ASSUMED_RAS = "The array's axes are assumed to run right, anterior and superior (RAS). If they do not, give `affine`."
 
 
@@ -160,22 +162,34 @@ def _part(image: Any, model: Model, affine: Any, spacing: Any) -> _Part:
     if not _is_array(image):
         raise InputError(f"An image cannot be a {type(image).__name__}. Give {_KINDS}.")
     if isinstance(image, MetaTensor):
-        file = image.meta.get("filename_or_obj")
-        # Its affine is the identity where its file had none, or where it was made from an array.
-        is_placed = scan_suffix(str(file)) not in ("", *WITHOUT_POSITION)
-        is_placed = is_placed or not torch.equal(image.affine, torch.eye(len(image.affine)).to(image.affine))
-        if file or is_placed:  # It has MONAI's axes.
-            own = image.affine if is_placed and affine is None and spacing is None else affine
-            return _of_array(_numpy(image), model, own, spacing, rows_first=False)
-    rows_first = model.image_format not in _AS_STORED if affine is None else model.image_format in PICTURES
-    return _of_array(_numpy(image), model, affine, spacing, rows_first)
+        return _of_meta_tensor(image, model, affine, spacing)
+    return _of_array(_numpy(image), model, affine, spacing, affine is None and model.image_format not in _AS_STORED)
+
+
+def _of_meta_tensor(image: MetaTensor, model: Model, affine: Any, spacing: Any) -> _Part:
+    """Its affine is the identity where its file had none, or where it was made from an array."""
+    file, array = str(image.meta.get("filename_or_obj") or ""), _numpy(image)
+    is_placed = scan_suffix(file) not in ("", *WITHOUT_POSITION)
+    is_placed = is_placed or not torch.equal(image.affine, torch.eye(len(image.affine)).to(image.affine))
+    affine = image.affine if is_placed and affine is None and spacing is None else affine
+    if not file:
+        return _part(array, model, affine, spacing)
+    part = _of_array(array, model, affine, spacing, rows_first=False, from_file=True)
+    return replace(part, flags=(*part.flags, _ASSUMED_READER)) if scan_suffix(file) in PICTURES else part
 
 
 def _of_itk(scan: Scan, model: Model) -> _Part:
-    """ITK gives every image a position. That of a picture, which never had one, is pixels of 1 at the origin."""
-    has_none = np.array_equal(np.asarray(scan.affine), LPS_TO_RAS)
-    if len(scan.shape) == 2 and (model.image_format in PICTURES or (has_none and not model.image_format)):
-        return _Part(Scan(scan.array), reversed=True, is_picture=True, spacing=() if has_none else scan.spacing or ())
+    """ITK gives every image a position. That of a picture is the origin, with pixels of 1 or of its DPI."""
+    if len(scan.shape) != 2:
+        return _Part(scan, reversed=True)
+    known = model.profile.spacing if model.profile else None
+    knows_unit_pixels = known and max(known.least[:2]) <= 1 <= min(known.most[:2])
+    if np.array_equal(np.asarray(scan.affine), LPS_TO_RAS) and not knows_unit_pixels:
+        array = scan.array[0].T if len(scan.array) == 1 else scan.array.T
+        return _of_array(array, model, None, None, rows_first=model.image_format != ".npy")
+    if model.image_format in PICTURES:
+        flag = f"Sizes are by pixels of {times(scan.spacing or ())} mm, which in a picture are only its DPI."
+        return _Part(Scan(scan.array), reversed=True, is_picture=True, spacing=scan.spacing or (), flags=(flag,))
     return _Part(scan, reversed=True)
 
 
@@ -186,23 +200,33 @@ def _numpy(array: np.ndarray | torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def _of_array(array: np.ndarray, model: Model, affine: Any, spacing: Any, rows_first: bool) -> _Part:
+def _of_array(
+    array: np.ndarray, model: Model, affine: Any, spacing: Any, rows_first: bool, from_file: bool = False
+) -> _Part:
     """A copy is made, since the caller may fill the array anew before a result's probabilities are read."""
     if array.dtype.kind not in "buif" or not array.size or not 2 <= array.ndim <= 4:
         what = f"{times(array.shape) or 'a single one'} of {array.dtype}"
         raise InputError(f"An image has real numbers along 2 or 3 axes, and perhaps channels, but this is {what}.")
     # One slice of a volume keeps its third axis, which a position or a third size shows to be no channel.
-    has_third_axis = (affine is not None and not rows_first) or _numbers(spacing).size == 3
+    has_third_axis = not rows_first and (affine is not None or _numbers(spacing).size == 3)
     axis = None if array.shape[2:] == (1,) and has_third_axis else _channel_axis(array.shape, model)
     voxels = np.array(array[None] if axis is None else np.moveaxis(array, axis, 0))
     rank = voxels.ndim - 1
     is_reversed = rows_first and rank == 2
     part = _Part(Scan(voxels.swapaxes(1, 2) if is_reversed else voxels), is_reversed, has_channel_axis=axis is not None)
     if affine is not None:
-        placed = _checked_affine(affine, rank)
-        if is_reversed:  # The model knows pictures, whose transforms have never seen a position.
-            return replace(part, is_picture=True, spacing=tuple(np.linalg.norm(placed[:3, 1::-1], axis=0).tolist()))
-        return replace(part, scan=Scan(part.scan.array, placed))
+        if model.image_format in PICTURES and not from_file and part.scan.shape[2:] in ((), (1,)):
+            raise InputError(
+                "The model was trained on pictures, and an `affine` leaves open whether the array's rows come first. "
+                "Give it with the rows first and a `spacing`, or as a nibabel image."
+            )
+        return replace(part, scan=Scan(part.scan.array, _checked_affine(affine, rank)))
+    if (
+        not (is_reversed or from_file)
+        and model.image_format in (".nii", ".nii.gz")
+        and part.scan.shape[2:] in ((), (1,))
+    ):
+        part = replace(part, flags=(_ASSUMED_NIFTI,))
     sizes = () if spacing is None else _checked_spacing(spacing, rank)[:: -1 if is_reversed else 1]
     if not sizes and model.needs_position:
         raise InputError(
@@ -212,7 +236,7 @@ def _of_array(array: np.ndarray, model: Model, affine: Any, spacing: Any, rows_f
     if not sizes or not (model.needs_position or (model.profile and model.profile.spacing)):
         return replace(part, is_picture=rank == 2 and model.image_format not in _AS_STORED, spacing=sizes)
     placed = lps_affine(np.diag(sizes), [0, 0]) if is_reversed else np.diag([*sizes, 1.0, 1.0][:4])
-    flags = (_ASSUMED_RAS,) if model.spec.expected.orientation else ()
+    flags = (_ASSUMED_RAS,) if model.spec.expected.orientation else part.flags
     return replace(part, scan=Scan(part.scan.array, placed), flags=flags)
 
 

@@ -106,6 +106,7 @@ class Pipeline:
         """`on_read` hears the image as it was read, where the transforms start with a plain `LoadImaged`."""
         files = [file for key in self._fields for file in _names(fields.get(key))]
         self._require_position(files)
+        self._require_known_axes(paths(files))
         reading = self._reading(fields)
         idle = self._idle[json.dumps(reading)]
         try:
@@ -149,6 +150,16 @@ class Pipeline:
             raise InputError(
                 f"the model needs an image's spacing and orientation, which a {suffix} file does not hold. "
                 "Give the scan in a format that does, such as NIfTI or DICOM."
+            )
+
+    def _require_known_axes(self, files: list[str]) -> None:
+        """MONAI gives a picture its columns first, and leaves an array as it is, which may have either first."""
+        formats = {self.model.image_format, *map(scan_suffix, files[:1])}
+        rows_first = self._load and self._load.argument("reverse_indexing") is False
+        if ".npy" in formats and not formats.isdisjoint(PICTURES) and not rows_first:
+            raise InputError(
+                f"the model was trained on {self.model.image_format} files, and this one may have its axes swapped "
+                "against those. Save it as they were."
             )
 
     def _preprocessing(self, parser: ConfigParser) -> Compose:

@@ -204,14 +204,23 @@ def test_a_2d_array_has_the_axes_that_reading_a_training_file_gives(ending, tmp_
     for model in map(bundle_trainer.load, (run, api.export(run, "shipped", check=False))):
         forms = [file, image, *([np.moveaxis(image, -1, 0), sitk.ReadImage(file)] if ending == ".png" else [])]
         assert all(np.array_equal(model.predict(each).mask, expected) for each in [*forms, EnsureType()(image)])
-        assert np.array_equal(model.predict(image, affine=np.eye(4)).mask, expected)
         read = LoadImage(dtype=None)(file)
         in_monais_axes = expected.T if ending == ".png" else expected
         assert all(np.array_equal(model.predict(read, **more).mask, in_monais_axes) for more in ({}, {"spacing": 2}))
-        if ending == ".png":
+        other = Path("other.npy" if ending == ".png" else "other.png")
+        np.save(other, grey) if ending == ".png" else Image.fromarray(image).save(other)
+        with pytest.raises(InputError, match="axes swapped"):
+            model.predict(other)
+        if ending == ".npy":
+            assert np.array_equal(model.predict(sitk.ReadImage(other)).mask, expected)
+        else:
+            with pytest.raises(InputError, match="whether the array's rows come first"):
+                model.predict(image, affine=np.eye(4))
+            assert "LoadImage" in model.predict(read).flags[0]
             placed = sitk.ReadImage(file)
             assert model.predict(placed).unit == "px"
             placed.SetSpacing((3, 0.5))
+            assert "DPI" in model.predict(placed).flags[0]
             assert model.predict(placed).volumes == model.predict(image, spacing=(0.5, 3)).volumes
         result = model.predict(image, spacing=(0.5, 3))
         assert np.array_equal(result.mask, expected) and result.unit == "mm²"
@@ -225,10 +234,9 @@ def test_whole_images_give_the_row_of_bt_predict_by_name(labels):
     run, file = api.train(data=table, labels=labels, epochs=1, set=small, val_split=0.5), table.parent / "images/i2.png"
     (row,) = read_rows(api.predict(run, file, out="out").files[0])
     result = bundle_trainer.load(run).predict(np.array(Image.open(file)))
-    if labels != "kind":
-        card = (api.export(run, "shipped", check=False) / "docs" / "README.md").read_text()
-        named = re.findall(r"--labels (\w+)", card)
-        assert api.plan("shipped", data=table, labels=named).model.classes == tuple(named)
+    card = (api.export(run, "shipped", check=False) / "docs" / "README.md").read_text()
+    again = api.plan("shipped", data=table, labels=re.findall(r"--labels (\w+)", card), val_split=0.5)
+    assert [case.fields["label"] for case in again.split.val] == [case.fields["label"] for case in run.split.val]
     if labels == "width_mm":
         assert result.measurements == pytest.approx({"width_mm": float(row["predicted_width_mm"])})
         return
@@ -251,7 +259,11 @@ def test_one_slice_of_a_volume_is_2d_as_an_array_and_in_a_folder_of_masks():
     own, of_folder = (api.evaluate(each, data="scans").scores for each in (run, "masks"))
     assert of_folder["units"] == own["units"] and own["mean"]["hd95"] > 0
     assert of_folder["mean"] == pytest.approx({name: own["mean"][name] for name in of_folder["mean"]})
-    assert api.compare(run, "masks", data="scans")["pairs"][0]["difference"] == 0
+    for grouping in ({}, {"group_by": "(c)"}):
+        compared = api.compare(run, "masks", data="scans", **grouping)
+        assert (compared["pairs"][0]["difference"], compared["cases"]) == (0, 1 if grouping else 6)
+    with pytest.raises(InputError, match="Give its `affine`"):
+        model.predict(sitk.GetImageFromArray(scan.get_fdata()[..., 0].T))
     with pytest.raises(InputError, match="--regions is for a folder of masks"):
         api.compare(run, shutil.copytree(run, "twin"), regions="whole=3+7")
     with pytest.raises(InputError, match="export has no option epochs"):
