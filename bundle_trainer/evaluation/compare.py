@@ -138,7 +138,6 @@ def _same_truth(row: Row, twin: Row) -> bool:
 
 def _with_one_grouping(rows: Mapping[str, list[Row]]) -> dict[str, list[Row]]:
     """One run may know the patients where another does not. The coarsest grouping holds for all."""
-
     coarsest = min(rows.values(), key=lambda each: len(patients_in(each)))
     return {
         name: [row | {"group": model.get("group")} for row, model in zip(own, coarsest, strict=True)]

@@ -186,7 +186,6 @@ class Scoring:
 
 def choose_components(folds: CrossValidation, scoring: Scoring) -> ScoresAndPictures:
     """Store the best choice, and return the scores with it. It stands only if the model itself scores better by it."""
-
     model = scoring.model
     if not model.labels.are_masks:
         raise InputError(f"--choose-postprocessing is for masks, but the task is {model.task}. Drop it.")

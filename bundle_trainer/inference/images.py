@@ -34,6 +34,7 @@ _KINDS = "a path, a nibabel or SimpleITK image, an array, a tensor, or a mapping
 _AS_STORED = (".npy", ".nii", ".nii.gz")
 _ASSUMED_NIFTI = "The array is assumed to have the axes of the training files in nibabel, and not its rows first."
 _ASSUMED_READER = "The picture is assumed to be as LoadImage gives it by default, and to have no palette or EXIF tag."
+_ITKS_DEFAULT = "The image may have no position of its own: it has SimpleITK's default of 1 mm at the origin."
 _ASSUMED_RAS = "The array's axes are assumed to run right, anterior and superior (RAS). If they do not, give `affine`."
 
 
@@ -180,11 +181,12 @@ def _of_meta_tensor(image: MetaTensor, model: Model, affine: Any, spacing: Any) 
 
 def _of_itk(scan: Scan, model: Model) -> _Part:
     """ITK gives every image a position. That of a picture is the origin, with pixels of 1 or of its DPI."""
-    if len(scan.shape) != 2:
-        return _Part(scan, reversed=True)
     known = model.profile.spacing if model.profile else None
-    knows_unit_pixels = known and max(known.least[:2]) <= 1 <= min(known.most[:2])
-    if np.array_equal(np.asarray(scan.affine), LPS_TO_RAS) and not knows_unit_pixels:
+    knows_unit_pixels = known and max(known.least[: len(scan.shape)]) <= 1 <= min(known.most[: len(scan.shape)])
+    has_none = np.array_equal(np.asarray(scan.affine), LPS_TO_RAS) and not knows_unit_pixels
+    if len(scan.shape) != 2:
+        return _Part(scan, reversed=True, flags=(_ITKS_DEFAULT,) if has_none and model.needs_position else ())
+    if has_none:
         array = scan.array[0].T if len(scan.array) == 1 else scan.array.T
         return _of_array(array, model, None, None, rows_first=model.image_format != ".npy")
     if model.image_format in PICTURES:

@@ -101,7 +101,6 @@ def write_predictions(target: Target, settings: Settings, options: PredictionOpt
 
 
 def _call_back(predictor: Predictor, callbacks: Callbacks, here: Path) -> None:
-
     loop = NamingLoop(network=predictor.backend.networks[0], device=predictor.device, callbacks=callbacks)
     with chdir(here):
         loop.fire("on_process_start")
@@ -134,7 +133,6 @@ def _cases(
 def _by_own_config(
     model: Model, settings: Settings, section: str | None, overwrite: bool, result: Predictions
 ) -> Predictions:
-
     own = OwnInference(model)
     if settings.data and not own.takes_cases:
         raise InputError(

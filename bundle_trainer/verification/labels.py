@@ -80,7 +80,6 @@ def _telling_cases(split: Split) -> tuple[Case, ...]:
 
 def with_tried_labels(model: Model, split: Split, settings: Settings) -> Model:
     """Return a model that knows what becomes of each label value. This runs the bundle's transforms."""
-
     trained, validated = (try_labels(model, split, settings, training) for training in (True, False))
     trials = [tried for tried in (trained, validated) if tried]
     if lost := next((tried for tried in trials if tried.vanishes), None):
@@ -105,7 +104,6 @@ def with_tried_labels(model: Model, split: Split, settings: Settings) -> Model:
 
 
 def _remedy(model: Model, split: Split, given: Settings) -> str:
-
     for advice, settings in _alternatives(split.profile, given):
         adaptation = model.adaptation if settings.classes or settings.regions else None
         other = make_model(Bundle.read(model.root, settings), model.task, split, settings, adaptation)

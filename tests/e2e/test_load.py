@@ -123,6 +123,7 @@ def test_an_array_needs_the_position_that_the_model_goes_by(liver):
         model.predict(array)
     np.save("scan.npy", array)
     assert "which a .npy file does not hold" in api.predict(run, "scan.npy", out="out").failed["scan"]
+    assert "no position of its own" in model.predict(sitk.GetImageFromArray(array.T)).flags[0]
     result = model.predict(array[::-1, ::-1], spacing=(1, 1.5, 2))
     assert np.array_equal(result.mask, mask[::-1, ::-1]) and "RAS" in result.flags[0]
     assert "mm, but the training images' were" in model.predict(array, spacing=(0.02, 0.02, 0.02)).flags[-1]
@@ -207,11 +208,10 @@ def test_a_2d_array_has_the_axes_that_reading_a_training_file_gives(ending, tmp_
         read = LoadImage(dtype=None)(file)
         in_monais_axes = expected.T if ending == ".png" else expected
         assert all(np.array_equal(model.predict(read, **more).mask, in_monais_axes) for more in ({}, {"spacing": 2}))
-        other = Path("other.npy" if ending == ".png" else "other.png")
-        np.save(other, grey) if ending == ".png" else Image.fromarray(image).save(other)
-        with pytest.raises(InputError, match="axes swapped"):
-            model.predict(other)
         if ending == ".npy":
+            Image.fromarray(image).save(other := "other.png")
+            with pytest.raises(InputError, match="axes swapped"):
+                model.predict(other)
             assert np.array_equal(model.predict(sitk.ReadImage(other)).mask, expected)
         else:
             with pytest.raises(InputError, match="whether the array's rows come first"):
@@ -234,6 +234,8 @@ def test_whole_images_give_the_row_of_bt_predict_by_name(labels):
     run, file = api.train(data=table, labels=labels, epochs=1, set=small, val_split=0.5), table.parent / "images/i2.png"
     (row,) = read_rows(api.predict(run, file, out="out").files[0])
     result = bundle_trainer.load(run).predict(np.array(Image.open(file)))
+    np.save("array.npy", np.array(Image.open(file)))
+    assert "axes swapped" in api.predict(run, "array.npy", out="refused").failed["array"]
     card = (api.export(run, "shipped", check=False) / "docs" / "README.md").read_text()
     again = api.plan("shipped", data=table, labels=re.findall(r"--labels (\w+)", card), val_split=0.5)
     assert [case.fields["label"] for case in again.split.val] == [case.fields["label"] for case in run.split.val]
