@@ -77,10 +77,12 @@ def evaluate_target(target: Target, options: EvaluationOptions) -> Evaluation:
     patients = [{} if options.per_slice or settings.per_slice else each for each in grouped]
     variant = f"-{section}" if section and settings.data else ""
     variant += "-mirrored" * options.mirror + "-slices" * (grouped != patients)
-    folder = _folder(target, model, settings, variant)
+    # Scores against other labels must not replace the run's own, nor be explained as if they were those.
+    is_own = bool(run and not settings.data and _labels_of(settings) == _labels_of(run.record.settings))
+    folder = _folder(target, model, settings, variant + "-relabelled" * (not is_own and not settings.data))
     if model.task.known:
         # Only the validation cases of one run have a best value to be compared with.
-        compared = run if not settings.data and len(models) == 1 else None
+        compared = run if is_own and len(models) == 1 else None
         sets = [(members, CaseSet(cases, each)) for (members, cases), each in zip(jobs, patients, strict=True)]
         scoring = Scoring(sets, grouped == patients, settings, compared, options.mirror, options.tolerance, options.by)
         scores, examples = choose_components(choosing, scoring) if choosing else scoring.scores(scoring.evaluator())
@@ -98,6 +100,10 @@ def evaluate_target(target: Target, options: EvaluationOptions) -> Evaluation:
     if trained:
         refresh_report(trained)
     return Evaluation(folder, scores, _true_masks([cases for _, cases in jobs]))
+
+
+def _labels_of(settings: Settings) -> tuple[object, ...]:
+    return settings.label_map, settings.ignore_label
 
 
 def _require_scorable(models: Sequence[Model], options: EvaluationOptions) -> None:
@@ -120,6 +126,10 @@ def _as_trained(options: EvaluationOptions, run: Run | None, model: Model) -> Se
             settings = settings.replace(data=saved.data)
     if options.split not in (None, "val") and not settings.data:
         raise InputError(f"--split {options.split} chooses among the cases of --data. Add --data, or drop --split.")
+    if not settings.data and (
+        idle := [flag(name) for name in ("images", "labels", "skip_bad") if getattr(settings, name)]
+    ):
+        raise InputError(f"{idle[0]} works on the cases of --data. Add --data, or drop {idle[0]}.")
     return _with_ignored_label(settings, model, options.settings.ignore_label)
 
 

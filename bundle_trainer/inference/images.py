@@ -33,7 +33,7 @@ _KINDS = "a path, a nibabel or SimpleITK image, an array, a tensor, or a mapping
 # NumPy and nibabel give these files' axes as MONAI does. Every reader of any other 2D format gives the rows first.
 _AS_STORED = (".npy", ".nii", ".nii.gz")
 _ASSUMED_NIFTI = "The array is assumed to have the axes of the training files in nibabel, and not its rows first."
-_ASSUMED_READER = "The picture is assumed to be as LoadImage gives it by default, and to have no palette or EXIF tag."
+_ASSUMED_READER = "LoadImage may read a picture or DICOM with other values, axes or spacing than `bt`. Give its path."
 _ITKS_DEFAULT = "The image may have no position of its own: it has SimpleITK's default of 1 mm at the origin."
 _ASSUMED_RAS = "The array's axes are assumed to run right, anterior and superior (RAS). If they do not, give `affine`."
 
@@ -159,7 +159,7 @@ def _part(image: Any, model: Model, affine: Any, spacing: Any) -> _Part:
             return _of_array(np.asanyarray(image.dataobj), model, None, None, rows_first=False)
         return _Part(from_nibabel(image))
     if (sitk := sys.modules.get("SimpleITK")) and isinstance(image, sitk.Image):
-        return _of_itk(from_itk(image), model)
+        return _of_itk(from_itk(image), model, from_file=bool(image.GetMetaDataKeys()))
     if not _is_array(image):
         raise InputError(f"An image cannot be a {type(image).__name__}. Give {_KINDS}.")
     if isinstance(image, MetaTensor):
@@ -176,19 +176,22 @@ def _of_meta_tensor(image: MetaTensor, model: Model, affine: Any, spacing: Any) 
     if not file:
         return _part(array, model, affine, spacing)
     part = _of_array(array, model, affine, spacing, rows_first=False, from_file=True)
-    return replace(part, flags=(*part.flags, _ASSUMED_READER)) if scan_suffix(file) in PICTURES else part
+    is_plain = scan_suffix(file) not in ("", ".dcm", *PICTURES)
+    return part if is_plain else replace(part, flags=(*part.flags, _ASSUMED_READER))
 
 
-def _of_itk(scan: Scan, model: Model) -> _Part:
+def _of_itk(scan: Scan, model: Model, from_file: bool) -> _Part:
     """ITK gives every image a position. That of a picture is the origin, with pixels of 1 or of its DPI."""
     known = model.profile.spacing if model.profile else None
     knows_unit_pixels = known and max(known.least[: len(scan.shape)]) <= 1 <= min(known.most[: len(scan.shape)])
-    has_none = np.array_equal(np.asarray(scan.affine), LPS_TO_RAS) and not knows_unit_pixels
-    if len(scan.shape) != 2:
+    is_default = np.array_equal(np.asarray(scan.affine), LPS_TO_RAS)
+    has_none = is_default and not (knows_unit_pixels and from_file)
+    if len(scan.shape) != 2 or (has_none and knows_unit_pixels):
         return _Part(scan, reversed=True, flags=(_ITKS_DEFAULT,) if has_none and model.needs_position else ())
-    if has_none:
+    if has_none or model.image_format == ".npy":
         array = scan.array[0].T if len(scan.array) == 1 else scan.array.T
-        return _of_array(array, model, None, None, rows_first=model.image_format != ".npy")
+        spacing = None if has_none else (scan.spacing or ())[::-1]
+        return _of_array(array, model, None, spacing, rows_first=model.image_format != ".npy")
     if model.image_format in PICTURES:
         flag = f"Sizes are by pixels of {times(scan.spacing or ())} mm, which in a picture are only its DPI."
         return _Part(Scan(scan.array), reversed=True, is_picture=True, spacing=scan.spacing or (), flags=(flag,))

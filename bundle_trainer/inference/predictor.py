@@ -126,7 +126,7 @@ class Predictor:
         try:
             loaded, facts = read() if read else self._read(case)
             prediction, facts = self._predict(loaded, extras), facts or self._facts(case.fields)
-            return Outcome(case, prediction, list(self._distribution.compare(case, facts)) if facts else ())
+            return Outcome(case, prediction, list(self._noticed(case, facts)) if facts else ())
         except TrainingError:  # A callback failed, which is not this image's fault.
             raise
         except Exception as error:
@@ -210,6 +210,12 @@ class Predictor:
             return image_facts(read_modalities(files, self.model.align_images), files) if files else None
         except InputError:
             return None  # A format that only the bundle reads, or a fault that prediction names.
+
+    def _noticed(self, case: Case, facts: ImageFacts) -> Iterator[Finding]:
+        yield from self._distribution.compare(case, facts)
+        if self.model.image_format == ".npy" and facts.spacing:
+            message = "The model was trained on .npy arrays, whose axes may lie otherwise than those of this image."
+            yield Finding("warning", case.name, f"{message} Give it as they were saved.", "unlike axes")
 
     def _misfit(self, case: Case) -> str | None:
         """Explain a failed case by its channels or dimensions, unless the transforms make those fit the network."""

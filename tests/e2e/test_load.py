@@ -209,6 +209,10 @@ def test_a_2d_array_has_the_axes_that_reading_a_training_file_gives(ending, tmp_
         in_monais_axes = expected.T if ending == ".png" else expected
         assert all(np.array_equal(model.predict(read, **more).mask, in_monais_axes) for more in ({}, {"spacing": 2}))
         if ending == ".npy":
+            spaced = sitk.GetImageFromArray(image)
+            spaced.SetSpacing((3, 0.5))
+            assert np.array_equal(model.predict(spaced).mask, expected)
+            assert "trained on .npy" in model.predict(nib.Nifti1Image(image, AFFINE)).flags[0]
             Image.fromarray(image).save(other := "other.png")
             with pytest.raises(InputError, match="axes swapped"):
                 model.predict(other)
@@ -319,6 +323,15 @@ def test_models_serve_threads_side_by_side_and_leave_the_process_as_it_was(liver
     del own, jobs
     gc.collect()
     assert not child.is_running()
+
+
+def test_a_run_is_scored_against_other_labels_only_beside_its_own_scores(liver):
+    run = shutil.copytree(liver[0], Path("run").absolute())
+    with pytest.raises(InputError, match="--labels works on the cases of --data"):
+        api.evaluate(run, labels="rater2")
+    own, swapped = api.evaluate(run), api.evaluate(run, label_map="3=7,7=3")
+    assert json.loads((own.folder / "scores.json").read_text())["mean"]["dice"] > 0.5 > swapped.scores["mean"]["dice"]
+    assert "best" not in " ".join(swapped.scores["notes"])
 
 
 def test_load_refuses_what_it_cannot_serve(liver, nested):
