@@ -101,3 +101,19 @@ def without_repeats() -> AbstractContextManager[None]:
             listener(event)
 
     return listening(listen)
+
+
+@contextmanager
+def noting_warnings(warnings: list[str]) -> Iterator[list[str]]:
+    """Add each warning of this block to a list, once, so that a result holds all that its watcher has heard."""
+    listener, known = current_listener(), set(warnings)
+
+    def listen(event: Event) -> None:
+        if event.kind == "warning" and event.text not in known:
+            known.add(event.text)
+            warnings.append(event.text)
+        if listener:
+            listener(event)
+
+    with listening(listen):
+        yield warnings

@@ -10,6 +10,7 @@ _EXTRAS = {
     "nrrd": "formats",
     "pydicom": "formats",
     "highdicom": "formats",
+    "h5py": "formats",
     "python_calamine": "excel",
     "onnx": "onnx",
     "onnxscript": "onnx",

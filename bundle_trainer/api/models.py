@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from bundle_trainer.components.user_callbacks import set_objects_apart
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation import Evaluation
-from bundle_trainer.events import Listener, listening
+from bundle_trainer.events import Listener, listening, noting_warnings
 from bundle_trainer.inference import Predictions
 from bundle_trainer.runs.folder import Target
 from bundle_trainer.settings import Settings
@@ -25,6 +25,7 @@ def load(
     device: "str | torch.device | None" = None,
     *,
     mirror: bool = False,
+    force: bool = False,
     on_event: Listener | None = None,
     **options: Any,
 ) -> "Predictor":
@@ -39,7 +40,7 @@ def load(
     kind, _, number = str(device or "auto").partition(":")
     gpus = {"gpus": number} if kind == "cuda" and number else {}
     with listening(on_event):
-        return load_predictor(run_or_bundle, Settings.gather(device=kind, **gpus, **options), mirror)
+        return load_predictor(run_or_bundle, Settings.gather(device=kind, **gpus, **options), mirror, force)
 
 
 def predict(
@@ -54,6 +55,7 @@ def predict(
     format: str | None = None,
     probabilities: bool = False,
     overwrite: bool = False,
+    force: bool = False,
     on_event: Listener | None = None,
     **options: Any,
 ) -> Predictions:
@@ -64,6 +66,7 @@ def predict(
     section of the data. For a task that `bt` does not know, the bundle's own inference config writes what it will.
 
     With `out_of_fold` and no images, each fold predicts its own validation cases, as a single run would.
+    With `force`, a model or an image is taken although the result would be wrong.
     """
     from bundle_trainer.compat.process_state import as_found
     from bundle_trainer.inference.predict import PredictionOptions, write_predictions
@@ -73,7 +76,7 @@ def predict(
         raise InputError("predict takes paths. For an image in memory, use bundle_trainer.load(run).predict(image).")
     options, objects = set_objects_apart(options)
     settings = Settings.gather(data=images, images=modalities, out=out, **options)
-    asked = PredictionOptions(split, out_of_fold, mirror, format, probabilities, overwrite, objects)
+    asked = PredictionOptions(split, out_of_fold, mirror, format, probabilities, overwrite, objects, force)
     with listening(on_event), as_found():
         return write_predictions(target, settings, asked)
 
@@ -87,6 +90,7 @@ def evaluate(
     split: str | None = None,
     by: str | None = None,
     choose_postprocessing: bool = False,
+    force: bool = False,
     on_event: Listener | None = None,
     **options: Any,
 ) -> Evaluation:
@@ -105,7 +109,7 @@ def evaluate(
 
     refuse_others("evaluate", options)
     settings = Settings.gather(**options)
-    asked = EvaluationOptions(settings, options, mirror, tolerance, per_slice, split, by, choose_postprocessing)
+    asked = EvaluationOptions(settings, options, mirror, tolerance, per_slice, split, by, choose_postprocessing, force)
     with listening(on_event), as_found():
         return evaluate_target(target, asked)
 
@@ -116,10 +120,13 @@ def compare(
     tolerance: float = 1.0,
     per_slice: bool = False,
     split: str | None = None,
+    force: bool = False,
     on_event: Listener | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Score each target as `evaluate` does with these options, and return the differences of every two.
+
+    A sweep stands for its best trial, which is also compared with each of its others.
 
     In `pairs`, a difference is the score of `b` less that of `a`. Its `p` is corrected by Holm's method: among the
     pairs for the main metric, which alone decides a verdict, and among all the others for any other metric.
@@ -129,9 +136,9 @@ def compare(
     from bundle_trainer.evaluation.evaluate import EvaluationOptions
 
     refuse_others("compare", options)
-    asked = EvaluationOptions(Settings.gather(**options), options, mirror, tolerance, per_slice, split)
-    with listening(on_event), as_found():
-        return compare_targets(targets, asked)
+    asked = EvaluationOptions(Settings.gather(**options), options, mirror, tolerance, per_slice, split, force=force)
+    with listening(on_event), as_found(), noting_warnings([]) as warnings:
+        return compare_targets(targets, asked) | {"warnings": warnings}
 
 
 def export(
@@ -143,6 +150,7 @@ def export(
     torchscript: bool = False,
     onnx: bool = False,
     check: bool = True,
+    force: bool = False,
     on_event: Listener | None = None,
     **options: Any,
 ) -> Path:
@@ -157,4 +165,4 @@ def export(
     refuse_others("export", options)
     formats = [name for name, wanted in (("TorchScript", torchscript), ("ONNX", onnx)) if wanted]
     with listening(on_event), as_found():
-        return export_run(run, folder, version, authors, formats, check)
+        return export_run(run, folder, version, authors, formats, check, force)

@@ -32,12 +32,16 @@ _RARE = 3
 
 @dataclass(frozen=True)
 class Targets:
-    """What is to be learned. `counts` has the training cases of each class, and `columns` sums up any other label."""
+    """What is to be learned. `counts` has the training cases of each class, and `columns` sums up any other label.
+
+    Measurements have the `largest` extent of any case, which the network must see whole.
+    """
 
     kind: LabelKind
     names: tuple[str, ...]
     counts: tuple[int, ...] = ()
     columns: tuple[ColumnProfile, ...] = ()
+    largest: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ def plan_whole_images(
     # torch 2.13 gives wrong gradients in bfloat16 on the CPU once a volume has shrunk to a side of 2.
     bfloat16 = budget.bfloat16 and not (budget.device == "cpu" and cohort.rank == 3)
     for side in _SIDES[cohort.rank]:
-        size, sizing = _size(cohort, side, targets.kind == "measurements", _LEAST_FOR_IMAGENET if imagenet else 0)
+        size, sizing = _size(cohort, side, targets.largest, _LEAST_FOR_IMAGENET if imagenet else 0)
         layout = imagenet or _layout(size, work / UNIT)
         if work / layout.work(size, channels) >= _ENOUGH_PASSES * cases:
             break
@@ -118,7 +122,7 @@ def _targets(targets: Targets) -> Choice:
     if is_uneven := max(present) > _RARE * min(present):
         reason += (
             f" The rarest has {plural(min(present), 'case')} and the commonest {max(present):,}, so each class is "
-            "drawn as often as another. The probabilities then overstate the rare ones."
+            "drawn as often as another. The probabilities are corrected to the classes' true shares."
         )
     return Choice("Classes", reason, values | {"balanced": is_uneven})
 
@@ -142,21 +146,20 @@ def _scaling(cohort: Cohort, images: Collection[ImageFacts]) -> Choice:
     return Choice("Intensities", reason, count | {"channel_rules": rules})
 
 
-def _size(cohort: Cohort, side: int, keeps_sizes: bool, least_side: int) -> tuple[list[int], Choice]:
+def _size(cohort: Cohort, side: int, largest: Sequence[float], least_side: int) -> tuple[list[int], Choice]:
     """Voxels are as near to cubes as the scans' own allow. Only for a network from ImageNet are they made smaller."""
-    in_millimetres = keeps_sizes and cohort.has_spacing
-    extent = np.max(cohort.extents, axis=0) if in_millimetres else np.array(cohort.extent)
+    extent = np.array(largest or cohort.extent)
     wanted = extent.prod() ** (1 / cohort.rank) / side
     finest = np.minimum(cohort.spacing, extent.prod() ** (1 / cohort.rank) / least_side if least_side else np.inf)
     size = np.ceil(extent / np.maximum(wanted, finest) - 1e-6).astype(int).tolist()
     values: dict[str, Any] = {"image_size": size}
-    if not in_millimetres:
-        blind = " No header tells the size of a pixel, so the network cannot know it." if keeps_sizes else ""
-        return size, Choice("Size", f"Each image is resized to {times(size)}.{blind}", values)
+    if not largest or (not cohort.has_spacing and len(set(cohort.extents) | {tuple(largest)}) == 1):
+        alike = " No header or column tells the size of a pixel, so all count as equal." if largest else ""
+        return size, Choice("Size", f"Each image is resized to {times(size)}.{alike}", values)
     values["spacing"] = spacing = [float(f"{each:.4g}") for each in extent / size]
     reason = (
-        f"Scans are resampled to {times(spacing)} mm, so that sizes stay true, and padded to {times(size)}, "
-        "which holds the largest. A still larger one would lose its edges."
+        f"Images are resampled to {times(spacing)} {'mm' if cohort.has_spacing else 'pixels'}, so that sizes stay "
+        f"true, and padded to {times(size)}, which holds the largest."
     )
     return size, Choice("Size", reason, values)
 

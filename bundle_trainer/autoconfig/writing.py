@@ -74,11 +74,14 @@ def write_whole_image_bundle(
         "kind": kind,
         "network_ids": [*by_topic["Network"], "bfloat16_on", *(("offset", "scale") if kind == "measurements" else ())],
         "encoder": outputs.encoder,
+        "metric": "auc" if kind != "measurements" else "mae" if len(outputs.names) == 1 else "scaled_mae",
         "ending": task.postprocessing(ending),
         "saver": task.savers()[0],
     }
     _render(folder, "whole_images", ("resnet", "targets"), choices, cohort, given)
     metadata = _metadata("classify2d", task, "A ResNet", cohort, outputs, channels, by_topic["Size"]["image_size"])
+    if kind == "measurements" and cohort.has_spacing:
+        head.described(metadata, "inputs")["takes_pixel_sizes"] = True
     if outputs.are_columns:
         head.described(metadata, "outputs").update(task.output_format(), unknown_label=UNKNOWN)
     _write_metadata(folder, metadata)

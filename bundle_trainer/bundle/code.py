@@ -367,6 +367,7 @@ def followed_by(transforms: str, id: str) -> str:
 # The code that `bt` adds to a training config
 
 HIGHER_IS_BETTER = "$monai.engines.utils.default_metric_cmp_fn"
+LOWER_IS_BETTER = "$lambda now, best: best < 0 or now < best"
 OFF_RANK_ZERO = "$torch.distributed.get_rank() > 0"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.statement import Roles, role_of
 
 CHOOSERS = ("OneOf", "SomeOf", "RandomOrder")
 # Arguments that may hold a value for each of a transform's keys.
@@ -82,6 +83,27 @@ def loader_transforms(config: Config, loader: str | None) -> list[str]:
     parts = config.components(loader, stop=[f"{loader}#others"]) if loader else []
     datasets = [id for id in parts if "transform" in config[id]]
     return [f"{dataset}#transform" for dataset in reversed(datasets)]
+
+
+def mirrored_axes(config: Config, trainer: str, loader: str | None, roles: Roles) -> tuple[int, ...]:
+    """Return the spatial axes that training flips each by itself. A last axis counts from the end, as in MONAI."""
+    axes: list[Any] = []
+    for id in (id for id in config.components(trainer) if role_of(config[id], roles) == "augmentation"):
+        axes += config.value(f"{id}#mirror_axes") or ()
+    for step in loader_steps(config, loader):
+        if step.kind in ("RandFlip", "RandAxisFlip") and step.changes("image") and step.argument("prob") != 0:
+            own = step.argument("spatial_axis")
+            # Several axes at once are a half turn, which swaps no hand.
+            axes += (
+                [0, 1, 2]
+                if step.kind == "RandAxisFlip"
+                else [own]
+                if isinstance(own, int)
+                else own
+                if own and len(own) == 1
+                else ()
+            )
+    return tuple(sorted(set(axes)))
 
 
 def steps_of(config: Config, *ids: str, stop: Iterable[str] = ()) -> list[Step]:

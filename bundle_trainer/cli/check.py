@@ -50,6 +50,8 @@ def check(
         for severity, style in (("error", "red"), ("warning", "yellow")):
             for line in finding_lines(result.findings, severity):
                 output.results.print(f"{severity.capitalize()}: {line}", style=style)
+        for note in result.split.notes:
+            output.results.print(note)
         output.facts(_rows(result.profile, result.split.grouped_by), "Profile")
         errors = len(result.errors)
         counts = f"{plural(errors, 'error')}, {plural(len(result.findings) - errors, 'warning')}."

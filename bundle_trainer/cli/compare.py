@@ -23,6 +23,7 @@ def compare(
     targets: Annotated[list[str], o.argument("A B...", "Runs, cross-validations, sweeps, bundles or masks.")],
     split: o.Section = None,
     tolerance: o.Tolerance = 1.0,
+    force: o.Force = False,
     json: o.Json = False,
     **options: Any,
 ) -> None:
@@ -39,7 +40,7 @@ def compare(
         begin()
         from bundle_trainer import api
 
-        result = api.compare(*targets, split=split, tolerance=tolerance, **options)
+        result = api.compare(*targets, split=split, tolerance=tolerance, force=force, **options)
         output.document(result)
         _show(output, result)
 

@@ -34,6 +34,7 @@ def evaluate(
             "--choose-postprocessing", "For a cross-validation: keep the largest connected components where that helps."
         ),
     ] = False,
+    force: o.Force = False,
     json: o.Json = False,
     **options: Any,
 ) -> None:
@@ -50,7 +51,7 @@ def evaluate(
         begin()
         from bundle_trainer import api
 
-        options["choose_postprocessing"] = choose_postprocessing
+        options |= {"choose_postprocessing": choose_postprocessing, "force": force}
         result = api.evaluate(target, split=split, by=by, mirror=mirror, tolerance=tolerance, **options)
         output.document(result.scores)
         _show(output, result.scores)

@@ -13,6 +13,7 @@ def export(
     torchscript: Annotated[bool, o.switch("--torchscript", "Also write models/model.ts.")] = False,
     onnx: Annotated[bool, o.switch("--onnx", "Also write models/model.onnx.")] = False,
     no_check: Annotated[bool, o.switch("--no-check", "Skip the export check under stock MONAI.")] = False,
+    force: o.Force = False,
     json: o.Json = False,
 ) -> None:
     """Write a run as a complete bundle, which stock MONAI and MONAI Label can use.
@@ -42,6 +43,7 @@ def export(
             torchscript=torchscript,
             onnx=onnx,
             check=not no_check,
+            force=force,
             on_event=listen,
         )
         output.document({"folder": target, "trial": told["trial"]})

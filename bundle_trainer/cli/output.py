@@ -20,7 +20,7 @@ from rich.table import Table
 from bundle_trainer.cli.help import NOTICES
 from bundle_trainer.cli.progress import Display
 from bundle_trainer.errors import BtError, Bug, Interrupted, MetricMissed, OutOfMemory, TrainingError
-from bundle_trainer.events import Event, listening
+from bundle_trainer.events import Event, listening, noting_warnings
 from bundle_trainer.runs import Run
 
 
@@ -72,6 +72,7 @@ class Output:
         self._errors = _Console(file=sys.stderr, **plain)
         self._display = Display(_Console(file=sys.stderr, quiet=self._silent, **plain))
         self._stack.enter_context(listening(self._listen))
+        self._warnings = self._stack.enter_context(noting_warnings([]))
         for text in NOTICES.get():
             self._listen(Event("notice", text))
         return self
@@ -118,9 +119,11 @@ class Output:
         self.document(record if is_recorded else record | {"error": str(error)})
 
     def document(self, content: Any) -> None:
-        """With `--json`, print the command's one JSON document."""
+        """With `--json`, print the command's one JSON document, with every warning so far."""
         if self.as_json and not self._printed and not self._silent:
             self._printed = True
+            if isinstance(content, dict):
+                content = content | {"warnings": list(dict.fromkeys([*content.get("warnings", ()), *self._warnings]))}
             print(json.dumps(content, indent=2, default=str), file=self._stdout, flush=True)
 
     def clear_progress(self) -> None:

@@ -26,7 +26,8 @@ def predict(
         bool, o.switch("--out-of-fold", "In place of IMAGES: each fold predicts its own validation cases.")
     ] = False,
     mirror: o.Mirror = False,
-    overwrite: Annotated[bool, o.switch("--overwrite", "Replace earlier predictions.")] = False,
+    overwrite: Annotated[bool, o.switch("--overwrite", "Replace what another model or image has given.")] = False,
+    force: o.Force = False,
     json: o.Json = False,
     **options: Any,
 ) -> None:
@@ -49,18 +50,19 @@ def predict(
 
         modalities = options.pop("images", ())
         written: dict[str, Any] = {"format": format, "probabilities": probabilities, "overwrite": overwrite}
-        options["out_of_fold"] = out_of_fold
+        options |= {"out_of_fold": out_of_fold, "force": force}
         result = api.predict(
             target, paths or (), out=out, modalities=modalities, split=split, mirror=mirror, **written, **options
         )
         output.document(asdict(result))
         output.clear_progress()
-        has_cases = result.done or result.failed
+        has_cases = result.done or result.failed or result.kept
         told = (
             f"Predicted {plural(len(result.done), 'image')}"
             if has_cases
             else f"Wrote {plural(len(result.files), 'file')}"
         )
+        told += f", and kept {len(result.kept):,} from before" if result.kept else ""
         output.results.print(f"{told}: {result.folder}")
         if doubtful := [f"{name} ({value:.3g})" for name, value in result.disagreement.items() if value][:5]:
             output.results.print(f"The folds disagree most on {', '.join(doubtful)}. Look at those first.")

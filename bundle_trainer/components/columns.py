@@ -50,11 +50,8 @@ class ColumnLoss(torch.nn.Module):
         return self.loss(outputs, labels)
 
 
-class KnownCellsAUC(EpochMetric):
-    """The mean AUC of the findings, each over the cases of which it is known. It sees nothing of the postprocessing."""
-
-    def __init__(self) -> None:
-        super().__init__(_mean_auc, check_compute_fn=False)
+class _OfOutputs(EpochMetric):
+    """It sees nothing of the postprocessing."""
 
     def attach(self, engine: Engine, name: str, *args: Any, **kwargs: Any) -> None:
         super().attach(engine, name, *args, **kwargs)
@@ -68,6 +65,25 @@ class KnownCellsAUC(EpochMetric):
         """The batch has been added already."""
 
 
+class KnownCellsAUC(_OfOutputs):
+    """The mean AUC of the findings, each over the cases of which it is known."""
+
+    def __init__(self) -> None:
+        super().__init__(_mean_auc, check_compute_fn=False)
+
+
+class ScaledError(_OfOutputs):
+    """The mean absolute error of the measurements, each in units of its standard deviation."""
+
+    def __init__(self) -> None:
+        super().__init__(_scaled_error, check_compute_fn=False)
+
+
 def _mean_auc(outputs: torch.Tensor, labels: torch.Tensor) -> float:
     columns = zip(*(each.cpu().numpy().reshape(len(each), -1).T for each in (outputs, labels)), strict=True)
-    return float(np.nanmean([Ranking(own[true >= 0], true[true >= 0] > 0.5).auc() for own, true in columns]))
+    return float(np.nanmean([Ranking(own, true.round()).auc() for own, true in columns]))
+
+
+def _scaled_error(outputs: torch.Tensor, labels: torch.Tensor) -> float:
+    spread = labels.double().std(0, correction=0)
+    return float(((outputs - labels).abs().mean(0) / spread)[spread > 0].mean())

@@ -17,7 +17,13 @@ from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.grid import InMemory, Scan, in_plane
 from bundle_trainer.data.labels import IGNORED, LabelMap
 from bundle_trainer.data.modalities import read_modalities
-from bundle_trainer.data.names import PICTURES, paths, scan_suffix, structures
+from bundle_trainer.data.names import (
+    PICTURES,
+    file_format,
+    paths,
+    structures,
+)
+from bundle_trainer.data.spacing import spacing_of
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.tensors import bare
@@ -31,7 +37,8 @@ class LoadScansd(LoadImaged):
     `label` is a mask: `segments` gives its named segments their values, `align` resamples it onto the field
     `image_key`, and `label_map` holds pairs of old and new values. `align_images` resamples the files of any other
     field onto the first. The voxels of the value `ignore` become background, and are marked in a field of their own,
-    which `ignored_with_channel` gives an axis for channels.
+    which `ignored_with_channel` gives an axis for channels. With `pixel_sizes`, an image without a header gets the
+    `spacing` of its case.
     """
 
     def __init__(
@@ -49,6 +56,7 @@ class LoadScansd(LoadImaged):
         label_map: Sequence[Sequence[int]] = (),
         ignore: int | None = None,
         ignored_with_channel: bool = False,
+        pixel_sizes: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(keys, **options)
@@ -62,6 +70,7 @@ class LoadScansd(LoadImaged):
         self.align_images = align_images
         self.label_map = [(old, new) for old, new in label_map]
         self.ignore, self.ignored_with_channel = ignore, ignored_with_channel
+        self.pixel_sizes = pixel_sizes
         self.rows_first = options.get("reverse_indexing") is False
 
     def __call__(self, data: Mapping[Hashable, Any], reader: ImageReader | None = None) -> dict[Hashable, Any]:
@@ -95,7 +104,10 @@ class LoadScansd(LoadImaged):
         if key == "label" and self.label_is_mask:
             image = grid or self._grid(case.get(self.image_key))
             return read_label(case[key], image, self.segments, self.align)[0]
-        return self._as_network_takes(read_modalities(files, self.align_images), files)
+        scan = self._as_network_takes(read_modalities(files, self.align_images), files)
+        if self.pixel_sizes and len(sizes := spacing_of(case)[: len(scan.shape)]) == len(scan.shape):
+            return replace(scan, affine=np.diag([*sizes, 1.0, 1.0][:4]))
+        return scan
 
     def _as_network_takes(self, scan: Scan, files: Any) -> Scan:
         if not _is_picture(files) or scan.bands or self.channels not in (1, 3):
@@ -116,7 +128,7 @@ class LoadScansd(LoadImaged):
         if not hasattr(image, "meta"):
             return read_modalities(paths(image), self.align_images) if paths(image) else None
         file = str(image.meta.get("filename_or_obj"))
-        suffix = scan_suffix(file)
+        suffix = file_format(file)
         if suffix not in ("", ".npy", *PICTURES) or Path(file).is_dir() or is_dicom(Path(file)):
             return read_grid(file)
         shape = [int(size) for size in image.meta["spatial_shape"]]
@@ -134,7 +146,7 @@ def _set_aside(label: Any, value: int) -> Any:
 
 
 def _is_picture(files: Any) -> bool:
-    return len(files) == 1 and scan_suffix(files[0]) in PICTURES
+    return len(files) == 1 and file_format(files[0]) in PICTURES
 
 
 def _give_spacing(label: Any, image: Scan) -> None:

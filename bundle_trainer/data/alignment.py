@@ -41,7 +41,7 @@ def _obstacle(mask: Scan, image: Scan) -> str | None:
         if TWO_PLACES in scan.notes:
             return f"The {name}'s header holds two affines that differ. Correct it, or {_AGAIN.lower()}."
     for name, scan, other in (("label", mask, image), ("image", image, mask)):
-        if _has_no_position(scan) and not np.allclose(other.spacing or 1, 1, rtol=1e-3):
+        if has_no_position(scan) and not np.allclose(other.spacing or 1, 1, rtol=1e-3):
             return (
                 f"The {name}'s header has the position and size that programs write when they know none. "
                 "Give it the other's header, or export it again."
@@ -80,9 +80,10 @@ def _is_transposed(mask: Scan, image: Scan) -> bool:
     return by_length < 1.02 and not math.isclose(own, by_length)
 
 
-def _has_no_position(scan: Scan) -> bool:
+def has_no_position(scan: Scan) -> bool:
     assert scan.affine is not None
-    return np.array_equal(scan.affine, np.eye(4)) or np.array_equal(scan.affine, LPS_TO_RAS)
+    affines = (scan.affine, *(scan.other_affines if np.allclose(scan.spacing or 1, 1) else ()))
+    return any(np.array_equal(own, usual) for own in affines for usual in (np.eye(4), LPS_TO_RAS))
 
 
 def _lies_inside(mask: Scan, image: Scan) -> bool:

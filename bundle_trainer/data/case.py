@@ -20,6 +20,7 @@ class Case:
 
     `group` keeps cases on one side of a split, `origin` is the row that listed the case, and `category` is the name
     of the class whose number is the case's `label`. With `is_measured`, that label is no class even if it is whole.
+    Where only names suggest the group, `stack` is the part of it that is scored as one: a folder, or the image alone.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Case:
     origin: str | None = field(default=None, compare=False)
     category: str | None = None
     is_measured: bool = field(default=False, compare=False)
+    stack: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class Profile:
     raw_values: tuple[int, ...] = ()
     each_channel: tuple[ChannelProfile, ...] = ()
     columns: tuple[ColumnProfile, ...] = ()
+    # The sides of the field of view, the shortest first, in mm or else in pixels.
+    extent: Spread | None = None
 
     @property
     def bytes_to_prepare(self) -> float:
@@ -120,7 +124,8 @@ class Split:
     each name in masks that name their segments. `fits_patch` tells that a check found no image below the patch size.
     `trained_contents` identifies each training image by its voxels, where a check has read them.
     `grouped_by` says what told the patients where no option did. `skipped` are the faults that `--skip-bad` left out.
-    `columns` names the findings or the measurements in each label, where the data does.
+    `columns` names the findings or the measurements in each label, where the data does. `notes` say how the data was
+    read, where there was only one right way.
     """
 
     train: tuple[Case, ...] = ()
@@ -135,6 +140,7 @@ class Split:
     skipped: tuple[Finding, ...] = ()
     label_kind: LabelKind | None = None
     columns: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -156,7 +162,7 @@ class Listing:
     """What one `--data` path holds. `held_out` are the positions of the cases in its own validation section.
 
     `tests` counts the cases of its test section that are left out. `columns` are those that hold its labels.
-    `headers` go by the path of each image that is DICOM.
+    `headers` go by the path of each image that is DICOM. `skipped` has why each file is no image to predict for.
     """
 
     cases: tuple[Case, ...] = ()
@@ -167,6 +173,7 @@ class Listing:
     tests: int = 0
     columns: tuple[str, ...] = ()
     headers: Mapping[str, DicomFacts] = field(default_factory=dict)
+    skipped: Mapping[str, str] = field(default_factory=dict)
 
     def only(self, places: Iterable[int]) -> "Listing":
         """Return the cases at these positions, each on the sides that it had."""

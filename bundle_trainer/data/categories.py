@@ -1,13 +1,22 @@
-"""Turn the named classes of whole images into numbers."""
+"""Turn the named classes of whole images into numbers, and tell when they can hardly be classes."""
 
+import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from difflib import SequenceMatcher
+from itertools import combinations
 
 from bundle_trainer.data.case import Case, Finding
+from bundle_trainer.data.finding_lists import separator_in
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.errors import InputError
+from bundle_trainer.settings import Settings
+from bundle_trainer.wording import plural
+
+_NO_CLASS = {"?", "??", "???", "tbd", "todo", "missing", "unlabelled", "unlabeled", "n.a", "--", "#value!", "#ref!"}
+_ANSWERS = ({"yes", "y", "true", "1"}, {"no", "n", "false", "0"}, {"pos", "positive"}, {"neg", "negative"})
 
 
 def number_categories(cases: list[Case], known: Mapping[int, str]) -> tuple[list[Case], dict[int, str], list[Finding]]:
@@ -71,4 +80,57 @@ def ignored_cases(cases: list[Case], value: int | None) -> set[str]:
 
 
 def category_key(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()).rstrip(".")
+    """`A|B` is the class `B|A`."""
+    parts = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split("|")
+    return "|".join(sorted(" ".join(part.split()).rstrip(".") for part in parts))
+
+
+def spelled_alike(one: str, other: str) -> bool:
+    """Tell `tumour` and `Tumor` from `rib 1` and `rib 2`, or `normal` and `abnormal`."""
+    first, second = sorted((category_key(one), category_key(other)), key=len)
+    marks = [re.findall(r"\d+|[+-]$|\b[a-z]\b|\b[ivx]+\b", name) for name in (first, second)]
+    is_negated = second.endswith(first) and len(second) > len(first) + 1
+    return marks[0] == marks[1] and not is_negated and SequenceMatcher(None, first, second).ratio() > 0.82
+
+
+def check_categories(cases: Sequence[Case], settings: Settings) -> Iterator[Finding]:
+    """Stop at labels that are more likely slips than classes. `--classes` says that they are meant."""
+    names = Counter(case.category for case in cases if case.category is not None)
+    if not settings.task and separator_in(names):
+        message = "Some labels list several findings, but the bundle learns one class for each image. Train without it"
+        yield Finding("error", None, f"{message}, or make each list a class with --task classification.", "classes")
+    elif settings.classes in (None, "auto") and (doubt := _odd_name(names) or _odd_number(cases, settings)):
+        yield Finding("error", None, f"{doubt} If the classes are right, give their number with --classes.", "classes")
+
+
+def _odd_name(names: Counter[str]) -> str | None:
+    counts, spelled = Counter[str](), {category_key(name): name for name in names}
+    for name, count in names.items():
+        counts[category_key(name)] += count
+    if len(counts) >= 10 and 2 * len(counts) > counts.total():
+        return (
+            f"{counts.total():,} cases have {len(counts):,} different labels. Name the column of classes with --labels."
+        )
+    for key in sorted(counts.keys() & _NO_CLASS):
+        return f"The label is {spelled[key]!r} in {plural(counts[key], 'case')}, which names no class. Leave those out."
+    alike = [(one, other) for answers in _ANSWERS for one, other in combinations(sorted(answers & counts.keys()), 2)]
+    rare = [key for key, count in counts.items() if count <= max(2, counts.total() // 100) or len(key) == 1]
+    alike += [
+        (key, other)
+        for key in rare
+        for other in counts
+        if (spelled_alike(key, other) and counts[other] > 2 * counts[key])
+        or (len(other) > 3 and other[0] == key and key.isalpha() and len(counts) < 5)
+    ]
+    for one, other in alike:
+        return f"The labels {spelled[one]!r} and {spelled[other]!r} look like one class. Spell them alike."
+    return None
+
+
+def _odd_number(cases: Sequence[Case], settings: Settings) -> str | None:
+    labels = (case.fields.get("label") for case in cases)
+    counts = Counter(LabelMap(settings.label_map)(label) for label in labels if isinstance(label, int))
+    *others, last = sorted(counts.keys() - {settings.ignore_label}) or [0]
+    if len(others) > 1 and set(str(last)) == {"9"} and last > 2 * others[-1]:
+        return f"The label {last} looks like a code for no value. Leave its cases out with --ignore-label {last}."
+    return None

@@ -7,6 +7,7 @@ from statistics import fmean, quantiles
 from typing import Any
 
 from bundle_trainer.data.case import Case, ColumnProfile, Finding, Split
+from bundle_trainer.data.finding_lists import separator_in
 from bundle_trainer.data.labels import LabelKind, LabelMap
 from bundle_trainer.data.names import MASK_WORDS, paths, plain, words
 from bundle_trainer.errors import InputError
@@ -27,13 +28,13 @@ _ANSWERS = {
 }
 _UNITS = {"age", "years", "months", "weeks", "days", "mm", "cm", "ml", "kg", "percent", "weight", "height", "volume"}
 # So many times the range of the middle half from that half, a measurement is more likely a code or a slip.
-_FAR_OUT = 10
+_FAR_OUT, _APART = 10, 4
 
 
 def guess_kind(cases: Sequence[Case], columns: Sequence[str], ignored: int | None) -> LabelKind | None:
     """Return what the labels plainly are. Files, and lists of other things, are none of these."""
-    if any(case.category is not None for case in cases):
-        return "classes"
+    if cells := {case.category for case in cases if case.category is not None}:
+        return "findings" if separator_in(cells) else "classes"
     labels = [case.fields["label"] for case in cases if case.fields.get("label") is not None]
     if not labels or paths(labels):
         return None
@@ -196,16 +197,24 @@ def check_columns(split: Split) -> Iterator[Finding]:
 
 
 def _odd_measurements(name: str, column: Sequence[tuple[Case, float]]) -> Iterator[Finding]:
+    """A value far from all others is a code or in another unit, unless those spread as widely as volumes do."""
     values = [value for _, value in column]
     if len(values) < 8:
         return
     low, middle, high = quantiles(values)
     has_negatives = any(value < 0 and value != -1 for value in values)
+    near = [value for value in sorted(values) if middle / 3 <= value <= 3 * middle]
+    are_close = 0 < high < 2 * low and all(_is_apart(value, near) for value in set(values) - set(near) - {0})
     for case, value in column:
         is_far = high > low and max(low - value, value - high) > _FAR_OUT * (high - low)
-        if is_far or (value == -1 and not has_negatives and middle > 1):
-            remedy = (
-                f"If that stands for no value, pass --ignore-label {value:g}." if value.is_integer() else "Check it."
-            )
-            message = f"Its {name} is {value:g}, but most lie between {low:.4g} and {high:.4g}. {remedy}"
-            yield Finding("warning", case.name, message, "odd measurement")
+        is_wrong = (value == -1 and not has_negatives and middle > 1) or (
+            are_close and value and _is_apart(value, near)
+        )
+        if is_far or is_wrong:
+            message = f"Its {name} is {value:g}, but most lie between {low:.4g} and {high:.4g}. Check its unit."
+            message += f" If it stands for no value, pass --ignore-label {value:g}." if value.is_integer() else ""
+            yield Finding("error" if is_wrong else "warning", case.name, message, "odd measurement")
+
+
+def _is_apart(value: float, others: Sequence[float]) -> bool:
+    return bool(others) and not others[0] / _APART < value < _APART * others[-1]

@@ -121,8 +121,9 @@ class Dataset:
             return ()
         whole = self.whole(expected, known, studies=studies).split
         faults = [one for one in whole.findings if one.case and (one.severity == "error" or one.kind == "repeat")]
-        names = {case.name for case in whole.train}
-        if 2 * len(faulty := names & {one.case for one in faults}) > len(names):
+        # A file without a partner, or a row without an image, never became a case.
+        faulty = {one.case for one in faults}
+        if 2 * len(faulty) > len(names := faulty | {case.name for case in whole.train}):
             lines = finding_lines((replace(one, severity="error") for one in faults), "error")
             raise InputError(
                 f"{len(faulty):,} of {plural(len(names), 'case')} are faulty, and --skip-bad leaves out at most half:"

@@ -16,7 +16,8 @@ class Expectations:
     `columns` has an item for each output that findings or measurements feed: its name, if any.
     `channel_axis` is where the bundle looks for an image's channels, if it does not ask the file.
     `planned_spacing` is that of the scans from which the bundle was planned.
-    The ids are where `--set` changes the spacing and the window's two ends.
+    The ids are where `--set` changes the spacing and the window's two ends. With `any_classes`, those of the masks will
+    be taken. A bundle that `takes_pixel_sizes` resamples pictures and arrays by the spacing that their case lists.
     """
 
     fields: tuple[str, ...] = ()
@@ -40,7 +41,18 @@ class Expectations:
     scales_each_image: bool = False
     spacing_id: str = ""
     window_ids: tuple[str, ...] = ()
+    any_classes: bool = False
+    takes_pixel_sizes: bool = False
 
     @property
     def no_bundle(self) -> bool:
         return self.loaded is None
+
+    @property
+    def takes_label_map(self) -> bool:
+        """Tell whether a mask is one channel of label values. Other bundles may want a channel for each class."""
+        return self.no_bundle or self.mask_channels == 1
+
+
+# For masks that a bundle will be planned for, or that are compared with other masks.
+ANY_MASKS = Expectations(fields=("image", "label"), loaded=("image", "label"), mask_channels=1, any_classes=True)

@@ -7,22 +7,40 @@ from pathlib import Path
 
 from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, DicomFacts, Finding, Listing, PredefinedSplit, Split
-from bundle_trainer.data.categories import ignored_cases, map_category, number_categories, with_whole_classes
+from bundle_trainer.data.categories import (
+    check_categories,
+    ignored_cases,
+    map_category,
+    number_categories,
+    spelled_alike,
+    with_whole_classes,
+)
 from bundle_trainer.data.channels.clues import Tokens, tokens, unified
 from bundle_trainer.data.channels.clues import modality as known_modality
 from bundle_trainer.data.columns import guess_kind, read_columns
 from bundle_trainer.data.expectations import Expectations
+from bundle_trainer.data.finding_lists import in_columns, lists_findings
 from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import NO_GROUPS, assign_groups, in_groups, name_apart, patient_field
-from bundle_trainer.data.identities import identify, suggested_leak
+from bundle_trainer.data.identities import (
+    BY_FOLDERS,
+    BY_NAMES,
+    ask_of_columns,
+    grouped_by_names,
+    identify,
+    stated_patient,
+)
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.names import main_path, paths, stem
 from bundle_trainer.data.spacing import check_spacing
+from bundle_trainer.data.structures import number_channels
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
+from bundle_trainer.wording import plural
 
 # Too broad or too short to order a model's channels by, but enough to tell scans apart.
 _OTHERS = {"mr": "mr", "mri": "mr", "pt": "pet", "cbct": "cbct", "spect": "spect"}
+_TWO_NAMES = "two names"
 IGNORED_CASES = "ignored cases"
 _IN_COLUMNS = ("findings", "measurements")
 
@@ -89,11 +107,14 @@ def gather_split(
     cases, columns = [*given.cases, *apart.cases], given.columns or apart.columns
     if len(columns) > 1 and label_kind not in _IN_COLUMNS:  # Their cells are still text.
         label_kind = guess_kind(cases, columns, settings.ignore_label)
+    if label_kind == "findings" and lists_findings(cases):
+        cases, columns = in_columns(cases, outputs)
     if label_kind and label_kind in _IN_COLUMNS:
         cases, columns, noticed = read_columns(cases, label_kind, columns or list(classes.values()), outputs, settings)
         findings += noticed
     else:
         findings += _taken_for_classes(cases, columns, settings) if whole_classes else []
+        findings += check_categories(cases, settings) if whole_classes else []
         columns = ()
     cases, categories, respelled = number_categories(cases, known or classes)
     cases = with_whole_classes(cases) if whole_classes and label_kind not in _IN_COLUMNS else cases
@@ -105,7 +126,10 @@ def gather_split(
         message = f"Left out: {len(ignored)} of {len(cases)} cases, whose label {settings.ignore_label} is ignored."
         findings.append(Finding("warning", None, message, IGNORED_CASES))
         without = {*without, *ignored}
-    findings += [*given.findings, *apart.findings, *respelled, *(one for one in ungrouped if one.case not in without)]
+    findings += [*given.findings, *apart.findings, *respelled]
+    if settings.classes not in (None, "auto"):  # The user has said what the classes are.
+        findings = [finding for finding in findings if finding.kind != _TWO_NAMES]
+    findings += [one for one in ungrouped if one.case not in without and (settings.group_by or not scored)]
 
     headers = {**given.headers, **apart.headers}
     identities = identify(cases, (*settings.data, *settings.val_data), headers)
@@ -116,12 +140,14 @@ def gather_split(
     finds_patients = not (settings.group_by or field)
     if finds_patients and len(set(identities.patients.values())) < len(identities.patients):
         cases, grouped_by = in_groups(cases, identities.patients), identities.sign
+    if finds_patients and (by_names := grouped_by_names(cases, identities)):
+        cases, grouped_by = by_names, BY_NAMES
 
     count = len(given.cases)
     given, apart = _kept(given, cases[:count], without), _kept(apart, cases[count:], without)
     cases = [*given.cases, *apart.cases]
     findings += check_spacing(cases)
-    segments = number_segments(cases, classes)
+    segments = number_segments(cases, classes) or (number_channels(cases) if expected.takes_label_map else {})
     classes = {value: name for name, value in segments.items() if value} | (categories or classes)
     classes = {value: name for value, name in classes.items() if not _is_ignored(value, settings)}
 
@@ -130,14 +156,15 @@ def gather_split(
     else:
         train, val = _sides(given, apart, settings, findings)
     findings += _leaks(train, val, settings)
-    if finds_patients:
-        findings += suggested_leak(train, val, identities)
+    if finds_patients and identities.sign in (None, BY_FOLDERS):
+        findings += ask_of_columns(train, val)
     if settings.limit:
         seed, kept = _seed(settings), min(settings.limit / max(len(train), 1), 1)
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)
         train = splits.sample(train, settings.limit, seed)
     split = Split(_sorted(train), _sorted(val), tuple(findings), classes, segments, grouped_by=grouped_by)
-    return replace(split, label_kind=label_kind, columns=columns)
+    notes = [f"Left out: {plural(given.tests, 'test image')}, for `bt evaluate --split test`."] if given.tests else []
+    return replace(split, label_kind=label_kind, columns=columns, notes=() if scored else tuple(notes))
 
 
 def _taken_for_classes(cases: Sequence[Case], columns: Sequence[str], settings: Settings) -> list[Finding]:
@@ -235,7 +262,8 @@ def join(listings: Sequence[Listing], skip_bad: bool) -> Listing:
     findings += [finding for listing in listings for finding in listing.findings]
     columns = next((listing.columns for listing in listings if listing.columns), ())
     headers = {image: facts for listing in listings for image, facts in listing.headers.items()}
-    return Listing(tuple(cases), frozenset(held_out), folds, classes, tuple(findings), columns=columns, headers=headers)
+    tests = sum(listing.tests for listing in listings)
+    return Listing(tuple(cases), frozenset(held_out), folds, classes, tuple(findings), tests, columns, headers)
 
 
 def _without_faults(listing: Listing) -> Listing:
@@ -252,21 +280,32 @@ def _merged_classes(listings: Sequence[Listing]) -> tuple[dict[int, str], list[F
     findings = []
     for listing in listings:
         for value, name in listing.classes.items():
-            if classes.setdefault(value, name).casefold() != name.casefold() and value:
+            if value and not spelled_alike(classes.setdefault(value, name), name):
                 message = f"Label {value} is {classes[value]} in one source and {name} in another. Make them agree."
-                findings.append(Finding("warning", None, message))
+                message += " If both mean the same, name the classes with --classes."
+                findings.append(Finding("error", None, message, _TWO_NAMES))
+            classes.setdefault(value, name)
     return classes, findings
 
 
 def _leaks(train: Sequence[Case], val: Sequence[Case], settings: Settings) -> list[Finding]:
     """Report groups that a given division puts on both sides."""
+    if settings.group_by == NO_GROUPS:  # The check finds the same image on both sides.
+        return []
     trained = {case.group: case for case in train if case.group is not None}
+    guessed = [
+        {stem(case.stack) for case in side if case.stack and not stated_patient(str(case.group))}
+        for side in (train, val)
+    ]
+    if guessed[0] & guessed[1]:  # The same name on both sides shows that each numbers its files anew.
+        return []
+    remedy = "Move one of them, or let --val-split divide the cases."
+    remedy += "" if settings.group_by else " If they are of two patients, pass --group-by none."
     return [
         Finding(
-            "error" if settings.group_by not in (None, NO_GROUPS) else "warning",
+            "error",
             case.name,
-            f"It is in validation, but {trained[group].name} of the same group, {group}, trains. "
-            "Move one of them, or let --val-split divide the cases.",
+            f"It is in validation, but {trained[group].name} of the same group, {group}, trains. {remedy}",
             "group on both sides",
         )
         for group, case in {case.group: case for case in _sorted(val) if case.group is not None}.items()

@@ -9,11 +9,17 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from bundle_trainer.data.case import Case, Finding
-from bundle_trainer.data.names import IMAGE_WORDS, PICTURES, main_path, new_case, plain, scan_suffix, words
+from bundle_trainer.data.names import IMAGE_WORDS, PICTURES, file_format, main_path, new_case, plain, words
 from bundle_trainer.errors import InputError
 
-_PATIENT_FIELDS = ("patient", "patientid", "subject", "subjectid", "participantid")
+_PATIENT_TITLE = re.compile(
+    r"(anon|anonymous|anonymi[sz]ed|pseudo|dicom|study|unique|id|nr|no)?"
+    r"(patients?|patienten|paciente|subject|subj|participant|person|individual|donor|volunteer|animal|mouse|rat)"
+    r"(id|ids|uid|no|nr|num|number|nummer|name|code|key|ref|identifier|index|idx|hash|mrn|pseudonym)?"
+    r"|(pat|pt|sub)(id|no|nr|num|number|name|code)|mrn(no|number)?|pid|pseudonym|(medicalrecord|nhs|hospital)(no|number)"
+)
 NO_GROUPS = "none"
+NO_PATIENT = "no patient"
 _SAY_NOTHING = {*IMAGE_WORDS, "dicom", "dcm", "series", "ct", "mr", "mri", "pet"}
 
 
@@ -65,12 +71,13 @@ def assign_groups(cases: Sequence[Case], group_by: str | None) -> tuple[list[Cas
     key = group_by or patient_field(cases)
     if key is None:
         return _by_image(cases), []
-    values = [str(value).strip() if (value := case.fields.get(key)) is not None else "" for case in cases]
+    values = cells_of(cases, key)
     findings = [
         Finding(
-            "error" if group_by else "warning",
+            "error",
             case.name,
             f"Its {key} is empty, so it may be split from that patient's other cases. Fill it in.",
+            NO_PATIENT,
         )
         for case, value in zip(cases, values, strict=True)
         if not value
@@ -78,9 +85,23 @@ def assign_groups(cases: Sequence[Case], group_by: str | None) -> tuple[list[Cas
     return [replace(case, group=value or None) for case, value in zip(cases, values, strict=True)], findings
 
 
+def cells_of(cases: Sequence[Case], key: str) -> list[str]:
+    """Return a field as text. Spellings that differ only in capitals or spaces become one."""
+    texts = ["" if (value := case.fields.get(key)) is None else " ".join(str(value).split()) for case in cases]
+    spelled = {text.casefold(): text for text in sorted(set(texts), reverse=True)}
+    return [spelled[text.casefold()] for text in texts]
+
+
 def patient_field(cases: Sequence[Case]) -> str | None:
-    keys = dict.fromkeys(key for case in cases for key in case.fields)
-    return next((key for key in keys if plain(key) in _PATIENT_FIELDS), None)
+    """Of several, take the one that groups most. One name for everybody is what is left of anonymising."""
+
+    def worth(key: str) -> tuple[bool, int, int, str]:
+        cells = cells_of(cases, key)
+        return len(set(cells)) < 2, cells.count(""), len(set(cells)), key
+
+    keys = {key for case in cases for key in case.fields}
+    titled = [key for key in keys if _PATIENT_TITLE.fullmatch(plain(key)) and any(cells_of(cases, key))]
+    return min(titled, key=worth, default=None)
 
 
 def in_groups(cases: Sequence[Case], patients: Mapping[str, str]) -> list[Case]:
@@ -129,8 +150,9 @@ def patients_by_image(cases: Sequence[Case], dimensions: int | None = None) -> d
     """
     images = [main_path(case.fields) or case.name for case in cases]
     # The cases of one image form a group of that name, which is no patient.
-    groups = [None if case.group == image else case.group for case, image in zip(cases, images, strict=True)]
-    if not any(groups) or not (dimensions == 2 or all(scan_suffix(image) in PICTURES for image in images)):
+    stacks = [case.stack or case.group for case in cases]
+    groups = [None if stack == image else stack for stack, image in zip(stacks, images, strict=True)]
+    if not any(groups) or not (dimensions == 2 or all(file_format(image) in PICTURES for image in images)):
         return {}
     return {image: group or case.name for case, image, group in zip(cases, images, groups, strict=True)}
 

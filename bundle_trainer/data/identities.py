@@ -1,23 +1,22 @@
-"""Tell whose scan each case is, from what the data itself says: BIDS's names, DICOM's headers, or its folders."""
+"""Tell whose scan each case is, from the data itself: BIDS's names, DICOM's headers, folders or file names."""
 
 import os
 import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bundle_trainer.data.case import Case, DicomFacts, Finding
 from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
-from bundle_trainer.data.groups import assign_groups
+from bundle_trainer.data.groups import cells_of
 from bundle_trainer.data.layouts.pairing import names_role
-from bundle_trainer.data.names import main_path, scan_suffix, side_of, visible_files, words
-from bundle_trainer.errors import InputError
+from bundle_trainer.data.names import main_path, plain, scan_suffix, stem, visible_files, words
+from bundle_trainer.data.sides import side_of
 from bundle_trainer.extras import MissingExtra
-from bundle_trainer.wording import plural
 
 _SUBJECT = re.compile(r"(?:^|[/_])(sub-[A-Za-z0-9]+)(?=[/_.]|$)")
 # Where a scan was made. Each of these may number its patients anew.
@@ -29,7 +28,18 @@ _NO_PATIENT = _SOURCES | {
     *("ses", "session", "visit", "day", "week", "year", "time", "timepoint"),
 }
 _PATIENT = {"p", "pt", "pat", "patient", "sub", "subj", "subject", "participant"}
-BY_FOLDERS = "their folders"
+BY_FOLDERS, BY_NAMES = "their folders", "their names"
+_NAMED = re.compile(
+    r"(?i)TCGA-\w\w-\w{4}|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant)[-_ ]?\d+"
+    r"|(?<![a-z\d])(?:pat|pt|p|subj|sub|case)[-_ ]?\d++(?![a-z]+\d+[a-z]+\d)"
+)
+_IDENTIFIER = re.compile(r".*(id|uid|no|nr|number|code|key|name|ref|accession)|case|study|exam|record|lesion|volume")
+# What else a column's values repeat for.
+_ATTRIBUTES = re.compile(
+    r"age|sex|gender|date|year|month|time|site|cent(er|re)|hospital|institution|vendor|scanner|manufacturer|model|cohort"
+    r"|source|slice|frame|instance|view|position|modality|sequence|protocol|weight|height|width|bmi|size|spacing|thickness"
+    r"|rows|columns|grade|stage|score|class|label|diagnos|finding|type|fold|split|rater|reader|annotator|visit|follow|count"
+)
 _YEAR = re.compile(r"(19|20)\d\d")
 # Fewer folders without numbers are more likely views or organs, and fewer numbers in names more likely sites.
 _FEWEST_NAMED, _FEWEST_SUGGESTED = 5, 4
@@ -145,58 +155,89 @@ def _numbers_others(name: str) -> bool:
     return len(numbers) <= 1 and not _NO_PATIENT.isdisjoint(parts) and not {"patient", "case", "subject"} & set(parts)
 
 
-def suggested_leak(train: Sequence[Case], val: Sequence[Case], known: PatientIds) -> Iterator[Finding]:
-    """Warn where files or folders named like `patient001_frame01` suggest that a patient is on both sides."""
-    cases = (*train, *val)
-    images = {case.name: main_path(case.fields) or case.name for case in cases}
+def grouped_by_names(cases: Sequence[Case], known: PatientIds) -> list[Case] | None:
+    """Join the cases whose files or folders are named like `patient001_frame01`. Return None if no two are.
+
+    A needless group costs almost nothing, as long as it is not taken for the slices of one volume.
+    """
     if known.sign not in (None, BY_FOLDERS):
-        return
-    names = {name: Path(known.patients.get(image, image)).name for name, image in images.items()}
-    count, starts = _shared_starts(names)
-    if not starts:
-        return
-    trained = {starts[case.name]: case for case in train}
-    alike = [(case, trained[starts[case.name]]) for case in val if starts[case.name] in trained]
-    # A folder for each class may number its files anew.
-    leaked = [pair for pair in alike if names[pair[0].name] != names[pair[1].name] or not _of_two_classes(*pair)]
-    if leaked:
-        pattern = _pattern_for(starts, count, cases)
-        remedy = f"pass --group-by '{pattern}'" if pattern else "list the cases in a table with a column `patient`"
-        example = f"{leaked[0][0].name} validates and {leaked[0][1].name} trains"
-        message = (
-            f"The names suggest that {plural(len(leaked), 'validation case')} may be of patients in the training set: "
-            f"{example}. If so, the score will be optimistic (data leakage): {remedy}. If not, pass --group-by none."
-        )
-        yield Finding("warning", None, message, "patients")
-
-
-def _pattern_for(starts: Mapping[str, str], count: int, cases: Sequence[Case]) -> str | None:
-    """Return the first regex that proves to give each case its start: in a file's name, or else in a folder's."""
-    prefix = re.sub(r"\d.*", "", min(starts.values()))
-    patterns = [r"^(\D*\d+)" if count == 1 else rf"^((?:\D*\d+){{{count}}})"]
-    patterns += [rf"({prefix}\d+)"] if re.fullmatch(r"[\w -]+", prefix) else []
-    patterns += [rf"/((?:[^/\d]*\d+){{{count}}})[^/]*(?:/[^/]+){{{depth}}}$" for depth in (1, 2, 3)]
-    for pattern in patterns:
-        with suppress(InputError):
-            if all(case.group == starts[case.name] for case in assign_groups(cases, pattern)[0]):
-                return pattern
+        return None
+    images = [main_path(case.fields) or case.name for case in cases]
+    units = [known.patients.get(image, image) for image in images]
+    names = {unit: stem(unit) for unit in units}
+    for starts in _ways_to_cut(names):
+        if not 1 < len(set(starts.values())) < len(starts):
+            continue
+        groups = [starts.get(unit) for unit in units]
+        if len(set(groups)) <= len({label for case in cases if isinstance(label := case.fields.get("label"), int)}):
+            continue  # These name the classes.
+        return [
+            replace(case, group=group, stack=case.group or image) if group else case
+            for case, group, image in zip(cases, groups, images, strict=True)
+        ]
     return None
 
 
-def _of_two_classes(one: Case, other: Case) -> bool:
-    labels = [case.fields.get("label") for case in (one, other)]
-    return all(isinstance(label, int) for label in labels) and labels[0] != labels[1]
-
-
-def _shared_starts(names: Mapping[str, str]) -> tuple[int, dict[str, str]]:
-    """Cut each name after the first number that varies as patients' do. Return how many numbers that keeps."""
+def _ways_to_cut(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """Yield the part of each name that may tell its patient: one that says so, else its start."""
+    stated = {unit: found for unit, name in names.items() if (found := stated_patient(name))}
+    if 2 * len(stated) > len(names):
+        spelled = {_unpadded(name): name for name in sorted(stated.values(), reverse=True)}
+        yield {unit: spelled[_unpadded(name)] for unit, name in stated.items()}
+        return
     for count in (1, 2, 3):
-        regex = re.compile(rf"((?:\D*\d++){{{count}}})(?:[A-Za-z]{{0,2}}\.[A-Za-z]|[_\- ])")
-        found = {case: regex.match(name) for case, name in names.items()}
-        starts = {case: match[1] for case, match in found.items() if match}
+        starts = _cut(names, rf"((?:\D*\d++){{{count}}})(?:[A-Za-z]{{0,2}}$|[_\-. ])")
         distinct = set(starts.values())
         if any(_YEAR.fullmatch(start) for start in distinct) and len(distinct) < len(starts):
             break  # A date.
-        if len(starts) == len(names) and len(distinct) >= _FEWEST_SUGGESTED and not all(map(_numbers_others, distinct)):
-            return count, starts
-    return 0, {}
+        if len(distinct) >= _FEWEST_SUGGESTED and not all(map(_numbers_others, distinct)):
+            # Equal names in different folders show only that each folder counts anew.
+            yield starts if len(distinct) < len({names[unit] for unit in starts}) else {}
+            break
+    counts = Counter((starts := _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*\d")).values())
+    if len(counts) >= _FEWEST_NAMED and _are_patients(counts):
+        yield starts
+
+
+def stated_patient(name: str) -> str | None:
+    """Return `patient001` for `patient001_frame01`."""
+    return found[0] if (found := _NAMED.search(name)) else None
+
+
+def _unpadded(name: str) -> str:
+    return re.sub(r"(?<!\d)0+(?=\d)", "", plain(name))
+
+
+def _cut(names: Mapping[str, str], pattern: str) -> dict[str, str]:
+    """A few odd names do not hide a rule that all others follow."""
+    starts = {unit: match[1] for unit, name in names.items() if (match := re.match(pattern, name))}
+    return starts if len(starts) >= 0.8 * len(names) else {}
+
+
+def ask_of_columns(train: Sequence[Case], val: Sequence[Case]) -> Iterator[Finding]:
+    """Stop at a column of unknown meaning whose values repeat as patients' do, and lie on both sides."""
+    cases = (*train, *val)
+    for key in sorted({key for case in cases for key in case.fields} - {"image", "label"}):
+        if not all(isinstance(case.fields.get(key, ""), str | int | None) for case in cases):
+            continue
+        cells = cells_of(cases, key)
+        shared = sorted(set(cells[: len(train)]).intersection(cells[len(train) :]) - {""})
+        if shared and _repeats_like_patients(key, Counter(filter(None, cells))):
+            message = (
+                f"The values of {key} repeat as those of patients do, and {shared[0]} is in both training and "
+                f"validation. If they tell patients, pass --group-by {shlex.quote(key)}. If not, pass --group-by none."
+            )
+            yield Finding("error", None, message, "patients")
+
+
+def _repeats_like_patients(key: str, counts: Counter[str]) -> bool:
+    if any(_ATTRIBUTES.match(word) for word in words(key)) or plain(key).endswith(("age", "date")) or len(key) < 2:
+        return False
+    if any(value.startswith(os.sep) or re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value) for value in counts):
+        return False
+    if all(map(_says_patient, counts)):
+        return len(counts) > 1
+    is_coded = all(re.search(r"\d", value) and not re.fullmatch(r"-?\d{1,3}(\.0)?", value) for value in counts)
+    if is_coded or _IDENTIFIER.fullmatch(plain(key)):
+        return len(counts) >= _FEWEST_SUGGESTED and not all(map(_is_source, counts))
+    return len(counts) >= max(_FEWEST_NAMED, counts.total() / len(counts))

@@ -37,11 +37,30 @@ class LabelMap:
         return self.pairs.get(value, value)
 
     def __str__(self) -> str:
-        return ",".join(f"{old}={new}" for old, new in self.pairs.items())
+        return ",".join(
+            f"{first}={new}" if first == last else f"{first}..{last}={new}" for first, last, new in self._runs
+        )
+
+    @cached_property
+    def _runs(self) -> list[tuple[int, int, int]]:
+        """The first and the last of each range of values that become the same, with that value."""
+        runs: list[tuple[int, int, int]] = []
+        for old, new in self.pairs.items():
+            goes_on = runs and runs[-1][1:] == (old - 1, new) and old > 0
+            runs.append((runs.pop()[0] if goes_on else old, old, new))
+        return runs
+
+    def idle(self, present: Collection[int]) -> set[int]:
+        """Return the values that are mapped to no purpose. Of a range, any one will do."""
+        runs = (range(first, last + 1) for first, last, _ in self._runs)
+        return {old for run in runs if not any(value in run for value in present) for old in run}
 
     def apply(self, mask: Any) -> None:
         """Change an array or a tensor in place. All places are found first, so that `1=2,2=1` swaps."""
-        for places, new in [(mask == old, new) for old, new in self.pairs.items()]:
+        found = [
+            (mask == first if first == last else _between(mask, first, last), new) for first, last, new in self._runs
+        ]
+        for places, new in found:
             mask[places] = new
 
     def counts(self, counts: Mapping[int, int]) -> Counter[int]:
@@ -75,6 +94,11 @@ class LabelMap:
             written[value] = min(origins, default=unused)
             unused += not origins
         return written
+
+
+def _between(mask: Any, first: int, last: int) -> Any:
+    wide = mask if isinstance(mask, np.ndarray) else mask.float()  # torch would wrap 256 around for a mask of bytes.
+    return (wide >= first) & (wide <= last)
 
 
 def table_of(regions: Sequence[Sequence[int]]) -> LabelTable:

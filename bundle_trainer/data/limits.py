@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from bundle_trainer.errors import InputError
+from bundle_trainer.machine import usable_memory
 
 LIST_BYTES = 256 * 2**20
 CASES = 1_000_000
@@ -15,6 +16,7 @@ FOLDER_FILES = 2_000_000
 VOXELS = 2**32
 SHEET_CELLS = 20_000_000
 LABEL_VALUES = 4096
+_BYTES_FOR_PIXEL = 80  # The image, its outputs and their copies, in floats.
 _BEST_DEFLATE = 1032  # No gzip stream expands by more than this factor.
 
 
@@ -53,4 +55,14 @@ def limit_voxels(shape: Iterable[int]) -> None:
         raise InputError(
             f"its header claims {'×'.join(map(str, sizes))} voxels, but the limit is {VOXELS:,}. "
             "If the header is right, crop or tile the scan."
+        )
+
+
+def limit_picture(shape: Sequence[int]) -> None:
+    """A whole slide packs into a small file, and would fill the memory only after minutes."""
+    needed = math.prod(sorted(shape)[-2:]) * _BYTES_FOR_PIXEL
+    if needed > 2**30 and needed > (memory := usable_memory()):
+        raise InputError(
+            f"its {'×'.join(map(str, shape))} pixels need about {needed / 2**30:,.0f} GiB to be processed, but this "
+            f"machine has {memory / 2**30:,.0f} GiB. Cut it into tiles, or scale it down."
         )

@@ -10,16 +10,15 @@ from typing import Any
 from bundle_trainer.data.case import Case
 
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff")
-SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd", ".npy", ".dcm", *PICTURES)
-IMAGE_WORDS = {"image", "images", "img", "imgs", "imaging", "volume", "volumes", "vol", "scan", "scans"}
+HDF5 = (".h5", ".hdf5")
+SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd", ".npy", *HDF5, ".dcm", *PICTURES)
+# A TIFF of several pages is a volume, with or without the size of its voxels.
+STACKS = (STACK, BARE_STACK) = ("TIFF stack", "uncalibrated TIFF stack")
+WITHOUT_POSITION = (*PICTURES, ".npy", BARE_STACK)
+IMAGE_WORDS = {"image", "images", "img", "imgs", "imaging", "volume", "volumes", "vol", "scan", "scans", "jpegimages"}
 MASK_WORDS = {
     *("label", "labels", "labelmap", "labelmaps", "lbl", "mask", "masks", "gt", "ground", "truth", "groundtruth"),
-    *("seg", "segs", "dseg", "segmentation", "segmentations", "annotation", "annotations"),
-}
-_SIDES = {
-    **dict.fromkeys(("train", "training", "tr"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing", "ts"), "test"),
+    *("seg", "segs", "dseg", "segmentation", "segmentations", "annotation", "annotations", "labelcol"),
 }
 _JUNK = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir"}
 
@@ -28,6 +27,23 @@ def scan_suffix(path: str | Path) -> str:
     """Return the ending that tells a scan's format, in lower case, or nothing for another kind of file."""
     text = os.fspath(path).lower()
     return next((suffix for suffix in SUFFIXES if text.endswith(suffix)), "")
+
+
+def file_format(path: str | Path) -> str:
+    """Return the ending of the format that a file is used like: `.npy` for HDF5, or one of the `STACKS`."""
+    suffix = scan_suffix(path)
+    if suffix.startswith(".tif") and os.path.isfile(path):  # noqa: PTH113
+        from bundle_trainer.data.formats.stacks import stack_format
+
+        return stack_format(os.fspath(path), os.stat(path).st_ctime_ns) or suffix  # noqa: PTH116
+    return ".npy" if suffix in HDF5 else suffix
+
+
+def colour_list(mask: str | Path) -> Path | None:
+    """Return CVAT's list of the classes' colours, if one lies beside a PNG or in one of the two folders above."""
+    if scan_suffix(mask) != ".png":
+        return None
+    return next((file for folder in Path(mask).parents[:3] if (file := folder / "labelmap.txt").is_file()), None)
 
 
 def stem(path: str | Path) -> str:
@@ -44,12 +60,6 @@ def words(text: str) -> list[str]:
 def plain(text: str) -> str:
     """Return a name without case, spaces and punctuation, so that `Patient ID` equals `patient_id`."""
     return "".join(words(text))
-
-
-def side_of(name: str) -> str | None:
-    """Return `train`, `val` or `test` for a name such as `imagesTs` or `validation`."""
-    parts = [word for word in words(name) if word not in IMAGE_WORDS and word not in MASK_WORDS and word != "set"]
-    return _SIDES.get(parts[0]) if len(parts) == 1 else None
 
 
 def is_junk(name: str) -> bool:
@@ -91,6 +101,7 @@ def case_files(fields: Mapping[str, Any]) -> list[Path]:
             files += visible_files(path) if os.access(text, os.R_OK | os.X_OK) else []
         elif os.path.isfile(text):  # noqa: PTH113
             files += [path, *(_detached(path) if scan_suffix(text) in (".mhd", ".nhdr") else ())]
+    files += filter(None, map(colour_list, paths(fields.get("label"))))
     return list(dict.fromkeys(files))
 
 

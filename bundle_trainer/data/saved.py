@@ -23,14 +23,21 @@ def describe(split: Split) -> dict[str, Any]:
         "skipped": [asdict(finding) for finding in split.skipped],
         "label_kind": split.label_kind,
         "columns": list(split.columns),
-        **{side: [{"name": case.name, "group": case.group} for case in cases] for side, cases in sides.items()},
+        **{side: list(map(_named, cases)) for side, cases in sides.items()},
     }
+
+
+def _named(case: Case) -> dict[str, Any]:
+    return {"name": case.name, "group": case.group} | ({"stack": case.stack} if case.stack else {})
 
 
 def restore(fields: Mapping[str, Sequence[Mapping[str, Any]]], described: Mapping[str, Any]) -> Split:
     """Return the split that was planned. Cases that the bundle found for itself are left out."""
     train, val = (
-        tuple(Case(one["name"], own, one["group"]) for one, own in zip(described[side], fields[side], strict=False))
+        tuple(
+            Case(one["name"], own, one["group"], stack=one.get("stack"))
+            for one, own in zip(described[side], fields[side], strict=False)
+        )
         for side in ("train", "val")
     )
     return Split(

@@ -1,9 +1,10 @@
-"""Give pictures and arrays, which have no header, the size of their pixels from a JSON, CSV or pickle file."""
+"""Give pictures and arrays, which have no header, the size of their pixels from a column or a spacing file."""
 
 import math
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -14,12 +15,24 @@ from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.formats.pickles import read_pickle
 from bundle_trainer.data.formats.sheets import Row, guess_delimiter, read_text, text_rows
 from bundle_trainer.data.layouts.datalist import read_json
-from bundle_trainer.data.names import PICTURES, main_path, paths, scan_suffix, side_of, stem, words
+from bundle_trainer.data.names import (
+    BARE_STACK,
+    PICTURES,
+    WITHOUT_POSITION,
+    file_format,
+    main_path,
+    paths,
+    plain,
+    stem,
+    words,
+)
+from bundle_trainer.data.sides import side_of
 from bundle_trainer.errors import InputError
 
 SPACING_FILES = ("spacing.json", "spacing.csv", "spacing.pkl")
 _XYZ = ({"x", "dx"}, {"y", "dy"}, {"z", "dz", "thickness"})
 _ROWS_FIRST = ({"row", "rows"}, {"column", "columns"}, _XYZ[2])
+_COLUMN = re.compile(r"(pixelsize|pixelspacing|spacing|mmperpixel)([xyz])?(?:in)?(?:mm)?([xyz])?")
 _NAME_WORDS = {"name", "file", "filename", "image", "case", "slice", "patient", "subject", "id"}
 
 
@@ -30,12 +43,15 @@ def spacing_of(fields: Mapping[Any, Any]) -> tuple[float, ...]:
     return tuple(value) if _is_spacing(value) and all(map(_lacks_header, files)) else ()
 
 
-def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None) -> list[Case]:
-    """Add the field `spacing` from `file`, or else from the spacing file nearest to each image below `root`."""
+def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None, insist: bool = True) -> list[Case]:
+    """Add the field `spacing` from `file`, or else from the spacing file nearest to each image below `root`.
+
+    A case's own columns come first. Unless it is to `insist`, a case that the file lacks goes without.
+    """
     nearest: dict[Path, Path | None] = {}
     tables: dict[Path, tuple[dict[str, list[float]], bool]] = {}
     spaced = []
-    for case in cases:
+    for case in map(_with_own_spacing, cases):
         image = main_path(case.fields) or ""
         if (folder := Path(image).parent) not in nearest:
             nearest[folder] = file or _nearest(folder, root)
@@ -44,12 +60,41 @@ def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None) ->
             if source not in tables:
                 tables[source] = read_spacing(source)
             table, rows_first = tables[source]
-            values = list(_look_up(table, Path(image), source))
-            if rows_first and scan_suffix(image) in PICTURES:
+            if not (values := list(_look_up(table, Path(image), source))) and insist:
+                raise InputError(
+                    f"{source} has no spacing for {Path(image).name}. "
+                    f"Add an entry for {stem(image)}, or for its patient."
+                )
+            if rows_first and file_format(image) in (*PICTURES, BARE_STACK):
                 values[:2] = values[1::-1]  # MONAI loads a picture with its width first.
-            case = replace(case, fields={**case.fields, "spacing": values})
+            case = replace(case, fields={**case.fields, "spacing": values}) if values else case
         spaced.append(case)
     return spaced
+
+
+def names_pixel_size(column: str) -> bool:
+    return bool(_COLUMN.fullmatch(plain(column)))
+
+
+def _with_own_spacing(case: Case) -> Case:
+    """Read a column such as `pixel size (mm)`, or one for each of x and y."""
+    titled = {match[2] or match[3] or "": key for key in case.fields if (match := _COLUMN.fullmatch(plain(key)))}
+    keys = (
+        [titled[axis] for axis in "xyz" if axis in titled]
+        if {"x", "y"} <= titled.keys()
+        else [titled[""]] * 2
+        if "" in titled
+        else []
+    )
+    cells = [case.fields[key] for key in keys]
+    if not cells or not all(isinstance(cell, str | int | float) and cell != "" for cell in cells):
+        return case
+    if not _lacks_header(main_path(case.fields) or ""):
+        return case
+    with suppress(ValueError):
+        if _is_spacing(sizes := list(map(float, cells))):
+            return replace(case, fields={**case.fields, "spacing": sizes})
+    raise InputError(f"{case.origin or case.name}: its {keys[0]} is {cells[0]!r}. Give one size above 0, in mm.")
 
 
 def check_spacing(cases: Sequence[Case]) -> Iterator[Finding]:
@@ -95,7 +140,7 @@ def _is_spacing(value: Any) -> bool:
 
 
 def _lacks_header(file: str) -> bool:
-    return scan_suffix(file) in (*PICTURES, ".npy")
+    return file_format(file) in WITHOUT_POSITION
 
 
 def _key(name: str) -> str:
@@ -122,7 +167,7 @@ def _look_up(table: Mapping[str, list[float]], image: Path, source: Path) -> lis
     for key in (*own, *reversed(folders)):
         if key in table:
             return table[key]
-    raise InputError(f"{source} has no spacing for {image.name}. Add an entry for {name}, or for its patient.")
+    return []
 
 
 class _Header(NamedTuple):

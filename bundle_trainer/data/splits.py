@@ -21,7 +21,9 @@ def hold_out(cases: Sequence[Case], share: float, seed: int) -> tuple[Cases, Cas
     """Return the training and validation cases, with about `share` in validation and neither side empty."""
     groups = _interleaved(cases, seed)
     if len(groups) < 2:
-        raise TooFewCases(f"{_count(cases, groups)} cannot be split. Add cases, or give --val-data or --val-split 0.")
+        remedy = "Add cases, or give --val-data or --val-split 0."
+        remedy += " If they are of several patients, choose those with --group-by." if len(cases) > 1 else ""
+        raise TooFewCases(f"{_count(cases, groups)} cannot be split. {remedy}")
     sizes = list(accumulate(len(group) for group in groups[:-1]))
     cut = 1 + min(range(len(sizes)), key=lambda place: abs(sizes[place] - share * len(cases)))
     return _flat(groups[cut:]), _flat(groups[:cut])

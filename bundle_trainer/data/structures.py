@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from bundle_trainer.data.case import Case, Finding
-from bundle_trainer.data.formats.scans import NeedsImage, read_mask
+from bundle_trainer.data.formats.nifti import nifti_channels
+from bundle_trainer.data.formats.one_hot import background_channel, with_channels_first
+from bundle_trainer.data.formats.scans import NeedsImage, read_image, read_mask
 from bundle_trainer.data.formats.segments import merge_segments, segment_key
 from bundle_trainer.data.grid import Scan, mismatch
-from bundle_trainer.data.names import paths, structures
+from bundle_trainer.data.names import file_format, paths, scan_suffix, structures
 from bundle_trainer.errors import InputError
 from bundle_trainer.wording import first_few
 
@@ -53,3 +55,27 @@ def check_structures(cases: Sequence[Case]) -> Iterator[Finding]:
                 "is absent, or choose the structures by repeating --labels."
             )
             yield Finding("error", case.origin or case.name, message, "structures")
+
+
+def number_channels(cases: Sequence[Case]) -> dict[str, int]:
+    """Return the value for each channel of the masks, if the first has several. All others must be like it."""
+    first = min((case.fields for case in cases), key=lambda fields: paths(fields.get("label")), default={})
+    labels, images = paths(first.get("label")), paths(first.get("image"))
+    if (
+        len(labels) != 1
+        or not images
+        or file_format(labels[0]) in ("", ".dcm", ".png", ".jpg", ".jpeg", ".bmp", ".gif")
+    ):
+        return {}
+    try:
+        if scan_suffix(labels[0]).startswith(".nii") and nifti_channels(labels[0]) == 1:
+            return {}
+        mask = read_mask(labels)[0]
+        image = read_image(images[0]) if len(mask.array) > 1 or mask.affine is None else None
+    except (InputError, OSError):  # The check names a damaged file together with every other fault.
+        return {}
+    channels = with_channels_first(mask, image).array
+    if len(channels) == 1 or (image and len(image.array) == len(channels) > 4):  # Those are frames or slices.
+        return {}
+    kept = sorted(set(range(len(channels))) - {background_channel(channels)})
+    return {f"channel_{place}": value for value, place in enumerate(kept, 1)}

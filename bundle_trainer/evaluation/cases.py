@@ -8,9 +8,10 @@ from bundle_trainer.data.categories import category_key
 from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_order
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.checks.likeness import TrainingDistribution
+from bundle_trainer.data.checks.set_checks import check_names
 from bundle_trainer.data.columns import OTHER_COLUMNS
 from bundle_trainer.data.dataset import DataError, Dataset
-from bundle_trainer.data.expectations import Expectations
+from bundle_trainer.data.expectations import ANY_MASKS, Expectations
 from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.gather import IGNORED_CASES
 from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT
@@ -22,8 +23,8 @@ from bundle_trainer.runs import Run
 from bundle_trainer.settings import Settings
 
 
-def given_cases(model: Model, settings: Settings, section: str | None) -> tuple[Check, list[str]]:
-    """Return the cases of `--data`, and the warnings of how their images differ from the training data."""
+def given_cases(model: Model, settings: Settings, section: str | None, force: bool) -> Check:
+    """Return the cases of `--data`, and warn of how their images differ from the training data."""
     familiar = model.distribution
     expected = model.spec.expected if model.bundle else Expectations()
     if model.labels.are_columns:
@@ -49,17 +50,21 @@ def given_cases(model: Model, settings: Settings, section: str | None) -> tuple[
     findings += check_order(cases, familiar.channels, settings.images)
     for case in cases:
         findings += familiar.compare(case, checked.images[case.name]) if case.name in checked.images else ()
-    warnings = finding_lines(findings, "warning")
-    for line in warnings:
+    if model.labels.are_masks and not found.segments:
+        kept = {value: name for value, name in found.classes.items() if value not in settings.label_map}
+        renumbered = check_names(kept, replace(expected, labels=model.labels, converts_labels=False))
+        findings += [replace(finding, severity="error") for finding in renumbered]
+    if not force and (errors := finding_lines(findings, "error")):
+        raise InputError("\n".join([*errors, "To score regardless, pass --force."]))
+    for line in finding_lines((replace(finding, severity="warning") for finding in findings), "warning"):
         emit("warning", line)
-    return checked, warnings
+    return checked
 
 
 def labelled_cases(settings: Settings, section: str | None) -> Split:
     """Return the cases of `--data` with their true masks, where no model says what to expect of them."""
-    expected = Expectations(fields=("image", "label"), loaded=("image", "label"))
     data = Dataset(settings, section=section)
-    cases = _checked(data, data.split(expected, validate=False), expected).split
+    cases = _checked(data, data.split(ANY_MASKS, validate=False), ANY_MASKS).split
     if not all(paths(case.fields.get("label")) for case in cases.val):
         raise InputError("Some cases of --data have no mask to compare with. Name the true masks with --labels.")
     return cases

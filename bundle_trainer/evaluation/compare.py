@@ -25,13 +25,14 @@ from bundle_trainer.tasks import table_of_scores, task_of_scores
 from bundle_trainer.wording import first_few, plural
 
 Scores = dict[str, Any]
-_LOWER_IS_BETTER = ("hd95", "mae", "rmse", "calibration_error")
+_LOWER_IS_BETTER = ("hd95", "mae", "scaled_mae", "rmse", "calibration_error")
 _NEITHER_IS_BETTER = ("volume", "true_volume", "bias", "loss")
 _LEVEL, _MOST_CHANGED = 0.05, 5
 
 
 def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> dict[str, Any]:
-    names = [name for target in targets for name in _names_of(target)]
+    members = list(map(_names_of, targets))
+    names = [name for own in members for name in own]
     folders = list(map(folder_of, names))
     if len(set(folders)) < max(2, len(folders)):
         raise InputError("Name two or more runs, bundles or folders of masks to compare, and each only once.")
@@ -46,13 +47,19 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
         _require_alike(names[0], first, name, scored[name])
     # A class that only one side knows does not apply to the other's cases.
     classes = {name: None for each in scored.values() for name in each["classes"]}
-    table, main = table_of_scores(first | {"classes": classes}), task_of_scores(first).main_metric
-    metrics = [main, *(each for each in first["mean"] if each not in (main, *_NEITHER_IS_BETTER))]
+    table, main = table_of_scores(first | {"classes": classes}), task_of_scores(first).main_metric_in(first["mean"])
+    in_mixed_units = ("mae", "rmse") if main == "scaled_mae" else ()
+    metrics = [main, *(each for each in first["mean"] if each not in (main, *_NEITHER_IS_BETTER, *in_mixed_units))]
+    compared = [
+        *itertools.combinations([own[0] for own in members], 2),
+        *((own[0], each) for own in members for each in own[1:]),
+    ]
+    families = {metric: len(compared) * (1 if metric == main else len(metrics) - 1) for metric in metrics}
     rows = _with_one_grouping({name: each["cases"] for name, each in scored.items()})
     pairs: list[dict[str, Any]] = [
         {"a": a, "b": b, "metric": metric, "difference": found.value, "interval": found.interval, "p": found.p}
-        for a, b in itertools.combinations(names, 2)
-        for metric, found in differences(table, rows[a], rows[b], metrics).items()
+        for a, b in compared
+        for metric, found in differences(table, rows[a], rows[b], families).items()
     ]
     pairs.sort(key=lambda pair: metrics.index(pair["metric"]))
     deciding = [pair for pair in pairs if pair["metric"] == main]
@@ -71,16 +78,30 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
         "case_metric": table.case_metric,
         "cases": len(first["cases"]),
         "patients": patients,
-        "notes": [f"{name}: {note}" for name, each in scored.items() for note in each["trained_on"]],
+        "notes": [f"{name}: {note}" for name, each in scored.items() for note in each["trained_on"]]
+        + _on_choice(members, options),
     }
 
 
 def _names_of(target: Target) -> list[str]:
-    """A sweep stands for its finished trials."""
+    """A sweep stands for its finished trials, the best one first."""
     name = str(target.folder if isinstance(target, Folder) else target)
-    if sweep := Sweep.find(name):
-        return [str(Path(name, trial.name)) for trial in sweep.trials if trial.status == "finished"]
-    return [name]
+    if not (sweep := Sweep.find(name)):
+        return [name]
+    ranked = [trial.name for candidate in sweep.ranking for trial in candidate.trials]
+    finished = [trial.name for trial in sweep.trials if trial.status == "finished"]
+    if not finished:
+        raise InputError(f"No trial of {name} has finished. Go on with: {sweep.command('resume')}")
+    return [str(Path(name, trial)) for trial in dict.fromkeys([*ranked[:1], *finished])]
+
+
+def _on_choice(members: Sequence[Sequence[str]], options: EvaluationOptions) -> list[str]:
+    chosen = "These cases also chose it, so its lead is optimistic." if not options.settings.data else ""
+    return [
+        f"{own[0]} is its sweep's best, and is compared with each other trial. {chosen}".strip()
+        for own in members
+        if len(own) > 1
+    ]
 
 
 def _scored(name: str, folder: Path, options: EvaluationOptions) -> Evaluation:
@@ -156,9 +177,7 @@ def _verdict(pair: Mapping[str, Any], patients: int) -> str:
 
 
 def _changed_most(table: ScoreTable, first: Sequence[Row], second: Sequence[Row]) -> list[dict[str, Any]]:
-    both = [
-        (row["case"], table.case_score(row), table.case_score(twin)) for row, twin in zip(first, second, strict=True)
-    ]
-    changes = {case: (a, b) for case, a, b in both if a is not None and b is not None and a != b}
+    both = zip((row["case"] for row in first), table.case_scores(first), table.case_scores(second), strict=True)
+    changes = {case: (a, b) for case, a, b in both if a is not None and b is not None and abs(a - b) > 0}
     ranked = sorted(changes, key=lambda case: -abs(changes[case][1] - changes[case][0]))
     return [{"case": case, "a": changes[case][0], "b": changes[case][1]} for case in ranked[:_MOST_CHANGED]]

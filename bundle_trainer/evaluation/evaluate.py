@@ -20,8 +20,9 @@ from bundle_trainer.evaluation.leakage import warn_of_overlap, warn_of_seen_by_w
 from bundle_trainer.evaluation.mask_folders import FOR_MASKS, is_mask_folder, refuse_unfit_for_masks, score_masks
 from bundle_trainer.evaluation.own_validation import own_scores, require_evaluator
 from bundle_trainer.evaluation.scoring import Scoring, choose_components, patients_of
+from bundle_trainer.events import noting_warnings
 from bundle_trainer.extras import extra
-from bundle_trainer.files import write_json
+from bundle_trainer.files import atomic_write, write_json
 from bundle_trainer.inference.opening import caveats, make_folder, open_models, own_cases, refuse_for_unknown_task
 from bundle_trainer.model import Model
 from bundle_trainer.model.pipeline import require_usable
@@ -30,7 +31,7 @@ from bundle_trainer.runs import EVALUATIONS, Run
 from bundle_trainer.runs.folder import Folder, Target, folder_of
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.opening import open_trained
-from bundle_trainer.scores.rows import flatten, write_row
+from bundle_trainer.scores.rows import as_csv, as_text, flatten
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.spec import as_described
 
@@ -50,6 +51,7 @@ class EvaluationOptions:
     split: str | None = None
     by: str | None = None
     choose_postprocessing: bool = False
+    force: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.tolerance < float("inf"):
@@ -57,18 +59,23 @@ class EvaluationOptions:
 
 
 def evaluate_target(target: Target, options: EvaluationOptions) -> Evaluation:
+    with noting_warnings([]) as warnings:
+        return _evaluate(target, options, warnings)
+
+
+def _evaluate(target: Target, options: EvaluationOptions, warnings: list[str]) -> Evaluation:
     choosing = _to_choose_for(target, options.settings) if options.choose_postprocessing else None
     if is_mask_folder(masks := folder_of(target)):
-        return _of_masks(masks, options)
-    models = open_models(target, options.settings, as_trained=options.choose_postprocessing)
-    model, warnings, section = models[0], caveats(target), options.split
+        return _of_masks(masks, options, warnings)
+    models = open_models(target, options.settings, options.force, as_trained=options.choose_postprocessing)
+    model, section = models[0], options.split
+    caveats(target)
     _require_scorable(models, options)
     run, trained = (Run(model.run), open_trained(folder_of(target))) if model.run else (None, None)
     settings = _as_trained(options, run, model)
     models = [each.replace(align_images=settings.align_images) for each in models]
     if settings.data:
-        checked, unlike = given_cases(model, settings, section)
-        warnings += unlike
+        checked = given_cases(model, settings, section, options.force)
         jobs, trained_on = [(models, checked.split)], warn_of_overlap(models, checked)
     else:
         jobs = own_cases(target, models, settings)
@@ -163,7 +170,7 @@ def _postprocessing_notes(trained: Run | CrossValidation | None, settings: Setti
     return [f"A mask keeps only {components}.{caveat}"]
 
 
-def _of_masks(masks: Path, options: EvaluationOptions) -> Evaluation:
+def _of_masks(masks: Path, options: EvaluationOptions, warnings: list[str]) -> Evaluation:
     if options.mirror:
         raise InputError(f"--mirror is for a model, but {masks} is taken for a folder of masks. Drop it.")
     refuse_unfit_for_masks(masks, options.settings)
@@ -172,7 +179,7 @@ def _of_masks(masks: Path, options: EvaluationOptions) -> Evaluation:
     are_slices = cases.profile and cases.profile.shape and cases.profile.shape.most[2:] in ((), (1,))
     patients = {} if options.per_slice else patients_by_image(cases.val, 2 if are_slices else None)
     scores, examples = score_masks(masks, CaseSet(cases, patients), settings, options.tolerance, options.by)
-    scores |= _origin(settings, options, cases) | {"warnings": [], "trained_on": []}
+    scores |= _origin(settings, options, cases) | {"warnings": warnings, "trained_on": []}
     make_folder(folder := settings.out or _dated(masks.name))
     _write(folder, scores, examples)
     return Evaluation(folder, scores, _true_masks([cases]))
@@ -224,7 +231,5 @@ def _write(folder: Path, scores: dict[str, Any], examples: list[dict[str, Any]])
     write_json(folder / "scores.json", scores)
     rows = [flatten(row) for row in scores["cases"]]
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    with (folder / "scores.csv").open("w", encoding="utf-8", newline="") as file:
-        write_row(file, columns)
-        for row in rows:
-            write_row(file, map(row.get, columns))
+    with atomic_write(folder / "scores.csv") as file:
+        file.write(as_csv(map(as_text, cells) for cells in (columns, *(map(row.get, columns) for row in rows))))

@@ -8,6 +8,7 @@ from pathlib import Path
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case, Finding, Split
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.expectations import Expectations
+from bundle_trainer.data.identities import stated_patient
 from bundle_trainer.data.names import main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
@@ -25,7 +26,12 @@ def warn_of_overlap(models: Sequence[Model], checked: Check) -> list[str]:
             seen |= _trained_on(Run(model.run), model) | _seen_by(Run(model.run).record.settings.weights)
     seen.discard(None)
     contents = {name: image.content for name, image in checked.images.items()}
-    cases = [case for case in checked.split.val if {main_path(case.fields), case.group, contents.get(case.name)} & seen]
+    groups = {case.name: {case.group, stated_patient(case.name)} for case in checked.split.val}
+    cases = [
+        case
+        for case in checked.split.val
+        if {main_path(case.fields), contents.get(case.name), *groups[case.name]} & seen
+    ]
     if not cases:
         return []
     text = (

@@ -1,6 +1,6 @@
 """Run models over their cases, and sum up the scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -97,12 +97,13 @@ class _ModelScoring:
             self._other_outputs += 1
         return logits
 
-    def compare(self, best: Best, own: float | None, value: float | None, changed: Sequence[str]) -> str:
+    def compare(self, best: Best, own: float | None, means: Mapping[str, Any], changed: Sequence[str]) -> str:
         """Say whether the score of a run's validation cases agrees with its best value. Each reason is measured.
 
         `own` is the bundle's value for them now, and `changed` describes the run's files that have changed.
         """
-        name, claim = self._predictor.model.task.main_metric, f"the run's best {best.metric}, {best.value:.4f}"
+        name = self._predictor.model.task.main_metric_in(means)
+        value, claim = means[name], f"the run's best {best.metric}, {best.value:.4f}"
         if _agree(value, best.value):
             return f"The {name} agrees with {claim}."
         if own is None:
@@ -177,8 +178,8 @@ class Scoring:
             by_patient = _validates_by_patient(compared)
             validated = patients_of(model, compared.split) if by_patient else {}
             if cases.patients == validated and (self.stacks_all or settings.per_slice):
-                value, changed = scores["mean"][model.task.main_metric], compared.changed_validation_files()
-                notes.append(scoring.compare(best, pooled.get(best.metric), value, changed))
+                changed = compared.changed_validation_files()
+                notes.append(scoring.compare(best, pooled.get(best.metric), scores["mean"], changed))
             elif cases.patients and not by_patient:
                 notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
         return scores | {"bundle_metrics": pooled, "notes": [*notes, *scores["notes"]]}, examples

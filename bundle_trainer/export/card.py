@@ -19,6 +19,7 @@ def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> s
     paragraphs = [
         f"# {as_markdown(metadata['name'])} {as_markdown(metadata['version'])}",
         as_markdown(metadata["description"]),
+        _failed_proof(metadata["provenance"]),
         _class_table(metadata, labels),
         "## Training",
         _folds(metadata) if "folds" in metadata["provenance"] else _training(metadata),
@@ -32,6 +33,11 @@ def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> s
         _credit(metadata["provenance"]),
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _failed_proof(provenance: dict[str, Any]) -> str:
+    faults = " ".join(map(as_markdown, provenance.get("proof_faults", ())))
+    return faults and f"**This bundle does not predict as it was validated, so the scores below do not hold.** {faults}"
 
 
 def _class_table(metadata: dict[str, Any], labels: LabelSchema) -> str:

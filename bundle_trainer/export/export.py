@@ -14,7 +14,7 @@ from bundle_trainer.export.trial import ExportCheck, check_export, report
 from bundle_trainer.export.usage import Usage
 from bundle_trainer.export.writing import write_bundle
 from bundle_trainer.files import require_empty, staged_folder
-from bundle_trainer.inference.opening import caveats, proof_faults, trained_models
+from bundle_trainer.inference.opening import caveats, require_proved, trained_models
 from bundle_trainer.model import Model
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.folder import Target, folder_of
@@ -24,7 +24,13 @@ from bundle_trainer.training.prepare import plan_run
 
 
 def export_run(
-    run: Target, folder: Path | str, version: str | None, authors: str | None, formats: Sequence[str], check: bool
+    run: Target,
+    folder: Path | str,
+    version: str | None,
+    authors: str | None,
+    formats: Sequence[str],
+    check: bool,
+    force: bool,
 ) -> Path:
     opened = open_trained(folder_of(run))
     target = Path(folder).expanduser().resolve()
@@ -38,8 +44,7 @@ def export_run(
     if len(models) > 1:
         _require_averaging(models[0], opened.runs[0])
     caveats(opened)
-    for fault in proof_faults(models):
-        emit("warning", fault)
+    require_proved(models, force)
     changes = (line for each in opened.runs for line in each.changed_validation_files())
     if changed := [line for line in changes if not line.endswith("is gone")]:
         emit("warning", f"The card's scores are those from training, and since then {'; '.join(changed[:3])}.")

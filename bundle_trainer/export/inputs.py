@@ -19,7 +19,14 @@ from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import Scan, in_plane
 from bundle_trainer.data.modalities import read_modalities
-from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
+from bundle_trainer.data.names import (
+    PICTURES,
+    WITHOUT_POSITION,
+    file_format,
+    new_case,
+    paths,
+    scan_suffix,
+)
 from bundle_trainer.errors import InputError
 from bundle_trainer.model import Model
 from bundle_trainer.rewriting.repairs import MONAI_READS, why_read
@@ -135,7 +142,9 @@ def _ending(model: Model, files: list[str], expected: Expectations) -> str:
         assert model.training
         written = json.dumps([model.training.config, model.inference.config]).lower()
         return ".png" if expected.dimensions != 3 and any(each in written for each in PICTURES) else ".nii.gz"
-    ending, load = scan_suffix(files[0]), load_step(model)
+    ending, load = file_format(files[0]), load_step(model)
+    if model.spec.expected.takes_pixel_sizes and ending in WITHOUT_POSITION and model.needs_position:
+        return ".nii.gz"
     has_own_reader = load is None or "reader" in load.node
     is_known = ending in MONAI_READS or (has_own_reader and ending in (".nrrd", ".mha", *PICTURES))
     if is_known and not misread_files(model, [{"image": files}]):

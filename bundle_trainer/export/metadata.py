@@ -107,7 +107,11 @@ def _provenance(model: Model, run: Run) -> dict[str, Any]:
         "before": record.before,
         **_class_scores(model, run.scores(VALIDATION)),
         "versions": record.versions,
-    }
+    } | (
+        {"proof_faults": list(map(code.metadata_text, model.proof.faults))}
+        if model.proof and model.proof.faults
+        else {}
+    )
 
 
 def _provenance_of_folds(model: Model, folds: CrossValidation) -> dict[str, Any]:

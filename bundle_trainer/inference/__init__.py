@@ -8,7 +8,8 @@ from pathlib import Path
 class Predictions:
     """The files that were written, how many images they cover, and the reason for each image that failed.
 
-    `warnings` tell of unfinished training, of images unlike the training data, and of how channels were put together.
+    `kept` are the cases that the same model had predicted into this folder before. `skipped` has the reason for each
+    file that is no image to predict for. `warnings` are all that were given.
     An ensemble gives each image's `disagreement` between its folds, the most doubtful first.
     """
 
@@ -18,3 +19,5 @@ class Predictions:
     failed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     disagreement: dict[str, float] = field(default_factory=dict)
+    kept: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)

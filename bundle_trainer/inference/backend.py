@@ -30,13 +30,20 @@ def _mean_of(outputs: Iterator[torch.Tensor]) -> torch.Tensor:
 
 
 class Backend:
-    """Averages the logits of several models that differ only in their weights, and with `mirror` those of every flip.
+    """Averages the logits of models that differ only in their weights, and with `mirror` those of training's flips.
 
     A `quick` one gives the same outputs up to rounding, by `bt`'s own ways where it knows the networks.
     """
 
     def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool, quick: bool) -> None:
-        self.model, self.device, self.mirror, self.quick = models[0], device, mirror, quick
+        self.model, self.device, self.quick = models[0], device, quick
+        self._mirror_axes = self.model.mirror_axes if mirror else ()
+        self.mirror = bool(self._mirror_axes)
+        if mirror and not self.mirror:
+            emit(
+                "warning",
+                "--mirror has no effect: no flip is known from training, and any other may swap left and right.",
+            )
         self.networks = [build_network(model, device) for model in models]
         self.inferer = build_inferer(self.model, device)
         inference = self.model.inference
@@ -124,7 +131,8 @@ class Backend:
         return mean
 
     def _over_flips(self, inputs: torch.Tensor, infer: Callable[..., Any], network: Any) -> Iterator[torch.Tensor]:
-        task, axes = self.model.task, range(2, inputs.ndim if self.mirror else 2)
+        task, rank = self.model.task, inputs.ndim - 2
+        axes = sorted({2 + axis % rank for axis in self._mirror_axes if axis < rank})
         for flip in (flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)):
             output = self._computed(partial(infer, inputs.flip(flip) if flip else inputs, network))
             if not isinstance(output, torch.Tensor) or not task.fits(output, inputs):

@@ -22,9 +22,18 @@ from bundle_trainer.data.formats.scans import read_grid, read_image
 from bundle_trainer.data.grid import LPS_TO_RAS, InMemory, Scan, is_usable, lps_affine
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.modalities import join_modalities
-from bundle_trainer.data.names import PICTURES, case_files, main_path, new_case, scan_suffix
+from bundle_trainer.data.names import (
+    PICTURES,
+    STACKS,
+    WITHOUT_POSITION,
+    case_files,
+    file_format,
+    main_path,
+    new_case,
+    scan_suffix,
+)
 from bundle_trainer.errors import InputError
-from bundle_trainer.model import WITHOUT_POSITION, Model
+from bundle_trainer.model import Model
 from bundle_trainer.settings import Settings
 from bundle_trainer.tensors import bare
 from bundle_trainer.wording import first_few, plural, times
@@ -137,9 +146,11 @@ def _of_files(fields: Mapping[str, list[Any]], model: Model) -> InputCase:
         case, flags = found.cases[0], [finding.message for finding in found.findings]
     else:
         case = new_case({key: own if len(own) > 1 else own[0] for key, own in files.items()})
-    suffix = scan_suffix(first := str(main_path(case.fields)))
+    suffix = file_format(first := str(main_path(case.fields)))
     shape = read_grid(first).shape if suffix.startswith(".nii") else None
-    return InputCase(case, suffix in PICTURES, shape, flags, fingerprints.fingerprints(case_files(case.fields)))
+    return InputCase(
+        case, suffix in (*PICTURES, *STACKS), shape, flags, fingerprints.fingerprints(case_files(case.fields))
+    )
 
 
 def _is_path(image: Any) -> bool:
@@ -152,8 +163,8 @@ def _is_array(image: Any) -> bool:
 
 def _part(image: Any, model: Model, affine: Any, spacing: Any) -> _Part:
     if _is_path(image):
-        is_picture = scan_suffix(image) in PICTURES
-        return _Part(read_image(Path(image).expanduser()), is_picture, is_picture)
+        own = file_format(path := Path(image).expanduser())
+        return _Part(read_image(path), own in (*PICTURES, *STACKS), own in PICTURES)
     if isinstance(image, SpatialImage):
         if image.affine is None:
             return _of_array(np.asanyarray(image.dataobj), model, None, None, rows_first=False)
@@ -217,8 +228,9 @@ def _of_array(
     axis = None if array.shape[2:] == (1,) and has_third_axis else _channel_axis(array.shape, model)
     voxels = np.array(array[None] if axis is None else np.moveaxis(array, axis, 0))
     rank = voxels.ndim - 1
-    is_reversed = rows_first and rank == 2
-    part = _Part(Scan(voxels.swapaxes(1, 2) if is_reversed else voxels), is_reversed, has_channel_axis=axis is not None)
+    is_reversed = rows_first and (rank == 2 or model.image_format in STACKS)
+    voxels = voxels.transpose(0, *range(rank, 0, -1)) if is_reversed else voxels
+    part = _Part(Scan(voxels), is_reversed, has_channel_axis=axis is not None)
     if affine is not None:
         if model.image_format in PICTURES and not from_file and part.scan.shape[2:] in ((), (1,)):
             raise InputError(
@@ -241,7 +253,7 @@ def _of_array(
     if not sizes or not (model.needs_position or (model.profile and model.profile.spacing)):
         return replace(part, is_picture=rank == 2 and model.image_format not in _AS_STORED, spacing=sizes)
     placed = lps_affine(np.diag(sizes), [0, 0]) if is_reversed else np.diag([*sizes, 1.0, 1.0][:4])
-    flags = (_ASSUMED_RAS,) if model.spec.expected.orientation else part.flags
+    flags = (_ASSUMED_RAS,) if model.spec.expected.orientation and not is_reversed else part.flags
     return replace(part, scan=Scan(part.scan.array, placed), flags=flags)
 
 

@@ -37,9 +37,9 @@ _PROGRAM = "import sys; from bundle_trainer.inference.loading import serve; serv
 _loading = threading.Lock()
 
 
-def load_predictor(target: Target, settings: Settings, mirror: bool) -> Predictor:
+def load_predictor(target: Target, settings: Settings, mirror: bool, force: bool) -> Predictor:
     with _loading, torch.random.fork_rng(devices=[]):
-        models, device = open_models(target, settings), choose_device(settings)
+        models, device = open_models(target, settings, force), choose_device(settings)
         models = [each.replace(align_images=each.align_images or settings.align_images) for each in models]
         model, predictor = models[0], None
         require_root(model)
@@ -50,6 +50,7 @@ def load_predictor(target: Target, settings: Settings, mirror: bool) -> Predicto
                 predictor = Predictor([each.replace(imported=imported) for each in models], device, mirror)
                 predictor.pipeline.build()
     predictor = predictor or _InOwnProcess(models, device, mirror)
+    predictor.force = force
     predictor.doubts = [*caveats(target), *proof_faults(models)]
     return predictor
 
@@ -105,7 +106,7 @@ class _InOwnProcess(Predictor):
             if not self._stop.alive or self._owner != os.getpid():  # A fork must not take its parent's answers.
                 self._stop()
                 self._start()
-            outcome: Outcome = self._ask((case, extras))
+            outcome: Outcome = self._ask((case, extras, self.force))
             return outcome
 
     def _ask(self, question: Any) -> Any:
@@ -143,7 +144,7 @@ def serve(handle: int) -> None:
             predictor.pipeline.build()
             parent.send(None)
             while True:
-                case, extras = parent.recv()
+                case, extras, predictor.force = parent.recv()
                 parent.send(replace(predictor.outcome(case, extras), case=Case(case.name, {})))
     except Exception as error:
         with suppress(ConnectionError):

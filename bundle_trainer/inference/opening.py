@@ -25,8 +25,10 @@ from bundle_trainer.runs.opening import find_group, open_trained
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
 
+_LEARNT_NOTHING = "The model scored 0 in every validation, so expect its results to be empty or wrong."
 
-def open_models(target: Target, settings: Settings, as_trained: bool = False) -> list[Model]:
+
+def open_models(target: Target, settings: Settings, force: bool, as_trained: bool = False) -> list[Model]:
     """Return the model of a run or a bundle, or those of an ensemble's folds, and say what is amiss in them.
 
     `as_trained` leaves out the postprocessing that a cross-validation has chosen.
@@ -54,8 +56,9 @@ def open_models(target: Target, settings: Settings, as_trained: bool = False) ->
         for note in models[0].inference.notes:
             emit("notice", note)
     migrations = training.migrations if (training := models[0].training) else ()
-    for text in dict.fromkeys([*migrations, *models[0].inference.warnings, *proof_faults(models)]):
+    for text in dict.fromkeys([*migrations, *models[0].inference.warnings]):
         emit("warning", text)
+    require_proved(models, force)
     return models
 
 
@@ -96,7 +99,21 @@ def _with_further_folds(model: Model) -> list[Model]:
 
 def proof_faults(models: Sequence[Model]) -> list[str]:
     proofs = [model.proof for model in models if model.proof]
-    return [f"Before training, on {proof.case}: {fault}" for proof in proofs for fault in proof.faults][:3]
+    faults = [f"Before training, on {proof.case}: {fault}" for proof in proofs for fault in proof.faults]
+    made = models[0].metadata.get("provenance") if not models[0].run else None  # An export that was forced.
+    return [*faults, *map(str, made.get("proof_faults", ()) if isinstance(made, dict) else ())][:3]
+
+
+def require_proved(models: Sequence[Model], force: bool) -> None:
+    """The proof is of `bt`'s own way to predict, which a task that it does not know never takes."""
+    faults = proof_faults(models)
+    if faults and models[0].task.known and not force:
+        raise InputError(
+            f"The model does not predict as it was validated, so its results would be wrong. {faults[0]}\n"
+            "Correct the bundle and train again, or pass --force."
+        )
+    for fault in faults:
+        emit("warning", fault)
 
 
 def holds_runs(folder: Path) -> bool:
@@ -105,12 +122,17 @@ def holds_runs(folder: Path) -> bool:
 
 
 def caveats(target: Target) -> list[str]:
-    """Warn where a target's weights are not those of finished training, and return the warning."""
+    """Warn where a target's weights are not those of a finished and successful training, and return the warnings."""
     folder = folder_of(target)
-    if holds_runs(folder) and (caveat := open_trained(folder).caveat):
-        emit("warning", caveat)
-        return [caveat]
-    return []
+    if not holds_runs(folder):
+        return []
+    trained = open_trained(folder)
+    bests = (run.record.best for run in trained.runs)
+    has_failed = any(best and best.value == 0 and not best.lower_is_better for best in bests)
+    texts = [*filter(None, [trained.caveat]), *[_LEARNT_NOTHING] * has_failed]
+    for text in texts:
+        emit("warning", text)
+    return texts
 
 
 def open_run(run: Run, within: Folder | None = None) -> Model:

@@ -1,38 +1,44 @@
 """Predict for files and folders, one image at a time."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import chdir
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
+from bundle_trainer import tasks
 from bundle_trainer.components import user_callbacks
 from bundle_trainer.components.callbacks import Callbacks
 from bundle_trainer.components.loop import NamingLoop
 from bundle_trainer.data.case import Case, Finding, finding_lines
 from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.fingerprints import code_files, fingerprint
 from bundle_trainer.data.groups import named_after_patients
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.names import case_files
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
-from bundle_trainer.events import emit
+from bundle_trainer.events import emit, noting_warnings
 from bundle_trainer.files import durable_rename
 from bundle_trainer.inference import Predictions
 from bundle_trainer.inference.opening import caveats, make_folder, open_models, own_cases, refuse_for_unknown_task
 from bundle_trainer.inference.own_inference import OwnInference
 from bundle_trainer.inference.predictor import Extras, Outcome, Predictor
+from bundle_trainer.inference.results_folder import ResultsFolder, digest
 from bundle_trainer.model import Model
 from bundle_trainer.model.building import inside
 from bundle_trainer.model.pipeline import require_usable
+from bundle_trainer.runs import weights
 from bundle_trainer.runs.folder import Target
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks.values import OutputOptions, Writer
+from bundle_trainer.tasks.values import OutputOptions
+from bundle_trainer.wording import first_few, plural
 
 
 @dataclass(frozen=True)
@@ -46,58 +52,87 @@ class PredictionOptions:
     probabilities: bool
     overwrite: bool
     callbacks: Sequence[Any]
+    force: bool = False
 
 
 def write_predictions(target: Target, settings: Settings, options: PredictionOptions) -> Predictions:
     assert settings.out
-    models, here = open_models(target, settings), Path.cwd()
+    result = Predictions(settings.out)
+    with noting_warnings(result.warnings):
+        _predict(target, settings, options, result)
+    return replace(result, disagreement=dict(sorted(result.disagreement.items(), key=lambda item: -item[1])))
+
+
+def _predict(target: Target, settings: Settings, options: PredictionOptions, result: Predictions) -> None:
+    models, here = open_models(target, settings, options.force), Path.cwd()
     if settings.align_images:
         models = [each.replace(align_images=True) for each in models]
-    model, result = models[0], Predictions(settings.out, warnings=caveats(target))
+    model = models[0]
+    caveats(target)
     if not model.task.known:
         asked = {name: getattr(options, name) for name in ("mirror", "format", "probabilities", "out_of_fold")}
         refuse_for_unknown_task(models, asked | {"callback": settings.callback, "align_images": settings.align_images})
-        return _by_own_config(model, settings, options.split, options.overwrite, result)
+        _by_own_config(model, settings, options, result)
+        return
     require_usable(model)
     if options.out_of_fold:
-        jobs, findings = _out_of_fold(target, models, settings, options.split), list[Finding]()
+        jobs = _out_of_fold(target, models, settings, options.split)
     else:
-        cases, findings = _cases(settings, model.distribution.channels, options.split, result)
-        jobs = [(models, cases)]
+        jobs = [(models, _cases(settings, model.distribution.channels, options, result))]
     cases = [case for _, own in jobs for case in own]
     cases = named_after_patients(cases) if options.format else cases
     extras = Extras(maps=options.probabilities, disagreement=len(jobs[0][0]) > 1)
     writer = model.task.writer(
-        OutputOptions(
-            settings.out,
-            model.name,
-            model.labels,
-            model.one_class_each,
-            options.format,
-            extras.maps,
-            extras.disagreement,
-        )
+        OutputOptions(model.name, model.labels, model.one_class_each, options.format, extras.maps)
     )
-    refuse_taken(cases, [file for case in cases for file in writer.places(case)], options.overwrite)
-    writer.begin(cases, options.overwrite)
+    writer.require_writable(cases)
     if missing := [key for key in model.inference.fields if key not in cases[0].fields]:
         raise InputError(f"The bundle needs the fields {', '.join(missing)}. Give a JSON list or table with them.")
+    reuses = not (settings.callback or options.callbacks)  # A callback may change anything, and wants every case.
+    folder = ResultsFolder(result.folder, writer, _identity(models, options), options.overwrite, reuses)
+    due = {case.name for case in folder.missing(cases)}
+    result.kept.extend(case.name for case in cases if case.name not in due)
     device = choose_device(settings)
 
     def series(callbacks: Callbacks) -> Iterator[Outcome]:
         named = iter(cases)
         for members, own in jobs:
-            predictor = Predictor(members, device, options.mirror, quick=settings.speed != "off")
-            _call_back(predictor, callbacks, here)
-            make_folder(result.folder)
-            yield from predictor.outcomes(list(islice(named, len(own))), extras)
+            if left := [case for case in islice(named, len(own)) if case.name in due]:
+                predictor = Predictor(members, device, options.mirror, quick=settings.speed != "off")
+                predictor.force = options.force
+                _call_back(predictor, callbacks, here)
+                yield from predictor.outcomes(left, extras)
 
     with inside(model):
         with chdir(here):  # A callback's relative paths must not lead into the bundle.
             callbacks = Callbacks(user_callbacks.build(settings.callback, options.callbacks, here))
-        _write_all(series(callbacks), len(cases), writer, findings, result)
-    _warn(findings, result)
-    return replace(result, disagreement=dict(sorted(result.disagreement.items(), key=lambda item: -item[1])))
+        outcomes = series(callbacks)
+        if first := list(islice(outcomes, 1)):  # A model that cannot be built leaves no folder behind.
+            make_folder(result.folder)
+            with folder.open():
+                _write_all(chain(first, outcomes), len(due), folder, result)
+    result.done.extend(case.name for case in folder.done)
+    files = [result.folder / name for case in folder.done for name in writer.files(case)]
+    result.files.extend(files or [folder.table] * bool(folder.done))
+    folder.warn_of_others()
+
+
+def _identity(models: Sequence[Model], options: PredictionOptions) -> str:
+    """Return what changes with anything that decides a prediction but its image."""
+    parts = [
+        (
+            weights.sha256_of(each.weights),
+            each.inference.config,
+            tasks.store(each.task),
+            each.classes,
+            each.labels.restored,
+        )
+        for each in models
+    ]
+    code = list(map(fingerprint, code_files(models[0].root)))
+    return digest(
+        parts, code, models[0].align_images, (options.mirror and models[0].mirror_axes) or (), options.out_of_fold
+    )
 
 
 def _call_back(predictor: Predictor, callbacks: Callbacks, here: Path) -> None:
@@ -121,18 +156,23 @@ def _out_of_fold(
     return [(members, split.val) for members, split in own_cases(target, models, Settings())]
 
 
-def _cases(
-    settings: Settings, channels: Channels, section: str | None, result: Predictions
-) -> tuple[Sequence[Case], list[Finding]]:
-    found = find_images(settings, channels, section)
-    _report_unusable(found.findings, result, others=bool(found.cases))
-    _warn(found.findings, result)
-    return found.cases, list(found.findings)
+def _cases(settings: Settings, channels: Channels, options: PredictionOptions, result: Predictions) -> Sequence[Case]:
+    """Record the files that are no images, and the cases that cannot be put together. If that leaves none, it ends."""
+    found = find_images(settings, channels, options.split, options.force)
+    errors = [finding for finding in found.findings if finding.severity == "error"]
+    if not found.cases:
+        raise InputError("\n".join(finding_lines(errors, "error")))
+    result.failed.update({str(finding.case): finding.message for finding in errors})
+    result.skipped.update(found.skipped)
+    for line in (*finding_lines(errors, "error"), *finding_lines(found.findings, "warning")):
+        emit("warning", line)
+    for reason, count in Counter(found.skipped.values()).items():
+        names = [Path(file).name for file, own in found.skipped.items() if own == reason]
+        emit("notice", f"Left out: {plural(count, 'file')} ({reason}): {first_few(names)}.")
+    return found.cases
 
 
-def _by_own_config(
-    model: Model, settings: Settings, section: str | None, overwrite: bool, result: Predictions
-) -> Predictions:
+def _by_own_config(model: Model, settings: Settings, options: PredictionOptions, result: Predictions) -> None:
     own = OwnInference(model)
     if settings.data and not own.takes_cases:
         raise InputError(
@@ -140,67 +180,50 @@ def _by_own_config(
         )
     # Its inference config may take other channels than its training did.
     channels = replace(model.distribution.channels, count=None, namings=())
-    cases = _cases(settings, channels, section, result)[0] if own.takes_cases else ()
+    cases = _cases(settings, channels, options, result) if own.takes_cases else ()
     emit("notice", "`bt` does not know this task, so the bundle's own inference config reads and writes the files.")
-    result.files.extend(written_by(own, cases, result.folder, overwrite, choose_device(settings)))
+    result.files.extend(written_by(own, cases, result.folder, options.overwrite, choose_device(settings)))
     result.done.extend(case.name for case in cases)
-    return result
 
 
-def _write_all(
-    series: Iterable[Outcome], total: int, writer: Writer, findings: list[Finding], result: Predictions
-) -> None:
-    """Write each prediction while the next is computed, and add what was noticed to `findings`."""
+def _write_all(series: Iterable[Outcome], total: int, folder: ResultsFolder, result: Predictions) -> None:
+    """Write each prediction while the next is computed."""
 
     def fail(case: Case, reason: str) -> None:
         result.failed[case.name] = reason
+        folder.drop(case)
         emit("warning", f"{case.name}: {reason}")
 
     def finish() -> None:
         for case, written in writing:
-            try:
-                written.result()
-            except InputError as error:
-                fail(case, str(error))
-                continue
-            result.files.extend(file for file in writer.places(case) if file not in result.files[-1:])
-            result.done.append(case.name)
+            if reason := written.result():
+                fail(case, reason)
         writing.clear()
 
+    def tell(findings: Sequence[Finding]) -> None:
+        for line in finding_lines(findings, "warning"):
+            if line not in result.warnings:
+                emit("warning", line)
+
+    noticed: list[Finding] = []
     told: set[str] = set()
-    writing: list[tuple[Case, Future[None]]] = []
+    writing: list[tuple[Case, Future[str | None]]] = []
     with ThreadPoolExecutor(1) as thread:
         for number, outcome in enumerate(series, 1):
             finish()
             if outcome.prediction is None:
                 fail(outcome.case, outcome.failure)
                 continue
-            findings += outcome.noticed
+            noticed += outcome.noticed
             if (disagreement := outcome.prediction.disagreement) is not None:
                 result.disagreement[outcome.case.name] = disagreement
             # The first of a kind is told at once, since the rest may take hours.
-            _warn([one for one in outcome.noticed if one.kind not in told], result)
+            tell([one for one in outcome.noticed if one.kind not in told])
             told.update(one.kind for one in outcome.noticed)
-            writing.append((outcome.case, thread.submit(writer.write, outcome.case, outcome.prediction)))
+            writing.append((outcome.case, thread.submit(folder.add, outcome.case, outcome.prediction)))
             emit("progress", "Predicting", done=number, total=total)
         finish()
-
-
-def _report_unusable(findings: Sequence[Finding], result: Predictions, others: bool) -> None:
-    """Record the cases whose channels cannot be put together. Without `others` to predict for, that ends it."""
-    errors = [finding for finding in findings if finding.severity == "error"]
-    if not others:
-        raise InputError("\n".join(finding_lines(errors, "error")))
-    result.failed.update({str(finding.case): finding.message for finding in errors})
-    for line in finding_lines(errors, "error"):
-        emit("warning", line)
-
-
-def _warn(findings: Sequence[Finding], result: Predictions) -> None:
-    for line in finding_lines(findings, "warning"):
-        if line not in result.warnings:
-            result.warnings.append(line)
-            emit("warning", line)
+    tell(noticed)
 
 
 def refuse_taken(cases: Sequence[Case], files: Sequence[Path], overwrite: bool) -> None:

@@ -76,6 +76,8 @@ class Predictor:
         self._turns: dict[int, threading.Lock] = {}
         # What is doubtful about the model itself, and so about each of its results.
         self.doubts: list[str] = []
+        # Whether to predict for an image even where the result would be wrong.
+        self.force = False
 
     @property
     def _turn(self) -> threading.Lock:
@@ -125,12 +127,17 @@ class Predictor:
     def outcome(self, case: Case, extras: Extras, read: Callable[[], Read] | None = None) -> Outcome:
         try:
             loaded, facts = read() if read else self._read(case)
-            prediction, facts = self._predict(loaded, extras), facts or self._facts(case.fields)
-            return Outcome(case, prediction, list(self._noticed(case, facts)) if facts else ())
+            facts = facts or self._facts(case.fields)
+            noticed = list(self._noticed(case, facts)) if facts else []
+            if not self.force and (wrong := next((one for one in noticed if one.severity == "error"), None)):
+                raise InputError(f"{wrong.message} To predict regardless, pass --force.")
+            return Outcome(case, self._predict(loaded, extras), [replace(one, severity="warning") for one in noticed])
         except TrainingError:  # A callback failed, which is not this image's fault.
             raise
         except Exception as error:
-            return Outcome(case, failure=self._misfit(case) or failures.cause(error))
+            if (cause := failures.cause(error)) == failures.HOST_MEMORY:
+                return Outcome(case, failure="The machine ran out of memory. Crop the image, or use a larger machine.")
+            return Outcome(case, failure=self._misfit(case) or cause)
 
     def outcomes(self, cases: Sequence[Case], extras: Extras) -> Iterator[Outcome]:
         """Read the next case while the network works on this one."""
@@ -221,6 +228,8 @@ class Predictor:
         """Explain a failed case by its channels or dimensions, unless the transforms make those fit the network."""
         if (facts := self._facts(case.fields)) is None:
             return None
+        if facts.low == facts.high and not facts.not_finite:
+            return f"every voxel is {facts.low:g}, so it shows nothing. Export it again."
         if wrong := self._distribution.wrong_dimensions(facts):
             return wrong
         if wrong := self._distribution.wrong_channels(facts):

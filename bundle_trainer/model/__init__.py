@@ -13,11 +13,12 @@ from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.bundle.inference import Parts
+from bundle_trainer.bundle.transforms import mirrored_axes
 from bundle_trainer.data.case import Profile
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.likeness import TrainingDistribution
 from bundle_trainer.data.labels import LabelMap, LabelSchema
-from bundle_trainer.data.names import PICTURES, main_path, scan_suffix
+from bundle_trainer.data.names import WITHOUT_POSITION, file_format, main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.runs import Run
@@ -26,7 +27,6 @@ from bundle_trainer.runs.upgrade import stated
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.spec import BundleSpec, inference_spec, spec_of
 
-WITHOUT_POSITION = (*PICTURES, ".npy")
 Transforms = Literal["trained", "merged", "blank label", "own"]
 Network = Literal["trained", "own"]
 Postprocessing = Literal["own", "inverted", "resampled"]
@@ -173,7 +173,15 @@ class Model(_Frozen):
         namings = (self.channels, *self.channel_aliases) if self.channels else ()
         labels = self.chosen_labels or (self.classes if self.labels.are_columns else None)
         channels = Channels(count, namings, self.chosen_images, labels)
-        return TrainingDistribution(channels, self.profile, self.spec.expected)
+        return TrainingDistribution(channels, self.profile, self.spec.expected, self.task.needs_known_extent)
+
+    @property
+    def mirror_axes(self) -> tuple[int, ...]:
+        """The spatial axes along which training has flipped its images at random."""
+        bundle = self.bundle
+        return (
+            mirrored_axes(bundle.config, bundle.ids.trainer, bundle.ids.train_loader, self.spec.roles) if bundle else ()
+        )
 
     @property
     def one_class_each(self) -> bool:
@@ -204,7 +212,7 @@ class Model(_Frozen):
 def format_of(cases: Sequence[Mapping[str, Any]]) -> str | None:
     """A DICOM series may be a folder, or files of any name."""
     file = next(filter(None, map(main_path, cases)), None)
-    return file and (scan_suffix(file) or ".dcm")
+    return file and (file_format(file) or ".dcm")
 
 
 def stored_model(run: Run) -> Model:

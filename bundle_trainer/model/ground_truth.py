@@ -24,7 +24,7 @@ from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.segments import match_segments
 from bundle_trainer.data.grid import Scan, in_c_order
 from bundle_trainer.data.labels import LabelMap
-from bundle_trainer.data.names import PICTURES, paths, scan_suffix
+from bundle_trainer.data.names import PICTURES, file_format, paths
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.model import Model
@@ -98,7 +98,7 @@ class GroundTruth:
         if not (files := paths(label)):
             raise InputError("it has no mask to compare with. Give labelled cases, or use `bt predict`.")
         mask, _ = read_label(label, image, self._segments, self._settings.align_labels)
-        is_array = scan_suffix(files[0]) == ".npy"  # Its file does not tell its channels from its other axes.
+        is_array = file_format(files[0]) == ".npy"  # Its file does not tell its channels from its other axes.
         if not is_array and (difference := misfit(mask, image)):
             raise InputError(difference)
         values = _compact(mask.array, self._settings.label_map.values())
@@ -108,7 +108,7 @@ class GroundTruth:
         """Return a label after the bundle's own conversion. Where that also turns a mask, it is turned back."""
         if self._transforms:
             label = self._transforms(dict(case.fields))["label"]
-            is_picture = any(scan_suffix(file) in PICTURES for file in paths(case.fields["label"]))
+            is_picture = any(file_format(file) in PICTURES for file in paths(case.fields["label"]))
             label = bare(label).transpose(-1, -2) if is_picture and self._rows_first else label
             return _as_given(label, np.asarray(given, "float32")) if self._model.labels.are_masks else label
         if not self._encoder:

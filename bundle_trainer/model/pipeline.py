@@ -21,9 +21,18 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import Step, channel_axis, steps_of
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import InMemory, Scan
-from bundle_trainer.data.names import PICTURES, new_case, paths, scan_suffix
+from bundle_trainer.data.names import (
+    PICTURES,
+    STACKS,
+    WITHOUT_POSITION,
+    file_format,
+    new_case,
+    paths,
+    scan_suffix,
+)
+from bundle_trainer.data.spacing import spacing_of
 from bundle_trainer.errors import InputError
-from bundle_trainer.model import WITHOUT_POSITION, Model
+from bundle_trainer.model import Model
 from bundle_trainer.model.building import build_part, built_steps, parser_for
 from bundle_trainer.optimizations.transforms import argmax_by_max, quick_gzip, read_in_order, resample_by_axis
 from bundle_trainer.rewriting.repairs import OUR_LOADER, READER_OPTIONS, why_read
@@ -50,10 +59,10 @@ def require_usable(model: Model) -> None:
 
 def _as_scan(image: Any, files: list[str]) -> Scan | None:
     """Return what `LoadImaged` gave as `bt`'s readers would have. An array's channels cannot be told that way."""
-    if not isinstance(image, MetaTensor) or not files or scan_suffix(files[0]) == ".npy":
+    if not isinstance(image, MetaTensor) or not files or file_format(files[0]) == ".npy":
         return None
     array, shape = bare(image).numpy(), tuple(int(size) for size in image.meta.get("spatial_shape", ()))
-    affine = None if scan_suffix(files[0]) in PICTURES else to_affine_nd(3, image.affine.numpy())
+    affine = None if file_format(files[0]) in WITHOUT_POSITION else to_affine_nd(3, image.affine.numpy())
     layouts = (array[None], array, np.moveaxis(array, -1, 0))
     return next((Scan(layout, affine) for layout in layouts if layout.shape[1:] == shape), None)
 
@@ -105,7 +114,7 @@ class Pipeline:
     def load(self, fields: Fields, on_read: Callable[[Scan], None] | None = None) -> Loaded:
         """`on_read` hears the image as it was read, where the transforms start with a plain `LoadImaged`."""
         files = [file for key in self._fields for file in _names(fields.get(key))]
-        self._require_position(files)
+        self._require_position(files, fields)
         self._require_known_axes(paths(files))
         reading = self._reading(fields)
         idle = self._idle[json.dumps(reading)]
@@ -145,8 +154,14 @@ class Pipeline:
         """Return the same from outputs that come in pieces, or None if it takes them whole."""
         return self.model.task.decode_slabs(slabs, loaded) if self.quick else None
 
-    def _require_position(self, files: list[str]) -> None:
-        if files and (suffix := scan_suffix(files[0])) in WITHOUT_POSITION and self.model.needs_position:
+    def _require_position(self, files: list[str], fields: Fields) -> None:
+        if files and (suffix := file_format(files[0])) in WITHOUT_POSITION and self.model.needs_position:
+            if self._expected.takes_pixel_sizes and self.model.image_format in WITHOUT_POSITION:
+                if spacing_of(fields):
+                    return
+                raise InputError(
+                    "the model needs the size of its pixels. List it in a spacing file or a table's column."
+                )
             raise InputError(
                 f"the model needs an image's spacing and orientation, which a {suffix} file does not hold. "
                 "Give the scan in a format that does, such as NIfTI or DICOM."
@@ -154,9 +169,9 @@ class Pipeline:
 
     def _require_known_axes(self, files: list[str]) -> None:
         """MONAI gives a picture its columns first, and leaves an array as it is, which may have either first."""
-        formats = {self.model.image_format, *map(scan_suffix, files[:1])}
+        formats = {self.model.image_format, *map(file_format, files[:1])}
         rows_first = self._load and self._load.argument("reverse_indexing") is False
-        if ".npy" in formats and not formats.isdisjoint(PICTURES) and not rows_first:
+        if ".npy" in formats and not formats.isdisjoint((*STACKS, *(() if rows_first else PICTURES))):
             raise InputError(
                 f"the model was trained on {self.model.image_format} files, and this one may have its axes swapped "
                 "against those. Save it as they were."
@@ -190,7 +205,7 @@ class Pipeline:
         return transforms(data, start=1)
 
     def _has_rows_first(self, files: list[str]) -> bool:
-        is_picture = bool(files) and scan_suffix(files[0]) in PICTURES
+        is_picture = bool(files) and file_format(files[0]) in PICTURES
         return bool(is_picture and self._load and self._load.argument("reverse_indexing") is False)
 
     def _reading(self, fields: Fields) -> dict[str, int | None]:
@@ -223,6 +238,7 @@ class Pipeline:
                 "channels": self._expected.channels,
                 "dimensions": self._expected.dimensions,
                 "align_images": self.model.align_images,
+                "pixel_sizes": self._expected.takes_pixel_sizes,
             }
             config[self._load.id] = own | options | {"_target_": OUR_LOADER}
         return parser_for(config, self.model, self.device)

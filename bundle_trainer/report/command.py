@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.runs.record import Record
 from bundle_trainer.runs.sweep import Sweep
 from bundle_trainer.settings import Settings, flag
@@ -66,6 +67,8 @@ def _items(name: str, value: Any, here: Path) -> list[str]:
         return [text.removeprefix(f"{here}/") for text in value]
     if name == "config":  # Without `./`, a name is looked for in the bundle first.
         return [f"./{_text(file, here)}" if file.is_relative_to(here) else str(file) for file in value]
+    if name == "label_map":
+        return [str(LabelMap(value))]
     if isinstance(value, dict):
         return [f"{key}={item if isinstance(item, str) else json.dumps(item)}" for key, item in value.items()]
     if isinstance(value, tuple):

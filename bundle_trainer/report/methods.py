@@ -3,18 +3,19 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.model import stored_model
 from bundle_trainer.report.parts import Part, TrainedParts, parts_of
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.folds import CrossValidation
-from bundle_trainer.runs.record import Record
+from bundle_trainer.runs.record import Observed, ObservedOptimiser, Record
 from bundle_trainer.runs.sweep import Sweep
 from bundle_trainer.runs.upgrade import stated
 from bundle_trainer.settings.varying import spelled
@@ -55,6 +56,8 @@ def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
         config[ids.epochs] = first.record.epochs
     inference = stored_model(first).inference if first.record.stores_model else None
     parts = parts_of(config, ids, inference, Statement.of(stated(metadata, first.record)).roles)
+    if (seen := first.record.observed) and len(seen.optimisers) == len(parts.optimiser):
+        parts = replace(parts, optimiser=list(map(_as_observed, parts.optimiser, seen.optimisers)))
     paragraphs = [
         [*_data(runs), *_preparation(parts)],
         [*_network(first.record, parts), *_training(runs, parts), *_validation(runs, parts)],
@@ -154,14 +157,17 @@ def _training(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
     if parts.loss:
         yield f"The loss was {_names(parts.loss)}."
     if parts.optimiser:
-        rates = [f"{rate:g}" for part in parts.optimiser if isinstance(rate := part.arguments.get("lr"), int | float)]
-        rate = f", at a learning rate of {' and '.join(dict.fromkeys(rates))}" if rates else ""
+        rates = dict.fromkeys(_rates(record, parts))
+        rate = f", at a learning rate of {' and '.join(rates)}" if rates else ""
         schedule = f", under the schedule {_names(parts.schedule)}" if parts.schedule else ""
         yield f"The optimiser was {_names(parts.optimiser)}{rate}{schedule}."
     length = _span([each.epochs_done for each in records], "epoch")
     if all(each.observed for each in records):
         length += f" ({_span([each.observed.steps for each in records if each.observed], 'iteration')})"
-    seed = f"on {record.compute}, with the seed {record.seed}"
+    places = dict.fromkeys(
+        place for each in records for place in (each.observed and each.observed.computes) or [str(each.compute)]
+    )
+    seed = f"on {' and '.join(places)}, with the seed {record.seed}"
     yield f"{'Each fold' if len(runs) > 1 else 'It'} was trained for {length} {seed}."
     if stops := sorted({each.stopped_by for each in records if each.stopped_by}):
         yield f"Training was ended by {' or '.join(stops)}."
@@ -170,9 +176,9 @@ def _training(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
         each = " on each device" if record.world_size > 1 else ""
         held = "one image or patch" if seen.batch == 1 else f"{seen.batch} images or patches"
         yield f"A batch held {held}{size}{each}."
-    mapped = ", ".join(f"{old} to {new}" for old, new in settings.label_map.items())
+    mapped = str(LabelMap(settings.label_map)).replace("=", " to ").replace(",", ", ")
     facts = {
-        "Mixed precision was used.": seen and seen.mixed_precision,
+        f"Mixed precision was used{_precisions(seen)}.": seen and (seen.mixed_precision or len(seen.precisions) > 1),
         f"Each update took the gradients of {settings.accumulate} batches.": (settings.accumulate or 1) > 1,
         f"Each batch gave {settings.substeps} updates.": (settings.substeps or 1) > 1,
         f"Gradients were clipped to a norm of {settings.clip_grad}.": settings.clip_grad,
@@ -187,6 +193,35 @@ def _training(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
         "Training has not finished.": any(run.status != "finished" for run in runs),
     }
     yield from (sentence for sentence, applies in facts.items() if applies)
+
+
+def _as_observed(part: Part, seen: ObservedOptimiser) -> Part:
+    """A config may have been edited to no effect, since a resume takes the checkpoint's values."""
+    ran = {name: list(value) if isinstance(value, tuple) else value for name, value in seen.arguments.items()}
+    return replace(
+        part,
+        arguments={
+            name: value if ran.get(name, value) == value else ran[name] for name, value in part.arguments.items()
+        },
+    )
+
+
+def _rates(record: Record, parts: TrainedParts) -> Iterator[str]:
+    for seen in record.observed.optimisers if record.observed else ():
+        for rate in seen.rates:
+            kernels = f"{rate * seen.kernel_factor:g} for the convolution kernels and " if seen.kernel_factor else ""
+            yield f"{kernels}{rate:g}{' for the other parameters, which got Adam' * bool(kernels)}"
+    if not (
+        record.forced or (record.observed and record.observed.optimisers)
+    ):  # Only its config tells of an older run.
+        written = (part.arguments.get("lr") for part in parts.optimiser if part.name != "Muon")
+        yield from (f"{rate:g}" for rate in written if isinstance(rate, int | float))
+
+
+def _precisions(seen: Observed | None) -> str:
+    halves = [name for name in (seen.precisions if seen else ()) if name != "float32"]
+    in_part = " for a part of the training" if seen and len(halves) < len(seen.precisions) else ""
+    return f", in {' and '.join(halves)}{in_part}" if halves else ""
 
 
 def _validation(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:

@@ -16,6 +16,7 @@ _TITLES = {
     "auc": "AUC",
     "surface_dice": "Surface Dice",
     "mae": "MAE",
+    "scaled_mae": "Scaled MAE",
     "rmse": "RMSE",
     "r2": "R²",
 }

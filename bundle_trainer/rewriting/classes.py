@@ -114,7 +114,8 @@ def _classes(split: Split, settings: Settings, masks: bool) -> dict[int, str]:
     named = LabelMap(settings.label_map).names(split.classes)
     fixed = {0: BACKGROUND} if masks else {}
     present = {share.value for share in split.profile.classes} if split.profile else set()
-    values = sorted({*fixed, *present, *named})
+    # A point or a line of an RTSTRUCT has a name and encloses nothing.
+    values = sorted({*fixed, *present, *(() if split.segments and present else named)})
     wanted = settings.classes
     if isinstance(wanted, tuple):
         if masks and BACKGROUND in map(segment_key, wanted):

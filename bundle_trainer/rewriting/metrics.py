@@ -40,7 +40,16 @@ def fit_columns(draft: Draft) -> Iterator[Change]:
             yield warning("The bundle's training metrics would count blank cells, so they are left out.", edits)
     if ids.evaluator and _has_unknown(draft, draft.split.val):
         reason = "The bundle's metrics would count blank cells, so the AUC of the known ones takes their place."
-        yield warning(reason, _scoring_known_cells(draft))
+        yield warning(reason, _scoring_by(draft, "val_auc", "KnownCellsAUC", lower_is_better=False))
+    if (
+        ids.evaluator
+        and not labels.may_be_unknown
+        and any(isinstance(case.fields.get("label"), list) for case in draft.split.val)
+    ):
+        reason = (
+            "each measurement counts in units of its own spread, so that the largest numbers do not choose the epoch"
+        )
+        yield Change(reason, _scoring_by(draft, "val_scaled_mae", "ScaledError", lower_is_better=True))
 
 
 def _has_unknown(draft: Draft, cases: Sequence[Case]) -> bool:
@@ -48,13 +57,14 @@ def _has_unknown(draft: Draft, cases: Sequence[Case]) -> bool:
     return any(isinstance(label, list) and UNKNOWN in label for label in labels)
 
 
-def _scoring_known_cells(draft: Draft) -> dict[str, object]:
+def _scoring_by(draft: Draft, name: str, kind: str, lower_is_better: bool) -> dict[str, object]:
     evaluator = draft.ids.evaluator
-    defaults = {f"{evaluator}#additional_metrics": None, f"{evaluator}#metric_cmp_fn": code.HIGHER_IS_BETTER}
+    defaults: dict[str, object] = {f"{evaluator}#additional_metrics": None}
     for saver in draft.ids.savers:
-        defaults |= {f"{saver}#key_metric_name": None, f"{saver}#key_metric_negative_sign": None}
-    metric = {f"{evaluator}#key_val_metric": {"val_auc": {"_target_": f"{_COLUMNS}.KnownCellsAUC"}}}
-    return {**{id: value for id, value in defaults.items() if id in draft.config}, **metric}
+        defaults |= {f"{saver}#key_metric_name": None, f"{saver}#key_metric_negative_sign": lower_is_better}
+    metric = {f"{evaluator}#key_val_metric": {name: {"_target_": f"{_COLUMNS}.{kind}"}}}
+    order = {f"{evaluator}#metric_cmp_fn": code.LOWER_IS_BETTER if lower_is_better else code.HIGHER_IS_BETTER}
+    return {**{id: value for id, value in defaults.items() if id in draft.config}, **metric, **order}
 
 
 def case_dimensions(bundle: Bundle, spec: BundleSpec) -> int | None:

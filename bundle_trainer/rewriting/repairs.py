@@ -13,13 +13,16 @@ from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.scans import monai_misreads, read_grid
 from bundle_trainer.data.formats.segments import match_segments, segment_key
 from bundle_trainer.data.grid import Scan, mismatch
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.names import PICTURES, paths, scan_suffix
+from bundle_trainer.data.spacing import spacing_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.rewriting.draft import Change, Draft, warning
 from bundle_trainer.wording import times
 
 OUR_LOADER = "bundle_trainer.components.loading.LoadScansd"
 MONAI_READS = (".nii", ".nii.gz", ".npy", ".png", ".jpg", ".jpeg", ".bmp")
+_SIZED = "with the size of its pixels, as its case lists that"
 READER_OPTIONS = ("converter", "channel_dim", "as_closest_canonical")
 
 
@@ -77,6 +80,7 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
             options = {"read": axes, "channels": expected.channels, "label_is_mask": expected.label_is_mask}
             options |= {"dimensions": 2} if expected.dimensions == 2 else {}
         options |= {"align_images": True} if aligns else {}
+        options |= {"pixel_sizes": True} if reasons.get("image") == _SIZED else {}
         said = [f"read each {key} {reason}" for key, reason in reasons.items()]
         if "label" in reasons:
             image_key = "image" if "image" in (expected.loaded or ()) else (expected.loaded or keys)[0]
@@ -85,7 +89,7 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
             options |= {"image_key": image_key, "segments": named, "align": settings.align_labels}
         if "label" in keys and settings.label_map:
             options["label_map"] = [list(pair) for pair in settings.label_map.items()]
-            said.append(f"map the labels {', '.join(f'{old}={new}' for old, new in settings.label_map.items())}")
+            said.append(f"map the labels {str(LabelMap(settings.label_map)).replace(',', ', ')}")
         if "label" in keys and ignores:
             options["ignore"] = settings.ignore_label
             said.append(f"set the voxels of the label {settings.ignore_label} aside")
@@ -170,6 +174,8 @@ def why_read(key: str, load: Step, steps: Sequence[Step], cases: Sequence[Case],
     """Say why MONAI's own readers would not give the bundle what it takes from this field."""
     if _names_a_reader(load):
         return None  # The bundle chose its reader, and knows what that returns.
+    if key == "image" and expected.takes_pixel_sizes and any(spacing_of(case.fields) for case in cases):
+        return _SIZED
     fields = [paths(case.fields.get(key)) for case in cases]
     files = [file for field in fields for file in field]
     suffixes = set(map(_format, files))

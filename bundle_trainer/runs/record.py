@@ -74,6 +74,15 @@ class Weights(_Frozen):
     by_bundle: bool = False
 
 
+class ObservedOptimiser(_Frozen):
+    """`rates` are those of its groups before any schedule. Muon gives kernels `kernel_factor` times as much."""
+
+    name: str
+    rates: tuple[float, ...]
+    arguments: dict[str, float | tuple[float, ...]] = {}
+    kernel_factor: float | None = None
+
+
 class Observed(_Frozen):
     """What training has shown, and no config tells for certain.
 
@@ -86,6 +95,10 @@ class Observed(_Frozen):
     batch: int | None = None
     size: tuple[int, ...] | None = None
     mixed_precision: bool = False
+    # Each type and each place that training has used, since a resume may change them.
+    precisions: tuple[str, ...] = ()
+    computes: tuple[str, ...] = ()
+    optimisers: tuple[ObservedOptimiser, ...] = ()
 
 
 class Adaptation(_Frozen):

@@ -21,7 +21,7 @@ def replace_weights(run: Run, write: Callable[[Path], None], epoch: int, tensors
     """Make what `write` saves the run's model. `changes` enter the record in the same step."""
     run.model.parent.mkdir(exist_ok=True)
     write(fresh := run.model.with_name(".fresh.partial"))
-    kept = WeightsChecksum(epoch=epoch, sha256=_sha256(fresh), tensors=tensors)
+    kept = WeightsChecksum(epoch=epoch, sha256=sha256_of(fresh), tensors=tensors)
     durable_rename(fresh, aside := _aside(run, kept))
     run.update(kept=kept, **changes)
     durable_rename(aside, run.model)
@@ -58,7 +58,7 @@ def weights_fault(run: Run) -> str | None:
         return "was being replaced when the run was killed"
     if not run.model.exists():
         return "is missing" if record.kept or record.best or record.status == "finished" else None
-    if record.kept and _sha256(run.model) == record.kept.sha256:
+    if record.kept and sha256_of(run.model) == record.kept.sha256:
         return None
     if not is_intact(run.model):
         return "is damaged"
@@ -75,7 +75,7 @@ def as_found(run: Run) -> WeightsChecksum | None:
     """Return the record's entry for sound weights, making one where format 1 has none."""
     if (kept := run.record.kept) or not run.model.exists():
         return kept
-    return WeightsChecksum(epoch=run.weights_epoch, sha256=_sha256(run.model))
+    return WeightsChecksum(epoch=run.weights_epoch, sha256=sha256_of(run.model))
 
 
 def set_aside_faulty(run: Run) -> Path | None:
@@ -90,6 +90,6 @@ def _aside(run: Run, kept: WeightsChecksum) -> Path:
     return run.model.with_name(f".kept-{kept.sha256[:16]}.pt")
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

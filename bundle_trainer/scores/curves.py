@@ -1,36 +1,49 @@
 """How well probabilities tell the cases that have something from those that do not."""
 
-import math
 from typing import Any
 
 import numpy as np
+from scipy import sparse
+
+from bundle_trainer.scores.table import ratio
 
 _BINS, _MOST_POINTS = 10, 100
 
 
 class Ranking:
-    """The true and the false alarms at each distinct probability, from the highest down."""
+    """The cases by their probability, from the highest down. Each row of `weights` says how often each case counts.
+
+    A case whose `truth` is neither 1 nor 0 does not count.
+    """
 
     def __init__(self, chances: np.ndarray, truth: np.ndarray) -> None:
         self.levels, places = np.unique(-chances, return_inverse=True)
-        self.hits = np.cumsum(np.bincount(places, truth, len(self.levels)))
-        self.alarms = np.cumsum(np.bincount(places, ~truth, len(self.levels)))
-        self.has_both = bool(truth.any() and not truth.all())
+        self._has, self._lacks = (
+            sparse.csr_array(
+                (np.equal(truth, value).astype(float), (places, np.arange(len(truth)))), (len(self.levels), len(truth))
+            )
+            for value in (1, 0)
+        )
+        self._once = np.ones((1, len(truth)))
+        self.has_both = bool((truth == 1).any() and (truth == 0).any())
+
+    def _counts(self, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the true and the false alarms that each level adds, with a column for each row of weights."""
+        columns = np.ascontiguousarray((self._once if weights is None else weights).T)
+        return self._has @ columns, self._lacks @ columns
 
     def roc(self) -> np.ndarray:
         """Return rows of the share of false alarms and the sensitivity."""
-        return np.stack([np.append(0, each / each[-1]) for each in (self.alarms, self.hits)], 1)
+        return np.stack([np.append(0, each.cumsum() / each.sum()) for each in self._counts(None)[::-1]], 1)
 
-    def auc(self) -> float:
-        if not self.has_both:
-            return math.nan
-        false, true = self.roc().T
-        return float(np.diff(false) @ (true[1:] + true[:-1]) / 2)
+    def auc(self, weights: np.ndarray | None = None) -> np.ndarray:
+        hits, alarms = self._counts(weights)
+        return ratio(np.einsum("ij,ij->j", alarms, hits.cumsum(0) - hits / 2), hits.sum(0) * alarms.sum(0))
 
-    def average_precision(self) -> float:
-        if not self.has_both:
-            return math.nan
-        return float(np.diff(self.hits, prepend=0) @ (self.hits / (self.hits + self.alarms)) / self.hits[-1])
+    def average_precision(self, weights: np.ndarray | None = None) -> np.ndarray:
+        hits, alarms = self._counts(weights)
+        precision = hits.cumsum(0) / np.maximum((hits + alarms).cumsum(0), 1)
+        return ratio(np.einsum("ij,ij->j", hits, precision), hits.sum(0) * (alarms.sum(0) > 0))
 
     def best_threshold(self) -> float:
         """Return the threshold with the greatest sum of sensitivity and specificity, midway between two cases."""
@@ -51,11 +64,11 @@ def _tenths(chances: np.ndarray) -> np.ndarray:
     return np.minimum((chances * _BINS).astype(int), _BINS - 1)
 
 
-def calibration_error(chances: np.ndarray, truth: np.ndarray) -> float:
-    """Return how far the probabilities lie from the true shares, in the mean over cases."""
-    if not len(chances):
-        return math.nan
-    return float(np.abs(np.bincount(_tenths(chances), chances - truth)).sum() / len(chances))
+def calibration_error(chances: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return how far the probabilities lie from the true shares, in the mean over the cases whose truth is no NaN."""
+    known = ~np.isnan(truth)
+    gaps = np.eye(_BINS)[_tenths(chances)] * np.where(known, chances - truth, 0)[:, None]
+    return ratio(np.abs(weights @ gaps).sum(1), weights @ known.astype(float))
 
 
 def probability_plots(columns: dict[str, tuple[np.ndarray, np.ndarray]]) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ import numpy as np
 from bundle_trainer.data.grid import voxel_size
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
 from bundle_trainer.scores.overlays import Slice, plane_of
-from bundle_trainer.scores.table import Row, ScoreTable, Statistic, by_class, empty_means_allowed
+from bundle_trainer.scores.table import Metric, Row, ScoreTable, by_class, empty_means_allowed, weighted_mean
 
 if TYPE_CHECKING:
     import torch
@@ -91,21 +91,17 @@ class MaskTable(ScoreTable):
     def _cases_by_class(self) -> dict[str, int]:
         return {name: sum(row["dice"][name] is not None for row in self.rows) for name in self.outputs}
 
-    def case_score(self, row: Row) -> float | None:
-        return mean_of(row["dice"].values())
+    def case_scores(self, rows: Sequence[Row]) -> list[float | None]:
+        return [mean_of(row["dice"].values()) for row in rows]
 
-    def statistic(self, rows: Sequence[Row]) -> Statistic:
+    def metrics(self, rows: Sequence[Row]) -> dict[str, Metric]:
         """As in MONAI, the overall mean is over cases, of each case's mean over the classes that apply to it."""
-        metrics = [metric for metric in _METRICS if metric in rows[0]]
-        tables = np.stack([by_class(rows, metric, self.outputs) for metric in metrics])
+        tables = {name: by_class(rows, name, self.outputs) for name in _METRICS if name in rows[0]}
         with empty_means_allowed():
-            of_cases = np.nanmean(tables, 2)
-
-        def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
-            means = np.column_stack([np.nanmean(each.take(chosen, 1), 1) for each in (tables, of_cases)])
-            return dict(zip(metrics, means, strict=True))
-
-        return statistic
+            return {
+                name: partial(weighted_mean, values=np.column_stack([table, np.nanmean(table, 1)]))
+                for name, table in tables.items()
+            }
 
 
 class PatientTable(MaskTable):

@@ -1,9 +1,10 @@
 """Rows of scores: with the further columns of their cases, such as a site, and as CSV in which text stays text."""
 
 import csv
+import io
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TextIO
+from typing import Any
 
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.names import main_path, paths, plain
@@ -57,5 +58,6 @@ def as_text(cell: Any) -> Any:
     return f"'{cell}" if is_risky else cell
 
 
-def write_row(file: TextIO, cells: Iterable[Any]) -> None:
-    csv.writer(file).writerow(map(as_text, cells))
+def as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
+    csv.writer(text := io.StringIO()).writerows(rows)
+    return text.getvalue().encode(errors="replace")

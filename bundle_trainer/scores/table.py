@@ -5,9 +5,8 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,15 +15,17 @@ from bundle_trainer.scores.overlays import Gallery
 
 RESAMPLES = 1000
 Row = dict[str, Any]
-# For the cases at some positions: each metric's value for each class, and last over all classes.
-Statistic = Callable[[np.ndarray], dict[str, np.ndarray]]
+# Each row of the argument says how often each case counts. Its row of the result has the value for each class, and
+# last over all classes.
+Metric = Callable[[np.ndarray], np.ndarray]
+_WEIGHTS_AT_ONCE = 2**19
 
 
 class ScoreTable(ABC):
     """`names` are the model's classes, and `total` is the number of rows to expect."""
 
     task: ClassVar[str]
-    # What `case_score` gives, as a column's title.
+    # What `case_scores` gives, as a column's title.
     case_metric: ClassVar[str]
 
     def __init__(self, names: Sequence[str], total: int) -> None:
@@ -44,10 +45,10 @@ class ScoreTable(ABC):
     def summary(self, intervals: bool) -> dict[str, Any]:
         """Return the table as a document. A value that does not apply is null."""
         rows = sorted(self.rows, key=lambda row: row["case"])
-        statistic = self.statistic(rows)
+        metrics = self.metrics(rows)
         with empty_means_allowed():
-            means = statistic(np.arange(len(rows)))
-            bounds = _bootstrap(statistic, rows) if intervals else {}
+            means = {name: metric(np.ones((1, len(rows))))[0] for name, metric in metrics.items()}
+            bounds = _bootstrap(metrics, rows, means) if intervals else {}
         return {
             "task": self.task,
             "cases": rows,
@@ -80,11 +81,11 @@ class ScoreTable(ABC):
         return ScoreTable.summary(other, intervals)
 
     @abstractmethod
-    def statistic(self, rows: Sequence[Row]) -> Statistic: ...
+    def metrics(self, rows: Sequence[Row]) -> dict[str, Metric]: ...
 
     @abstractmethod
-    def case_score(self, row: Row) -> float | None:
-        """Return one number for how well a case went."""
+    def case_scores(self, rows: Sequence[Row]) -> list[float | None]:
+        """Return one number for how well each case went."""
 
     @abstractmethod
     def _cases_by_class(self) -> dict[str, int]:
@@ -112,19 +113,71 @@ def patients_in(rows: Sequence[Row]) -> list[list[int]]:
     return list(members.values())
 
 
-def _bootstrap(statistic: Statistic, rows: Sequence[Row]) -> dict[str, np.ndarray]:
-    """Return 95% percentile intervals."""
-    groups = patients_in(rows)
-    if len(groups) < 2:
+def patient_numbers(rows: Sequence[Row]) -> np.ndarray:
+    numbers = np.zeros(len(rows), int)
+    for number, places in enumerate(patients_in(rows)):
+        numbers[places] = number
+    return numbers
+
+
+def batches_of(draws: int, cases: int) -> Iterator[int]:
+    """Yield how many draws to score at once, so that the memory does not grow with their number."""
+    size = max(1, _WEIGHTS_AT_ONCE // cases)
+    return (min(size, draws - start) for start in range(0, draws, size))
+
+
+def drawn_patients(rows: Sequence[Row], draws: int) -> Iterator[np.ndarray]:
+    """Yield the weights of bootstrap samples of the patients."""
+    patients, random = patient_numbers(rows), np.random.default_rng(0)
+    count = patients.max() + 1
+    for size in batches_of(draws, len(rows)):
+        drawn = random.integers(count, size=(size, count)) + count * np.arange(size)[:, None]
+        yield np.bincount(drawn.ravel(), minlength=size * count).reshape(size, count)[:, patients].astype(float)
+
+
+def interval_of(estimate: np.ndarray, draws: np.ndarray, is_inflated: bool = False) -> np.ndarray:
+    """Return the 95% percentile interval, widened where it would not hold the estimate.
+
+    A sum of absolute errors `is_inflated` by chance, and every draw adds that once more. So its interval is turned
+    round below the estimate, and only has the draws' spread above it.
+    """
+    low, middle, high = np.nanpercentile(draws, [2.5, 50, 97.5], axis=0)
+    if is_inflated:
+        low, high = np.maximum(0, np.minimum(low, 2 * estimate - high)), estimate + high - middle
+    return np.stack([np.minimum(low, estimate), np.maximum(high, estimate)])
+
+
+def _bootstrap(
+    metrics: Mapping[str, Metric], rows: Sequence[Row], means: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    if len(patients_in(rows)) < 2:
         return {}
+    draws = [{name: metric(weights) for name, metric in metrics.items()} for weights in drawn_patients(rows, RESAMPLES)]
+    return {
+        name: interval_of(means[name], np.concatenate([draw[name] for draw in draws]), name == "calibration_error")
+        for name in metrics
+    }
 
-    @lru_cache(RESAMPLES if len(groups) < 8 else 0)  # Among a few patients, the same draws come again and again.
-    def scores(drawn: tuple[int, ...]) -> dict[str, np.ndarray]:
-        return statistic(np.concatenate([groups[at] for at in drawn]))
 
-    random = np.random.default_rng(0)
-    draws = [scores(tuple(random.integers(len(groups), size=len(groups)).tolist())) for _ in range(RESAMPLES)]
-    return {metric: np.nanpercentile([draw[metric] for draw in draws], [2.5, 97.5], axis=0) for metric in draws[0]}
+def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """It is NaN where nothing is counted."""
+    return np.divide(above, below, out=np.full(np.broadcast(above, below).shape, math.nan), where=below > 0)
+
+
+def weighted_mean(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the mean of each column over the cases where it is not NaN."""
+    known = ~np.isnan(values)
+    return ratio(weights @ np.where(known, values, 0), weights @ known.astype(float))
+
+
+def with_mean(of_classes: Metric) -> Metric:
+    """Add the mean over the classes that have a value."""
+
+    def metric(weights: np.ndarray) -> np.ndarray:
+        values = of_classes(weights)
+        return np.column_stack([values, np.nanmean(values, 1)])
+
+    return metric
 
 
 def _number(value: float) -> float | None:

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -11,7 +12,7 @@ import numpy as np
 from bundle_trainer.scores.curves import Ranking, calibration_error, plot, probability_plots
 from bundle_trainer.scores.dice import mean_of
 from bundle_trainer.scores.overlays import Slice, plane_of
-from bundle_trainer.scores.table import Row, ScoreTable, Statistic, by_class, patients_in
+from bundle_trainer.scores.table import Metric, Row, ScoreTable, by_class, patients_in, ratio, weighted_mean, with_mean
 
 if TYPE_CHECKING:
     import torch
@@ -90,11 +91,21 @@ class ClassTable(ImageTable):
         shown = list(enumerate(self.names))[1 if len(self.names) == 2 else 0 :]
         return probability_plots({name: (chances[:, place], truth == place) for place, name in shown})
 
-    def case_score(self, row: Row) -> float | None:
-        return float(row["probability"][row["truth"]])
+    def case_scores(self, rows: Sequence[Row]) -> list[float | None]:
+        return [float(row["probability"][row["truth"]]) for row in rows]
 
-    def statistic(self, rows: Sequence[Row]) -> Statistic:
-        return _of_classes(rows, self.names)
+    def metrics(self, rows: Sequence[Row]) -> dict[str, Metric]:
+        """A class's accuracy is the share of its cases that were recognised. The others are means over the classes."""
+        true, said = (np.eye(len(self.names))[each] for each in _numbered(rows, self.names))
+        hits = true * said
+        recognised = np.column_stack([np.where(true, hits, math.nan), hits.sum(1)])
+        ranked = _of_probabilities(by_class(rows, "probability", self.names), true)
+        return {
+            "accuracy": partial(weighted_mean, values=recognised),
+            "f1": with_mean(lambda weights: ratio(weights @ (2 * hits), weights @ (true + said))),
+            "auc": ranked["auc"],
+            "calibration_error": ranked["calibration_error"],
+        }
 
     def _cases_by_class(self) -> dict[str, int]:
         return {name: sum(row["truth"] == name for row in self.rows) for name in self.names}
@@ -109,24 +120,19 @@ def _confusion(truth: np.ndarray, predicted: np.ndarray, count: int) -> np.ndarr
     return np.bincount(truth * count + predicted, minlength=count * count).reshape(count, count)
 
 
-def _of_classes(rows: Sequence[Row], names: list[str]) -> Statistic:
-    """A class's accuracy is the share of its cases that were recognised. The others are means over the classes."""
-    (truth, predicted), chances = _numbered(rows, names), by_class(rows, "probability", names)
+def _of_probabilities(chances: np.ndarray, truth: np.ndarray) -> dict[str, Metric]:
+    """Each column is held against the rest."""
+    columns = list(zip(chances.T, truth.T, strict=True))
+    rankings = [Ranking(*pair) for pair in columns]
 
-    def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
-        matrix = _confusion(truth[chosen], predicted[chosen], len(names))
-        hits, true, said = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
-        each_against_rest = [(chances[chosen, place], truth[chosen] == place) for place in range(len(names))]
-        each_class = {
-            "f1": np.divide(2 * hits, true + said, out=np.full(len(names), math.nan), where=true + said > 0),
-            "auc": [Ranking(*pair).auc() for pair in each_against_rest],
-            "calibration_error": [calibration_error(*pair) for pair in each_against_rest],
-        }
-        recognised = np.divide(hits, true, out=np.full(len(names), math.nan), where=true > 0)
-        means = {metric: np.append(values, np.nanmean(values)) for metric, values in each_class.items()}
-        return {"accuracy": np.append(recognised, hits.sum() / len(chosen)), **means}
+    def of_each(scores: Sequence[Metric]) -> Metric:
+        return with_mean(lambda weights: np.column_stack([score(weights) for score in scores]))
 
-    return statistic
+    return {
+        "auc": of_each([ranking.auc for ranking in rankings]),
+        "average_precision": of_each([ranking.average_precision for ranking in rankings]),
+        "calibration_error": of_each([partial(calibration_error, *pair) for pair in columns]),
+    }
 
 
 class FindingTable(ImageTable):
@@ -184,33 +190,25 @@ class FindingTable(ImageTable):
     def _cases_by_class(self) -> dict[str, int]:
         return {name: len(truth) for name, (_, truth) in self._known().items()}
 
-    def case_score(self, row: Row) -> float | None:
-        return mean_of(
-            None if true is None else abs(1 - true - row["probability"][name]) for name, true in row["truth"].items()
-        )
+    def case_scores(self, rows: Sequence[Row]) -> list[float | None]:
+        return [
+            mean_of(
+                None if true is None else abs(1 - true - row["probability"][name])
+                for name, true in row["truth"].items()
+            )
+            for row in rows
+        ]
 
-    def statistic(self, rows: Sequence[Row]) -> Statistic:
-        tables = np.stack([by_class(rows, key, self.names) for key in ("probability", "predicted", "truth")])
-
-        def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
-            columns = [_scores(*tables[:, chosen, place]) for place in range(len(self.names))]
-            by_metric = {metric: [each[metric] for each in columns] for metric in columns[0]}
-            return {metric: np.append(values, np.nanmean(values)) for metric, values in by_metric.items()}
-
-        return statistic
-
-
-def _scores(chances: np.ndarray, predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    known = truth >= 0
-    chances, said, present = chances[known], predicted[known] == 1, truth[known] == 1
-    ranking = Ranking(chances, present)
-    return {
-        "auc": ranking.auc(),
-        "average_precision": ranking.average_precision(),
-        "sensitivity": float(said[present].mean()) if present.any() else math.nan,
-        "specificity": float(1 - said[~present].mean()) if not present.all() else math.nan,
-        "calibration_error": calibration_error(chances, present),
-    }
+    def metrics(self, rows: Sequence[Row]) -> dict[str, Metric]:
+        chances, said, truth = (by_class(rows, key, self.names) for key in ("probability", "predicted", "truth"))
+        ranked = _of_probabilities(chances, truth)
+        return {
+            "auc": ranked["auc"],
+            "average_precision": ranked["average_precision"],
+            "sensitivity": with_mean(partial(weighted_mean, values=np.where(truth == 1, said, math.nan))),
+            "specificity": with_mean(partial(weighted_mean, values=np.where(truth == 0, 1 - said, math.nan))),
+            "calibration_error": ranked["calibration_error"],
+        }
 
 
 class MeasurementTable(ImageTable):
@@ -239,17 +237,29 @@ class MeasurementTable(ImageTable):
     def _cases_by_class(self) -> dict[str, int]:
         return dict.fromkeys(self.names, len(self.rows))
 
-    def case_score(self, row: Row) -> float | None:
-        return mean_of(map(abs, row["error"].values()))
+    def case_scores(self, rows: Sequence[Row]) -> list[float | None]:
+        errors = np.abs(by_class(rows, "error", self.names))
+        spread = by_class(rows, "truth", self.names).std(0) if len(self.names) > 1 else np.ones(1)
+        return list(ratio((errors[:, spread > 0] / spread[spread > 0]).sum(1), (spread > 0).sum()))
 
-    def statistic(self, rows: Sequence[Row]) -> Statistic:
+    def metrics(self, rows: Sequence[Row]) -> dict[str, Metric]:
+        """Of several measurements, `scaled_mae` counts each in units of the standard deviation of its true values."""
         errors, truths = (by_class(rows, key, self.names) for key in ("error", "truth"))
+        centred = truths - truths.mean(0)
 
-        def statistic(chosen: np.ndarray) -> dict[str, np.ndarray]:
-            error, truth = errors[chosen], truths[chosen]
-            squared, varies = (error**2).mean(0), np.ptp(truth, axis=0) > 0
-            unexplained = np.divide(squared, truth.var(0), out=np.full_like(squared, math.nan), where=varies)
-            scores = {"mae": np.abs(error).mean(0), "rmse": squared**0.5, "bias": error.mean(0), "r2": 1 - unexplained}
-            return {metric: np.append(values, np.nanmean(values)) for metric, values in scores.items()}
+        def explained(weights: np.ndarray) -> np.ndarray:
+            variance = weighted_mean(weights, centred**2) - weighted_mean(weights, centred) ** 2
+            return 1 - ratio(weighted_mean(weights, errors**2), variance * (variance > 1e-12 * (truths**2).mean(0)))
 
-        return statistic
+        spread = truths.std(0) * (np.ptp(truths, axis=0) > 0)
+        scaled = (
+            {"scaled_mae": partial(weighted_mean, values=ratio(np.abs(errors), spread))} if len(self.names) > 1 else {}
+        )
+        metrics: dict[str, Metric] = {
+            **scaled,
+            "mae": partial(weighted_mean, values=np.abs(errors)),
+            "rmse": lambda weights: weighted_mean(weights, errors**2) ** 0.5,
+            "bias": partial(weighted_mean, values=errors),
+            "r2": explained,
+        }
+        return {name: with_mean(metric) for name, metric in metrics.items()}

@@ -60,7 +60,7 @@ class CaseSettings(Group):
         values.Labels,
         Flag("Where the labels are. Repeat it for each structure or finding.", "COLUMN|GLOB", repeats=True),
     ] = None
-    label_map: Annotated[values.LabelMap, Flag("Change label values as they are loaded.", "255=1,4=3")] = {}
+    label_map: Annotated[values.LabelMap, Flag("Change label values as they are loaded.", "255=1,4..9=3")] = {}
     ignore_label: Annotated[int | None, Flag("Leave this label value out of the loss and all scores.", "N")] = None
     regions: Annotated[values.Regions, Flag("Learn overlapping classes, each a union of values.", "NAME=1+2,...")] = (
         None

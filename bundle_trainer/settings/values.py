@@ -135,11 +135,19 @@ def _assignments(value: Any) -> Any:
 def _label_map(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    pairs = [part for part in value.split(",") if part.strip()]
+    pairs = [pair for part in value.split(",") if part.strip() for pair in _each_in_range(part)]
     mapping = _assignments(pairs)
     if len(mapping) < len(pairs):
         raise ValueError("map each value once")
     return mapping
+
+
+def _each_in_range(pair: str) -> list[str]:
+    if not (match := re.fullmatch(r"\s*(\d+)\.\.(\d+)\s*=(.*)", pair)):
+        return [pair]
+    if not 0 <= int(match[2]) - int(match[1]) < 2**16:
+        raise ValueError("give a range from its lower end to its upper, over at most 65,536 values")
+    return [f"{old}={match[3]}" for old in range(int(match[1]), int(match[2]) + 1)]
 
 
 def _val_split(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -39,6 +39,10 @@ class Measurement(WholeImageTask):
     main_metric: ClassVar[str] = "mae"
     class_metric: ClassVar[str] = "mae"
     row_title: ClassVar[str] = "Measurement"
+    needs_known_extent: ClassVar[bool] = True
+
+    def main_metric_in(self, means: Collection[str]) -> str:
+        return "scaled_mae" if "scaled_mae" in means else "mae"
 
     @property
     def labels(self) -> LabelSchema:
@@ -86,4 +90,4 @@ class _MeasurementScorer(ImageScorer["MeasurementTable"]):
         if truth != numbers_of(scored.case.fields["label"]):
             self._note("The bundle's transforms change the labels. The scores are in the units that those give.")
         if len(truth) > 1:
-            self._note("The row of all measurements is a mean over their different units.")
+            self._note("Of all measurements together, only the scaled MAE and R² are free of their units.")

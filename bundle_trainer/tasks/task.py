@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -43,6 +43,8 @@ class Task:
     class_metric: ClassVar[str] = ""
     # What the rows of a table of scores are.
     row_title: ClassVar[str] = "Class"
+    # Whether a result may depend on the size of the field of view, which must then be one that training has seen.
+    needs_known_extent: ClassVar[bool] = False
 
     overlap: bool = False
     activated: bool = False
@@ -59,6 +61,10 @@ class Task:
     def classes_are_values(self) -> bool:
         """Tell whether each class stands for one label value, so that the data's name for that value is its name."""
         return False
+
+    def main_metric_in(self, means: Collection[str]) -> str:
+        """Return the one of these metrics that stands for all cases."""
+        return self.main_metric
 
     def class_count(self, outputs: int) -> int:
         return outputs

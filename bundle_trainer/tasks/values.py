@@ -124,18 +124,16 @@ Decoder = Callable[["torch.Tensor"], Prediction]
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """Where and how a model's predictions are to be written.
+    """How a model's predictions are to be written.
 
     `one_class_each` tells that every case of the training had a single class for its label.
     """
 
-    folder: Path
     model: str
     labels: LabelSchema
     one_class_each: bool = False
     format: str | None = None
     probabilities: bool = False
-    is_ensemble: bool = False
 
 
 class EnsembleDisagreement(Protocol):
@@ -151,13 +149,22 @@ class EnsembleDisagreement(Protocol):
 
 
 class Writer(Protocol):
-    def places(self, case: Case) -> list[Path]:
-        """Return the files that will hold a case's prediction, the main one first."""
+    """Gives each case its own files, if any, and a row of the `table`, which starts with `first_columns`."""
 
-    def begin(self, cases: Sequence[Case], overwrite: bool) -> None:
+    table: str
+    first_columns: tuple[str, str]
+
+    def files(self, case: Case) -> list[str]:
+        """Return the names of a case's files, the main one first."""
+
+    def companions(self, case: Case) -> list[str]:
+        """Return the names of the files that would describe an earlier prediction, whichever options wrote them."""
+
+    def require_writable(self, cases: Sequence[Case]) -> None:
         """Refuse now what cannot be written later."""
 
-    def write(self, case: Case, prediction: Prediction) -> None: ...
+    def write(self, case: Case, prediction: Prediction, folder: Path) -> dict[str, Any]:
+        """Write a case's files, and return its row."""
 
 
 class Scorer(Protocol):

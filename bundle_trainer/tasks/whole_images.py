@@ -12,7 +12,6 @@ from bundle_trainer.data.case import Case
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.data.names import main_path
 from bundle_trainer.errors import InputError
-from bundle_trainer.scores.rows import write_row
 from bundle_trainer.tasks.task import Task
 from bundle_trainer.tasks.values import (
     Decoder,
@@ -98,27 +97,26 @@ def numbers_of(label: Any) -> list[float]:
 class TableWriter:
     """One row for each image, whose `cells` follow from its prediction."""
 
+    table, first_columns = "predictions.csv", ("case", "image")
+
     def __init__(self, writing: OutputOptions, cells: Callable[[Prediction], Mapping[str, Any]]) -> None:
         if writing.format:
             raise InputError("--format is for masks, but this model's predictions are a table. Drop it.")
-        self._file, self._cells = writing.folder / "predictions.csv", cells
-        self._begun = False
+        self._cells = cells
 
-    def places(self, case: Case) -> list[Path]:
-        return [self._file]
+    def files(self, case: Case) -> list[str]:
+        return []
 
-    def begin(self, cases: Sequence[Case], overwrite: bool) -> None:
+    companions = files
+
+    def require_writable(self, cases: Sequence[Case]) -> None:
         """Any case can be a row."""
 
-    def write(self, case: Case, prediction: Prediction) -> None:
-        cells = dict(self._cells(prediction))
-        if prediction.disagreement is not None:
-            cells["disagreement"] = float(f"{prediction.disagreement:.4g}")
-        with self._file.open("a" if self._begun else "w", encoding="utf-8", newline="") as table:
-            if not self._begun:
-                write_row(table, ["case", "image", *cells])
-            write_row(table, [case.name, main_path(case.fields), *cells.values()])
-        self._begun = True
+    def write(self, case: Case, prediction: Prediction, folder: Path) -> dict[str, Any]:
+        row = {"case": case.name, "image": main_path(case.fields), **self._cells(prediction)}
+        return (
+            row if prediction.disagreement is None else row | {"disagreement": float(f"{prediction.disagreement:.4g}")}
+        )
 
 
 def probability_cells(classes: Sequence[str], prediction: Prediction) -> dict[str, float]:

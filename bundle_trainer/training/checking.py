@@ -11,7 +11,7 @@ from bundle_trainer.data.channels.naming import declared_channels
 from bundle_trainer.data.channels.ordering import ALPHABETICAL, check_training_order, in_declared_order
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.dataset import DataError, Dataset
-from bundle_trainer.data.expectations import Expectations
+from bundle_trainer.data.expectations import ANY_MASKS, Expectations
 from bundle_trainer.data.labels import LabelKind, LabelSchema
 from bundle_trainer.data.names import paths
 from bundle_trainer.data.splits import TooFewCases
@@ -26,7 +26,7 @@ from bundle_trainer.tasks.guess import task_of_run
 from bundle_trainer.tasks.spec import as_described, spec_of
 from bundle_trainer.wording import plural
 
-_FOR_A_BUNDLE = ("config", "set", "id", "classes", "channels")
+_FOR_A_BUNDLE = ("config", "set", "id", "channels")
 
 
 def check_cases(bundle: Path | str | None, settings: Settings) -> Check:
@@ -70,10 +70,12 @@ def adaptation_for(bundle: Bundle, task: Task, data: Dataset) -> Adaptation | No
 
 def surveyed(data: Dataset, label_kind: LabelKind | None = None) -> Check:
     """Check the cases by themselves, and measure for a planner the anatomy in training's masks. Errors raise."""
-    expected = Expectations(fields=("image", "label"), loaded=("image", "label"))
+    expected = ANY_MASKS
     if label_kind:
         expected = replace(expected, loaded=("image",), label_is_mask=False, labels=LabelSchema(label_kind))
-        expected = replace(expected, whole_classes=label_kind == "classes")
+        expected = replace(
+            expected, whole_classes=label_kind == "classes", takes_pixel_sizes=label_kind == "measurements"
+        )
     split = data.split(expected, studies=not label_kind)
     has_masks = any(paths(case.fields.get("label")) for case in split.train)
     if label_kind and has_masks:
@@ -130,5 +132,7 @@ def _known(expected: Expectations, settings: Settings) -> Mapping[int, str]:
 
 
 def _warn(split: Split) -> None:
+    for note in split.notes:
+        emit("notice", note)
     for line in finding_lines(split.findings, "warning"):
         emit("warning", line)

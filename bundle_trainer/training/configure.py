@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -82,6 +83,9 @@ def _configure(folder: Path, settings: Settings, data: Dataset) -> Settings:
     if kind:
         cohort = summarise_cohort(_training_images(check), {}, channels, {}, orientation=orientation)
         outputs, targets = _whole_image_targets(check.split, kind, settings)
+        if kind == "measurements":
+            extents = summarise_cohort(check.images, {}, channels, {}, orientation=orientation).extents
+            targets = replace(targets, largest=tuple(map(max, zip(*extents, strict=True))))
         budget, imagenet = _on_device(settings, device.measure_budget), _imagenet_layout(settings, cohort)
         choices = plan_whole_images(cohort, _training_images(check).values(), targets, budget, imagenet)
         write_whole_image_bundle(folder, choices, cohort, outputs, channels)

@@ -123,7 +123,10 @@ def _may_be_image(column: str, text: str, channels: Channels) -> bool:
 
 
 def check_order(cases: Sequence[Case], channels: Channels, images: Sequence[str] = ()) -> Iterator[Finding]:
-    """Warn of cases whose order stands though their names deny it: set by `--images`, or within one file."""
+    """Find cases whose order stands though their names deny it: set by `--images`, or within one file.
+
+    It is an error where they name the model's own channels in another order.
+    """
     if not channels.names:
         return
     for case in cases:
@@ -133,7 +136,11 @@ def check_order(cases: Sequence[Case], channels: Channels, images: Sequence[str]
             namings = ((own,),)
         if namings and contradict(namings[0], channels.names):
             message = f"By name it has {', '.join(namings[0])}, but the model takes {', '.join(channels.names)}."
-            yield Finding("warning", case.name, f"{message} It is used as given.", "order")
+            named = [named_in(tokens(name), channels.names) for name in namings[0]]
+            if any(own not in (None, place) for place, own in enumerate(named)):
+                yield Finding("error", case.name, f"{message} Give them in that order.", "order")
+            else:
+                yield Finding("warning", case.name, f"{message} It is used as given.", "order")
 
 
 def in_declared_order(case: Case, declared: Naming) -> Case:
@@ -151,7 +158,7 @@ def declared_columns(columns: Sequence[str], declared: Naming) -> list[str]:
 
 
 def check_training_order(cases: Sequence[Case], images: Sequence[str], declared: Naming) -> Iterator[Finding]:
-    """Warn where the order of files differs from the bundle's, or between the cases."""
+    """Tell where the order of files differs from the bundle's, or between the cases."""
     names = next(iter(name_channels(cases, images)), ())
     if contradict(names, declared):
         message = f"The data's channels are {', '.join(names)}, but the bundle's metadata has {', '.join(declared)}"
@@ -166,7 +173,7 @@ def check_training_order(cases: Sequence[Case], images: Sequence[str], declared:
         files = paths(case.fields.get("image"))
         if len(files) == len(names) and any(_contradicts(labels, names) for labels in file_labels(files)):
             message = f"Its files are {_shown(files)}, but most cases have {', '.join(names)}, in this order."
-            yield Finding("warning", case.name, f"{message} Make them agree.", "own order")
+            yield Finding("error", case.name, f"{message} Make them agree.", "own order")
 
 
 def contradict(found: Naming, names: Naming) -> bool:

@@ -9,6 +9,7 @@ from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.checks.facts import Facts, ImageFacts, MaskFacts
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.spacing import spacing_of
 from bundle_trainer.wording import listed, plural, times
 
 _FAR_SPACING = 4.5
@@ -20,8 +21,10 @@ def finding(case: Case, kind: str, message: str, *, error: bool) -> Finding:
     return Finding("error" if error else "warning", case.name, text, kind)
 
 
-def as_taken(image: ImageFacts, expected: Expectations) -> ImageFacts:
+def as_taken(image: ImageFacts, expected: Expectations, case: Case | None = None) -> ImageFacts:
     """Return an image's facts as the bundle will see it, after the loader has dropped what carries nothing."""
+    if case and expected.takes_pixel_sizes and len(listed_spacing := spacing_of(case.fields)) >= len(image.shape):
+        image = image.model_copy(update={"spacing": listed_spacing[: len(image.shape)]})
     if image.picture:
         fits = (expected.channels == 1 and image.grey) or (expected.channels == 3 and image.channels >= 3)
         return image.model_copy(update={"channels": expected.channels}) if fits else image
@@ -164,9 +167,6 @@ def check_mask(case: Case, mask: MaskFacts, counts: Counter[int], expected: Expe
     elif len(mask.counts) > limits.LABEL_VALUES:
         message = f"the label has more than {limits.LABEL_VALUES:,} values, as an image has. Give the mask instead."
         yield finding(case, "many values", message, error=strict)
-    elif not any(counts) and not mask.not_finite:
-        message = "the label is empty, so the case is kept as a negative. If it should show something, export it again."
-        yield finding(case, "empty", message, error=False)
     if expected.mask_channels not in (None, mask.channels):
         message = f"the label has {mask.channels} channels but the bundle takes 1. Merge them into one map of classes."
         yield finding(case, "mask channels", message, error=True)

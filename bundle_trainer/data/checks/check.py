@@ -11,6 +11,7 @@ from typing import Any
 from bundle_trainer.data.case import Case, ChannelProfile, ClassShare, Finding, Profile, Split, Spread
 from bundle_trainer.data.checks import case_checks, set_checks
 from bundle_trainer.data.checks.anatomy import Anatomy
+from bundle_trainer.data.checks.class_checks import IMPLAUSIBLE, Drawn, check_consistent, check_plausible
 from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
 from bundle_trainer.data.checks.survey import Survey, SurveyRequest
 from bundle_trainer.data.columns import check_columns, column_profiles
@@ -50,6 +51,7 @@ def profile(
         ),
         each_channel=tuple(map(_channel, zip(*(image.sampled for image in images), strict=False))),
         columns=column_profiles(split, cases),
+        extent=_spread([image.extent for image in images]),
     )
 
 
@@ -94,6 +96,7 @@ class Check:
             "findings": [asdict(finding) for finding in self.findings],
             "profile": asdict(self.profile),
             "grouped_by": self.split.grouped_by,
+            "notes": list(self.split.notes),
             "skipped": [asdict(finding) for finding in self.split.skipped],
         }
 
@@ -121,7 +124,8 @@ def check_split(
     findings = [*split.findings, *_unused(segments)]
     images: dict[str, ImageFacts] = {}
     anatomies: dict[str, Anatomy] = {}
-    palettes, ignored = [], 0
+    masks: list[Drawn] = []
+    ignored = 0
     counts, seen = {}, set[int]()
     measured = (survey or Survey()).facts_of(requests, segments, settings.align_labels)
     for case, request, facts in zip(cases, requests, measured, strict=True):
@@ -130,29 +134,32 @@ def check_split(
         findings += [case_checks.finding(case, "unreadable", fault, error=True) for fault in facts.faults]
         findings += case_checks.file_notes(case, facts)
         for key, image in facts.images.items():
-            image = case_checks.as_taken(image, expected)
+            image = case_checks.as_taken(image, expected, case)
             images.setdefault(case.name, image)
             findings += case_checks.check_image(case, key, image, expected)
         counts[case.name] = case_checks.label_counts(case, facts.mask, settings.label_map, bool(expected.values))
         if facts.anatomy and request.with_anatomy:
             anatomies[case.name] = facts.anatomy
         if facts.mask:
-            palettes.append((case, facts.mask.palette))
+            masks.append(Drawn(case, facts.mask, counts[case.name]))
             seen |= facts.mask.counts.keys()
             findings += case_checks.check_mask(case, facts.mask, counts[case.name], expected)
         if settings.ignore_label is not None:
             ignored += counts[case.name].pop(settings.ignore_label, 0)
         if not facts.mask or facts.mask.fraction is None:
             findings += case_checks.check_values(case, counts[case.name], expected, names)
-    findings += set_checks.check_repeats(split, images)
+    findings += set_checks.check_repeats(split, images, counts)
     findings += set_checks.check_alike(cases, images, expected)
-    findings += set_checks.check_palettes(palettes)
+    findings += set_checks.check_palettes([(mask.case, mask.facts.palette) for mask in masks])
+    empty, notes = set_checks.check_empty(split, masks, images, expected)
+    findings += [*empty, *_check_mask_values(masks, names, settings, expected)]
     findings += set_checks.check_uncertain(cases, expected)
     findings += check_columns(split)
     findings += set_checks.check_regions(counts, expected)
     findings += set_checks.check_names(names, expected)
-    findings += set_checks.check_classes(split, counts, expected, names)
-    if seen and (idle := settings.label_map.keys() - seen):
+    if not any(finding.kind in (IMPLAUSIBLE, "classes") for finding in findings):  # More cases would be no remedy.
+        findings += set_checks.check_classes(split, counts, expected, names)
+    if seen and (idle := LabelMap(settings.label_map).idle(seen)):
         message = f"--label-map maps {listed(idle, {})}, but the masks hold {listed(seen, {})}."
         findings.append(Finding("warning", None, f"{message} Check the map."))
     if seen and settings.ignore_label is not None and not ignored:
@@ -169,7 +176,18 @@ def check_split(
     summary = replace(summary, raw_values=tuple(sorted(seen)))
     contents = tuple(filter(None, (images[case.name].content for case in split.train if case.name in images)))
     checked = replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents)
-    return Check(checked, images, anatomies)
+    return Check(replace(checked, notes=(*split.notes, *notes)), images, anatomies)
+
+
+def _check_mask_values(
+    masks: Sequence[Drawn], names: Mapping[int, str], settings: Settings, expected: Expectations
+) -> list[Finding]:
+    mapped, are_open = LabelMap(settings.label_map), expected.no_bundle or expected.any_classes
+    masks = [mask for mask in masks if mask.facts.fraction is None and mask.facts.channels == 1]
+    are_stated = settings.classes not in (None, "auto") or settings.regions or names
+    if (are_open or settings.classes == "auto") and not are_stated and (doubts := list(check_plausible(masks, mapped))):
+        return doubts
+    return list(check_consistent(masks, mapped)) if are_open or expected.labels.are_masks else []
 
 
 def _request(case: Case, expected: Expectations, align_images: bool, with_anatomy: bool) -> SurveyRequest:

@@ -8,13 +8,14 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from bundle_trainer.data import limits
-from bundle_trainer.data.alignment import misfit
+from bundle_trainer.data.alignment import has_no_position, misfit
 from bundle_trainer.data.checks.anatomy import Anatomy, measure_anatomy
+from bundle_trainer.data.checks.mask_layout import MaskLayout, measure_layout
 from bundle_trainer.data.formats.pictures import is_grey
 from bundle_trainer.data.formats.scans import NeedsImage
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.modalities import read_modalities
-from bundle_trainer.data.names import PICTURES, scan_suffix
+from bundle_trainer.data.names import PICTURES, file_format
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
@@ -43,7 +44,10 @@ class ChannelFacts(_Frozen):
 
 
 class ImageFacts(_Frozen):
-    """`axes` tells which of left-right (0), back-front (1) and down-up (2) each axis follows."""
+    """`axes` tells which of left-right (0), back-front (1) and down-up (2) each axis follows.
+
+    An `unplaced` image has the position and size that programs write when they know none.
+    """
 
     shape: tuple[int, ...]
     channels: int
@@ -57,6 +61,13 @@ class ImageFacts(_Frozen):
     checksum: int
     sampled: tuple[ChannelFacts, ...]
     file_notes: dict[str, str] = {}
+    unplaced: bool = False
+
+    @property
+    def extent(self) -> tuple[float, ...]:
+        """The sides of the field of view, the shortest first, in mm or else in pixels."""
+        sides = zip(self.shape, self.spacing or [1.0] * len(self.shape), strict=False)
+        return tuple(sorted(count * size for count, size in sides if count > 1))
 
     @property
     def content(self) -> str | None:
@@ -77,6 +88,7 @@ class MaskFacts(_Frozen):
     notes: tuple[str, ...]
     file_notes: dict[str, str] = {}
     palette: dict[int, str] = {}
+    layout: MaskLayout = MaskLayout()
 
 
 class Facts(_Frozen):
@@ -112,7 +124,7 @@ def measure(
     try:
         if mask:
             scan, notes = read_label(mask, first, segments, align)
-            arrays = any(scan_suffix(file) == ".npy" for files in (mask, *images.values()) for file in files)
+            arrays = any(file_format(file) == ".npy" for files in (mask, *images.values()) for file in files)
             outline = _mask_facts(scan, _mismatch(scan, first, arrays) if first else None, notes)
             if with_anatomy and first:
                 anatomy = measure_anatomy(first, scan, list(outline.counts))
@@ -136,7 +148,7 @@ def _mismatch(mask: Scan, image: Scan, arrays: bool) -> str | None:
 def image_facts(scan: Scan, files: Sequence[str], order: Literal["F", "K"] = "F") -> ImageFacts:
     """The `order` F gives equal scans equal checksums, and needs no copy in nearly any format. K never needs one."""
     low, high, not_finite, checksum = np.inf, -np.inf, 0, 0
-    picture = len(files) == 1 and scan_suffix(files[0]) in PICTURES and not scan.bands
+    picture = len(files) == 1 and file_format(files[0]) in PICTURES and not scan.bands
     grey = picture and is_grey(scan)
     sampled: list[ChannelFacts] = []
     for channel in scan.array[:1] if grey else scan.array:
@@ -167,6 +179,7 @@ def image_facts(scan: Scan, files: Sequence[str], order: Literal["F", "K"] = "F"
         checksum=checksum,
         sampled=tuple(sampled),
         file_notes=dict(scan.notes),
+        unplaced=scan.affine is not None and np.allclose(scan.spacing or 0, 1) and has_no_position(scan),
     )
 
 
@@ -226,6 +239,7 @@ def _mask_facts(scan: Scan, difference: str | None, notes: list[str]) -> MaskFac
         notes=tuple(notes),
         file_notes=dict(scan.notes),
         palette=dict(scan.palette),
+        layout=MaskLayout() if fraction is not None or not_finite else measure_layout(scan, list(counts)),
     )
 
 

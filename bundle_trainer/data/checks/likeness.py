@@ -1,7 +1,7 @@
 """Compare a new image with those that a model was trained on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from bundle_trainer.data.case import Case, Finding, Profile, Spread
 from bundle_trainer.data.channels.naming import Channels
@@ -13,6 +13,7 @@ from bundle_trainer.wording import plural, times
 # How many times beyond the most extreme training image a new one may lie.
 _SPAN = 5
 _SPACING = 2
+_EXTENT = 1.1
 # Resampling makes up for finer voxels, unless the unit is wrong, and in part for coarser ones.
 _RESAMPLED_FINER, _RESAMPLED_COARSER = 10, 3
 
@@ -24,6 +25,7 @@ class TrainingDistribution:
     channels: Channels
     profile: Profile | None
     expected: Expectations
+    needs_known_extent: bool = False
 
     def wrong_dimensions(self, image: ImageFacts) -> str | None:
         shape, profile = as_taken(image, self.expected).shape, self.profile
@@ -43,9 +45,16 @@ class TrainingDistribution:
         return f"{own}, but the model takes {self.channels.wanted}. {self.channels.remedy}"
 
     def compare(self, case: Case, image: ImageFacts) -> Iterator[Finding]:
-        """Yield a warning for each way in which the image is unlike them."""
+        """Yield a warning for each way in which the image is unlike them, and an error if its result would be wrong."""
         doubt = "The prediction may be wrong."
-        image = as_taken(image, self.expected)
+        image = as_taken(image, self.expected, case)
+        if difference := self._extent(image):
+            yield finding(
+                case,
+                "unlike extent",
+                f"{difference}, so it would be measured wrongly. Crop or pad it to that.",
+                error=True,
+            )
         if masks := self._masks(image):
             message = f"{masks} looks like a mask: it holds patches of a few whole numbers."
             yield finding(case, "like a mask", f"{message} Give the scan itself.", error=False)
@@ -104,9 +113,41 @@ class TrainingDistribution:
         usual = least if least == most else f"{least} to {most}"
         return f"its voxels are {times(image.spacing)} mm, but the training images' were {usual} mm"
 
+    def _extent(self, image: ImageFacts) -> str | None:
+        """Resizing changes every size in an image. Resampling keeps them, but a larger image loses its edges."""
+        known = _extents(self.profile) if self.profile and self.needs_known_extent else None
+        if known is None or len(known.median) != len(own := image.extent):
+            return None
+        if self.profile and not self.profile.spacing:
+            own = image.model_copy(update={"spacing": None}).extent
+        varies = any(most > _EXTENT * least for least, most in zip(known.least, known.most, strict=True))
+        slack = _EXTENT if self.expected.spacing or varies else 1.02
+        if all(
+            least / slack <= side <= most * slack
+            for side, least, most in zip(own, known.least, known.most, strict=True)
+        ):
+            return None
+        unit, least, most = (
+            "mm" if self.profile and self.profile.spacing else "pixels",
+            times(known.least),
+            times(known.most),
+        )
+        usual = least if least == most else f"{least} to {most}"
+        return f"its field of view is {times(own)} {unit}, but the training images' was {usual}"
+
     def _channel(self, place: int, image: ImageFacts) -> str:
         names = self.channels.names
         return f"channel {names[place] if len(names) == image.channels else place}"
+
+
+def _extents(profile: Profile) -> Spread | None:
+    """Bound them for a profile that kept only the shapes and the spacings."""
+    if profile.extent or not profile.shape:
+        return profile.extent
+    rows = zip(astuple(profile.shape), astuple(profile.spacing) if profile.spacing else [[1, 1, 1]] * 3, strict=True)
+    return Spread(
+        *(tuple(sorted(count * size for count, size in zip(*row, strict=False) if count > 1)) for row in rows)
+    )
 
 
 def _with_spans(extremes: Spread) -> Spread:

@@ -1,38 +1,102 @@
 """Judge the cases against each other, and the two sides of the split."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 from statistics import median
 
+import numpy as np
+
 from bundle_trainer.data.case import Case, Finding, Split
 from bundle_trainer.data.checks.case_checks import far, finding
+from bundle_trainer.data.checks.class_checks import Drawn
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.layouts.pairing import SETTLE
-from bundle_trainer.data.names import main_path, plain
+from bundle_trainer.data.names import main_path, paths, plain, stem
 from bundle_trainer.wording import first_few, listed, plural, times
 
-_FAR_SPACING = 4
+_FAR_SPACING, _OTHER_UNIT = 4, 6
 _FAR_INTENSITY = 8
 _INTENSITY_GAP = 2
 _Seen = list[tuple[Case, ImageFacts]]
 
 
-def check_repeats(split: Split, images: Mapping[str, ImageFacts]) -> Iterator[Finding]:
+def check_repeats(
+    split: Split, images: Mapping[str, ImageFacts], counts: Mapping[str, Counter[int]]
+) -> Iterator[Finding]:
     """Find the same scan twice, by its voxels, whatever its name, format or number type."""
     first: dict[str, Case] = {}
     trained = {case.name for case in split.train}
-    for case in (*split.train, *split.val):
-        if (image := images.get(case.name)) and image.content:
-            earlier = first.setdefault(image.content, case)
-            same = f"its image has the same voxels as that of {earlier.name}"
-            if earlier.name in trained and case.name not in trained:
-                remedy = "Remove one, or keep them together with --group-by."
-                message = f"{same}, but that is a training and this a validation case (data leakage). {remedy}"
-                yield finding(case, "leak", message, error=True)
-            elif earlier is not case and not _share_a_file(earlier, case):
-                yield finding(case, "repeat", f"{same}, so it counts twice. Remove one.", error=False)
+    contents = [(case, image.content) for case in (*split.train, *split.val) if (image := images.get(case.name))]
+    pairs = [
+        (earlier, case)
+        for case, content in contents
+        if content and (earlier := first.setdefault(content, case)) is not case
+    ]
+    clashing = {case.name for earlier, case in pairs if _contradict(earlier, case, counts)}
+    # Where a patient's slices were drawn twice, the two versions differ at the ends of a structure.
+    if 2 * len(clashing) < len(pairs) and paths(pairs[0][0].fields.get("label")):
+        clashing = set()
+    for earlier, case in pairs:
+        same = f"its image has the same voxels as that of {earlier.name}"
+        if earlier.name in trained and case.name not in trained:
+            remedy = "Remove one, or keep them together with --group-by."
+            message = f"{same}, but that is a training and this a validation case (data leakage). {remedy}"
+            yield finding(case, "leak", message, error=True)
+        elif case.name in clashing:
+            for one, other in ((earlier, case), (case, earlier)):
+                message = f"its image has the same voxels as that of {other.name}, but another label."
+                yield finding(one, "contradiction", f"{message} Remove the one that is wrong.", error=True)
+        elif not _share_a_file(earlier, case):
+            yield finding(case, "repeat", f"{same}, so it counts twice. Remove one.", error=False)
+
+
+def _contradict(one: Case, other: Case, counts: Mapping[str, Counter[int]]) -> bool:
+    """Two annotators' masks differ a little. Cases of one file may each be about another point or prompt."""
+    labels = [case.fields.get("label") for case in (one, other)]
+    rest = [
+        {
+            key: value
+            for key, value in case.fields.items()
+            if key != "label" and (paths(value) or isinstance(value, list | dict))
+        }
+        for case in (one, other)
+    ]
+    if rest[0] != rest[1] and main_path(one.fields) == main_path(other.fields):
+        return False
+    if paths(labels):
+        own, theirs = counts[one.name], counts[other.name]
+        return any(max(own[value], theirs[value]) > 3 * min(own[value], theirs[value]) + 8 for value in {*own, *theirs})
+    if isinstance(labels[0], list) and isinstance(labels[1], list) and not one.is_measured:
+        return any(pair in ((0, 1), (1, 0)) for pair in zip(*labels, strict=False))
+    if one.is_measured and None not in labels:
+        return not np.allclose(np.array(labels[0]), np.array(labels[1]), rtol=0.1)
+    return None not in labels and labels[0] != labels[1]
+
+
+def check_empty(
+    split: Split, masks: Sequence[Drawn], images: Mapping[str, ImageFacts], expected: Expectations
+) -> tuple[list[Finding], list[str]]:
+    """Return the findings and the notes on masks that show nothing. Most slices of a patient may well be so."""
+    blank = {
+        mask.case.name
+        for mask in masks
+        if not mask.values and mask.facts.fraction is None and not mask.facts.not_finite
+    }
+    empty = [mask.case for mask in masks if mask.case.name in blank]
+    findings = []
+    if split.train and (expected.no_bundle or expected.any_classes or expected.labels.are_masks):
+        for side, cases, verb in (("training", split.train, "learned"), ("validation", split.val, "scored")):
+            if cases and all(case.name in blank for case in cases):
+                message = f"The mask of every {side} case is empty or ignored, so nothing can be {verb}."
+                remedy = "Check the masks and --label-map, or split them otherwise."
+                findings.append(Finding("error", None, f"{message} {remedy}", "nothing drawn"))
+    volumes = [case for case in empty if case.name in images and images[case.name].shape[2:] not in ((), (1,))]
+    if empty and (not volumes or len(volumes) > max(3, len(masks) / 10)):
+        return findings, [f"{len(empty):,} of {plural(len(masks), 'mask')} are empty, and count as negatives."]
+    message = "the label is empty, so the case is kept as a negative. Check that it should show nothing."
+    return [*findings, *(finding(case, "empty", message, error=False) for case in empty)], []
 
 
 def _share_a_file(one: Case, other: Case) -> bool:
@@ -48,17 +112,38 @@ def check_alike(cases: list[Case], images: Mapping[str, ImageFacts], expected: E
         rank, channels = Counter((len(image.shape), image.channels) for _, image in seen).most_common(1)[0][0]
         yield from _odd_layouts(seen, rank, channels, expected)
         yield from _odd_spacings(seen, rank)
-        if not expected.scales_each_image:
-            yield from _odd_intensities(seen)
+        if unlike_ct := list(_not_in_hounsfield_units(seen)):
+            yield from unlike_ct
+        elif not expected.scales_each_image:
+            yield from _odd_intensities(seen, expected)
 
 
 def _unnamed_masks(seen: _Seen) -> Finding | None:
     """Notice masks among cases without labels, where their names did not give them away."""
     masks = [case.name for case, image in seen if image.sampled and all(one.like_mask for one in image.sampled)]
-    if any("label" in case.fields for case, _ in seen) or not len(seen) / 4 <= len(masks) < len(seen):
+    if not len(seen) / 4 <= len(masks) < len(seen):
         return None
+    if any("label" in case.fields for case, _ in seen):
+        return _class_of_masks(seen, set(masks))
     found = f"No case has a label, but {len(masks):,} of the {len(seen):,} images look like masks"
     return Finding("warning", None, f"{found}: {first_few(masks, 3)}. {SETTLE}", "unnamed masks")
+
+
+def _class_of_masks(seen: _Seen, masks: Collection[str]) -> Finding | None:
+    """A folder of masks under an unknown name would be a class, which is easily learnt and means nothing."""
+    folders = defaultdict(list)
+    for case, _ in seen:
+        folders[case.category if not case.origin else None].append(case)
+    for name, cases in folders.items():
+        others = {stem(main_path(case.fields) or "") for case, _ in seen if case.category != name}
+        are_twins = sum(
+            case.name in masks and stem(main_path(case.fields) or "").startswith(tuple(others)) for case in cases[:50]
+        )
+        if name and are_twins > len(cases[:50]) / 2:
+            return Finding(
+                "error", None, f"The files in {name} look like the masks of the others. {SETTLE}", "unnamed masks"
+            )
+    return None
 
 
 def _odd_layouts(seen: _Seen, rank: int, channels: int, expected: Expectations) -> Iterator[Finding]:
@@ -75,13 +160,36 @@ def _odd_layouts(seen: _Seen, rank: int, channels: int, expected: Expectations) 
 def _odd_spacings(seen: _Seen, rank: int) -> Iterator[Finding]:
     spacings = [(case, image.spacing) for case, image in seen if image.spacing and len(image.spacing) == rank]
     usual = [median(axis) for axis in zip(*(sorted(spacing) for _, spacing in spacings), strict=True)]
-    for case, spacing in spacings if len(spacings) > 2 else ():
-        if any(far(own, other, _FAR_SPACING) for own, other in zip(sorted(spacing), usual, strict=True)):
-            message = f"its voxels are {times(spacing)} mm but the median is {times(usual)} mm. Check its header."
-            yield finding(case, "odd spacing", message, error=False)
+    unplaced = {case.name for case, image in seen if image.unplaced}
+    placed = [spacing for case, spacing in spacings if case.name not in unplaced]
+    is_lost = bool(placed) and not any(np.allclose(spacing, 1, atol=0.02) for spacing in placed)
+    for case, spacing in spacings:
+        pairs = list(zip(sorted(spacing), usual, strict=True))
+        if is_lost and case.name in unplaced:
+            message = (
+                "its header has the position and the 1 mm that programs write when they know none, but others have"
+            )
+            yield finding(
+                case, "lost header", f"{message} voxels such as {times(placed[0])} mm. Restore it.", error=True
+            )
+        elif len(spacings) > 2 and not (is_lost and unplaced) and any(far(*pair, _FAR_SPACING) for pair in pairs):
+            is_other_unit = all(far(*pair, _OTHER_UNIT) for pair in pairs)
+            message = (
+                f"its voxels are {times(spacing)} mm but the median is {times(usual)} mm. Check its header's units."
+            )
+            yield finding(case, "odd spacing", message, error=is_other_unit)
 
 
-def _odd_intensities(seen: _Seen) -> Iterator[Finding]:
+def _not_in_hounsfield_units(seen: _Seen) -> Iterator[Finding]:
+    """Where most scans have air at about -1000, one without any value below 0 was saved on another scale."""
+    with_air = sum(-1100 < image.sampled[0].low < -700 for _, image in seen if image.sampled)
+    for case, image in seen if with_air >= max(2, len(seen) / 2) else ():
+        if -10 < image.low < image.high:
+            message = f"its intensities run from {image.low:.4g} to {image.high:.4g}, but {with_air:,} other cases are"
+            yield finding(case, "odd intensity", f"{message} in Hounsfield units. Export it like those.", error=True)
+
+
+def _odd_intensities(seen: _Seen, expected: Expectations) -> Iterator[Finding]:
     spans = sorted(image.high - image.low for _, image in seen)
     usual = median(spans)
     odd = [(case, image) for case, image in seen if far(image.high - image.low, usual, _FAR_INTENSITY)]
@@ -97,7 +205,9 @@ def _odd_intensities(seen: _Seen) -> Iterator[Finding]:
                 f"its intensities run from {image.low:.4g} to {image.high:.4g}, but most cases' run from "
                 f"{low:.4g} to {high:.4g}. Check that it was exported like the others."
             )
-            yield finding(case, "odd intensity", message, error=False)
+            # A window makes a blank of other units. A picture may just be dark.
+            is_lost = bool(expected.window) and not (image.picture and 1 < image.high <= 255)
+            yield finding(case, "odd intensity", message, error=is_lost)
 
 
 def check_palettes(palettes: Sequence[tuple[Case, Mapping[int, str]]]) -> Iterator[Finding]:
@@ -160,7 +270,8 @@ def check_classes(
             if counts[case.name]:
                 sides[side].update(counts[case.name])
     anywhere = set().union(*sides.values())
-    wanted = set(expected.labels.by_value if expected.values_certain else names if expected.no_bundle else ()) - {0}
+    described = names if expected.no_bundle and not split.segments else ()  # An empty segment becomes no class.
+    wanted = set(expected.labels.by_value if expected.values_certain else described) - {0}
     if sides and (nowhere := wanted - anywhere):
         message = f"No case has class {listed(nowhere, expected.labels.by_value or names)}, so it cannot be learned."
         remedy = "Add cases that have it, check --label-map, or pass --classes auto."

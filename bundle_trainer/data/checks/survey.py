@@ -20,7 +20,7 @@ from bundle_trainer.events import emit
 from bundle_trainer.machine import cache_dir, usable_cores
 
 _REDRAW_SECONDS = 0.1
-_FORMAT = 5  # Raise it when the same files would give other facts.
+_FORMAT = 6  # Raise it when the same files would give other facts.
 _MOST_WORKERS = 8
 _BATCH_BYTES = 2**20
 
@@ -102,7 +102,7 @@ def _digest(content: object) -> bytes:
 
 def _stamp(request: SurveyRequest) -> tuple[bytes, int]:
     """Return what changes with the files, and their size."""
-    stamps = [stamp(file) for file in case_files({"images": request.images, "mask": request.mask})]
+    stamps = [stamp(file) for file in case_files({"images": request.images, "label": request.mask})]
     return _digest([_FORMAT, stamps]), sum(one.size for one in stamps)
 
 

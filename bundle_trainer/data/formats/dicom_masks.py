@@ -30,14 +30,15 @@ def seg_segments(file: Path, image: Scan) -> Iterator[Segment]:
         slices: list[int] | None = [0] * len(frames)
     else:
         slices = _slices_of(frames, volume)
-    if slices is None:
-        yield from _resampled(file, frames[0], names, image)
-        return
     stored = stored_pixels(file, header)[..., 0]
+    least = _least_drawn(header, stored)
+    if slices is None:
+        yield from _resampled(file, frames[0], names, image, least)
+        return
     for number, name in names.items():
         voxels, is_drawn = np.zeros(volume.shape, bool), False
         for frame, index in zip(frames, slices, strict=True):
-            plane = _drawn(frame, stored[frame.index], number)
+            plane = _drawn(frame, stored[frame.index], number, least)
             if plane is not None and plane.any():
                 is_drawn = True
                 if 0 <= index < volume.shape[2]:
@@ -49,14 +50,26 @@ def _segment_number(frame: Frame) -> int | None:
     return frame.group("SegmentIdentificationSequence").get("ReferencedSegmentNumber")
 
 
-def _drawn(frame: Frame, stored: np.ndarray, number: int) -> np.ndarray | None:
+def _least_drawn(header: Any, stored: np.ndarray) -> float:
+    """Some programs write a binary mask as a FRACTIONAL one of 0 and 1, and leave its maximum at 255."""
+    if header.get("SegmentationType") != "FRACTIONAL" or (most := stored.max(initial=0)) <= 1:
+        return 1
+    if most < (half := header.MaximumFractionalValue / 2):
+        raise InputError(
+            f"it is FRACTIONAL, and its values reach only {most} of {header.MaximumFractionalValue}, so no voxel "
+            "counts as drawn. Export it as BINARY."
+        )
+    return float(half)
+
+
+def _drawn(frame: Frame, stored: np.ndarray, number: int, least: float) -> np.ndarray | None:
     """Return where a frame shows a segment, with its columns first."""
     kind = frame.header.get("SegmentationType")
     if kind == "LABELMAP":
         return np.equal(stored.T, number)
     if _segment_number(frame) != number:
         return None
-    return (frame.header.MaximumFractionalValue / 2 if kind == "FRACTIONAL" else 1) <= stored.T
+    return least <= stored.T
 
 
 def _require_one_picture(frames: Sequence[Frame], image: Scan) -> None:
@@ -98,7 +111,7 @@ def _on_slice(plane: np.ndarray, frame: Frame, image: Scan, index: int) -> np.nd
     return resample(Scan(plane[None].astype(np.uint8), frame.affine), target).array[0] > 0
 
 
-def _resampled(file: Path, frame: Frame, names: dict[int, str], image: Scan) -> Iterator[Segment]:
+def _resampled(file: Path, frame: Frame, names: dict[int, str], image: Scan, least: float) -> Iterator[Segment]:
     segmentation = extra("highdicom", "DICOM SEG files").seg.segread(file)
     geometry, measures = segmentation.get_volume_geometry(), frame.group("PixelMeasuresSequence")
     # Empty frames are left out, so the distance between two says nothing of how thick they are.
@@ -110,8 +123,8 @@ def _resampled(file: Path, frame: Frame, names: dict[int, str], image: Scan) -> 
         )
     limit_voxels(geometry.spatial_shape)
     for number, name in names.items():
-        volume = segmentation.get_volume(segment_numbers=[number])
-        voxels = (volume.array[..., 0] >= 0.5).astype(np.uint8)
+        volume = segmentation.get_volume(segment_numbers=[number], rescale_fractional=False)
+        voxels = (volume.array[..., 0] >= least).astype(np.uint8)
         placed = resample(Scan(voxels[None], LPS_TO_RAS @ volume.affine), image.with_rank(3))
         yield name, placed.array.reshape(image.shape), bool(voxels.any())
 

@@ -63,6 +63,13 @@ def nifti_grid(path: Path) -> Scan:
     return _header(path)[1]
 
 
+def nifti_channels(path: str) -> int:
+    try:
+        return int(np.prod(_header(Path(path))[0].get_data_shape()[3:]))
+    except Exception:  # Reading it says what is wrong.
+        return 1
+
+
 def monai_misreads(path: Path, as_mask: bool, dimensions: int | None) -> str | None:
     """Say how `read_nifti` differs from MONAI's reader on this file. `dimensions` are those that the network takes."""
     header, grid = _header(path)

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from bundle_trainer.data.grid import TURNED, Scan
-from bundle_trainer.data.limits import limit_voxels
+from bundle_trainer.data.limits import limit_picture, limit_voxels
 from bundle_trainer.errors import InputError
 
-_IN_COLOUR = "it is in colour, but a mask holds one number a pixel. Save it in grey, or with a palette."
+_IN_COLOUR = (
+    "it is in colour, but a mask holds one number a pixel. "
+    "Save it in grey or with a palette, or name its colours in a labelmap.txt, as CVAT does."
+)
 # Nobody chooses greys below this to show classes in, so they are the values.
 _DARK = 32
 # JPEG's artefacts stay within this of black and white, but for the pixels along an edge.
@@ -49,6 +52,8 @@ def from_palette(mask: Scan, palette: np.ndarray, format: str) -> Scan:
     """The indices are the classes, unless the palette is merely how a picture in grey was stored."""
     indices = mask.array[:1]
     used = np.flatnonzero(np.bincount(indices.ravel(order="K")))
+    if format != "GIF" and used.max() < 2 and palette[:2].tolist() == [[255] * 3, [0] * 3]:
+        return replace(mask, array=1 - indices)  # White is 1, as in the same picture with black first.
     colours = palette[used].astype(int)
     are_distinct = len(np.unique(colours, axis=0)) == len(used)
     if are_distinct and (colours == colours[:, :1]).all():
@@ -146,6 +151,10 @@ def monai_misreads(path: Path, as_mask: bool, channels: int | None) -> str | Non
     return None
 
 
+def may_have_colours(png: Path) -> bool:
+    return _start(png)[25:] in (b"\x02", b"\x03", b"\x06")
+
+
 def _start(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(26)
@@ -176,7 +185,7 @@ def _read_other(path: Path, is_deep: bool = False) -> _Stored:
     try:
         opened = Image.open(path)
     except Image.DecompressionBombError as error:
-        raise InputError(f"it is too large ({str(error).partition(',')[0]}). Tile it, or save it as TIFF.") from None
+        raise InputError(f"it is too large ({str(error).partition(',')[0]}). Cut it into tiles.") from None
     with opened as picture:
         orientation, kind = _orientation(picture), str(picture.format)
         if kind != "MPO":  # A camera's further frames are previews.
@@ -201,6 +210,7 @@ def _read_tiff(path: Path) -> _Stored:
         series, page = file.series[0], file.pages.first
         sizes = dict(zip(series.axes, series.shape, strict=True))
         limit_voxels(series.shape)
+        limit_picture(series.shape)
         pages = np.prod([size for axis, size in zip(series.axes, series.shape, strict=True) if axis not in "YXSC"])
         _require_one_page(int(pages) * sum(each.shape == series.shape for each in file.series))
         if page.compression not in tifffile.TIFF.DECOMPRESSORS:
@@ -231,4 +241,6 @@ def _read_tiff(path: Path) -> _Stored:
 
 def _require_one_page(pages: int) -> None:
     if pages > 1:
-        raise InputError(f"it has {pages} pages, but a picture has one. Save a volume as NIfTI or NRRD.")
+        raise InputError(
+            f"it has {pages} pages, but a picture has one. Save a volume as one TIFF stack, NIfTI or NRRD."
+        )

@@ -10,7 +10,7 @@ from bundle_trainer.data.limits import limit_to_file, limit_voxels
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import extra
 
-_MILLIMETRES = {
+MILLIMETRES = {
     **dict.fromkeys(("", "mm", "millimeter", "millimetre", "pixel", "px", "voxel", "unknown"), 1.0),
     **dict.fromkeys(("m", "meter", "metre"), 1e3),
     **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
@@ -58,9 +58,9 @@ def _scale(units: list[str]) -> np.ndarray:
     """Return the matrix that turns positions in these units into millimetres."""
     factors = np.ones(4)
     for axis, unit in enumerate(units):
-        if (name := unit.lower().removesuffix("s")) not in _MILLIMETRES:
+        if (name := unit.lower().removesuffix("s")) not in MILLIMETRES:
             raise InputError(f"its unit of length, {unit!r}, is not supported. Give the header's sizes in mm.")
-        factors[axis] = _MILLIMETRES[name]
+        factors[axis] = MILLIMETRES[name]
     return np.diag(factors)
 
 
@@ -100,7 +100,10 @@ def read_npy(path: Path) -> Scan:
         read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
         shape, _, dtype = read_header(file)
     limit_to_file(path, shape, dtype.itemsize)
-    array = np.load(path, allow_pickle=False)
+    return from_array(np.load(path, allow_pickle=False))
+
+
+def from_array(array: np.ndarray) -> Scan:
     if array.ndim == 4:
         return Scan(array if array.shape[0] <= array.shape[-1] else np.moveaxis(array, -1, 0))
     return Scan(array[None])

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from bundle_trainer.data.alignment import aligned
-from bundle_trainer.data.formats import nifti, pictures, readers
+from bundle_trainer.data.formats import hdf5, nifti, pictures, readers
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.dicom_series import read_dicom
+from bundle_trainer.data.formats.one_hot import are_channels, merge_channels
 from bundle_trainer.data.formats.segments import paint, segment_file, segment_names
 from bundle_trainer.data.grid import Scan, is_usable, mismatch
-from bundle_trainer.data.names import PICTURES, SUFFIXES, scan_suffix
+from bundle_trainer.data.names import HDF5, PICTURES, STACKS, SUFFIXES, file_format, scan_suffix
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
 
@@ -49,10 +50,13 @@ def read_mask(
                 if image is None:
                     raise NeedsImage("its segments need the image on which they were drawn. Add the image.")
                 mask, noticed = paint(file, image, segments or names)
-                masks.append(mask)
+                masks.append(aligned(mask, image, str(path)) if align else mask)
                 notes += noticed
                 continue
         mask = _read(path, as_mask=True)
+        if segments and are_channels(segments):
+            mask, noticed = merge_channels(mask, image, segments)
+            notes += noticed
         if image is not None:
             mask = aligned(mask, image, str(path)) if align else mask
             if mismatch(mask, image) is None:
@@ -77,7 +81,7 @@ def monai_misreads(file: str, as_mask: bool, channels: int | None, dimensions: i
     with suppress(InputError), _reading(Path(file)):  # The check, or else loading, names a faulty file.
         if scan_suffix(file).startswith(".nii"):
             return nifti.monai_misreads(Path(file), as_mask, dimensions)
-        if scan_suffix(file) in PICTURES:
+        if file_format(file) in PICTURES:
             return pictures.monai_misreads(Path(file), as_mask, channels)
     return None
 
@@ -110,6 +114,12 @@ def _read(path: Path, as_mask: bool = False) -> Scan:
             scan = readers.read_itk(path)
         elif suffix == ".npy":
             scan = readers.read_npy(path)
+        elif suffix in HDF5:
+            scan = readers.from_array(hdf5.read_array(path, as_mask))
+        elif file_format(path) in STACKS:
+            from bundle_trainer.data.formats.stacks import read_stack
+
+            scan = read_stack(path, as_mask)
         elif suffix in PICTURES:
             scan = pictures.read_picture(path, as_mask)
         else:

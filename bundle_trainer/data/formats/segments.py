@@ -1,4 +1,4 @@
-"""Masks that name their segments: 3D Slicer's `.seg.nrrd`, DICOM SEG and RTSTRUCT."""
+"""Masks that name their segments: 3D Slicer's `.seg.nrrd`, DICOM SEG, RTSTRUCT, and CVAT's colours."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.formats import dicom
+from bundle_trainer.data.formats import dicom, pictures
 from bundle_trainer.data.formats.dicom_masks import Segment, rtstruct_segments, seg_segments
 from bundle_trainer.data.formats.readers import nrrd_header, read_nrrd
+from bundle_trainer.data.formats.sheets import read_text
 from bundle_trainer.data.grid import Scan, resample
-from bundle_trainer.data.names import paths, plain, scan_suffix, structures, visible_files
+from bundle_trainer.data.names import colour_list, paths, plain, scan_suffix, structures, visible_files
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
 
@@ -27,13 +28,17 @@ def segment_file(path: Path) -> Path | None:
     if scan_suffix(path) in (".seg.nrrd", ".nrrd"):
         return path
     if scan_suffix(path) not in ("", ".dcm"):
-        return None
+        return path if colour_list(path) and pictures.may_have_colours(path) else None
     files = [file for file in (visible_files(path) if path.is_dir() else [path]) if dicom.is_dicom(file)]
     return files[0] if len(files) == 1 else None
 
 
 def segment_names(file: Path) -> dict[str, int] | None:
     """Return each segment's own number, from the header alone. None stands for a plain mask."""
+    if colours := _listed_colours(file):
+        return {name: value for value, name in enumerate(dict.fromkeys(filter(None, colours.values())), 1)}
+    if scan_suffix(file) == ".png":
+        return None
     if scan_suffix(file).endswith(".nrrd"):
         with file.open("rb") as stream:
             if not re.search(rb"\nSegment(0|ation)_", stream.read(2**16)):
@@ -91,6 +96,8 @@ def match_segments(segments: Mapping[str, int], classes: Mapping[int, str]) -> d
 def paint(file: Path, image: Scan, values: Mapping[str, int]) -> tuple[Scan, list[str]]:
     """Return one mask on the image's grid, and what was noticed. Where segments overlap, the smaller one wins."""
     doubts: dict[str, str] = {}
+    if colours := _listed_colours(file):
+        return _by_colour(file, colours, values)
     if scan_suffix(file).endswith(".nrrd"):
         segments = _slicer(file, image)
     elif dicom.read_header(file, ["Modality"]).Modality == "SEG":
@@ -126,6 +133,29 @@ def merge_segments(
         ]
         flat[indices] = value
     return Scan(mask[None], image.affine), notes
+
+
+def _listed_colours(mask: Path) -> dict[int, str]:
+    """Return the class of each colour, from lines such as `liver:128,0,0::`. The background has no name."""
+    listed = colour_list(mask)
+    lines = re.findall(r"(?m)^\s*([^#:\n][^:\n]*): *(\d+), *(\d+), *(\d+)", read_text(listed)) if listed else []
+    colours: dict[int, str] = {}
+    for name, red, green, blue in lines:
+        own = "" if plain(name) == "background" else name.strip()
+        if colours.setdefault(int(red) << 16 | int(green) << 8 | int(blue), own) != own:
+            raise InputError(f"{listed} gives {red},{green},{blue} to two classes. Export the masks with one for each.")
+    return colours and (colours if "" in colours.values() else {0: ""} | colours)
+
+
+def _by_colour(file: Path, colours: Mapping[int, str], values: Mapping[str, int]) -> tuple[Scan, list[str]]:
+    picture = pictures.read_picture(file).array.astype(np.int32)
+    red, green, blue = picture[:3] if len(picture) > 2 else picture[[0, 0, 0]]
+    codes = red << 16 | green << 8 | blue
+    found = np.unique(codes).tolist()
+    if strays := [code for code in found if code not in colours]:
+        raise InputError(f"it has the colour #{strays[0]:06x}, which {colour_list(file)} does not list. Add its class.")
+    segments = ((colours[code], codes == code, False) for code in found if colours[code])
+    return merge_segments(segments, Scan(codes[None]), values, {})
 
 
 def _slicer_segments(header: Mapping[str, Any]) -> list[tuple[str, int, int]]:

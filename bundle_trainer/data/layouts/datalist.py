@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.channels.ordering import choose_columns, in_order, label_columns
 from bundle_trainer.data.layouts.structure_files import label_field
 from bundle_trainer.data.names import new_case, resolve, scan_suffix, structures
+from bundle_trainer.data.sides import sides_of_cases
 from bundle_trainer.errors import InputError, suggest
 
 TRAINING = ("training", "train")
@@ -98,10 +100,16 @@ def read_datalist(
     def section(*names: str) -> list[Case]:
         return [case for name in names for case in _cases(sections.get(name) or [], path, name, images, labels)]
 
-    if test:
-        listing = Listing(tuple(section(*TESTING)), classes=class_names(content), columns=tuple(labels))
-        return listing if images else in_order(listing, channels)
     train, val = section(*TRAINING), section(*VALIDATION)
+    is_plain = (
+        bool(train) and not val and not any(name in TESTING or _FOLD_SECTION.fullmatch(name) for name in sections)
+    )
+    if is_plain or test:
+        listing = divided(train, test, for_model=bool(channels)) if is_plain else Listing(tuple(section(*TESTING)))
+        if not (listing.cases or test):
+            raise InputError(f"{path} lists only test cases. Give cases to train on.")
+        listing = replace(listing, classes=class_names(content), columns=tuple(labels))
+        return listing if images else in_order(listing, channels)
     cases, findings = train + val, []
     folds = numbered_folds(cases)
     if fold_names := list(filter(None, map(_FOLD_SECTION.fullmatch, sections))):
@@ -115,6 +123,16 @@ def read_datalist(
     held_out = frozenset(range(len(train), len(train) + len(val)))
     listing = Listing(tuple(cases), held_out, folds, class_names(content), tuple(findings), tests, tuple(labels))
     return listing if images else in_order(listing, channels)
+
+
+def divided(cases: Sequence[Case], test: bool, for_model: bool) -> Listing:
+    """Return a plain list's test cases, or else the others. A model takes the test cases if there are no others."""
+    sides = sides_of_cases(cases)
+    test = test or (for_model and set(sides) == {"test"})
+    kept = [(case, side) for case, side in zip(cases, sides, strict=True) if (side == "test") == test]
+    own = tuple(case for case, _ in kept)
+    held_out = frozenset(place for place, (_, side) in enumerate(kept) if side == "val")
+    return Listing(own, held_out, numbered_folds(own), tests=0 if test else len(cases) - len(own))
 
 
 def _listed_folds(

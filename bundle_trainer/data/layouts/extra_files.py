@@ -51,3 +51,9 @@ def beside_the_cases(pairs: Pairs, images: Sequence[Entry], masks: Sequence[Entr
         kinds = set(map(bids.kind, paired))
         spare |= {image for image in images if bids.kind(image) not in kinds}
     return spare
+
+
+def without_object_masks(entries: Sequence[Entry]) -> list[Entry]:
+    """CVAT and Pascal VOC write each mask twice: by class, and by object."""
+    has_both = {entry.folders[:-1] for entry in entries if entry.folders[-1:] == ("SegmentationClass",)}
+    return [one for one in entries if one.folders[-1:] != ("SegmentationObject",) or one.folders[:-1] not in has_both]

@@ -42,7 +42,8 @@ from bundle_trainer.data.layouts.pairing import (
 from bundle_trainer.data.layouts.parallel import further_fields, with_fields
 from bundle_trainer.data.layouts.structure_files import fold_structures, structure_names
 from bundle_trainer.data.layouts.tree import Entry, find_scans
-from bundle_trainer.data.names import SUFFIXES, new_case, plain, side_of, words
+from bundle_trainer.data.names import SUFFIXES, new_case, plain, words
+from bundle_trainer.data.sides import side_of, side_within, without_side
 from bundle_trainer.errors import InputError
 from bundle_trainer.wording import first_few, plural
 
@@ -85,10 +86,10 @@ def read_folder(
 
     Folders that are named for testing are read with `test`, and then only those.
     """
-    everything = find_scans(root)
+    everything = extra_files.without_object_masks(find_scans(root))
     if not everything:
         raise InputError(f"{root} holds no scans ({', '.join(SUFFIXES)}) and no list of cases. Correct --data.")
-    tests = [entry for entry in everything if _side(entry) == "test"]
+    tests = [entry for entry in everything if entry.side == "test"]
     if test and not tests:
         return Listing()
     entries = tests if test else _without_tests(root, everything, (*image_patterns, *label_patterns))
@@ -99,7 +100,7 @@ def read_folder(
 
 def _without_tests(root: Path, entries: Sequence[Entry], patterns: Sequence[str]) -> Sequence[Entry]:
     """A pattern that finds only test files has asked for them."""
-    others = [entry for entry in entries if _side(entry) != "test"]
+    others = [entry for entry in entries if entry.side != "test"]
     if len(others) in (0, len(entries)):
         return entries
     asked = any(matches(root, entries, pattern) and not matches(root, others, pattern) for pattern in patterns)
@@ -171,7 +172,7 @@ def _read(
         if channels and not image_patterns and len(found) > 1:
             (cases[place],), noticed = put_in_order([cases[place]], channels, listed=False)
             findings += [replace(finding, case=names[place]) for finding in noticed]
-    held_out = frozenset(place for place, mask in enumerate(pairs) if _side(mask) == "val")
+    held_out = frozenset(place for place, mask in enumerate(pairs) if mask.side == "val")
     return Listing(tuple(cases), held_out, findings=tuple(findings))
 
 
@@ -241,6 +242,9 @@ def _pair(root: Path, images: _Images, masks: Sequence[Entry], outlines: Matches
         pairs = pairs or pair_across(
             {image: name(image) for image in images.sets[0]}, {mask: name(mask) for mask in masks}
         )
+    if not pairs and len(images.sets) == 1:  # Each mask adds a word to its image's name, such as `manual`.
+        shortened = {mask: name[:-1] if "".join((name := bare(mask.stem))[-1:]).isalpha() else name for mask in masks}
+        pairs = pair_across({image: bare(image.stem) for image in images.sets[0]}, shortened)
     if not pairs:
         raise InputError(
             f"No mask in {root} is named like an image: compare {masks[0].relative} with "
@@ -294,7 +298,7 @@ def _further_fields(pairs: Pairs, entries: Sequence[Entry]) -> dict[Entry, dict[
     unpaired = [entry for entry in entries if entry not in paired and entry not in pairs]
     further: dict[Entry, dict[str, Entry]] = {}
     for validates in (False, True):
-        side = [found[0] for mask, found in pairs.items() if (_side(mask) == "val") == validates]
+        side = [found[0] for mask, found in pairs.items() if (mask.side == "val") == validates]
         further |= further_fields(side, unpaired)
     return further
 
@@ -367,10 +371,7 @@ def _without_masks(root: Path, found: _Images) -> Listing:
         return new_case({"image": files if len(files) > 1 else files[0]}, category=category)
 
     images = list(filter(found.is_complete, found.sets[0])) or list(found.sets[0])
-    categories = [
-        next((name for name in image.folders if not side_of(name) and plain(name) not in ("images", "img")), None)
-        for image in images
-    ]
+    categories = list(map(_category, images))
     counts = Counter(categories)
     if len(counts) == 1:
         cases = [case_of(image) for image in images]
@@ -386,7 +387,7 @@ def _without_masks(root: Path, found: _Images) -> Listing:
         )
     else:
         cases = [case_of(one, name) for one, name in zip(images, categories, strict=True)]
-    return Listing(tuple(cases), frozenset(place for place, image in enumerate(images) if _side(image) == "val"))
+    return Listing(tuple(cases), frozenset(place for place, image in enumerate(images) if image.side == "val"))
 
 
 def _alike_folders(images: Sequence[Entry], categories: Sequence[str | None]) -> bool:
@@ -401,5 +402,8 @@ def _across_folders(entry: Entry) -> tuple[str, ...]:
     return (*entry.folders[:-1], entry.stem)
 
 
-def _side(entry: Entry) -> str | None:
-    return next(filter(None, map(side_of, entry.folders)), None)
+def _category(image: Entry) -> str | None:
+    """A class may share its folder with a side, as in `train_cats`."""
+    folders = [name for name in image.folders if not side_of(name) and plain(name) not in ("images", "img")]
+    own = [name for name in folders if not (image.side and side_within(name))]
+    return own[0] if own else next(map(without_side, folders[-1:]), None)

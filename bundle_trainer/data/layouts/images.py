@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.channels.clues import NUMBERED, modality, tokens
 from bundle_trainer.data.channels.naming import Channels, each_label, is_name, is_numbered
 from bundle_trainer.data.channels.ordering import NO_ORDER, ORDER_ASSUMED, check_order, put_in_order
+from bundle_trainer.data.checks.facts import image_facts
 from bundle_trainer.data.formats.dicom import is_dicom
+from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.groups import name_apart
 from bundle_trainer.data.layouts.bids import is_derived
 from bundle_trainer.data.layouts.extra_files import cine_series
@@ -28,24 +32,45 @@ from bundle_trainer.data.layouts.medmnist import only_archive
 from bundle_trainer.data.layouts.pairing import find_masks
 from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT, read_source
 from bundle_trainer.data.layouts.tree import Entry, find_scans
-from bundle_trainer.data.names import MASK_WORDS, PICTURES, SUFFIXES, new_case, scan_suffix, side_of, stem
+from bundle_trainer.data.names import MASK_WORDS, PICTURES, SUFFIXES, new_case, scan_suffix, stem
+from bundle_trainer.data.sides import side_of
+from bundle_trainer.data.spacing import with_spacing
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import first_few, plural
 
 # A case, with what was noticed of it. Its findings get its name once that is unique.
 _Found = tuple[Case, list[Finding]]
+_FORCE = " To predict regardless, pass --force."
+_A_MASK, _A_SERIES, _UNUSED = "it is a mask", "it is a 4D series", "the model takes it for none of its channels"
+# What lies beside scans and is none.
+_SIDECARS = (
+    ".json",
+    ".csv",
+    ".tsv",
+    ".xlsx",
+    ".txt",
+    ".md",
+    ".cfg",
+    ".xml",
+    ".pkl",
+    ".raw",
+    ".zraw",
+    ".raw.gz",
+    ".bval",
+    ".bvec",
+)
 
 
-def find_images(settings: Settings, channels: Channels, section: str | None = None) -> Listing:
+def find_images(settings: Settings, channels: Channels, section: str | None = None, force: bool = False) -> Listing:
     """Return the cases in files, folders and lists, with their channels in the model's order.
 
     A case whose channels cannot be put together is no case but an error among the findings. `section` is
-    `--split`.
+    `--split`. Every other file is `skipped`, with the reason.
     """
     found: list[_Found] = []
     findings: list[Finding] = []
-    scans = []
+    scans, skipped = [], dict[str, str]()
     for path in dict.fromkeys(settings.data):
         if not path.exists():
             raise InputError(f"{path} does not exist. Give image files, folders of them, or a list of cases.")
@@ -53,14 +78,14 @@ def find_images(settings: Settings, channels: Channels, section: str | None = No
             scans.append(path)
             continue
         listing = read_source(path, settings, channels, section)
-        findings += [finding for finding in listing.findings if finding.kind == TESTS_LEFT_OUT]
+        findings += [finding for finding in listing.findings if finding.kind in (TESTS_LEFT_OUT, "row", "remark")]
         about = defaultdict(list)
         for finding in listing.findings:
             if finding.kind in (NO_ORDER, ORDER_ASSUMED):
                 about[finding.case].append(finding)
         found += [(case, about[case.origin or case.name]) for case in listing.cases]
     if scans:
-        joined, noticed = _join_scans(scans, settings.images, channels, section)
+        joined, noticed = _join_scans(scans, settings, channels, section, skipped)
         found += joined
         findings += noticed
     if not found:
@@ -69,26 +94,36 @@ def find_images(settings: Settings, channels: Channels, section: str | None = No
     named = name_apart([replace(case, name=case.name.strip(".") or "image") for case, _ in found])
     cases = []
     for case, (_, noticed) in zip(named, found, strict=True):
+        order = [
+            replace(one, severity="warning") if force else one for one in check_order([case], channels, settings.images)
+        ]
+        noticed = [*noticed, *(replace(one, message=one.message + _FORCE * (one.severity == "error")) for one in order)]
         findings += [replace(finding, case=case.name) for finding in noticed]
         if not any(finding.severity == "error" for finding in noticed):
             cases.append(case)
-    return Listing(tuple(cases), findings=(*findings, *check_order(cases, channels, settings.images)))
+    return Listing(tuple(cases), findings=tuple(findings), skipped=skipped)
 
 
 def _join_scans(
-    paths: Sequence[Path], images: Sequence[str], channels: Channels, section: str | None
+    paths: Sequence[Path], settings: Settings, channels: Channels, section: str | None, skipped: dict[str, str]
 ) -> tuple[list[_Found], list[Finding]]:
     # Names start at the folder that holds them all, and include it, since it may be the patient's.
     root = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths])).parent
-    entries, masks = _entries(paths, root, each_label(channels.labels))
-    if section and not (entries := [entry for entry in entries if section in map(side_of, entry.folders)]):
+    images, named = settings.images, set(map(str, paths))
+    entries, named_as_masks = _entries(paths, root, each_label(channels.labels), settings.out, skipped)
+    if section and not (
+        entries := [entry for entry in entries if (entry.side or side_of(entry.folders[0])) == section]
+    ):
         raise InputError(f"No scan of {paths[0]} lies in a folder for {section}. Drop --split, or give other data.")
-    named = set(map(str, paths))
     takes_mask = channels.takes_mask or any(MASK_WORDS.intersection(tokens(pattern)) for pattern in images)
-    unmasked = entries if takes_mask else [entry for entry in entries if entry not in masks] or entries
+    reasons = {} if takes_mask else {entry: _A_MASK for entry in entries if entry in named_as_masks and _is_mask(entry)}
+    reasons = {} if len(reasons) == len(entries) else reasons
     if not images:
-        spare = cine_series(unmasked) | set(filter(is_derived, unmasked))
-        unmasked = [entry for entry in unmasked if entry not in spare or entry.path in named] or unmasked
+        spare = {entry: "it is a derivative in BIDS" for entry in entries if is_derived(entry)}
+        spare |= {entry: _A_SERIES for entry in cine_series(entries) if _has_other_channels(entry, channels)}
+        spare = {entry: reason for entry, reason in spare.items() if entry.path not in named} | reasons
+        reasons = reasons if len(spare) == len(entries) else spare
+    unmasked = [entry for entry in entries if entry not in reasons]
     if images:
         asks_for_masks = (
             len(images) == 1 and not matches(root, unmasked, images[0]) and matches(root, entries, images[0])
@@ -108,6 +143,15 @@ def _join_scans(
         )
     found = [(_joined_case(case), case.findings("", channels)) for case in joining.cases]
     found += _numbered_cases(joining.rest, channels)
+    used = {*joining.rest, *(entry for case in joining.cases for entry in case.entries)}
+    otherwise = "--images does not choose it" if images else _UNUSED
+    skipped |= {entry.path: reasons.get(entry, otherwise) for entry in entries if entry not in used}
+    spaced = (
+        with_spacing([case for case, _ in found], root / next(iter(entries[0].folders), ""), insist=False)
+        if entries
+        else []
+    )
+    found = [(case, noticed) for case, (_, noticed) in zip(spaced, found, strict=True)]
     if images or not joining.unused:
         return found, []
     shown = first_few([entry.relative for entry in joining.unused])
@@ -115,12 +159,43 @@ def _join_scans(
     return found, [Finding("warning", None, f"{message} To choose others, use --images.", "unused")]
 
 
-def _entries(paths: Sequence[Path], root: Path, labels: Sequence[str]) -> tuple[list[Entry], set[Entry]]:
+def _is_mask(entry: Entry) -> bool:
+    """A name only suggests it, as `GT` may be initials. A mask has patches of few values, or is blank."""
+    try:
+        scan = read_image(entry.path)
+        if scan_suffix(entry.path) in (".jpg", ".jpeg"):
+            return bool(np.mean((scan.array < 16) | (scan.array > 239)) > 0.9)
+    except InputError:
+        return False  # Predicting names its fault.
+    facts = image_facts(scan, [entry.path], order="K")
+    if all(each.like_mask or each.low == each.high for each in facts.sampled):
+        return True
+    black, white = np.mean(scan.array == 0), np.mean(scan.array == facts.high)
+    return bool(black + white > 0.9 and 4 * white > 1 - black)  # Its edges were blended.
+
+
+def _has_other_channels(entry: Entry, channels: Channels) -> bool:
+    try:
+        return len(read_image(entry.path).array) > (channels.count or 1)
+    except InputError:
+        return False
+
+
+def _entries(
+    paths: Sequence[Path], root: Path, labels: Sequence[str], out: Path | None, skipped: dict[str, str]
+) -> tuple[list[Entry], set[Entry]]:
     """Return every scan, and those named as masks or as the run's `labels`. Folders above a path do not count."""
     entries, masks = {}, set()
     for path in paths:
         if path.is_dir():
-            found = [entry for entry in find_scans(path) if not entry.segments]
+            scans = find_scans(path, others := list[str]())
+            if out and out != path and out.is_relative_to(path):  # Earlier predictions are no input.
+                scans = [entry for entry in scans if not entry.path.startswith(f"{out}{os.sep}")]
+            found = [entry for entry in scans if not entry.segments]
+            skipped |= dict.fromkeys({entry.path for entry in scans} - {entry.path for entry in found}, _A_MASK)
+            skipped |= {
+                file: "its format is unknown" for file in sorted(others) if not file.lower().endswith(_SIDECARS)
+            }
             if not found:
                 raise InputError(f"{path} holds no scans ({', '.join(SUFFIXES)}). Give the folder with the images.")
         else:

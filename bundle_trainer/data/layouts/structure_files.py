@@ -70,6 +70,7 @@ def fold_structures(masks: Sequence[Entry], images: Sequence[Entry]) -> list[Ent
             folders[:-1],
             folders[-1],
             structures=tuple((mask.stem, mask.path) for mask in found),
+            side=found[0].side,
         )
         for folders, found in by_folder.items()
     ]

@@ -1,7 +1,8 @@
 """Read cases from a table as people save it: find the header, then the image and label columns."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.channels.ordering import choose_columns, label_columns
 from bundle_trainer.data.formats.sheets import Row, excel_sheets, guess_delimiter, read_text, text_rows
-from bundle_trainer.data.layouts.datalist import numbered_folds
+from bundle_trainer.data.layouts.datalist import divided
 from bundle_trainer.data.layouts.structure_files import label_field
 from bundle_trainer.data.names import (
     IMAGE_WORDS,
@@ -21,15 +22,17 @@ from bundle_trainer.data.names import (
     plain,
     resolve,
     scan_suffix,
-    side_of,
     words,
 )
+from bundle_trainer.data.spacing import names_pixel_size
 from bundle_trainer.errors import InputError, suggest
 
 TABLES = (".csv", ".tsv", ".xlsx", ".txt")
 _FILE_WORDS = {"path", "paths", "file", "files", "filename", "filepath", "name", "dir", "folder"}
 _CLASS_WORDS = MASK_WORDS | {"class", "category"}
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d{1,2})?")
+_WITH_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?([eE][-+]?\d{1,2})?")
+_DECIMAL_COMMA = re.compile(r"-?\d+,(\d\d?|\d{4,})")
 _NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 
 
@@ -58,7 +61,7 @@ def read_table(
     The test rows are read with `test`, and then only those.
     """
     hints = (*channels.images, *channels.names) if channels else ()
-    names, records = _records(path, image_columns or hints)
+    names, records, has_decimal_commas = _records(path, image_columns or hints)
     if not records:
         raise InputError(f"{path} has a header but no cases. Add a row for each.")
     if channels:
@@ -70,18 +73,12 @@ def read_table(
     others = [name for name in names if name and name not in images]
     as_typed = tuple(labels)
     labels = [_column(path, name, names) for name in labels] or [*filter(None, [_label_column(path, others, files)])]
-    side = next((name for name in others if name in ("split", "set", "subset", "partition")), "")
+    if has_decimal_commas:
+        for name in {*labels, *filter(names_pixel_size, others)}:
+            _with_decimal_points(records.values(), name)
 
-    tested = {number for number, record in records.items() if side and side_of(record[side]) == "test"}
-    if test and not tested:
-        return Listing()
-    if channels and len(tested) == len(records):  # A model has no use for any other rows.
-        test = True
-
-    cases, sides, findings = [], [], []
+    cases, findings = [], []
     for number, record in records.items():
-        if (number in tested) != test:
-            continue
         origin = f"{path.name} row {number}"
         if empty := [name for name in images if not record[name]]:
             findings.append(
@@ -92,26 +89,18 @@ def read_table(
             findings.append(Finding("warning", origin, message, "remark"))
         else:
             cases.append(_case(record, images, labels, path.parent, origin))
-            sides.append(side and side_of(record[side]))
-            if side and record[side] and not sides[-1]:
-                message = f"Its {side} is {record[side]!r}, which counts as train. Write train, val or test."
-                findings.append(Finding("warning", origin, message, "side"))
-    if not cases:
+    listing = divided(cases, test, for_model=bool(channels))
+    if not listing.cases:
+        if test:
+            return listing
         raise InputError(f"{path} has a header but no cases to train on. Add a row for each.")
-    held_out = frozenset(place for place, name in enumerate(sides) if name == "val")
-    return Listing(
-        tuple(_typed_labels(cases)),
-        held_out,
-        numbered_folds(cases),
-        findings=tuple(findings),
-        tests=0 if test else len(tested),
-        columns=as_typed or tuple(labels),
-    )
+    cases = _typed_labels(listing.cases)
+    return replace(listing, cases=tuple(cases), findings=tuple(findings), columns=as_typed or tuple(labels))
 
 
-def _records(path: Path, wanted: Sequence[str]) -> tuple[list[str], dict[int, dict[str, str]]]:
-    """Return the names of the columns, and each row's cells under the row's number."""
-    header, rows = _table(path, wanted)
+def _records(path: Path, wanted: Sequence[str]) -> tuple[list[str], dict[int, dict[str, str]], bool]:
+    """Return the names of the columns, each row's cells under its number, and whether a comma may be a decimal one."""
+    header, rows, delimiter = _table(path, wanted)
     limits.limit_cases(len(rows), path)
     names = list(map(_as_field, header))
     if twice := [name for name in names if name and names.count(name) > 1]:
@@ -122,7 +111,23 @@ def _records(path: Path, wanted: Sequence[str]) -> tuple[list[str], dict[int, di
                 f"{path} row {number} has {len(cells)} cells but the header has {len(names)}. "
                 "Put quotes around a value that holds the separator."
             )
-    return names, {number: dict(zip(names, cells + [""] * len(names), strict=False)) for number, cells in rows}
+    records = {number: dict(zip(names, cells + [""] * len(names), strict=False)) for number, cells in rows}
+    # Spreadsheets separate by semicolons just where the comma is the decimal sign. Elsewhere, 1,234 may be either.
+    return (
+        names,
+        records,
+        delimiter == ";"
+        or any(_DECIMAL_COMMA.fullmatch(cell) for _, cells in rows for cell in cells if delimiter == "\t"),
+    )
+
+
+def _with_decimal_points(records: Collection[dict[str, str]], name: str) -> None:
+    """Turn 1.234,5 into 1234.5. A point must be shown to mark thousands, by a comma in the same cell."""
+    cells = [record[name] for record in records if record[name].lower() not in _NO_VALUE]
+    with_point = [cell for cell in cells if "." in cell]
+    if any("," in cell for cell in with_point or cells) and all(map(_WITH_COMMA.fullmatch, cells)):
+        for record in records:
+            record[name] = record[name].replace(".", "").replace(",", ".")
 
 
 def _is_remark(record: dict[str, str], image: str, labels: Sequence[str], folder: Path) -> bool:
@@ -149,7 +154,7 @@ def _case(record: dict[str, str], images: list[str], labels: Sequence[str], fold
     return new_case(fields, origin)
 
 
-def _typed_labels(cases: list[Case]) -> list[Case]:
+def _typed_labels(cases: Sequence[Case]) -> list[Case]:
     """Labels that are no files are classes, unless some are fractions: then all are measurements."""
     labels = {case.origin: case.fields.get("label") for case in cases}
     texts = {origin: label for origin, label in labels.items() if isinstance(label, str) and not paths(label)}
@@ -174,8 +179,9 @@ def _typed_labels(cases: list[Case]) -> list[Case]:
     return [typed(case, texts[case.origin]) if case.origin in texts else case for case in cases]
 
 
-def _table(path: Path, wanted: Sequence[str]) -> tuple[list[str], list[Row]]:
-    """Return the header and the rows below it, from the sheet or by the separator that has one."""
+def _table(path: Path, wanted: Sequence[str]) -> tuple[list[str], list[Row], str]:
+    """Return the header and the rows below it, from the sheet or by the separator that has one, and that separator."""
+    delimiter = ""
     if path.suffix.lower() == ".xlsx":
         sheets = {name: (top, rows) for name, rows in excel_sheets(path).items() if (top := _header(rows, wanted))}
         if len(sheets) > 1:
@@ -191,7 +197,7 @@ def _table(path: Path, wanted: Sequence[str]) -> tuple[list[str], list[Row]]:
             f"{path} has no header with an image column in its first {limits.HEADER_ROWS} rows. "
             "Start it with the line `image,label`, or name the columns with --images and --labels."
         )
-    return header[1], [row for row in rows if row[0] > header[0] and row[1] != header[1]]
+    return header[1], [row for row in rows if row[0] > header[0] and row[1] != header[1]], delimiter
 
 
 def _header(rows: Iterable[Row], wanted: Sequence[str]) -> Row | None:

@@ -3,13 +3,14 @@
 import os
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from bundle_trainer.data import limits
-from bundle_trainer.data.formats import dicom
-from bundle_trainer.data.names import is_junk, scan_suffix, stem
+from bundle_trainer.data.formats import dicom, hdf5
+from bundle_trainer.data.names import HDF5, is_junk, scan_suffix, stem
+from bundle_trainer.data.sides import sides_of_files
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
 
@@ -18,7 +19,8 @@ from bundle_trainer.extras import MissingExtra
 class Entry:
     """A scan, and the folders between the root and it. `series` is its own DICOM series, or the one it outlines.
 
-    `modality` is DICOM's. `structures` has the name and file of each, where several masks stand as one.
+    `modality` is DICOM's. `structures` has the name and file of each, where several masks stand as one. `side` is
+    the part of the split for which its folders are named.
     """
 
     path: str
@@ -28,13 +30,15 @@ class Entry:
     segments: bool = False
     modality: str = ""
     structures: tuple[tuple[str, str], ...] = ()
+    side: str | None = field(default=None, compare=False)
 
     @property
     def relative(self) -> str:
         return "/".join([*self.folders, self.path.rpartition("/")[2]])
 
 
-def find_scans(root: Path) -> list[Entry]:
+def find_scans(root: Path, others: list[str] | None = None) -> list[Entry]:
+    """`others` gets the files of any other kind."""
     entries: list[Entry] = []
     waiting: list[tuple[Path, tuple[str, ...], frozenset[int]]] = [(root, (), frozenset())]
     count = 0
@@ -58,12 +62,29 @@ def find_scans(root: Path) -> list[Entry]:
             suffix = scan_suffix(item.name)
             if item.is_dir():
                 waiting.append((Path(item.path), (*parts, stem(item.name)), above | {identity}))
+            elif suffix in HDF5:
+                entries += _hdf5_entries(item.path, parts, others)
             elif suffix not in ("", ".dcm"):
                 entries.append(Entry(item.path, parts, stem(item.name), segments=suffix == ".seg.nrrd"))
             elif dicom.is_dicom(Path(item.path)):
                 slices.append(Path(item.path))
+            elif others is not None:
+                others.append(item.path)
         entries += _dicom_entries(sorted(slices), parts)
+    sides = sides_of_files([(entry.folders, entry.stem) for entry in entries])
+    entries = [replace(entry, side=side) if side else entry for entry, side in zip(entries, sides, strict=True)]
     return sorted(entries, key=lambda entry: entry.path)
+
+
+def _hdf5_entries(path: str, parts: tuple[str, ...], others: list[str] | None) -> Iterator[Entry]:
+    """One file may hold an image and its mask. Its path then pairs the two, as a series does in DICOM."""
+    has_image, has_mask = hdf5.contents(path)
+    if has_image:
+        yield Entry(path, parts, stem(path), path if has_mask else None)
+    if has_mask:
+        yield Entry(path, parts, stem(path), path if has_image else None, segments=True)
+    if others is not None and not (has_image or has_mask):
+        others.append(path)
 
 
 def _dicom_entries(files: list[Path], parts: tuple[str, ...]) -> Iterator[Entry]:

@@ -10,7 +10,7 @@ from monai.data.utils import to_affine_nd
 
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import Scan, resample
-from bundle_trainer.data.names import PICTURES, scan_suffix
+from bundle_trainer.data.names import WITHOUT_POSITION, file_format
 from bundle_trainer.errors import InputError
 from bundle_trainer.tasks.values import Loaded
 from bundle_trainer.tensors import bare
@@ -40,7 +40,7 @@ class Grid:
         if len(shape) == loaded.image.ndim:  # An array's file does not tell its channels from its other axes.
             shape = shape[1:] if shape[0] <= shape[-1] else shape[:-1]
         scan = Scan(np.broadcast_to(0, (1, *shape)), np.eye(4) if affine is None else _whole(affine))
-        has_place = not any(scan_suffix(file) in (*PICTURES, ".npy") for file in loaded.files)
+        has_place = not any(file_format(file) in WITHOUT_POSITION for file in loaded.files)
         return cls(scan, has_place, loaded.rows_first)
 
     def place(self, mask: Any) -> np.ndarray:

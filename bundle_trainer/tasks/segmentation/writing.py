@@ -1,9 +1,8 @@
 """Write a predicted mask so that it lies on its image in any viewer, with its volumes and its probabilities."""
 
-import csv
 import gzip
 import io
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,17 +16,16 @@ from bundle_trainer.data.formats.dicom_results import write_rtstruct, write_seg
 from bundle_trainer.data.formats.dicom_series import frames_in_order
 from bundle_trainer.data.formats.results import MADE_BY, Segments, write_seg_nrrd
 from bundle_trainer.data.formats.scans import read_grid
+from bundle_trainer.data.formats.stacks import write_stack
 from bundle_trainer.data.grid import Scan, resample, unsheared
-from bundle_trainer.data.names import PICTURES, main_path, scan_suffix
+from bundle_trainer.data.names import PICTURES, STACKS, file_format, main_path, scan_suffix
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.extras import extra
 from bundle_trainer.files import atomic_write
 from bundle_trainer.scores.overlays import COLOURS
-from bundle_trainer.scores.rows import as_text, write_row
 from bundle_trainer.tasks.segmentation.result import compact, regions_of, volumes_of
 from bundle_trainer.tasks.values import OutputOptions, Prediction
 
-_FIRST = ["case", "unit"]
 _ENDINGS = {"nifti": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
 _DICOM_WRITERS = {"dicom-seg": write_seg, "rtstruct": write_rtstruct}
 _GEOMETRY = (
@@ -36,61 +34,27 @@ _GEOMETRY = (
 )
 
 
-class VolumeTable:
-    """The rows of `cases` are dropped with the first new one, and those of any other cases stay."""
-
-    def __init__(
-        self, folder: Path, classes: Sequence[str], cases: Collection[str], overwrite: bool, is_ensemble: bool = False
-    ) -> None:
-        self._file = folder / "volumes.csv"
-        text = self._file.read_text("utf-8-sig", errors="replace") if self._file.exists() else ""
-        earlier = csv.DictReader(io.StringIO(text))
-        is_ours = not text or list(earlier.fieldnames or ())[:2] == _FIRST
-        if not is_ours and not overwrite:
-            raise InputError(f"{self._file} exists, and `bt` has not written it. Choose another --out, or --overwrite.")
-        replaced = set(map(as_text, cases))
-        self._kept = [row for row in earlier if row["case"] not in replaced] if is_ours else []
-        others = earlier.fieldnames or () if self._kept else ()
-        own = [*(f"volume_{name}" for name in classes), *(["disagreement"] if is_ensemble else [])]
-        self._columns = list(dict.fromkeys([*_FIRST, *others, *own]))
-        self._begun = False
-
-    def add(self, case: str, unit: str, volumes: Mapping[str, float], disagreement: float | None = None) -> None:
-        row = {"case": case, "unit": unit} | {f"volume_{name}": f"{size:.9g}" for name, size in volumes.items()}
-        if disagreement is not None:
-            row["disagreement"] = f"{disagreement:.4f}"
-        if not self._begun:
-            with atomic_write(self._file) as file:
-                file.write(_lines([self._columns, *([*map(each.get, self._columns)] for each in self._kept)]))
-            self._begun = True
-        with self._file.open("ab") as file:
-            file.write(_lines([[row.get(column) for column in self._columns]]))
-
-
-def _lines(rows: Sequence[Sequence[object]]) -> bytes:
-    text = io.StringIO()
-    for row in rows:
-        write_row(text, row)
-    return text.getvalue().encode(errors="replace")
-
-
 class MaskWriter:
     """The background has no segment and no volume."""
+
+    table, first_columns = "volumes.csv", ("case", "unit")
 
     def __init__(self, writing: OutputOptions) -> None:
         if writing.format not in (None, *_ENDINGS):
             raise InputError(f"--format cannot be {writing.format!r}. {suggest(str(writing.format), _ENDINGS)}")
         self._writing, self._labels = writing, writing.labels
         self._names = list(writing.labels.structures.values())
-        self._volumes: VolumeTable
 
-    def places(self, case: Case) -> list[Path]:
-        usual, writing = mask_suffix(str(main_path(case.fields))), self._writing
-        ending = _ENDINGS[writing.format] if writing.format else usual
-        maps = "_probabilities" + (".npy" if ending in (".png", ".npy") else ".nii.gz")
-        return [writing.folder / (case.name + each) for each in ([ending, maps] if writing.probabilities else [ending])]
+    def files(self, case: Case) -> list[str]:
+        writing = self._writing
+        ending = _ENDINGS[writing.format] if writing.format else mask_suffix(str(main_path(case.fields)))
+        maps = "_probabilities" + (".npy" if ending in (".png", ".npy") else ending if ending == ".tif" else ".nii.gz")
+        return [case.name + each for each in ([ending, maps] if writing.probabilities else [ending])]
 
-    def begin(self, cases: Sequence[Case], overwrite: bool) -> None:
+    def companions(self, case: Case) -> list[str]:
+        return [f"{case.name}_probabilities{ending}" for ending in (".npy", ".nii.gz")]
+
+    def require_writable(self, cases: Sequence[Case]) -> None:
         if self._writing.format in _DICOM_WRITERS:
             extra("highdicom", "DICOM", "Writing")
             for source in (Path(str(main_path(case.fields))) for case in cases):
@@ -99,13 +63,11 @@ class MaskWriter:
                         f"--format {self._writing.format} refers to the DICOM images of a scan, but {source} is none. "
                         "Give the DICOM series, or use --format seg.nrrd."
                     )
-        names = [case.name for case in cases]
-        self._volumes = VolumeTable(self._writing.folder, self._names, names, overwrite, self._writing.is_ensemble)
 
-    def write(self, case: Case, prediction: Prediction) -> None:
+    def write(self, case: Case, prediction: Prediction, folder: Path) -> dict[str, Any]:
         mask, source, format = prediction.mask, str(main_path(case.fields)), self._writing.format
         assert mask
-        place, *further = self.places(case)
+        place, *further = (folder / name for name in self.files(case))
         place.parent.mkdir(parents=True, exist_ok=True)
         if format in (None, "nifti"):
             write_mask(mask, source, place)
@@ -119,7 +81,8 @@ class MaskWriter:
         if prediction.maps:
             _write_array(np.moveaxis(prediction.maps.array, 0, -1), prediction.maps, source, further[0])
         volumes, unit = volumes_of(prediction, self._labels, case.fields)
-        self._volumes.add(case.name, unit, volumes, prediction.disagreement)
+        row = {"case": case.name, "unit": unit} | {f"volume_{name}": f"{size:.9g}" for name, size in volumes.items()}
+        return row if prediction.disagreement is None else row | {"disagreement": f"{prediction.disagreement:.4f}"}
 
     def _segments(self, prediction: Prediction, grid: Scan) -> Segments:
         """A bundle's own reader may have given the image's axes in another order than `grid` has them."""
@@ -146,9 +109,9 @@ def _write_dicom(format: str, segments: Segments, source: str, file: BinaryIO) -
 
 
 def mask_suffix(image: str) -> str:
-    """Pictures give PNG, which does not blur values as JPEG would. Arrays stay arrays; all else becomes NIfTI."""
-    suffix = scan_suffix(image)
-    return ".png" if suffix in PICTURES else ".npy" if suffix == ".npy" else ".nii.gz"
+    """Pictures give PNG, since JPEG would blur values. Arrays and stacks stay so, and all else is NIfTI."""
+    own = file_format(image)
+    return ".png" if own in PICTURES else ".tif" if own in STACKS else ".npy" if own == ".npy" else ".nii.gz"
 
 
 def write_mask(mask: Scan, image: str, path: Path) -> None:
@@ -160,6 +123,8 @@ def _write_array(voxels: np.ndarray, scan: Scan, image: str, path: Path) -> None
     content = io.BytesIO()
     if path.suffix == ".png":
         Image.fromarray(voxels.T).save(content, "PNG")
+    elif path.suffix == ".tif":
+        write_stack(voxels, scan.spacing, content)
     elif path.suffix == ".npy":
         np.save(content, voxels.swapaxes(0, 1) if scan_suffix(image) in PICTURES else voxels)
     else:

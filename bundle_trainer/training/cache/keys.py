@@ -38,7 +38,7 @@ PLAIN_DATASETS = (Dataset, CacheDataset, PersistentDataset)
 _PACKAGE = Path(bundle_trainer.__file__).parent
 _LIBRARIES = (
     *("monai", "torch", "numpy", "scipy", "scikit-image", "nibabel", "pillow", "itk", "SimpleITK", "pydicom"),
-    *("pynrrd", "highdicom", "tifffile", "imagecodecs"),
+    *("pynrrd", "highdicom", "tifffile", "imagecodecs", "h5py"),
 )
 _STOCK = ("monai.", "bundle_trainer.", "torch.utils.data.")
 # The fingerprint of each version of the template's scripts that a loader runs. Stored runs and exports hold old ones.

@@ -64,7 +64,7 @@ class Examples:
         self.write(training, BEFORE)
 
     def on_validation_end(self, training: TrainingLoop) -> None:
-        """A later tie keeps the earlier weights, and so their scores. A resume repeats an epoch whose file it lacks."""
+        """A resume repeats an epoch whose file it lacks."""
         best = training.best
         is_best = best and (best.epoch, best.value) == (training.epoch, training.tally.scores.get(best.metric))
         if is_best and training.ranks.of_first(not training.run.scores(VALIDATION)):
@@ -98,8 +98,10 @@ class BestWeights:
     def on_validation_end(self, training: TrainingLoop) -> None:
         require_finite(training.network)
         found = _as_best(training, training.tally.scores.get(training.metric or ""), training.epoch)
-        if found and (training.best is None or training.best.is_worse_than(found.value)):
-            training.best, training.improved = found, True
+        best = training.best
+        # Of equal scores the later wins. A score that never moves says nothing against the longer training.
+        if found and (best is None or best.is_worse_than(found.value) or best.value == found.value):
+            training.best, training.improved = found, best is None or best.value != found.value
             if training.ranks.first:
                 keep_weights(training.run, training.network, found.epoch, best=found)
                 training.lap("saving")

@@ -1,16 +1,18 @@
 """Record how far a run has come and where its time went: for the watcher, `metrics.jsonl` and the record."""
 
+import sys
 import time
 
 import torch
 from ignite.engine import Engine, Events
 
+from bundle_trainer.components.parts import optimizers_of
 from bundle_trainer.events import emit
 from bundle_trainer.runs.advice import ACTIVITIES
-from bundle_trainer.runs.record import Observed
+from bundle_trainer.runs.record import Observed, ObservedOptimiser
 from bundle_trainer.training.callbacks.stopping import TimeLimit
 from bundle_trainer.training.worker.loop import RECORDING, TrainingLoop
-from bundle_trainer.training.worker.precision import is_mixed
+from bundle_trainer.training.worker.precision import precision_of
 
 _INTERVAL = 0.5
 
@@ -80,12 +82,19 @@ class History:
 
     def __init__(self) -> None:
         self._batch = 0
+        self._before: Observed | None = None
+        self._optimisers: tuple[ObservedOptimiser, ...] = ()
         self._sizes: set[tuple[int, ...] | None] = set()
 
     def on_train_begin(self, training: TrainingLoop) -> None:
         if (seen := training.record.observed) and seen.batch:
             self._batch, self._sizes = seen.batch, {seen.size}
         state = training.trainer.state
+        self._before = seen if state.iteration else None
+        # A resume has put back the checkpoint's values by now, whatever the config says.
+        self._optimisers = (self._before and self._before.optimisers) or tuple(
+            map(_observe, optimizers_of(training.trainer))
+        )
         # A run that had ended keeps the row of its last epoch, even if a stop cut that epoch short.
         done = training.epochs_begun if training.last else state.epoch
         if (earlier := training.record.epochs_done) > training.epochs_begun:
@@ -106,6 +115,8 @@ class History:
         training.run.update(**progress, observed=self._observed(training))
 
     def _observed(self, training: TrainingLoop) -> Observed:
+        precision = precision_of(training.trainer, training.network, training.context.settings, training.device)
+        before = self._before
         return Observed(
             network=type(training.network).__name__,
             parameters=sum(
@@ -114,8 +125,31 @@ class History:
             steps=training.iteration,
             batch=self._batch or None,
             size=next(iter(self._sizes)) if len(self._sizes) == 1 else None,
-            mixed_precision=is_mixed(training.trainer, training.network, training.context.settings, training.device),
+            mixed_precision=precision != "float32",
+            precisions=tuple(dict.fromkeys([*(before.precisions if before else ()), precision])),
+            computes=tuple(dict.fromkeys([*(before.computes if before else ()), str(training.record.compute)])),
+            optimisers=self._optimisers,
         )
+
+
+def _observe(optimizer: torch.optim.Optimizer) -> ObservedOptimiser:
+    groups = optimizer.param_groups
+    rates = [
+        float(group.get("max_lr") or group.get("initial_lr") or group["lr"])
+        for group in groups
+        if group.get("lr") is not None
+    ]
+    numbers = {name: value for name, value in groups[0].items() if name in optimizer.defaults and _are_numbers(value)}
+    return ObservedOptimiser(
+        name=type(optimizer).__name__,
+        rates=tuple(dict.fromkeys(rates)),
+        arguments=numbers | ({"lr": rates[0]} if rates else {}),
+        kernel_factor=vars(sys.modules.get(type(optimizer).__module__, sys)).get("_KERNEL_RATE"),
+    )
+
+
+def _are_numbers(value: object) -> bool:
+    return all(type(each) in (int, float) for each in (value if isinstance(value, tuple | list) else [value]))
 
 
 class Timing:

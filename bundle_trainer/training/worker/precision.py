@@ -49,10 +49,14 @@ def _in_own_bfloat16(network: Any) -> list[Any]:
     return [part for part in parts if getattr(part, "bfloat16_on", None)]
 
 
-def is_mixed(trainer: Engine, network: torch.nn.Module, settings: Settings, device: torch.device) -> bool:
-    """Tell whether training computes in half precision, by the trainer's doing or by the network's own."""
-    is_own = any(has_bfloat16(device, part.bfloat16_on) for part in _in_own_bfloat16(network))
-    return bool(getattr(trainer, "amp", False) or settings.amp_dtype or is_own)
+def precision_of(trainer: Engine, network: torch.nn.Module, settings: Settings, device: torch.device) -> str:
+    """Return the type in which training computes, by the trainer's doing or by the network's own."""
+    if any(has_bfloat16(device, part.bfloat16_on) for part in _in_own_bfloat16(network)):
+        return "bfloat16"
+    if getattr(trainer, "amp", False):
+        return str(getattr(trainer, "amp_kwargs", {}).get("dtype", torch.float16)).removeprefix("torch.")
+    is_cast = settings.amp_dtype == "bfloat16" and device.type == "cpu" and hasattr(trainer, "inferer")
+    return "bfloat16" if is_cast else "float32"
 
 
 def scale_nothing(trainer: Engine) -> None:

@@ -50,7 +50,8 @@ def check_consistency(run: Run, network: torch.nn.Module, evaluator: Engine | No
     for note in proved.inference.notes:
         emit("notice", note)
     for fault in proved.proof.faults:
-        emit("warning", f"{fault} Training goes on, but `bt predict` and `bt evaluate` will not match validation.")
+        refusal = " Training goes on, but predict, evaluate and export will refuse the model without --force."
+        emit("warning", fault + refusal * proved.task.known)
     if not proved.proof.faults:
         held = "Prediction agrees with validation" if evaluator else "Prediction uses the network as it is trained"
         emit("notice", f"{held}, on {proved.proof.case}.")

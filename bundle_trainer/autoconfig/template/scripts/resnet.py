@@ -16,6 +16,7 @@ class ResNet(nets.ResNet):
 
     With `like_imagenet` it takes pictures as ImageNet's networks do: with their rows first, in three channels, less
     `centre` and over `spread`. `bfloat16_on` is "cpu" or "gpu": where training computes in that type.
+    With `has_prior`, its weights include the logarithm of each class's prior, which it adds outside training.
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class ResNet(nets.ResNet):
         offset: Sequence[float] = (0,),
         scale: Sequence[float] = (1,),
         bfloat16_on: str | None = None,
+        has_prior: bool = False,
         **layout: Any,
     ) -> None:
         inputs = 3 if like_imagenet else in_channels
@@ -36,6 +38,7 @@ class ResNet(nets.ResNet):
         self.head = torch.nn.Linear(self.in_planes, num_classes)
         for name, values in {"centre": centre, "spread": spread, "offset": offset, "scale": scale}.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
+        self.register_buffer("prior", torch.zeros(num_classes), persistent=has_prior)
         self.to(memory_format=torch.channels_last if layout["spatial_dims"] == 2 else torch.channels_last_3d)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -46,4 +49,5 @@ class ResNet(nets.ResNet):
         features = compute(super().forward, x, self.training, in_bfloat16)
         # Half precision would round a measurement to three digits.
         with torch.autocast(x.device.type, enabled=False) if features.dtype != torch.float32 else nullcontext():
-            return self.offset + self.scale * self.head(features.float())
+            outputs = self.offset + self.scale * self.head(features.float())
+        return outputs if self.training else outputs + self.prior

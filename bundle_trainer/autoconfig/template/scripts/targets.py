@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from ignite.engine import Engine, Events
 from torch.nn import functional
 
 
@@ -37,6 +38,13 @@ def mean_error(values: torch.Tensor, labels: torch.Tensor) -> float:
     return float((values - labels.reshape(values.shape)).abs().mean())
 
 
+def scaled_error(values: torch.Tensor, labels: torch.Tensor) -> float:
+    """Count each measurement's mean error in units of its standard deviation, so that its unit has no say."""
+    labels = labels.reshape(values.shape).double()
+    spread = labels.std(0, correction=0)
+    return float(((values - labels).abs().mean(0) / spread)[spread > 0].mean())
+
+
 def auc_of_classes(logits: torch.Tensor, labels: torch.Tensor) -> float:
     """Each class is held against the rest."""
     return auc_of_findings(logits.double().log_softmax(1), functional.one_hot(labels.long(), logits.shape[1]))
@@ -60,3 +68,23 @@ def chances_of(cases: Sequence[Mapping[str, Any]]) -> list[float]:
     """Return how often to draw each case, so that all classes come equally often."""
     counts = Counter(case["label"] for case in cases)
     return [1 / counts[case["label"]] for case in cases]
+
+
+class Prevalence:
+    """A trainer's handler. A network that meets all classes equally often gets their true shares as its prior."""
+
+    def __init__(self, network: Any, dataset: Any, balanced: bool) -> None:
+        self.network, self.dataset, self.balanced = network, dataset, balanced
+        self.prior: torch.Tensor | None = None
+
+    def attach(self, trainer: Engine) -> None:
+        trainer.add_event_handler(Events.EPOCH_STARTED, self)
+
+    def __call__(self) -> None:
+        if self.prior is None:
+            counts = torch.ones(len(self.network.prior))
+            labels = [case["label"] for case in self.dataset.data] if self.balanced else []
+            for label, count in Counter(labels).items():
+                counts[int(self.dataset[labels.index(label)]["label"])] = count  # The transforms tell its output.
+            self.prior = (counts / counts.mean()).log()
+        self.network.prior.copy_(self.prior)

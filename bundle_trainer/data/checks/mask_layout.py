@@ -1,0 +1,83 @@
+"""Measure how a mask's values lie: enough to tell classes from blended edges, numbered objects or a swap."""
+
+import math
+
+import numpy as np
+from pydantic import BaseModel
+
+from bundle_trainer.data import limits
+from bundle_trainer.data.grid import Scan
+
+_SAMPLED = 2**15
+_LEAST_WHITE = 100
+
+
+class MaskLayout(BaseModel, frozen=True):
+    """`centres` has each value's centre, in mm from the middle of the mask, or as a share of a side without a header.
+
+    `surround` is the value that fills the border, if one does. `edges` are the values that only blend others, and in
+    a `compact` mask nearly every value is one blob.
+    """
+
+    centres: dict[int, tuple[float, ...]] = {}
+    surround: int | None = None
+    edges: tuple[int, ...] = ()
+    compact: bool = False
+
+
+def measure_layout(mask: Scan, values: list[int]) -> MaskLayout:
+    """`values` are all that the mask holds."""
+    if (
+        len(mask.array) != 1
+        or not values
+        or not 0 <= min(values) <= max(values) < 2**16
+        or len(values) > limits.LABEL_VALUES
+    ):
+        return MaskLayout()
+    array = mask.array[0]
+    steps = [math.ceil(side / _SAMPLED ** (1 / array.ndim) / (2 if len(values) > 8 else 1)) for side in array.shape]
+    sample = array[tuple(slice(step // 2, None, step) for step in steps)].astype(np.intp)
+    layout: dict[str, object] = {
+        "surround": _surround(array),
+        "centres": _centres(sample, steps, mask) if len(values) > 2 else {},
+    }
+    if len(values) > 4:
+        plane = (
+            array
+            if array.ndim == 2
+            else array[..., np.count_nonzero(sample, (0, 1)).argmax() * steps[2] + steps[2] // 2]
+        )
+        plane = plane.astype(np.intp)
+        layout |= {"edges": _edges(plane) if max(values) >= _LEAST_WHITE else (), "compact": _is_compact(plane)}
+    return MaskLayout.model_validate(layout)
+
+
+def _surround(array: np.ndarray) -> int | None:
+    border = np.concatenate([side.ravel() for side in (array[0], array[-1], array[:, 0], array[:, -1])])
+    value = np.median(border)
+    return int(value) if np.mean(border == value) > 0.9 else None
+
+
+def _centres(sample: np.ndarray, steps: list[int], mask: Scan) -> dict[int, list[float]]:
+    places = np.nonzero(sample)
+    values, inverse, counts = np.unique(sample[places], return_inverse=True, return_counts=True)
+    means = np.array([np.bincount(inverse, along) / counts for along in places]).T
+    offsets = means * steps + np.floor_divide(steps, 2) - np.subtract(mask.shape, 1) / 2
+    offsets = offsets / max(mask.shape) if mask.affine is None else offsets @ mask.affine[:3, : sample.ndim].T
+    return dict(zip(values.tolist(), offsets.tolist(), strict=True))
+
+
+def _edges(plane: np.ndarray) -> tuple[int, ...]:
+    """Most pixels of such a value are the middle one of three in a row that all differ."""
+    between = np.zeros(plane.shape, bool)
+    for rows, marks in ((plane, between), (plane.T, between.T)):
+        marks[1:-1] |= (rows[:-2] != rows[1:-1]) & (rows[1:-1] != rows[2:]) & (rows[:-2] != rows[2:])
+    counts = np.bincount(plane.ravel())
+    return tuple(np.flatnonzero(2 * np.bincount(plane[between], minlength=len(counts)) > counts).tolist())
+
+
+def _is_compact(plane: np.ndarray) -> bool:
+    from scipy.ndimage import find_objects
+
+    boxes = [(value, box) for value, box in enumerate(find_objects(plane), 1) if box]
+    return bool(boxes) and bool(np.mean([np.mean(plane[box] == value) > 0.3 for value, box in boxes]) >= 0.8)
