@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test test-long bytecode lint docs wheel-check versions-check demo bench bench-predict gpu-check
+.PHONY: install test test-long test-invariance bytecode lint docs wheel-check versions-check demo bench bench-predict gpu-check
 
 install: .venv/.installed
 
@@ -18,6 +18,10 @@ test: bytecode
 
 test-long: bytecode
 	$(PYTEST) -m long
+
+# make test-invariance DRAWS=100
+test-invariance: bytecode
+	BT_DRAWS=$(or $(DRAWS),20) $(PYTEST) tests/e2e/test_invariance.py
 
 # Where PYTHONDONTWRITEBYTECODE is set, every process that a test starts would compile the package again.
 bytecode: install

@@ -122,7 +122,7 @@ class Output:
         """With `--json`, print the command's one JSON document, with every warning so far."""
         if self.as_json and not self._printed and not self._silent:
             self._printed = True
-            if isinstance(content, dict):
+            if isinstance(content, dict) and self._warnings:
                 content = content | {"warnings": list(dict.fromkeys([*content.get("warnings", ()), *self._warnings]))}
             print(json.dumps(content, indent=2, default=str), file=self._stdout, flush=True)
 

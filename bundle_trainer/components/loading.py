@@ -23,7 +23,7 @@ from bundle_trainer.data.names import (
     paths,
     structures,
 )
-from bundle_trainer.data.spacing import spacing_of
+from bundle_trainer.data.spacing import with_pixel_sizes
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.tensors import bare
@@ -105,9 +105,7 @@ class LoadScansd(LoadImaged):
             image = grid or self._grid(case.get(self.image_key))
             return read_label(case[key], image, self.segments, self.align)[0]
         scan = self._as_network_takes(read_modalities(files, self.align_images), files)
-        if self.pixel_sizes and len(sizes := spacing_of(case)[: len(scan.shape)]) == len(scan.shape):
-            return replace(scan, affine=np.diag([*sizes, 1.0, 1.0][:4]))
-        return scan
+        return with_pixel_sizes(scan, case) if self.pixel_sizes else scan
 
     def _as_network_takes(self, scan: Scan, files: Any) -> Scan:
         if not _is_picture(files) or scan.bands or self.channels not in (1, 3):

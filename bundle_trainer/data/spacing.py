@@ -10,10 +10,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.formats.pickles import read_pickle
 from bundle_trainer.data.formats.sheets import Row, guess_delimiter, read_text, text_rows
+from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.layouts.datalist import read_json
 from bundle_trainer.data.names import (
     BARE_STACK,
@@ -41,6 +44,12 @@ def spacing_of(fields: Mapping[Any, Any]) -> tuple[float, ...]:
     value, image = fields.get("spacing", ()), fields.get("image")
     files = paths(image) or paths(getattr(image, "meta", {}).get("filename_or_obj"))
     return tuple(value) if _is_spacing(value) and all(map(_lacks_header, files)) else ()
+
+
+def with_pixel_sizes(scan: Scan, fields: Mapping[Any, Any]) -> Scan:
+    """Give an image without a header the spacing that its case lists."""
+    sizes = spacing_of(fields)[: len(scan.shape)]
+    return replace(scan, affine=np.diag([*sizes, 1.0, 1.0][:4])) if len(sizes) == len(scan.shape) else scan
 
 
 def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None, insist: bool = True) -> list[Case]:

@@ -27,6 +27,7 @@ from bundle_trainer.data.names import (
     paths,
     scan_suffix,
 )
+from bundle_trainer.data.spacing import with_pixel_sizes
 from bundle_trainer.errors import InputError
 from bundle_trainer.model import Model
 from bundle_trainer.rewriting.repairs import MONAI_READS, why_read
@@ -83,9 +84,10 @@ def misread_files(model: Model, cases: Sequence[Mapping[str, Any]]) -> dict[str,
         return {}
     one_channel, found = replace(expected, channels=1), dict[str, str | None]()
     for field in model.inference.fields:
-        for files in (paths(fields.get(field)) for fields in cases):
+        for fields in cases:
+            files, sizes = paths(fields.get(field)), {"spacing": fields.get("spacing")}
             wanted = expected if len(files) == 1 else one_channel
-            found |= {file: why_read(field, load, steps, [new_case({field: file})], wanted) for file in files}
+            found |= {file: why_read(field, load, steps, [new_case({field: file} | sizes)], wanted) for file in files}
     return {file: reason for file, reason in found.items() if reason}
 
 
@@ -107,6 +109,7 @@ def place_case(model: Model, fields: Mapping[str, Any], layout: InputLayout, fol
         else:
             scan = read_modalities(sources, model.align_images)
             scan = scan.with_rank(2) if model.spec.expected.dimensions == 2 else scan
+            scan = with_pixel_sizes(scan, fields) if model.spec.expected.takes_pixel_sizes else scan
             # A picture loses its transparency and its repeated colours, as in training.
             _write(Scan(scan.array[: layout.channels if field == "image" else 1], scan.affine), targets)
             converted = True

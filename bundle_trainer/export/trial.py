@@ -215,7 +215,7 @@ def _lay_out_cases(
             converted |= place_case(model, case.fields, layout, folder, name)
         except (InputError, PermissionError):  # It is damaged by now, or the layout cannot hold it.
             continue
-        cases[name] = {field: case.fields[field] for field in layout.counts}
+        cases[name] = {field: case.fields[field] for field in (*layout.counts, "spacing") if field in case.fields}
         if len(cases) == count:
             break
     if cases:

@@ -228,15 +228,14 @@ class Predictor:
         """Explain a failed case by its channels or dimensions, unless the transforms make those fit the network."""
         if (facts := self._facts(case.fields)) is None:
             return None
-        if facts.low == facts.high and not facts.not_finite:
-            return f"every voxel is {facts.low:g}, so it shows nothing. Export it again."
         if wrong := self._distribution.wrong_dimensions(facts):
             return wrong
         if wrong := self._distribution.wrong_channels(facts):
             with suppress(Exception):
                 if len(self.pipeline.load(case.fields).image) == self.model.network_channels:
                     return None
-        return wrong
+        is_blank = facts.low == facts.high and not facts.not_finite
+        return wrong or (f"every voxel is {facts.low:g}, so it shows nothing. Export it again." if is_blank else None)
 
 
 def _is_small(case: Case) -> bool:

@@ -51,6 +51,8 @@ class Best(_Frozen):
     metric: str
     value: float
     lower_is_better: bool = False
+    # The first epoch with this value, if that is an earlier one. `--patience` counts from there.
+    since: int | None = None
 
     def is_worse_than(self, value: float) -> bool:
         return value < self.value if self.lower_is_better else value > self.value

@@ -102,12 +102,19 @@ def test_no_file_is_replaced_unasked_and_no_image_ever(tuned):
     with pytest.raises(InputError, match="would replace your own file"):
         api.predict(run, image, out=data, overwrite=True)
     api.predict(run, image, out="masks")
+    shutil.rmtree("masks/.bt")
     with pytest.raises(InputError, match="--overwrite"):
         api.predict(run, image, out="masks")
 
 
+FLIPPING = {
+    "validate#evaluator#inferer#roi_size": [12, 12, 12],
+    "train#augment#1": {"_target_": "RandAxisFlipd", "keys": ["image", "label"]},
+}
+
+
 def test_a_mirrored_prediction_of_a_flipped_image_is_the_flipped_prediction(nested, scans, tmp_path):
-    run = api.train(nested, data=scans, set={"validate#evaluator#inferer#roi_size": [12, 12, 12]})
+    run = api.train(nested, data=scans, set=FLIPPING)
     image = voxels(scans.parent / "case0_image.nii.gz")
     for name, array in (("a", image), ("b", image[::-1])):
         nib.save(nib.Nifti1Image(array, np.eye(4)), tmp_path / f"{name}.nii.gz")

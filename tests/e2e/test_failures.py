@@ -197,7 +197,7 @@ def test_patience_finishes_the_run(tmp_path, scans):
     config = nested_config()
     config["validate"]["evaluator"]["key_val_metric"] = {"score": {"_target_": "scripts.Scores"}}
     summary = api.train(write_bundle(tmp_path / "b", config, scripts=FAULTS), data=scans, epochs=7, patience=2).record
-    assert (summary.status, summary.stopped_by, summary.epochs_done, summary.best.epoch) == (
+    assert (summary.status, summary.stopped_by, summary.epochs_done, summary.best.since) == (
         "finished",
         "--patience",
         6,

@@ -64,7 +64,7 @@ def test_a_model_gets_its_channels_in_the_order_of_training(two_channels, patien
     target = form(two_channels)
     scores = api.evaluate(target, data=patients, out="scores").scores
     assert scores["mean"]["dice"] > 0.7
-    assert scores["warnings"] == []
+    assert scores["warnings"] == scores["trained_on"]
     result = api.predict(target, patients / "smith0", out="masks")
     assert (result.done, result.warnings) == (["smith0"], [])
     found, true = voxels(result.files[0]), voxels(patients / "smith0" / "seg.nii.gz")
@@ -73,8 +73,10 @@ def test_a_model_gets_its_channels_in_the_order_of_training(two_channels, patien
         api.predict(target, patients / "smith0" / "t2.nii.gz", out="masks")
 
 
-def test_another_order_is_obeyed_with_a_warning(two_channels, patients):
-    scores = api.evaluate(two_channels, data=patients, images=["flair", "t2"], out="scores").scores
+def test_another_order_is_obeyed_only_by_force(two_channels, patients):
+    with pytest.raises(InputError, match="By name it has flair, t2"):
+        api.evaluate(two_channels, data=patients, images=["flair", "t2"], out="scores")
+    scores = api.evaluate(two_channels, data=patients, images=["flair", "t2"], out="scores", force=True).scores
     assert scores["mean"]["dice"] < 0.3
     assert "By name it has flair, t2, but the model takes t2, flair" in scores["warnings"][0]
 

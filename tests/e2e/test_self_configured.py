@@ -99,7 +99,7 @@ def test_a_moved_run_resumes_exactly_and_notices_an_edit_of_its_own_bundle(forke
 
 def test_validation_cases_have_no_say_and_folds_share_one_recipe():
     scans = write_cohort("scans")
-    alike, unlike = write_cohort("alike", base=50.0), write_cohort("unlike", (3.0, 3.0, 9.0), base=-900.0, count=9)
+    alike, unlike = write_cohort("alike", base=50.0), write_cohort("unlike", (3.0, 3.0, 9.0), base=-500.0, count=9)
     assert planned(api.new("auto", "a", data=scans, val_data=alike)) == planned(
         api.new("auto", "b", data=scans, val_data=unlike)
     )

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from functools import partial
 
 import nibabel as nib
 import numpy as np
@@ -284,9 +285,19 @@ def test_what_only_the_evaluator_does_is_found_by_running(nested, scans, heard, 
     run = api.train(nested, data=scans, epochs=1, set={f"validate#evaluator#{id}": value}, on_event=heard)
     assert fault in stored_model(run).proof.faults[0]
     heard.clear()
-    api.predict(run, scans.parent / "case0_image.nii.gz", out="out", on_event=heard)
-    api.export(run, "shipped", check=False, on_event=heard)
-    assert heard.text.count(fault) == 2
+    image = scans.parent / "case0_image.nii.gz"
+    for command in (
+        partial(api.predict, images=image, out="out"),
+        api.evaluate,
+        api.load,
+        partial(api.export, folder="b"),
+    ):
+        with pytest.raises(InputError, match=f"results would be wrong.*{fault}"):
+            command(run)
+    assert fault in api.predict(run, image, out="out", force=True).warnings[0]
+    assert fault in (api.export(run, "shipped", check=False, force=True) / "docs" / "README.md").read_text()
+    with pytest.raises(InputError, match=fault):
+        api.load("shipped")
 
 
 def test_an_export_is_fine_tuned_from_its_own_weights_though_its_parent_restored_a_trainer(scans, tmp_path):
@@ -351,7 +362,7 @@ def test_code_that_turns_the_label_changes_no_value_and_is_named(scans, tmp_path
     config["train"]["load"] = [*LOAD, {"_target_": "Lambdad", "keys": BOTH, "func": f"$lambda x: {func}"}]
     run = api.train(write_bundle(tmp_path / "b", config), data=off_centre(scans, tmp_path / "d"), epochs=1)
     assert stored_model(run).values == (0, 1)
-    api.predict(run, run.split.val[0].fields["image"], out="out", on_event=heard)
+    api.predict(run, run.split.val[0].fields["image"], out="out", force=True, on_event=heard)
     assert "Lambdad, the label is flipped or rotated against its file" in heard.text
 
 
@@ -365,7 +376,7 @@ def test_a_crop_in_code_is_named_where_it_shifts_the_masks(scans, tmp_path, cut)
         return
     assert "masks will be misaligned" in stored_model(run).proof.faults[0]
     with pytest.raises(InputError, match="keeps no record of where it lies"):
-        api.evaluate(run)
+        api.evaluate(run, force=True)
 
 
 @pytest.mark.long

@@ -72,8 +72,8 @@ def test_the_settings_file_of_a_training_also_serves_to_check_and_to_plan_a_bund
 
 
 def test_options_that_have_nothing_to_work_on_are_named(nested, scans, heard):
-    api.check(data=scans, set={"epochs": 1}, classes="auto", on_event=heard)
-    assert "No bundle is named, so the check leaves out --set and --classes." in heard.text
+    api.check(data=scans, set={"epochs": 1}, channels="auto", on_event=heard)
+    assert "No bundle is named, so the check leaves out --set and --channels." in heard.text
     for name, value in {"images": "*_t2.nii", "labels": "*_seg.nii", "skip_bad": True}.items():
         with pytest.raises(InputError, match="works on the cases of --data"):
             api.plan(nested, **{name: value})

@@ -152,6 +152,8 @@ def check_split(
     findings += set_checks.check_alike(cases, images, expected)
     findings += set_checks.check_palettes([(mask.case, mask.facts.palette) for mask in masks])
     empty, notes = set_checks.check_empty(split, masks, images, expected)
+    if settings.ignore_label in (expected.values or ()):  # Planning refuses that, and says why.
+        empty = []
     findings += [*empty, *_check_mask_values(masks, names, settings, expected)]
     findings += set_checks.check_uncertain(cases, expected)
     findings += check_columns(split)
@@ -183,7 +185,7 @@ def _check_mask_values(
     masks: Sequence[Drawn], names: Mapping[int, str], settings: Settings, expected: Expectations
 ) -> list[Finding]:
     mapped, are_open = LabelMap(settings.label_map), expected.no_bundle or expected.any_classes
-    masks = [mask for mask in masks if mask.facts.fraction is None and mask.facts.channels == 1]
+    masks = [one for one in masks if one.facts.fraction is None and one.facts.channels == 1 and not one.facts.mismatch]
     are_stated = settings.classes not in (None, "auto") or settings.regions or names
     if (are_open or settings.classes == "auto") and not are_stated and (doubts := list(check_plausible(masks, mapped))):
         return doubts

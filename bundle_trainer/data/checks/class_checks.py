@@ -1,5 +1,6 @@
 """Judge whether the values of the masks can be classes, and whether all cases mean the same by them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ _DARK, _WHITE = 32, 250
 # It takes so many cases to tell what is usual.
 _FEWEST_CASES = 8
 _MOST_PAIRED = 32
+_Centres = Mapping[int, Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -192,6 +194,22 @@ def _swapped(masks: Sequence[Drawn], mapped: LabelMap) -> Iterator[Finding]:
             continue
         # A mirrored patient, or the other knee, keeps its sizes.
         has_own_sizes = (np.abs(ratios - ratio) < np.abs(ratios + ratio)) & (abs(ratio) > 0.3)
-        for mask in (mask for mask, is_odd in zip(both, opposite & ~has_own_sizes, strict=True) if is_odd):
+        odd = (mask for mask, is_odd in zip(both, opposite & ~has_own_sizes, strict=True) if is_odd)
+        for mask in (mask for mask in odd if not _is_turned(mask.facts.layout.centres, centres, one, other)):
             message = f"in its label, {one} and {other} lie the other way round than in {alike.sum():,} other cases."
             yield finding(mask.case, "swapped", f"{message} Check that they are not swapped.", error=True)
+
+
+def _is_turned(own: _Centres, cases: Sequence[_Centres], one: int, other: int) -> bool:
+    """A turn keeps the distances to a third class, where a swap exchanges them."""
+    gain = 0.0
+    for third in own.keys() - {one, other}:
+        usual, found = (
+            np.median(
+                [[math.dist(case[value], case[third]) for value in (one, other)] for case in some if third in case],
+                axis=0,
+            )
+            for some in (cases, [own])
+        )
+        gain += np.abs(found[::-1] - usual).sum() - np.abs(found - usual).sum()
+    return bool(gain > 0)

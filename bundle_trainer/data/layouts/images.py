@@ -116,7 +116,9 @@ def _join_scans(
     ):
         raise InputError(f"No scan of {paths[0]} lies in a folder for {section}. Drop --split, or give other data.")
     takes_mask = channels.takes_mask or any(MASK_WORDS.intersection(tokens(pattern)) for pattern in images)
-    reasons = {} if takes_mask else {entry: _A_MASK for entry in entries if entry in named_as_masks and _is_mask(entry)}
+    reasons = (
+        {} if takes_mask else {entry: why for entry in entries if entry in named_as_masks and (why := _why_mask(entry))}
+    )
     reasons = {} if len(reasons) == len(entries) else reasons
     if not images:
         spare = {entry: "it is a derivative in BIDS" for entry in entries if is_derived(entry)}
@@ -159,26 +161,25 @@ def _join_scans(
     return found, [Finding("warning", None, f"{message} To choose others, use --images.", "unused")]
 
 
-def _is_mask(entry: Entry) -> bool:
+def _why_mask(entry: Entry) -> str | None:
     """A name only suggests it, as `GT` may be initials. A mask has patches of few values, or is blank."""
     try:
         scan = read_image(entry.path)
-        if scan_suffix(entry.path) in (".jpg", ".jpeg"):
-            return bool(np.mean((scan.array < 16) | (scan.array > 239)) > 0.9)
     except InputError:
-        return False  # Predicting names its fault.
+        return "it is named as a mask, and cannot be read as an image"
     facts = image_facts(scan, [entry.path], order="K")
     if all(each.like_mask or each.low == each.high for each in facts.sampled):
-        return True
-    black, white = np.mean(scan.array == 0), np.mean(scan.array == facts.high)
-    return bool(black + white > 0.9 and 4 * white > 1 - black)  # Its edges were blended.
+        return _A_MASK
+    # Resizing or JPEG has blurred its black and white.
+    black, white = np.mean(np.abs(scan.array) < facts.high / 16), np.mean(scan.array > facts.high * 15 / 16)
+    return _A_MASK if black + white > 0.9 and 4 * white > 1 - black else None
 
 
 def _has_other_channels(entry: Entry, channels: Channels) -> bool:
     try:
         return len(read_image(entry.path).array) > (channels.count or 1)
     except InputError:
-        return False
+        return True
 
 
 def _entries(

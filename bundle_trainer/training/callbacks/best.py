@@ -100,8 +100,11 @@ class BestWeights:
         found = _as_best(training, training.tally.scores.get(training.metric or ""), training.epoch)
         best = training.best
         # Of equal scores the later wins. A score that never moves says nothing against the longer training.
-        if found and (best is None or best.is_worse_than(found.value) or best.value == found.value):
-            training.best, training.improved = found, best is None or best.value != found.value
+        is_tie = best and found and best.value == found.value and best.epoch <= found.epoch
+        if found and (best is None or best.is_worse_than(found.value) or is_tie):
+            since = (best.since or best.epoch) if best and best.value == found.value else found.epoch
+            found = found.model_copy(update={"since": since if since < found.epoch else None})
+            training.best, training.improved = found, not found.since
             if training.ranks.first:
                 keep_weights(training.run, training.network, found.epoch, best=found)
                 training.lap("saving")

@@ -36,9 +36,8 @@ class Patience:
 
     def on_validation_end(self, training: TrainingLoop) -> None:
         # After a resume, the best on record may be of this very epoch, or of one that is still to be repeated.
-        at_best = training.best is not None and training.best.epoch == training.trainer.state.epoch
-        ahead = training.best is not None and training.best.epoch > training.trainer.state.epoch
-        self._waited = 0 if at_best or ahead else self._waited + 1
+        is_new = (best := training.best) and (best.since or best.epoch) >= training.trainer.state.epoch
+        self._waited = 0 if is_new else self._waited + 1
         if self._waited >= self.validations:
             training.stop("--patience")
 

@@ -180,13 +180,12 @@ def test_names_that_tell_nothing_need_images():
         assert held(to_predict("new/smith1", T2_FLAIR, images=images).cases) == [[1, 2]]
 
 
-def test_an_order_that_is_assumed_or_forced_is_told():
+def test_an_order_that_is_assumed_is_told_and_a_wrong_one_refused():
     write("new", t2="{p}_0000", flair="{p}_0001")
     assert "so they are taken as t2, flair" in said(to_predict("new", T2_FLAIR), "warning")
     folders("named")
     forced = to_predict("named", T2_FLAIR, images=["flair", "t2"])
-    assert held(forced.cases) == [[2, 1]] * 3
-    assert "By name it has flair, t2, but the model takes t2, flair" in said(forced, "warning")
+    assert not forced.cases and "By name it has flair, t2, but the model takes t2, flair" in said(forced, "error")
 
 
 def test_files_that_share_only_a_folder_are_joined_with_a_word():

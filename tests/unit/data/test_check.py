@@ -149,10 +149,12 @@ def test_window_spacing_and_patch_are_compared_with_the_bundles():
     assert "19×14×2 after resampling but the patch is 8×8×8" in small
 
 
-def test_spacing_far_from_the_other_cases_is_a_warning():
+def test_spacing_far_from_the_other_cases_is_an_error():
     save("d/images/c2.nii.gz", IMAGE, moved(scale=10))
     save("d/labels/c2.nii.gz", MASK, moved(scale=10))
-    assert found() == [("warning", "c2", "Its voxels are 8×9×20 mm but the median is 0.8×0.9×2 mm. Check its header.")]
+    assert found() == [
+        ("error", "c2", "Its voxels are 8×9×20 mm but the median is 0.8×0.9×2 mm. Check its header's units.")
+    ]
 
 
 def test_a_segment_that_the_bundle_lacks_is_named(nested):
@@ -227,9 +229,7 @@ def test_the_whole_of_hippocampus_passes(real_data):
         assert api.check(bundle, data=real_data / "hippocampus").findings == ()
 
 
-@pytest.mark.parametrize(
-    ("name", "kinds"), [("sarcoma_ct", []), ("sunnybrook", ["patients"]), ("mednist", ["blank"] * 2)]
-)
+@pytest.mark.parametrize(("name", "kinds"), [("sarcoma_ct", []), ("sunnybrook", []), ("mednist", ["blank"] * 2)])
 def test_the_other_real_sets_get_only_true_warnings(real_data, name, kinds):
     assert [finding.kind for finding in api.check(data=real_data / name).findings] == kinds
 

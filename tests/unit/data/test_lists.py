@@ -158,7 +158,7 @@ def test_a_row_without_an_image_is_an_error_with_its_number():
         ("t.csv", "image,label\na,1.nii,b.nii\n", "row 2 has 3 cells"),
         ("t.csv", 'image,label,note\na.nii,b.nii,"open\nc.nii,d.nii,x\n', "row 2 is not valid CSV"),
         ("t.csv", "image,label,Label\na.nii,1,2\n", "two columns"),
-        ("t.csv", "image;label\na.nii;1,5\n", "row 2: the label '1,5'"),
+        ("t.csv", 'image,label\na.nii,"1,5"\n', "row 2: the label '1,5'"),
         ("t.csv", "image,label\na.nii,0\nb.nii,1\nc.nii,l\n", "row 4: the label is 'l', but others are numbers"),
         ("t.xlsx", "image,label\n", "not a readable .xlsx"),
         ("t.docx", "x", "no list of cases"),
@@ -201,8 +201,8 @@ def test_the_lists_of_other_tools_are_read(real_data):
 
 
 def test_a_side_that_is_not_known_is_not_trained_on_in_silence():
-    split = read("cases.csv", "image,label,split\nim/a.nii,gt/a.nii,train\nim/b.nii,gt/b.nii,holdout\n")
-    assert [(each.case, "'holdout'" in each.message) for each in split.findings] == [("cases.csv row 3", True)]
+    with pytest.raises(InputError, match="row 3: its split is 'later'"):
+        read("cases.csv", "image,label,split\nim/a.nii,gt/a.nii,train\nim/b.nii,gt/b.nii,later\n")
 
 
 def test_a_list_of_ids_beside_the_folders_is_no_list_of_cases():

@@ -182,8 +182,8 @@ def test_where_aligning_is_advised_it_puts_the_mask_on_its_anatomy(ending, image
     assert np.array_equal(read_mask(files[0], read_image(files[1]), align=True)[0].array[0], mask)
 
 
-def tiff_of_many_pages():
-    tifffile.imwrite("a.tif", IMAGE, photometric="minisblack")
+def tiff_of_volumes():
+    tifffile.imwrite("a.tif", np.stack([IMAGE, IMAGE]), imagej=True, metadata={"axes": "TZYX"})
     return "a.tif"
 
 
@@ -217,7 +217,7 @@ def analyze_pair():
 @pytest.mark.parametrize(
     ("write", "cause"),
     [
-        (tiff_of_many_pages, "12 pages"),
+        (tiff_of_volumes, "the axes TZYX"),
         (tiff_of_a_rare_compression, "THUNDERSCAN, is not supported"),
         (dicom_video, "MPEG-4"),
         (complex_nifti, "complex64"),

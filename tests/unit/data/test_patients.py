@@ -86,13 +86,11 @@ def test_dicom_is_grouped_by_its_patient_id_unless_all_share_one():
         ("{p}_1989{s}/ct.nii", "{p}_1989{s}/mask.nii"),
     ],
 )
-def test_names_that_only_suggest_a_patient_warn_with_an_option_that_works(patterns):
+def test_names_that_suggest_a_patient_group(patterns):
     lay(*patterns, scans="123")
     split = read()
-    assert split.grouped_by is None
-    pattern = said(split).partition("--group-by '")[2].partition("'")[0]
-    grouped = read(group_by=pattern)
-    assert (len(patients(grouped.val)), len(patients(grouped.train)), said(grouped)) == (2, 8, "")
+    assert split.grouped_by == "their names" and read(group_by="none").grouped_by is None
+    assert (len(patients(split.val)), len(patients(split.train)), said(split)) == (2, 8, "")
 
 
 def test_files_that_each_class_numbers_anew_suggest_no_patients():
@@ -105,7 +103,7 @@ def test_the_datas_own_split_stands_and_a_patient_on_both_sides_is_named():
     touch("d", "val/p001/c.nii", "val/p001/c_seg.nii")
     split = read()
     assert (len(split.train), len(split.val)) == (20, 1)
-    assert [(one.severity, one.kind) for one in split.findings] == [("warning", "group on both sides")]
+    assert [(one.severity, one.kind) for one in split.findings] == [("error", "group on both sides")]
 
 
 def test_modalities_are_pooled_only_when_asked_and_the_advice_works():

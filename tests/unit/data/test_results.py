@@ -18,6 +18,7 @@ from bundle_trainer.data.formats.segments import segment_names
 from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.errors import InputError
+from bundle_trainer.inference.results_folder import ResultsFolder
 from bundle_trainer.rewriting.classes import regions_of
 from bundle_trainer.tasks.segmentation.writing import MaskWriter
 from bundle_trainer.tasks.values import OutputOptions, Prediction
@@ -56,10 +57,13 @@ def awkward_mask():
 def written(source, mask, format, labels=None):
     case, scan = Case("p", {"image": str(source)}), Scan(mask[None], read_image(source).affine)
     labels = labels or LabelSchema("masks", NAMES, (0, 1, 2, 3))
-    writer = MaskWriter(OutputOptions(Path("out").absolute(), "model", labels, format=format))
-    writer.begin([case], overwrite=True)
-    writer.write(case, Prediction(scan, scan.array))
-    return writer.places(case)[0]
+    writer = MaskWriter(OutputOptions("model", labels, format=format))
+    folder = ResultsFolder(out := Path("out").absolute(), writer, "model", overwrite=True, reuses=False)
+    out.mkdir(exist_ok=True)
+    with folder.open():
+        for each in folder.missing([case]):
+            assert folder.add(each, Prediction(scan, scan.array)) is None
+    return out / writer.files(case)[0]
 
 
 def on_grid(file, source):
@@ -131,7 +135,8 @@ def test_volumes_of_other_cases_stay_and_a_table_of_the_users_is_not_replaced():
     ]
     Path("out/volumes.csv").write_text("my,own\n1,2\n")
     with pytest.raises(InputError, match="has not written it"):
-        MaskWriter(OutputOptions(Path("out"), "model", LabelSchema("masks", NAMES))).begin([], overwrite=False)
+        writer = MaskWriter(OutputOptions("model", LabelSchema("masks", NAMES)))
+        ResultsFolder(Path("out"), writer, "model", overwrite=False, reuses=True).missing([])
 
 
 @needs("dciodvfy")

@@ -1,5 +1,7 @@
 """Paired differences, on seeded simulations."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -7,18 +9,18 @@ from scipy import stats
 
 from bundle_trainer.evaluation.statistics import differences, holm
 from bundle_trainer.scores.masks import MaskTable
-from bundle_trainer.scores.whole_images import FindingTable, MeasurementTable
+from bundle_trainer.scores.whole_images import ClassTable, FindingTable, MeasurementTable
 
 TABLE = MaskTable(["organ"], overlap=True, total=0)
 
 
-def difference(first, second, groups=None, resamples=99):
+def difference(first, second, groups=None, resamples=99, family=1):
     groups = [None] * len(first) if groups is None else groups
     rows = (
         [{"dice": {"organ": dice}, "group": group} for dice, group in zip(each, groups, strict=True)]
         for each in (first, second)
     )
-    return differences(TABLE, *rows, ["dice"], resamples)["dice"]
+    return differences(TABLE, *rows, {"dice": family}, resamples)["dice"]
 
 
 def test_equal_models_differ_about_once_in_twenty_although_a_patients_cases_go_together():
@@ -60,7 +62,30 @@ def test_the_order_of_one_sides_columns_changes_no_difference_interval_or_p(kind
         return table.summary(intervals=False)["cases"]
 
     same, swapped = (
-        differences(kind(["a", "b"], 0), rows(0, [0, 1]), rows(1, order), [metric], resamples=199)
+        differences(kind(["a", "b"], 0), rows(0, [0, 1]), rows(1, order), {metric: 1}, resamples=199)
         for order in ([0, 1], [1, 0])
     )
     assert same == swapped and 0.01 < same[metric].p < 1
+
+
+def test_a_clear_gain_survives_the_correction_for_a_hundred_trials_in_little_memory():
+    random = np.random.default_rng(0)
+    first = random.uniform(0.6, 0.9, 2500)
+    second = first + random.normal(0.01, 0.02, 2500)
+    tracemalloc.start()
+    found = difference(first, second, resamples=1999, family=99)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 99 * found.p < 0.01 and peak < 50e6
+
+
+def test_every_interval_holds_its_estimate_and_that_of_a_calibrated_model_reaches_zero():
+    random, reached = np.random.default_rng(0), []
+    for _ in range(10):
+        table = ClassTable(["a", "b"], 0)
+        for case, chance in enumerate(random.random(200)):
+            table.add(f"c{case}", torch.zeros(1, 2, 2), [1 - chance, chance], int(random.random() < chance))
+        scores = table.summary(intervals=True)
+        assert all(low <= scores["mean"][metric] <= high for metric, (low, high) in scores["interval"].items())
+        reached.append(scores["interval"]["calibration_error"][0] < 0.03)
+    assert sum(reached) >= 8

@@ -1,5 +1,3 @@
-import io
-
 import numpy as np
 import pytest
 import torch
@@ -7,7 +5,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 from bundle_trainer.scores.masks import MaskTable
 from bundle_trainer.scores.overlays import Gallery, Slice
-from bundle_trainer.scores.rows import write_row
+from bundle_trainer.scores.rows import as_csv, as_text
 from bundle_trainer.scores.whole_images import ClassTable
 
 
@@ -77,5 +75,5 @@ def test_the_gallery_finds_the_extremes_without_keeping_every_case():
 
 
 def test_text_never_becomes_a_formula_and_numbers_stay_numbers():
-    write_row(file := io.StringIO(), ["=1+1", " @x", "-a", "+b", "\tc", "a=b", -1.5, None])
-    assert file.getvalue() == "'=1+1,' @x,'-a,'+b,'\tc,a=b,-1.5,\r\n"
+    row = map(as_text, ["=1+1", " @x", "-a", "+b", "\tc", "a=b", -1.5, None])
+    assert as_csv([row]).decode() == "'=1+1,' @x,'-a,'+b,'\tc,a=b,-1.5,\r\n"

@@ -30,7 +30,18 @@ def test_a_ranking_with_ties_has_scikit_learns_scores(seed):
 
 
 def test_the_calibration_error_is_the_gap_within_each_tenth():
-    assert calibration_error(np.array([0.25] * 4 + [1.0] * 4), np.array([1, 0, 0, 0, 1, 1, 0, 0])) == 0.25
+    chances, truth = np.array([0.25] * 4 + [1.0] * 4), np.array([1, 0, 0, 0, 1, 1, 0, 0])
+    assert calibration_error(chances, truth, np.ones((1, 8))) == 0.25
+
+
+def test_a_weight_counts_as_so_many_copies_of_a_case():
+    random = np.random.default_rng(0)
+    truth, weights = np.arange(40) % 3 == 0, random.integers(0, 4, (3, 40))
+    chances = (random.random(40) * 0.7 + 0.3 * truth).round(1)
+    ranking = Ranking(chances, truth)
+    for own, auc, precision in zip(weights, ranking.auc(weights), ranking.average_precision(weights), strict=True):
+        copies = Ranking(chances.repeat(own), truth.repeat(own))
+        assert (auc, precision) == pytest.approx((copies.auc()[0], copies.average_precision()[0]))
 
 
 def test_an_unknown_finding_is_in_no_score():

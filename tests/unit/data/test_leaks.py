@@ -1,0 +1,155 @@
+"""No test case is trained on, and no patient is on both sides, however the data says who is who."""
+
+import json
+from pathlib import Path
+
+import pytest
+from scan_files import phantom, save, save_pairs
+from whole_image_files import save_rows
+
+from bundle_trainer import api
+from bundle_trainer.errors import InputError
+
+
+def pictures(*names):
+    return [save(name, phantom(number, (12, 14))[0]) for number, name in enumerate(names)]
+
+
+def table(count=32, **columns):
+    files = pictures(*(f"x{number}.png" for number in range(count)))
+    rows = [
+        {"image": file, "label": "ab"[at // 4 % 2], **{key: of(at) for key, of in columns.items()}}
+        for at, file in enumerate(files)
+    ]
+    return save_rows(Path("cases.csv"), rows)
+
+
+def images(cases):
+    return [case.fields["image"] for case in cases]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("Train_Folder", "Val_Folder", "Test_Folder"),
+        ("trainset", "valset", "testset"),
+        ("CPM 2017 Training Data", "CPMValidationData", "CPMTestData"),
+        ("stage1_train", "stage1_valid", "stage2_test"),
+        ("1-training", "2-validation", "3-hold-out"),
+        ("train2017", "val2017", "testB"),
+    ],
+)
+@pytest.mark.parametrize("layout", ["masks", "classes", "listed"])
+def test_a_folder_named_for_a_split_is_that_split(names, layout):
+    rows = []
+    for number in range(18):
+        folder, (image, mask) = Path("d", names[number % 3]), phantom(number, (12, 14))
+        rows.append(
+            {
+                "image": save(folder / ("img" if layout == "masks" else "ab"[number % 2]) / f"c{number}.png", image),
+                "label": number % 2,
+            }
+        )
+        if layout == "masks":
+            save(folder / "labelcol" / f"c{number}.png", mask)
+    check = api.check(data=save_rows(Path("all.csv"), rows) if layout == "listed" else "d")
+    assert not check.findings and len(check.profile.classes) == 2 and "6 test images" in check.split.notes[0]
+    for cases, name in zip((check.split.train, check.split.val), names, strict=False):
+        assert len(cases) == 6 and all(f"/{name}/" in image for image in images(cases))
+
+
+def test_files_named_for_a_split_are_that_split_and_a_class_may_share_its_folder():
+    pictures(*(f"d/{kind}/{side}_{number}.png" for kind in "ab" for side in ("train", "testA") for number in range(4)))
+    split = api.check(data="d").split
+    assert [Path(image).name[:5] for image in images(split.train + split.val)] == ["train"] * 8
+    pictures(
+        *(
+            f"e/{side}_{kind}/{number}.png"
+            for kind in ("cats", "dogs")
+            for side in ("train", "test")
+            for number in range(4)
+        )
+    )
+    assert api.check(data="e").split.classes == {0: "cats", 1: "dogs"}
+
+
+def test_a_class_that_is_named_like_a_test_is_no_split():
+    pictures(*(f"d/{kind}/{number}.png" for kind in ("rest", "stress_test", "recovery") for number in range(4)))
+    assert len(api.check(data="d").split.classes) == 3
+
+
+@pytest.mark.parametrize(
+    ("title", "cells"), [("Usage", ("Training", "PublicTest")), ("is_test", (0, 1)), ("split", ("train", "hold-out"))]
+)
+def test_a_column_or_a_field_that_names_the_split_is_followed(title, cells):
+    listed = table(**{title: lambda at: cells[at >= 24]})
+    rows = [{"image": f"x{at}.png", "label": at % 2, title: cells[at >= 24]} for at in range(32)]
+    Path("cases.json").write_text(json.dumps(rows))
+    for data in (listed, "cases.json"):
+        split = api.check(data=data).split
+        assert sorted(int(case.name[1:]) for case in split.train + split.val) == list(range(24))
+
+
+def test_an_unknown_word_for_a_split_stops():
+    with pytest.raises(InputError, match="'external', which leaves open whether it may be trained on"):
+        api.check(data=table(split=lambda at: ("train", "external")[at > 20]))
+
+
+@pytest.mark.parametrize("title", ["PatientName", "MRN", "patient_no", "Subject #", "pat_id", "PTID", "donor"])
+def test_the_usual_titles_group_whatever_the_capitals_of_their_cells(title):
+    check = api.check(
+        data=table(**{title: lambda at: f"{'pP'[at % 2]}{at // 4}", "PatientAge": lambda at: 40 + at % 9})
+    )
+    assert not check.findings and check.profile.groups == 8
+
+
+def test_a_name_that_everybody_shares_gives_way_to_the_id():
+    assert api.check(data=table(PatientName=lambda at: "Anonymous", PatientID=lambda at: at // 4)).profile.groups == 8
+
+
+@pytest.mark.parametrize(
+    "cell", [lambda at: f"HAM_{at // 4:04}", lambda at: at // 4, lambda at: "ABCDEFGH"[at // 4] + "mith"]
+)
+def test_another_column_that_repeats_like_patients_stops_until_an_option_says(cell):
+    data = table(who=cell)
+    assert "--group-by who" in api.check(data=data).errors[0].message
+    assert not api.check(data=data, group_by="who").findings and not api.check(data=data, group_by="none").findings
+
+
+def test_columns_of_other_things_raise_no_alarm():
+    columns = {"age": lambda at: 50 + at % 11, "site": lambda at: f"site{at % 5}", "sex": lambda at: "mf"[at % 2]}
+    assert not api.check(data=table(**columns, dose=lambda at: 0.5 + at % 7, smoker=lambda at: at % 3)).findings
+
+
+@pytest.mark.parametrize(
+    "name", ["patient{:03}_frame{:02}", "frame{1}_Patient{0}", "SC-HF-{:02}-IM-{}", "{:03}_{}HC", "TCGA-A7-A13{}-0{}Z"]
+)
+def test_names_group_a_patients_scans_without_making_them_one_volume(name):
+    for number in range(24):
+        for folder, array in zip(("images", "labels"), phantom(number, (12, 14)), strict=True):
+            save(f"d/{folder}/{name.format(number // 3, number % 3)}.png", array)
+    check = api.check(data="d")
+    assert not check.findings and check.profile.groups == 8 and len(check.split.val) % 3 == 0
+    assert len(api.evaluate("d/labels", data="d", out="scores").scores["cases"]) == 24
+
+
+def test_folders_that_count_anew_and_names_of_classes_make_no_groups():
+    pictures(*(f"d/{side}/{kind}/{number}.png" for side in ("train", "val") for kind in "ab" for number in range(5)))
+    pictures(*(f"e/{kind}/{kind}_{number}.png" for kind in ("ant", "bee", "cat", "dog", "eel") for number in range(5)))
+    assert [(check.findings, check.profile.groups) for check in (api.check(data="d"), api.check(data="e"))] == [
+        ((), None)
+    ] * 2
+
+
+def test_a_given_split_with_a_patient_on_both_sides_stops():
+    data = table(patient=lambda at: at // 4, split=lambda at: ("train", "val")[at > 25])
+    assert [error.kind for error in api.check(data=data).errors] == ["group on both sides"]
+    assert not api.check(data=data, val_split=0.2).findings
+
+
+def test_skip_bad_counts_the_files_that_never_became_cases():
+    save_pairs("d", 20)
+    for number in range(15):
+        Path(f"d/labels/c{number}.nii.gz").unlink()
+    with pytest.raises(InputError, match="15 of 20 cases are faulty"):
+        api.check(data="d", skip_bad=True)
