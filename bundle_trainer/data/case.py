@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from bundle_trainer.data.labels import LabelKind
-from bundle_trainer.wording import first_few, plural
+from bundle_trainer.wording import first_few, plural, times
 
 # The kind of the finding that a run starts from weights which were trained on its validation cases.
 SEEN_BY_WEIGHTS = "seen by the weights"
@@ -52,6 +52,19 @@ class Spread:
     least: tuple[float, ...]
     median: tuple[float, ...]
     most: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class FieldOfView:
+    """The least and the greatest side of the training images along each of the network's axes."""
+
+    least: tuple[float, ...]
+    most: tuple[float, ...]
+    unit: Literal["mm", "pixels"]
+
+    def __str__(self) -> str:
+        least, most = times(self.least), times(self.most)
+        return f"{least if least == most else f'{least} to {most}'} {self.unit}"
 
 
 @dataclass(frozen=True)
@@ -107,8 +120,21 @@ class Profile:
     raw_values: tuple[int, ...] = ()
     each_channel: tuple[ChannelProfile, ...] = ()
     columns: tuple[ColumnProfile, ...] = ()
-    # The sides of the field of view, the shortest first, in mm or else in pixels.
+    # The sides of the field of view along the network's axes, in mm or else in pixels.
     extent: Spread | None = None
+
+    @property
+    def field_of_view(self) -> FieldOfView | None:
+        """A profile of an earlier release has only the shapes and the spacings, which bound it."""
+        unit: Literal["mm", "pixels"] = "mm" if self.spacing else "pixels"
+        if self.extent or not self.shape:
+            return FieldOfView(self.extent.least, self.extent.most, unit) if self.extent else None
+        sizes = self.spacing or Spread(*[(1.0, 1.0, 1.0)] * 3)
+        least, most = (
+            tuple(count * size for count, size in zip(shape, spacing, strict=False) if count > 1)
+            for shape, spacing in ((self.shape.least, sizes.least), (self.shape.most, sizes.most))
+        )
+        return FieldOfView(least, most, unit)
 
     @property
     def bytes_to_prepare(self) -> float:
@@ -161,7 +187,8 @@ class DicomFacts:
 class Listing:
     """What one `--data` path holds. `held_out` are the positions of the cases in its own validation section.
 
-    `tests` counts the cases of its test section that are left out. `columns` are those that hold its labels.
+    `tests` counts the cases of its test section that are left out, and `tested` are those of them that may tell
+    their patients. `columns` are those that hold its labels.
     `headers` go by the path of each image that is DICOM. `skipped` has why each file is no image to predict for.
     """
 
@@ -174,6 +201,7 @@ class Listing:
     columns: tuple[str, ...] = ()
     headers: Mapping[str, DicomFacts] = field(default_factory=dict)
     skipped: Mapping[str, str] = field(default_factory=dict)
+    tested: tuple[Case, ...] = ()
 
     def only(self, places: Iterable[int]) -> "Listing":
         """Return the cases at these positions, each on the sides that it had."""

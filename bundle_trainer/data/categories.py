@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 from itertools import combinations
 
 from bundle_trainer.data.case import Case, Finding
-from bundle_trainer.data.finding_lists import separator_in
+from bundle_trainer.data.finding_lists import may_list_findings, separator_in
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
@@ -99,6 +99,11 @@ def check_categories(cases: Sequence[Case], settings: Settings) -> Iterator[Find
     if not settings.task and separator_in(names):
         message = "Some labels list several findings, but the bundle learns one class for each image. Train without it"
         yield Finding("error", None, f"{message}, or make each list a class with --task classification.", "classes")
+    elif not (settings.task or settings.classes) and (cell := may_list_findings(names)):
+        message = (
+            f"The label {cell!r} may be one class or a list. Say which, with --task classification or --task findings."
+        )
+        yield Finding("error", None, message, "classes")
     elif settings.classes in (None, "auto") and (doubt := _odd_name(names) or _odd_number(cases, settings)):
         yield Finding("error", None, f"{doubt} If the classes are right, give their number with --classes.", "classes")
 

@@ -16,6 +16,7 @@ from bundle_trainer.data.identities import dicom_facts
 from bundle_trainer.data.labels import LabelKind
 from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.layouts.tables import UnclearImageColumn
+from bundle_trainer.data.sides import sides_of_sources
 from bundle_trainer.data.splits import sample
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
@@ -52,13 +53,15 @@ class Dataset:
     """A command makes one and passes it on. It lists a source, or reads a case, when that is first needed.
 
     `channels` are those of a trained model that the cases are for, and `section` is `--split`.
-    `declared` names the channels of a bundle that is to train on them.
+    `declared` names the channels of a bundle that is to train on them. Unless the sources are taken `as_given`,
+    one that is named for validation or testing is that.
     """
 
     settings: Settings
     channels: Channels | None = None
     section: str | None = None
     declared: Naming = ()
+    as_given: bool = False
     _listings: dict[object, Listing] = field(default_factory=dict, repr=False)
     _survey: Survey = field(default_factory=Survey, repr=False)
     _wholes: list[tuple[object, Check]] = field(default_factory=list, repr=False)
@@ -72,7 +75,7 @@ class Dataset:
         settings = self.settings
         if settings.task:
             return KIND_OF_TASK.get(settings.task)
-        listing = self._listed((*settings.data, *settings.val_data))
+        listing = join([self._divided(settings.data), self._listed(settings.val_data)], skip_bad=False)
         return guess_kind(listing.cases, listing.columns, settings.ignore_label)
 
     def split(
@@ -102,13 +105,16 @@ class Dataset:
         studies: bool = False,
     ) -> Check:
         """Judge all cases as one side. That is the same for every fold and seed, so it is done once."""
-        sources = (*self.settings.data, *self.settings.val_data)
+        sources = (
+            *(path for path, side in self._sides(self.settings.data).items() if side != "test"),
+            *self.settings.val_data,
+        )
         settings = Settings(**self.settings.model_dump(include=_READING) | {"data": sources})
         question = settings, expected, known, without, studies
         for asked, check in self._wholes:
             if asked == question:
                 return check
-        pooled = self.under(settings)
+        pooled = replace(self.under(settings), as_given=True)
         check = pooled.check(pooled.gathered(expected, False, known, without), expected, studies)
         self._wholes.append((question, check))
         return check
@@ -136,13 +142,32 @@ class Dataset:
     ) -> Split:
         """Return the split of the cases without these faults, with a warning for each that is left out."""
         settings, faulty = self.settings, {str(fault.case) for fault in faults}
-        given, apart = self._listed(settings.data), self._listed(settings.val_data)
+        given, apart = self._divided(settings.data), self._listed(settings.val_data)
         split = gather_split(
             given, apart, settings, expected, validate=validate, known=known, without=faulty, scored=bool(self.channels)
         )
         told = [Finding("warning", one.case, f"Left out. {one.message}", f"skipped {one.kind}") for one in faults]
         rest = [finding for finding in split.findings if finding.case not in faulty]
         return replace(split, findings=(*told, *rest), skipped=faults)
+
+    def _sides(self, sources: Sequence[Path]) -> dict[Path, str | None]:
+        are_named = self.section or not (self.as_given or self.channels)
+        return dict(zip(sources, sides_of_sources(sources) if are_named else [None] * len(sources), strict=True))
+
+    def _divided(self, sources: Sequence[Path]) -> Listing:
+        sides = self._sides(sources)
+        if self.section and self.section in sides.values():
+            named = (
+                read_source(path, self.settings, self.channels) for path, side in sides.items() if side == self.section
+            )
+            return join([replace(own, headers=dicom_facts(own.cases)) for own in named], self.settings.skip_bad)
+        listings = []
+        for source, side in sides.items():
+            own = self._listing(source)
+            if side == "val":
+                own = replace(own, held_out=frozenset(range(len(own.cases))))
+            listings.append(Listing(tests=len(own.cases), tested=own.cases) if side == "test" else own)
+        return join(listings, self.settings.skip_bad)
 
     def _listed(self, sources: Sequence[Path]) -> Listing:
         return join([self._listing(source) for source in dict.fromkeys(sources)], self.settings.skip_bad)

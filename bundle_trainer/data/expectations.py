@@ -39,6 +39,7 @@ class Expectations:
     patch: Patch | None = None
     window: tuple[float, float] | None = None
     scales_each_image: bool = False
+    crops_foreground: bool = False
     spacing_id: str = ""
     window_ids: tuple[str, ...] = ()
     any_classes: bool = False

@@ -24,8 +24,18 @@ def separator_in(cells: Collection[str]) -> str | None:
         return "[|;]"
     lists = [tuple(map(plain, _split(cell, _WEAK))) for cell in cells]
     known = set(lists)
-    several = (names for names in known if len(set(names)) > 1)
+    several = (
+        names for names in known if len(set(names)) > 1 and not any(map(str.isdecimal, names))
+    )  # Gleason's 3+4 is not 4+3.
     return _WEAK if any(names[::-1] in known or all((one,) in known for one in names) for names in several) else None
+
+
+def may_list_findings(cells: Collection[str]) -> str | None:
+    """Return a cell with a comma, one of whose parts is also a cell by itself."""
+    alone = set(map(plain, cells))
+    return next(
+        (cell for cell in sorted(cells) if "," in cell and not alone.isdisjoint(map(plain, cell.split(",")))), None
+    )
 
 
 def lists_findings(cases: Sequence[Case]) -> bool:
@@ -40,7 +50,7 @@ def _cells(cases: Sequence[Case]) -> set[str]:
 def in_columns(cases: Sequence[Case], outputs: Sequence[str]) -> tuple[list[Case], tuple[str, ...]]:
     """Return the cases with a 1 or 0 for each finding, and the findings: a network's `outputs`, if it names them."""
     cells, known = _cells(cases), {name.casefold() for name in outputs if name}
-    separator = separator_in(cells | set(outputs)) or "[|;]"
+    separator = separator_in(cells | set(outputs)) or "[|;,]"
     listed = {cell: [cell] if cell.casefold() in known else _split(cell, separator) for cell in cells}
     listed = {
         cell: [] if plain(cell) in _NOTHING and cell.casefold() not in known else own for cell, own in listed.items()

@@ -28,6 +28,7 @@ from bundle_trainer.data.identities import (
     ask_of_columns,
     grouped_by_names,
     identify,
+    patients_in_test,
     stated_patient,
 )
 from bundle_trainer.data.labels import LabelMap
@@ -156,6 +157,8 @@ def gather_split(
     else:
         train, val = _sides(given, apart, settings, findings)
     findings += _leaks(train, val, settings)
+    if not (scored or settings.group_by):
+        findings += patients_in_test(train, given.tested)
     if finds_patients and identities.sign in (None, BY_FOLDERS):
         findings += ask_of_columns(train, val)
     if settings.limit:
@@ -262,8 +265,10 @@ def join(listings: Sequence[Listing], skip_bad: bool) -> Listing:
     findings += [finding for listing in listings for finding in listing.findings]
     columns = next((listing.columns for listing in listings if listing.columns), ())
     headers = {image: facts for listing in listings for image, facts in listing.headers.items()}
-    tests = sum(listing.tests for listing in listings)
-    return Listing(tuple(cases), frozenset(held_out), folds, classes, tuple(findings), tests, columns, headers)
+    tests, tested = sum(listing.tests for listing in listings), tuple(case for each in listings for case in each.tested)
+    return Listing(
+        tuple(cases), frozenset(held_out), folds, classes, tuple(findings), tests, columns, headers, tested=tested
+    )
 
 
 def _without_faults(listing: Listing) -> Listing:

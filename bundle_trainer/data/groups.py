@@ -86,10 +86,11 @@ def assign_groups(cases: Sequence[Case], group_by: str | None) -> tuple[list[Cas
 
 
 def cells_of(cases: Sequence[Case], key: str) -> list[str]:
-    """Return a field as text. Spellings that differ only in capitals or spaces become one."""
+    """Return a field as text. Spellings become one that differ in capitals, or as `007`, `7` and `7.0` do."""
     texts = ["" if (value := case.fields.get(key)) is None else " ".join(str(value).split()) for case in cases]
-    spelled = {text.casefold(): text for text in sorted(set(texts), reverse=True)}
-    return [spelled[text.casefold()] for text in texts]
+    keys = {text: re.sub(r"^0*(\d+?)(\.0+)?$", r"\1", text.casefold()) for text in sorted(set(texts), reverse=True)}
+    spelled = {key: text for text, key in keys.items()}
+    return [spelled[keys[text]] for text in texts]
 
 
 def patient_field(cases: Sequence[Case]) -> str | None:

@@ -12,11 +12,12 @@ from typing import Any
 from bundle_trainer.data.case import Case, DicomFacts, Finding
 from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
-from bundle_trainer.data.groups import cells_of
+from bundle_trainer.data.groups import cells_of, patient_field
 from bundle_trainer.data.layouts.pairing import names_role
 from bundle_trainer.data.names import main_path, plain, scan_suffix, stem, visible_files, words
 from bundle_trainer.data.sides import side_of
 from bundle_trainer.extras import MissingExtra
+from bundle_trainer.wording import plural
 
 _SUBJECT = re.compile(r"(?:^|[/_])(sub-[A-Za-z0-9]+)(?=[/_.]|$)")
 # Where a scan was made. Each of these may number its patients anew.
@@ -180,6 +181,13 @@ def grouped_by_names(cases: Sequence[Case], known: PatientIds) -> list[Case] | N
 
 def _ways_to_cut(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
     """Yield the part of each name that may tell its patient: one that says so, else its start."""
+    # An augmented copy belongs wherever its original does.
+    copies = _copies(set(names.values()))
+    if 4 * len(copies) > len(names):
+        originals = {unit: copies.get(name, name) for unit, name in names.items()}
+        for starts in _ways_to_cut({name: name for name in originals.values()}):
+            yield {unit: starts.get(name, name) for unit, name in originals.items()}
+        yield originals
     stated = {unit: found for unit, name in names.items() if (found := stated_patient(name))}
     if 2 * len(stated) > len(names):
         spelled = {_unpadded(name): name for name in sorted(stated.values(), reverse=True)}
@@ -194,9 +202,44 @@ def _ways_to_cut(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
             # Equal names in different folders show only that each folder counts anew.
             yield starts if len(distinct) < len({names[unit] for unit in starts}) else {}
             break
+    # An id of any form before a last number, or after the number of a slice.
+    for pattern in (r"(?=.*\d.*[_\-. ])(.+)[_\-. ][A-Za-z]*\d+$", r"(?i)(?:slice|frame|z)[_\-]?\d+[_\-. ](.+)"):
+        distinct = set((starts := _cut(names, pattern)).values())
+        if _FEWEST_SUGGESTED <= len(distinct) < len({names[unit] for unit in starts}) and not all(
+            map(_numbers_others, distinct)
+        ):
+            yield starts
     counts = Counter((starts := _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*\d")).values())
     if len(counts) >= _FEWEST_NAMED and _are_patients(counts):
         yield starts
+
+
+def _copies(names: Collection[str]) -> dict[str, str]:
+    """Return the name that each other holds with something before or after it, as `rot90_a12` holds `a12`."""
+    found = {}
+    for name in names:
+        gaps = [gap.start() for gap in re.finditer(r"[_\-. ]", name)]
+        parts = [*(name[at + 1 :] for at in gaps), *(name[:at] for at in gaps)]
+        if held := [part for part in parts if len(part) > 2 and part in names]:
+            found[name] = min(held, key=len)
+    return found
+
+
+def patients_in_test(train: Sequence[Case], tested: Sequence[Case]) -> Iterator[Finding]:
+    """Find a test case's patient among the training cases, by a field or by a name that says so."""
+    cases = (*train, *tested)
+    if not train or not tested:
+        return
+    if key := patient_field(cases):
+        patients = cells_of(cases, key)
+    else:
+        images = [main_path(case.fields) or "" for case in cases]
+        start = len(os.path.commonpath(images)) if all(images) else 0
+        patients = [_unpadded(stated_patient(image[start:]) or "") for image in images]
+    if shared := sorted(set(patients[: len(train)]).intersection(patients[len(train) :]) - {""}):
+        found = f"{plural(len(shared), 'patient')} of the test cases would be trained on, such as {shared[0]}."
+        remedy = "Move their cases to one side. If those are other patients, pass --group-by none."
+        yield Finding("error", None, f"{found} {remedy}", "patients")
 
 
 def stated_patient(name: str) -> str | None:
@@ -231,13 +274,18 @@ def ask_of_columns(train: Sequence[Case], val: Sequence[Case]) -> Iterator[Findi
 
 
 def _repeats_like_patients(key: str, counts: Counter[str]) -> bool:
-    if any(_ATTRIBUTES.match(word) for word in words(key)) or plain(key).endswith(("age", "date")) or len(key) < 2:
+    parts = words(key)
+    is_id = parts[-1:] in (["id"], ["label"], ["patient"], ["subject"]) and (
+        _says_patient(key) or parts[0] in ("source", "visit")
+    )
+    is_attribute = any(map(_ATTRIBUTES.match, parts)) or plain(key).endswith(("age", "date")) or len(key) < 2
+    if is_attribute and not is_id:
         return False
     if any(value.startswith(os.sep) or re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value) for value in counts):
         return False
     if all(map(_says_patient, counts)):
         return len(counts) > 1
     is_coded = all(re.search(r"\d", value) and not re.fullmatch(r"-?\d{1,3}(\.0)?", value) for value in counts)
-    if is_coded or _IDENTIFIER.fullmatch(plain(key)):
+    if is_coded or is_id or _IDENTIFIER.fullmatch(plain(key)):
         return len(counts) >= _FEWEST_SUGGESTED and not all(map(_is_source, counts))
     return len(counts) >= max(_FEWEST_NAMED, counts.total() / len(counts))

@@ -4,26 +4,37 @@ import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
 
 from bundle_trainer.data.case import Case
+from bundle_trainer.data.formats.sheets import read_text
 from bundle_trainer.data.names import IMAGE_WORDS, MASK_WORDS, main_path, plain, stem, words
 from bundle_trainer.errors import InputError
 
 _SIDES = {
-    **dict.fromkeys(("train", "training", "trainval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "validate", "validating"), "val"),
+    **dict.fromkeys(("train", "training", "trainings", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "validierung", "validierungs"), "val"),
     **dict.fromkeys(("test", "tests", "testing", "holdout", "heldout"), "test"),
 }
 # Beside other words these mean other things, as in `TR_500`.
-_SHORT = {"tr": "train", "trn": "train", "dev": "val", "eval": "val", "ts": "test", "tst": "test"}
-_FILLERS = {"set", "sets", "data", "dataset", "folder", "dir", "split", "subset", "cases", "files", "samples"}
+_SHORT = {
+    "tr": "train",
+    "trn": "train",
+    "development": "train",
+    "dev": "val",
+    "eval": "val",
+    "ts": "test",
+    "tst": "test",
+}
+_FILLERS = {"set", "sets", "data", "dataset", "folder", "dir", "split", "subset", "cases", "files", "samples", "daten"}
 _IDLE = {*_FILLERS, *IMAGE_WORDS, *MASK_WORDS}
 _GLUED = re.compile(rf"\b({'|'.join(_SIDES)})({'|'.join(sorted(_IDLE))})\b")
 _TITLES = ("split", "partition", "datasplit", "traintest", "traintestsplit")
-_MAYBE_TITLES = ("set", "subset")
-_FLAGS = {"istest": ("train", "test"), "isval": ("train", "val"), "isvalidation": ("train", "val")}
-_FLAGS |= {"istrain": ("test", "train"), "istraining": ("test", "train")}
-_TRUTHS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
+_MAYBE_TITLES = ("set", "subset", "cohort", "fold", "dataset")
+_YES, _NO = (
+    {"1", "1.0", "true", "yes", "y", "x", "wahr", "vrai"},
+    {"0", "0.0", "false", "no", "n", "", "falsch", "faux"},
+)
 
 
 @lru_cache(maxsize=4096)
@@ -71,9 +82,20 @@ def sides_of_files(files: Sequence[tuple[Sequence[str], str]]) -> list[str | Non
 
 def sides_of_cases(cases: Sequence[Case]) -> list[str | None]:
     """Return the side that a list gives to each case: in a field, or else, without folds, by where the images lie."""
-    for key in dict.fromkeys(key for case in cases for key in case.fields if key not in ("image", "label")):
+    keys = sorted({key for case in cases for key in case.fields} - {"image", "label"})
+    for key in keys:
         if sides := _stated_in(key, cases):
             return sides
+    if flags := {
+        side: marks
+        for key in keys
+        if (side := _SIDES.get(plain(key).removeprefix("is"))) and (marks := _marks(key, cases))
+    }:
+        rest = "test" if "train" in flags else "train"
+        return [
+            next((side for side in ("test", "val", "train") if side in flags and flags[side][at]), rest)
+            for at in range(len(cases))
+        ]
     images = [main_path(case.fields) or "" for case in cases]
     if not cases or not all(images) or any("fold" in case.fields for case in cases):
         return [None] * len(cases)
@@ -83,11 +105,43 @@ def sides_of_cases(cases: Sequence[Case]) -> list[str | None]:
     return sides if len(set(sides)) > 1 else [None] * len(cases)
 
 
+def _marks(key: str, cases: Sequence[Case]) -> list[bool] | None:
+    """Read a column such as `is_test`. If most cases are `valid`, that speaks of their quality."""
+    cells = ["" if (cell := case.fields.get(key)) is None else str(cell).strip().lower() for case in cases]
+    if odd := sorted(set(cells) - _YES - _NO):
+        if plain(key).startswith("is"):
+            raise InputError(f"The column {key} holds {odd[0][:60]!r}, which is neither yes nor no. Write 1 or 0.")
+        return None
+    marks = [cell in _YES for cell in cells]
+    return marks if any(marks) and not (plain(key).endswith("valid") and 2 * sum(marks) > len(marks)) else None
+
+
+def sides_in_lists(lists: Sequence[str], names: Sequence[str]) -> list[str | None]:
+    """Return the side of each file by lists such as `val.txt`, which have a name in each line."""
+
+    def key(name: str) -> tuple[str, ...]:
+        return tuple(word for word in words(stem(name)) if word not in _IDLE)
+
+    listed: dict[tuple[str, ...], str | None] = {}
+    for file in sorted(map(Path, lists), key=lambda file: ("train", "val", "test").index(str(side_of(file.stem)))):
+        lines = (line.split() for line in read_text(file).splitlines())
+        listed |= {key(line[0]): side_of(file.stem) for line in lines if line}
+    return [listed.get(key(name)) for name in names]
+
+
+def lists_a_side(name: str) -> bool:
+    return name.endswith((".txt", ".list", ".lst")) and side_of(name.rpartition(".")[0]) is not None
+
+
+def sides_of_sources(sources: Sequence[Path]) -> list[str | None]:
+    """Return the side for which each `--data` is named, as `train.csv` and `test.csv` are, if they differ."""
+    sides = [side_within(path.name if path.is_dir() else path.stem) for path in sources]
+    return sides if len(set(sides)) > 1 else [None] * len(sources)
+
+
 def _stated_in(key: str, cases: Sequence[Case]) -> list[str | None] | None:
     cells = ["" if (cell := case.fields.get(key)) is None else str(cell).strip() for case in cases]
     title, values = plain(key), set(cells) - {""}
-    if title in _FLAGS and all(value.lower() in _TRUTHS for value in values):
-        return [_FLAGS[title][_TRUTHS[cell.lower()]] if cell else None for cell in cells]
     if not values or (title not in _TITLES and (len(values) > 12 or any(value[0] == os.sep for value in values))):
         return None
     sides = {value: side_within(value) for value in values}

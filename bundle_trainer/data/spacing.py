@@ -20,6 +20,7 @@ from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.layouts.datalist import read_json
 from bundle_trainer.data.names import (
     BARE_STACK,
+    IMAGE_WORDS,
     PICTURES,
     WITHOUT_POSITION,
     file_format,
@@ -157,8 +158,10 @@ def _key(name: str) -> str:
 
 
 def _nearest(folder: Path, root: Path) -> Path | None:
-    """A `train` or `val` folder may share the file that lies beside it."""
-    top = root.parent if side_of(root.name) else root
+    """A folder such as `train` or `images` may share the file that lies beside it."""
+    top = next(
+        place for place in (root, *root.parents) if not (side_of(place.name) or plain(place.name) in IMAGE_WORDS)
+    )
     for place in (place for place in (folder, *folder.parents) if place.is_relative_to(top)):
         if found := [place / name for name in SPACING_FILES if (place / name).is_file()]:
             return found[0]

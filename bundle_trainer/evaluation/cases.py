@@ -63,7 +63,7 @@ def given_cases(model: Model, settings: Settings, section: str | None, force: bo
 
 def labelled_cases(settings: Settings, section: str | None) -> Split:
     """Return the cases of `--data` with their true masks, where no model says what to expect of them."""
-    data = Dataset(settings, section=section)
+    data = Dataset(settings, section=section, as_given=True)
     cases = _checked(data, data.split(ANY_MASKS, validate=False), ANY_MASKS).split
     if not all(paths(case.fields.get("label")) for case in cases.val):
         raise InputError("Some cases of --data have no mask to compare with. Name the true masks with --labels.")

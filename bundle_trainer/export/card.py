@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bundle_trainer.bundle import head
+from bundle_trainer.data.case import FieldOfView
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.data.names import PICTURES
 from bundle_trainer.export.inputs import InputLayout
@@ -26,6 +27,7 @@ def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> s
         _ignoring(usage.ignore_label),
         "## Use",
         *_prediction(metadata, usage),
+        _field_of_view(metadata),
         "To fine-tune it with `bundle_trainer`:",
         _command(usage.train_command),
         "## Terms",
@@ -106,6 +108,12 @@ def _prediction(metadata: dict[str, Any], usage: Usage) -> list[str]:
     if len(usage.configs) > 1:
         results += " Without the second config, the first finds images as the parent bundle did."
     return [*command, _images(metadata, usage.layout), _reading(usage), results]
+
+
+def _field_of_view(metadata: dict[str, Any]) -> str:
+    if not (view := head.described(metadata, "inputs").get("field_of_view")):
+        return ""
+    return f"It measures rightly only in a field of view of {FieldOfView(**view)}. MONAI does not check that."
 
 
 def _reading(usage: Usage) -> str:

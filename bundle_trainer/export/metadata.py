@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import date
 from statistics import fmean
 from typing import Any
@@ -47,6 +47,11 @@ def new_metadata(model: Model, trained: Run | CrossValidation, identity: BundleI
         metadata = adapt_metadata(metadata, Adaptation())  # It adds the entries that the metadata lacks.
         _describe_outputs(head.described(metadata, "outputs"), model)
         _describe_size(metadata, model)
+        inputs = head.described(metadata, "inputs")
+        if not model.needs_position:  # A fine-tuning may have had no pixel sizes.
+            inputs.pop("takes_pixel_sizes", None)
+        if view := model.distribution.field_of_view:
+            inputs["field_of_view"] = asdict(view)
     if run.split.train:
         _describe_modality(head.described(metadata, "inputs"), model)
 

@@ -203,6 +203,9 @@ def _of_itk(scan: Scan, model: Model, from_file: bool) -> _Part:
         array = scan.array[0].T if len(scan.array) == 1 else scan.array.T
         spacing = None if has_none else (scan.spacing or ())[::-1]
         return _of_array(array, model, None, spacing, rows_first=model.image_format != ".npy")
+    if model.image_format in PICTURES and model.needs_position:
+        flags = (f"Sizes are by pixels of {times(scan.spacing or ())} mm, which in a picture are only its DPI.",)
+        return _Part(scan, reversed=True, flags=flags if from_file else ())
     if model.image_format in PICTURES:
         flag = f"Sizes are by pixels of {times(scan.spacing or ())} mm, which in a picture are only its DPI."
         return _Part(Scan(scan.array), reversed=True, is_picture=True, spacing=scan.spacing or (), flags=(flag,))

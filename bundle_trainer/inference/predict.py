@@ -90,6 +90,7 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
         raise InputError(f"The bundle needs the fields {', '.join(missing)}. Give a JSON list or table with them.")
     reuses = not (settings.callback or options.callbacks)  # A callback may change anything, and wants every case.
     folder = ResultsFolder(result.folder, writer, _identity(models, options), options.overwrite, reuses)
+    cases = folder.named(cases)
     due = {case.name for case in folder.missing(cases)}
     result.kept.extend(case.name for case in cases if case.name not in due)
     device = choose_device(settings)

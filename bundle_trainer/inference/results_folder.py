@@ -12,7 +12,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -21,7 +21,9 @@ from filelock import FileLock, Timeout
 
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.fingerprints import fingerprint
-from bundle_trainer.data.names import case_files
+from bundle_trainer.data.groups import named_after_patients
+from bundle_trainer.data.layouts.images import RECORDS
+from bundle_trainer.data.names import case_files, main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.files import atomic_write, durable_rename, write_json
@@ -38,9 +40,13 @@ def digest(*parts: object) -> str:
     return hashlib.blake2b(json.dumps(parts, default=str).encode(), digest_size=12).hexdigest()
 
 
+def _source(case: Case) -> str:
+    return main_path(case.fields) or case.name
+
+
 @dataclass
 class _State:
-    """`records` has each case's `model`, `image` and `files`. One without a row was cut off while its files changed."""
+    """`records` has each case's `model`, `source`, `image` and `files`. One without a row was cut off midway."""
 
     columns: list[str]
     rows: dict[str, Row] = field(default_factory=dict)
@@ -56,7 +62,7 @@ class ResultsFolder:
     def __init__(self, folder: Path, writer: Writer, model: str, overwrite: bool, reuses: bool) -> None:
         self._folder, self._writer, self._overwrite = folder, writer, overwrite
         self._model = model if reuses else digest(model, time.time())
-        self._own = folder / ".bt"
+        self._own = folder / RECORDS
         self._record_file = self._own / f"{writer.table}.json"
         self._images: dict[str, str] = {}
         self._staged: list[tuple[Case, Row | None]] = []
@@ -67,6 +73,18 @@ class ResultsFolder:
     @property
     def table(self) -> Path:
         return self._folder / self._writer.table
+
+    def named(self, cases: Sequence[Case]) -> list[Case]:
+        """An image keeps the name that it has here already, and `P02/CT` does not take that of `P01/CT`."""
+        records = self._read().records
+        known = {record["source"]: name for name, record in records.items()}
+        named = []
+        for case, longer in zip(cases, named_after_patients(cases), strict=True):
+            source = _source(case)
+            # If that other image is gone, it has more likely been moved here.
+            is_taken = case.name in records and Path(records[case.name]["source"]).exists()
+            named.append(replace(case, name=known[source]) if source in known else longer if is_taken else case)
+        return named if len({case.name for case in named}) == len(named) else list(cases)
 
     def missing(self, cases: Sequence[Case]) -> list[Case]:
         """Return the cases that are still to be predicted. Refuse now what would replace something unasked."""
@@ -206,7 +224,8 @@ class ResultsFolder:
             return []
         known: Mapping[str, str] = state.records.get(case.name, {}).get("files", {})
         names = [name for name, mark in known.items() if fingerprint(self._folder / name) == mark]
-        names += self._writer.companions(case) if state.row_of(case.name) else []
+        if state.row_of(case.name) and not known and not state.row_of(f"{case.name}_probabilities"):
+            names += self._writer.companions(case)
         files = (self._folder / name for name in names if ".." not in Path(name).parts and not os.path.isabs(name))  # noqa: PTH117
         return [file for file in files if file.resolve() not in self._inputs]
 
@@ -217,7 +236,12 @@ class ResultsFolder:
             return
         kept = state.records[case.name]["files"] if self._is_ours(case, state) else {}
         files = kept | {name: fingerprint(self._staging / name) for name in self._writer.files(case)}
-        state.records[case.name] = {"model": self._model, "image": self._images[case.name], "files": files}
+        state.records[case.name] = {
+            "model": self._model,
+            "source": _source(case),
+            "image": self._images[case.name],
+            "files": files,
+        }
         cells = {as_text(column): as_text(cell) for column, cell in row.items()}
         state.rows[as_text(case.name)] = cells
         state.columns += [column for column in cells if column not in state.columns]

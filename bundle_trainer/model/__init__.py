@@ -1,12 +1,13 @@
 """The content of `model.json`: all that it takes to use a run's weights."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
 
 from bundle_trainer import tasks
 from bundle_trainer.bundle import Bundle, head
@@ -14,7 +15,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.bundle.inference import Parts
 from bundle_trainer.bundle.transforms import mirrored_axes
-from bundle_trainer.data.case import Profile
+from bundle_trainer.data.case import FieldOfView, Profile
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.likeness import TrainingDistribution
 from bundle_trainer.data.labels import LabelMap, LabelSchema
@@ -173,7 +174,17 @@ class Model(_Frozen):
         namings = (self.channels, *self.channel_aliases) if self.channels else ()
         labels = self.chosen_labels or (self.classes if self.labels.are_columns else None)
         channels = Channels(count, namings, self.chosen_images, labels)
-        return TrainingDistribution(channels, self.profile, self.spec.expected, self.task.needs_known_extent)
+        return TrainingDistribution(channels, self.profile, self.spec.expected, self._field_of_view)
+
+    @property
+    def _field_of_view(self) -> FieldOfView | None:
+        """An export has no profile, and states it in its metadata."""
+        if not self.task.needs_known_extent:
+            return None
+        stated = head.described(self.metadata, "inputs").get("field_of_view")
+        with suppress(ValidationError):
+            return self.profile.field_of_view if self.profile else TypeAdapter(FieldOfView).validate_python(stated)
+        return None
 
     @property
     def mirror_axes(self) -> tuple[int, ...]:
@@ -194,6 +205,8 @@ class Model(_Frozen):
         expected = self.spec.expected
         if self.profile:
             return bool(self.profile.spacing and (expected.spacing_id or expected.orientation))
+        if expected.takes_pixel_sizes:
+            return True
         if self.image_format:
             return self.image_format not in WITHOUT_POSITION and bool(expected.spacing_id)
         return bool(expected.spacing_id and (expected.dimensions == 3 or expected.planned_spacing))

@@ -59,7 +59,7 @@ def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
     if (seen := first.record.observed) and len(seen.optimisers) == len(parts.optimiser):
         parts = replace(parts, optimiser=list(map(_as_observed, parts.optimiser, seen.optimisers)))
     paragraphs = [
-        [*_data(runs), *_preparation(parts)],
+        [*_data(runs), *_preparation(parts, config.value("train#prevalence#balanced") is True)],
         [*_network(first.record, parts), *_training(runs, parts), *_validation(runs, parts)],
         group,
         list(_credit(first.record, metadata)),
@@ -101,7 +101,7 @@ def _groups(cases: Sequence[Case]) -> set[str]:
     return {case.group for case in cases if case.group}
 
 
-def _preparation(parts: TrainedParts) -> Iterator[str]:
+def _preparation(parts: TrainedParts, is_balanced: bool) -> Iterator[str]:
     of_images = [part for part in parts.preprocessing if "keys" not in part.arguments]
     if of_images:
         yield f"The images were preprocessed by {_names(of_images)}."
@@ -110,6 +110,8 @@ def _preparation(parts: TrainedParts) -> Iterator[str]:
         if part.name.startswith("Spacing") and isinstance(pixdim, list):
             kept = ", where a size of 0 or less keeps the image's own" if min(pixdim) <= 0 else ""
             yield f"They were resampled to a spacing of {times(pixdim)} mm{kept}."
+    if is_balanced:
+        yield "Each class was drawn equally often, and the probabilities are corrected to the classes' shares."
     by_role = {part.role: part.arguments for part in parts.augmentation}
     if None not in by_role and by_role.get("augmentation", {}).keys() >= _PLANNED_AUGMENTATION:
         yield from _planned_augmentation(by_role.get("crops", {}).get("near_class"), by_role["augmentation"])

@@ -144,6 +144,7 @@ def _scaling_and_spacing(steps: list[Step], dimensions: int | None, roles: Roles
         orientation=_first(steps, "Orientation", "axcodes"),
         spacing=numbers(_first(steps, "Spacing", "pixdim"), dimensions or 3),
         window=_window(scaling),
+        crops_foreground=any(step.kind == "CropForeground" for step in steps),
         spacing_id=next((step.source("pixdim") for step in steps if step.kind == "Spacing"), ""),
         window_ids=(scaling.source("a_min"), scaling.source("a_max")) if scaling and _window(scaling) else (),
         scales_each_image=bool(scaling and scaling.kind in _OWN_SCALE and scaling.argument("subtrahend") is None)

@@ -1,11 +1,14 @@
 """What the run of a planned bundle stores is of that run."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from scan_files import save
+import SimpleITK as sitk
+from PIL import Image
+from scan_files import phantom, save
 from whole_image_files import read_rows, save_rows, write_table
 
 from bundle_trainer import api
@@ -54,6 +57,20 @@ def test_pixel_sizes_reach_the_network_and_another_field_of_view_is_refused(hear
     assert "size of its pixels" in api.predict(run, "d/d0.png", out="bare").failed["d0"]
     api.export(run, "shipped", on_event=heard)
     assert "agrees with `bt predict`" in heard.text and "`.nii.gz` file" in Path("shipped/docs/README.md").read_text()
+    assert len(api.predict("shipped", [wide, "d/d0.png"], out="again").failed) == 3
+    array = np.asarray(Image.open("d/d2.png"))
+    (image := sitk.GetImageFromArray(array)).SetSpacing((1.3, 1.3))
+    expected = float(read_rows(api.predict(run, "d/cases.csv", out="all").files[0])[2]["predicted_measurement_0"])
+    for model in map(api.load, (run, "shipped")):
+        for result in (model.predict(array, spacing=1.3), model.predict(image)):
+            assert result.measurements["measurement_0"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_model_that_resizes_refuses_a_turned_picture_and_so_does_its_export():
+    run = api.train(data=write_table("scans"), labels="width_mm", epochs=1, set=SMALL, out="run")
+    save("turned.png", phantom(0, (16, 20))[0])
+    for model in (run, api.export(run, "shipped", check=False)):
+        assert "field of view is 16×20 pixels" in api.predict(model, "turned.png", out="out").failed["turned"]
 
 
 def test_the_unit_of_a_measurement_chooses_no_epoch_and_no_winner():
@@ -92,3 +109,16 @@ def test_the_methods_give_the_rates_and_the_precision_that_ran():
     methods = methods_of(api.resume(run, epochs=2, force=True))
     text = " ".join([*methods.paragraphs, *methods.details.values()])
     assert "0.02 for the convolution kernels and 0.004" in text and "in bfloat16" in text and "0.777" not in text
+
+
+def test_a_blank_scan_is_refused_by_its_cause_where_the_model_crops():
+    for number in range(6):
+        image, mask = (np.pad(each, 8) for each in phantom(number))
+        save(f"d/images/c{number}.nii.gz", image)
+        save(f"d/labels/c{number}.nii.gz", mask)
+    run = api.train(data="d", epochs=1, set={"steps_per_epoch": 2}, out="run")
+    save("d/images/c2.nii.gz", 0 * image)
+    assert "every voxel is 0" in api.predict(run, "d/images", out="out").failed["c2"]
+    for command in (partial(api.evaluate, run), partial(api.plan, "run/auto")):
+        with pytest.raises(InputError, match="c2: Every voxel of the image is 0"):
+            command(data="d")

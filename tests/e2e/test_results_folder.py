@@ -142,3 +142,12 @@ def test_mirror_takes_only_the_flips_of_training(scans, images, flips, axes):
     ]
     found = np.log(mirrored.predict(image, affine=np.eye(4)).probabilities)
     assert np.diff(found, axis=0) == pytest.approx(np.diff(np.mean(logits, axis=0), axis=0), abs=1e-3)
+
+
+def test_an_image_keeps_its_name_and_earlier_predictions_are_no_scans(runs, images):
+    for patient, image in zip(("P1", "P2"), images, strict=False):
+        Path("d", patient).mkdir(parents=True)
+        shutil.copy(image, f"d/{patient}/CT.nii.gz")
+        api.predict(runs[1], f"d/{patient}", out="d/out", probabilities=True)
+    assert api.predict(runs[1], "d", out="d/out").kept == list(volumes("d/out")) == ["CT", "P2_CT"]
+    assert api.predict(runs[1], "d", out="other").done == ["P1/CT", "P2/CT"]

@@ -98,7 +98,7 @@ def check_image(case: Case, key: str, image: ImageFacts, expected: Expectations)
         yield finding(case, "channels", f"{message} {remedy}", error=True)
     if image.low == image.high and not image.not_finite:
         message = f"every voxel of the image is {image.low:g}, so it shows nothing. Export it again, or leave it out."
-        yield finding(case, "blank", message, error=False)
+        yield finding(case, "blank", message, error=expected.crops_foreground)  # Nothing would be left of it.
     elif miss := misses_window(image, expected):
         remedy = f"Give unscaled scans, pass --adapt, or {' '.join(_setting(id, 'N') for id in expected.window_ids)}."
         yield finding(case, "window", f"{miss}. {remedy}", error=False)
@@ -143,6 +143,12 @@ def misses_spacing(image: ImageFacts, expected: Expectations) -> str | None:
     return None
 
 
+def extent_of(image: ImageFacts, expected: Expectations) -> tuple[float, ...]:
+    """Return the sides of the field of view along the axes that the network sees, in mm or else in pixels."""
+    shape, spacing = _oriented(image, expected)
+    return tuple(count * size for count, size in zip(shape, spacing or [1.0] * len(shape), strict=False) if count > 1)
+
+
 def is_small(image: ImageFacts, expected: Expectations, share: float = 1, margin: float = -0.5) -> bool:
     """Tell whether an image, as it reaches the crop, is shorter than a share of the patch along any axis."""
     size = _resampled(*_oriented(image, expected), expected.spacing)
@@ -167,8 +173,13 @@ def check_mask(case: Case, mask: MaskFacts, counts: Counter[int], expected: Expe
     elif len(mask.counts) > limits.LABEL_VALUES:
         message = f"the label has more than {limits.LABEL_VALUES:,} values, as an image has. Give the mask instead."
         yield finding(case, "many values", message, error=strict)
-    if expected.mask_channels not in (None, mask.channels):
-        message = f"the label has {mask.channels} channels but the bundle takes 1. Merge them into one map of classes."
+    if mask.hides_channels and (expected.any_classes or expected.no_bundle):
+        message = "its arrays seem to be 2D with channels, which a planned bundle would take for a volume."
+        remedy = "Save the image as PNG or TIFF and its label as one map, or train a bundle that takes such arrays."
+        yield finding(case, "array channels", f"{message} {remedy}", error=expected.any_classes)
+    if mask.channels > 1 and expected.takes_label_map:
+        message = f"the label has {mask.channels} channels, but one map of classes is needed. Merge them or, if they"
+        message += " are slices, save both files with a third axis (in a TIFF, the axes ZYX)."
         yield finding(case, "mask channels", message, error=True)
     for note in mask.notes:
         yield finding(case, "overlap", note, error=False)

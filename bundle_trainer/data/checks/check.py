@@ -51,7 +51,6 @@ def profile(
         ),
         each_channel=tuple(map(_channel, zip(*(image.sampled for image in images), strict=False))),
         columns=column_profiles(split, cases),
-        extent=_spread([image.extent for image in images]),
     )
 
 
@@ -175,7 +174,8 @@ def check_split(
     )
     ordered = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
     summary = profile(split, list(images.values()), counts, {**expected.labels.by_value, **names})
-    summary = replace(summary, raw_values=tuple(sorted(seen)))
+    extent = _spread([case_checks.extent_of(image, expected) for image in images.values()])
+    summary = replace(summary, raw_values=tuple(sorted(seen)), extent=extent)
     contents = tuple(filter(None, (images[case.name].content for case in split.train if case.name in images)))
     checked = replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents)
     return Check(replace(checked, notes=(*split.notes, *notes)), images, anatomies)

@@ -61,6 +61,8 @@ def check_plausible(masks: Sequence[Drawn], mapped: LabelMap) -> Iterator[Findin
 def _blended(masks: Sequence[Drawn], values: set[int], mapped: LabelMap) -> str | None:
     edges = [{value for value in mask.facts.layout.edges if value not in mapped.pairs} & mask.values for mask in masks]
     blended = [mask for mask, own in zip(masks, edges, strict=True) if len(own) >= max(3, len(mask.values) / 2)]
+    if max(values) >= _WHITE and len(values) > 1 and set[int]().union(*edges) == values - {max(values)}:
+        blended = blended or [mask for mask, own in zip(masks, edges, strict=True) if own]
     if not blended:
         return None
     white = max(values)
@@ -74,17 +76,17 @@ def _blended(masks: Sequence[Drawn], values: set[int], mapped: LabelMap) -> str 
 
 def _numbered(masks: Sequence[Drawn], values: set[int]) -> str | None:
     """A class has its usual size or place. An object's number tells neither, or belongs to one case alone."""
-    many = [mask for mask in masks if len(mask.facts.counts) > 4]
-    if len(values) < 4 or len(masks) < 3 or sum(mask.facts.layout.compact for mask in many) < 0.7 * len(many):
+    many = [mask for mask in masks if len(mask.facts.counts) > 2]
+    if len(values) < 3 or len(masks) < 3 or sum(mask.facts.layout.compact for mask in many) < 0.7 * len(many):
         return None
     cases = Counter(value for mask in masks for value in mask.values)
-    counts = {len(mask.values) for mask in masks}
+    counts = Counter(len(mask.values) for mask in masks)
     are_own = len(values) >= _FEWEST_CASES and sum(count == 1 for count in cases.values()) > 0.8 * len(values)
     are_counted = sum(max(mask.values) <= 1.1 * len(mask.values) for mask in masks) >= 0.8 * len(masks)
     if not are_own:
         sizes = [{value: [np.log(mask.counts[value])] for value in mask.values} for mask in masks]
         places = [mask.facts.layout.centres for mask in masks]
-        has_variety = len(values) >= 10 or len(counts) >= 3
+        has_variety = len(values) >= 10 or (len(counts) >= 3 and max(counts.values()) < 0.6 * len(masks))
         if not (many and are_counted and has_variety) or _explained(sizes) > 0.5 or _explained(places) > 0.4:
             return None
     return (
@@ -140,7 +142,8 @@ def _inverted(masks: Sequence[Drawn], mapped: LabelMap) -> str | None:
     swap = f",0={value}" if any(0 in mask.counts for mask in masks) else ""
     return (
         f"The value {value} fills the border of {plural(count, 'mask')} of {len(masks):,}, as a background does, but "
-        f"the background is 0. If {value} is the background, pass --label-map {value}=0{swap}."
+        f"the background is 0. If {value} is the background, pass --label-map {value}=0{swap}. If it marks what was "
+        f"not drawn, pass --ignore-label {value}."
     )
 
 

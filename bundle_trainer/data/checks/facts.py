@@ -64,12 +64,6 @@ class ImageFacts(_Frozen):
     unplaced: bool = False
 
     @property
-    def extent(self) -> tuple[float, ...]:
-        """The sides of the field of view, the shortest first, in mm or else in pixels."""
-        sides = zip(self.shape, self.spacing or [1.0] * len(self.shape), strict=False)
-        return tuple(sorted(count * size for count, size in sides if count > 1))
-
-    @property
     def content(self) -> str | None:
         """Identify the voxels, whatever their file, format or number type. Runs store it. A blank image has none."""
         if self.low == self.high:
@@ -89,6 +83,8 @@ class MaskFacts(_Frozen):
     file_notes: dict[str, str] = {}
     palette: dict[int, str] = {}
     layout: MaskLayout = MaskLayout()
+    # An array of the case seems to hold channels along one of its three axes.
+    hides_channels: bool = False
 
 
 class Facts(_Frozen):
@@ -126,6 +122,8 @@ def measure(
             scan, notes = read_label(mask, first, segments, align)
             arrays = any(file_format(file) == ".npy" for files in (mask, *images.values()) for file in files)
             outline = _mask_facts(scan, _mismatch(scan, first, arrays) if first else None, notes)
+            if arrays and first and not outline.mismatch and _hides_channels(scan, first):
+                outline = outline.model_copy(update={"hides_channels": True})
             if with_anatomy and first:
                 anatomy = measure_anatomy(first, scan, list(outline.counts))
     except MissingExtra:
@@ -135,6 +133,13 @@ def measure(
     except InputError as error:
         faults.append(str(error))
     return Facts(images=found, mask=outline, faults=tuple(faults), anatomy=anatomy)
+
+
+def _hides_channels(mask: Scan, image: Scan) -> bool:
+    if len(mask.shape) != len(image.shape):
+        return 1 not in (*mask.shape, *image.shape)
+    ends = (axis for axis in (0, -1) if len(mask.shape) == 3 and 1 < mask.shape[axis] <= 4)
+    return any((np.count_nonzero(mask.array[0], axis=axis) == 1).all() for axis in ends)
 
 
 def _mismatch(mask: Scan, image: Scan, arrays: bool) -> str | None:

@@ -1,11 +1,11 @@
 """Compare a new image with those that a model was trained on."""
 
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
-from bundle_trainer.data.case import Case, Finding, Profile, Spread
+from bundle_trainer.data.case import Case, FieldOfView, Finding, Profile, Spread
 from bundle_trainer.data.channels.naming import Channels
-from bundle_trainer.data.checks.case_checks import as_taken, finding, misses_spacing, misses_window
+from bundle_trainer.data.checks.case_checks import as_taken, extent_of, finding, misses_spacing, misses_window
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.wording import plural, times
@@ -20,12 +20,15 @@ _RESAMPLED_FINER, _RESAMPLED_COARSER = 10, 3
 
 @dataclass(frozen=True)
 class TrainingDistribution:
-    """The images that a model knows: the `profile` of its training data, if kept, and what its transforms expect."""
+    """The images that a model knows: the `profile` of its training data, if kept, and what its transforms expect.
+
+    It has a `field_of_view` if its results hold only for that.
+    """
 
     channels: Channels
     profile: Profile | None
     expected: Expectations
-    needs_known_extent: bool = False
+    field_of_view: FieldOfView | None = None
 
     def wrong_dimensions(self, image: ImageFacts) -> str | None:
         shape, profile = as_taken(image, self.expected).shape, self.profile
@@ -115,39 +118,23 @@ class TrainingDistribution:
 
     def _extent(self, image: ImageFacts) -> str | None:
         """Resizing changes every size in an image. Resampling keeps them, but a larger image loses its edges."""
-        known = _extents(self.profile) if self.profile and self.needs_known_extent else None
-        if known is None or len(known.median) != len(own := image.extent):
+        if (known := self.field_of_view) is None:
             return None
-        if self.profile and not self.profile.spacing:
-            own = image.model_copy(update={"spacing": None}).extent
-        varies = any(most > _EXTENT * least for least, most in zip(known.least, known.most, strict=True))
-        slack = _EXTENT if self.expected.spacing or varies else 1.02
-        if all(
-            least / slack <= side <= most * slack
-            for side, least, most in zip(own, known.least, known.most, strict=True)
-        ):
+        if known.unit == "pixels" and not self.expected.spacing:
+            image = image.model_copy(update={"spacing": None})
+        if len(own := extent_of(image, self.expected)) != len(known.least):
             return None
-        unit, least, most = (
-            "mm" if self.profile and self.profile.spacing else "pixels",
-            times(known.least),
-            times(known.most),
-        )
-        usual = least if least == most else f"{least} to {most}"
-        return f"its field of view is {times(own)} {unit}, but the training images' was {usual}"
+        sides = list(zip(own, known.least, known.most, strict=True))
+        if self.profile and not self.profile.extent and self.expected.orientation:  # Its axes are those of the files.
+            sides = list(zip(sorted(own), sorted(known.least), sorted(known.most), strict=True))
+        slack = _EXTENT if self.expected.spacing or any(most > _EXTENT * least for _, least, most in sides) else 1.02
+        if all(least / slack <= side <= most * slack for side, least, most in sides):
+            return None
+        return f"its field of view is {times(own)} {known.unit}, but the training images' was {known}"
 
     def _channel(self, place: int, image: ImageFacts) -> str:
         names = self.channels.names
         return f"channel {names[place] if len(names) == image.channels else place}"
-
-
-def _extents(profile: Profile) -> Spread | None:
-    """Bound them for a profile that kept only the shapes and the spacings."""
-    if profile.extent or not profile.shape:
-        return profile.extent
-    rows = zip(astuple(profile.shape), astuple(profile.spacing) if profile.spacing else [[1, 1, 1]] * 3, strict=True)
-    return Spread(
-        *(tuple(sorted(count * size for count, size in zip(*row, strict=False) if count > 1)) for row in rows)
-    )
 
 
 def _with_spans(extremes: Spread) -> Spread:

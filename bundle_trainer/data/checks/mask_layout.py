@@ -9,7 +9,8 @@ from bundle_trainer.data import limits
 from bundle_trainer.data.grid import Scan
 
 _SAMPLED = 2**15
-_LEAST_WHITE = 100
+# Below this, values that lie in thin layers are more likely classes.
+_LEAST_WHITE = 16
 
 
 class MaskLayout(BaseModel, frozen=True):
@@ -41,7 +42,7 @@ def measure_layout(mask: Scan, values: list[int]) -> MaskLayout:
         "surround": _surround(array),
         "centres": _centres(sample, steps, mask) if len(values) > 2 else {},
     }
-    if len(values) > 4:
+    if len(values) > 2:
         plane = (
             array
             if array.ndim == 2

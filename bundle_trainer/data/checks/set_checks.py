@@ -163,6 +163,12 @@ def _odd_spacings(seen: _Seen, rank: int) -> Iterator[Finding]:
     unplaced = {case.name for case, image in seen if image.unplaced}
     placed = [spacing for case, spacing in spacings if case.name not in unplaced]
     is_lost = bool(placed) and not any(np.allclose(spacing, 1, atol=0.02) for spacing in placed)
+    for case, image in seen if spacings and rank == 3 else ():
+        if not image.spacing and len(image.shape) == 3:
+            message = (
+                f"its file gives no voxel size, but others have such as {times(spacings[0][1])} mm. Save it like them."
+            )
+            yield finding(case, "lost header", message, error=True)
     for case, spacing in spacings:
         pairs = list(zip(sorted(spacing), usual, strict=True))
         if is_lost and case.name in unplaced:

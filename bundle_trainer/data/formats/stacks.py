@@ -19,13 +19,19 @@ def stack_format(path: str, changed: int) -> str | None:
     """Return None for a picture. A file that has `changed` is opened again."""
     try:
         with tifffile.TiffFile(path) as file:
-            return (STACK if _spacing(file) else BARE_STACK) if _depths(file.series[0]) else None
+            return (STACK if _spacing(file) else BARE_STACK) if _depths(file.series[0]) or _pages(file) else None
     except Exception:  # Reading it says what is wrong.
         return None
 
 
 def _depths(series: Any) -> list[str]:
     return [axis for axis, size in zip(series.axes, series.shape, strict=True) if axis not in "YXSC" and size > 1]
+
+
+def _pages(file: Any) -> list[Any]:
+    """Return the pages of a stack that was written one at a time, and in which each is therefore a series."""
+    alike = [each for each in file.series if each.shape == file.series[0].shape and each.axes == "YX"]
+    return alike if len(alike) == len(file.series) > 1 else []
 
 
 def _spacing(file: Any) -> list[float] | None:
@@ -50,7 +56,9 @@ def _spacing(file: Any) -> list[float] | None:
 def read_stack(path: Path, as_mask: bool) -> Scan:
     with tifffile.TiffFile(path) as file:
         series = file.series[0]
-        limit_voxels(series.shape)
+        limit_voxels((len(file.series), *series.shape))
+        if pages := _pages(file):
+            return Scan(np.stack([page.asarray() for page in pages]).T[None])
         if len(depths := _depths(series)) > 1:
             raise InputError(f"it has the axes {series.axes}, but a volume has three. Save each time point by itself.")
         spacing, axes = _spacing(file), [series.axes.index(axis) for axis in ("X", "Y", *depths)]

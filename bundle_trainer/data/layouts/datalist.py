@@ -14,7 +14,7 @@ from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.channels.ordering import choose_columns, in_order, label_columns
 from bundle_trainer.data.layouts.structure_files import label_field
 from bundle_trainer.data.names import new_case, resolve, scan_suffix, structures
-from bundle_trainer.data.sides import sides_of_cases
+from bundle_trainer.data.sides import side_within, sides_of_cases
 from bundle_trainer.errors import InputError, suggest
 
 TRAINING = ("training", "train")
@@ -131,8 +131,13 @@ def divided(cases: Sequence[Case], test: bool, for_model: bool) -> Listing:
     test = test or (for_model and set(sides) == {"test"})
     kept = [(case, side) for case, side in zip(cases, sides, strict=True) if (side == "test") == test]
     own = tuple(case for case, _ in kept)
+    if any(side_within(str(case.fields.get("fold"))) for case in own[:1]):
+        own = tuple(
+            replace(case, fields={key: cell for key, cell in case.fields.items() if key != "fold"}) for case in own
+        )
+    tested = () if test else tuple(case for case, side in zip(cases, sides, strict=True) if side == "test")
     held_out = frozenset(place for place, (_, side) in enumerate(kept) if side == "val")
-    return Listing(own, held_out, numbered_folds(own), tests=0 if test else len(cases) - len(own))
+    return Listing(own, held_out, numbered_folds(own), tests=len(tested), tested=tested)
 
 
 def _listed_folds(

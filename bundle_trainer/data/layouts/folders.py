@@ -42,7 +42,7 @@ from bundle_trainer.data.layouts.pairing import (
 from bundle_trainer.data.layouts.parallel import further_fields, with_fields
 from bundle_trainer.data.layouts.structure_files import fold_structures, structure_names
 from bundle_trainer.data.layouts.tree import Entry, find_scans
-from bundle_trainer.data.names import SUFFIXES, new_case, plain, words
+from bundle_trainer.data.names import SUFFIXES, new_case, paths, plain, words
 from bundle_trainer.data.sides import side_of, side_within, without_side
 from bundle_trainer.errors import InputError
 from bundle_trainer.wording import first_few, plural
@@ -95,7 +95,22 @@ def read_folder(
     entries = tests if test else _without_tests(root, everything, (*image_patterns, *label_patterns))
     outlines = _find_outlines(root, entries, label_patterns, channels)
     listing = _read(root, entries, image_patterns, outlines, channels)
-    return replace(listing, tests=len(set(tests) - find_masks(tests) - set(entries)))
+    left_out = sorted(set(tests) - find_masks(tests) - set(entries), key=lambda entry: entry.path)
+    tested = tuple(new_case({"image": entry.path}) for entry in left_out)
+    findings = (*listing.findings, *(() if channels else _in_no_side(listing, everything)))
+    return replace(listing, tests=len(tested), tested=tested, findings=findings)
+
+
+def _in_no_side(listing: Listing, entries: Sequence[Entry]) -> list[Finding]:
+    """A folder such as `external`, beside `train` and `val`, is hardly meant to be trained on."""
+    sides = {entry.path: entry for entry in entries}
+    stated = {entry.side for entry in entries if any(map(side_within, entry.folders))} - {None}
+    for case in listing.cases if "train" in stated and len(stated) > 1 else ():
+        own = [sides[file] for file in paths(case.fields) if file in sides]
+        if own and not any(entry.side for entry in own):
+            message = f"{own[0].relative} lies beside the folders of a split, so it may not be meant for training."
+            return [Finding("error", None, f"{message} Move it into one, or give --data for each folder to use.")]
+    return []
 
 
 def _without_tests(root: Path, entries: Sequence[Entry], patterns: Sequence[str]) -> Sequence[Entry]:
@@ -172,7 +187,9 @@ def _read(
         if channels and not image_patterns and len(found) > 1:
             (cases[place],), noticed = put_in_order([cases[place]], channels, listed=False)
             findings += [replace(finding, case=names[place]) for finding in noticed]
-    held_out = frozenset(place for place, mask in enumerate(pairs) if mask.side == "val")
+    held_out = frozenset(
+        place for place, (mask, found) in enumerate(pairs.items()) if "val" in (mask.side, found[0].side)
+    )
     return Listing(tuple(cases), held_out, findings=tuple(findings))
 
 
@@ -243,7 +260,7 @@ def _pair(root: Path, images: _Images, masks: Sequence[Entry], outlines: Matches
             {image: name(image) for image in images.sets[0]}, {mask: name(mask) for mask in masks}
         )
     if not pairs and len(images.sets) == 1:  # Each mask adds a word to its image's name, such as `manual`.
-        shortened = {mask: name[:-1] if "".join((name := bare(mask.stem))[-1:]).isalpha() else name for mask in masks}
+        shortened = {mask: own[:-1] if "".join((own := bare(mask.stem))[-1:]).isalpha() else own for mask in masks}
         pairs = pair_across({image: bare(image.stem) for image in images.sets[0]}, shortened)
     if not pairs:
         raise InputError(

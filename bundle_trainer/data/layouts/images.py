@@ -41,6 +41,8 @@ from bundle_trainer.wording import first_few, plural
 
 # A case, with what was noticed of it. Its findings get its name once that is unique.
 _Found = tuple[Case, list[Finding]]
+# The hidden folder in which `bt predict` records what it has written.
+RECORDS = ".bt"
 _FORCE = " To predict regardless, pass --force."
 _A_MASK, _A_SERIES, _UNUSED = "it is a mask", "it is a 4D series", "the model takes it for none of its channels"
 # What lies beside scans and is none.
@@ -201,12 +203,23 @@ def _entries(
                 raise InputError(f"{path} holds no scans ({', '.join(SUFFIXES)}). Give the folder with the images.")
         else:
             found = [Entry(str(path), (), stem(path))]
-        masks |= {entry.path for entry in find_masks(found)}
+        results = _among_results(path, found)
+        maps = {entry.path for entry in results if entry.stem.endswith("_probabilities")}
+        found = [entry for entry in found if entry.path not in maps]
+        skipped |= dict.fromkeys(sorted(maps), "it is an earlier prediction")
+        masks |= {entry.path for entry in (*find_masks(found), *results)} - maps
         masks |= {entry.path for label in labels for entry in _outlined(path, found, label)}
         for entry in found:
             folders = Path(entry.path).relative_to(root).parts[:-1]
             entries[entry.path] = replace(entry, folders=folders)
     return list(entries.values()), {entries[path] for path in masks}
+
+
+def _among_results(root: Path, entries: Sequence[Entry]) -> list[Entry]:
+    """Return the scans in or below a folder into which `bt predict` has written."""
+    above = {entry.folders[:depth] for entry in entries for depth in range(len(entry.folders) + 1)}
+    used = {folders for folders in above if root.joinpath(*folders, RECORDS).is_dir()}
+    return [entry for entry in entries if any(entry.folders[: len(folders)] == folders for folders in used)]
 
 
 def _outlined(root: Path, entries: Sequence[Entry], label: str) -> Sequence[Entry]:

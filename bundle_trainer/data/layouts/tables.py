@@ -33,6 +33,8 @@ _CLASS_WORDS = MASK_WORDS | {"class", "category"}
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d{1,2})?")
 _WITH_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?([eE][-+]?\d{1,2})?")
 _DECIMAL_COMMA = re.compile(r"-?\d+,(\d\d?|\d{4,})")
+# Such as the grade 4a, or the findings 0|1.
+_CODE = re.compile(r"\d[A-Da-d]|\d+([|;+]\d+)+")
 _NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 
 
@@ -75,7 +77,12 @@ def read_table(
     labels = [_column(path, name, names) for name in labels] or [*filter(None, [_label_column(path, others, files)])]
     if has_decimal_commas:
         for name in {*labels, *filter(names_pixel_size, others)}:
-            _with_decimal_points(records.values(), name)
+            _with_decimal_points(records.values(), name, path)
+
+    for name in labels:
+        if "+" in (record[name] for record in records.values()):
+            for record in records.values():
+                record[name] = {"+": "positive", "-": "negative"}.get(record[name], record[name])
 
     cases, findings = [], []
     for number, record in records.items():
@@ -121,13 +128,21 @@ def _records(path: Path, wanted: Sequence[str]) -> tuple[list[str], dict[int, di
     )
 
 
-def _with_decimal_points(records: Collection[dict[str, str]], name: str) -> None:
-    """Turn 1.234,5 into 1234.5. A point must be shown to mark thousands, by a comma in the same cell."""
+def _with_decimal_points(records: Collection[dict[str, str]], name: str, path: Path) -> None:
+    """Turn 1.234,5 into 1234.5. A point marks thousands only in a table that shows a decimal comma."""
     cells = [record[name] for record in records if record[name].lower() not in _NO_VALUE]
-    with_point = [cell for cell in cells if "." in cell]
-    if any("," in cell for cell in with_point or cells) and all(map(_WITH_COMMA.fullmatch, cells)):
+    if not all(map(_WITH_COMMA.fullmatch, cells)):
+        return
+    pointed = [cell for cell in cells if "." in cell]
+    if not pointed or any(
+        "," in cell and _WITH_COMMA.fullmatch(cell) for record in records for cell in record.values()
+    ):
         for record in records:
             record[name] = record[name].replace(".", "").replace(",", ".")
+    elif any(cell.isdecimal() and int(cell) >= 100 for cell in cells):
+        raise InputError(
+            f"In {path}, the {name} {pointed[0]} may have a decimal point or mark thousands. Save it without marks."
+        )
 
 
 def _is_remark(record: dict[str, str], image: str, labels: Sequence[str], folder: Path) -> bool:
@@ -163,7 +178,7 @@ def _typed_labels(cases: Sequence[Case]) -> list[Case]:
     for origin, text in texts.items():
         if re.fullmatch(r"-?\d+,\d+", text):
             raise InputError(f"{origin}: the label {text!r} may be one number or two. Write decimals with a point.")
-        if masks or (origin not in numbers and 2 * len(numbers) > len(texts)):
+        if masks or (origin not in numbers and 2 * len(numbers) > len(texts) and not _CODE.fullmatch(text)):
             raise InputError(
                 f"{origin}: the label is {text!r}, but others are {'files' if masks else 'numbers'}. Make them alike."
             )

@@ -10,7 +10,7 @@ from typing import Any
 from bundle_trainer.data import limits
 from bundle_trainer.data.formats import dicom, hdf5
 from bundle_trainer.data.names import HDF5, is_junk, scan_suffix, stem
-from bundle_trainer.data.sides import sides_of_files
+from bundle_trainer.data.sides import lists_a_side, sides_in_lists, sides_of_files
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
 
@@ -41,7 +41,7 @@ def find_scans(root: Path, others: list[str] | None = None) -> list[Entry]:
     """`others` gets the files of any other kind."""
     entries: list[Entry] = []
     waiting: list[tuple[Path, tuple[str, ...], frozenset[int]]] = [(root, (), frozenset())]
-    count = 0
+    count, lists = 0, []
     while waiting:
         folder, parts, above = waiting.pop()
         try:
@@ -68,10 +68,14 @@ def find_scans(root: Path, others: list[str] | None = None) -> list[Entry]:
                 entries.append(Entry(item.path, parts, stem(item.name), segments=suffix == ".seg.nrrd"))
             elif dicom.is_dicom(Path(item.path)):
                 slices.append(Path(item.path))
+            elif lists_a_side(item.name):
+                lists.append(item.path)
             elif others is not None:
                 others.append(item.path)
         entries += _dicom_entries(sorted(slices), parts)
     sides = sides_of_files([(entry.folders, entry.stem) for entry in entries])
+    if lists and not any(sides):
+        sides = sides_in_lists(lists, [entry.stem for entry in entries])
     entries = [replace(entry, side=side) if side else entry for entry, side in zip(entries, sides, strict=True)]
     return sorted(entries, key=lambda entry: entry.path)
 

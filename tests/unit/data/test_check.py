@@ -50,7 +50,7 @@ def _cases(_isolated):
         ("labels", -MASK.astype(np.int8), AFFINE, "error", "--label-map -1=1"),
         ("labels", MASK * 0.5, AFFINE, "error", "fractional values such as 0.5"),
         ("labels", np.where(MASK, np.nan, 0), AFFINE, "error", "144 NaN"),
-        ("labels", np.stack([MASK, MASK], -1), AFFINE, "error", "2 channels but the bundle takes 1"),
+        ("labels", np.stack([MASK, MASK], -1), AFFINE, "error", "2 channels, but one map of classes"),
         ("labels", MASK * 0, AFFINE, "warning", "kept as a negative"),
         ("images", np.where(MASK, np.inf, IMAGE), AFFINE, "error", "144 NaN or infinite"),
         ("images", np.stack([IMAGE] * 3, -1), AFFINE, "error", "3 channels but the bundle takes 1"),

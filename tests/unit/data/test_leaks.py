@@ -79,7 +79,15 @@ def test_a_class_that_is_named_like_a_test_is_no_split():
 
 
 @pytest.mark.parametrize(
-    ("title", "cells"), [("Usage", ("Training", "PublicTest")), ("is_test", (0, 1)), ("split", ("train", "hold-out"))]
+    ("title", "cells"),
+    [
+        ("Usage", ("Training", "PublicTest")),
+        ("is_test", (0, 1)),
+        ("split", ("train", "hold-out")),
+        ("train", ("Y", "N")),
+        ("cohort", ("development", "test")),
+        ("fold", ("train", "test")),
+    ],
 )
 def test_a_column_or_a_field_that_names_the_split_is_followed(title, cells):
     listed = table(**{title: lambda at: cells[at >= 24]})
@@ -122,7 +130,17 @@ def test_columns_of_other_things_raise_no_alarm():
 
 
 @pytest.mark.parametrize(
-    "name", ["patient{:03}_frame{:02}", "frame{1}_Patient{0}", "SC-HF-{:02}-IM-{}", "{:03}_{}HC", "TCGA-A7-A13{}-0{}Z"]
+    "name",
+    [
+        "patient{:03}_frame{:02}",
+        "frame{1}_Patient{0}",
+        "SC-HF-{:02}-IM-{}",
+        "{:03}_{}HC",
+        "TCGA-A7-A13{}-0{}Z",
+        "3f{}a9c0e_{}",
+        "2021-03-15_701{}_{}",
+        "slice{1}_31{0}",
+    ],
 )
 def test_names_group_a_patients_scans_without_making_them_one_volume(name):
     for number in range(24):
@@ -153,3 +171,41 @@ def test_skip_bad_counts_the_files_that_never_became_cases():
         Path(f"d/labels/c{number}.nii.gz").unlink()
     with pytest.raises(InputError, match="15 of 20 cases are faulty"):
         api.check(data="d", skip_bad=True)
+
+
+def test_sources_and_lists_that_are_named_for_a_split_are_that_split():
+    rows = [{"image": file, "label": at % 2} for at, file in enumerate(pictures(*(f"x{at}.png" for at in range(18))))]
+    sources = [save_rows(Path(f"{side}.csv"), rows[at::3]) for at, side in enumerate(("train", "val", "test"))]
+    save_pairs("d", 18, "JPEGImages/x{}.png", "SegmentationClass/x{}.png", (12, 14))
+    Path("d/ImageSets").mkdir()
+    for at, side in enumerate(("train", "val", "test")):
+        Path(f"d/ImageSets/{side}.txt").write_text("\n".join(f"x{number}" for number in range(at, 18, 3)))
+    for data in (sources, "d"):
+        split = api.check(data=data).split
+        assert [{int(case.name[1:]) % 3 for case in side} for side in (split.train, split.val)] == [{0}, {1}]
+
+
+def test_an_unknown_folder_beside_a_split_stops():
+    pictures(*(f"d/{side}/{kind}/{side[:2]}x{at}.png" for side in ("train", "val") for kind in "ab" for at in range(3)))
+    for folder in ("train", "val", "external"):
+        save_pairs(f"e/{folder}", 2)
+    assert not api.check(data="d").errors and "external/images" in api.check(data="e").errors[0].message
+
+
+def test_a_patient_of_the_test_cases_is_not_trained_on():
+    data = table(patient=lambda at: at // 4, split=lambda at: ("train", "test")[at > 25])
+    assert "1 patient of the test cases" in api.check(data=data, val_split=0).errors[0].message
+
+
+def test_a_patients_number_may_be_spelled_in_several_ways():
+    assert api.check(data=table(patient=lambda at: ("{:03}", "{}", "{}.0")[at % 3].format(at // 4))).profile.groups == 8
+
+
+@pytest.mark.parametrize("title", ["site_patient_id", "source_patient", "subject_label", "visit_id"])
+def test_an_id_is_asked_about_whatever_else_its_title_says(title):
+    assert f"--group-by {title}" in api.check(data=table(**{title: lambda at: at // 4})).errors[0].message
+
+
+def test_augmented_copies_stay_with_their_original():
+    pictures(*(f"d/{'ab'[at % 2]}/{how}ISIC_{at:07}.png" for at in range(10) for how in ("", "rot90_", "flip_")))
+    assert api.check(data="d").profile.groups == 10

@@ -52,11 +52,11 @@ def by_its_advice(data):
     return check.errors[0].message, api.check(data=data, label_map=advice)
 
 
-@pytest.mark.parametrize("way", [Image.BILINEAR, Image.BICUBIC, Image.LANCZOS])
-def test_blended_edges_are_no_classes(way):
-    data = study(lambda n: np.array(Image.fromarray((organs(n) > 0) * np.uint8(255)).resize((67, 67), way)))
+@pytest.mark.parametrize(("way", "white"), [(Image.BILINEAR, 255), (Image.BILINEAR, 50), (Image.LANCZOS, 255)])
+def test_blended_edges_are_no_classes(way, white):
+    data = study(lambda n: np.array(Image.fromarray((organs(n) > 0) * np.uint8(white)).resize((67, 67), way)))
     message, mended = by_its_advice(data)
-    assert "only along edges" in message and not mended.findings and values(mended) == [0, 255]
+    assert "only along edges" in message and not mended.findings and values(mended) == [0, white]
 
 
 @pytest.mark.parametrize("numbering", ["at random", "by rows", "across cases"])
@@ -170,6 +170,11 @@ def test_imagejs_stacks_and_hdf5_files_are_volumes():
     assert not stacks.findings and not files.findings and stacks.profile.classes == files.profile.classes
     assert stacks.profile.shape.median == files.profile.shape.median == SHAPE
     assert read_image("d/images/c0.tif").spacing == pytest.approx((0.0005, 0.00025, 0.003))
+    Path("d/images/c3.tif").unlink()
+    for page in image.T:
+        tifffile.imwrite("d/images/c3.tif", page, append=True)
+    assert np.array_equal(read_image("d/images/c3.tif").array[0], image)
+    assert [(error.case, error.kind) for error in api.check(data="d").errors] == [("c3", "lost header")]
 
 
 def test_slices_without_a_tumour_pass_quietly_but_a_validation_without_any_stops():
@@ -212,6 +217,26 @@ def test_a_cell_that_lists_findings_gives_a_column_for_each(both):
     ]
 
 
+@pytest.mark.parametrize("cells", [["3+3", "3+4", "4+3", "4+4"], [2, 3, "4a", 5], ["+", "-", "+/-", "++"]])
+def test_grades_stay_classes(cells):
+    check = api.check(data=labelled(cells))
+    assert not check.errors and len(check.split.classes) == 4
+
+
+def test_a_comma_that_may_part_findings_stops_until_the_task_is_given():
+    data = labelled(["Effusion", "Mass", "Effusion, Nodule", "Mass, Nodule", "No Finding"])
+    assert "one class or a list" in api.check(data=data).errors[0].message
+    assert api.check(data=data, task="findings").split.columns == ("Effusion", "Mass", "Nodule")
+
+
+def test_arrays_that_hide_their_channels_get_no_plan():
+    for number in range(4):
+        save(f"d/images/c{number}.npy", np.dstack([organs(number)] * 3))
+        save(f"d/labels/c{number}.npy", organs(number) if number % 2 else np.eye(3)[organs(number)])
+    with pytest.raises(InputError, match="2D with channels"):
+        api.new("auto", "b", data="d")
+
+
 def test_names_with_commas_stay_classes():
     assert (
         len(api.check(data=labelled(["carcinoma, ductal", "carcinoma, lobular", "normal", "abnormal"])).split.classes)
@@ -244,6 +269,8 @@ def test_one_image_with_two_labels_stops():
 def test_a_comma_between_semicolons_is_a_decimal_one():
     column = api.check(data=labelled(["1.200,5", "980,25", "1100"], separator=";")).profile.columns[0]
     assert (column.least, column.most) == (980.25, 1200.5)
+    with pytest.raises(InputError, match="mark thousands"):
+        api.check(data=labelled(["1.012", "980"], separator=";"))
     with pytest.raises(InputError, match="may be one number or two"):
         api.check(data=labelled(["1,200", "980"]))
 
