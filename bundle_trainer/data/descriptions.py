@@ -7,6 +7,7 @@ from typing import Any
 
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.datalist import IGNORE, class_names, read_json
+from bundle_trainer.data.names import DESCRIPTION
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 from bundle_trainer.settings.values import Region, read_regions, spell_regions
@@ -53,7 +54,7 @@ def described_regions(settings: Settings) -> str | None:
 def _descriptions(settings: Settings) -> dict[Path, dict[str, Any]]:
     found = {}
     for path in (*settings.data, *settings.val_data):
-        file = path / "dataset.json" if path.is_dir() else path
+        file = path / DESCRIPTION if path.is_dir() else path
         with suppress(InputError, OSError):  # Reading the cases names a faulty file.
             content = read_json(file) if file.suffix.lower() == ".json" else None
             if isinstance(content, dict) and isinstance(content.get("labels"), dict):

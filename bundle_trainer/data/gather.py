@@ -21,17 +21,10 @@ from bundle_trainer.data.columns import guess_kind, read_columns
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.finding_lists import in_columns, lists_findings
 from bundle_trainer.data.formats.segments import number_segments
-from bundle_trainer.data.groups import NO_GROUPS, assign_groups, in_groups, name_apart, patient_field
-from bundle_trainer.data.identities import (
-    BY_FOLDERS,
-    BY_NAMES,
-    ask_of_columns,
-    grouped_by_names,
-    identify,
-    patients_in_test,
-    stated_patient,
-)
+from bundle_trainer.data.groups import assign_groups, in_groups, name_apart, patient_field
+from bundle_trainer.data.identities import BY_FOLDERS, BY_NAMES, grouped_by_names, identify
 from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.leaks import ask_of_columns, groups_on_both_sides, patients_in_test
 from bundle_trainer.data.names import main_path, paths, stem
 from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.data.structures import number_channels
@@ -156,8 +149,8 @@ def gather_split(
         train, val = given.cases, tuple[Case, ...]()
     else:
         train, val = _sides(given, apart, settings, findings)
-    findings += _leaks(train, val, settings)
-    if not (scored or settings.group_by):
+    findings += groups_on_both_sides(train, val, settings)
+    if validate and not settings.group_by:
         findings += patients_in_test(train, given.tested)
     if finds_patients and identities.sign in (None, BY_FOLDERS):
         findings += ask_of_columns(train, val)
@@ -291,31 +284,6 @@ def _merged_classes(listings: Sequence[Listing]) -> tuple[dict[int, str], list[F
                 findings.append(Finding("error", None, message, _TWO_NAMES))
             classes.setdefault(value, name)
     return classes, findings
-
-
-def _leaks(train: Sequence[Case], val: Sequence[Case], settings: Settings) -> list[Finding]:
-    """Report groups that a given division puts on both sides."""
-    if settings.group_by == NO_GROUPS:  # The check finds the same image on both sides.
-        return []
-    trained = {case.group: case for case in train if case.group is not None}
-    guessed = [
-        {stem(case.stack) for case in side if case.stack and not stated_patient(str(case.group))}
-        for side in (train, val)
-    ]
-    if guessed[0] & guessed[1]:  # The same name on both sides shows that each numbers its files anew.
-        return []
-    remedy = "Move one of them, or let --val-split divide the cases."
-    remedy += "" if settings.group_by else " If they are of two patients, pass --group-by none."
-    return [
-        Finding(
-            "error",
-            case.name,
-            f"It is in validation, but {trained[group].name} of the same group, {group}, trains. {remedy}",
-            "group on both sides",
-        )
-        for group, case in {case.group: case for case in _sorted(val) if case.group is not None}.items()
-        if group in trained
-    ]
 
 
 def _sorted(cases: Sequence[Case]) -> splits.Cases:

@@ -2,22 +2,19 @@
 
 import os
 import re
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bundle_trainer.data.case import Case, DicomFacts, Finding
+from bundle_trainer.data.case import Case, DicomFacts
 from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
-from bundle_trainer.data.groups import cells_of, patient_field
 from bundle_trainer.data.layouts.pairing import names_role
 from bundle_trainer.data.names import main_path, plain, scan_suffix, stem, visible_files, words
 from bundle_trainer.data.sides import side_of
 from bundle_trainer.extras import MissingExtra
-from bundle_trainer.wording import plural
 
 _SUBJECT = re.compile(r"(?:^|[/_])(sub-[A-Za-z0-9]+)(?=[/_.]|$)")
 # Where a scan was made. Each of these may number its patients anew.
@@ -34,16 +31,9 @@ _NAMED = re.compile(
     r"(?i)TCGA-\w\w-\w{4}|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant)[-_ ]?\d+"
     r"|(?<![a-z\d])(?:pat|pt|p|subj|sub|case)[-_ ]?\d++(?![a-z]+\d+[a-z]+\d)"
 )
-_IDENTIFIER = re.compile(r".*(id|uid|no|nr|number|code|key|name|ref|accession)|case|study|exam|record|lesion|volume")
-# What else a column's values repeat for.
-_ATTRIBUTES = re.compile(
-    r"age|sex|gender|date|year|month|time|site|cent(er|re)|hospital|institution|vendor|scanner|manufacturer|model|cohort"
-    r"|source|slice|frame|instance|view|position|modality|sequence|protocol|weight|height|width|bmi|size|spacing|thickness"
-    r"|rows|columns|grade|stage|score|class|label|diagnos|finding|type|fold|split|rater|reader|annotator|visit|follow|count"
-)
 _YEAR = re.compile(r"(19|20)\d\d")
 # Fewer folders without numbers are more likely views or organs, and fewer numbers in names more likely sites.
-_FEWEST_NAMED, _FEWEST_SUGGESTED = 5, 4
+FEWEST_NAMED, FEWEST_SUGGESTED = 5, 4
 
 
 @dataclass(frozen=True)
@@ -115,7 +105,7 @@ def _patient_folders(images: Sequence[str], classes: int) -> dict[str, str]:
         lower = {tuple(folders[level : level + 2]) for folders in deep.values() if len(folders) > level + 1}
         if len(names) > max(classes, 1) and _are_patients(names) and not _hold_patients(names, lower):
             return {
-                image: "/".join([*filter(_is_source, folders[:level]), folders[level]])
+                image: "/".join([*filter(is_source, folders[:level]), folders[level]])
                 for image, folders in deep.items()
             }
     return {}
@@ -124,16 +114,16 @@ def _patient_folders(images: Sequence[str], classes: int) -> dict[str, str]:
 def _hold_patients(names: Collection[str], pairs: Collection[tuple[str, ...]]) -> bool:
     """Tell `tp1/P007` from `P007/tp1`. `pairs` has each of these folders with each one below it."""
     below = Counter(inner for _, inner in pairs)
-    if len(below) <= len(names) or all(map(_says_patient, names)) or not _are_patients(below):
+    if len(below) <= len(names) or all(map(says_patient, names)) or not _are_patients(below):
         return False
-    return all(map(_says_patient, below)) or (len(names) < _FEWEST_NAMED and len(below) < len(pairs))
+    return all(map(says_patient, below)) or (len(names) < FEWEST_NAMED and len(below) < len(pairs))
 
 
-def _says_patient(name: str) -> bool:
+def says_patient(name: str) -> bool:
     return not _PATIENT.isdisjoint(words(name))
 
 
-def _is_source(name: str) -> bool:
+def is_source(name: str) -> bool:
     return not _SOURCES.isdisjoint(words(name))
 
 
@@ -142,7 +132,7 @@ def _are_patients(names: Counter[str]) -> bool:
         return False
     if all(re.search(r"\d", name) for name in names):
         return True
-    return len(names) >= max(_FEWEST_NAMED, names.total() / len(names))
+    return len(names) >= max(FEWEST_NAMED, names.total() / len(names))
 
 
 def _is_modality(name: str) -> bool:
@@ -190,27 +180,27 @@ def _ways_to_cut(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
         yield originals
     stated = {unit: found for unit, name in names.items() if (found := stated_patient(name))}
     if 2 * len(stated) > len(names):
-        spelled = {_unpadded(name): name for name in sorted(stated.values(), reverse=True)}
-        yield {unit: spelled[_unpadded(name)] for unit, name in stated.items()}
+        spelled = {unpadded(name): name for name in sorted(stated.values(), reverse=True)}
+        yield {unit: spelled[unpadded(name)] for unit, name in stated.items()}
         return
     for count in (1, 2, 3):
         starts = _cut(names, rf"((?:\D*\d++){{{count}}})(?:[A-Za-z]{{0,2}}$|[_\-. ])")
         distinct = set(starts.values())
         if any(_YEAR.fullmatch(start) for start in distinct) and len(distinct) < len(starts):
             break  # A date.
-        if len(distinct) >= _FEWEST_SUGGESTED and not all(map(_numbers_others, distinct)):
+        if len(distinct) >= FEWEST_SUGGESTED and not all(map(_numbers_others, distinct)):
             # Equal names in different folders show only that each folder counts anew.
             yield starts if len(distinct) < len({names[unit] for unit in starts}) else {}
             break
     # An id of any form before a last number, or after the number of a slice.
     for pattern in (r"(?=.*\d.*[_\-. ])(.+)[_\-. ][A-Za-z]*\d+$", r"(?i)(?:slice|frame|z)[_\-]?\d+[_\-. ](.+)"):
         distinct = set((starts := _cut(names, pattern)).values())
-        if _FEWEST_SUGGESTED <= len(distinct) < len({names[unit] for unit in starts}) and not all(
+        if FEWEST_SUGGESTED <= len(distinct) < len({names[unit] for unit in starts}) and not all(
             map(_numbers_others, distinct)
         ):
             yield starts
     counts = Counter((starts := _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*\d")).values())
-    if len(counts) >= _FEWEST_NAMED and _are_patients(counts):
+    if len(counts) >= FEWEST_NAMED and _are_patients(counts):
         yield starts
 
 
@@ -225,29 +215,12 @@ def _copies(names: Collection[str]) -> dict[str, str]:
     return found
 
 
-def patients_in_test(train: Sequence[Case], tested: Sequence[Case]) -> Iterator[Finding]:
-    """Find a test case's patient among the training cases, by a field or by a name that says so."""
-    cases = (*train, *tested)
-    if not train or not tested:
-        return
-    if key := patient_field(cases):
-        patients = cells_of(cases, key)
-    else:
-        images = [main_path(case.fields) or "" for case in cases]
-        start = len(os.path.commonpath(images)) if all(images) else 0
-        patients = [_unpadded(stated_patient(image[start:]) or "") for image in images]
-    if shared := sorted(set(patients[: len(train)]).intersection(patients[len(train) :]) - {""}):
-        found = f"{plural(len(shared), 'patient')} of the test cases would be trained on, such as {shared[0]}."
-        remedy = "Move their cases to one side. If those are other patients, pass --group-by none."
-        yield Finding("error", None, f"{found} {remedy}", "patients")
-
-
 def stated_patient(name: str) -> str | None:
     """Return `patient001` for `patient001_frame01`."""
     return found[0] if (found := _NAMED.search(name)) else None
 
 
-def _unpadded(name: str) -> str:
+def unpadded(name: str) -> str:
     return re.sub(r"(?<!\d)0+(?=\d)", "", plain(name))
 
 
@@ -255,37 +228,3 @@ def _cut(names: Mapping[str, str], pattern: str) -> dict[str, str]:
     """A few odd names do not hide a rule that all others follow."""
     starts = {unit: match[1] for unit, name in names.items() if (match := re.match(pattern, name))}
     return starts if len(starts) >= 0.8 * len(names) else {}
-
-
-def ask_of_columns(train: Sequence[Case], val: Sequence[Case]) -> Iterator[Finding]:
-    """Stop at a column of unknown meaning whose values repeat as patients' do, and lie on both sides."""
-    cases = (*train, *val)
-    for key in sorted({key for case in cases for key in case.fields} - {"image", "label"}):
-        if not all(isinstance(case.fields.get(key, ""), str | int | None) for case in cases):
-            continue
-        cells = cells_of(cases, key)
-        shared = sorted(set(cells[: len(train)]).intersection(cells[len(train) :]) - {""})
-        if shared and _repeats_like_patients(key, Counter(filter(None, cells))):
-            message = (
-                f"The values of {key} repeat as those of patients do, and {shared[0]} is in both training and "
-                f"validation. If they tell patients, pass --group-by {shlex.quote(key)}. If not, pass --group-by none."
-            )
-            yield Finding("error", None, message, "patients")
-
-
-def _repeats_like_patients(key: str, counts: Counter[str]) -> bool:
-    parts = words(key)
-    is_id = parts[-1:] in (["id"], ["label"], ["patient"], ["subject"]) and (
-        _says_patient(key) or parts[0] in ("source", "visit")
-    )
-    is_attribute = any(map(_ATTRIBUTES.match, parts)) or plain(key).endswith(("age", "date")) or len(key) < 2
-    if is_attribute and not is_id:
-        return False
-    if any(value.startswith(os.sep) or re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value) for value in counts):
-        return False
-    if all(map(_says_patient, counts)):
-        return len(counts) > 1
-    is_coded = all(re.search(r"\d", value) and not re.fullmatch(r"-?\d{1,3}(\.0)?", value) for value in counts)
-    if is_coded or is_id or _IDENTIFIER.fullmatch(plain(key)):
-        return len(counts) >= _FEWEST_SUGGESTED and not all(map(_is_source, counts))
-    return len(counts) >= max(_FEWEST_NAMED, counts.total() / len(counts))

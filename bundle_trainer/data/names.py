@@ -13,7 +13,8 @@ PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff")
 HDF5 = (".h5", ".hdf5")
 SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd", ".npy", *HDF5, ".dcm", *PICTURES)
 # A TIFF of several pages is a volume, with or without the size of its voxels.
-STACKS = (STACK, BARE_STACK) = ("TIFF stack", "uncalibrated TIFF stack")
+DESCRIPTION = "dataset.json"
+STACKS = (STACK, BARE_STACK) = ("TIFF stack", "TIFF stack without calibration")
 WITHOUT_POSITION = (*PICTURES, ".npy", BARE_STACK)
 IMAGE_WORDS = {"image", "images", "img", "imgs", "imaging", "volume", "volumes", "vol", "scan", "scans", "jpegimages"}
 MASK_WORDS = {

@@ -17,10 +17,7 @@ _SIDES = {
     **dict.fromkeys(("test", "tests", "testing", "holdout", "heldout"), "test"),
 }
 # Beside other words these mean other things, as in `TR_500`.
-_SHORT = {
-    "tr": "train",
-    "trn": "train",
-    "development": "train",
+_SHORT = dict.fromkeys(("tr", "trn", "development"), "train") | {
     "dev": "val",
     "eval": "val",
     "ts": "test",
@@ -31,10 +28,8 @@ _IDLE = {*_FILLERS, *IMAGE_WORDS, *MASK_WORDS}
 _GLUED = re.compile(rf"\b({'|'.join(_SIDES)})({'|'.join(sorted(_IDLE))})\b")
 _TITLES = ("split", "partition", "datasplit", "traintest", "traintestsplit")
 _MAYBE_TITLES = ("set", "subset", "cohort", "fold", "dataset")
-_YES, _NO = (
-    {"1", "1.0", "true", "yes", "y", "x", "wahr", "vrai"},
-    {"0", "0.0", "false", "no", "n", "", "falsch", "faux"},
-)
+_YES = {"1", "1.0", "true", "yes", "y", "x", "wahr", "vrai"}
+_NO = {"0", "0.0", "false", "no", "n", "", "falsch", "faux"}
 
 
 @lru_cache(maxsize=4096)

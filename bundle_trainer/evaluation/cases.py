@@ -4,16 +4,16 @@ import re
 from dataclasses import replace
 
 from bundle_trainer.data.case import Finding, Split, finding_lines
-from bundle_trainer.data.categories import category_key
+from bundle_trainer.data.categories import category_key, renumbering
 from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_order
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.checks.likeness import TrainingDistribution
-from bundle_trainer.data.checks.set_checks import check_names
 from bundle_trainer.data.columns import OTHER_COLUMNS
 from bundle_trainer.data.dataset import DataError, Dataset
 from bundle_trainer.data.expectations import ANY_MASKS, Expectations
 from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.gather import IGNORED_CASES
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
@@ -23,8 +23,13 @@ from bundle_trainer.runs import Run
 from bundle_trainer.settings import Settings
 
 
-def given_cases(model: Model, settings: Settings, section: str | None, force: bool) -> Check:
-    """Return the cases of `--data`, and warn of how their images differ from the training data."""
+def given_cases(
+    model: Model, settings: Settings, section: str | None, force: bool, map_is_given: bool
+) -> tuple[Check, Settings]:
+    """Return the cases of `--data`, and the settings by which their classes have the model's values.
+
+    Warn of how their images differ from the training data.
+    """
     familiar = model.distribution
     expected = model.spec.expected if model.bundle else Expectations()
     if model.labels.are_columns:
@@ -39,6 +44,8 @@ def given_cases(model: Model, settings: Settings, section: str | None, force: bo
     if found.segments and set(map(segment_key, found.segments)) <= set(map(segment_key, trained)):
         found = replace(found, segments=trained)  # Numbered among themselves, fewer names would get other values.
     _refuse_other_classes(found, known)
+    label_map, renumbered = _by_name(found, model, settings.label_map, map_is_given)
+    data = data.under(settings := settings.replace(label_map=label_map))
     checked = _checked(data, found, expected, familiar)
     cases = checked.split.val
     findings = [
@@ -50,15 +57,34 @@ def given_cases(model: Model, settings: Settings, section: str | None, force: bo
     findings += check_order(cases, familiar.channels, settings.images)
     for case in cases:
         findings += familiar.compare(case, checked.images[case.name]) if case.name in checked.images else ()
-    if model.labels.are_masks and not found.segments:
-        kept = {value: name for value, name in found.classes.items() if value not in settings.label_map}
-        renumbered = check_names(kept, replace(expected, labels=model.labels, converts_labels=False))
-        findings += [replace(finding, severity="error") for finding in renumbered]
+    findings += renumbered
     if not force and (errors := finding_lines(findings, "error")):
         raise InputError("\n".join([*errors, "To score regardless, pass --force."]))
     for line in finding_lines((replace(finding, severity="warning") for finding in findings), "warning"):
         emit("warning", line)
-    return checked
+    return checked, settings
+
+
+def _by_name(
+    found: Split, model: Model, label_map: dict[int, int], is_given: bool
+) -> tuple[dict[int, int], list[Finding]]:
+    """Return the `--label-map` by which a class has the value that its name has in the model, or the reason against."""
+    mapped = LabelMap(label_map)
+    names = mapped.names(found.classes)
+    moved = renumbering(names, model.labels.by_value or model.labels.label_map.names(model.named))
+    if not moved or found.segments or not model.labels.are_masks:
+        return label_map, []
+    value, new = next(iter(moved.items()))
+    difference = f"{names[value]} is {value} in the data but {new} in the model"
+    if is_given and any(mapped(own) in moved for own in label_map):
+        remedy = "Classes are matched by their names, so drop --label-map."
+    elif taken := [value for value in moved.values() if value in names and value not in moved]:
+        remedy = f"The model does not know {names[taken[0]]}: say what that is, as in --label-map {taken[0]}=0."
+    else:
+        emit("notice", f"Classes are matched by their names: {difference}.")
+        pairs = label_map | {own: moved.get(mapped(own), mapped(own)) for own in found.classes}
+        return {own: new for own, new in pairs.items() if own != new}, []
+    return label_map, [Finding("error", None, f"{difference}. {remedy}", "names")]
 
 
 def labelled_cases(settings: Settings, section: str | None) -> Split:

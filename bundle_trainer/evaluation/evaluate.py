@@ -75,7 +75,7 @@ def _evaluate(target: Target, options: EvaluationOptions, warnings: list[str]) -
     settings = _as_trained(options, run, model)
     models = [each.replace(align_images=settings.align_images) for each in models]
     if settings.data:
-        checked = given_cases(model, settings, section, options.force)
+        checked, settings = given_cases(model, settings, section, options.force, "label_map" in options.given)
         jobs, trained_on = [(models, checked.split)], warn_of_overlap(models, checked)
     else:
         jobs = own_cases(target, models, settings)
@@ -178,7 +178,9 @@ def _of_masks(masks: Path, options: EvaluationOptions, warnings: list[str]) -> E
     cases = labelled_cases(settings, options.split)
     are_slices = cases.profile and cases.profile.shape and cases.profile.shape.most[2:] in ((), (1,))
     patients = {} if options.per_slice else patients_by_image(cases.val, 2 if are_slices else None)
-    scores, examples = score_masks(masks, CaseSet(cases, patients), settings, options.tolerance, options.by)
+    scores, examples = score_masks(
+        masks, CaseSet(cases, patients), settings, options.tolerance, options.by, options.force
+    )
     scores |= _origin(settings, options, cases) | {"warnings": warnings, "trained_on": []}
     make_folder(folder := settings.out or _dated(masks.name))
     _write(folder, scores, examples)

@@ -1,5 +1,6 @@
 """Score a folder of masks that no model of `bt`'s need have made."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,15 @@ import numpy as np
 
 from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.case import Split
+from bundle_trainer.data.categories import renumbering
 from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.formats.segments import segment_key, segment_names
 from bundle_trainer.data.grid import Scan
-from bundle_trainer.data.labels import LabelSchema
+from bundle_trainer.data.labels import LabelMap, LabelSchema
+from bundle_trainer.data.layouts.datalist import class_names, read_json
+from bundle_trainer.data.layouts.images import RECORDS
 from bundle_trainer.data.layouts.pairing import masks_for
-from bundle_trainer.data.names import main_path, paths
+from bundle_trainer.data.names import DESCRIPTION, main_path, paths
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation.evaluator import CaseSet, Evaluator, ScoresAndPictures, voxels_of
@@ -42,32 +46,72 @@ def refuse_unfit_for_masks(folder: Path, settings: Settings) -> None:
 
 
 def score_masks(
-    folder: Path, cases: CaseSet, settings: Settings, tolerance: float, by: str | None
+    folder: Path, cases: CaseSet, settings: Settings, tolerance: float, by: str | None, force: bool
 ) -> ScoresAndPictures:
-    """The folder's masks hold the same values as the true ones, and so `--label-map` applies to both."""
+    """The folder's masks hold the values of the true ones, unless it names them. `--label-map` applies to both."""
     split = cases.split
     files, labels = masks_for(split.val, folder), classes_of_masks(split, settings)
     if same := [case.name for case in split.val if files[case.name] in paths(case.fields["label"])]:
         emit("warning", f"The mask of {same[0]} in {folder} is the very file that it is scored against.")
     scorer = partial(MaskScorer, labels.names, labels.overlap, tolerance=tolerance)
     evaluator = Evaluator(scorer, [cases], by, labels.ignored)
+    moved, pairs = _renumbered(folder, split.classes or labels.by_value), Counter[tuple[int, int]]()
     for case in evaluator.expect(cases):
         try:
             image = read_grid(file := str(main_path(case.fields))).with_rank(2)  # One slice has no volume.
             truth = _values(case.fields["label"], image, split.segments, settings.align_labels)
             ignored = labels.as_read(truth)
-            prediction = Prediction(outputs=_given(files[case.name], image, split, labels, settings.align_labels))
+            outputs = _given(files[case.name], image, split, labels, settings.align_labels, moved)
+            prediction, truth = Prediction(outputs=outputs), labels.encode(truth)
+            pairs += Counter() if labels.overlap or force else _overlaps(outputs, truth, len(labels.names))
             voxels = partial(voxels_of, file)
-            evaluator.add(Scored(case, None, image, voxels, prediction, labels.encode(truth), ignored=ignored))
+            evaluator.add(Scored(case, None, image, voxels, prediction, truth, ignored=ignored))
         except InputError as error:
             raise InputError(f"Cannot score {files[case.name]} as {case.name}: {error}") from None
+    _refuse_swapped(pairs, folder, labels)
     return evaluator.result()
 
 
-def _given(file: str, image: Scan, split: Split, labels: LabelSchema, align: bool) -> np.ndarray:
+def _renumbered(folder: Path, classes: Mapping[int, str]) -> LabelMap:
+    """nnU-Net leaves its `dataset.json` beside its masks, and `bt predict` keeps one among its records."""
+    described = (file for file in (folder / DESCRIPTION, folder / RECORDS / DESCRIPTION) if file.is_file())
+    names = class_names(read_json(file)) if (file := next(described, None)) else {}
+    if moved := renumbering(names, classes):
+        value, new = next(iter(moved.items()))
+        emit("notice", f"Classes are matched by their names: {names[value]} is {value} in {folder}, {new} in the data.")
+    # A class that the data lacks must not pass for the one that takes its value.
+    return LabelMap({value: 0 for value in moved.values() if value in names} | moved)
+
+
+def _overlaps(given: np.ndarray, truth: np.ndarray, classes: int) -> Counter[tuple[int, int]]:
+    """Count the voxels of each pair of a given and a true class, where either is no background."""
+    drawn = (given != 0) | (truth != 0)
+    counts = np.bincount(given[drawn].astype(np.intp) * classes + truth[drawn])
+    return Counter({divmod(int(pair), classes): int(counts[pair]) for pair in np.flatnonzero(counts)})
+
+
+def _refuse_swapped(pairs: Counter[tuple[int, int]], folder: Path, labels: LabelSchema) -> None:
+    """A class that is another's in all cases together has more likely another number than a poor Dice."""
+    given, true = Counter[int](), Counter[int]()
+    for (one, other), voxels in pairs.items():
+        given[one] += voxels
+        true[other] += voxels
+    dice = {pair: 2 * voxels / (given[pair[0]] + true[pair[1]]) for pair, voxels in pairs.items() if all(pair)}
+    for (one, other), found in dice.items():
+        if found > 0.5 and found > 3 * max(dice.get((one, one), 0), dice.get((other, other), 0)):
+            raise InputError(
+                f"What {folder} has as {labels.names[one]} lies on the true {labels.names[other]}, with a Dice of "
+                f"{found:.2f}. If it numbers its classes otherwise, name them in {folder / DESCRIPTION}, as in "
+                f'{{"labels": {{"{labels.names[other]}": {labels.restored[labels.values[one]]}}}}}. '
+                "To score it as it is, pass --force."
+            )
+
+
+def _given(file: str, image: Scan, split: Split, labels: LabelSchema, align: bool, moved: LabelMap) -> np.ndarray:
     """A file that names its segments is read by those names alone, since each file may number them otherwise."""
     if (names := segment_names(Path(file))) is None:
-        labels.as_read(values := _values(file, image, {}, align))
+        moved.apply(values := _values(file, image, {}, align))
+        labels.as_read(values)
         _refuse_other_values(values, split, labels)
         return labels.encode(values)
     outputs = _outputs_by_name(list(names), split, labels)

@@ -16,6 +16,7 @@ from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Case, finding_lines
 from bundle_trainer.data.channels.clues import tokens, unified
 from bundle_trainer.data.channels.ordering import put_in_order
+from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.nifti import from_nibabel
 from bundle_trainer.data.formats.readers import from_itk
 from bundle_trainer.data.formats.scans import read_grid, read_image
@@ -84,8 +85,11 @@ def as_case(image: Any, model: Model, affine: Any, spacing: Any) -> InputCase:
         raise InputError("`affine` holds the spacing already. Give only one of the two.")
     fields = _by_field(image, model)
     given = [each for images in fields.values() for each in images]
+    if spacing is not None and all(_is_path(each) and file_format(each) in PICTURES for each in given):
+        found, sizes = _of_files(fields, model), list(_checked_spacing(spacing, 2)[::-1])
+        return replace(found, case=replace(found.case, fields={**found.case.fields, "spacing": sizes}))
     if (affine is not None or spacing is not None) and not any(map(_is_array, given)):
-        raise InputError("`affine` and `spacing` are for arrays. A file or an image has its own, so leave them out.")
+        raise InputError("`affine` and `spacing` are for arrays, and `spacing` also for pictures. Leave them out.")
     if spacing is not None and not all(map(_is_array, given)):
         raise InputError("A spacing does not tell where an array lies against the other images. Give its `affine`.")
     if all(map(_is_path, given)):
@@ -113,6 +117,8 @@ def _by_field(image: Any, model: Model) -> dict[str, list[Any]]:
     given = named[main]
     if isinstance(given, list | tuple) and given and all(map(_is_path, given)):  # As a list of cases has them.
         files = [str(Path(each).expanduser().absolute()) for each in given]
+        if len(files) > (model.distribution.channels.count or 1) and is_dicom(Path(files[0])):
+            raise InputError("A list holds a case's channels, but these are DICOM files. Give the series' folder.")
         (case,), findings = put_in_order([new_case({"image": files})], model.distribution.channels, listed=True)
         if errors := finding_lines(findings, "error"):
             raise InputError("\n".join(errors))
@@ -197,6 +203,8 @@ def _of_itk(scan: Scan, model: Model, from_file: bool) -> _Part:
     knows_unit_pixels = known and max(known.least[: len(scan.shape)]) <= 1 <= min(known.most[: len(scan.shape)])
     is_default = np.array_equal(np.asarray(scan.affine), LPS_TO_RAS)
     has_none = is_default and not (knows_unit_pixels and from_file)
+    if len(scan.shape) == 3 and is_default and model.image_format == ".npy":
+        return _of_array(scan.array[0].T if len(scan.array) == 1 else scan.array.T, model, None, None, False)
     if len(scan.shape) != 2 or (has_none and knows_unit_pixels):
         return _Part(scan, reversed=True, flags=(_ITKS_DEFAULT,) if has_none and model.needs_position else ())
     if has_none or model.image_format == ".npy":
@@ -240,6 +248,11 @@ def _of_array(
                 "The model was trained on pictures, and an `affine` leaves open whether the array's rows come first. "
                 "Give it with the rows first and a `spacing`, or as a nibabel image."
             )
+        if model.image_format in STACKS and not from_file:
+            raise InputError(
+                "The model was trained on TIFF stacks, which have no position for an `affine` to refer to. "
+                "Give the array as tifffile reads it, with its `spacing`."
+            )
         return replace(part, scan=Scan(part.scan.array, _checked_affine(affine, rank)))
     if (
         not (is_reversed or from_file)
@@ -249,9 +262,10 @@ def _of_array(
         part = replace(part, flags=(_ASSUMED_NIFTI,))
     sizes = () if spacing is None else _checked_spacing(spacing, rank)[:: -1 if is_reversed else 1]
     if not sizes and model.needs_position:
+        either = "" if model.image_format in (*PICTURES, *STACKS) else "`affine`, or at least its "
         raise InputError(
-            "The model needs an image's spacing and orientation, which an array does not hold. "
-            "Give its `affine`, or at least its `spacing` in mm."
+            f"The model needs an image's spacing and orientation, which an array does not hold. Give its {either}"
+            "`spacing` in mm."
         )
     if not sizes or not (model.needs_position or (model.profile and model.profile.spacing)):
         return replace(part, is_picture=rank == 2 and model.image_format not in _AS_STORED, spacing=sizes)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -129,8 +129,7 @@ class Predictor:
             loaded, facts = read() if read else self._read(case)
             facts = facts or self._facts(case.fields)
             noticed = list(self._noticed(case, facts)) if facts else []
-            if not self.force and (wrong := next((one for one in noticed if one.severity == "error"), None)):
-                raise InputError(f"{wrong.message} To predict regardless, pass --force.")
+            self._refuse(noticed)
             return Outcome(case, self._predict(loaded, extras), [replace(one, severity="warning") for one in noticed])
         except TrainingError:  # A callback failed, which is not this image's fault.
             raise
@@ -206,8 +205,18 @@ class Predictor:
     def _read(self, case: Case) -> Read:
         """Look at the image as the pipeline reads it, so that it is read again only if the bundle has its own way."""
         files, seen = paths(case.fields.get("image")), list[ImageFacts]()
-        loaded = self.pipeline.load(case.fields, lambda scan: seen.append(image_facts(scan, files, order="K")))
-        return loaded, next(iter(seen), None)
+
+        def look(scan: Scan) -> None:
+            seen.append(image_facts(scan, files, order="K"))
+            self._refuse(self._noticed(case, seen[0]))  # Resampling a scan in other units may take all the memory.
+
+        if isinstance(image := case.fields.get("image"), InMemory):
+            look(image.scan)
+        return self.pipeline.load(case.fields, None if seen else look), next(iter(seen), None)
+
+    def _refuse(self, noticed: Iterable[Finding]) -> None:
+        if not self.force and (wrong := next((one for one in noticed if one.severity == "error"), None)):
+            raise InputError(f"{wrong.message} To predict regardless, pass --force.")
 
     def _facts(self, fields: Fields) -> ImageFacts | None:
         if isinstance(image := fields.get("image"), InMemory):
@@ -221,7 +230,7 @@ class Predictor:
     def _noticed(self, case: Case, facts: ImageFacts) -> Iterator[Finding]:
         yield from self._distribution.compare(case, facts)
         if self.model.image_format == ".npy" and facts.spacing:
-            message = "The model was trained on .npy arrays, whose axes may lie otherwise than those of this image."
+            message = "The model was trained on arrays, whose axes may lie otherwise than those of this image."
             yield Finding("warning", case.name, f"{message} Give it as they were saved.", "unlike axes")
 
     def _misfit(self, case: Case) -> str | None:

@@ -23,7 +23,7 @@ from bundle_trainer.data.case import Case
 from bundle_trainer.data.fingerprints import fingerprint
 from bundle_trainer.data.groups import named_after_patients
 from bundle_trainer.data.layouts.images import RECORDS
-from bundle_trainer.data.names import case_files, main_path
+from bundle_trainer.data.names import DESCRIPTION, case_files, main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.files import atomic_write, durable_rename, write_json
@@ -206,6 +206,8 @@ class ResultsFolder:
             tables = [self._stage_table("without", state.columns, without)] if changing else []
             table = self._stage_table("with", state.columns, state.rows)
             write_json(records := self._staging / ".records", state.records)
+            if self._writer.legend and not self.done:
+                write_json(self._own / DESCRIPTION, {"labels": self._writer.legend})
             for file in tables:
                 durable_rename(file, self.table)
             for file in stale:

@@ -162,8 +162,9 @@ class Pipeline:
                 raise InputError(
                     "the model needs the size of its pixels. List it in a spacing file or a table's column."
                 )
+            kind = suffix if suffix in STACKS else f"{suffix} file"
             raise InputError(
-                f"the model needs an image's spacing and orientation, which a {suffix} file does not hold. "
+                f"the model needs an image's spacing and orientation, which a {kind} does not hold. "
                 "Give the scan in a format that does, such as NIfTI or DICOM."
             )
 

@@ -149,9 +149,13 @@ class EnsembleDisagreement(Protocol):
 
 
 class Writer(Protocol):
-    """Gives each case its own files, if any, and a row of the `table`, which starts with `first_columns`."""
+    """Gives each case its own files, if any, and a row of the `table`, which starts with `first_columns`.
+
+    `legend` names the values in those files.
+    """
 
     table: str
+    legend: Mapping[int, str]
     first_columns: tuple[str, str]
 
     def files(self, case: Case) -> list[str]:

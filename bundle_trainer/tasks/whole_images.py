@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from bundle_trainer.bundle import code
@@ -98,6 +99,7 @@ class TableWriter:
     """One row for each image, whose `cells` follow from its prediction."""
 
     table, first_columns = "predictions.csv", ("case", "image")
+    legend: Mapping[int, str] = MappingProxyType({})
 
     def __init__(self, writing: OutputOptions, cells: Callable[[Prediction], Mapping[str, Any]]) -> None:
         if writing.format:

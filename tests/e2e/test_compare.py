@@ -8,6 +8,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 from scan_files import phantom, save, save_slicer
+from studies import Spelling, write_study
 from support import nested_config, write_bundle
 from whole_image_files import read_rows, save_rows, write_table
 
@@ -133,3 +134,23 @@ def test_python_refuses_the_options_of_other_commands_and_says_little_of_an_arra
     with pytest.raises(InputError, match=r"^predict takes paths.{,100}$"):
         api.predict(run, np.zeros((64, 64, 64)), out="masks")
     assert not Path("masks").exists()
+
+
+def test_classes_are_matched_by_name_however_models_data_and_folders_number_them():
+    for name, values in (("a", (1, 2)), ("b", (2, 1))):
+        write_study("pictures", Spelling(root=name, listed_in="folders", values=values), ".")
+        Path(name, "dataset.json").write_text(json.dumps({"labels": dict(zip(values, ("rim", "core"), strict=True))}))
+        api.train(data=name, epochs=1, set={"steps_per_epoch": 60}, workers=0, out=f"run_{name}")
+    own = api.evaluate("run_b", data="b").scores["mean"]["dice"]
+    api.predict("run_b", "a/images", out="masks")
+    means = api.compare("run_a", "run_b", "masks", data="a")["means"]
+    assert own > 0.8 and [means[name]["dice"] for name in ("run_b", "masks")] == pytest.approx([own, own])
+    with pytest.raises(InputError, match="matched by their names, so drop --label-map"):
+        api.compare("run_a", "run_b", data="a", label_map="1=2,2=1")
+
+    shutil.rmtree("masks/.bt")
+    with pytest.raises(InputError, match=r"lies on the true .* name them in"):
+        api.evaluate("masks", data="a")
+    assert api.evaluate("masks", data="a", force=True).scores["mean"]["dice"] < 0.1
+    Path("masks/dataset.json").write_text('{"labels": {"background": 0, "core": 1, "rim": 2}}')
+    assert api.evaluate("masks", data="a").scores["mean"]["dice"] == pytest.approx(own)

@@ -12,11 +12,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import h5py
 import nibabel as nib
 import numpy as np
 import psutil
 import pytest
 import SimpleITK as sitk
+import tifffile
 import torch
 from monai.transforms import EnsureType, LoadImage
 from monai.utils import get_seed
@@ -126,7 +128,7 @@ def test_an_array_needs_the_position_that_the_model_goes_by(liver):
     assert "no position of its own" in model.predict(sitk.GetImageFromArray(array.T)).flags[0]
     result = model.predict(array[::-1, ::-1], spacing=(1, 1.5, 2))
     assert np.array_equal(result.mask, mask[::-1, ::-1]) and "RAS" in result.flags[0]
-    assert "mm, but the training images' were" in model.predict(array, spacing=(0.02, 0.02, 0.02)).flags[-1]
+    assert "mm, but the training images' were" in model.predict(array, spacing=(0.05, 0.1, 0.1)).flags[-1]
 
 
 @pytest.mark.parametrize(
@@ -365,3 +367,37 @@ def test_a_part_is_built_while_another_thread_imports(liver, monkeypatch):
     monkeypatch.setitem(sys.modules, Importing("importing"), sys)
     monkeypatch.setattr("bundle_trainer.compat.monai._LOCATOR._components_table", None)
     assert np.array_equal(bundle_trainer.load(liver[0]).predict(liver[1]).mask, liver[2])
+
+
+def test_a_scan_in_other_units_is_refused_before_it_is_resampled(liver):
+    image = np.random.default_rng(0).normal(500, 20, (22, 18, 10))
+    nib.save(scan := nib.Nifti1Image(image, np.diag([1000, 1500, 2000, 1.0])), "micrometres.nii.gz")
+    for given in (scan, "micrometres.nii.gz"):
+        with pytest.raises(InputError, match="Correct its spacing, or its unit"):
+            bundle_trainer.load(liver[0]).predict(given)
+
+
+@pytest.mark.parametrize("ending", [".h5", ".tif"])
+def test_a_volume_without_a_position_has_the_axes_that_its_own_library_gives(ending):
+    for number in range(6):
+        mask = anatomy((22, 18, 10), number)
+        image = (60.0 * mask + np.random.default_rng(number).normal(500, 20, mask.shape)).astype(np.float32)
+        Path("scans/labels" if ending == ".tif" else "scans").mkdir(parents=True, exist_ok=True)
+        if ending == ".h5":
+            with h5py.File(file := f"scans/c{number}.h5", "w") as arrays:
+                arrays.update(image=image, label=mask)
+        else:
+            Path("scans/images").mkdir(exist_ok=True)
+            for file, array in ((f"scans/labels/c{number}.tif", mask), (f"scans/images/c{number}.tif", image)):
+                tifffile.imwrite(file, array, imagej=True, metadata={"axes": "ZYX", "spacing": 2, "unit": "mm"})
+    model = bundle_trainer.load(trained("scans", "run"))
+    expected = model.predict(file).mask
+    assert expected.any()
+    if ending == ".h5":
+        with h5py.File(file) as _:
+            assert np.array_equal(model.predict(file).mask, expected)
+        assert np.array_equal(model.predict(sitk.GetImageFromArray(image)).mask, expected)
+    else:
+        assert np.array_equal(model.predict(image, spacing=(2, 1, 1)).mask, expected)
+        with pytest.raises(InputError, match="as tifffile reads it"):
+            model.predict(image, affine=np.diag([2, 1, 1, 1]))

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from bundle_trainer.data import limits
-from bundle_trainer.data.names import stem
+from bundle_trainer.data.names import DESCRIPTION, stem
 from bundle_trainer.errors import InputError
 
 Tokens = tuple[str, ...]
@@ -93,9 +93,9 @@ def _differences(names: Sequence[Tokens]) -> list[Tokens]:
 def described(files: Sequence[str]) -> tuple[str, ...]:
     """Return the names that the `dataset.json` of nnU-Net or the Decathlon gives to the channels of these files."""
     folder = Path(files[0]).parent
-    names = channel_names(folder.parent / "dataset.json") if folder.name in ("imagesTr", "imagesTs") else {}
+    names = channel_names(folder.parent / DESCRIPTION) if folder.name in ("imagesTr", "imagesTs") else {}
     if not names and len(files) > 1:
-        names = channel_names(folder / "dataset.json")
+        names = channel_names(folder / DESCRIPTION)
     numbers = [int(match[2]) for file in files if (match := NUMBERED.fullmatch(stem(file)))]
     if len(files) == 1:  # It holds all channels.
         numbers = sorted(names)

@@ -16,6 +16,7 @@ _SPACING = 2
 _EXTENT = 1.1
 # Resampling makes up for finer voxels, unless the unit is wrong, and in part for coarser ones.
 _RESAMPLED_FINER, _RESAMPLED_COARSER = 10, 3
+_OTHER_UNIT = 50
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ class TrainingDistribution:
             yield finding(case, "unlike intensity", f"{difference}. Check its modality and scale. {doubt}", error=False)
         if self.profile and not image.picture and (wrong := self.wrong_channels(image)):
             yield finding(case, "unlike channels", wrong, error=False)
-        if difference := self._spacing(image):
+        if self.expected.spacing and (difference := self._spacing(image, _OTHER_UNIT)):
+            yield finding(case, "other unit", f"{difference}. Correct its spacing, or its unit.", error=True)
+        elif difference := self._spacing(image):
             yield finding(case, "unlike spacing", f"{difference}. Check its header. {doubt}", error=False)
 
     def _masks(self, image: ImageFacts) -> str | None:
@@ -101,13 +104,15 @@ class TrainingDistribution:
         """MRI has no unit, so a model that scales each image takes any. Values below 0 tell of a unit, as in CT."""
         return not self.expected.scales_each_image or _is_signed(known)
 
-    def _spacing(self, image: ImageFacts) -> str | None:
+    def _spacing(self, image: ImageFacts, factor: float | None = None) -> str | None:
+        """Describe a spacing that lies beyond what the transforms make up for, or beyond this `factor`."""
         known = self.profile.spacing if self.profile else None
         if known is None:
-            return misses_spacing(image, self.expected)
+            return None if factor else misses_spacing(image, self.expected)
         if not image.spacing or len(image.spacing) != len(known.median):
             return None
         finer, coarser = (_RESAMPLED_FINER, _RESAMPLED_COARSER) if self.expected.spacing else (_SPACING, _SPACING)
+        finer, coarser = factor or finer, factor or coarser
         # Sorted, since files differ in which axis is which.
         axes = zip(sorted(image.spacing), sorted(known.least), sorted(known.most), strict=True)
         if all(least / finer < own < most * coarser for own, least, most in axes):

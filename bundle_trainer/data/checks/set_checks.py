@@ -8,12 +8,13 @@ from statistics import median
 import numpy as np
 
 from bundle_trainer.data.case import Case, Finding, Split
+from bundle_trainer.data.categories import renumbering
 from bundle_trainer.data.checks.case_checks import far, finding
 from bundle_trainer.data.checks.class_checks import Drawn
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.layouts.pairing import SETTLE
-from bundle_trainer.data.names import main_path, paths, plain, stem
+from bundle_trainer.data.names import main_path, paths, stem
 from bundle_trainer.wording import first_few, listed, plural, times
 
 _FAR_SPACING, _OTHER_UNIT = 4, 6
@@ -258,9 +259,7 @@ def check_names(names: Mapping[int, str], expected: Expectations) -> Iterator[Fi
     """Notice a class that the data and the bundle both name, but number differently."""
     if expected.converts_labels:  # Its own code may renumber them, which only trying it can tell.
         return
-    theirs = {plain(name): value for value, name in expected.labels.by_value.items()}
-    numbers = {value: theirs.get(plain(name), value) for value, name in names.items()}
-    if moved := {own: other for own, other in numbers.items() if own != other}:
+    if moved := renumbering(names, expected.labels.by_value):
         first = next(iter(moved))
         pairs = ",".join(f"{old}={new}" for old, new in moved.items())
         message = f"{names[first]} is {first} in the data but {moved[first]} in the bundle. Use --label-map {pairs}."

@@ -14,7 +14,7 @@ _IMAGES, _MASKS = {*IMAGE_WORDS, "raw", "data"}, MASK_WORDS
 
 
 def _open(path: str | Path) -> Any:
-    return extra("h5py", "HDF5 files").File(path, "r", locking=False)
+    return extra("h5py", "HDF5 files").File(path, "r")
 
 
 def _arrays(file: Any, names: set[str]) -> list[str]:

@@ -44,24 +44,9 @@ _Found = tuple[Case, list[Finding]]
 # The hidden folder in which `bt predict` records what it has written.
 RECORDS = ".bt"
 _FORCE = " To predict regardless, pass --force."
-_A_MASK, _A_SERIES, _UNUSED = "it is a mask", "it is a 4D series", "the model takes it for none of its channels"
+_A_MASK = "it is a mask"
 # What lies beside scans and is none.
-_SIDECARS = (
-    ".json",
-    ".csv",
-    ".tsv",
-    ".xlsx",
-    ".txt",
-    ".md",
-    ".cfg",
-    ".xml",
-    ".pkl",
-    ".raw",
-    ".zraw",
-    ".raw.gz",
-    ".bval",
-    ".bvec",
-)
+_SIDECAR = re.compile(r"(?i)\.(json|[ct]sv|xlsx|txt|md|cfg|xml|pkl|z?raw(\.gz)?|bval|bvec)$")
 
 
 def find_images(settings: Settings, channels: Channels, section: str | None = None, force: bool = False) -> Listing:
@@ -87,7 +72,7 @@ def find_images(settings: Settings, channels: Channels, section: str | None = No
                 about[finding.case].append(finding)
         found += [(case, about[case.origin or case.name]) for case in listing.cases]
     if scans:
-        joined, noticed = _join_scans(scans, settings, channels, section, skipped)
+        joined, noticed = _join_scans(scans, settings.images, channels, section, skipped)
         found += joined
         findings += noticed
     if not found:
@@ -107,26 +92,16 @@ def find_images(settings: Settings, channels: Channels, section: str | None = No
 
 
 def _join_scans(
-    paths: Sequence[Path], settings: Settings, channels: Channels, section: str | None, skipped: dict[str, str]
+    paths: Sequence[Path], images: Sequence[str], channels: Channels, section: str | None, skipped: dict[str, str]
 ) -> tuple[list[_Found], list[Finding]]:
     # Names start at the folder that holds them all, and include it, since it may be the patient's.
     root = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths])).parent
-    images, named = settings.images, set(map(str, paths))
-    entries, named_as_masks = _entries(paths, root, each_label(channels.labels), settings.out, skipped)
-    if section and not (
-        entries := [entry for entry in entries if (entry.side or side_of(entry.folders[0])) == section]
-    ):
+    named = set(map(str, paths))
+    entries, named_as_masks = _entries(paths, root, each_label(channels.labels), skipped)
+    entries = [entry for entry in entries if section in (None, entry.side or side_of("".join(entry.folders[:1])))]
+    if not entries:
         raise InputError(f"No scan of {paths[0]} lies in a folder for {section}. Drop --split, or give other data.")
-    takes_mask = channels.takes_mask or any(MASK_WORDS.intersection(tokens(pattern)) for pattern in images)
-    reasons = (
-        {} if takes_mask else {entry: why for entry in entries if entry in named_as_masks and (why := _why_mask(entry))}
-    )
-    reasons = {} if len(reasons) == len(entries) else reasons
-    if not images:
-        spare = {entry: "it is a derivative in BIDS" for entry in entries if is_derived(entry)}
-        spare |= {entry: _A_SERIES for entry in cine_series(entries) if _has_other_channels(entry, channels)}
-        spare = {entry: reason for entry, reason in spare.items() if entry.path not in named} | reasons
-        reasons = reasons if len(spare) == len(entries) else spare
+    reasons = _no_images(entries, named_as_masks, named, images, channels)
     unmasked = [entry for entry in entries if entry not in reasons]
     if images:
         asks_for_masks = (
@@ -148,19 +123,32 @@ def _join_scans(
     found = [(_joined_case(case), case.findings("", channels)) for case in joining.cases]
     found += _numbered_cases(joining.rest, channels)
     used = {*joining.rest, *(entry for case in joining.cases for entry in case.entries)}
-    otherwise = "--images does not choose it" if images else _UNUSED
+    otherwise = "--images does not choose it" if images else "the model takes it for none of its channels"
     skipped |= {entry.path: reasons.get(entry, otherwise) for entry in entries if entry not in used}
-    spaced = (
-        with_spacing([case for case, _ in found], root / next(iter(entries[0].folders), ""), insist=False)
-        if entries
-        else []
-    )
+    spaced = with_spacing([case for case, _ in found], root.joinpath(*entries[0].folders[:1]), insist=False)
     found = [(case, noticed) for case, (_, noticed) in zip(spaced, found, strict=True)]
     if images or not joining.unused:
         return found, []
     shown = first_few([entry.relative for entry in joining.unused])
     message = f"Left out: {plural(len(joining.unused), 'scan')} that the model takes for none of its channels: {shown}."
     return found, [Finding("warning", None, f"{message} To choose others, use --images.", "unused")]
+
+
+def _no_images(
+    entries: Sequence[Entry], named_as_masks: set[Entry], asked_for: set[str], images: Sequence[str], channels: Channels
+) -> dict[Entry, str]:
+    """Return the scans to leave out, each with the reason. A reason that would leave none does not count."""
+    takes_mask = channels.takes_mask or any(MASK_WORDS.intersection(tokens(pattern)) for pattern in images)
+    masks = {
+        entry: why for entry in entries if not takes_mask and entry in named_as_masks and (why := _why_mask(entry))
+    }
+    masks = {} if len(masks) == len(entries) else masks
+    if images:
+        return masks
+    spare = {entry: "it is a derivative in BIDS" for entry in entries if is_derived(entry)}
+    spare |= {entry: "it is a 4D series" for entry in cine_series(entries) if _has_other_channels(entry, channels)}
+    spare = {entry: reason for entry, reason in spare.items() if entry.path not in asked_for} | masks
+    return masks if len(spare) == len(entries) else spare
 
 
 def _why_mask(entry: Entry) -> str | None:
@@ -185,20 +173,16 @@ def _has_other_channels(entry: Entry, channels: Channels) -> bool:
 
 
 def _entries(
-    paths: Sequence[Path], root: Path, labels: Sequence[str], out: Path | None, skipped: dict[str, str]
+    paths: Sequence[Path], root: Path, labels: Sequence[str], skipped: dict[str, str]
 ) -> tuple[list[Entry], set[Entry]]:
     """Return every scan, and those named as masks or as the run's `labels`. Folders above a path do not count."""
     entries, masks = {}, set()
     for path in paths:
         if path.is_dir():
             scans = find_scans(path, others := list[str]())
-            if out and out != path and out.is_relative_to(path):  # Earlier predictions are no input.
-                scans = [entry for entry in scans if not entry.path.startswith(f"{out}{os.sep}")]
             found = [entry for entry in scans if not entry.segments]
             skipped |= dict.fromkeys({entry.path for entry in scans} - {entry.path for entry in found}, _A_MASK)
-            skipped |= {
-                file: "its format is unknown" for file in sorted(others) if not file.lower().endswith(_SIDECARS)
-            }
+            skipped |= {file: "its format is unknown" for file in sorted(others) if not _SIDECAR.search(file)}
             if not found:
                 raise InputError(f"{path} holds no scans ({', '.join(SUFFIXES)}). Give the folder with the images.")
         else:

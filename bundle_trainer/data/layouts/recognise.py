@@ -14,7 +14,7 @@ from bundle_trainer.data.layouts.datalist import class_names, lists_cases, read_
 from bundle_trainer.data.layouts.folders import read_folder
 from bundle_trainer.data.layouts.medmnist import only_archive, read_medmnist
 from bundle_trainer.data.layouts.tables import TABLES, NoHeader, read_table
-from bundle_trainer.data.names import case_files, is_junk, new_case, scan_suffix, stem, visible_files
+from bundle_trainer.data.names import DESCRIPTION, case_files, is_junk, new_case, scan_suffix, stem, visible_files
 from bundle_trainer.data.spacing import SPACING_FILES, with_spacing
 from bundle_trainer.data.structures import check_structures
 from bundle_trainer.errors import InputError, suggest
@@ -35,8 +35,8 @@ def read_nnunet(root: Path, test: bool = False) -> Listing | None:
         channels[match[1]].append(path)
     if channels.keys().isdisjoint(masks):
         return None
-    description = read_json(root / "dataset.json") if (root / "dataset.json").is_file() else {}
-    described = channel_names(root / "dataset.json")
+    description = read_json(root / DESCRIPTION) if (root / DESCRIPTION).is_file() else {}
+    described = channel_names(root / DESCRIPTION)
     count = len(described) or max(map(len, channels.values()))
 
     cases = []
@@ -154,13 +154,13 @@ def _read_file(path: Path, settings: Settings, channels: Channels | None, test: 
         raise InputError(
             f"{path} is no list of cases. Give a folder, or a file that ends in .json, .csv, .tsv, .xlsx or .npz."
         )
-    if path.name == "dataset.json" and read_nnunet(path.parent):
+    if path.name == DESCRIPTION and read_nnunet(path.parent):
         return _read_directory(path.parent, settings.replace(images=(), labels=None), channels, test)
     return read_datalist(path, settings.images, labels, channels, test)
 
 
 def _read_directory(root: Path, settings: Settings, channels: Channels | None, test: bool) -> Listing:
-    description = root / "dataset.json"
+    description = root / DESCRIPTION
     faults: list[Finding] = []
     if not (settings.images or settings.labels):
         if listing := read_nnunet(root, test) or (not test and read_monai_label(root)):

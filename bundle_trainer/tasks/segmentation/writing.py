@@ -2,7 +2,7 @@
 
 import gzip
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -43,6 +43,9 @@ class MaskWriter:
         if writing.format not in (None, *_ENDINGS):
             raise InputError(f"--format cannot be {writing.format!r}. {suggest(str(writing.format), _ENDINGS)}")
         self._writing, self._labels = writing, writing.labels
+        self.legend: Mapping[int, str] = {
+            self._labels.restored[value]: name for value, name in self._labels.by_value.items()
+        }
         self._names = list(writing.labels.structures.values())
 
     def files(self, case: Case) -> list[str]:

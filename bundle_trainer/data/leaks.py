@@ -1,0 +1,107 @@
+"""Find the patients that are, or may be, on two sides of a split."""
+
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from bundle_trainer.data.case import Case, Finding
+from bundle_trainer.data.groups import NO_GROUPS, cells_of, patient_field
+from bundle_trainer.data.identities import (
+    FEWEST_NAMED,
+    FEWEST_SUGGESTED,
+    is_source,
+    says_patient,
+    stated_patient,
+    unpadded,
+)
+from bundle_trainer.data.names import main_path, plain, stem, words
+from bundle_trainer.settings import Settings
+from bundle_trainer.wording import plural
+
+_IDENTIFIER = re.compile(r".*(id|uid|no|nr|number|code|key|name|ref|accession)|case|study|exam|record|lesion|volume")
+# What else a column's values repeat for.
+_ATTRIBUTES = re.compile(
+    r"age|sex|gender|date|year|month|time|site|cent(er|re)|hospital|institution|vendor|scanner|manufacturer|model|cohort"
+    r"|source|slice|frame|instance|view|position|modality|sequence|protocol|weight|height|width|bmi|size|spacing|thickness"
+    r"|rows|columns|grade|stage|score|class|label|diagnos|finding|type|fold|split|rater|reader|annotator|visit|follow|count"
+)
+
+
+def groups_on_both_sides(train: Sequence[Case], val: Sequence[Case], settings: Settings) -> list[Finding]:
+    """Report groups that a given division puts on both sides."""
+    if settings.group_by == NO_GROUPS:  # The check finds the same image on both sides.
+        return []
+    trained = {case.group: case for case in train if case.group is not None}
+    guessed = [
+        {stem(case.stack) for case in side if case.stack and not stated_patient(str(case.group))}
+        for side in (train, val)
+    ]
+    if guessed[0] & guessed[1]:  # The same name on both sides shows that each numbers its files anew.
+        return []
+    remedy = "Move one of them, or let --val-split divide the cases."
+    remedy += "" if settings.group_by else " If they are of two patients, pass --group-by none."
+    return [
+        Finding(
+            "error",
+            case.name,
+            f"It is in validation, but {trained[group].name} of the same group, {group}, trains. {remedy}",
+            "group on both sides",
+        )
+        for group, case in {
+            case.group: case for case in sorted(val, key=lambda case: case.name) if case.group is not None
+        }.items()
+        if group in trained
+    ]
+
+
+def patients_in_test(train: Sequence[Case], tested: Sequence[Case]) -> Iterator[Finding]:
+    """Find a test case's patient among the training cases, by a field or by a name that says so."""
+    cases = (*train, *tested)
+    if not train or not tested:
+        return
+    if key := patient_field(cases):
+        patients = cells_of(cases, key)
+    else:
+        images = [main_path(case.fields) or "" for case in cases]
+        start = len(os.path.commonpath(images)) if all(images) else 0
+        patients = [unpadded(stated_patient(image[start:]) or "") for image in images]
+    if shared := sorted(set(patients[: len(train)]).intersection(patients[len(train) :]) - {""}):
+        found = f"{plural(len(shared), 'patient')} of the test cases would be trained on, such as {shared[0]}."
+        remedy = "Move their cases to one side. If those are other patients, pass --group-by none."
+        yield Finding("error", None, f"{found} {remedy}", "patients")
+
+
+def ask_of_columns(train: Sequence[Case], val: Sequence[Case]) -> Iterator[Finding]:
+    """Stop at a column of unknown meaning whose values repeat as patients' do, and lie on both sides."""
+    cases = (*train, *val)
+    for key in sorted({key for case in cases for key in case.fields} - {"image", "label"}):
+        if not all(isinstance(case.fields.get(key, ""), str | int | None) for case in cases):
+            continue
+        cells = cells_of(cases, key)
+        shared = sorted(set(cells[: len(train)]).intersection(cells[len(train) :]) - {""})
+        if shared and _repeats_like_patients(key, Counter(filter(None, cells))):
+            message = (
+                f"The values of {key} repeat as those of patients do, and {shared[0]} is in both training and "
+                f"validation. If they tell patients, pass --group-by {shlex.quote(key)}. If not, pass --group-by none."
+            )
+            yield Finding("error", None, message, "patients")
+
+
+def _repeats_like_patients(key: str, counts: Counter[str]) -> bool:
+    parts = words(key)
+    is_id = parts[-1:] in (["id"], ["label"], ["patient"], ["subject"]) and (
+        says_patient(key) or parts[0] in ("source", "visit")
+    )
+    is_attribute = any(map(_ATTRIBUTES.match, parts)) or plain(key).endswith(("age", "date")) or len(key) < 2
+    if is_attribute and not is_id:
+        return False
+    if any(value.startswith(os.sep) or re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value) for value in counts):
+        return False
+    if all(map(says_patient, counts)):
+        return len(counts) > 1
+    is_coded = all(re.search(r"\d", value) and not re.fullmatch(r"-?\d{1,3}(\.0)?", value) for value in counts)
+    if is_coded or is_id or _IDENTIFIER.fullmatch(plain(key)):
+        return len(counts) >= FEWEST_SUGGESTED and not all(map(is_source, counts))
+    return len(counts) >= max(FEWEST_NAMED, counts.total() / len(counts))
