@@ -122,6 +122,8 @@ class Profile:
     columns: tuple[ColumnProfile, ...] = ()
     # The sides of the field of view along the network's axes, in mm or else in pixels.
     extent: Spread | None = None
+    # The value of each colour, where the masks have a palette.
+    palette: tuple[tuple[str, int], ...] = ()
 
     @property
     def field_of_view(self) -> FieldOfView | None:

@@ -29,6 +29,11 @@ def number_categories(cases: list[Case], known: Mapping[int, str]) -> tuple[list
     if all(key.isdecimal() for key in spellings):
         numbers = {key: int(key) for key in spellings}
     elif not spellings.keys() <= numbers.keys():
+        if bare := [case for case in cases if case.category is None and isinstance(case.fields.get("label"), int)]:
+            raise InputError(
+                f"{bare[0].origin or bare[0].name}: the label is {bare[0].fields['label']}, but others are names such "
+                f"as {min(spellings)!r}, and nothing tells which number is which. Write names in all sources."
+            )
         numbers = {key: value for value, key in enumerate(sorted(spellings, key=lambda key: spellings[key][0]))}
     numbered = [
         case

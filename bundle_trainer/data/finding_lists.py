@@ -52,9 +52,8 @@ def in_columns(cases: Sequence[Case], outputs: Sequence[str]) -> tuple[list[Case
     cells, known = _cells(cases), {name.casefold() for name in outputs if name}
     separator = separator_in(cells | set(outputs)) or "[|;,]"
     listed = {cell: [cell] if cell.casefold() in known else _split(cell, separator) for cell in cells}
-    listed = {
-        cell: [] if plain(cell) in _NOTHING and cell.casefold() not in known else own for cell, own in listed.items()
-    }
+    named = {name.casefold() for own in listed.values() for name in own}
+    listed = {cell: [each for name in own for each in _findings_in(name, known, named)] for cell, own in listed.items()}
     spelled = {
         name.casefold(): name for name in sorted({name for own in listed.values() for name in own}, reverse=True)
     }
@@ -76,3 +75,13 @@ def in_columns(cases: Sequence[Case], outputs: Sequence[str]) -> tuple[list[Case
     return [
         replace(case, fields={**case.fields, "label": rows[str(case.category)]}, category=None) for case in cases
     ], names
+
+
+def _findings_in(name: str, known: Collection[str], named: set[str]) -> list[str]:
+    """Another source may have another separator, which shows in parts that are all `named` elsewhere."""
+    if name.casefold() in known:
+        return [name]
+    parts = _split(name, _WEAK)
+    return [
+        part for part in (parts if named >= set(map(str.casefold, parts)) else [name]) if plain(part) not in _NOTHING
+    ]

@@ -21,8 +21,8 @@ from bundle_trainer.data.columns import guess_kind, read_columns
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.finding_lists import in_columns, lists_findings
 from bundle_trainer.data.formats.segments import number_segments
-from bundle_trainer.data.groups import assign_groups, in_groups, name_apart, patient_field
-from bundle_trainer.data.identities import BY_FOLDERS, BY_NAMES, grouped_by_names, identify
+from bundle_trainer.data.groups import NO_GROUPS, assign_groups, name_apart, patient_field
+from bundle_trainer.data.identities import BY_FOLDERS, identify, with_found_patients
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.leaks import ask_of_columns, groups_on_both_sides, patients_in_test
 from bundle_trainer.data.names import main_path, paths, stem
@@ -132,10 +132,8 @@ def gather_split(
     field = patient_field(cases)
     grouped_by = f"the field {field}" if field and not settings.group_by else None
     finds_patients = not (settings.group_by or field)
-    if finds_patients and len(set(identities.patients.values())) < len(identities.patients):
-        cases, grouped_by = in_groups(cases, identities.patients), identities.sign
-    if finds_patients and (by_names := grouped_by_names(cases, identities)):
-        cases, grouped_by = by_names, BY_NAMES
+    if finds_patients:
+        cases, grouped_by = with_found_patients(cases, identities)
 
     count = len(given.cases)
     given, apart = _kept(given, cases[:count], without), _kept(apart, cases[count:], without)
@@ -150,10 +148,10 @@ def gather_split(
     else:
         train, val = _sides(given, apart, settings, findings)
     findings += groups_on_both_sides(train, val, settings)
-    if validate and not settings.group_by:
-        findings += patients_in_test(train, given.tested)
+    if validate and train and given.tested and settings.group_by != NO_GROUPS:
+        findings += patients_in_test(train, given.tested, settings, headers, grouped_by)
     if finds_patients and identities.sign in (None, BY_FOLDERS):
-        findings += ask_of_columns(train, val)
+        findings += [*ask_of_columns(train, val, "validation")] or ask_of_columns(train, given.tested, "test")
     if settings.limit:
         seed, kept = _seed(settings), min(settings.limit / max(len(train), 1), 1)
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)

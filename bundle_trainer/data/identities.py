@@ -11,6 +11,7 @@ from typing import Any
 from bundle_trainer.data.case import Case, DicomFacts
 from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
+from bundle_trainer.data.groups import in_groups
 from bundle_trainer.data.layouts.pairing import names_role
 from bundle_trainer.data.names import main_path, plain, scan_suffix, stem, visible_files, words
 from bundle_trainer.data.sides import side_of
@@ -228,3 +229,11 @@ def _cut(names: Mapping[str, str], pattern: str) -> dict[str, str]:
     """A few odd names do not hide a rule that all others follow."""
     starts = {unit: match[1] for unit, name in names.items() if (match := re.match(pattern, name))}
     return starts if len(starts) >= 0.8 * len(names) else {}
+
+
+def with_found_patients(cases: list[Case], identities: PatientIds) -> tuple[list[Case], str | None]:
+    """Group the cases if some patient has several, and return what told the patients."""
+    sign = None
+    if len(set(identities.patients.values())) < len(identities.patients):
+        cases, sign = in_groups(cases, identities.patients), identities.sign
+    return (by_names, BY_NAMES) if (by_names := grouped_by_names(cases, identities)) else (cases, sign)

@@ -4,19 +4,27 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from bundle_trainer.data.case import Case, Finding
-from bundle_trainer.data.groups import NO_GROUPS, cells_of, patient_field
+from bundle_trainer.data.case import Case, DicomFacts, Finding
+from bundle_trainer.data.groups import NO_GROUPS, assign_groups, cells_of, patient_field
 from bundle_trainer.data.identities import (
+    BY_FOLDERS,
+    BY_NAMES,
     FEWEST_NAMED,
     FEWEST_SUGGESTED,
+    dicom_facts,
+    grouped_by_names,
+    identify,
     is_source,
     says_patient,
     stated_patient,
     unpadded,
 )
 from bundle_trainer.data.names import main_path, plain, stem, words
+from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import plural
 
@@ -26,6 +34,7 @@ _ATTRIBUTES = re.compile(
     r"age|sex|gender|date|year|month|time|site|cent(er|re)|hospital|institution|vendor|scanner|manufacturer|model|cohort"
     r"|source|slice|frame|instance|view|position|modality|sequence|protocol|weight|height|width|bmi|size|spacing|thickness"
     r"|rows|columns|grade|stage|score|class|label|diagnos|finding|type|fold|split|rater|reader|annotator|visit|follow|count"
+    r"|locali|location|region|anatom|device|descri|resolution|race|ethnic|rad$|radiologist"
 )
 
 
@@ -34,11 +43,7 @@ def groups_on_both_sides(train: Sequence[Case], val: Sequence[Case], settings: S
     if settings.group_by == NO_GROUPS:  # The check finds the same image on both sides.
         return []
     trained = {case.group: case for case in train if case.group is not None}
-    guessed = [
-        {stem(case.stack) for case in side if case.stack and not stated_patient(str(case.group))}
-        for side in (train, val)
-    ]
-    if guessed[0] & guessed[1]:  # The same name on both sides shows that each numbers its files anew.
+    if _are_numbered_anew(train, val):
         return []
     remedy = "Move one of them, or let --val-split divide the cases."
     remedy += "" if settings.group_by else " If they are of two patients, pass --group-by none."
@@ -56,26 +61,53 @@ def groups_on_both_sides(train: Sequence[Case], val: Sequence[Case], settings: S
     ]
 
 
-def patients_in_test(train: Sequence[Case], tested: Sequence[Case]) -> Iterator[Finding]:
-    """Find a test case's patient among the training cases, by a field or by a name that says so."""
-    cases = (*train, *tested)
-    if not train or not tested:
+def patients_in_test(
+    train: Sequence[Case],
+    tested: Sequence[Case],
+    settings: Settings,
+    headers: Mapping[str, DicomFacts],
+    grouped_by: str | None,
+) -> Iterator[Finding]:
+    """Find a test case's patient among the training cases, by whatever tells patients, as `grouped_by` has there."""
+    cases = [replace(case, group=None, stack=None) for case in (*train, *tested)]
+    for patients in _ways_to_tell(cases, len(train), settings, {**headers, **dicom_facts(tested)}, grouped_by):
+        if shared := sorted(set(patients[: len(train)]).intersection(patients[len(train) :]) - {""}):
+            found = f"{plural(len(shared), 'patient')} of the test cases would be trained on, such as {shared[0]}."
+            remedy = "Move their cases to one side. If those are other patients, pass --group-by none."
+            yield Finding("error", None, f"{found} {remedy}", "patients")
+            return
+
+
+def _ways_to_tell(
+    cases: list[Case], trained: int, settings: Settings, headers: Mapping[str, DicomFacts], grouped_by: str | None
+) -> Iterator[list[str]]:
+    """Yield each case's patient. Folders and bare numbers count only where they have grouped the training cases."""
+    images = [main_path(case.fields) or "" for case in cases]
+    if settings.group_by or patient_field(cases):
+        with suppress(InputError):  # The test cases may be named otherwise.
+            yield [case.group or "" for case in assign_groups(cases, settings.group_by)[0]]
         return
-    if key := patient_field(cases):
-        patients = cells_of(cases, key)
-    else:
-        images = [main_path(case.fields) or "" for case in cases]
-        start = len(os.path.commonpath(images)) if all(images) else 0
-        patients = [unpadded(stated_patient(image[start:]) or "") for image in images]
-    if shared := sorted(set(patients[: len(train)]).intersection(patients[len(train) :]) - {""}):
-        found = f"{plural(len(shared), 'patient')} of the test cases would be trained on, such as {shared[0]}."
-        remedy = "Move their cases to one side. If those are other patients, pass --group-by none."
-        yield Finding("error", None, f"{found} {remedy}", "patients")
+    start = len(os.path.commonpath(images)) if all(images) else 0
+    yield [unpadded(stated_patient(image[start:]) or "") for image in images]
+    identities = identify(cases, (*settings.data, *settings.val_data), headers)
+    if grouped_by == identities.sign or identities.sign != BY_FOLDERS:
+        yield [identities.patients.get(image, "") for image in images]
+    if grouped_by == BY_NAMES and (named := grouped_by_names(cases, identities)):
+        yield [] if _are_numbered_anew(named[:trained], named[trained:]) else [case.group or "" for case in named]
 
 
-def ask_of_columns(train: Sequence[Case], val: Sequence[Case]) -> Iterator[Finding]:
+def _are_numbered_anew(one: Sequence[Case], other: Sequence[Case]) -> bool:
+    """The same name on both sides shows that each numbers its files anew."""
+    first, second = (
+        {stem(case.stack) for case in side if case.stack and not stated_patient(str(case.group))}
+        for side in (one, other)
+    )
+    return not first.isdisjoint(second)
+
+
+def ask_of_columns(train: Sequence[Case], other: Sequence[Case], side: str) -> Iterator[Finding]:
     """Stop at a column of unknown meaning whose values repeat as patients' do, and lie on both sides."""
-    cases = (*train, *val)
+    cases = (*train, *other)
     for key in sorted({key for case in cases for key in case.fields} - {"image", "label"}):
         if not all(isinstance(case.fields.get(key, ""), str | int | None) for case in cases):
             continue
@@ -84,7 +116,7 @@ def ask_of_columns(train: Sequence[Case], val: Sequence[Case]) -> Iterator[Findi
         if shared and _repeats_like_patients(key, Counter(filter(None, cells))):
             message = (
                 f"The values of {key} repeat as those of patients do, and {shared[0]} is in both training and "
-                f"validation. If they tell patients, pass --group-by {shlex.quote(key)}. If not, pass --group-by none."
+                f"{side}. If they tell patients, pass --group-by {shlex.quote(key)}. If not, pass --group-by none."
             )
             yield Finding("error", None, message, "patients")
 
@@ -101,7 +133,10 @@ def _repeats_like_patients(key: str, counts: Counter[str]) -> bool:
         return False
     if all(map(says_patient, counts)):
         return len(counts) > 1
-    is_coded = all(re.search(r"\d", value) and not re.fullmatch(r"-?\d{1,3}(\.0)?", value) for value in counts)
+    is_small = all(re.fullmatch(r"-?\d{1,3}(\.0)?", value) for value in counts)
+    is_coded = not is_small and all(re.fullmatch(r"\D*\d\d+\D?|.*\d{5}.*|\w+[-_]\d{3}.*", value) for value in counts)
     if is_coded or is_id or _IDENTIFIER.fullmatch(plain(key)):
         return len(counts) >= FEWEST_SUGGESTED and not all(map(is_source, counts))
+    if is_small and min(map(float, counts)) % 100 > 2:  # Patients are counted from the start, and scores are not.
+        return False
     return len(counts) >= max(FEWEST_NAMED, counts.total() / len(counts))

@@ -1,5 +1,6 @@
 """A label that is a mask for each structure, written `{name: path}`. It is read as one mask of classes."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ from bundle_trainer.data.grid import Scan, mismatch
 from bundle_trainer.data.names import file_format, paths, scan_suffix, structures
 from bundle_trainer.errors import InputError
 from bundle_trainer.wording import first_few
+
+_MASKS_SAMPLED = 12
+_WITHOUT_CHANNELS = ("", ".dcm", ".png", ".jpg", ".jpeg", ".bmp", ".gif")
 
 
 def read_label(label: Any, image: Scan | None, segments: Mapping[str, int], align: bool) -> tuple[Scan, list[str]]:
@@ -59,23 +63,29 @@ def check_structures(cases: Sequence[Case]) -> Iterator[Finding]:
 
 def number_channels(cases: Sequence[Case]) -> dict[str, int]:
     """Return the value for each channel of the masks, if the first has several. All others must be like it."""
-    first = min((case.fields for case in cases), key=lambda fields: paths(fields.get("label")), default={})
-    labels, images = paths(first.get("label")), paths(first.get("image"))
-    if (
-        len(labels) != 1
-        or not images
-        or file_format(labels[0]) in ("", ".dcm", ".png", ".jpg", ".jpeg", ".bmp", ".gif")
-    ):
+    ordered = sorted((case.fields for case in cases), key=lambda fields: paths(fields.get("label")))
+    if not ordered or (first := _channels(ordered[0])) is None:
         return {}
+    others = map(_channels, ordered[1 :: math.ceil(len(ordered) / _MASKS_SAMPLED)])
+    masks = [first, *(each for each in others if each is not None and len(each) == len(first))]
+    kept = sorted(set(range(len(first))) - {background_channel(masks)})
+    return {f"channel_{place}": value for value, place in enumerate(kept, 1)}
+
+
+def _channels(fields: Mapping[str, Any]) -> np.ndarray | None:
+    """Return a case's mask if it has several channels, thinned out but with all its corners."""
+    labels, images = paths(fields.get("label")), paths(fields.get("image"))
+    if len(labels) != 1 or not images or file_format(labels[0]) in _WITHOUT_CHANNELS:
+        return None
     try:
         if scan_suffix(labels[0]).startswith(".nii") and nifti_channels(labels[0]) == 1:
-            return {}
+            return None
         mask = read_mask(labels)[0]
         image = read_image(images[0]) if len(mask.array) > 1 or mask.affine is None else None
     except (InputError, OSError):  # The check names a damaged file together with every other fault.
-        return {}
+        return None
     channels = with_channels_first(mask, image).array
     if len(channels) == 1 or (image and len(image.array) == len(channels) > 4):  # Those are frames or slices.
-        return {}
-    kept = sorted(set(range(len(channels))) - {background_channel(channels)})
-    return {f"channel_{place}": value for value, place in enumerate(kept, 1)}
+        return None
+    places = (np.linspace(0, side - 1, min(side, 48)).astype(int) for side in channels.shape[1:])
+    return np.asarray(channels[np.ix_(range(len(channels)), *places)])

@@ -1,6 +1,7 @@
 """Find and check the cases that are to be scored. All of them are returned as `val`."""
 
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from bundle_trainer.data.case import Finding, Split, finding_lines
@@ -11,6 +12,7 @@ from bundle_trainer.data.checks.likeness import TrainingDistribution
 from bundle_trainer.data.columns import OTHER_COLUMNS
 from bundle_trainer.data.dataset import DataError, Dataset
 from bundle_trainer.data.expectations import ANY_MASKS, Expectations
+from bundle_trainer.data.formats.one_hot import are_channels
 from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.gather import IGNORED_CASES
 from bundle_trainer.data.labels import LabelMap
@@ -21,6 +23,7 @@ from bundle_trainer.events import emit
 from bundle_trainer.model import Model
 from bundle_trainer.runs import Run
 from bundle_trainer.settings import Settings
+from bundle_trainer.wording import first_few
 
 
 def given_cases(
@@ -40,9 +43,8 @@ def given_cases(
         known = dict(Run(model.run).split.classes) or known
     data = Dataset(settings, familiar.channels, section)
     found = data.split(expected, validate=False, known=known)
-    trained = Run(model.run).split.segments if model.run else {}
-    if found.segments and set(map(segment_key, found.segments)) <= set(map(segment_key, trained)):
-        found = replace(found, segments=trained)  # Numbered among themselves, fewer names would get other values.
+    segments, unmatched = _segments_for(model, found.segments)
+    found = replace(found, segments=segments)
     _refuse_other_classes(found, known)
     label_map, renumbered = _by_name(found, model, settings.label_map, map_is_given)
     data = data.under(settings := settings.replace(label_map=label_map))
@@ -57,12 +59,42 @@ def given_cases(
     findings += check_order(cases, familiar.channels, settings.images)
     for case in cases:
         findings += familiar.compare(case, checked.images[case.name]) if case.name in checked.images else ()
-    findings += renumbered
+    findings += [*renumbered, *unmatched, *(() if map_is_given else _other_palette(checked, model))]
     if not force and (errors := finding_lines(findings, "error")):
         raise InputError("\n".join([*errors, "To score regardless, pass --force."]))
     for line in finding_lines((replace(finding, severity="warning") for finding in findings), "warning"):
         emit("warning", line)
     return checked, settings
+
+
+def _segments_for(model: Model, found: Mapping[str, int]) -> tuple[Mapping[str, int], list[Finding]]:
+    """Number the segments as in training: among themselves, fewer names or other channels would get other values."""
+    names = {name: value for value, name in model.labels.by_value.items() if value}
+    trained = Run(model.run).split.segments if model.run else names if are_channels(names) else {}
+    keys = set(map(segment_key, found))
+    if found and trained and (keys <= set(map(segment_key, trained)) or are_channels({**found, **trained})):
+        return trained, []
+    has_names = not all(re.fullmatch(r"class_\d+", name) for name in names)
+    if not found or not has_names or are_channels(found) or not keys.isdisjoint(map(segment_key, names)):
+        return found, []
+    segments, classes = first_few(list(found)), first_few(list(names))
+    if len(found) == len(names) == 1:
+        return dict.fromkeys(found, *names.values()), [
+            Finding("warning", None, f"The segment {segments} is scored as the model's only class, {classes}.")
+        ]
+    message = f"The masks' segments are {segments}, but the model's classes are {classes}. Name them alike."
+    return found, [Finding("error", None, message)]
+
+
+def _other_palette(checked: Check, model: Model) -> Iterator[Finding]:
+    trained = dict(model.profile.palette) if model.profile else {}
+    for colour, value in checked.profile.palette:
+        if trained.get(colour, value) != value:
+            message = f"The colour {colour} is {value} in the masks' palette, but was {trained[colour]} in training."
+            yield Finding(
+                "error", None, f"{message} Save them with the same palette, or say which is which with --label-map."
+            )
+            return
 
 
 def _by_name(

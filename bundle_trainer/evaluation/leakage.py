@@ -8,7 +8,7 @@ from pathlib import Path
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case, Finding, Split
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.expectations import Expectations
-from bundle_trainer.data.identities import stated_patient
+from bundle_trainer.data.identities import dicom_facts, stated_patient
 from bundle_trainer.data.names import main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
@@ -27,6 +27,11 @@ def warn_of_overlap(models: Sequence[Model], checked: Check) -> list[str]:
     seen.discard(None)
     contents = {name: image.content for name, image in checked.images.items()}
     groups = {case.name: {case.group, stated_patient(case.name)} for case in checked.split.val}
+    if headers := dicom_facts(checked.split.val):
+        trained = (case for model in models if model.run for case in Run(model.run).split.train)
+        patients = {facts.patient for facts in dicom_facts(list(trained)).values()} - {""}
+        # An export that is made anonymous may give everybody the same name.
+        seen |= {image for image, facts in headers.items() if facts.patient in patients and len(patients) > 1}
     cases = [
         case
         for case in checked.split.val

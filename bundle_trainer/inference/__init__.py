@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Predictions:
-    """The files that were written, how many images they cover, and the reason for each image that failed.
+    """The files of all cases that are `done` or `kept`, and the reason for each image that failed.
 
     `kept` are the cases that the same model had predicted into this folder before. `skipped` has the reason for each
     file that is no image to predict for. `warnings` are all that were given.

@@ -113,8 +113,9 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
             with folder.open():
                 _write_all(chain(first, outcomes), len(due), folder, result)
     result.done.extend(case.name for case in folder.done)
-    files = [result.folder / name for case in folder.done for name in writer.files(case)]
-    result.files.extend(files or [folder.table] * bool(folder.done))
+    ready = {*result.done, *result.kept}
+    files = [result.folder / name for case in cases if case.name in ready for name in writer.files(case)]
+    result.files.extend(files or [folder.table] * bool(ready))
     folder.warn_of_others()
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+from PIL import Image
 from scan_files import phantom, save, save_slicer
 from studies import Spelling, write_study
 from support import nested_config, write_bundle
@@ -154,3 +155,23 @@ def test_classes_are_matched_by_name_however_models_data_and_folders_number_them
     assert api.evaluate("masks", data="a", force=True).scores["mean"]["dice"] < 0.1
     Path("masks/dataset.json").write_text('{"labels": {"background": 0, "core": 1, "rim": 2}}')
     assert api.evaluate("masks", data="a").scores["mean"]["dice"] == pytest.approx(own)
+
+
+def test_segments_of_other_names_and_palettes_in_another_order_are_not_scored_by_their_numbers():
+    colours = {"rim": (0, 128, 0), "core": (128, 0, 0)}
+    for name, order in (("a", ["rim", "core"]), ("b", ["core", "rim"]), ("c", ["rim", "core"])):
+        write_study("pictures", Spelling(root=name, listed_in="folders"), ".")
+        for file in Path(name, "labels").iterdir():
+            picture = Image.fromarray(
+                np.take([0, 1 + order.index("rim"), 1 + order.index("core")], Image.open(file)).astype(np.uint8)
+            )
+            picture.putpalette([0, 0, 0, *colours[order[0]], *colours[order[1]]])
+            picture.save(file)
+    Path("c/labelmap.txt").write_text("background:0,0,0::\nwall:0,128,0::\nlumen:128,0,0::\n")
+    run = api.train(data="a", classes="rim,core", epochs=1, set={"steps_per_epoch": 2}, workers=0, out="run")
+    with pytest.raises(InputError, match="in the masks' palette, but was"):
+        api.evaluate(run, data="b")
+    mapped, own = api.evaluate(run, data="b", label_map="1=2,2=1"), api.evaluate(run, data="a")
+    assert mapped.scores["mean"] == own.scores["mean"]
+    with pytest.raises(InputError, match="segments are wall, lumen, but the model's classes are rim, core"):
+        api.evaluate(run, data="c")

@@ -157,14 +157,14 @@ def test_a_classifier_is_tried_on_cases_of_several_classes(tmp_path):
 
 def test_an_exported_classifier_writes_the_users_label_values(tmp_path, heard):
     files = sorted(write_pictures(tmp_path / "pictures").rglob("*.png"))
-    cases = [{"image": str(file), "label": (1, 2, 9)[number // 10]} for number, file in enumerate(files)]
+    cases = [{"image": str(file), "label": (1, 2, 7)[number // 10]} for number, file in enumerate(files)]
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     options = {"data": "cases.json", "set": {"image_size": [32, 32]}, "epochs": 4, "batch_size": 4}
     run = api.train(api.new("classify2d", "b"), classes="auto", **options)
     for again in (False, True):
         export = api.export(run, f"shipped{again}", check=not again, on_event=heard)
         steps = read_mapping(next(export.glob("configs/inference.*")))["postprocessing"]["transforms"]
-        assert [step["target_labels"] for step in steps if "target_labels" in step] == [[1, 2, 9]]
+        assert [step["target_labels"] for step in steps if "target_labels" in step] == [[1, 2, 7]]
         assert again or outcome(heard)["outcome"] == "agrees"
         run = again or api.train(export, **options | {"epochs": 1})
 

@@ -175,7 +175,8 @@ def check_split(
     ordered = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
     summary = profile(split, list(images.values()), counts, {**expected.labels.by_value, **names})
     extent = _spread([case_checks.extent_of(image, expected) for image in images.values()])
-    summary = replace(summary, raw_values=tuple(sorted(seen)), extent=extent)
+    palette = {colour: value for mask in masks for value, colour in mask.facts.palette.items()}
+    summary = replace(summary, raw_values=tuple(sorted(seen)), extent=extent, palette=tuple(sorted(palette.items())))
     contents = tuple(filter(None, (images[case.name].content for case in split.train if case.name in images)))
     checked = replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents)
     return Check(replace(checked, notes=(*split.notes, *notes)), images, anatomies)

@@ -13,6 +13,7 @@ from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.checks.case_checks import finding
 from bundle_trainer.data.checks.facts import MaskFacts
 from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.names import words
 from bundle_trainer.wording import listed, plural
 
 IMPLAUSIBLE = "implausible classes"
@@ -21,6 +22,7 @@ _DARK, _WHITE = 32, 250
 # It takes so many cases to tell what is usual.
 _FEWEST_CASES = 8
 _MOST_PAIRED = 32
+_SIDES = {"left", "right", "l", "r", "lt", "rt", "od", "os"}
 _Centres = Mapping[int, Sequence[float]]
 
 
@@ -197,10 +199,19 @@ def _swapped(masks: Sequence[Drawn], mapped: LabelMap) -> Iterator[Finding]:
             continue
         # A mirrored patient, or the other knee, keeps its sizes.
         has_own_sizes = (np.abs(ratios - ratio) < np.abs(ratios + ratio)) & (abs(ratio) > 0.3)
+        usual_sides = {_side_of(mask.case) for mask, is_alike in zip(both, alike, strict=True) if is_alike}
         odd = (mask for mask, is_odd in zip(both, opposite & ~has_own_sizes, strict=True) if is_odd)
+        odd = (mask for mask in odd if _side_of(mask.case) in (*usual_sides, frozenset()))
         for mask in (mask for mask in odd if not _is_turned(mask.facts.layout.centres, centres, one, other)):
             message = f"in its label, {one} and {other} lie the other way round than in {alike.sum():,} other cases."
-            yield finding(mask.case, "swapped", f"{message} Check that they are not swapped.", error=True)
+            remedy = "Check that they are not swapped. If it shows the other side, say left or right in its name."
+            yield finding(mask.case, "swapped", f"{message} {remedy}", error=True)
+
+
+def _side_of(case: Case) -> frozenset[str]:
+    """Return the words for a limb's or an eye's side, in a case's name and cells."""
+    texts = (text.rsplit("/", 3)[-3:] for text in case.fields.values() if isinstance(text, str))
+    return frozenset(word for parts in texts for part in parts for word in words(part)) & _SIDES
 
 
 def _is_turned(own: _Centres, cases: Sequence[_Centres], one: int, other: int) -> bool:

@@ -19,6 +19,7 @@ from bundle_trainer.data.names import PICTURES, file_format
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
+from bundle_trainer.wording import times
 
 _CHUNK = 2**17  # Voxels that stay in the processor's cache, so that several passes cost little more than one.
 # Where an image is sampled. Steps of the golden ratio spread evenly, and fall in line with no row or slice.
@@ -147,6 +148,11 @@ def _mismatch(mask: Scan, image: Scan, arrays: bool) -> str | None:
     for longer, shorter in ((image.shape, mask.shape), (mask.shape, image.shape)):
         if arrays and shorter in (longer[1:], longer[:-1]):
             return None
+    if arrays and mask.shape != image.shape and mask.shape[:-1] == image.shape[:-1] and image.shape[-1] <= 4:
+        return (
+            f"the image is {times(image.shape)} and the label {times(mask.shape)}. If their last axes hold channels, "
+            "save the label as one map of classes, and a file for each channel of the image."
+        )
     return misfit(mask, image)
 
 

@@ -48,7 +48,11 @@ def check_repeats(
         elif case.name in clashing:
             for one, other in ((earlier, case), (case, earlier)):
                 message = f"its image has the same voxels as that of {other.name}, but another label."
-                yield finding(one, "contradiction", f"{message} Remove the one that is wrong.", error=True)
+                remedy = "Remove the one that is wrong."
+                remedy += " If both hold, list them in one row, as in A|B." * bool(
+                    one.category or split.label_kind == "findings"
+                )
+                yield finding(one, "contradiction", f"{message} {remedy}", error=True)
         elif not _share_a_file(earlier, case):
             yield finding(case, "repeat", f"{same}, so it counts twice. Remove one.", error=False)
 

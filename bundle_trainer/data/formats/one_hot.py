@@ -1,7 +1,7 @@
 """Read a mask that has a channel for each class as one map of classes. Its channels then count as named segments."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,12 +23,16 @@ def with_channels_first(mask: Scan, image: Scan | None) -> Scan:
     return replace(mask, array=np.moveaxis(array, -1, 0) if array.shape[:-1] == image.shape else array)
 
 
-def background_channel(channels: np.ndarray) -> int | None:
-    """Where the channels cover every voxel once, the first or the last is the background: that of more corners."""
-    if not (np.count_nonzero(channels, axis=0) == 1).all():
+def background_channel(masks: Sequence[np.ndarray]) -> int | None:
+    """Where the channels cover every voxel once, the first is the background, unless the last fills the corners.
+
+    A mask of one class throughout tells nothing of that.
+    """
+    if not all((np.count_nonzero(channels, axis=0) == 1).all() for channels in masks):
         return None
-    corners = channels[np.ix_([0, -1], *[[0, -1]] * (channels.ndim - 1))]
-    return 0 if np.count_nonzero(corners[0]) >= np.count_nonzero(corners[1]) else len(channels) - 1
+    mixed = [channels for channels in masks if not any(map(np.all, channels))]
+    corners = [channels[-1][np.ix_(*[[0, -1]] * (channels.ndim - 1))] != 0 for channels in mixed]
+    return len(masks[0]) - 1 if corners and np.mean([each.mean() for each in corners]) > 0.85 else 0
 
 
 def merge_channels(mask: Scan, image: Scan | None, segments: Mapping[str, int]) -> tuple[Scan, list[str]]:

@@ -1,5 +1,6 @@
 """Read cases from a table as people save it: find the header, then the image and label columns."""
 
+import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -84,6 +85,9 @@ def read_table(
             for record in records.values():
                 record[name] = {"+": "positive", "-": "negative"}.get(record[name], record[name])
 
+    folder, named = path.parent, next(iter(records.values()))[images[0]][:1000]
+    if named.startswith(f"{folder.name}/") and not os.path.exists(folder / named):  # noqa: PTH110
+        folder = folder.parent  # As in CheXpert, whose paths start with the table's own folder.
     cases, findings = [], []
     for number, record in records.items():
         origin = f"{path.name} row {number}"
@@ -91,11 +95,11 @@ def read_table(
             findings.append(
                 Finding("error", origin, f"Its {empty[0]} cell is empty. Fill it, or remove the row.", "row")
             )
-        elif images[0] in files and _is_remark(record, images[0], labels, path.parent):
+        elif images[0] in files and _is_remark(record, images[0], labels, folder):
             message = f"{record[images[0]]!r} is no scan and has no label, so the row is left out. Remove it."
             findings.append(Finding("warning", origin, message, "remark"))
         else:
-            cases.append(_case(record, images, labels, path.parent, origin))
+            cases.append(_case(record, images, labels, folder, origin))
     listing = divided(cases, test, for_model=bool(channels))
     if not listing.cases:
         if test:

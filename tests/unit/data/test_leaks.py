@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from scan_files import phantom, save, save_pairs
+from dicom_files import save_slices
+from scan_files import AFFINE, phantom, save, save_pairs
 from whole_image_files import save_rows
 
 from bundle_trainer import api
@@ -209,3 +210,34 @@ def test_an_id_is_asked_about_whatever_else_its_title_says(title):
 def test_augmented_copies_stay_with_their_original():
     pictures(*(f"d/{'ab'[at % 2]}/{how}ISIC_{at:07}.png" for at in range(10) for how in ("", "rot90_", "flip_")))
     assert api.check(data="d").profile.groups == 10
+
+
+@pytest.mark.parametrize("name", ["LIDC-IDRI-{:04}/{}.png", "{:08}_{:03}.png"])
+@pytest.mark.parametrize("first_tested", [7, 8])
+def test_whatever_groups_the_training_cases_also_finds_their_patients_in_the_test(name, first_tested):
+    trained = (f"d/train/{'ab'[at % 2]}/{name.format(at // 2, at % 2)}" for at in range(16))
+    pictures(*trained, *(f"d/test/a/{name.format(first_tested + at, 5)}" for at in range(3)))
+    assert len(api.check(data="d", val_split=0).errors) == (first_tested == 7)
+
+
+@pytest.mark.parametrize("group_by", [None, "lesion_id"])
+def test_a_column_that_repeats_between_training_and_test_stops(group_by):
+    data = table(lesion_id=lambda at: f"HAM_{at // 2:07}", split=lambda at: ("train", "test")[at > 26])
+    assert "test" in api.check(data=data, val_split=0, group_by=group_by).errors[0].message
+
+
+def test_a_dicom_patient_is_not_both_trained_on_and_tested():
+    for at, (side, patient) in enumerate([*(("train", each) for each in "ABCD"), ("test", "B"), ("test", "E")]):
+        image, mask = phantom(at)
+        save_slices(f"d/{side}/ACC{at}7/CT", image.astype("int16"), AFFINE, PatientID=patient)
+        save(f"d/{side}/ACC{at}7/mask.nii.gz", mask)
+    assert (
+        "1 patient of the test cases would be trained on, such as B"
+        in api.check(data="d", val_split=0).errors[0].message
+    )
+
+
+def test_scores_and_codes_are_not_taken_for_patients():
+    codes = {"TNM": ("T1N0M0", "T2N0M0", "T2N1M0", "T3N1M0"), "ICD": ("C34.1", "C34.3", "C34.9", "J18.9")}
+    columns = {title: lambda at, cells=cells: cells[at % 4] for title, cells in codes.items()}
+    assert not api.check(data=table(**columns, MMSE=lambda at: 15 + at % 13)).findings

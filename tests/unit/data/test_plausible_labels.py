@@ -288,3 +288,42 @@ def test_a_picture_too_large_for_the_memory_is_refused_by_its_header(monkeypatch
     monkeypatch.setattr("bundle_trainer.data.limits.usable_memory", lambda: 2**30)
     with pytest.raises(InputError, match=r"5120×5120 pixels need about 2 GiB.*Cut it into tiles"):
         read_image("slide.tif")
+
+
+def test_a_patch_of_one_class_does_not_choose_the_background_channel():
+    def channels(number):
+        mask = np.dstack([organs(number) > 0 if number else X >= 0] * 3)
+        return np.stack([~mask, mask], -1).astype(np.uint8)
+
+    assert api.check(data=study(channels, 6, ".nii.gz")).split.segments == {"channel_1": 1}
+
+
+def test_the_other_knee_is_not_swapped_if_its_name_says_so():
+    for number in range(12):
+        mask, side = (disc(12, 20 + number % 3, 6) + 2 * disc(34, 22, 6)).astype(np.uint8), "RIGHT"
+        mask, side = (mask[:, ::-1], "LEFT") if number < 3 else (mask, side)
+        save(f"d/images/c{number}_{side}.png", np.random.default_rng(number).integers(0, 200, mask.shape, np.uint8))
+        save(f"d/labels/c{number}_{side}.png", mask)
+    assert not api.check(data="d").findings
+
+
+def test_sources_agree_on_their_labels_or_stop():
+    files = [save(f"x{number}.png", phantom(number, (12, 14))[0]) for number in range(24)]
+
+    def sources(*cells):
+        rows = [[{"image": file, "label": own[at % len(own)]} for at, file in enumerate(files)] for own in cells]
+        return [save_rows(Path(f"{at}.csv"), own[at::2]) for at, own in enumerate(rows)]
+
+    with pytest.raises(InputError, match="nothing tells which number is which"):
+        api.check(data=sources(["normal", "normal", "abnormal"], [0, 1, 1]))
+    check = api.check(
+        data=sources(["Effusion|Nodule", "Effusion", "Normal|Nodule"], ["Effusion, Nodule"] * 2 + ["Normal"])
+    )
+    assert [(one.name, 3 * one.mean) for one in check.profile.columns] == [("Effusion", 2), ("Nodule", 2)]
+
+
+def test_a_table_may_start_its_paths_with_its_own_folder():
+    rows = [{"Path": f"set/{at}.png", "label": at % 2} for at in range(8)]
+    for at, row in enumerate(rows):
+        save(row["Path"], phantom(at, (12, 14))[0])
+    assert not api.check(data=save_rows(Path("set/cases.csv"), rows), val_split=0).findings

@@ -135,7 +135,7 @@ def test_volumes_of_other_cases_stay_and_a_table_of_the_users_is_not_replaced():
     ]
     Path("out/volumes.csv").write_text("my,own\n1,2\n")
     with pytest.raises(InputError, match="has not written it"):
-        writer = MaskWriter(OutputOptions("model", LabelSchema("masks", NAMES)))
+        writer = MaskWriter(OutputOptions("model", LabelSchema("masks", NAMES, tuple(range(len(NAMES))))))
         ResultsFolder(Path("out"), writer, "model", overwrite=False, reuses=True).missing([])
 
 
