@@ -43,7 +43,7 @@ def warned(trials: Iterable[Trial], scales_each_image: bool) -> str:
     kinds: Counter[str] = Counter()
     total = 0
     for training, new in trials:
-        known = profile(Split(), list(training.values()), {}, {}) if training else None
+        known = profile(Split(), training, {}, {}) if training else None
         familiar = TrainingDistribution(Channels(), known, Expectations(scales_each_image=scales_each_image))
         kinds.update(found.kind or "" for image in new.values() for found in familiar.compare(Case("", {}), image))
         total += len(new)

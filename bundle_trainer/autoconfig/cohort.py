@@ -51,6 +51,7 @@ class Cohort:
     `extents` are those after any crop. `filled` is the typical share of a scan that cropping keeps, if it is cropped.
     `sightings` has, for each class in the order of the outputs, the cases that show it, by name.
     `labelled_extent` is the typical size of a box around all of a case's structures.
+    With `can_trim`, cutting off a border of zeros loses no label. Unless it `is_placed`, its headers tell no position.
     """
 
     spacings: tuple[Vector, ...]
@@ -65,6 +66,8 @@ class Cohort:
     sightings: tuple[Mapping[str, ClassExtent], ...] = ()
     labelled_extent: Vector | None = None
     is_grey_in_colour: bool = False
+    can_trim: bool = False
+    is_placed: bool = True
 
     @property
     def rank(self) -> int:
@@ -118,14 +121,18 @@ def summarise_cohort(
         name: [one for value, one in each.structures.items() if value in labelled] for name, each in anatomies.items()
     }
     channels = _channels(list(images.values()), channel_names, [one for each in drawn.values() for one in each])
-    kept = _kept_by_cropping(images, anatomies, frames, drawn) if all(each.kind != "ct" for each in channels) else None
+    trimmed = (
+        _kept_by_cropping(images, anatomies, frames, drawn) if all(each.kind != "ct" for each in channels) else None
+    )
+    kept = trimmed if trimmed and np.prod(trimmed) < 0.75 else None
+    has_spacing = any(image.spacing for image in images.values())
     around = [frames[name].millimetres(np.diff(_around(found))[:, 0]) for name, found in drawn.items() if found]
     return Cohort(
         spacings=tuple(_vector(frame.spacing) for frame in frames.values()),
         extents=tuple(_vector(frame.shape * frame.spacing * (kept or 1)) for frame in frames.values()),
         channels=channels,
         outputs=len(classes) + (not overlap),
-        has_spacing=any(image.spacing for image in images.values()),
+        has_spacing=has_spacing,
         is_oriented=is_oriented,
         filled=float(np.prod(kept)) if kept else None,
         overlap=overlap,
@@ -133,6 +140,9 @@ def summarise_cohort(
         sightings=tuple(_sightings(values, anatomies, frames) for values in classes.values()),
         labelled_extent=_median(around) if around else None,
         is_grey_in_colour=len(channels) == 1 and any(image.channels > 1 for image in images.values()),
+        # A picture may be resized by its longest side, which a crop must then leave.
+        can_trim=bool(trimmed and (has_spacing or max(trimmed) > 0.95)),
+        is_placed=2 * sum(each.is_at_origin for each in anatomies.values()) <= len(anatomies),
     )
 
 
@@ -198,7 +208,7 @@ def _kept_by_cropping(
     frames: Mapping[str, _Frame],
     drawn: Mapping[str, Sequence[Structure]],
 ) -> Vector | None:
-    """Return the share of each axis that holds more than zeros, if cutting off the rest pays and loses no label."""
+    """Return the share of each axis that holds more than zeros, if cutting off the rest loses no label."""
     if not anatomies or any(image.high <= 0 or image.low < 0 for image in images.values()):
         return None
     shares = []
@@ -209,7 +219,7 @@ def _kept_by_cropping(
         if drawn[name] and ((_around(drawn[name]) - filled) * (1, -1) < 0).any():
             return None
         shares.append(np.minimum(1, frame.millimetres(np.diff(filled)[:, 0]) / frame.spacing / frame.shape))
-    return _median(shares) if np.prod(_median(shares)) < 0.75 else None
+    return _median(shares)
 
 
 def _around(structures: Sequence[Structure]) -> np.ndarray:

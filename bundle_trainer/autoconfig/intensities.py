@@ -20,7 +20,7 @@ def window_of(channel: Channel) -> list[float] | None:
 
 
 def choose_scaling(cohort: Cohort) -> Choice:
-    """MONAI's own transforms serve where all channels share a rule."""
+    """MONAI's own transform serves where all channels share a window."""
     is_cropped = cohort.filled is not None
     rules, reasons = zip(*(_rule(channel, is_cropped) for channel in cohort.channels), strict=True)
     if len(set(reasons)) == 1:
@@ -28,9 +28,8 @@ def choose_scaling(cohort: Cohort) -> Choice:
     else:
         reason = " ".join(f"For {each.name}, {text}" for each, text in zip(cohort.channels, reasons, strict=True))
     values: dict[str, Any] = {"channel_rules": list(rules)}
-    if all(rule == rules[0] for rule in rules) and "root" not in rules[0]:
-        window = window_of(cohort.channels[0])
-        values = {"window": window} if window else {"without_zeros": is_cropped}
+    if all(rule == rules[0] for rule in rules) and (window := window_of(cohort.channels[0])):
+        values = {"window": window}
     return Choice("Intensities", reason, {"in_channels": len(rules), **values})
 
 
@@ -47,4 +46,4 @@ def _rule(channel: Channel, is_cropped: bool) -> tuple[dict[str, Any], str]:
     zeros = ", without its zeros" if is_cropped else ""
     if channel.kind == "pet":
         return rule | {"root": True}, f"a square root compresses PET uptake, and each scan is then standardised{zeros}."
-    return rule, f"values are not CT's and so have no fixed scale: each scan is standardised by itself{zeros}."
+    return rule, f"values are not CT's and so have no fixed scale: each scan is standardised by its own body{zeros}."

@@ -13,7 +13,7 @@ from pydantic import ByteSize
 
 from bundle_trainer.autoconfig.cohort import THICK, ClassExtent, Cohort
 from bundle_trainer.autoconfig.effort import choose_length, divide
-from bundle_trainer.autoconfig.geometry import Geometry, choose_geometry, context_held, thicknesses
+from bundle_trainer.autoconfig.geometry import Geometry, choose_geometry, context_held, thick_axis, thicknesses
 from bundle_trainer.autoconfig.intensities import choose_scaling
 from bundle_trainer.autoconfig.recipe import Budget, Choice, Recipe, choose_precision
 from bundle_trainer.data.channels.clues import tokens
@@ -39,6 +39,9 @@ _NEAR_CLASS = 0.6
 _WITNESSES, _EXCEPTIONS = 20, 0.02
 # The most that such a class may be longer than it is thick.
 _SLENDER = 15
+_FINDING = re.compile(r"tumou?r|lesion|nodule|cyst|polyp|mass|metasta|cancer|carcinoma|bleed|ha?emorrh|infarct|[gc]tv")
+# The standard deviation of an organ's centre, as a share of the image, and that of the logarithm of its volume.
+_ORGAN_STRAYS, _ORGAN_VARIES, _FEWEST_ALIKE = 0.085, 0.9, 5
 # Patches this large are their own sample of a scan's statistics.
 _INSTANCE_NORM_FROM = 500_000
 # The values of a mask with a channel for each class, beyond which resampling it would take too long.
@@ -104,13 +107,14 @@ def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
     choices = (
         _classes(cohort),
         choose_scaling(cohort),
-        *choose_frame(cohort),
+        *choose_frame(cohort, _across_slices(cohort, geometry)),
         _spacing(cohort, geometry),
         *_cache(cohort, geometry, budget),
         _layout(cohort, geometry),
         _network(geometry),
         choose_precision(budget),
         _augmentation(cohort, geometry, length.steps * passes_in_step),
+        _other_scanners(cohort, geometry, length.steps * passes_in_step),
         _mirroring(cohort, geometry),
         _postprocessing(cohort),
         Choice("Length", length.reason(budget, "Muon"), length.values | {"learning_rate": 0.004}),
@@ -150,11 +154,21 @@ def _classes(cohort: Cohort) -> Choice:
     return Choice("Classes", reason, {"num_classes": cohort.outputs, "near_class": _NEAR_CLASS})
 
 
-def choose_frame(cohort: Cohort) -> Iterator[Choice]:
+def _across_slices(cohort: Cohort, geometry: Geometry) -> int | None:
+    """Return the axis across thick slices, if the network treats it otherwise than those within them."""
+    is_thick = cohort.rank == 3 and cohort.has_spacing and max(cohort.spacing) > 1.5 * median(cohort.spacing)
+    is_apart = geometry.slice_axis is not None or max(geometry.spacing) > 1.5 * median(geometry.spacing)
+    return thick_axis(cohort) if is_thick and is_apart else None
+
+
+def choose_frame(cohort: Cohort, across: int | None = None) -> Iterator[Choice]:
     if cohort.is_grey_in_colour:
         reason = "They are grey but saved in colour, so `bt` reads one channel. For stock MONAI, save them in grey."
         yield Choice("Pictures", reason, {})
-    if cohort.is_oriented:
+    if across is not None:
+        reason = "Each scan is reoriented to RAS, but keeps its own slices, however those lie."
+        yield Choice("Orientation", reason, {"orientation": "RAS", "thick_axis": across})
+    elif cohort.is_oriented:
         yield Choice("Orientation", "Each scan is reoriented to RAS.", {"orientation": "RAS"})
     elif cohort.rank == 3 and cohort.has_spacing:
         reason = "The slices are oblique, at varying angles, so the axes stay as saved. Save new scans like these."
@@ -162,6 +176,8 @@ def choose_frame(cohort: Cohort) -> Iterator[Choice]:
     if cohort.filled:
         reason = f"Scans are cropped to nonzero voxels. That keeps about {cohort.filled:.0%} of it, and every label."
         yield Choice("Cropping", reason, {"crop_margin": 4})
+    elif cohort.can_trim:
+        yield Choice("Cropping", "A border of zeros is cut off, so that padding changes nothing.", {"crop_margin": 0})
 
 
 def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
@@ -169,6 +185,10 @@ def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
     spacing = [float(f"{size:.3g}") for size in geometry.spacing]
     shown = times(spacing if geometry.neighbours else [spacing[axis] for axis in geometry.axes])
     if geometry.held_by == "scans":
+        if not cohort.has_spacing and _shows_one_view(cohort):
+            side = round(max(cohort.extent))
+            reason = f"The pictures show the same view at {side} pixels, so one of another size is resized to that."
+            return Choice("Spacing", reason, {"longest_side": side})
         if not cohort.has_spacing:
             return Choice("Spacing", "The images are not resampled, since downsampling gains nothing.", {})
         reason = f"{shown} mm, as fine as the typical scan."
@@ -184,6 +204,24 @@ def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
         spacing[geometry.slice_axis] = -1
         reason += " Slices are not resampled."
     return Choice("Spacing", reason, {"spacing": spacing})
+
+
+def _shows_one_view(cohort: Cohort) -> bool:
+    sides = list(map(max, cohort.extents))
+    return cohort.rank == 2 and max(sides) < 1.1 * min(sides) and _shows_organs(cohort)
+
+
+def _shows_organs(cohort: Cohort) -> bool:
+    return bool(cohort.sightings) and all(map(_is_organ, cohort.names, cohort.sightings))
+
+
+def _is_organ(name: str, cases: Mapping[str, ClassExtent]) -> bool:
+    """An organ is alike in place and size from case to case. Along one axis, a volume's field of view may vary."""
+    if len(cases) < _FEWEST_ALIKE or any(map(_FINDING.match, tokens(name))):
+        return False
+    strays = np.sort(np.std([one.place for one in cases.values()], axis=0))[:2]
+    sizes = np.log([one.volume for one in cases.values()])
+    return bool(strays.max() < _ORGAN_STRAYS and sizes.std() < _ORGAN_VARIES)
 
 
 def _holds_scans(cohort: Cohort, geometry: Geometry) -> bool:
@@ -252,6 +290,28 @@ def _augmentation(cohort: Cohort, geometry: Geometry, repeats: float) -> Choice:
     return Choice("Augmentation", reason, values)
 
 
+def _other_scanners(cohort: Cohort, geometry: Geometry, repeats: float) -> Choice:
+    """Each of these slows learning, so a short training gets less of them.
+
+    An organ is known by its shape in any contrast, but a lesion by its contrast alone.
+    """
+    strength = min(max(math.log2(max(repeats, 1)) / 3, 0), 1)
+    unitless = [at for at, each in enumerate(cohort.channels) if each.kind == "other" and cohort.rank == 3]
+    are_organs = _shows_organs(cohort)
+    is_free = cohort.rank == 3 and geometry.slice_axis is not None and not (cohort.is_oriented and cohort.is_placed)
+    has_sides = any(_SIDE.fullmatch(token) for name in cohort.names for token in tokens(name))
+    shares = {
+        "coarsened": (0.15 * (cohort.rank == 3), "lose resolution"),
+        "biased": (0.3 * bool(unitless), "get a bias field"),
+        "recontrasted": (0.5 * bool(unitless and are_organs), "get a random contrast (GIN)"),
+        "spun": (0.2 * (is_free and not has_sides), "are rotated by any angle, since the headers fix none"),
+    }
+    values = {id: round(share * strength, 2) for id, (share, _) in shares.items()}
+    told = [f"{values[id]:.0%} {what}" for id, (_, what) in shares.items() if values[id]]
+    reason = f"Of the patches, {', '.join(told)}." if told else "No patch is changed to look like another scanner's."
+    return Choice("Other scanners", reason, {**values, "unitless": unitless})
+
+
 def _mirroring(cohort: Cohort, geometry: Geometry) -> Choice:
     """Bodies are about symmetric from left to right alone. Any other mirror image would be one more thing to learn."""
     wanted = [axis for axis in geometry.axes if axis == 0 or not cohort.is_oriented]
@@ -267,13 +327,17 @@ def _mirroring(cohort: Cohort, geometry: Geometry) -> Choice:
 
 def _postprocessing(cohort: Cohort) -> Choice:
     seen = enumerate(zip(cohort.names, cohort.sightings, strict=False), 1)
-    single = {number: name for number, (name, cases) in seen if _is_one_solid_piece(list(cases.values()))}
+    single = {
+        number: name
+        for number, (name, cases) in seen
+        if _is_organ(name, cases) and _is_one_solid_piece(list(cases.values()))
+    }
     if cohort.overlap:
         return Choice("Postprocessing", "None, since each region is thresholded separately.", {})
     if not single:
-        return Choice("Postprocessing", f"None: no class is one compact component in {_WITNESSES} or more masks.", {})
+        return Choice("Postprocessing", f"None: no class is an organ in one piece in {_WITNESSES} or more masks.", {})
     names = first_few(list(single.values()))
-    reason = f"Only the largest connected component of {names} is kept, since the masks show only one."
+    reason = f"What is small beside the largest connected component of {names} is dropped: the masks show one organ."
     return Choice("Postprocessing", reason, {"single_piece_classes": list(single)})
 
 

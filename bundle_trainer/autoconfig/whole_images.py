@@ -97,7 +97,7 @@ def plan_whole_images(
     return (
         _targets(targets),
         scaling,
-        *choose_frame(cohort),
+        *choose_frame(replace(cohort, can_trim=False)),  # What is measured may be a share of the whole image.
         sizing,
         _network(layout, bool(imagenet), "window" in scaling.values),
         choose_precision(replace(budget, bfloat16=bfloat16)),
@@ -137,8 +137,8 @@ def _scaling(cohort: Cohort, images: Collection[ImageFacts]) -> Choice:
         return Choice("Intensities", "Values have 8 bits, so all keep one scale.", count | {"window": [0, 255]})
     rules = [{"low": -1000, "high": 1000} if channel.kind == "ct" else {} for channel in cohort.channels]
     if not any(rules):
-        reason = "Values are not CT's and so have no fixed scale: each image is standardised by itself."
-        return Choice("Intensities", reason, count | {"without_zeros": False})
+        reason = "Values are not CT's and so have no fixed scale: each image is standardised by its own body."
+        return Choice("Intensities", reason, count | {"channel_rules": rules})
     if all(rules):
         reason = "Values look like CT's, so they get the window [-1000, 1000]. A narrower one may show more."
         return Choice("Intensities", reason, count | {"window": [-1000, 1000]})

@@ -14,7 +14,7 @@ from bundle_trainer.autoconfig.cohort import Cohort
 from bundle_trainer.autoconfig.recipe import Choice, Recipe
 from bundle_trainer.autoconfig.starters import STARTERS
 from bundle_trainer.bundle import code, head
-from bundle_trainer.bundle.statement import KEY, Roles, Statement
+from bundle_trainer.bundle.statement import KEY, ORIENTING, Roles, Statement
 from bundle_trainer.data.columns import UNKNOWN
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.rewriting.adapt import adapt_metadata
@@ -27,12 +27,13 @@ from bundle_trainer.wording import plural
 _TEMPLATE = Path(__file__).parent / "template"
 _FROM_STARTER = ("LICENSE", "configs/logging.conf", "configs/evaluate.yaml", "scripts/muon.py")
 _SCRIPTS = ("__init__", "augmentation", "precision", "transforms")
-_ONLY_IN_TRAINING = ("Augmentation", "Mirroring", "Length")
+_ONLY_IN_TRAINING = ("Augmentation", "Other scanners", "Mirroring", "Length")
 _UNSHARED = ("near_class", "batch_size", "val_interval", "balanced")
 _ROLES: Roles = {
     "scripts.network.UNet": "network",
     "scripts.resnet.ResNet": "network",
     "scripts.transforms.ScaleChannelIntensityd": "intensity",
+    ORIENTING: "orientation",
     "scripts.sampling.Crops": "crops",
     "scripts.augmentation.Augmentation": "augmentation",
     "scripts.transforms.KeepLargestConnectedComponentd": "postprocessing",

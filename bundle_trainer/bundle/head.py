@@ -38,6 +38,12 @@ def regions(metadata: Mapping[str, Any]) -> list[tuple[int, ...]]:
     return [tuple(each) for each in listed or ()] if is_sound else []
 
 
+def label_names(metadata: Mapping[str, Any]) -> dict[int, str]:
+    """Return the name of each label value, which an export of regions states beside its outputs."""
+    named = described(metadata, "outputs").get("label_names")
+    return {int(key): str(name) for key, name in named.items() if key.isdecimal()} if isinstance(named, dict) else {}
+
+
 def output_names(metadata: Mapping[str, Any], count: int | None) -> tuple[str, ...]:
     """Return a distinct name for each of `count` outputs. Those of the metadata count only if they are as many."""
     names = class_names(metadata)

@@ -7,7 +7,7 @@ from typing import Any
 
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
-from bundle_trainer.bundle.statement import Roles, role_of
+from bundle_trainer.bundle.statement import ORIENTING, Roles, role_of
 
 CHOOSERS = ("OneOf", "SomeOf", "RandomOrder")
 # Arguments that may hold a value for each of a transform's keys.
@@ -21,6 +21,8 @@ _CONTAINERS = ("Compose", *CHOOSERS)
 # Transforms of `monai.apps` that configs name without their module.
 _APPS = re.compile(r".*(Guidance|Click|SeedPoint|ValidSlices|LabelsInDataset|LabelNames|SplitLabel|SetLabelClass)")
 _CROPS = ("RandCropByPosNegLabel", "RandCropByLabelClasses", "RandWeightedCrop", "RandSpatialCrop")
+# `bt`'s own transforms that do to a case what one of MONAI's does.
+_STAND_INS = {"bundle_trainer.components.checks.CheckSampled": "Identity", ORIENTING: "Orientation"}
 
 
 @dataclass(frozen=True)
@@ -166,8 +168,7 @@ def _step(config: Config, id: str, kind: str) -> Step:
     keys = config.value(f"{id}#keys")
     keys = [keys] if isinstance(keys, str) else keys
     known = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
-    own = "Identity" if target == "bundle_trainer.components.checks.CheckSampled" else ""
-    return Step(config, id, match[1] if match else own, tuple(keys) if known else None)
+    return Step(config, id, match[1] if match else _STAND_INS.get(target, ""), tuple(keys) if known else None)
 
 
 def carrying(step: Step, field: str, optional: bool) -> dict[str, Any]:

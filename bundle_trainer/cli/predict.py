@@ -66,6 +66,13 @@ def predict(
         output.results.print(f"{told}: {result.folder}")
         if doubtful := [f"{name} ({value:.3g})" for name, value in result.disagreement.items() if value][:5]:
             output.results.print(f"The folds disagree most on {', '.join(doubtful)}. Look at those first.")
+        if flagged := sorted(result.flags, key=lambda name: result.confidence.get(name, 0)):
+            output.results.print(f"{plural(len(flagged), 'case')} flagged. Look at these first:")
+            for name in flagged[:_MOST_NAMED]:
+                sure = f" (confidence {result.confidence[name]:.2f})" if name in result.confidence else ""
+                output.results.print(f"  {name}{sure}: {result.flags[name][0]}")
+        elif least := [f"{name} ({value:.2f})" for name, value in result.confidence.items()][:3]:
+            output.results.print(f"No case is flagged. The confidence is lowest for {', '.join(least)}.")
         if result.failed:
             names = ", ".join(list(result.failed)[:_MOST_NAMED])
             if len(result.failed) > _MOST_NAMED:

@@ -71,7 +71,7 @@ class FieldOfView:
 class ClassShare:
     """A label value after `--label-map`. `voxels` is None for the class of a whole image.
 
-    `example` names a case that holds the value.
+    `example` names a case that holds the value, and `sizes` are its least and its greatest by `size_in`.
     """
 
     value: int
@@ -79,17 +79,20 @@ class ClassShare:
     cases: int
     voxels: int | None
     example: str | None = None
+    sizes: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
 class ChannelProfile:
     """`intensity` has three axes: each image's 0.5th percentile, its 99.5th, and the span between them.
 
-    `masks` counts the images in which this channel looks like a mask.
+    `masks` counts the images in which this channel looks like a mask. `dense` and `roughness` are the greatest.
     """
 
     intensity: Spread
     masks: int
+    dense: float | None = None
+    roughness: float | None = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from itertools import combinations
 
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.finding_lists import may_list_findings, separator_in
-from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
@@ -145,10 +144,3 @@ def _odd_number(cases: Sequence[Case], settings: Settings) -> str | None:
     if len(others) > 1 and set(str(last)) == {"9"} and last > 2 * others[-1]:
         return f"The label {last} looks like a code for no value. Leave its cases out with --ignore-label {last}."
     return None
-
-
-def renumbering(own: Mapping[int, str], other: Mapping[int, str]) -> dict[int, int]:
-    """Return the other's value for each class that both name, and number differently."""
-    theirs = {segment_key(name): value for value, name in other.items()}
-    moved = {value: theirs.get(segment_key(name), value) for value, name in own.items()}
-    return {value: new for value, new in moved.items() if value != new}

@@ -1,6 +1,7 @@
 """Turn what nnU-Net's `dataset.json` says of its labels into `--ignore-label` and `--regions`."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,12 @@ def described_regions(settings: Settings) -> str | None:
         listing = " but ".join(f"{text} in {file}" for text, file in found.items())
         raise InputError(f"The regions are {listing}. Choose with --regions.")
     return next(iter(found), None)
+
+
+def described_by_region(sources: Sequence[Path]) -> dict[str, tuple[int, ...]]:
+    """Return the values in the files of each region that the sources describe."""
+    text = described_regions(Settings(data=tuple(sources)))
+    return {region.name: region.values for region in read_regions(text)} if text else {}
 
 
 def _descriptions(settings: Settings) -> dict[Path, dict[str, Any]]:

@@ -18,6 +18,7 @@ class Expectations:
     `planned_spacing` is that of the scans from which the bundle was planned.
     The ids are where `--set` changes the spacing and the window's two ends. With `any_classes`, those of the masks will
     be taken. A bundle that `takes_pixel_sizes` resamples pictures and arrays by the spacing that their case lists.
+    One that `resizes` may give an image of any size the scale that it knows.
     """
 
     fields: tuple[str, ...] = ()
@@ -44,6 +45,7 @@ class Expectations:
     window_ids: tuple[str, ...] = ()
     any_classes: bool = False
     takes_pixel_sizes: bool = False
+    resizes: bool = False
 
     @property
     def no_bundle(self) -> bool:

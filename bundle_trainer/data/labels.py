@@ -126,6 +126,7 @@ class LabelSchema:
     With `regions`, each class is a union of label values, and `values` has the one that is painted for it.
     `conversion` is what the bundle's own transforms were seen to make of each value, and `in_files` are the values
     that the masks hold before `label_map`. Voxels of the value `ignored` count for no class.
+    Where the classes are regions, the label values may still be `named`.
     """
 
     kind: LabelKind | Literal["masks"] | None = None
@@ -138,6 +139,7 @@ class LabelSchema:
     label_map: LabelMap = field(default_factory=lambda: LabelMap({}))
     in_files: tuple[int, ...] = ()
     ignored: int | None = None
+    named: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def are_masks(self) -> bool:

@@ -5,18 +5,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from bundle_trainer.data.case import Finding, Split, finding_lines
-from bundle_trainer.data.categories import category_key, renumbering
+from bundle_trainer.data.categories import category_key
 from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_order
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.checks.likeness import TrainingDistribution
+from bundle_trainer.data.checks.set_checks import RENUMBERED
 from bundle_trainer.data.columns import OTHER_COLUMNS
 from bundle_trainer.data.dataset import DataError, Dataset
+from bundle_trainer.data.descriptions import described_by_region
 from bundle_trainer.data.expectations import ANY_MASKS, Expectations
 from bundle_trainer.data.formats.one_hot import are_channels
 from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.gather import IGNORED_CASES
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT
+from bundle_trainer.data.legends import Legend
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
@@ -46,7 +49,7 @@ def given_cases(
     segments, unmatched = _segments_for(model, found.segments)
     found = replace(found, segments=segments)
     _refuse_other_classes(found, known)
-    label_map, renumbered = _by_name(found, model, settings.label_map, map_is_given)
+    label_map, renumbered = _by_name(found, model, settings, map_is_given)
     data = data.under(settings := settings.replace(label_map=label_map))
     checked = _checked(data, found, expected, familiar)
     cases = checked.split.val
@@ -97,26 +100,27 @@ def _other_palette(checked: Check, model: Model) -> Iterator[Finding]:
             return
 
 
-def _by_name(
-    found: Split, model: Model, label_map: dict[int, int], is_given: bool
-) -> tuple[dict[int, int], list[Finding]]:
+def _by_name(found: Split, model: Model, settings: Settings, is_given: bool) -> tuple[dict[int, int], list[Finding]]:
     """Return the `--label-map` by which a class has the value that its name has in the model, or the reason against."""
-    mapped = LabelMap(label_map)
-    names = mapped.names(found.classes)
-    moved = renumbering(names, model.labels.by_value or model.labels.label_map.names(model.named))
-    if not moved or found.segments or not model.labels.are_masks:
+    mapped = LabelMap(label_map := settings.label_map)
+    if found.segments or not model.labels.are_masks:
+        return label_map, []
+    in_files = Legend(found.classes, described_by_region(settings.data))
+    regions = {name: list(map(mapped, values)) for name, values in in_files.regions.items()}
+    data = Legend(mapped.names(in_files.names), regions)
+    if not (moved := data.moves_to(Legend.of(model.labels))):
         return label_map, []
     value, new = next(iter(moved.items()))
-    difference = f"{names[value]} is {value} in the data but {new} in the model"
+    difference = f"{data.name_of(value)} is {value} in the data{' as mapped' * bool(label_map)} but {new} in the model"
     if is_given and any(mapped(own) in moved for own in label_map):
         remedy = "Classes are matched by their names, so drop --label-map."
-    elif taken := [value for value in moved.values() if value in names and value not in moved]:
-        remedy = f"The model does not know {names[taken[0]]}: say what that is, as in --label-map {taken[0]}=0."
+    elif taken := [value for value in moved.values() if value in data.values and value not in moved]:
+        remedy = f"The model does not know {data.name_of(taken[0])}: say what that is, as in --label-map {taken[0]}=0."
     else:
         emit("notice", f"Classes are matched by their names: {difference}.")
-        pairs = label_map | {own: moved.get(mapped(own), mapped(own)) for own in found.classes}
+        pairs = label_map | {own: moved.get(mapped(own), mapped(own)) for own in in_files.values}
         return {own: new for own, new in pairs.items() if own != new}, []
-    return label_map, [Finding("error", None, f"{difference}. {remedy}", "names")]
+    return label_map, [Finding("error", None, f"{difference}. {remedy}", RENUMBERED)]
 
 
 def labelled_cases(settings: Settings, section: str | None) -> Split:
@@ -132,6 +136,8 @@ def _checked(
     data: Dataset, found: Split, expected: Expectations, familiar: TrainingDistribution | None = None
 ) -> Check:
     checked = data.check(replace(found, train=(), val=found.train), expected)
+    others = tuple(finding for finding in checked.findings if finding.kind != RENUMBERED)  # `_by_name` has seen to it.
+    checked = replace(checked, split=replace(checked.split, findings=others))
     if familiar:
         _refuse_other_channels(checked, familiar)
     if checked.errors and data.settings.check:

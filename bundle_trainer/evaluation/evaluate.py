@@ -220,7 +220,9 @@ def _folder(target: Target, model: Model, settings: Settings, variant: str) -> P
 
 
 def _dated(name: str) -> Path:
-    return Path.cwd() / EVALUATIONS / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    folder = Path.cwd() / EVALUATIONS / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    places = (folder if number == 1 else Path(f"{folder}-{number}") for number in count(1))
+    return next(place for place in places if not place.exists())
 
 
 def _scored_data(folder: Path) -> list[str] | None:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.case import Split
-from bundle_trainer.data.categories import renumbering
+from bundle_trainer.data.descriptions import described_by_region
 from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.formats.segments import segment_key, segment_names
 from bundle_trainer.data.grid import Scan
@@ -18,12 +19,14 @@ from bundle_trainer.data.labels import LabelMap, LabelSchema
 from bundle_trainer.data.layouts.datalist import class_names, read_json
 from bundle_trainer.data.layouts.images import RECORDS
 from bundle_trainer.data.layouts.pairing import masks_for
+from bundle_trainer.data.legends import Legend
 from bundle_trainer.data.names import DESCRIPTION, main_path, paths
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation.evaluator import CaseSet, Evaluator, ScoresAndPictures, voxels_of
 from bundle_trainer.events import emit
 from bundle_trainer.inference.opening import holds_runs
+from bundle_trainer.inference.results_folder import LEGEND
 from bundle_trainer.rewriting.classes import classes_of_masks
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.segmentation.scoring import MaskScorer
@@ -55,7 +58,8 @@ def score_masks(
         emit("warning", f"The mask of {same[0]} in {folder} is the very file that it is scored against.")
     scorer = partial(MaskScorer, labels.names, labels.overlap, tolerance=tolerance)
     evaluator = Evaluator(scorer, [cases], by, labels.ignored)
-    moved, pairs = _renumbered(folder, split.classes or labels.by_value), Counter[tuple[int, int]]()
+    regions = {name: [labels.restored.get(value, value) for value in own] for name, own in labels.by_region.items()}
+    moved, pairs = _renumbered(folder, Legend(split.classes or labels.by_value, regions)), Counter[tuple[int, int]]()
     for case in evaluator.expect(cases):
         try:
             image = read_grid(file := str(main_path(case.fields))).with_rank(2)  # One slice has no volume.
@@ -63,7 +67,7 @@ def score_masks(
             ignored = labels.as_read(truth)
             outputs = _given(files[case.name], image, split, labels, settings.align_labels, moved)
             prediction, truth = Prediction(outputs=outputs), labels.encode(truth)
-            pairs += Counter() if labels.overlap or force else _overlaps(outputs, truth, len(labels.names))
+            pairs += Counter() if force else _overlaps(outputs, truth, labels)
             voxels = partial(voxels_of, file)
             evaluator.add(Scored(case, None, image, voxels, prediction, truth, ignored=ignored))
         except InputError as error:
@@ -72,22 +76,39 @@ def score_masks(
     return evaluator.result()
 
 
-def _renumbered(folder: Path, classes: Mapping[int, str]) -> LabelMap:
-    """nnU-Net leaves its `dataset.json` beside its masks, and `bt predict` keeps one among its records."""
-    described = (file for file in (folder / DESCRIPTION, folder / RECORDS / DESCRIPTION) if file.is_file())
-    names = class_names(read_json(file)) if (file := next(described, None)) else {}
-    if moved := renumbering(names, classes):
+def _renumbered(folder: Path, true: Legend) -> LabelMap:
+    """nnU-Net leaves its `dataset.json` beside its masks, and `bt predict` keeps a legend among its records."""
+    own = Legend()
+    if (file := folder / DESCRIPTION).is_file():
+        own = Legend(class_names(read_json(file)), described_by_region([file]))
+    elif (file := folder / RECORDS / LEGEND).is_file():
+        try:
+            own = TypeAdapter(Legend).validate_json(file.read_bytes())
+        except ValidationError:
+            raise InputError(f"{file} is damaged. Remove it.") from None
+    if moved := own.moves_to(true):
         value, new = next(iter(moved.items()))
-        emit("notice", f"Classes are matched by their names: {names[value]} is {value} in {folder}, {new} in the data.")
+        difference = f"{own.name_of(value)} is {value} in {folder} but {new} in the data"
+        emit("notice", f"Classes are matched by their names: {difference}.")
     # A class that the data lacks must not pass for the one that takes its value.
-    return LabelMap({value: 0 for value in moved.values() if value in names} | moved)
+    return LabelMap({value: 0 for value in moved.values() if value in own.values} | moved)
 
 
-def _overlaps(given: np.ndarray, truth: np.ndarray, classes: int) -> Counter[tuple[int, int]]:
-    """Count the voxels of each pair of a given and a true class, where either is no background."""
-    drawn = (given != 0) | (truth != 0)
-    counts = np.bincount(given[drawn].astype(np.intp) * classes + truth[drawn])
-    return Counter({divmod(int(pair), classes): int(counts[pair]) for pair in np.flatnonzero(counts)})
+def _overlaps(given: np.ndarray, truth: np.ndarray, labels: LabelSchema) -> Counter[tuple[int, int]]:
+    """Count the voxels of each pair of a given and a true label value, where either is no background."""
+    drawn = given.any(0) | truth.any(0)
+    given, truth = (_as_values(each[:, drawn], labels) for each in (given, truth))
+    pairs, counts = np.unique(given << 32 | truth, return_counts=True)
+    return Counter({divmod(pair, 2**32): count for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True)})
+
+
+def _as_values(outputs: np.ndarray, labels: LabelSchema) -> np.ndarray:
+    if not labels.regions:
+        return np.take(labels.values, outputs[0])
+    values = np.zeros(outputs.shape[1], np.int64)
+    for value, row in labels.table.items():
+        values[(np.isin(range(len(outputs)), row) == (outputs.T > 0)).all(1)] = value
+    return values
 
 
 def _refuse_swapped(pairs: Counter[tuple[int, int]], folder: Path, labels: LabelSchema) -> None:
@@ -99,11 +120,11 @@ def _refuse_swapped(pairs: Counter[tuple[int, int]], folder: Path, labels: Label
     dice = {pair: 2 * voxels / (given[pair[0]] + true[pair[1]]) for pair, voxels in pairs.items() if all(pair)}
     for (one, other), found in dice.items():
         if found > 0.5 and found > 3 * max(dice.get((one, one), 0), dice.get((other, other), 0)):
+            own, meant = (labels.restored.get(value, value) for value in (one, other))
             raise InputError(
-                f"What {folder} has as {labels.names[one]} lies on the true {labels.names[other]}, with a Dice of "
-                f"{found:.2f}. If it numbers its classes otherwise, name them in {folder / DESCRIPTION}, as in "
-                f'{{"labels": {{"{labels.names[other]}": {labels.restored[labels.values[one]]}}}}}. '
-                "To score it as it is, pass --force."
+                f"The value {own} in {folder} lies on the true masks' {meant}, with a Dice of {found:.2f}. If it "
+                f"numbers its classes otherwise, name them in its {DESCRIPTION} as the data does, like "
+                f'{{"labels": {{"liver": 1}}}}. To score it as it is, pass --force.'
             )
 
 

@@ -164,6 +164,8 @@ def _describe_outputs(outputs: dict[str, Any], model: Model) -> None:
         outputs["label_regions"] = [
             sorted(old for old in in_files if mapped(old) in each) for each in model.labels.regions
         ]
+        if named := model.labels.named:
+            outputs["label_names"] = {str(old): named[mapped(old)] for old in sorted(in_files) if mapped(old) in named}
 
 
 def _describe_size(metadata: dict[str, Any], model: Model) -> None:

@@ -11,6 +11,7 @@ class Predictions:
     `kept` are the cases that the same model had predicted into this folder before. `skipped` has the reason for each
     file that is no image to predict for. `warnings` are all that were given.
     An ensemble gives each image's `disagreement` between its folds, the most doubtful first.
+    `confidence` is in that order too, and `flags` has the reasons for doubt of each case that has any.
     """
 
     folder: Path
@@ -21,3 +22,5 @@ class Predictions:
     disagreement: dict[str, float] = field(default_factory=dict)
     kept: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
+    confidence: dict[str, float] = field(default_factory=dict)
+    flags: dict[str, list[str]] = field(default_factory=dict)

@@ -27,7 +27,14 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit, noting_warnings
 from bundle_trainer.files import durable_rename
 from bundle_trainer.inference import Predictions
-from bundle_trainer.inference.opening import caveats, make_folder, open_models, own_cases, refuse_for_unknown_task
+from bundle_trainer.inference.opening import (
+    caveats,
+    make_folder,
+    open_models,
+    own_cases,
+    proof_faults,
+    refuse_for_unknown_task,
+)
 from bundle_trainer.inference.own_inference import OwnInference
 from bundle_trainer.inference.predictor import Extras, Outcome, Predictor
 from bundle_trainer.inference.results_folder import ResultsFolder, digest
@@ -37,7 +44,7 @@ from bundle_trainer.model.pipeline import require_usable
 from bundle_trainer.runs import weights
 from bundle_trainer.runs.folder import Target
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks.values import OutputOptions
+from bundle_trainer.tasks.values import BETWEEN_FLAGS, OutputOptions
 from bundle_trainer.wording import first_few, plural
 
 
@@ -60,7 +67,11 @@ def write_predictions(target: Target, settings: Settings, options: PredictionOpt
     result = Predictions(settings.out)
     with noting_warnings(result.warnings):
         _predict(target, settings, options, result)
-    return replace(result, disagreement=dict(sorted(result.disagreement.items(), key=lambda item: -item[1])))
+    return replace(
+        result,
+        disagreement=dict(sorted(result.disagreement.items(), key=lambda item: -item[1])),
+        confidence=dict(sorted(result.confidence.items(), key=lambda item: item[1])),
+    )
 
 
 def _predict(target: Target, settings: Settings, options: PredictionOptions, result: Predictions) -> None:
@@ -111,11 +122,14 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
         if first := list(islice(outcomes, 1)):  # A model that cannot be built leaves no folder behind.
             make_folder(result.folder)
             with folder.open():
-                _write_all(chain(first, outcomes), len(due), folder, result)
+                _write_all(chain(first, outcomes), len(due), folder, result, proof_faults(models))
     result.done.extend(case.name for case in folder.done)
     ready = {*result.done, *result.kept}
     files = [result.folder / name for case in cases if case.name in ready for name in writer.files(case)]
     result.files.extend(files or [folder.table] * bool(ready))
+    for name, row in folder.rows_of(ready).items():
+        result.confidence.update({name: float(row["confidence"])} if row.get("confidence") else {})
+        result.flags.update({name: row["flags"].split(BETWEEN_FLAGS)} if row.get("flags") else {})
     folder.warn_of_others()
 
 
@@ -188,8 +202,10 @@ def _by_own_config(model: Model, settings: Settings, options: PredictionOptions,
     result.done.extend(case.name for case in cases)
 
 
-def _write_all(series: Iterable[Outcome], total: int, folder: ResultsFolder, result: Predictions) -> None:
-    """Write each prediction while the next is computed."""
+def _write_all(
+    series: Iterable[Outcome], total: int, folder: ResultsFolder, result: Predictions, doubts: Sequence[str]
+) -> None:
+    """Write each prediction while the next is computed. `doubts` are about the model, and flag every case."""
 
     def fail(case: Case, reason: str) -> None:
         result.failed[case.name] = reason
@@ -222,7 +238,8 @@ def _write_all(series: Iterable[Outcome], total: int, folder: ResultsFolder, res
             # The first of a kind is told at once, since the rest may take hours.
             tell([one for one in outcome.noticed if one.kind not in told])
             told.update(one.kind for one in outcome.noticed)
-            writing.append((outcome.case, thread.submit(folder.add, outcome.case, outcome.prediction)))
+            flagged = replace(outcome.prediction, flags=(*doubts, *outcome.prediction.flags))
+            writing.append((outcome.case, thread.submit(folder.add, outcome.case, flagged)))
             emit("progress", "Predicting", done=number, total=total)
         finish()
     tell(noticed)

@@ -27,6 +27,7 @@ from bundle_trainer.tasks.values import ConfidenceMeter, EnsembleDisagreement, L
 
 # A larger case waits its turn. Reading it is the peak of the memory, to which the network would add.
 _MOST_BYTES_AHEAD = 100e6
+_UNLIKE = 0.7
 
 
 def joint_model(models: Sequence[Model]) -> Model:
@@ -36,11 +37,11 @@ def joint_model(models: Sequence[Model]) -> Model:
 
 @dataclass(frozen=True)
 class Extras:
-    """The parts of a prediction that cost time, and that are left out unless they are asked for."""
+    """The parts of a prediction that cost time, and that can be left out."""
 
     maps: bool = False
     disagreement: bool = False
-    confidence: bool = False
+    confidence: bool = True
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Outcome:
 
 # A loaded case, with the facts of its image if they were seen on the way.
 Read = tuple[Loaded, ImageFacts | None]
-_PLAIN = Extras()
+_PLAIN = Extras(confidence=False)
 
 
 class Predictor:
@@ -105,13 +106,13 @@ class Predictor:
         A mask's `probabilities` are computed when they are first read, unless they are asked for here.
         """
         given = as_case(image, self.model, affine, spacing)
-        outcome = self._outcome_of(given, Extras(probabilities, self._is_ensemble, confidence=True))
+        outcome = self._outcome_of(given, Extras(probabilities, self._is_ensemble))
         assert outcome.prediction
-        flags = [*self.doubts, *given.flags, *(finding.message for finding in outcome.noticed)]
+        flags = [*self.doubts, *given.flags]
 
         def maps() -> Scan | None:
             given.require_unchanged()
-            prediction = self._outcome_of(given, Extras(maps=True)).prediction
+            prediction = self._outcome_of(given, Extras(maps=True, confidence=False)).prediction
             return prediction.maps if prediction else None
 
         model = self.model
@@ -130,7 +131,9 @@ class Predictor:
             facts = facts or self._facts(case.fields)
             noticed = list(self._noticed(case, facts)) if facts else []
             self._refuse(noticed)
-            return Outcome(case, self._predict(loaded, extras), [replace(one, severity="warning") for one in noticed])
+            prediction = self._predict(loaded, extras)
+            prediction = self._judged(prediction, noticed, facts) if extras.confidence else prediction
+            return Outcome(case, prediction, [replace(one, severity="warning") for one in noticed])
         except TrainingError:  # A callback failed, which is not this image's fault.
             raise
         except Exception as error:
@@ -189,6 +192,12 @@ class Predictor:
                 prediction = self.decode(logits, loaded, extras.maps)
         prediction = replace(prediction, confidence=meter.confidence) if meter else prediction
         return replace(prediction, disagreement=tally.disagreement) if tally else prediction
+
+    def _judged(self, prediction: Prediction, noticed: Sequence[Finding], facts: ImageFacts | None) -> Prediction:
+        """A network's own opinion is worth less on an image that is unlike all that it knows."""
+        judged = self.model.task.judged(prediction, self.model.labels, self._distribution, facts)
+        confidence = judged.confidence and judged.confidence * (_UNLIKE if noticed else 1)
+        return replace(judged, confidence=confidence, flags=(*(one.message for one in noticed), *judged.flags))
 
     def _gauges(self, extras: Extras) -> tuple[EnsembleDisagreement | None, ConfidenceMeter | None]:
         task, count = self.model.task, len(self.model.classes)

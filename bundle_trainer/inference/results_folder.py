@@ -10,9 +10,9 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -23,7 +23,7 @@ from bundle_trainer.data.case import Case
 from bundle_trainer.data.fingerprints import fingerprint
 from bundle_trainer.data.groups import named_after_patients
 from bundle_trainer.data.layouts.images import RECORDS
-from bundle_trainer.data.names import DESCRIPTION, case_files, main_path
+from bundle_trainer.data.names import case_files, main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.files import atomic_write, durable_rename, write_json
@@ -33,6 +33,7 @@ from bundle_trainer.wording import first_few, plural
 
 # A large table is written again only for several cases at once, so that this takes no more of the time.
 _SHARE_OF_TIME = 0.03
+LEGEND = "legend.json"
 Row = dict[str, Any]
 
 
@@ -131,6 +132,10 @@ class ResultsFolder:
         if self._overwrite and case.name in self._images:
             self._staged.append((case, None))
 
+    def rows_of(self, names: Collection[str]) -> dict[str, Row]:
+        state = self._read()
+        return {name: row for name in sorted(names) if (row := state.row_of(name))}
+
     def warn_of_others(self) -> None:
         state = self._read()
         if others := [
@@ -207,7 +212,7 @@ class ResultsFolder:
             table = self._stage_table("with", state.columns, state.rows)
             write_json(records := self._staging / ".records", state.records)
             if self._writer.legend and not self.done:
-                write_json(self._own / DESCRIPTION, {"labels": self._writer.legend})
+                write_json(self._own / LEGEND, asdict(self._writer.legend))
             for file in tables:
                 durable_rename(file, self.table)
             for file in stale:

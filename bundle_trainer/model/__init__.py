@@ -149,6 +149,7 @@ class Model(_Frozen):
             names=self.classes,
             values=self.values,
             regions=regions,
+            named=(self.named or head.label_names(self.metadata)) if regions else {},
             painted_in_order=bool(regions and head.described(self.metadata, "outputs").get("painted_in_order")),
             conversion=self.evidence.labels,
             label_map=LabelMap(self.label_map),

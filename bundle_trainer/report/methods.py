@@ -134,6 +134,17 @@ def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> It
         yield f"Samples were mirrored at random along {len(axes)} of their axes."
     if given["contrast"]:
         yield "Their gamma, contrast and brightness were varied, and noise was added to some."
+    others = {
+        "spun": "rotated by any angle",
+        "coarsened": "reduced in resolution",
+        **(
+            {"biased": "given a bias field", "recontrasted": "given a random contrast (GIN)"}
+            if given.get("unitless")
+            else {}
+        ),
+    }
+    if used := [f"{given[id]:.0%} were {what}" for id, what in others.items() if given.get(id)]:
+        yield f"To mimic other scanners, {_listed(used)}."
 
 
 def _network(record: Record, parts: TrainedParts) -> Iterator[str]:

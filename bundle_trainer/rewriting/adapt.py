@@ -62,7 +62,7 @@ def adapt_metadata(metadata: dict[str, Any], adaptation: Adaptation) -> dict[str
         metadata.pop("image_classes", None)
     if count := len(adaptation.names):
         outputs.update(num_channels=count, channel_def=head.channel_def(adaptation.names))
-        for key in ("label_values", "label_regions", "painted_in_order"):
+        for key in ("label_values", "label_regions", "label_names", "painted_in_order"):
             outputs.pop(key, None)
         if adaptation.regions:
             listed = [list(region) for region in adaptation.regions]

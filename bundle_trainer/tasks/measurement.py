@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bundle_trainer.data.labels import LabelSchema
@@ -23,6 +23,8 @@ from bundle_trainer.tasks.whole_images import ImageScorer, TableWriter, WholeIma
 if TYPE_CHECKING:
     import torch
 
+    from bundle_trainer.data.checks.facts import ImageFacts
+    from bundle_trainer.data.checks.likeness import TrainingDistribution
     from bundle_trainer.scores.whole_images import MeasurementTable
 
 
@@ -59,6 +61,18 @@ class Measurement(WholeImageTask):
 
     def decided(self, outputs: torch.Tensor) -> Prediction:
         return Prediction(measured=outputs.tolist())
+
+    def judged(
+        self, prediction: Prediction, labels: LabelSchema, known: TrainingDistribution, image: ImageFacts | None
+    ) -> Prediction:
+        flags = (
+            f"Its {column.name} lies far outside the training labels, {column.least:.4g} to {column.most:.4g}."
+            for column, value in zip(
+                known.profile.columns if known.profile else (), prediction.measured or (), strict=False
+            )
+            if not column.least - column.deviation <= value <= column.most + column.deviation
+        )
+        return replace(prediction, flags=(*prediction.flags, *flags))
 
     def result(self, prediction: Prediction, context: ResultContext) -> Result:
         measurements = dict(zip(context.labels.names, prediction.measured or (), strict=True))

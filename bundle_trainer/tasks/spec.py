@@ -108,7 +108,13 @@ def _expectations(bundle: Bundle, task: Task, roles: Roles) -> Expectations:
     labels = replace(labels, names=tuple(classes.values()), values=tuple(classes))
     if values and (regions := dict(zip(bundle.classes, head.regions(bundle.metadata), strict=False))):
         values = frozenset([0]).union(*regions.values())
-        labels = replace(labels, names=tuple(regions), values=(), regions=tuple(regions.values()))
+        labels = replace(
+            labels,
+            names=tuple(regions),
+            values=(),
+            regions=tuple(regions.values()),
+            named=head.label_names(bundle.metadata),
+        )
     one_hot = any(config.value(f"{id}#to_onehot_y") is True for id in losses)
     shape = inputs.get("spatial_shape")
     dimensions = _network_number(bundle, "spatial_dims") or (len(shape) if isinstance(shape, list) else None)
@@ -144,6 +150,9 @@ def _scaling_and_spacing(steps: list[Step], dimensions: int | None, roles: Roles
         orientation=_first(steps, "Orientation", "axcodes"),
         spacing=numbers(_first(steps, "Spacing", "pixdim"), dimensions or 3),
         window=_window(scaling),
+        resizes=any(
+            step.kind in ("Resize", "Zoom") or (step.is_foreign and not role_of(step.node, roles)) for step in steps
+        ),
         crops_foreground=any(step.kind == "CropForeground" for step in steps),
         spacing_id=next((step.source("pixdim") for step in steps if step.kind == "Spacing"), ""),
         window_ids=(scaling.source("a_min"), scaling.source("a_max")) if scaling and _window(scaling) else (),

@@ -27,6 +27,8 @@ from bundle_trainer.tasks.values import (
 if TYPE_CHECKING:
     import torch
 
+    from bundle_trainer.data.checks.facts import ImageFacts
+    from bundle_trainer.data.checks.likeness import TrainingDistribution
     from bundle_trainer.data.grid import Scan
     from bundle_trainer.scores.table import ScoreTable
     from bundle_trainer.tasks.comparison import Comparison
@@ -136,6 +138,12 @@ class Task:
     def meter(self) -> ConfidenceMeter | None:
         """Return a new one, unless a prediction has its confidence by itself."""
         return None
+
+    def judged(
+        self, prediction: Prediction, labels: LabelSchema, known: TrainingDistribution, image: ImageFacts | None
+    ) -> Prediction:
+        """Return it with a flag, and less confidence, for each way in which it is unlike the training labels."""
+        return prediction
 
     def result(self, prediction: Prediction, context: ResultContext) -> Result:
         raise NotImplementedError

@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from bundle_trainer.bundle.transforms import Step
     from bundle_trainer.data.case import Case
     from bundle_trainer.data.grid import Scan
+    from bundle_trainer.data.legends import Legend
     from bundle_trainer.scores.table import ScoreTable
 
 # Scores that differ by less are the same but for rounding.
 AGREEMENT = 1e-3
+BETWEEN_FLAGS = " | "
 # How validation's label differs from the case's: it is mirrored or turned, or differs in another way.
 TruthDifference = Literal["turned", "other"]
 # Computes the outputs for one case, in pieces along the first axis after the channels.
@@ -67,7 +69,7 @@ class Prediction:
 
     `maps` has the probability of each class there, if that was asked for. For a whole image: the one class that is
     `chosen`, all that are `affirmed` where each reaches its own of the `thresholds`, or the `measured` values.
-    An ensemble's `disagreement` is 0 where all its members predict the same.
+    An ensemble's `disagreement` is 0 where all its members predict the same. `flags` are the reasons for doubt.
     """
 
     mask: Scan | None = None
@@ -80,6 +82,14 @@ class Prediction:
     maps: Scan | None = None
     disagreement: float | None = None
     confidence: float | None = None
+    flags: tuple[str, ...] = ()
+
+    @property
+    def trust(self) -> dict[str, Any]:
+        """The last cells of its row in a table."""
+        apart = {} if self.disagreement is None else {"disagreement": float(f"{self.disagreement:.4g}")}
+        confidence = None if self.confidence is None else round(self.confidence, 4)
+        return apart | {"confidence": confidence, "flags": BETWEEN_FLAGS.join(self.flags)}
 
 
 @dataclass(frozen=True)
@@ -155,7 +165,7 @@ class Writer(Protocol):
     """
 
     table: str
-    legend: Mapping[int, str]
+    legend: Legend | None
     first_columns: tuple[str, str]
 
     def files(self, case: Case) -> list[str]:
@@ -215,7 +225,8 @@ class ResultContext:
     one_class_each: bool = False
 
     def common(self, prediction: Prediction) -> dict[str, Any]:
-        return {"confidence": prediction.confidence, "flags": self.flags, "disagreement": prediction.disagreement}
+        flags = [*self.flags, *prediction.flags]
+        return {"confidence": prediction.confidence, "flags": flags, "disagreement": prediction.disagreement}
 
 
 class ConfidenceMeter(Protocol):

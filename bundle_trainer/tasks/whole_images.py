@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from bundle_trainer.bundle import code
@@ -27,6 +26,7 @@ from bundle_trainer.tasks.values import (
 if TYPE_CHECKING:
     import torch
 
+    from bundle_trainer.data.legends import Legend
     from bundle_trainer.scores.whole_images import ImageTable
     from bundle_trainer.tasks.comparison import Comparison
 
@@ -99,7 +99,7 @@ class TableWriter:
     """One row for each image, whose `cells` follow from its prediction."""
 
     table, first_columns = "predictions.csv", ("case", "image")
-    legend: Mapping[int, str] = MappingProxyType({})
+    legend: Legend | None = None
 
     def __init__(self, writing: OutputOptions, cells: Callable[[Prediction], Mapping[str, Any]]) -> None:
         if writing.format:
@@ -115,10 +115,7 @@ class TableWriter:
         """Any case can be a row."""
 
     def write(self, case: Case, prediction: Prediction, folder: Path) -> dict[str, Any]:
-        row = {"case": case.name, "image": main_path(case.fields), **self._cells(prediction)}
-        return (
-            row if prediction.disagreement is None else row | {"disagreement": float(f"{prediction.disagreement:.4g}")}
-        )
+        return {"case": case.name, "image": main_path(case.fields), **self._cells(prediction), **prediction.trust}
 
 
 def probability_cells(classes: Sequence[str], prediction: Prediction) -> dict[str, float]:

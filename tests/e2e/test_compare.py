@@ -150,7 +150,7 @@ def test_classes_are_matched_by_name_however_models_data_and_folders_number_them
         api.compare("run_a", "run_b", data="a", label_map="1=2,2=1")
 
     shutil.rmtree("masks/.bt")
-    with pytest.raises(InputError, match=r"lies on the true .* name them in"):
+    with pytest.raises(InputError, match=r"lies on the true .* name them in its dataset"):
         api.evaluate("masks", data="a")
     assert api.evaluate("masks", data="a", force=True).scores["mean"]["dice"] < 0.1
     Path("masks/dataset.json").write_text('{"labels": {"background": 0, "core": 1, "rim": 2}}')
@@ -175,3 +175,25 @@ def test_segments_of_other_names_and_palettes_in_another_order_are_not_scored_by
     assert mapped.scores["mean"] == own.scores["mean"]
     with pytest.raises(InputError, match="segments are wall, lumen, but the model's classes are rim, core"):
         api.evaluate(run, data="c")
+
+
+def test_regions_are_matched_by_what_their_values_mean_in_runs_exports_and_folders():
+    described = {
+        "a": ((1, 2), {"rim": 1, "core": 2}),
+        "b": ((2, 1), {"core": 1, "rim": 2}),
+        "c": ((2, 1), {"whole": [1, 2], "core": 1}),
+    }
+    for name, (values, labels) in described.items():
+        write_study("pictures", Spelling(root=name, listed_in="folders", values=values), ".")
+        Path(name, "dataset.json").write_text(json.dumps({"labels": labels}))
+    run = api.train(data="a", regions="whole=1+2,core=2", epochs=1, set={"steps_per_epoch": 90}, workers=0, out="run")
+    own = api.evaluate(run, data="a").scores["mean"]["dice"]
+    export, masks = api.export(run, "export", check=False), api.predict(run, "a/images", out="masks").folder
+    scores = [api.evaluate(target, data=data) for target in (run, export) for data in "bc"]
+    scores += [api.evaluate(masks, data="c"), api.evaluate(masks, data="b", regions="whole=1+2,core=1")]
+    assert own > 0.8 and [each.scores["mean"]["dice"] for each in scores] == pytest.approx([own] * 6, abs=0.01)
+    assert len({each.folder for each in scores}) == 6
+    with pytest.raises(InputError, match="lies on the true"):
+        api.evaluate("b/labels", data="a", regions="whole=1+2,core=2")
+    with pytest.raises(InputError, match="core is 1 in the data but 2 in the bundle"):
+        api.train(export, data="b", epochs=1)

@@ -17,7 +17,7 @@ from bundle_trainer import api
 from bundle_trainer.bundle import code
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.folds import CrossValidation
-from bundle_trainer.tasks.segmentation.decoding import MaskDisagreement
+from bundle_trainer.tasks.segmentation.trust import MaskDisagreement
 
 
 def voxels(file):

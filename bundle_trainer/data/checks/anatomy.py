@@ -39,6 +39,7 @@ class Anatomy(BaseModel):
     filled: Box | None = None
     reversed: tuple[bool, ...] = ()
     structures: dict[int, Structure] = {}
+    is_at_origin: bool = False
 
 
 def measure_anatomy(image: Scan, mask: Scan, values: list[int]) -> Anatomy:
@@ -60,6 +61,7 @@ def measure_anatomy(image: Scan, mask: Scan, values: list[int]) -> Anatomy:
         filled=filled and tuple((max(0, step * start - step + 1), step * stop) for start, stop in filled),
         reversed=tuple(bool(axis[np.abs(axis).argmax()] < 0) for axis in directions.T[: len(image.shape)]),
         structures=structures,
+        is_at_origin=image.affine is not None and not image.affine[:3, 3].any(),
     )
 
 

@@ -149,6 +149,11 @@ def extent_of(image: ImageFacts, expected: Expectations) -> tuple[float, ...]:
     return tuple(count * size for count, size in zip(shape, spacing or [1.0] * len(shape), strict=False) if count > 1)
 
 
+def size_in(image: ImageFacts, voxels: int) -> float:
+    """Return the size of so many voxels in mm³ or mm², or else as a share of the image."""
+    return voxels * math.prod(image.spacing) if image.spacing else voxels / math.prod(image.shape)
+
+
 def is_small(image: ImageFacts, expected: Expectations, share: float = 1, margin: float = -0.5) -> bool:
     """Tell whether an image, as it reaches the crop, is shorter than a share of the patch along any axis."""
     size = _resampled(*_oriented(image, expected), expected.spacing)

@@ -1,7 +1,7 @@
 """Check every case of a split in one pass, and sum the dataset up in a few numbers."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -25,18 +25,21 @@ from bundle_trainer.wording import listed
 
 
 def profile(
-    split: Split, images: Sequence[ImageFacts], counts: Mapping[str, Counter[int]], names: Mapping[int, str]
+    split: Split, by_case: Mapping[str, ImageFacts], counts: Mapping[str, Counter[int]], names: Mapping[int, str]
 ) -> Profile:
-    cases = (*split.train, *split.val)
+    cases, images = (*split.train, *split.val), list(by_case.values())
     grouped = any(case.group is not None for case in cases)
     has_masks = not any(isinstance(case.fields.get("label"), int | float) for case in cases)
     voxels, present = Counter[int](), Counter[int]()
     examples: dict[int, str] = {}
+    sizes: dict[int, list[float]] = defaultdict(list)
     # Those with the most values come last, so that few cases show all of them.
     for name, count in sorted(counts.items(), key=lambda item: len(item[1])):
         examples |= dict.fromkeys(count, name)
         voxels.update(count)
         present.update(count.keys())
+        for value in filter(None, count) if has_masks and name in by_case else ():
+            sizes[value].append(float(f"{case_checks.size_in(by_case[name], count[value]):.4g}"))
     return Profile(
         train=len(split.train),
         val=len(split.val),
@@ -46,7 +49,14 @@ def profile(
         spacing=_spread([image.spacing for image in images if image.spacing]),
         intensity=_spread([(image.low, image.high) for image in images]),
         classes=tuple(
-            ClassShare(value, names.get(value), present[value], voxels[value] if has_masks else None, examples[value])
+            ClassShare(
+                value,
+                names.get(value),
+                present[value],
+                voxels[value] if has_masks else None,
+                examples[value],
+                (min(sizes[value]), max(sizes[value])) if sizes[value] else (),
+            )
             for value in sorted(present)
         ),
         each_channel=tuple(map(_channel, zip(*(image.sampled for image in images), strict=False))),
@@ -57,7 +67,8 @@ def profile(
 def _channel(images: Sequence[ChannelFacts]) -> ChannelProfile:
     intensity = _spread([(image.low, image.high, image.high - image.low) for image in images])
     assert intensity
-    return ChannelProfile(intensity, masks=sum(image.like_mask for image in images))
+    dense, roughness = (round(max(getattr(image, name) for image in images), 3) for name in ("dense", "roughness"))
+    return ChannelProfile(intensity, sum(image.like_mask for image in images), dense, roughness)
 
 
 def _spread(rows: Sequence[Sequence[float]]) -> Spread | None:
@@ -173,7 +184,7 @@ def check_split(
         case_checks.is_small(one, expected, 1, margin) for one in images.values()
     )
     ordered = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
-    summary = profile(split, list(images.values()), counts, {**expected.labels.by_value, **names})
+    summary = profile(split, images, counts, {**expected.labels.by_value, **names})
     extent = _spread([case_checks.extent_of(image, expected) for image in images.values()])
     palette = {colour: value for mask in masks for value, colour in mask.facts.palette.items()}
     summary = replace(summary, raw_values=tuple(sorted(seen)), extent=extent, palette=tuple(sorted(palette.items())))

@@ -1,5 +1,6 @@
 """Read one case, and keep only the few numbers that the checks need."""
 
+import math
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
@@ -25,7 +26,7 @@ _CHUNK = 2**17  # Voxels that stay in the processor's cache, so that several pas
 # Where an image is sampled. Steps of the golden ratio spread evenly, and fall in line with no row or slice.
 _PLACES = np.sort(np.arange(2048) * (5**0.5 - 1) / 2 % 1)
 _MOST_CHANNELS_SAMPLED = 16
-_SOFT_TISSUE = (-200, 150)
+_SOFT_TISSUE, _BONE, _DENSE = (-200, 150), 300, (850, 1200)
 
 
 class _Frozen(BaseModel):
@@ -35,13 +36,17 @@ class _Frozen(BaseModel):
 class ChannelFacts(_Frozen):
     """From a sample of the voxels: the 0.5th and 99.5th percentile, and whether they look like a mask's.
 
-    `soft_tissue` is the share that CT would show as fat or soft tissue, of those that are neither zero nor air.
+    `soft_tissue` is the share that CT would show as fat or soft tissue, of those that are neither zero nor air, and
+    `dense` the share at 850 to 1,200, where that tissue lies if 1,024 was added, unless it may be bone.
+    `roughness` is the mean difference between neighbours, as a share of that between any two voxels: 1 for noise.
     """
 
     low: float
     high: float
     like_mask: bool
     soft_tissue: float = 0.0
+    dense: float = 0.0
+    roughness: float = 0.0
 
 
 class ImageFacts(_Frozen):
@@ -165,7 +170,7 @@ def image_facts(scan: Scan, files: Sequence[str], order: Literal["F", "K"] = "F"
     for channel in scan.array[:1] if grey else scan.array:
         flat = channel.ravel(order=order)
         if len(sampled) < _MOST_CHANNELS_SAMPLED:
-            sampled.append(_sample(flat))
+            sampled.append(_sample(flat).model_copy(update={"roughness": _roughness(channel)}))
         for start in range(0, flat.size, _CHUNK):
             with np.errstate(over="ignore"):
                 chunk: Any = flat[start : start + _CHUNK].astype(np.float32, copy=False)
@@ -217,7 +222,24 @@ def _sample(flat: np.ndarray) -> ChannelFacts:
     body = values[(values > _SOFT_TISSUE[0]) & (values != 0)]
     soft_tissue = np.count_nonzero(body < _SOFT_TISSUE[1]) / max(1, body.size)
     low, high = float(values[cut]), float(values[-1 - cut])
-    return ChannelFacts(low=low, high=high, like_mask=bool(like_mask), soft_tissue=soft_tissue)
+    dense = np.count_nonzero((values > _DENSE[0]) & (values < _DENSE[1]))
+    dense = dense / values.size if 2 * dense > np.count_nonzero(values > _BONE) else 0
+    return ChannelFacts(low=low, high=high, like_mask=bool(like_mask), soft_tissue=soft_tissue, dense=dense)
+
+
+def _roughness(channel: np.ndarray) -> float:
+    """Along the smoothest axis, which lies within a thick slice. Padding and extreme voxels do not count."""
+    inner = [max(1, side - 1) for side in channel.shape]
+    places = np.array(np.unravel_index((_PLACES * math.prod(inner)).astype(np.intp), inner))
+    steps = np.eye(channel.ndim, dtype=np.intp)[np.greater(channel.shape, 1)]
+    values = np.nan_to_num([channel[tuple(places + step[:, None])] for step in (0 * steps[:1].sum(0), *steps)])
+    values = values[:, (values != values.min()).all(0)].astype(float)
+    if values.shape[1] < 50 or len(values) < 2:
+        return 0
+    ordered = np.sort(values[0])
+    values = values.clip(ordered[len(ordered) // 100], ordered[-1 - len(ordered) // 100])
+    apart = np.abs(values[0] - np.roll(values[0], len(ordered) // 3)).mean()
+    return float(np.abs(values[1:] - values[0]).mean(1).min() / apart) if apart else 0
 
 
 def _mask_facts(scan: Scan, difference: str | None, notes: list[str]) -> MaskFacts:

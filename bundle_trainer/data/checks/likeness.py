@@ -1,11 +1,11 @@
 """Compare a new image with those that a model was trained on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from bundle_trainer.data.case import Case, FieldOfView, Finding, Profile, Spread
 from bundle_trainer.data.channels.naming import Channels
-from bundle_trainer.data.checks.case_checks import as_taken, extent_of, finding, misses_spacing, misses_window
+from bundle_trainer.data.checks.case_checks import as_taken, extent_of, finding, misses_spacing, misses_window, size_in
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.wording import plural, times
@@ -17,6 +17,11 @@ _EXTENT = 1.1
 # Resampling makes up for finer voxels, unless the unit is wrong, and in part for coarser ones.
 _RESAMPLED_FINER, _RESAMPLED_COARSER = 10, 3
 _OTHER_UNIT = 50
+_VIEW, _PICTURE, _ROUGHER, _SIZE = 2, 1.4, 2.5, 2
+# The least roughness that is doubtful, and that of noise.
+_ROUGH, _NOISE = 0.5, 0.9
+# It takes so many masks to tell that a class is always there, or how large it gets.
+_FEWEST_MASKS = 8
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class TrainingDistribution:
         if masks := self._masks(image):
             message = f"{masks} looks like a mask: it holds patches of a few whole numbers."
             yield finding(case, "like a mask", f"{message} Give the scan itself.", error=False)
+        elif wrong := self._not_hounsfield(image):
+            yield finding(case, "other unit", f"{wrong}. Give a CT in Hounsfield units.", error=True)
         elif difference := self._intensity(image):
             yield finding(case, "unlike intensity", f"{difference}. Check its modality and scale. {doubt}", error=False)
         if self.profile and not image.picture and (wrong := self.wrong_channels(image)):
@@ -70,6 +77,75 @@ class TrainingDistribution:
             yield finding(case, "other unit", f"{difference}. Correct its spacing, or its unit.", error=True)
         elif difference := self._spacing(image):
             yield finding(case, "unlike spacing", f"{difference}. Check its header. {doubt}", error=False)
+        elif difference := self._picture_size(image):
+            yield finding(
+                case, "unlike size", f"{difference}. Resize it so that its structures have their size.", error=True
+            )
+        elif not self.field_of_view and (difference := self._view(image)):
+            yield finding(case, "unlike view", f"{difference}. {doubt}", error=False)
+        yield from self._texture(case, image)
+
+    def compare_mask(self, voxels: Mapping[int, int], names: Mapping[int, str], image: ImageFacts) -> dict[int, str]:
+        """Return how each class of a prediction is unlike the training masks', given its voxels by label value."""
+        profile, image, doubts = self.profile, as_taken(image, self.expected), {}
+        if not profile or bool(image.spacing) != bool(profile.spacing):
+            return {}
+        for share in (each for each in profile.classes if each.value in names and each.cases >= _FEWEST_MASKS):
+            name, size = names[share.value], size_in(image, voxels.get(share.value, 0))
+            if not size and share.cases == profile.train + profile.val:
+                doubts[share.value] = f"It has no {name}, which every training mask had."
+            elif size and share.sizes and size > _SIZE * share.sizes[1]:
+                doubts[share.value] = f"Its {name} is {size / share.sizes[1]:.1f} times the largest in training."
+            elif size and share.sizes and size < share.sizes[0] / _SIZE:
+                doubts[share.value] = f"Its {name} is only {size / share.sizes[0]:.0%} of the smallest in training."
+        return doubts
+
+    def _not_hounsfield(self, image: ImageFacts) -> str | None:
+        """A window is certain to miss the tissue if that has been shifted, or if there is no air and no fat."""
+        profile, window = self.profile, self.expected.window
+        known = profile.each_channel if profile else ()
+        for place, own in enumerate(image.sampled):
+            has_air = place < len(known) and known[place].intensity.most[0] < -500 < known[place].intensity.least[1]
+            if not (has_air if known else window and -1100 < window[0] < 0 < window[1] < 800):
+                continue
+            usual = known[place].dense if known else 0
+            if usual is not None and own.dense > max(0.08, 4 * usual) and own.high < 4200:
+                return f"{own.dense:.0%} of its voxels lie near 1,000, as soft tissue does if 1,024 was added"
+            if has_air and len(image.sampled) == 1 and 0 <= image.low < image.high:
+                return "it has no value below 0, but every training image had air, near -1,000"
+        return None
+
+    def _picture_size(self, image: ImageFacts) -> str | None:
+        """Nothing tells whether a picture of another size shows more, or the same at another scale."""
+        profile, expected = self.profile, self.expected
+        if not (profile and profile.shape and expected.labels.are_masks) or profile.spacing or expected.resizes:
+            return None
+        least, most = profile.shape.least, profile.shape.most
+        if len(image.shape) != 2 or len(most) != 2:
+            return None
+        if max(image.shape) > max(least) / _PICTURE and min(image.shape) < min(most) * _PICTURE:
+            return None
+        usual = times(least) if least == most else f"{times(least)} to {times(most)}"
+        return f"it has {times(image.shape)} pixels, but the training pictures had {usual}, so its scale is unknown"
+
+    def _view(self, image: ImageFacts) -> str | None:
+        known = self.profile.field_of_view if self.profile and self.profile.spacing and image.spacing else None
+        own = extent_of(image, self.expected)
+        if known is None or len(own) != len(known.least):
+            return None
+        sides = zip(sorted(own), sorted(known.least), sorted(known.most), strict=True)
+        if all(least / _VIEW < side < most * _VIEW for side, least, most in sides):
+            return None
+        return f"its field of view is {times(own)} mm, but the training images' was {known}"
+
+    def _texture(self, case: Case, image: ImageFacts) -> Iterator[Finding]:
+        for own, known in zip(image.sampled, self.profile.each_channel if self.profile else (), strict=False):
+            if known.roughness and own.roughness > max(_ROUGH, min(_ROUGHER * known.roughness, 0.3 + known.roughness)):
+                message = f"neighbouring voxels differ {own.roughness / known.roughness:.1f} times as much as in any"
+                is_noise = own.roughness > _NOISE and known.roughness < _ROUGH
+                verdict = "It holds little but noise: give the scan itself." if is_noise else "It may be too noisy."
+                yield finding(case, "unlike texture", f"{message} training image. {verdict}", error=is_noise)
+                return
 
     def _masks(self, image: ImageFacts) -> str | None:
         """Name the first channel that looks like a mask, unless it did so in training too."""

@@ -8,17 +8,18 @@ from statistics import median
 import numpy as np
 
 from bundle_trainer.data.case import Case, Finding, Split
-from bundle_trainer.data.categories import renumbering
 from bundle_trainer.data.checks.case_checks import far, finding
 from bundle_trainer.data.checks.class_checks import Drawn
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.layouts.pairing import SETTLE
+from bundle_trainer.data.legends import Legend
 from bundle_trainer.data.names import main_path, paths, stem
 from bundle_trainer.wording import first_few, listed, plural, times
 
 _FAR_SPACING, _OTHER_UNIT = 4, 6
 _FAR_INTENSITY = 8
+RENUMBERED = "names"
 _INTENSITY_GAP = 2
 _Seen = list[tuple[Case, ImageFacts]]
 
@@ -260,14 +261,16 @@ def check_regions(counts: Mapping[str, Counter[int]], expected: Expectations) ->
 
 
 def check_names(names: Mapping[int, str], expected: Expectations) -> Iterator[Finding]:
-    """Notice a class that the data and the bundle both name, but number differently."""
-    if expected.converts_labels:  # Its own code may renumber them, which only trying it can tell.
+    """Find a class that the data and the bundle both name, but number differently."""
+    if (
+        expected.converts_labels and not expected.labels.regions
+    ):  # Its own code may renumber them, which only trying it can tell.
         return
-    if moved := renumbering(names, expected.labels.by_value):
+    if moved := Legend(names).moves_to(Legend.of(expected.labels)):
         first = next(iter(moved))
         pairs = ",".join(f"{old}={new}" for old, new in moved.items())
         message = f"{names[first]} is {first} in the data but {moved[first]} in the bundle. Use --label-map {pairs}."
-        yield Finding("warning", None, message, "names")
+        yield Finding("error", None, message, RENUMBERED)
 
 
 def check_classes(

@@ -28,6 +28,8 @@ from bundle_trainer.tasks.values import (
 if TYPE_CHECKING:
     import torch
 
+    from bundle_trainer.data.checks.facts import ImageFacts
+    from bundle_trainer.data.checks.likeness import TrainingDistribution
     from bundle_trainer.data.grid import Scan
     from bundle_trainer.scores.table import ScoreTable
     from bundle_trainer.tasks.comparison import Comparison
@@ -83,14 +85,21 @@ class Segmentation(Task):
         return probability_maps(logits, loaded, self.overlap, self.activated)
 
     def tally(self, count: int) -> EnsembleDisagreement:
-        from bundle_trainer.tasks.segmentation.decoding import MaskDisagreement
+        from bundle_trainer.tasks.segmentation.trust import MaskDisagreement
 
         return MaskDisagreement(count, self.overlap, self.activated)
 
     def meter(self) -> ConfidenceMeter:
-        from bundle_trainer.tasks.segmentation.decoding import ExpectedDice
+        from bundle_trainer.tasks.segmentation.trust import ExpectedDice
 
         return ExpectedDice(self.overlap, self.activated)
+
+    def judged(
+        self, prediction: Prediction, labels: LabelSchema, known: TrainingDistribution, image: ImageFacts | None
+    ) -> Prediction:
+        from bundle_trainer.tasks.segmentation.trust import judged
+
+        return judged(prediction, labels, known, image)
 
     def result(self, prediction: Prediction, context: ResultContext) -> Result:
         from bundle_trainer.tasks.segmentation.result import SegmentationResult

@@ -2,7 +2,7 @@
 
 import gzip
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +18,7 @@ from bundle_trainer.data.formats.results import MADE_BY, Segments, write_seg_nrr
 from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.formats.stacks import write_stack
 from bundle_trainer.data.grid import Scan, resample, unsheared
+from bundle_trainer.data.legends import Legend
 from bundle_trainer.data.names import PICTURES, STACKS, file_format, main_path, scan_suffix
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.extras import extra
@@ -43,9 +44,11 @@ class MaskWriter:
         if writing.format not in (None, *_ENDINGS):
             raise InputError(f"--format cannot be {writing.format!r}. {suggest(str(writing.format), _ENDINGS)}")
         self._writing, self._labels = writing, writing.labels
-        self.legend: Mapping[int, str] = {
-            self._labels.restored[value]: name for value, name in self._labels.by_value.items()
-        }
+        own, written = Legend.of(self._labels), self._labels.restored
+        self.legend: Legend | None = Legend(
+            {written[value]: name for value, name in own.names.items() if value in written},
+            {name: [written.get(value, value) for value in values] for name, values in own.regions.items()},
+        )
         self._names = list(writing.labels.structures.values())
 
     def files(self, case: Case) -> list[str]:
@@ -85,7 +88,7 @@ class MaskWriter:
             _write_array(np.moveaxis(prediction.maps.array, 0, -1), prediction.maps, source, further[0])
         volumes, unit = volumes_of(prediction, self._labels, case.fields)
         row = {"case": case.name, "unit": unit} | {f"volume_{name}": f"{size:.9g}" for name, size in volumes.items()}
-        return row if prediction.disagreement is None else row | {"disagreement": f"{prediction.disagreement:.4f}"}
+        return row | prediction.trust
 
     def _segments(self, prediction: Prediction, grid: Scan) -> Segments:
         """A bundle's own reader may have given the image's axes in another order than `grid` has them."""

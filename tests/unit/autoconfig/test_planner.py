@@ -130,6 +130,18 @@ def test_pieces_are_dropped_only_from_a_class_that_many_masks_show_whole():
     assert "single_piece_classes" not in plan_recipe(measured(cases[:5], classes), LAPTOP).values
 
 
+@pytest.mark.parametrize(("name", "strays", "is_organ"), [("a", 2, True), ("a", 30, False), ("tumour", 2, False)])
+def test_only_an_organ_loses_pieces_and_is_learnt_in_any_contrast(name, strays, is_organ):
+    corners = np.random.default_rng(0).integers(0, strays, (20, 2)).tolist()
+    values = plan_recipe(measured([boxes((1, (*at, 9))) for at in corners], {name: [1]}), LAPTOP).values
+    assert ("single_piece_classes" in values) == bool(values["recontrasted"]) == is_organ
+
+
+def test_hounsfield_values_get_no_other_contrast():
+    values = plan_recipe(cohort((200, 200, 100), (1, 1, 2), channels=(Channel("ct", "ct", (0, 99)),)), CLUSTER).values
+    assert values["coarsened"] and not (values["unitless"] or values["biased"] or values["recontrasted"])
+
+
 @pytest.mark.parametrize("side", [20, 70])
 def test_small_satellites_and_slender_classes_keep_their_pieces(side):
     mask = np.zeros((side + 10,) * 3, np.uint8)

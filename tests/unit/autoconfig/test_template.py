@@ -1,10 +1,11 @@
 import pytest
 import torch
+from monai.data import MetaTensor
 
 from bundle_trainer.autoconfig.template.scripts.augmentation import Augmentation
 from bundle_trainer.autoconfig.template.scripts.network import UNet
 from bundle_trainer.autoconfig.template.scripts.sampling import Crops
-from bundle_trainer.autoconfig.template.scripts.transforms import KeepLargestConnectedComponentd
+from bundle_trainer.autoconfig.template.scripts.transforms import KeepLargestConnectedComponentd, ScaleChannelIntensityd
 
 CPU = torch.device("cpu")
 LEVELS = {"widths": [4, 8, 8], "kernels": [[3, 3]] * 3, "strides": [[1, 1], [2, 2], [2, 2]]}
@@ -72,6 +73,25 @@ def test_a_single_voxel_is_drawn_as_often_as_a_large_class_and_small_scans_are_p
 
 
 def test_only_the_named_classes_lose_their_small_and_distant_pieces():
-    mask = torch.tensor([[[1.0, 0, 0, 0, 1, 1, 0, 1, 2, 0, 0, 0, 2, 2]]])
-    kept = KeepLargestConnectedComponentd("pred", [1, 3])({"pred": mask})["pred"]
-    assert kept.flatten().tolist() == [0, 0, 0, 0, 1, 1, 0, 1, 2, 0, 0, 0, 2, 2] and mask[0, 0, 0] == 1
+    mask = torch.tensor([[[1.0, 0, 0, 0, 1, 1, 1, 1, 0, 1, 2, 0, 0, 0, 2, 2, 2, 2, 2, 1, 1]]])
+    kept = KeepLargestConnectedComponentd("pred", [1, 3])({"pred": mask})
+    assert kept["pred"].flatten().tolist() == [0, *mask.flatten()[1:].tolist()] and mask[0, 0, 0] == 1
+    assert kept["pred_pieces"] == 2
+
+
+@pytest.mark.parametrize("change", ["coarsened", "biased", "recontrasted"])
+@pytest.mark.parametrize("axis", [None, 0, 2])
+def test_another_scanner_changes_no_label_and_no_value_that_has_a_unit(change, axis):
+    patch = [3 if each == axis else 12 for each in range(3)]
+    crops, turning = torch.rand(6, 2, *patch), [each for each in range(3) if each != axis]
+    changing = augmentation(patch, slice_axis=axis, turning_axes=turning, unitless=[1], **{change: 1})
+    patches = changing.augment({"image": crops, "label": crops}, CPU)
+    moved = (patches["image"] - crops).abs().amax((0, 2, 3, 4)) > 1e-3
+    assert torch.equal(patches["label"], crops) and moved.tolist() == [change == "coarsened", True]
+
+
+def test_a_small_bright_lesion_survives_the_scaling_and_a_single_extreme_voxel_does_not():
+    image = 100 + 10 * torch.randn(1, 40, 40, 10)
+    image[0, 5:7, 5:7, 3], image[0, 20, 20, 5], image[0, 0, 39, 9] = 250, 1e6, 1e6
+    scaled = ScaleChannelIntensityd("image", [{}])({"image": MetaTensor(image)})["image"]
+    assert (scaled > 6).nonzero().tolist() == [[0, x, y, 3] for x in (5, 6) for y in (5, 6)]

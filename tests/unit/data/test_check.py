@@ -167,7 +167,7 @@ def test_a_segment_that_the_bundle_lacks_is_named(nested):
 
 def test_a_class_that_the_bundle_numbers_differently_is_a_warning(nested):
     Path("d/dataset.json").write_text('{"labels": {"background": 0, "lid": 1, "Box": 2}}')
-    assert found(nested) == [("warning", None, "Box is 2 in the data but 1 in the bundle. Use --label-map 2=1.")]
+    assert found(nested) == [("error", None, "Box is 2 in the data but 1 in the bundle. Use --label-map 2=1.")]
 
 
 def test_a_label_that_is_no_file_among_masks_is_an_error():

@@ -27,7 +27,7 @@ def facts(*channels, spacing=(1, 1, 3)):
 
 def warned(training, new, *, stored=True, names=(), **expected):
     """`stored` is False for a profile of format 1, which has only each image's extremes."""
-    known = profile(Split(), training, {}, {}) if training else None
+    known = profile(Split(), dict(enumerate(training)), {}, {}) if training else None
     known = known if stored else replace(known, each_channel=())
     familiar = TrainingDistribution(
         Channels(new[0].channels, (names,) if names else ()), known, Expectations(**expected)
@@ -41,7 +41,7 @@ def test_a_ct_model_warns_of_all_that_is_not_in_hounsfield_units(stored, scales)
     others = [PET, MR * 10.0, CT + 1024, np.clip(CT / 200, 0, 1), (CT - CT.mean()) / CT.std()]
     said = warned([facts(CT)], [*map(facts, others)], stored=stored, scales_each_image=scales)
     assert len(said) == len(others)
-    assert all("but the training images' typically from -" in message for message in said)
+    assert all("typically from -" in message or "Give a CT in Hounsfield" in message for message in said)
     assert not warned([facts(CT)], [facts(np.clip(CT, -150, 300))], stored=stored, scales_each_image=scales)
 
 
@@ -71,7 +71,8 @@ def test_spacing_may_differ_more_where_the_model_resamples():
     said = warned([facts(CT)], [thin, thick, turned])
     assert len(said) == 2
     assert "are 1×1×1 mm, but the training images' were 1×1×3 mm" in said[0]
-    assert len(warned([facts(CT)], [thin, thick, turned], spacing=(1.5, 1.5, 2))) == 1
+    resampled = warned([facts(CT)], [thin, thick, turned], spacing=(1.5, 1.5, 2))
+    assert [message[:10] for message in resampled] == ["Its field ", "Its voxels"]
 
 
 def test_without_a_profile_the_bundles_window_and_spacing_count():
@@ -79,6 +80,16 @@ def test_without_a_profile_the_bundles_window_and_spacing_count():
     assert len(said) == 2
     assert "scales those from -57 to 164" in said[0]
     assert "resamples to 1.5×1.5×2 mm" in said[1]
+
+
+@pytest.mark.parametrize("outside", [None, 0, -2000])
+def test_a_ct_with_1024_added_is_refused_with_or_without_a_profile(outside):
+    ct = np.pad(RANDOM.normal(40, 60, (16, 16, 24)), [(4, 4), (4, 4), (0, 0)], constant_values=-1000)
+    shifted = ct + 1024
+    shifted[:2] = shifted[:2] if outside is None else outside
+    for training in ([facts(ct)], []):
+        assert "if 1,024 was added" in warned(training, [facts(shifted)], window=(-57, 164))[0]
+        assert not warned(training, [facts(ct)], window=(-57, 164))
 
 
 def test_real_scans_raise_no_alarm_and_real_masks_do(real_data):

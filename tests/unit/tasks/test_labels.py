@@ -5,7 +5,7 @@ from monai.bundle import ConfigParser
 
 from bundle_trainer.data.labels import LabelMap, LabelSchema
 from bundle_trainer.rewriting.classes import regions_of
-from bundle_trainer.tasks.segmentation.decoding import ExpectedDice
+from bundle_trainer.tasks.segmentation.trust import ExpectedDice
 
 MASK = np.array([[[0, 4, 4], [9, 2, 0]]])
 

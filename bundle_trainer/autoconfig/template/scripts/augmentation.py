@@ -15,7 +15,11 @@ class Augmentation:
     within which patches turn and zoom. Along any other they keep their voxels, and so along `slice_axis`, where the
     label also loses the `neighbours` on either side. A share `warped` of the patches turns by up to `rotation` radians
     and zooms by up to `zoom`, and moves by up to a share `shift` of the crop. The rest is not interpolated.
-    `contrast` is the strength of all changes of intensity.
+    A share `spun` turns by any angle. `contrast` is the strength of the changes of gamma, brightness and noise.
+
+    As if from another scanner, a share `coarsened` loses resolution. In the channels that are `unitless`, a share
+    `biased` gets a bias field, and a share `recontrasted` another contrast by a random network (GIN: Ouyang et al.,
+    "Causality-inspired single-source domain generalization for medical image segmentation", 2022).
     """
 
     def __init__(
@@ -31,11 +35,18 @@ class Augmentation:
         slice_axis: int | None = None,
         neighbours: int = 0,
         shift: float = 0.0,
+        spun: float = 0.0,
+        coarsened: float = 0.0,
+        biased: float = 0.0,
+        recontrasted: float = 0.0,
+        unitless: Sequence[int] = (),
     ) -> None:
         self.patch_size, self.spacing = list(patch_size), list(spacing)
         self.turning_axes, self.mirror_axes = list(turning_axes), list(mirror_axes)
         self.warped, self.rotation, self.zoom, self.contrast = warped, rotation, zoom, contrast
         self.slice_axis, self.neighbours, self.shift = slice_axis, neighbours, shift
+        self.spun, self.coarsened, self.biased, self.recontrasted = spun, coarsened, biased, recontrasted
+        self.unitless = list(unitless)
 
     def attach(self, trainer: Engine) -> None:
         trainer.add_event_handler(Events.ITERATION_STARTED, self)
@@ -53,7 +64,7 @@ class Augmentation:
             if isinstance(value, torch.Tensor) and list(value.shape[2:]) == crop:
                 values = value.as_subclass(torch.Tensor).to(device, non_blocking=True)
                 patches[key] = self._resample(values, grid, is_image=key == "image")
-        patches["image"] = self._vary_intensities(patches["image"])
+        patches["image"] = self._vary_intensities(self._from_other_scanners(patches["image"]))
         return batch | patches
 
     @property
@@ -70,7 +81,10 @@ class Augmentation:
         mirrors = torch.tensor([axis in self.mirror_axes for axis in axes])
         warps = (torch.rand(count, 1, 1) < self.warped).float()
 
-        angles = (_uniform(count, len(axes), len(axes)) * self.rotation * warps * turns * turns[:, None]).triu(1)
+        reach = self.rotation * warps
+        if self.spun:
+            reach = torch.where(torch.rand(count, 1, 1) < self.spun, torch.pi, reach)
+        angles = (_uniform(count, len(axes), len(axes)) * reach * turns * turns[:, None]).triu(1)
         in_millimetres = torch.matrix_exp(angles - angles.mT) * (1 + self.zoom) ** (
             _uniform(count, 1, 1) * warps * turns
         )
@@ -97,6 +111,46 @@ class Augmentation:
         sampled = functional.grid_sample(slices.flatten(1, 2).float(), grid, mode, align_corners=False)
         return sampled.unflatten(1, slices.shape[1:3]).movedim(2, 2 + self.slice_axis)
 
+    def _from_other_scanners(self, image: torch.Tensor) -> torch.Tensor:
+        for place in _some(len(image), self.coarsened):
+            image[place] = self._coarser(image[place : place + 1])[0]
+        for share, change in ((self.biased, _with_bias_field), (self.recontrasted, self._in_other_contrast)):
+            if self.unitless and (places := _some(len(image), share)):
+                chosen = torch.tensor(places)[:, None], torch.tensor(self.unitless)
+                image[chosen] = change(image[chosen])
+        return image
+
+    def _coarser(self, patch: torch.Tensor) -> torch.Tensor:
+        """All axes get up to half the voxels. In a volume, one may get a third, as thick slices do."""
+        sides, factor = patch.shape[2:], 2 ** float(torch.rand(()))
+        factors = [factor if axis in self.turning_axes else 1 for axis in range(len(sides))]
+        if len(self._axes) == 3 and torch.rand(()) < 0.5:
+            across = int(torch.randint(3, ()))
+            factors = [factor**1.6 if axis == across else 1 for axis in range(3)]
+        mode = "bilinear" if len(sides) == 2 else "trilinear"
+        fewer = [max(1, round(side / each)) for side, each in zip(sides, factors, strict=True)]
+        return functional.interpolate(functional.interpolate(patch, fewer, mode=mode), sides, mode=mode)
+
+    def _in_other_contrast(self, image: torch.Tensor) -> torch.Tensor:
+        """Each channel of each patch goes through four random layers of its own, and is blended with what they give."""
+        rank, groups = image.ndim - 2, image.shape[0] * image.shape[1]
+        plane = [2 + axis for axis in self.turning_axes[:2]]
+        # Slices go as the batch of a 2D convolution, and each gets the same kernels.
+        slices = image.movedim(plane, (-2, -1))
+        features = slices.reshape(groups, -1, *slices.shape[-2:]).transpose(0, 1)
+        for inputs, outputs in ((1, 2), (2, 2), (2, 2), (2, 1)):
+            side = 1 + 2 * int(torch.randint(2, ()))
+            kernels = torch.randn(groups * outputs, inputs, side, side).to(image.device, non_blocking=True)
+            biases = torch.randn(groups * outputs).to(image.device, non_blocking=True)
+            features = functional.conv2d(features, kernels, biases, padding=side // 2, groups=groups)
+            features = functional.leaky_relu(features) if outputs > 1 else features
+        other = features.transpose(0, 1).reshape(slices.shape).movedim((-2, -1), plane)
+        blend = other.lerp(image, torch.rand(*image.shape[:2], *[1] * rank).to(image.device, non_blocking=True))
+        (deviation, mean), (own_deviation, own_mean) = (
+            torch.std_mean(each, list(range(2, image.ndim)), keepdim=True) for each in (image, blend)
+        )
+        return (blend - own_mean) / own_deviation.clamp(min=1e-6) * deviation + mean
+
     def _vary_intensities(self, image: torch.Tensor) -> torch.Tensor:
         """Change the gamma, contrast and brightness of each channel of each patch, and add noise to some."""
         axes = list(range(2, image.ndim))
@@ -110,3 +164,18 @@ class Augmentation:
 
 def _uniform(*shape: int) -> torch.Tensor:
     return 2 * torch.rand(shape) - 1
+
+
+def _some(count: int, share: float) -> list[int]:
+    return (torch.rand(count) < share).nonzero()[:, 0].tolist() if share else []
+
+
+def _with_bias_field(image: torch.Tensor) -> torch.Tensor:
+    """A coil's sensitivity multiplies what lies above the darkest value."""
+    sides = image.shape[2:]
+    knots = _uniform(*image.shape[:2], *(3 if side > 8 else 1 for side in sides)).to(image.device, non_blocking=True)
+    field = functional.interpolate(
+        knots, sides, mode="bilinear" if len(sides) == 2 else "trilinear", align_corners=True
+    )
+    darkest = image.amin(list(range(2, image.ndim)), keepdim=True)
+    return darkest + (image - darkest) * (0.4 * field).exp()
