@@ -1,4 +1,4 @@
-"""Count the real images that `bt predict` would warn of, for the table in docs/checks.md.
+"""Count the real images that `bt predict` would warn of, for the table in docs/other-scans.md.
 
 Usage: python scripts/unlike_images.py TEST_DATA SARCOMA
 

@@ -79,7 +79,7 @@ class ClassShare:
     cases: int
     voxels: int | None
     example: str | None = None
-    sizes: tuple[float, ...] = ()
+    sizes: tuple[float, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -153,10 +153,11 @@ class Split:
 
     `classes` holds the name of each label value, where the data describes them. `segments` holds the value of
     each name in masks that name their segments. `fits_patch` tells that a check found no image below the patch size.
-    `trained_contents` identifies each training image by its voxels, where a check has read them.
+    `trained_contents` identifies each training image by its voxels, where a check has read them, and
+    `validated_contents` each other by its case, until the split is stored.
     `grouped_by` says what told the patients where no option did. `skipped` are the faults that `--skip-bad` left out.
     `columns` names the findings or the measurements in each label, where the data does. `notes` say how the data was
-    read, where there was only one right way.
+    read, where there was only one right way. With `has_named_labels`, the numbers of the classes are `bt`'s own.
     """
 
     train: tuple[Case, ...] = ()
@@ -172,6 +173,8 @@ class Split:
     label_kind: LabelKind | None = None
     columns: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    has_named_labels: bool = False
+    validated_contents: Mapping[str, str | None] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,11 @@ from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.finding_lists import in_columns, lists_findings
 from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import NO_GROUPS, assign_groups, name_apart, patient_field
-from bundle_trainer.data.identities import BY_FOLDERS, identify, with_found_patients
+from bundle_trainer.data.identities import BY_FOLDERS, identify
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.leaks import ask_of_columns, groups_on_both_sides, patients_in_test
 from bundle_trainer.data.names import main_path, paths, stem
+from bundle_trainer.data.patient_names import with_found_patients
 from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.data.structures import number_channels
 from bundle_trainer.errors import InputError
@@ -158,6 +159,7 @@ def gather_split(
         train = splits.sample(train, settings.limit, seed)
     split = Split(_sorted(train), _sorted(val), tuple(findings), classes, segments, grouped_by=grouped_by)
     notes = [f"Left out: {plural(given.tests, 'test image')}, for `bt evaluate --split test`."] if given.tests else []
+    split = replace(split, has_named_labels=not all(map(str.isdecimal, categories.values())))
     return replace(split, label_kind=label_kind, columns=columns, notes=() if scored else tuple(notes))
 
 

@@ -14,7 +14,7 @@ from bundle_trainer.errors import InputError
 
 _PATIENT_TITLE = re.compile(
     r"(anon|anonymous|anonymi[sz]ed|pseudo|dicom|study|unique|id|nr|no)?"
-    r"(patients?|patienten|paciente|subject|subj|participant|person|individual|donor|volunteer|animal|mouse|rat)"
+    r"(patients?|patienten|paciente|subject|subj|participant|person|individual|donor|volunteer|animal|mouse|rat|proband)"
     r"(id|ids|uid|no|nr|num|number|nummer|name|code|key|ref|identifier|index|idx|hash|mrn|pseudonym)?"
     r"|(pat|pt|sub)(id|no|nr|num|number|name|code)|mrn(no|number)?|pid|pseudonym|(medicalrecord|nhs|hospital)(no|number)"
 )

@@ -1,19 +1,18 @@
-"""Tell whose scan each case is, from the data itself: BIDS's names, DICOM's headers, folders or file names."""
+"""Tell whose scan each case is, from the data itself: BIDS's names, DICOM's headers or folders."""
 
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bundle_trainer.data.case import Case, DicomFacts
 from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
-from bundle_trainer.data.groups import in_groups
 from bundle_trainer.data.layouts.pairing import names_role
-from bundle_trainer.data.names import main_path, plain, scan_suffix, stem, visible_files, words
+from bundle_trainer.data.names import main_path, scan_suffix, visible_files, words
 from bundle_trainer.data.sides import side_of
 from bundle_trainer.extras import MissingExtra
 
@@ -28,10 +27,6 @@ _NO_PATIENT = _SOURCES | {
 }
 _PATIENT = {"p", "pt", "pat", "patient", "sub", "subj", "subject", "participant"}
 BY_FOLDERS, BY_NAMES = "their folders", "their names"
-_NAMED = re.compile(
-    r"(?i)TCGA-\w\w-\w{4}|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant)[-_ ]?\d+"
-    r"|(?<![a-z\d])(?:pat|pt|p|subj|sub|case)[-_ ]?\d++(?![a-z]+\d+[a-z]+\d)"
-)
 _YEAR = re.compile(r"(19|20)\d\d")
 # Fewer folders without numbers are more likely views or organs, and fewer numbers in names more likely sites.
 FEWEST_NAMED, FEWEST_SUGGESTED = 5, 4
@@ -104,7 +99,7 @@ def _patient_folders(images: Sequence[str], classes: int) -> dict[str, str]:
         deep = {image: below[parent] for image, parent in parents.items() if len(below[parent]) > level}
         names = Counter(folders[level] for folders in deep.values())
         lower = {tuple(folders[level : level + 2]) for folders in deep.values() if len(folders) > level + 1}
-        if len(names) > max(classes, 1) and _are_patients(names) and not _hold_patients(names, lower):
+        if len(names) > max(classes, 1) and are_patients(names) and not _hold_patients(names, lower):
             return {
                 image: "/".join([*filter(is_source, folders[:level]), folders[level]])
                 for image, folders in deep.items()
@@ -115,7 +110,7 @@ def _patient_folders(images: Sequence[str], classes: int) -> dict[str, str]:
 def _hold_patients(names: Collection[str], pairs: Collection[tuple[str, ...]]) -> bool:
     """Tell `tp1/P007` from `P007/tp1`. `pairs` has each of these folders with each one below it."""
     below = Counter(inner for _, inner in pairs)
-    if len(below) <= len(names) or all(map(says_patient, names)) or not _are_patients(below):
+    if len(below) <= len(names) or all(map(says_patient, names)) or not are_patients(below):
         return False
     return all(map(says_patient, below)) or (len(names) < FEWEST_NAMED and len(below) < len(pairs))
 
@@ -128,8 +123,8 @@ def is_source(name: str) -> bool:
     return not _SOURCES.isdisjoint(words(name))
 
 
-def _are_patients(names: Counter[str]) -> bool:
-    if all(_YEAR.fullmatch(name) or _is_modality(name) or _numbers_others(name) for name in names):
+def are_patients(names: Counter[str]) -> bool:
+    if all(_YEAR.fullmatch(name) or _is_modality(name) or numbers_others(name) for name in names):
         return False
     if all(re.search(r"\d", name) for name in names):
         return True
@@ -140,100 +135,8 @@ def _is_modality(name: str) -> bool:
     return modality(tokens(name)) is not None and not any(re.search(r"\d\d", token) for token in tokens(name))
 
 
-def _numbers_others(name: str) -> bool:
+def numbers_others(name: str) -> bool:
     """Tell `site_2` from `site2_patient7` and `site2_007`."""
     parts = words(name)
     numbers = [place for place, part in enumerate(parts) if part.isdecimal()]
     return len(numbers) <= 1 and not _NO_PATIENT.isdisjoint(parts) and not {"patient", "case", "subject"} & set(parts)
-
-
-def grouped_by_names(cases: Sequence[Case], known: PatientIds) -> list[Case] | None:
-    """Join the cases whose files or folders are named like `patient001_frame01`. Return None if no two are.
-
-    A needless group costs almost nothing, as long as it is not taken for the slices of one volume.
-    """
-    if known.sign not in (None, BY_FOLDERS):
-        return None
-    images = [main_path(case.fields) or case.name for case in cases]
-    units = [known.patients.get(image, image) for image in images]
-    names = {unit: stem(unit) for unit in units}
-    for starts in _ways_to_cut(names):
-        if not 1 < len(set(starts.values())) < len(starts):
-            continue
-        groups = [starts.get(unit) for unit in units]
-        if len(set(groups)) <= len({label for case in cases if isinstance(label := case.fields.get("label"), int)}):
-            continue  # These name the classes.
-        return [
-            replace(case, group=group, stack=case.group or image) if group else case
-            for case, group, image in zip(cases, groups, images, strict=True)
-        ]
-    return None
-
-
-def _ways_to_cut(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Yield the part of each name that may tell its patient: one that says so, else its start."""
-    # An augmented copy belongs wherever its original does.
-    copies = _copies(set(names.values()))
-    if 4 * len(copies) > len(names):
-        originals = {unit: copies.get(name, name) for unit, name in names.items()}
-        for starts in _ways_to_cut({name: name for name in originals.values()}):
-            yield {unit: starts.get(name, name) for unit, name in originals.items()}
-        yield originals
-    stated = {unit: found for unit, name in names.items() if (found := stated_patient(name))}
-    if 2 * len(stated) > len(names):
-        spelled = {unpadded(name): name for name in sorted(stated.values(), reverse=True)}
-        yield {unit: spelled[unpadded(name)] for unit, name in stated.items()}
-        return
-    for count in (1, 2, 3):
-        starts = _cut(names, rf"((?:\D*\d++){{{count}}})(?:[A-Za-z]{{0,2}}$|[_\-. ])")
-        distinct = set(starts.values())
-        if any(_YEAR.fullmatch(start) for start in distinct) and len(distinct) < len(starts):
-            break  # A date.
-        if len(distinct) >= FEWEST_SUGGESTED and not all(map(_numbers_others, distinct)):
-            # Equal names in different folders show only that each folder counts anew.
-            yield starts if len(distinct) < len({names[unit] for unit in starts}) else {}
-            break
-    # An id of any form before a last number, or after the number of a slice.
-    for pattern in (r"(?=.*\d.*[_\-. ])(.+)[_\-. ][A-Za-z]*\d+$", r"(?i)(?:slice|frame|z)[_\-]?\d+[_\-. ](.+)"):
-        distinct = set((starts := _cut(names, pattern)).values())
-        if FEWEST_SUGGESTED <= len(distinct) < len({names[unit] for unit in starts}) and not all(
-            map(_numbers_others, distinct)
-        ):
-            yield starts
-    counts = Counter((starts := _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*\d")).values())
-    if len(counts) >= FEWEST_NAMED and _are_patients(counts):
-        yield starts
-
-
-def _copies(names: Collection[str]) -> dict[str, str]:
-    """Return the name that each other holds with something before or after it, as `rot90_a12` holds `a12`."""
-    found = {}
-    for name in names:
-        gaps = [gap.start() for gap in re.finditer(r"[_\-. ]", name)]
-        parts = [*(name[at + 1 :] for at in gaps), *(name[:at] for at in gaps)]
-        if held := [part for part in parts if len(part) > 2 and part in names]:
-            found[name] = min(held, key=len)
-    return found
-
-
-def stated_patient(name: str) -> str | None:
-    """Return `patient001` for `patient001_frame01`."""
-    return found[0] if (found := _NAMED.search(name)) else None
-
-
-def unpadded(name: str) -> str:
-    return re.sub(r"(?<!\d)0+(?=\d)", "", plain(name))
-
-
-def _cut(names: Mapping[str, str], pattern: str) -> dict[str, str]:
-    """A few odd names do not hide a rule that all others follow."""
-    starts = {unit: match[1] for unit, name in names.items() if (match := re.match(pattern, name))}
-    return starts if len(starts) >= 0.8 * len(names) else {}
-
-
-def with_found_patients(cases: list[Case], identities: PatientIds) -> tuple[list[Case], str | None]:
-    """Group the cases if some patient has several, and return what told the patients."""
-    sign = None
-    if len(set(identities.patients.values())) < len(identities.patients):
-        cases, sign = in_groups(cases, identities.patients), identities.sign
-    return (by_names, BY_NAMES) if (by_names := grouped_by_names(cases, identities)) else (cases, sign)

@@ -74,7 +74,7 @@ class LabelMap:
         merged: dict[int, list[str]] = {}
         for value, name in sorted(names.items()):
             merged.setdefault(self(value), []).append(name)
-        background = {0: names[0]} if 0 in names and self(0) == 0 else {}
+        background = {0: names[0]} if self(0) == 0 and names.get(0, "").lower() in ("background", "bg") else {}
         return {value: " + ".join(parts) for value, parts in merged.items()} | background
 
     def undo(self, values: Iterable[int], in_files: Collection[int]) -> dict[int, int]:

@@ -12,18 +12,15 @@ from bundle_trainer.data.case import Case, DicomFacts, Finding
 from bundle_trainer.data.groups import NO_GROUPS, assign_groups, cells_of, patient_field
 from bundle_trainer.data.identities import (
     BY_FOLDERS,
-    BY_NAMES,
     FEWEST_NAMED,
     FEWEST_SUGGESTED,
     dicom_facts,
-    grouped_by_names,
     identify,
     is_source,
     says_patient,
-    stated_patient,
-    unpadded,
 )
 from bundle_trainer.data.names import main_path, plain, stem, words
+from bundle_trainer.data.patient_names import grouped_by_names, stated_patient, unpadded
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import plural
@@ -81,8 +78,12 @@ def patients_in_test(
 def _ways_to_tell(
     cases: list[Case], trained: int, settings: Settings, headers: Mapping[str, DicomFacts], grouped_by: str | None
 ) -> Iterator[list[str]]:
-    """Yield each case's patient. Folders and bare numbers count only where they have grouped the training cases."""
+    """Yield each case's patient. Folders count only where they have grouped the training cases."""
     images = [main_path(case.fields) or "" for case in cases]
+    if not settings.group_by and all(keys := [patient_field(side) for side in (cases[:trained], cases[trained:])]):
+        # Two tables may each have their own title for it.
+        own = [replace(case, fields={"id": case.fields.get(str(keys[at >= trained]))}) for at, case in enumerate(cases)]
+        yield cells_of(own, "id")
     if settings.group_by or patient_field(cases):
         with suppress(InputError):  # The test cases may be named otherwise.
             yield [case.group or "" for case in assign_groups(cases, settings.group_by)[0]]
@@ -92,7 +93,7 @@ def _ways_to_tell(
     identities = identify(cases, (*settings.data, *settings.val_data), headers)
     if grouped_by == identities.sign or identities.sign != BY_FOLDERS:
         yield [identities.patients.get(image, "") for image in images]
-    if grouped_by == BY_NAMES and (named := grouped_by_names(cases, identities)):
+    if named := grouped_by_names(cases, identities):
         yield [] if _are_numbered_anew(named[:trained], named[trained:]) else [case.group or "" for case in named]
 
 
@@ -124,7 +125,7 @@ def ask_of_columns(train: Sequence[Case], other: Sequence[Case], side: str) -> I
 def _repeats_like_patients(key: str, counts: Counter[str]) -> bool:
     parts = words(key)
     is_id = parts[-1:] in (["id"], ["label"], ["patient"], ["subject"]) and (
-        says_patient(key) or parts[0] in ("source", "visit")
+        says_patient(key) or parts[0] in ("source", "visit") or "case" in parts
     )
     is_attribute = any(map(_ATTRIBUTES.match, parts)) or plain(key).endswith(("age", "date")) or len(key) < 2
     if is_attribute and not is_id:
@@ -135,8 +136,9 @@ def _repeats_like_patients(key: str, counts: Counter[str]) -> bool:
         return len(counts) > 1
     is_small = all(re.fullmatch(r"-?\d{1,3}(\.0)?", value) for value in counts)
     is_coded = not is_small and all(re.fullmatch(r"\D*\d\d+\D?|.*\d{5}.*|\w+[-_]\d{3}.*", value) for value in counts)
-    if is_coded or is_id or _IDENTIFIER.fullmatch(plain(key)):
+    if is_coded or is_id or says_patient(key) or _IDENTIFIER.fullmatch(plain(key)):
         return len(counts) >= FEWEST_SUGGESTED and not all(map(is_source, counts))
-    if is_small and min(map(float, counts)) % 100 > 2:  # Patients are counted from the start, and scores are not.
+    # Patients are counted from the start, or have about as many cases each. Scores do neither.
+    if is_small and min(map(float, counts)) % 100 > 2 and len(set(counts.values())) > 1:
         return False
     return len(counts) >= max(FEWEST_NAMED, counts.total() / len(counts))

@@ -63,6 +63,11 @@ def plain(text: str) -> str:
     return "".join(words(text))
 
 
+def with_signs(text: str) -> str:
+    """Return a plain name with the signs that tell `CD4+` from `CD4-`, `T2*` from `T2`, or `<5mm` from `>5mm`."""
+    return plain(text) + "".join(re.findall(r"[+*%<>≤≥]|-(?=$|[/,;])", text.strip()))
+
+
 def is_junk(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _JUNK
 

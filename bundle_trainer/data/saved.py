@@ -23,6 +23,7 @@ def describe(split: Split) -> dict[str, Any]:
         "skipped": [asdict(finding) for finding in split.skipped],
         "label_kind": split.label_kind,
         "columns": list(split.columns),
+        "has_named_labels": split.has_named_labels,
         **{side: list(map(_named, cases)) for side, cases in sides.items()},
     }
 
@@ -53,4 +54,5 @@ def restore(fields: Mapping[str, Sequence[Mapping[str, Any]]], described: Mappin
         skipped=tuple(Finding(**finding) for finding in described.get("skipped", ())),
         label_kind=described.get("label_kind"),
         columns=tuple(described.get("columns", ())),
+        has_named_labels=described.get("has_named_labels", False),
     )

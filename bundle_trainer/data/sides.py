@@ -1,8 +1,10 @@
 """Read the split that the data itself states, in the names of its folders and files or in a column."""
 
+import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -17,7 +19,7 @@ _SIDES = {
     **dict.fromkeys(("test", "tests", "testing", "holdout", "heldout"), "test"),
 }
 # Beside other words these mean other things, as in `TR_500`.
-_SHORT = dict.fromkeys(("tr", "trn", "development"), "train") | {
+_SHORT = dict.fromkeys(("tr", "trn", "development", "derivation"), "train") | {
     "dev": "val",
     "eval": "val",
     "ts": "test",
@@ -28,6 +30,8 @@ _IDLE = {*_FILLERS, *IMAGE_WORDS, *MASK_WORDS}
 _GLUED = re.compile(rf"\b({'|'.join(_SIDES)})({'|'.join(sorted(_IDLE))})\b")
 _TITLES = ("split", "partition", "datasplit", "traintest", "traintestsplit")
 _MAYBE_TITLES = ("set", "subset", "cohort", "fold", "dataset")
+_LISTS = {"list", "id", "ids", "names", "patients", "subjects", "vol", "volumes", "slices"}
+_ORDER = ("train", "val", "test")
 _YES = {"1", "1.0", "true", "yes", "y", "x", "wahr", "vrai"}
 _NO = {"0", "0.0", "false", "no", "n", "", "falsch", "faux"}
 
@@ -81,11 +85,7 @@ def sides_of_cases(cases: Sequence[Case]) -> list[str | None]:
     for key in keys:
         if sides := _stated_in(key, cases):
             return sides
-    if flags := {
-        side: marks
-        for key in keys
-        if (side := _SIDES.get(plain(key).removeprefix("is"))) and (marks := _marks(key, cases))
-    }:
+    if flags := {side: marks for key in keys if (side := _flagged(key)) and (marks := _marks(key, cases))}:
         rest = "test" if "train" in flags else "train"
         return [
             next((side for side in ("test", "val", "train") if side in flags and flags[side][at]), rest)
@@ -100,6 +100,12 @@ def sides_of_cases(cases: Sequence[Case]) -> list[str | None]:
     return sides if len(set(sides)) > 1 else [None] * len(cases)
 
 
+def _flagged(title: str) -> str | None:
+    """Return the side of a column such as `is_test` or `train_set`."""
+    parts = [part for part in _parts(title) if part not in ("is", "in", "for", "set")]
+    return _SIDES.get("".join(parts).removeprefix("is"))
+
+
 def _marks(key: str, cases: Sequence[Case]) -> list[bool] | None:
     """Read a column such as `is_test`. If most cases are `valid`, that speaks of their quality."""
     cells = ["" if (cell := case.fields.get(key)) is None else str(cell).strip().lower() for case in cases]
@@ -111,21 +117,53 @@ def _marks(key: str, cases: Sequence[Case]) -> list[bool] | None:
     return marks if any(marks) and not (plain(key).endswith("valid") and 2 * sum(marks) > len(marks)) else None
 
 
-def sides_in_lists(lists: Sequence[str], names: Sequence[str]) -> list[str | None]:
-    """Return the side of each file by lists such as `val.txt`, which have a name in each line."""
+def sides_in_lists(lists: Sequence[str], names: Sequence[Sequence[str]]) -> list[str | None]:
+    """Return the side of each file, given its folders and its name, by lists that name it, its folder or its start."""
+    rows = sorted((row for file in lists for row in _listed_in(Path(file))), key=lambda row: _ORDER.index(row[1]))
+    keys = list(map(_keys_of, names))
+    known = {key for own in keys for key in own}
+    # A table's first column may only count its rows.
+    columns = [{_key(cells[at]): side for cells, side in rows if len(cells) > at} for at in (0, 1)]
+    sides = max(columns, key=lambda own: sum(2 - key[0].isdecimal() for key in own.keys() & known))
+    found = [next((sides[key] for key in own if key in sides), None) for own in keys]
+    if any(side == "test" for _, side in rows) and not any(found):
+        raise InputError(
+            f"{lists[0]} states a split, but names none of the scans beside it. Write their names, or move it away."
+        )
+    return found
 
-    def key(name: str) -> tuple[str, ...]:
-        return tuple(word for word in words(stem(name)) if word not in _IDLE)
 
-    listed: dict[tuple[str, ...], str | None] = {}
-    for file in sorted(map(Path, lists), key=lambda file: ("train", "val", "test").index(str(side_of(file.stem)))):
-        lines = (line.split() for line in read_text(file).splitlines())
-        listed |= {key(line[0]): side_of(file.stem) for line in lines if line}
-    return [listed.get(key(name)) for name in names]
+def _keys_of(parts: Sequence[str]) -> list[tuple[str, ...]]:
+    own = _key(parts[-1])
+    number = tuple(word for word in own if word.isdecimal())[:1]
+    return list(filter(None, (*(own[:end] for end in range(len(own), 0, -1)), *map(_key, parts[-2::-1]), number)))
+
+
+def _key(name: str) -> tuple[str, ...]:
+    return tuple(word.lstrip("0") or "0" for word in words(stem(name)) if word not in _IDLE)
+
+
+def _listed_in(file: Path) -> Iterator[tuple[list[str], str]]:
+    """Yield each row with its side, from `val.txt`, `test.csv`, a table of names and sides, or their lists in JSON."""
+    text, own = read_text(file), _side_of_list(file.name)
+    if file.suffix == ".json":
+        with suppress(ValueError, AttributeError):
+            for title, names in json.loads(text).items():
+                if isinstance(names, list) and (side := side_within(title)):
+                    yield from (([str(name)], side) for name in names if isinstance(name, str | int))
+        return
+    for cells in (re.findall(r'[^\s,;"]+', line) for line in text.splitlines()):
+        if cells and (side := own or next(filter(None, map(side_of, cells[1:])), None)):
+            yield cells, side
+
+
+def _side_of_list(name: str) -> str | None:
+    return side_of("_".join(part for part in _parts(name.rpartition(".")[0]) if part not in _LISTS))
 
 
 def lists_a_side(name: str) -> bool:
-    return name.endswith((".txt", ".list", ".lst")) and side_of(name.rpartition(".")[0]) is not None
+    is_split = plain(name.rpartition(".")[0]).removesuffix("s") in _TITLES and name.endswith((".csv", ".json"))
+    return is_split or (name.endswith((".txt", ".list", ".lst", ".csv")) and _side_of_list(name) is not None)
 
 
 def sides_of_sources(sources: Sequence[Path]) -> list[str | None]:
@@ -137,11 +175,19 @@ def sides_of_sources(sources: Sequence[Path]) -> list[str | None]:
 def _stated_in(key: str, cases: Sequence[Case]) -> list[str | None] | None:
     cells = ["" if (cell := case.fields.get(key)) is None else str(cell).strip() for case in cases]
     title, values = plain(key), set(cells) - {""}
+    if title == "fold" and any(map(str.isdecimal, values)):  # Numbered folds beside `test`.
+        return [side_of(cell) for cell in cells] if "test" in map(side_of, values) else None
     if not values or (title not in _TITLES and (len(values) > 12 or any(value[0] == os.sep for value in values))):
         return None
     sides = {value: side_within(value) for value in values}
-    is_titled = title in _TITLES or (title in _MAYBE_TITLES and any(sides.values()))
-    if not is_titled and not ("train" in sides.values() and len(set(sides.values()) - {None}) > 1):
+    is_titled = title in _TITLES or (
+        title in _MAYBE_TITLES and (any(sides.values()) or "external" in map(plain, values))
+    )
+    # Beside `control`, a group called `test` is that of a trial.
+    is_told = "test" in sides.values() and all(map(side_of, values)) and len(set(cells)) > 1
+    if is_told and set(sides.values()) == {"val", "test"} and "" not in cells:  # Then `dev` is what trains.
+        sides |= {value: "train" for value in values if plain(value) == "dev"}
+    if not (is_titled or is_told) and not ("train" in sides.values() and len(set(sides.values()) - {None}) > 1):
         return None
     for case, cell in zip(cases, cells, strict=True):
         if cell and not sides[cell]:

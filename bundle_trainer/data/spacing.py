@@ -37,6 +37,7 @@ SPACING_FILES = ("spacing.json", "spacing.csv", "spacing.pkl")
 _XYZ = ({"x", "dx"}, {"y", "dy"}, {"z", "dz", "thickness"})
 _ROWS_FIRST = ({"row", "rows"}, {"column", "columns"}, _XYZ[2])
 _COLUMN = re.compile(r"(pixelsize|pixelspacing|spacing|mmperpixel)([xyz])?(?:in)?(?:mm)?([xyz])?")
+_ACROSS = re.compile(r"(slice(thickness|spacing|distance)|spacingbetweenslices)(in)?(mm)?")
 _NAME_WORDS = {"name", "file", "filename", "image", "case", "slice", "patient", "subject", "id"}
 
 
@@ -83,19 +84,17 @@ def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None, in
 
 
 def names_pixel_size(column: str) -> bool:
-    return bool(_COLUMN.fullmatch(plain(column)))
+    return bool(_COLUMN.fullmatch(plain(column)) or _ACROSS.fullmatch(plain(column)))
 
 
 def _with_own_spacing(case: Case) -> Case:
-    """Read a column such as `pixel size (mm)`, or one for each of x and y."""
+    """Read a column such as `pixel size (mm)`, or one for each of x and y, with that for the slices' distance."""
     titled = {match[2] or match[3] or "": key for key in case.fields if (match := _COLUMN.fullmatch(plain(key)))}
-    keys = (
-        [titled[axis] for axis in "xyz" if axis in titled]
-        if {"x", "y"} <= titled.keys()
-        else [titled[""]] * 2
-        if "" in titled
-        else []
+    keys = [titled["x"], titled["y"]] if {"x", "y"} <= titled.keys() else [titled[""]] * 2 if "" in titled else []
+    across = sorted(
+        (key for key in case.fields if _ACROSS.fullmatch(plain(key))), key=lambda key: "thick" in plain(key)
     )
+    keys += [*filter(None, [titled.get("z")]), *across][:1] if keys else []
     cells = [case.fields[key] for key in keys]
     if not cells or not all(isinstance(cell, str | int | float) and cell != "" for cell in cells):
         return case

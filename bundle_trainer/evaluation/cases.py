@@ -62,6 +62,14 @@ def given_cases(
     findings += check_order(cases, familiar.channels, settings.images)
     for case in cases:
         findings += familiar.compare(case, checked.images[case.name]) if case.name in checked.images else ()
+    if (
+        model.run
+        and Run(model.run).split.has_named_labels
+        and not (found.has_named_labels or found.classes or map_is_given)
+    ):
+        numbers = first_few([f"{value} for {name}" for value, name in known.items()], 12)
+        message = f"The labels are numbers, but the model has learnt names, and would read {numbers}. Write the names."
+        findings.append(Finding("error", None, message))
     findings += [*renumbered, *unmatched, *(() if map_is_given else _other_palette(checked, model))]
     if not force and (errors := finding_lines(findings, "error")):
         raise InputError("\n".join([*errors, "To score regardless, pass --force."]))

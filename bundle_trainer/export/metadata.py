@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import date
 from statistics import fmean
 from typing import Any
@@ -11,7 +11,9 @@ from typing import Any
 from bundle_trainer.bundle import code, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.ensemble import weight_files
-from bundle_trainer.model import Model
+from bundle_trainer.data.case import Profile
+from bundle_trainer.data.labels import LabelSchema
+from bundle_trainer.model import TRAINING_PROFILE, Model
 from bundle_trainer.rewriting.adapt import adapt_metadata
 from bundle_trainer.runs import VALIDATION, Run
 from bundle_trainer.runs.folds import CrossValidation
@@ -52,6 +54,9 @@ def new_metadata(model: Model, trained: Run | CrossValidation, identity: BundleI
             inputs.pop("takes_pixel_sizes", None)
         if view := model.distribution.field_of_view:
             inputs["field_of_view"] = asdict(view)
+        inputs.pop(TRAINING_PROFILE, None)
+        if model.profile:
+            inputs[TRAINING_PROFILE] = asdict(_shareable(model.profile, model.labels))
     if run.split.train:
         _describe_modality(head.described(metadata, "inputs"), model)
 
@@ -166,6 +171,16 @@ def _describe_outputs(outputs: dict[str, Any], model: Model) -> None:
         ]
         if named := model.labels.named:
             outputs["label_names"] = {str(old): named[mapped(old)] for old in sorted(in_files) if mapped(old) in named}
+
+
+def _shareable(profile: Profile, labels: LabelSchema) -> Profile:
+    """Name no case, and give each class the value that the export writes for it."""
+    classes = (
+        replace(share, value=labels.restored[share.value], name=None, example=None)
+        for share in profile.classes
+        if share.value in labels.restored
+    )
+    return replace(profile, classes=tuple(classes), raw_values=(), palette=())
 
 
 def _describe_size(metadata: dict[str, Any], model: Model) -> None:

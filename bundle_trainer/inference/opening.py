@@ -170,6 +170,8 @@ def own_cases(target: Target, models: Sequence[Model], settings: Settings) -> li
     """Return each of a target's models with the cases that it has validated on."""
     if folds := CrossValidation.find(folder_of(target)):
         folds.require_one_split()
+    if models[0].run:
+        Run(models[0].run).warn_of_newer_lists()
     return [([model], _validation_cases(model, settings)) for model in models]
 
 

@@ -15,7 +15,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.bundle.inference import Parts
 from bundle_trainer.bundle.transforms import mirrored_axes
-from bundle_trainer.data.case import FieldOfView, Profile
+from bundle_trainer.data.case import Profile
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.likeness import TrainingDistribution
 from bundle_trainer.data.labels import LabelMap, LabelSchema
@@ -28,6 +28,7 @@ from bundle_trainer.runs.upgrade import stated
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.spec import BundleSpec, inference_spec, spec_of
 
+TRAINING_PROFILE = "training_profile"
 Transforms = Literal["trained", "merged", "blank label", "own"]
 Network = Literal["trained", "own"]
 Postprocessing = Literal["own", "inverted", "resampled"]
@@ -170,21 +171,20 @@ class Model(_Frozen):
     def distribution(self) -> TrainingDistribution:
         """What the model takes as its image, by which to read new cases and to judge them."""
         # The bundle's own code may add channels, so the network's count is the last resort.
-        trained = self.profile.channels[0] if self.profile and self.profile.channels else None
+        profile = self.profile or (None if self.run else self._stated_profile)
+        trained = profile.channels[0] if profile and profile.channels else None
         count = self.spec.expected.channels or trained or self.network_channels
         namings = (self.channels, *self.channel_aliases) if self.channels else ()
         labels = self.chosen_labels or (self.classes if self.labels.are_columns else None)
         channels = Channels(count, namings, self.chosen_images, labels)
-        return TrainingDistribution(channels, self.profile, self.spec.expected, self._field_of_view)
+        view = profile.field_of_view if profile and self.task.needs_known_extent else None
+        return TrainingDistribution(channels, profile, self.spec.expected, view)
 
     @property
-    def _field_of_view(self) -> FieldOfView | None:
-        """An export has no profile, and states it in its metadata."""
-        if not self.task.needs_known_extent:
-            return None
-        stated = head.described(self.metadata, "inputs").get("field_of_view")
+    def _stated_profile(self) -> Profile | None:
+        """An export has it in its metadata."""
         with suppress(ValidationError):
-            return self.profile.field_of_view if self.profile else TypeAdapter(FieldOfView).validate_python(stated)
+            return TypeAdapter(Profile).validate_python(head.described(self.metadata, "inputs").get(TRAINING_PROFILE))
         return None
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
+from bundle_trainer.data.identities import BY_NAMES
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.model import stored_model
 from bundle_trainer.report.parts import Part, TrainedParts, parts_of
@@ -78,7 +79,10 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
         yield "The bundle's own data was used."
         return
     cases = (*split.train, *split.val)
-    patients = f" of {plural(len(_groups(cases)), 'patient')}"
+    # Names only suggest who is who.
+    count, by_names = len(_groups(cases)), split.grouped_by == BY_NAMES
+    patients = f", in {plural(count, 'group')} of like file names" if by_names else f" of {plural(count, 'patient')}"
+    one = "group" if by_names else "patient"
     is_grouped = all(case.group for case in cases)
     yield f"The data were {plural(train + val, 'case')}{patients if is_grouped else ''}."
     if (profile := split.profile) and profile.shape:
@@ -94,7 +98,7 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
         yield "The starting weights had been trained on some of the validation cases."
     if is_grouped and val:
         leaks = any(_groups(each.train) & _groups(each.val) for each in (run.split for run in runs))
-        yield f"{'Some patients were' if leaks else 'No patient was'} in both training and validation."
+        yield f"{f'Some {one}s were' if leaks else f'No {one} was'} in both training and validation."
 
 
 def _groups(cases: Sequence[Case]) -> set[str]:

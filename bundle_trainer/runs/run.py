@@ -159,6 +159,13 @@ class Run(Folder):
         """Describe each of those files that has changed since."""
         return changes(self.validation_files)
 
+    def warn_of_newer_lists(self) -> None:
+        settings, planned = self.record.settings, (self.folder / "split.json").stat().st_mtime
+        for file in (*settings.data, *settings.val_data):
+            if file.is_file() and file.stat().st_mtime > planned:
+                kept = "The run keeps the cases and labels that it began with."
+                emit("warning", f"{file} was saved after the run was planned. {kept}")
+
     def accept_sources(self, fingerprints: Mapping[str, str | None]) -> None:
         """Take changed files for the run's own. The starting weights were scored on the earlier ones."""
         (self.folder / BEFORE).unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from bundle_trainer.data.channels.ordering import ALPHABETICAL, check_training_o
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.dataset import DataError, Dataset
 from bundle_trainer.data.expectations import ANY_MASKS, Expectations
+from bundle_trainer.data.identities import BY_NAMES
 from bundle_trainer.data.labels import LabelKind, LabelSchema
 from bundle_trainer.data.names import paths
 from bundle_trainer.data.splits import TooFewCases
@@ -96,7 +97,14 @@ def checked_split(bundle: Bundle, task: Task, data: Dataset) -> Split:
     settings, expected = data.settings, spec_of(bundle, task).expected
     split = data.split(expected, validate=bundle.ids.evaluator is not None, known=_known(expected, settings))
     if split.grouped_by and split.val:
-        emit("notice", f"Cases are split by patient, identified by {split.grouped_by}. --group-by none turns that off.")
+        example = f", such as {split.val[0].group} for {split.val[0].name}" * bool(
+            split.grouped_by == BY_NAMES and split.val[0].group
+        )
+        emit(
+            "notice", f"Cases are split by patient, identified by {split.grouped_by}{example}. --group-by changes that."
+        )
+    elif split.val and split.train and not settings.group_by:
+        emit("notice", "Each case counts as a patient of its own. If some share one, say how with --group-by.")
     if split.skipped:
         count = plural(len({fault.case for fault in split.skipped}), "faulty case")
         emit("notice", f"--skip-bad leaves out {count}. The run's findings.json lists all under `skipped`.")

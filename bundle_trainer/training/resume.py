@@ -125,7 +125,7 @@ def decide(run: Run, given: Mapping[str, Any], force: bool, objects: Sequence[An
         _require_sound_cases(run, model, settings)
     if model and record.stores_model:
         _warn_of_idle_edits(stored_model(run), model)
-    _warn_of_newer_lists(run)
+    run.warn_of_newer_lists()
     resized = any(getattr(settings, name) != getattr(record.settings, name) for name in _IN_CONFIG)
     moved = (compute.device, compute.world_size > 1) != (record.compute.device, record.world_size > 1)
     if sources or record.replanning or resized or moved:
@@ -236,13 +236,6 @@ def _warn_of_idle_edits(before: Model, now: Model) -> None:
             f"The optimizer and its schedule go on from the checkpoint, so for them {' and '.join(edits)}. "
             f"To train with another value, start a new run with --weights {shlex.quote(str(before.weights))}",
         )
-
-
-def _warn_of_newer_lists(run: Run) -> None:
-    settings, planned = run.record.settings, (run.folder / "split.json").stat().st_mtime
-    for file in (*settings.data, *settings.val_data):
-        if file.is_file() and file.stat().st_mtime > planned:
-            emit("warning", f"{file} was saved after the run was planned. The run keeps the cases that it began with.")
 
 
 def _bundle_of(record: Record, settings: Settings, distributed: bool = False) -> Bundle:

@@ -197,3 +197,22 @@ def test_regions_are_matched_by_what_their_values_mean_in_runs_exports_and_folde
         api.evaluate("b/labels", data="a", regions="whole=1+2,core=2")
     with pytest.raises(InputError, match="core is 1 in the data but 2 in the bundle"):
         api.train(export, data="b", epochs=1)
+
+
+def test_a_run_reads_its_own_column_again_and_takes_no_numbers_for_its_names(heard):
+    table, small = write_table("scans"), {"steps_per_epoch": 2, "block_inplanes": [8, 8, 8, 8]}
+    rows = [{"image": table.parent / row["image"], "CD4+": "none", "CD4-": row["kind"]} for row in read_rows(table)]
+    run = api.train(data=save_rows(Path("t.csv"), rows), labels="CD4-", epochs=1, set=small, out="run")
+    assert {row["truth"] for row in api.evaluate(run, data="t.csv").scores["cases"]} == {"plain", "spotted"}
+    with pytest.raises(InputError, match="has learnt names, and would read 0 for plain, 1 for spotted"):
+        api.evaluate(run, data=save_rows(Path("n.csv"), [row | {"CD4-": at % 2} for at, row in enumerate(rows)]))
+    save_rows(Path("t.csv"), rows[::-1])
+    assert "keeps the cases and labels that it began with" in api.evaluate(run).scores["warnings"][-1]
+
+
+def test_weights_that_have_seen_a_copy_of_the_validation_cases_are_warned_of(run, scans):
+    shutil.copytree(scans.parent, "copy")
+    tuned = api.train(
+        run.record.bundle, data="copy/dataset.json", weights=run.model, split_seed=5, epochs=1, out="tuned"
+    )
+    assert any("starting weights were trained on" in finding.message for finding in tuned.split.findings)

@@ -124,7 +124,8 @@ def test_doubtful_masks_are_flagged_and_come_first_and_noise_is_refused(run, for
     assert float(rows["lacking"]["confidence"]) < 0.6 < 0.8 < float(rows["usual"]["confidence"])
     result = api.predict(run, [f"{name}.nii" for name in scans], out="out", force=True)
     assert list(result.confidence)[-1] == "usual" and result.flags.keys() == {"lacking", "noise"}
-    assert bundle_trainer.load(run).predict("lacking.nii").flags == result.flags["lacking"]
+    for model in (run, api.export(run, "export", check=False)):
+        assert bundle_trainer.load(model).predict("lacking.nii").flags == result.flags["lacking"]
 
 
 def test_a_second_piece_of_an_organs_size_is_kept_and_flagged(run):

@@ -15,7 +15,7 @@ from bundle_trainer.data.channels.naming import (
     is_renumbered,
     name_channels,
 )
-from bundle_trainer.data.names import MASK_WORDS, paths, plain, scan_suffix, stem, words
+from bundle_trainer.data.names import MASK_WORDS, paths, plain, scan_suffix, stem, with_signs, words
 from bundle_trainer.errors import InputError
 
 # The kind of finding that leaves a case without an image to give to the model.
@@ -108,12 +108,20 @@ def choose_columns(record: Mapping[str, Any], channels: Channels) -> list[str]:
 
 
 def find_column(record: Mapping[str, Any], name: str | None) -> str | None:
-    return next((key for key in record if name and plain(key) == plain(name)), None)
+    """`Head size` is `head_size`, but `T2*` is not `T2`."""
+    for spelled in (lambda text: "_".join(text.lower().split()), with_signs):
+        if name and len(found := [key for key in record if spelled(key) == spelled(name)]) == 1:
+            return found[0]
+    return None
 
 
 def label_columns(record: Mapping[str, Any], channels: Channels) -> list[str]:
     """Return the columns that the run's `--labels` name, if the list has them all."""
     found = [find_column(record, name) for name in each_label(channels.labels)]
+    named = each_label(channels.labels)
+    near = (key for key in record if set(words(named[0])) <= set(words(key))) if len(named) == 1 else iter(())
+    if not all(found) and "label" in record and (key := next(near, "label")) != "label":
+        raise InputError(f"The model has learnt {named[0]}, which may be {key} or label. Say which with --labels.")
     return [str(key) for key in found] if all(found) else []
 
 

@@ -190,7 +190,8 @@ def check_split(
     summary = replace(summary, raw_values=tuple(sorted(seen)), extent=extent, palette=tuple(sorted(palette.items())))
     contents = tuple(filter(None, (images[case.name].content for case in split.train if case.name in images)))
     checked = replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents)
-    return Check(replace(checked, notes=(*split.notes, *notes)), images, anatomies)
+    validated = {case.name: images[case.name].content for case in split.val if case.name in images}
+    return Check(replace(checked, notes=(*split.notes, *notes), validated_contents=validated), images, anatomies)
 
 
 def _check_mask_values(

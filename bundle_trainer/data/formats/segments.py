@@ -13,14 +13,14 @@ from bundle_trainer.data.formats.dicom_masks import Segment, rtstruct_segments, 
 from bundle_trainer.data.formats.readers import nrrd_header, read_nrrd
 from bundle_trainer.data.formats.sheets import read_text
 from bundle_trainer.data.grid import Scan, resample
-from bundle_trainer.data.names import colour_list, paths, plain, scan_suffix, structures, visible_files
+from bundle_trainer.data.names import colour_list, paths, plain, scan_suffix, structures, visible_files, with_signs
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
 
 
 def segment_key(name: str) -> str:
-    """Return what two spellings of one name share. A final sign counts, as in `ER+`."""
-    return plain(name) + "".join(re.findall(r"[+-]$", name.strip()))
+    """Return what two spellings of one name share."""
+    return with_signs(name)
 
 
 def segment_file(path: Path) -> Path | None:

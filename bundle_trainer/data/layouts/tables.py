@@ -81,7 +81,7 @@ def read_table(
             _with_decimal_points(records.values(), name, path)
 
     for name in labels:
-        if "+" in (record[name] for record in records.values()):
+        if "+" in (cells := {record[name] for record in records.values()}) and ("-" in cells or "++" not in cells):
             for record in records.values():
                 record[name] = {"+": "positive", "-": "negative"}.get(record[name], record[name])
 
@@ -166,8 +166,8 @@ def _case(record: dict[str, str], images: list[str], labels: Sequence[str], fold
     if label := label_field(labels, cells, origin):
         fields["label"] = label
     for name, text in record.items():
-        if name == "fold":
-            fields[name] = int(float(text)) if _NUMBER.fullmatch(text) and float(text).is_integer() else text or None
+        if name == "fold" or (plain(name) in ("kfold", "cvfold") and "fold" not in record):
+            fields["fold"] = int(float(text)) if _NUMBER.fullmatch(text) and float(text).is_integer() else text or None
         elif name and name not in (*images, *labels):
             fields[f"{name}_column" if name in ("image", "label") else name] = resolve(name, text, folder)
     return new_case(fields, origin)

@@ -75,7 +75,7 @@ def find_scans(root: Path, others: list[str] | None = None) -> list[Entry]:
         entries += _dicom_entries(sorted(slices), parts)
     sides = sides_of_files([(entry.folders, entry.stem) for entry in entries])
     if lists and not any(sides):
-        sides = sides_in_lists(lists, [entry.stem for entry in entries])
+        sides = sides_in_lists(sorted(lists), [(*entry.folders, entry.stem) for entry in entries])
     entries = [replace(entry, side=side) if side else entry for entry, side in zip(entries, sides, strict=True)]
     return sorted(entries, key=lambda entry: entry.path)
 

@@ -88,6 +88,11 @@ def test_a_class_that_is_named_like_a_test_is_no_split():
         ("train", ("Y", "N")),
         ("cohort", ("development", "test")),
         ("fold", ("train", "test")),
+        ("fold", ("0", "test")),
+        ("is_test_set", (0, 1)),
+        ("for_testing", ("no", "yes")),
+        ("use", ("dev", "test")),
+        ("usage", ("", "test")),
     ],
 )
 def test_a_column_or_a_field_that_names_the_split_is_followed(title, cells):
@@ -141,6 +146,15 @@ def test_columns_of_other_things_raise_no_alarm():
         "3f{}a9c0e_{}",
         "2021-03-15_701{}_{}",
         "slice{1}_31{0}",
+        "199{}_{}",
+        "week{1}_mouse{0}",
+        "D{1}_M{0}",
+        "img_{1}_vol_{0}",
+        "MS00{}V{}",
+        "2021030{1}_MS00{0}",
+        "SOB_B_A-14-2200{0}AB-{1}00-001",
+        "2058690{1}{0}_6c613a1{0}b80a_MG",
+        "e{}fa9c_jpg.rf.a{}bc",
     ],
 )
 def test_names_group_a_patients_scans_without_making_them_one_volume(name):
@@ -241,3 +255,39 @@ def test_scores_and_codes_are_not_taken_for_patients():
     codes = {"TNM": ("T1N0M0", "T2N0M0", "T2N1M0", "T3N1M0"), "ICD": ("C34.1", "C34.3", "C34.9", "J18.9")}
     columns = {title: lambda at, cells=cells: cells[at % 4] for title, cells in codes.items()}
     assert not api.check(data=table(**columns, MMSE=lambda at: 15 + at % 13)).findings
+
+
+@pytest.mark.parametrize("name", ["{1}_{0:03}", "{0:03}{1}", "{1}/MS{0:03}", "{2}_{1}"])
+@pytest.mark.parametrize("occasions", [("ED", "ES"), ("pre", "post"), ("left", "right")])
+def test_a_word_for_an_occasion_does_not_part_a_patients_scans(name, occasions):
+    for at in range(16):
+        own = name.format(at // 2, occasions[at % 2], "ABCDEFGH"[at // 2] + "mith")
+        for folder, array in zip(("images", "labels"), phantom(at, (12, 14)), strict=True):
+            save(f"d/{folder}/{own}.png", array)
+    assert api.check(data="d").profile.groups == 8
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train_val_list.txt": "case0 case1 case2", "test_ids.txt": "case3 case4"},
+        {"test.txt": "03 4"},
+        {"test.csv": ",id 0,case3 1,case4"},
+        {"split.csv": "case,split case0,train case3,test case4,test"},
+        {"splits.json": '{"train":["case0"],"test":["case3","case4"]}'},
+    ],
+)
+def test_a_list_beside_the_scans_keeps_its_test_patients_out(files):
+    for at in range(10):
+        for folder, array in zip(("images", "labels"), phantom(at, (12, 14)), strict=True):
+            save(f"d/{folder}/case{at // 2}_{at % 2}.png", array)
+    for name, text in files.items():
+        Path("d", name).write_text(text.replace(" ", "\n"))
+    assert {case.name[4] for case in api.check(data="d", val_split=0).split.train} == set("012")
+
+
+def test_a_list_of_test_cases_that_names_no_scan_stops():
+    save_pairs("d", 4)
+    Path("d/test.txt").write_text("somebody")
+    with pytest.raises(InputError, match="names none of the scans"):
+        api.check(data="d")

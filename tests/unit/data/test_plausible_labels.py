@@ -327,3 +327,12 @@ def test_a_table_may_start_its_paths_with_its_own_folder():
     for at, row in enumerate(rows):
         save(row["Path"], phantom(at, (12, 14))[0])
     assert not api.check(data=save_rows(Path("set/cases.csv"), rows), val_split=0).findings
+
+
+@pytest.mark.parametrize("titles", [("PixelSpacing", "SliceThickness"), ("pixel_spacing", "spacing_z")])
+def test_a_tables_distance_between_slices_counts(titles):
+    study(organs, 2)
+    rows = [
+        {"image": f"d/images/c{at}.png", "label": f"d/labels/c{at}.png", titles[0]: 0.5, titles[1]: 5} for at in (0, 1)
+    ]
+    assert api.check(data=save_rows(Path("t.csv"), rows)).split.train[0].fields["spacing"] == [0.5, 0.5, 5]

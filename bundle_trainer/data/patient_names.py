@@ -1,0 +1,167 @@
+"""Guess from their names which scans are one patient's."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from bundle_trainer.data.case import Case
+from bundle_trainer.data.groups import in_groups
+from bundle_trainer.data.identities import (
+    BY_FOLDERS,
+    BY_NAMES,
+    FEWEST_NAMED,
+    FEWEST_SUGGESTED,
+    PatientIds,
+    are_patients,
+    numbers_others,
+)
+from bundle_trainer.data.names import main_path, plain, stem
+
+_NAMED = re.compile(
+    r"(?i)TCGA-\w\w-\w{4}|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant)[-_ ]?\d+"
+    r"|(?<![a-z\d])(?:pat|pt|p|subj|sub|case)[-_ ]?\d++(?![a-z]+\d+[a-z]+\d)"
+)
+# What tells a patient's scans apart: a word, a date, or a number that says what it counts.
+_OCCASION = re.compile(
+    r"(?i)(?<![a-z])(?:left|right|l|r|od|os|ed|es|pre|post|before|after|baseline|follow[-_ ]?up|fu|cc|mlo|ap|pa|lat"
+    r"|lateral|frontal|native|arterial|venous|portal|delayed|rest|stress|retest|rescan)(?![a-z])(?!\d)|_\w+\.rf\.\w+$"
+)
+_COUNTED = re.compile(
+    r"(?i)(?<![a-z])(?:slice|frame|patch|tile|crop|aug|[xyz]|week|wk|day|month|visit|tp|timepoint|ses|session|phase)"
+    r"[-_ ]?\d++(?![a-z])|(?<![a-z\d])(?:19|20)\d\d([-_.]?)[01]\d\1[0-3]\d(?!\d)"
+)
+# These number the patients themselves, unless another number does.
+_MAYBE_COUNTED = re.compile(r"(?i)(?<![a-z])(?:img|image|scan|[dtv])[-_ ]?\d++(?![a-z])")
+_ANOTHER_ID = re.compile(r"(?<![A-Za-z])(?:(?i:id|vol|volume|m|mouse|rat|animal)|[A-Z]{2,})[-_ ]?\d")
+_YEAR_FIRST = re.compile(r"^(?:19|20)\d\d[-_. ]")
+
+
+def grouped_by_names(cases: Sequence[Case], known: PatientIds) -> list[Case] | None:
+    """Join the cases whose files or folders are named like `patient001_frame01`. Return None if no two are.
+
+    A needless group costs almost nothing, as long as it is not taken for the slices of one volume.
+    """
+    if known.sign not in (None, BY_FOLDERS):
+        return None
+    images = [main_path(case.fields) or case.name for case in cases]
+    units = [known.patients.get(image, image) for image in images]
+    names = {unit: stem(unit) for unit in units}
+    for starts in _ways_to_cut(names):
+        if not 1 < len(set(starts.values())) < len(starts):
+            continue
+        groups = [starts.get(unit) for unit in units]
+        if len(set(groups)) <= len({label for case in cases if isinstance(label := case.fields.get("label"), int)}):
+            continue  # These name the classes.
+        return [
+            replace(case, group=group, stack=case.group or image) if group else case
+            for case, group, image in zip(cases, groups, images, strict=True)
+        ]
+    return None
+
+
+def _ways_to_cut(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """Yield the part of each name that may tell its patient: one that says so, else its start."""
+    # An augmented copy belongs wherever its original does.
+    copies = _copies(set(names.values()))
+    if 4 * len(copies) > len(names):
+        originals = {unit: copies.get(name, name) for unit, name in names.items()}
+        for starts in _ways_to_cut({name: name for name in originals.values()}):
+            yield {unit: starts.get(name, name) for unit, name in originals.items()}
+        yield originals
+    stated = {unit: found for unit, name in names.items() if (found := stated_patient(name))}
+    if 2 * len(stated) > len(names):
+        spelled = {unpadded(name): name for name in sorted(stated.values(), reverse=True)}
+        rest = {unit: name for unit, name in names.items() if unit not in stated}  # Another source, perhaps.
+        others = (starts for starts in _by_form(rest) if len(set(starts.values())) < len(starts))
+        yield next(others, {}) | {unit: spelled[unpadded(name)] for unit, name in stated.items()}
+        return
+    yield from _by_form(names)
+
+
+def _by_form(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    dated = list(filter(_YEAR_FIRST.match, names.values()))
+    # Numbers that are more varied than what follows them are no years.
+    are_dated = len(dated) > 0.8 * len(names) and len({name[:4] for name in dated}) < len({name[5:] for name in dated})
+    bare = {unit: _without_occasions(name, are_dated) for unit, name in names.items()}
+    yield from _by_start(bare)
+    if len(distinct := set(bare.values())) >= FEWEST_SUGGESTED and (
+        len(distinct) < len(set(names.values())) or _lie_by_occasion(names)
+    ):
+        yield bare
+    counts = Counter((starts := _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*\d")).values())
+    if len(counts) >= FEWEST_NAMED and are_patients(counts):
+        yield starts
+
+
+def _without_occasions(name: str, is_dated: bool) -> str:
+    """Return `mouse7` for `week2_mouse7_left`. A name keeps its last number."""
+    rest = _OCCASION.sub("", name)
+    for pattern in (_COUNTED, _MAYBE_COUNTED, *[_YEAR_FIRST] * is_dated):
+        for found in reversed(list(pattern.finditer(rest))):
+            shorter = rest[: found.start()] + rest[found.end() :]
+            rest = shorter if re.search(_ANOTHER_ID if pattern is _MAYBE_COUNTED else r"\d", shorter) else rest
+    return rest.strip("_-. ") or name
+
+
+def _lie_by_occasion(names: Mapping[str, str]) -> bool:
+    """Tell `pre/017` and `post/017` from folders that each count anew."""
+    folders = defaultdict(list)
+    for unit, name in names.items():
+        folders[name].append(set(unit.split(os.sep)[:-1]))  # noqa: PTH206
+    apart = {part for own in folders.values() for part in set.union(*own) - set.intersection(*own)}
+    return any(_OCCASION.search(part) or _COUNTED.search(part) or re.fullmatch(r"(?i)[tv]\d", part) for part in apart)
+
+
+def _by_start(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    yield from _if_fewer(_cut(names, r"[^_]*_([\da-f]{8,})_"), names)  # A hash in second place.
+    for count in (1, 2, 3):
+        starts = _cut(names, rf"((?:\D*\d++){{{count}}})[A-Za-z]{{0,2}}(?:$|[_\-. ])")
+        distinct = set(starts.values())
+        if len(distinct) >= FEWEST_SUGGESTED and not all(map(numbers_others, distinct)):
+            # Equal names in different folders show only that each folder counts anew.
+            yield starts if len(distinct) < len({names[unit] for unit in starts}) else {}
+            break
+    yield from _if_fewer(_cut(names, r"(?=.*\d.*[_\-. ])(.+)[_\-. ][A-Za-z]*\d+$"), names)  # Any id before a number.
+
+
+def _if_fewer(starts: dict[str, str], names: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    distinct = set(starts.values())
+    are_fewer = FEWEST_SUGGESTED <= len(distinct) < len({names[unit] for unit in starts})
+    if are_fewer and not all(map(numbers_others, distinct)):
+        yield starts
+
+
+def _copies(names: Collection[str]) -> dict[str, str]:
+    """Return the name that each other holds with something before or after it, as `rot90_a12` holds `a12`."""
+    found = {}
+    for name in names:
+        gaps = [gap.start() for gap in re.finditer(r"[_\-. ]", name)]
+        parts = [*(name[at + 1 :] for at in gaps), *(name[:at] for at in gaps)]
+        if held := [part for part in parts if len(part) > 2 and part in names]:
+            found[name] = min(held, key=len)
+    return found
+
+
+def stated_patient(name: str) -> str | None:
+    """Return `patient001` for `patient001_frame01`."""
+    return found[0] if (found := _NAMED.search(name)) else None
+
+
+def unpadded(name: str) -> str:
+    return re.sub(r"(?<!\d)0+(?=\d)", "", plain(name))
+
+
+def _cut(names: Mapping[str, str], pattern: str) -> dict[str, str]:
+    """A few odd names do not hide a rule that all others follow."""
+    starts = {unit: match[1] for unit, name in names.items() if (match := re.match(pattern, name))}
+    return starts if len(starts) >= 0.8 * len(names) else {}
+
+
+def with_found_patients(cases: list[Case], identities: PatientIds) -> tuple[list[Case], str | None]:
+    """Group the cases if some patient has several, and return what told the patients."""
+    sign = None
+    if len(set(identities.patients.values())) < len(identities.patients):
+        cases, sign = in_groups(cases, identities.patients), identities.sign
+    return (by_names, BY_NAMES) if (by_names := grouped_by_names(cases, identities)) else (cases, sign)
