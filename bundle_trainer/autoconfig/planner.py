@@ -304,7 +304,10 @@ def _other_scanners(cohort: Cohort, geometry: Geometry, repeats: float) -> Choic
         "coarsened": (0.15 * (cohort.rank == 3), "lose resolution"),
         "biased": (0.3 * bool(unitless), "get a bias field"),
         "recontrasted": (0.5 * bool(unitless and are_organs), "get a random contrast (GIN)"),
-        "spun": (0.2 * (is_free and not has_sides), "are rotated by any angle, since the headers fix none"),
+        "spun": (
+            0.2 * (is_free and not has_sides),
+            "are rotated by any angle or mirrored, since the headers fix no side",
+        ),
     }
     values = {id: round(share * strength, 2) for id, (share, _) in shares.items()}
     told = [f"{values[id]:.0%} {what}" for id, (_, what) in shares.items() if values[id]]

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from bundle_trainer.errors import InputError
 
 KEY = "planned"
-ORIENTING = "scripts.transforms.OrientSlicesd"
+ORIENTING = "scripts.transforms.OrientScansd"
 # By `_target_`. A transform for `intensity` keeps the grid and the channels, and scales each image by itself.
 Role = Literal["network", "orientation", "intensity", "crops", "augmentation", "postprocessing"]
 Roles = Mapping[str, Role]

@@ -93,6 +93,8 @@ class LoadScansd(LoadImaged):
                 case[key], case[meta_key or f"{key}_{postfix}"] = loaded
             if key == "label" and key not in self.read and self.label_is_mask and grid:
                 _give_spacing(case[key], grid)
+            if key == "label" and key in self.read and self.label_is_mask:
+                _round_alike(case[key], case.get(self.image_key))
             if key == "label" and self.label_map:
                 LabelMap(dict(self.label_map)).apply(bare(case[key]))
             if key == "label" and self.ignore is not None:
@@ -145,6 +147,13 @@ def _set_aside(label: Any, value: int) -> Any:
 
 def _is_picture(files: Any) -> bool:
     return len(files) == 1 and file_format(files[0]) in PICTURES
+
+
+def _round_alike(label: Any, image: Any) -> None:
+    """Give a mask the very affine of its image, which another reader may have rounded otherwise."""
+    own, other = (getattr(each, "affine", np.zeros(())) for each in (label, image))
+    if own.ndim and own.shape == other.shape and np.allclose(own, other, atol=1e-3):
+        label.affine = other.clone()
 
 
 def _give_spacing(label: Any, image: Scan) -> None:

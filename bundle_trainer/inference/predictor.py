@@ -213,13 +213,14 @@ class Predictor:
 
     def _read(self, case: Case) -> Read:
         """Look at the image as the pipeline reads it, so that it is read again only if the bundle has its own way."""
-        files, seen = paths(case.fields.get("image")), list[ImageFacts]()
+        image, seen = case.fields.get("image"), list[ImageFacts]()
+        files = [image.name] if isinstance(image, InMemory) else paths(image)
 
         def look(scan: Scan) -> None:
             seen.append(image_facts(scan, files, order="K"))
             self._refuse(self._noticed(case, seen[0]))  # Resampling a scan in other units may take all the memory.
 
-        if isinstance(image := case.fields.get("image"), InMemory):
+        if isinstance(image, InMemory):
             look(image.scan)
         return self.pipeline.load(case.fields, None if seen else look), next(iter(seen), None)
 
@@ -252,7 +253,9 @@ class Predictor:
             with suppress(Exception):
                 if len(self.pipeline.load(case.fields).image) == self.model.network_channels:
                     return None
-        is_blank = facts.low == facts.high and not facts.not_finite
+        if facts.not_finite:
+            return wrong or "the image has NaN or infinite voxels. Replace them."
+        is_blank = facts.low == facts.high
         return wrong or (f"every voxel is {facts.low:g}, so it shows nothing. Export it again." if is_blank else None)
 
 

@@ -139,7 +139,7 @@ def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> It
     if given["contrast"]:
         yield "Their gamma, contrast and brightness were varied, and noise was added to some."
     others = {
-        "spun": "rotated by any angle",
+        "spun": "rotated by any angle and mirrored at random",
         "coarsened": "reduced in resolution",
         **(
             {"biased": "given a bias field", "recontrasted": "given a random contrast (GIN)"}

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bundle_trainer.bundle.transforms import Step, channel_axis, inserted, loader_steps, patch_of
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.expectations import Expectations
@@ -166,8 +168,14 @@ def _may_lie_apart(image: str, label: str) -> bool:
     with suppress(InputError):  # The check, or else loading, names a faulty file.
         mask, grid = read_grid(label), read_grid(image)
         is_alike = mask.shape == grid.shape and mismatch(mask, Scan(grid.array, grid.affine)) is None
-        return not is_alike and mismatch(mask, grid) is None
+        return (not is_alike or _round_apart(mask, grid)) and mismatch(mask, grid) is None
     return False
+
+
+def _round_apart(mask: Scan, image: Scan) -> bool:
+    """The last digits of an oblique affine decide whether `Spacingd` shifts its grid by half a voxel."""
+    one, other = (np.eye(3) if scan.affine is None else scan.affine[:3, :3] for scan in (mask, image))
+    return max(map(np.count_nonzero, (one, other))) > 3 and not np.array_equal(one, other)
 
 
 def why_read(key: str, load: Step, steps: Sequence[Step], cases: Sequence[Case], expected: Expectations) -> str | None:

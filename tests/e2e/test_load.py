@@ -128,7 +128,7 @@ def test_an_array_needs_the_position_that_the_model_goes_by(liver):
     assert "no position of its own" in model.predict(sitk.GetImageFromArray(array.T)).flags[0]
     result = model.predict(array[::-1, ::-1], spacing=(1, 1.5, 2))
     assert np.array_equal(result.mask, mask[::-1, ::-1]) and "RAS" in result.flags[0]
-    assert "mm, but the training images' were" in model.predict(array, spacing=(0.05, 0.1, 0.1)).flags[-1]
+    assert "mm, but the training images' were" in model.predict(array, spacing=(0.05, 0.1, 0.1)).flags[1]
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ def test_a_2d_array_has_the_axes_that_reading_a_training_file_gives(ending, tmp_
             spaced = sitk.GetImageFromArray(image)
             spaced.SetSpacing((3, 0.5))
             assert np.array_equal(model.predict(spaced).mask, expected)
-            assert "trained on .npy" in model.predict(nib.Nifti1Image(image, AFFINE)).flags[0]
+            assert "trained on arrays" in model.predict(nib.Nifti1Image(image, AFFINE)).flags[0]
             Image.fromarray(image).save(other := "other.png")
             with pytest.raises(InputError, match="axes swapped"):
                 model.predict(other)

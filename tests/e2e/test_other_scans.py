@@ -7,12 +7,14 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+from monai.bundle import ConfigParser
 from PIL import Image
 from scipy.spatial.transform import Rotation
 from whole_image_files import read_rows
 
 import bundle_trainer
 from bundle_trainer import api
+from bundle_trainer.bundle.config import Config
 from bundle_trainer.errors import InputError
 
 AFFINE = np.array([[1.5, 0, 0, -30], [0, 1.5, 0, -20], [0, 0, 8.0, 10], [0, 0, 0, 1]])
@@ -109,6 +111,30 @@ def test_the_export_does_the_same_under_stock_monai(run):
         assert dice(mask.get_fdata(), model.predict(scan).mask) > 0.995
 
 
+def rounded(seed):
+    """An oblique affine, as one program or another would store it."""
+    affine = nib.affines.from_matvec(Rotation.from_euler("xyz", (20, 15, 10), degrees=True).as_matrix()) @ AFFINE
+    return affine + np.random.default_rng(seed).normal(0, 1e-7, (4, 4)) * (seed > 0) * np.pad(np.ones((3, 3)), (0, 1))
+
+
+def test_the_last_digits_of_an_oblique_affine_change_no_mask(run):
+    model, image = bundle_trainer.load(run), abdomen(99)[0].repeat(3, 0)[::2]
+    one, other = (model.predict(image, affine=rounded(seed) * [2 / 3, 1, 1, 1]).probabilities for seed in (0, 1))
+    assert np.allclose(one, other, atol=1e-3)
+
+
+def test_in_any_bundle_they_do_not_shift_a_label_against_its_image():
+    for number in range(4):
+        for seed, (folder, array) in enumerate(zip(("images", "labels"), abdomen(number), strict=True)):
+            Path("d", folder).mkdir(parents=True, exist_ok=True)
+            nib.save(nib.Nifti2Image(array, rounded(seed)), f"d/{folder}/c{number}.nii")
+    prepared = api.prepare(api.new("seg3d", "b"), data="d", classes="auto", out="run")
+    steps = (node for _, node in Config(prepared.read("config.json")).walk() if isinstance(node, dict))
+    load = next(node for node in steps if "LoadScansd" in str(node.get("_target_")))
+    case = ConfigParser({"load": load}).get_parsed_content("load")(prepared.split.train[0].fields)
+    assert case["label"].affine.equal(case["image"].affine)
+
+
 def test_doubtful_masks_are_flagged_and_come_first_and_noise_is_refused(run, forked):
     scans = {
         "usual": abdomen(99)[0],
@@ -148,6 +174,7 @@ def test_a_picture_of_another_size_gets_the_training_scale_or_is_refused(tmp_pat
         model.predict(np.pad(picture, 20)).mask[20:-20, 20:-20],
     ]
     assert dice(masks[0], truth) > 0.9 and all(dice(mask, masks[0]) > 0.99 for mask in masks)
+    assert model.predict(np.dstack([picture] * 3)).flags == []
     options = {"epochs": 1, "set": {"steps_per_epoch": 2}, "workers": 0}
     lesions = api.train(data=tmp_path / "scans", classes="lesion,cyst", **options, out="lesions")
     with pytest.raises(InputError, match="so its scale is unknown"):

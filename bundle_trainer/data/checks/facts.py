@@ -232,8 +232,9 @@ def _roughness(channel: np.ndarray) -> float:
     inner = [max(1, side - 1) for side in channel.shape]
     places = np.array(np.unravel_index((_PLACES * math.prod(inner)).astype(np.intp), inner))
     steps = np.eye(channel.ndim, dtype=np.intp)[np.greater(channel.shape, 1)]
-    values = np.nan_to_num([channel[tuple(places + step[:, None])] for step in (0 * steps[:1].sum(0), *steps)])
-    values = values[:, (values != values.min()).all(0)].astype(float)
+    values = np.array([channel[tuple(places + step[:, None])] for step in (0 * steps[:1].sum(0), *steps)], float)
+    values = values[:, np.isfinite(values).all(0)]
+    values = values[:, (values != values.min(initial=np.inf)).all(0)]
     if values.shape[1] < 50 or len(values) < 2:
         return 0
     ordered = np.sort(values[0])

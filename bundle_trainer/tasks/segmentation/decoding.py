@@ -17,7 +17,7 @@ from bundle_trainer.tasks.segmentation.slabs import SlabDecoder
 from bundle_trainer.tasks.values import Loaded, Prediction, Slabs
 from bundle_trainer.tensors import bare
 
-_CLEANERS, _MUCH_REMOVED = ("KeepLargest", "RemoveSmall"), 0.1
+_CLEANERS, _MUCH_REMOVED = ("KeepLargest", "RemoveSmall"), 0.2
 _RELABELLERS = (transforms.Lambdad, transforms.MapLabelValued)
 
 

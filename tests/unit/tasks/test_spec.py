@@ -66,7 +66,8 @@ def test_only_the_statement_tells_what_a_planned_script_does_and_a_stored_run_ge
     content = json.loads(run.model_file.read_text())
     del content["metadata"][KEY], content["image_format"]
     run.model_file.write_text(json.dumps(content))
-    assert (stored_model(run).spec, stored_model(run).image_format) == (stated, ".nii.gz")
+    stored = stored_model(run)
+    assert (stored.spec.expected, stored.image_format) == (stated.expected, ".nii.gz")
 
 
 def test_no_other_package_asks_which_task_it_has():

@@ -17,14 +17,14 @@ _MOST_SAMPLED, _EXTREME, _LEAST_BODY = 2**19, 0.005, 0.05
 _SPIKE, _FARTHEST = 6, 20
 
 
-class OrientSlicesd(Orientationd):
-    """Also put a scan's thick axis at `slice_axis`, however its slices lie in the patient.
+class OrientScansd(Orientationd):
+    """Also put a scan's thick axis at `slice_axis`, if that is given, however its slices lie in the patient.
 
     Their own axes are those that the smallest tilt to that plane would give them.
     """
 
     def __init__(
-        self, keys: Sequence[str] | str, axcodes: str, slice_axis: int, allow_missing_keys: bool = False
+        self, keys: Sequence[str] | str, axcodes: str, slice_axis: int | None = None, allow_missing_keys: bool = False
     ) -> None:
         super().__init__(keys, axcodes, allow_missing_keys=allow_missing_keys)
         self.slice_axis = slice_axis
@@ -32,11 +32,27 @@ class OrientSlicesd(Orientationd):
     def __call__(self, data: Mapping[Hashable, Any], lazy: bool | None = None) -> dict[Hashable, Any]:
         case, wanted = dict(data), orientations.axcodes2ornt(self.ornt_transform.axcodes)
         for key in self.key_iterator(case):
-            affine = case[key].affine.numpy()
-            own = orientations.io_orientation(_tilted(affine, int(wanted[self.slice_axis, 0])))
-            turn = orientations.ornt_transform(own, wanted)
-            case[key] = orientation(case[key], affine, turn, False, self.ornt_transform.get_transform_info())
+            if case[key].ndim != 4:
+                raise ValueError(f"The {key} has {case[key].ndim - 1} dimensions, but a volume is needed.")
+            scan = MetaTensor(case[key].as_tensor()).copy_meta_from(case[key])
+            scan.affine = affine = _squared(scan.affine.numpy())
+            upright = affine if self.slice_axis is None else _tilted(affine, int(wanted[self.slice_axis, 0]))
+            turn = orientations.ornt_transform(orientations.io_orientation(upright), wanted)
+            case[key] = orientation(scan, affine, turn, False, self.ornt_transform.get_transform_info())
         return case
+
+
+def _squared(affine: np.ndarray) -> np.ndarray:
+    """Restore the right angles that an oblique header has lost to rounding.
+
+    `Spacingd` would shift its grid by half a voxel for some roundings, and so perhaps for only one of image and label.
+    """
+    sizes = np.linalg.norm(affine[:3, :3], axis=0)
+    left, skew, right = np.linalg.svd(affine[:3, :3] / sizes)
+    squared = affine.copy()
+    if np.count_nonzero(affine[:3, :3]) > 3 and np.ptp(skew) < 1e-4:
+        squared[:3, :3] = left @ right * sizes
+    return squared
 
 
 def _tilted(affine: np.ndarray, body_axis: int) -> np.ndarray:
