@@ -1,5 +1,6 @@
 """The commands that use a trained model. Each imports its work, and torch with it, only when it is called."""
 
+import random
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -34,8 +35,10 @@ def load(
     `device` is `cpu`, `mps`, `cuda` or `cuda:1`, and by default the first GPU if there is one. For a bundle, `options`
     may be `weights`, `config`, `set` and `task`.
     """
+    drawn = random.getstate()  # One of the libraries draws when it is first imported.
     from bundle_trainer.inference.loading import load_predictor
 
+    random.setstate(drawn)
     refuse_others("load", options)
     kind, _, number = str(device or "auto").partition(":")
     gpus = {"gpus": number} if kind == "cuda" and number else {}

@@ -1,7 +1,7 @@
 """Find and check the cases that are to be scored. All of them are returned as `val`."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from bundle_trainer.data.case import Finding, Split, finding_lines
@@ -78,6 +78,24 @@ def given_cases(
     return checked, settings
 
 
+def require_all_classes(model: Model, in_files: Collection[int], settings: Settings, force: bool) -> None:
+    """`--label-map` changes only the true masks, so it cannot merge or drop classes that the model tells apart."""
+    before, after = (
+        set(map(mapped, in_files)) - {0, settings.ignore_label}
+        for mapped in (model.labels.label_map, LabelMap(settings.label_map))
+    )
+    absent = {value: name for value, name in model.labels.by_value.items() if value and value not in after}
+    lost = [name for value, name in absent.items() if value in before]
+    if lost and len(after) < len(before) and not force:
+        raise InputError(
+            f"--label-map leaves the true masks no {first_few(lost)}, but the model still predicts that. To map both, "
+            "write its masks with `bt predict`, and score that folder. To score regardless, pass --force."
+        )
+    if absent and in_files and settings.data:
+        names = first_few(list(absent.values()))
+        emit("warning", f"No true mask has {names}, so a case scores 0 for that wherever the model predicts it.")
+
+
 def _segments_for(model: Model, found: Mapping[str, int]) -> tuple[Mapping[str, int], list[Finding]]:
     """Number the segments as in training: among themselves, fewer names or other channels would get other values."""
     names = {name: value for value, name in model.labels.by_value.items() if value}
@@ -115,7 +133,7 @@ def _by_name(found: Split, model: Model, settings: Settings, is_given: bool) -> 
         return label_map, []
     in_files = Legend(found.classes, described_by_region(settings.data))
     regions = {name: list(map(mapped, values)) for name, values in in_files.regions.items()}
-    data = Legend(mapped.names(in_files.names), regions)
+    data = Legend({value: name for value, name in mapped.names(in_files.names).items() if value}, regions)
     if not (moved := data.moves_to(Legend.of(model.labels))):
         return label_map, []
     value, new = next(iter(moved.items()))

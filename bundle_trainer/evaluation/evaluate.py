@@ -14,7 +14,7 @@ from bundle_trainer.data.names import paths
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation import Evaluation
-from bundle_trainer.evaluation.cases import given_cases, labelled_cases
+from bundle_trainer.evaluation.cases import given_cases, labelled_cases, require_all_classes
 from bundle_trainer.evaluation.evaluator import CaseSet
 from bundle_trainer.evaluation.leakage import warn_of_overlap, warn_of_seen_by_weights
 from bundle_trainer.evaluation.mask_folders import FOR_MASKS, is_mask_folder, refuse_unfit_for_masks, score_masks
@@ -80,6 +80,8 @@ def _evaluate(target: Target, options: EvaluationOptions, warnings: list[str]) -
     else:
         jobs = own_cases(target, models, settings)
         trained_on = warn_of_seen_by_weights([cases for _, cases in jobs])
+    if model.labels.are_masks and (profile := jobs[0][1].profile):
+        require_all_classes(model, profile.raw_values, settings, options.force)
     grouped = [patients_of(model, cases) for _, cases in jobs]
     patients = [{} if options.per_slice or settings.per_slice else each for each in grouped]
     variant = f"-{section}" if section and settings.data else ""

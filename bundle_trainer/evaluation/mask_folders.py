@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
 
 from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.case import Split
@@ -17,7 +16,6 @@ from bundle_trainer.data.formats.segments import segment_key, segment_names
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.labels import LabelMap, LabelSchema
 from bundle_trainer.data.layouts.datalist import class_names, read_json
-from bundle_trainer.data.layouts.images import RECORDS
 from bundle_trainer.data.layouts.pairing import masks_for
 from bundle_trainer.data.legends import Legend
 from bundle_trainer.data.names import DESCRIPTION, main_path, paths
@@ -26,7 +24,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation.evaluator import CaseSet, Evaluator, ScoresAndPictures, voxels_of
 from bundle_trainer.events import emit
 from bundle_trainer.inference.opening import holds_runs
-from bundle_trainer.inference.results_folder import LEGEND
+from bundle_trainer.inference.results_folder import legend_of
 from bundle_trainer.rewriting.classes import classes_of_masks
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.segmentation.scoring import MaskScorer
@@ -78,14 +76,8 @@ def score_masks(
 
 def _renumbered(folder: Path, true: Legend) -> LabelMap:
     """nnU-Net leaves its `dataset.json` beside its masks, and `bt predict` keeps a legend among its records."""
-    own = Legend()
-    if (file := folder / DESCRIPTION).is_file():
-        own = Legend(class_names(read_json(file)), described_by_region([file]))
-    elif (file := folder / RECORDS / LEGEND).is_file():
-        try:
-            own = TypeAdapter(Legend).validate_json(file.read_bytes())
-        except ValidationError:
-            raise InputError(f"{file} is damaged. Remove it.") from None
+    file = folder / DESCRIPTION
+    own = Legend(class_names(read_json(file)), described_by_region([file])) if file.is_file() else legend_of(folder)
     if moved := own.moves_to(true):
         value, new = next(iter(moved.items()))
         difference = f"{own.name_of(value)} is {value} in {folder} but {new} in the data"

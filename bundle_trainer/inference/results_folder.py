@@ -18,11 +18,13 @@ from tempfile import mkdtemp
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
 
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.fingerprints import fingerprint
 from bundle_trainer.data.groups import named_after_patients
 from bundle_trainer.data.layouts.images import RECORDS
+from bundle_trainer.data.legends import Legend
 from bundle_trainer.data.names import case_files, main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
@@ -33,12 +35,22 @@ from bundle_trainer.wording import first_few, plural
 
 # A large table is written again only for several cases at once, so that this takes no more of the time.
 _SHARE_OF_TIME = 0.03
-LEGEND = "legend.json"
+_LEGEND = "legend.json"
 Row = dict[str, Any]
 
 
 def digest(*parts: object) -> str:
     return hashlib.blake2b(json.dumps(parts, default=str).encode(), digest_size=12).hexdigest()
+
+
+def legend_of(folder: Path) -> Legend:
+    """Return what the values of the masks mean that `bt predict` has written here, if it has."""
+    if not (file := folder / RECORDS / _LEGEND).is_file():
+        return Legend()
+    try:
+        return TypeAdapter(Legend).validate_json(file.read_bytes())
+    except ValidationError:
+        raise InputError(f"{file} is damaged. Remove it.") from None
 
 
 def _source(case: Case) -> str:
@@ -97,6 +109,13 @@ class ResultsFolder:
         missing = [case for case in cases if not self._is_done(case, state)]
         for case in missing:
             self._require_free(case, state)
+        own, stored = self._writer.legend, legend_of(self._folder)
+        if own and state.records.keys() - sources.keys() and (moved := stored.moves_to(own)):
+            value, new = next(iter(moved.items()))
+            raise InputError(
+                f"The masks in {self._folder} have {stored.name_of(value)} as {value}, but this model writes it as "
+                f"{new}. Choose another --out."
+            )
         return missing
 
     @contextmanager
@@ -212,7 +231,7 @@ class ResultsFolder:
             table = self._stage_table("with", state.columns, state.rows)
             write_json(records := self._staging / ".records", state.records)
             if self._writer.legend and not self.done:
-                write_json(self._own / LEGEND, asdict(self._writer.legend))
+                write_json(self._own / _LEGEND, asdict(self._writer.legend))
             for file in tables:
                 durable_rename(file, self.table)
             for file in stale:

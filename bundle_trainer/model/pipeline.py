@@ -160,7 +160,8 @@ class Pipeline:
                 if spacing_of(fields):
                     return
                 raise InputError(
-                    "the model needs the size of its pixels. List it in a spacing file or a table's column."
+                    "the model needs the size of its pixels. List it in a spacing file or a table's column, "
+                    "or give `spacing` in Python."
                 )
             kind = suffix if suffix in STACKS else f"{suffix} file"
             raise InputError(

@@ -24,7 +24,7 @@ from bundle_trainer.wording import times
 
 OUR_LOADER = "bundle_trainer.components.loading.LoadScansd"
 MONAI_READS = (".nii", ".nii.gz", ".npy", ".png", ".jpg", ".jpeg", ".bmp")
-_SIZED = "with the size of its pixels, as its case lists that"
+_SIZED = "with the listed size of the pixels"
 READER_OPTIONS = ("converter", "channel_dim", "as_closest_canonical")
 
 

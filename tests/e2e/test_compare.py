@@ -149,6 +149,12 @@ def test_classes_are_matched_by_name_however_models_data_and_folders_number_them
     with pytest.raises(InputError, match="matched by their names, so drop --label-map"):
         api.compare("run_a", "run_b", data="a", label_map="1=2,2=1")
 
+    for merging in ("2=1", "1=0"):
+        with pytest.raises(InputError, match="but the model still predicts that"):
+            api.compare("run_a", "masks", data="a", label_map=merging)
+    with pytest.raises(InputError, match="but this model writes it as"):
+        api.predict("run_a", next(Path("a/images").iterdir()), out="masks", overwrite=True)
+
     shutil.rmtree("masks/.bt")
     with pytest.raises(InputError, match=r"lies on the true .* name them in its dataset"):
         api.evaluate("masks", data="a")

@@ -8,6 +8,7 @@ import pickle
 import random
 import re
 import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -401,3 +402,11 @@ def test_a_volume_without_a_position_has_the_axes_that_its_own_library_gives(end
         assert np.array_equal(model.predict(image, spacing=(2, 1, 1)).mask, expected)
         with pytest.raises(InputError, match="as tifffile reads it"):
             model.predict(image, affine=np.diag([2, 1, 1, 1]))
+
+
+@pytest.mark.long
+def test_the_first_load_of_a_process_leaves_its_random_numbers(liver):
+    load = (
+        f"import random, bundle_trainer; random.seed(0); bundle_trainer.load({str(liver[0])!r}); print(random.random())"
+    )
+    assert float(subprocess.check_output([sys.executable, "-c", load])) == random.Random(0).random()
