@@ -306,7 +306,7 @@ def _other_scanners(cohort: Cohort, geometry: Geometry, repeats: float) -> Choic
         "recontrasted": (0.5 * bool(unitless and are_organs), "get a random contrast (GIN)"),
         "spun": (
             0.2 * (is_free and not has_sides),
-            "are rotated by any angle or mirrored, since the headers fix no side",
+            "are rotated by any angle, since the headers fix none",
         ),
     }
     values = {id: round(share * strength, 2) for id, (share, _) in shares.items()}

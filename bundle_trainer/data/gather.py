@@ -21,12 +21,12 @@ from bundle_trainer.data.columns import guess_kind, read_columns
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.finding_lists import in_columns, lists_findings
 from bundle_trainer.data.formats.segments import number_segments
-from bundle_trainer.data.groups import NO_GROUPS, assign_groups, name_apart, patient_field
+from bundle_trainer.data.groups import assign_groups, name_apart, patient_field
 from bundle_trainer.data.identities import BY_FOLDERS, identify
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.leaks import ask_of_columns, groups_on_both_sides, patients_in_test
 from bundle_trainer.data.names import main_path, paths, stem
-from bundle_trainer.data.patient_names import with_found_patients
+from bundle_trainer.data.patient_names import with_found_patients, with_wider_patients
 from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.data.structures import number_channels
 from bundle_trainer.errors import InputError
@@ -135,6 +135,8 @@ def gather_split(
     finds_patients = not (settings.group_by or field)
     if finds_patients:
         cases, grouped_by = with_found_patients(cases, identities)
+    elif grouped_by and len({case.group for case in cases}) == len(cases):
+        cases, grouped_by = with_wider_patients(cases, identities, grouped_by)
 
     count = len(given.cases)
     given, apart = _kept(given, cases[:count], without), _kept(apart, cases[count:], without)
@@ -149,8 +151,8 @@ def gather_split(
     else:
         train, val = _sides(given, apart, settings, findings)
     findings += groups_on_both_sides(train, val, settings)
-    if validate and train and given.tested and settings.group_by != NO_GROUPS:
-        findings += patients_in_test(train, given.tested, settings, headers, grouped_by)
+    if validate:
+        findings += patients_in_test(train, given.tested, settings, grouped_by)
     if finds_patients and identities.sign in (None, BY_FOLDERS):
         findings += [*ask_of_columns(train, val, "validation")] or ask_of_columns(train, given.tested, "test")
     if settings.limit:

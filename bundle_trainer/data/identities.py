@@ -13,6 +13,7 @@ from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
 from bundle_trainer.data.layouts.pairing import names_role
 from bundle_trainer.data.names import main_path, scan_suffix, visible_files, words
+from bundle_trainer.data.occasions import are_times, names_occasion
 from bundle_trainer.data.sides import side_of
 from bundle_trainer.extras import MissingExtra
 
@@ -27,7 +28,6 @@ _NO_PATIENT = _SOURCES | {
 }
 _PATIENT = {"p", "pt", "pat", "patient", "sub", "subj", "subject", "participant"}
 BY_FOLDERS, BY_NAMES = "their folders", "their names"
-_YEAR = re.compile(r"(19|20)\d\d")
 # Fewer folders without numbers are more likely views or organs, and fewer numbers in names more likely sites.
 FEWEST_NAMED, FEWEST_SUGGESTED = 5, 4
 
@@ -124,7 +124,7 @@ def is_source(name: str) -> bool:
 
 
 def are_patients(names: Counter[str]) -> bool:
-    if all(_YEAR.fullmatch(name) or _is_modality(name) or numbers_others(name) for name in names):
+    if are_times(names) or all(names_occasion(name) or _is_modality(name) or numbers_others(name) for name in names):
         return False
     if all(re.search(r"\d", name) for name in names):
         return True

@@ -4,11 +4,12 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
-from bundle_trainer.data.case import Case, DicomFacts, Finding
+from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.groups import NO_GROUPS, assign_groups, cells_of, patient_field
 from bundle_trainer.data.identities import (
     BY_FOLDERS,
@@ -20,12 +21,13 @@ from bundle_trainer.data.identities import (
     says_patient,
 )
 from bundle_trainer.data.names import main_path, plain, stem, words
-from bundle_trainer.data.patient_names import grouped_by_names, stated_patient, unpadded
+from bundle_trainer.data.patient_names import grouped_by_names, is_an_id, stated_patient, unpadded
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import plural
 
 _IDENTIFIER = re.compile(r".*(id|uid|no|nr|number|code|key|name|ref|accession)|case|study|exam|record|lesion|volume")
+_ORIGINS = ("slide", "video", "image", "file", "volume", "scan")
 # What else a column's values repeat for.
 _ATTRIBUTES = re.compile(
     r"age|sex|gender|date|year|month|time|site|cent(er|re)|hospital|institution|vendor|scanner|manufacturer|model|cohort"
@@ -59,51 +61,63 @@ def groups_on_both_sides(train: Sequence[Case], val: Sequence[Case], settings: S
 
 
 def patients_in_test(
-    train: Sequence[Case],
-    tested: Sequence[Case],
-    settings: Settings,
-    headers: Mapping[str, DicomFacts],
-    grouped_by: str | None,
+    train: Sequence[Case], tested: Sequence[Case], settings: Settings, grouped_by: str | None
 ) -> Iterator[Finding]:
-    """Find a test case's patient among the training cases, by whatever tells patients, as `grouped_by` has there."""
-    cases = [replace(case, group=None, stack=None) for case in (*train, *tested)]
-    for patients in _ways_to_tell(cases, len(train), settings, {**headers, **dicom_facts(tested)}, grouped_by):
-        if shared := sorted(set(patients[: len(train)]).intersection(patients[len(train) :]) - {""}):
-            found = f"{plural(len(shared), 'patient')} of the test cases would be trained on, such as {shared[0]}."
-            remedy = "Move their cases to one side. If those are other patients, pass --group-by none."
-            yield Finding("error", None, f"{found} {remedy}", "patients")
-            return
+    if shared := sorted(set(shared_patients(train, tested, settings, grouped_by).values())):
+        found = f"{plural(len(shared), 'patient')} of the test cases would be trained on, such as {shared[0]}."
+        remedy = "Move their cases to one side. If those are other patients, pass --group-by none."
+        yield Finding("error", None, f"{found} {remedy}", "patients")
 
 
-def _ways_to_tell(
-    cases: list[Case], trained: int, settings: Settings, headers: Mapping[str, DicomFacts], grouped_by: str | None
-) -> Iterator[list[str]]:
+def shared_patients(
+    train: Sequence[Case], others: Sequence[Case], settings: Settings, grouped_by: str | None
+) -> dict[int, str]:
+    """Return, by its place, the patient of each other case who is trained on. `grouped_by` is that of `train`."""
+    if not (train and others) or settings.group_by == NO_GROUPS:
+        return {}
+    cases = [replace(case, group=None, stack=None) for case in (*train, *others)]
+    for patients in _ways_to_tell(cases, len(train), settings, grouped_by):
+        trained = set(patients[: len(train)]) - {""}
+        if shared := {place: own for place, own in enumerate(patients[len(train) :]) if own in trained}:
+            return shared
+    return {}
+
+
+def _ways_to_tell(cases: list[Case], trained: int, settings: Settings, grouped_by: str | None) -> Iterator[list[str]]:
     """Yield each case's patient. Folders count only where they have grouped the training cases."""
     images = [main_path(case.fields) or "" for case in cases]
     if not settings.group_by and all(keys := [patient_field(side) for side in (cases[:trained], cases[trained:])]):
         # Two tables may each have their own title for it.
         own = [replace(case, fields={"id": case.fields.get(str(keys[at >= trained]))}) for at, case in enumerate(cases)]
         yield cells_of(own, "id")
-    if settings.group_by or patient_field(cases):
+    if settings.group_by or all(patient_field(side) for side in (cases[:trained], cases[trained:])):
         with suppress(InputError):  # The test cases may be named otherwise.
             yield [case.group or "" for case in assign_groups(cases, settings.group_by)[0]]
         return
     start = len(os.path.commonpath(images)) if all(images) else 0
     yield [unpadded(stated_patient(image[start:]) or "") for image in images]
-    identities = identify(cases, (*settings.data, *settings.val_data), headers)
+    yield [_id_in(image[start:]) for image in images]
+    identities = identify(cases, (*settings.data, *settings.val_data), dicom_facts(cases))
     if grouped_by == identities.sign or identities.sign != BY_FOLDERS:
         yield [identities.patients.get(image, "") for image in images]
     if named := grouped_by_names(cases, identities):
         yield [] if _are_numbered_anew(named[:trained], named[trained:]) else [case.group or "" for case in named]
 
 
+def _id_in(path: str) -> str:
+    """A name that starts with that of its folder, as `GLIOMA/GLIOMA_001` does, only counts."""
+    parts = list(map(stem, Path(path).parts))
+    ids = ((at, part) for at, part in enumerate(parts) if is_an_id(part))
+    return next((part for at, part in ids if not (at and words(part)[0] in words(parts[at - 1]))), "")
+
+
 def _are_numbered_anew(one: Sequence[Case], other: Sequence[Case]) -> bool:
-    """The same name on both sides shows that each numbers its files anew."""
+    """The same names on both sides show that each numbers its files anew."""
     first, second = (
         {stem(case.stack) for case in side if case.stack and not stated_patient(str(case.group))}
         for side in (one, other)
     )
-    return not first.isdisjoint(second)
+    return 2 * len(first & second) > min(len(first), len(second))
 
 
 def ask_of_columns(train: Sequence[Case], other: Sequence[Case], side: str) -> Iterator[Finding]:
@@ -125,12 +139,13 @@ def ask_of_columns(train: Sequence[Case], other: Sequence[Case], side: str) -> I
 def _repeats_like_patients(key: str, counts: Counter[str]) -> bool:
     parts = words(key)
     is_id = parts[-1:] in (["id"], ["label"], ["patient"], ["subject"]) and (
-        says_patient(key) or parts[0] in ("source", "visit") or "case" in parts
+        says_patient(key) or parts[0] in ("source", "visit", "sequence") or "case" in parts
     )
+    is_id = is_id or (parts[:1] in (["source"], ["original"], ["parent"]) and parts[-1] in _ORIGINS)
     is_attribute = any(map(_ATTRIBUTES.match, parts)) or plain(key).endswith(("age", "date")) or len(key) < 2
     if is_attribute and not is_id:
         return False
-    if any(value.startswith(os.sep) or re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value) for value in counts):
+    if not is_id and any(value.startswith(os.sep) or re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value) for value in counts):
         return False
     if all(map(says_patient, counts)):
         return len(counts) > 1

@@ -17,25 +17,14 @@ from bundle_trainer.data.identities import (
     are_patients,
     numbers_others,
 )
-from bundle_trainer.data.names import main_path, plain, stem
+from bundle_trainer.data.names import main_path, plain, stem, words
+from bundle_trainer.data.occasions import YEAR_FIRST, are_times, names_occasion, without_occasions
 
+_COUNTING = {"im", "img", "image", "dsc", "scan", "ct", "mr", "mri", "us", "cxr", "normal", "covid", "train", "test"}
 _NAMED = re.compile(
     r"(?i)TCGA-\w\w-\w{4}|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant)[-_ ]?\d+"
     r"|(?<![a-z\d])(?:pat|pt|p|subj|sub|case)[-_ ]?\d++(?![a-z]+\d+[a-z]+\d)"
 )
-# What tells a patient's scans apart: a word, a date, or a number that says what it counts.
-_OCCASION = re.compile(
-    r"(?i)(?<![a-z])(?:left|right|l|r|od|os|ed|es|pre|post|before|after|baseline|follow[-_ ]?up|fu|cc|mlo|ap|pa|lat"
-    r"|lateral|frontal|native|arterial|venous|portal|delayed|rest|stress|retest|rescan)(?![a-z])(?!\d)|_\w+\.rf\.\w+$"
-)
-_COUNTED = re.compile(
-    r"(?i)(?<![a-z])(?:slice|frame|patch|tile|crop|aug|[xyz]|week|wk|day|month|visit|tp|timepoint|ses|session|phase)"
-    r"[-_ ]?\d++(?![a-z])|(?<![a-z\d])(?:19|20)\d\d([-_.]?)[01]\d\1[0-3]\d(?!\d)"
-)
-# These number the patients themselves, unless another number does.
-_MAYBE_COUNTED = re.compile(r"(?i)(?<![a-z])(?:img|image|scan|[dtv])[-_ ]?\d++(?![a-z])")
-_ANOTHER_ID = re.compile(r"(?<![A-Za-z])(?:(?i:id|vol|volume|m|mouse|rat|animal)|[A-Z]{2,})[-_ ]?\d")
-_YEAR_FIRST = re.compile(r"^(?:19|20)\d\d[-_. ]")
 
 
 def grouped_by_names(cases: Sequence[Case], known: PatientIds) -> list[Case] | None:
@@ -81,10 +70,10 @@ def _ways_to_cut(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
 
 
 def _by_form(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    dated = list(filter(_YEAR_FIRST.match, names.values()))
+    dated = list(filter(YEAR_FIRST.match, names.values()))
     # Numbers that are more varied than what follows them are no years.
     are_dated = len(dated) > 0.8 * len(names) and len({name[:4] for name in dated}) < len({name[5:] for name in dated})
-    bare = {unit: _without_occasions(name, are_dated) for unit, name in names.items()}
+    bare = {unit: without_occasions(name, are_dated) for unit, name in names.items()}
     yield from _by_start(bare)
     if len(distinct := set(bare.values())) >= FEWEST_SUGGESTED and (
         len(distinct) < len(set(names.values())) or _lie_by_occasion(names)
@@ -95,27 +84,23 @@ def _by_form(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
         yield starts
 
 
-def _without_occasions(name: str, is_dated: bool) -> str:
-    """Return `mouse7` for `week2_mouse7_left`. A name keeps its last number."""
-    rest = _OCCASION.sub("", name)
-    for pattern in (_COUNTED, _MAYBE_COUNTED, *[_YEAR_FIRST] * is_dated):
-        for found in reversed(list(pattern.finditer(rest))):
-            shorter = rest[: found.start()] + rest[found.end() :]
-            rest = shorter if re.search(_ANOTHER_ID if pattern is _MAYBE_COUNTED else r"\d", shorter) else rest
-    return rest.strip("_-. ") or name
-
-
 def _lie_by_occasion(names: Mapping[str, str]) -> bool:
     """Tell `pre/017` and `post/017` from folders that each count anew."""
     folders = defaultdict(list)
     for unit, name in names.items():
         folders[name].append(set(unit.split(os.sep)[:-1]))  # noqa: PTH206
     apart = {part for own in folders.values() for part in set.union(*own) - set.intersection(*own)}
-    return any(_OCCASION.search(part) or _COUNTED.search(part) or re.fullmatch(r"(?i)[tv]\d", part) for part in apart)
+    return bool(apart) and (are_times(apart) or any(map(names_occasion, apart)) or all(map(is_an_id, folders)))
+
+
+def is_an_id(name: str) -> bool:
+    """Tell `LIDC-IDRI-0001` from `IMG_0001` or `normal (1)`, which any folder may count anew."""
+    letters = re.fullmatch(r"([A-Z]+[-_]?){1,3}\d{3,}", name) and words(name)[:-1]
+    return bool(letters) and not _COUNTING.intersection(letters or ())
 
 
 def _by_start(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    yield from _if_fewer(_cut(names, r"[^_]*_([\da-f]{8,})_"), names)  # A hash in second place.
+    yield from _if_fewer(_cut(names, r"[^_]*_([\da-f]{8,}(?=_)|(?i:id)\d+)"), names)  # An id in second place.
     for count in (1, 2, 3):
         starts = _cut(names, rf"((?:\D*\d++){{{count}}})[A-Za-z]{{0,2}}(?:$|[_\-. ])")
         distinct = set(starts.values())
@@ -123,6 +108,7 @@ def _by_start(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
             # Equal names in different folders show only that each folder counts anew.
             yield starts if len(distinct) < len({names[unit] for unit in starts}) else {}
             break
+    yield from _if_fewer(_cut(names, r"([A-Za-z]+\d[^_]*)_"), names)
     yield from _if_fewer(_cut(names, r"(?=.*\d.*[_\-. ])(.+)[_\-. ][A-Za-z]*\d+$"), names)  # Any id before a number.
 
 
@@ -165,3 +151,13 @@ def with_found_patients(cases: list[Case], identities: PatientIds) -> tuple[list
     if len(set(identities.patients.values())) < len(identities.patients):
         cases, sign = in_groups(cases, identities.patients), identities.sign
     return (by_names, BY_NAMES) if (by_names := grouped_by_names(cases, identities)) else (cases, sign)
+
+
+def with_wider_patients(cases: list[Case], identities: PatientIds, field: str) -> tuple[list[Case], str]:
+    """A field with another value for every case may count scans. Then headers or its values' starts know better."""
+    if identities.sign not in (None, BY_FOLDERS) and len(set(identities.patients.values())) < len(identities.patients):
+        return in_groups(cases, identities.patients), str(identities.sign)
+    starts = [without_occasions(re.sub(r"(?<=\d)[-_ ][A-Za-z]+\d+$", "", str(case.group))) for case in cases]
+    if not all(case.group for case in cases) or not FEWEST_SUGGESTED <= len(set(starts)) < len(cases):
+        return cases, field
+    return [replace(case, group=start, stack=case.group) for case, start in zip(cases, starts, strict=True)], field

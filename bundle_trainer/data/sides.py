@@ -102,8 +102,8 @@ def sides_of_cases(cases: Sequence[Case]) -> list[str | None]:
 
 def _flagged(title: str) -> str | None:
     """Return the side of a column such as `is_test` or `train_set`."""
-    parts = [part for part in _parts(title) if part not in ("is", "in", "for", "set")]
-    return _SIDES.get("".join(parts).removeprefix("is"))
+    parts = [part for part in _parts(title) if part not in ("is", "in", "for", "set", "used", "flag", "case")]
+    return (_SIDES | {"external": "test"}).get("".join(parts).removeprefix("is"))
 
 
 def _marks(key: str, cases: Sequence[Case]) -> list[bool] | None:

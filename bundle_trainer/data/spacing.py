@@ -15,6 +15,7 @@ import numpy as np
 from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.formats.pickles import read_pickle
+from bundle_trainer.data.formats.readers import MILLIMETRES
 from bundle_trainer.data.formats.sheets import Row, guess_delimiter, read_text, text_rows
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.layouts.datalist import read_json
@@ -199,7 +200,12 @@ def _read_csv(path: Path) -> tuple[list[tuple[str, Any]], bool]:
     header = _find_header(rows, path)
     if header is None:
         raise InputError(f"{path} has no header that names its columns. Start it with `name,x,y` or `name,x,y,z`.")
-    return list(_entries(rows, header.cells, header.columns, path)), header.rows_first
+    titles = (words(header.cells[at]) for at in header.columns[1:])
+    units = [next((MILLIMETRES[word] for word in title if word in MILLIMETRES), 1) for title in titles]
+    entries = _entries(rows, header.cells, header.columns, path)
+    return [
+        (name, [size * unit for size, unit in zip(sizes, units, strict=False)]) for name, sizes in entries
+    ], header.rows_first
 
 
 def _find_header(rows: Iterator[Row], path: Path) -> _Header | None:

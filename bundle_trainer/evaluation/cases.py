@@ -70,6 +70,10 @@ def given_cases(
         numbers = first_few([f"{value} for {name}" for value, name in known.items()], 12)
         message = f"The labels are numbers, but the model has learnt names, and would read {numbers}. Write the names."
         findings.append(Finding("error", None, message))
+    if model.labels.are_columns and all(expected.columns) and not (found.columns or settings.labels):
+        findings.append(
+            Finding("warning", None, f"The labels have no names, and are taken for {first_few(model.classes)}.")
+        )
     findings += [*renumbered, *unmatched, *(() if map_is_given else _other_palette(checked, model))]
     if not force and (errors := finding_lines(findings, "error")):
         raise InputError("\n".join([*errors, "To score regardless, pass --force."]))

@@ -76,7 +76,7 @@ def _evaluate(target: Target, options: EvaluationOptions, warnings: list[str]) -
     models = [each.replace(align_images=settings.align_images) for each in models]
     if settings.data:
         checked, settings = given_cases(model, settings, section, options.force, "label_map" in options.given)
-        jobs, trained_on = [(models, checked.split)], warn_of_overlap(models, checked)
+        jobs, trained_on = [(models, checked.split)], warn_of_overlap(models, checked, settings)
     else:
         jobs = own_cases(target, models, settings)
         trained_on = warn_of_seen_by_weights([cases for _, cases in jobs])

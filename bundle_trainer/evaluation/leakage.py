@@ -1,7 +1,6 @@
 """Find the cases of an evaluation that a model, or the weights that it started from, was trained on."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,54 +8,36 @@ from pathlib import Path
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case, Finding, Split
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.expectations import Expectations
-from bundle_trainer.data.identities import dicom_facts
+from bundle_trainer.data.leaks import shared_patients
 from bundle_trainer.data.names import main_path
-from bundle_trainer.data.patient_names import stated_patient
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.extras import MissingExtra
 from bundle_trainer.model import Model
 from bundle_trainer.runs import Run
+from bundle_trainer.settings import Settings
 from bundle_trainer.wording import plural
 
 
-def warn_of_overlap(models: Sequence[Model], checked: Check) -> list[str]:
-    """Warn of cases that share their file, their voxels or their group with a training case. Return the warning."""
-    seen: set[str | None] = set()
-    for model in models:
-        if model.run:
-            seen |= _trained_on(Run(model.run), model) | _seen_by(Run(model.run).record.settings.weights)
-    seen.discard(None)
+def warn_of_overlap(models: Sequence[Model], checked: Check, settings: Settings) -> list[str]:
+    """Warn of cases that share their file, their voxels or their patient with a training case. Return the warning."""
+    runs = [Run(model.run) for model in models if model.run]
+    runs += [earlier for run in runs for earlier in _behind(run.record.settings.weights)]
+    seen = {each for model in models if model.run for each in _trained_on(Run(model.run), model)}
     contents = {name: image.content for name, image in checked.images.items()}
-    groups = {case.name: _patients_of(case) for case in checked.split.val}
-    if headers := dicom_facts(checked.split.val):
-        trained = (case for model in models if model.run for case in Run(model.run).split.train)
-        patients = {facts.patient for facts in dicom_facts(list(trained)).values()} - {""}
-        # An export that is made anonymous may give everybody the same name.
-        seen |= {image for image, facts in headers.items() if facts.patient in patients and len(patients) > 1}
-    cases = [
-        case
-        for case in checked.split.val
-        if {main_path(case.fields), contents.get(case.name), *groups[case.name]} & seen
-    ]
-    if not cases:
+    if not (cases := _seen(checked.split.val, contents, runs, settings, seen)):
         return []
     text = (
         f"The model was trained on {plural(len(cases), 'case')} among these, or on the same patient, such as "
-        f"{cases[0].name}, so the scores are optimistic (data leakage)."
+        f"{cases[0]}, so the scores are optimistic (data leakage)."
     )
     emit("warning", text)
     return [text]
 
 
-def with_seen_by_weights(split: Split, weights: Path | None) -> Split:
+def with_seen_by_weights(split: Split, settings: Settings) -> Split:
     """Add a warning to a new run's findings if it starts from another run that has trained on its validation cases."""
-    seen = _seen_by(weights)
-    if not (
-        cases := [
-            case.name for case in split.val if {main_path(case.fields), split.validated_contents.get(case.name)} & seen
-        ]
-    ):
+    if not (cases := _seen(split.val, split.validated_contents, _behind(settings.weights), settings)):
         return split
     text = (
         f"The starting weights were trained on {plural(len(cases), 'case')} of the validation, such as {cases[0]}, "
@@ -74,20 +55,41 @@ def warn_of_seen_by_weights(splits: Sequence[Split]) -> list[str]:
     return texts[:1]
 
 
-def _seen_by(weights: Path | None) -> set[str | None]:
-    """Return the paths and contents that a run's weights have trained on, also in the runs that they started from."""
-    seen: set[str | None] = set()
-    visited = set()
+def _behind(weights: Path | None) -> list[Run]:
+    """Return the run that has trained these weights, and those that it started from in turn."""
+    runs: dict[Path, Run] = {}
     with suppress(InputError):  # An earlier run that is damaged by now can tell no more.
-        while weights and weights not in visited and ((run := Run(weights.parent.parent)).folder / "run.json").exists():
-            visited.add(weights)
-            seen |= set(map(main_path, run.read("split.json")["train"])) | set(run.split.trained_contents)
-            weights = run.record.settings.weights
-    return seen - {None}
+        while weights and weights not in runs and ((run := Run(weights.parent.parent)).folder / "run.json").exists():
+            earlier, _ = run.record.settings.weights, run.split
+            runs[weights], weights = run, earlier
+    return list(runs.values())
+
+
+def _seen(
+    cases: Sequence[Case],
+    contents: Mapping[str, str | None],
+    runs: Sequence[Run],
+    settings: Settings,
+    marks: Collection[str | None] = (),
+) -> list[str]:
+    """Name the cases that these runs have trained on, or their patients. `marks` are further contents."""
+    known, places = set(marks), set[int]()
+    for run in runs:
+        split, own = run.split, run.record.settings
+        known |= {*map(main_path, run.read("split.json")["train"]), *split.trained_contents}
+        known |= {case.group for case in split.train}
+        both = settings.replace(data=tuple(dict.fromkeys((*own.data, *settings.data))))
+        places.update(shared_patients(split.train, cases, both, split.grouped_by))
+    known.discard(None)
+    return [
+        case.name
+        for place, case in enumerate(cases)
+        if place in places or {main_path(case.fields), contents.get(case.name), case.group} & known
+    ]
 
 
 def _trained_on(run: Run, model: Model) -> set[str | None]:
-    """Return the paths, groups and contents of a run's training cases."""
+    """Return the contents of a run's training cases."""
     split, record = run.split, run.record
     cases = split.train or tuple(Case(str(place), own) for place, own in enumerate(run.read("split.json")["train"]))
     contents = split.trained_contents
@@ -97,13 +99,4 @@ def _trained_on(run: Run, model: Model) -> set[str | None]:
             contents += check_split(
                 replace(split, train=cases, val=()), record.settings, expected
             ).split.trained_contents
-    return {
-        *contents,
-        *(main_path(case.fields) for case in cases),
-        *(each for case in cases for each in _patients_of(case)),
-    }
-
-
-def _patients_of(case: Case) -> set[str | None]:
-    subject = re.search(r"(?<![^/_])sub-[A-Za-z0-9]+", case.name)
-    return {case.group, stated_patient(case.name), subject and subject[0]}
+    return {*contents}

@@ -107,6 +107,10 @@ class ResultsFolder:
             self._images[case.name] = digest(list(map(fingerprint, sources[case.name])), case.fields.get("spacing"))
         state = self._read()
         missing = [case for case in cases if not self._is_done(case, state)]
+        due = {case.name for case in missing}
+        if edited := [case.name for case in cases if case.name not in due and self._is_edited(case, state)]:
+            kept = f"The masks of {first_few(edited)} have been changed, and are kept."
+            emit("warning", f"{kept} Their rows in {self._writer.table} describe the model's.")
         for case in missing:
             self._require_free(case, state)
         own, stored = self._writer.legend, legend_of(self._folder)
@@ -176,6 +180,10 @@ class ResultsFolder:
         return all(
             name in known and mark and (mark == known[name] or not self._overwrite) for name, mark in now.items()
         )
+
+    def _is_edited(self, case: Case, state: _State) -> bool:
+        known = state.records[case.name]["files"]
+        return any(fingerprint(self._folder / name) != known[name] for name in self._writer.files(case)[:1])
 
     def _require_free(self, case: Case, state: _State) -> None:
         is_ours = self._is_ours(case, state)

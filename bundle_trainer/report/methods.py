@@ -10,7 +10,7 @@ from typing import Any
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
-from bundle_trainer.data.identities import BY_NAMES
+from bundle_trainer.data.identities import BY_FOLDERS, BY_NAMES
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.model import stored_model
 from bundle_trainer.report.parts import Part, TrainedParts, parts_of
@@ -79,9 +79,9 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
         yield "The bundle's own data was used."
         return
     cases = (*split.train, *split.val)
-    # Names only suggest who is who.
-    count, by_names = len(_groups(cases)), split.grouped_by == BY_NAMES
-    patients = f", in {plural(count, 'group')} of like file names" if by_names else f" of {plural(count, 'patient')}"
+    # Paths only suggest who is who.
+    count, by_names = len(_groups(cases)), split.grouped_by in (BY_NAMES, BY_FOLDERS)
+    patients = f", in {plural(count, 'group')} by {split.grouped_by}" if by_names else f" of {plural(count, 'patient')}"
     one = "group" if by_names else "patient"
     is_grouped = all(case.group for case in cases)
     yield f"The data were {plural(train + val, 'case')}{patients if is_grouped else ''}."
@@ -139,7 +139,7 @@ def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> It
     if given["contrast"]:
         yield "Their gamma, contrast and brightness were varied, and noise was added to some."
     others = {
-        "spun": "rotated by any angle and mirrored at random",
+        "spun": "rotated by any angle",
         "coarsened": "reduced in resolution",
         **(
             {"biased": "given a bias field", "recontrasted": "given a random contrast (GIN)"}

@@ -98,7 +98,10 @@ def remarks(scores: dict[str, Any]) -> list[str]:
     """Return a sentence on each thing that the tables rest on and do not show."""
     said = []
     if thresholds := scores.get("thresholds"):
-        said.append(f"Thresholds: {', '.join(f'{name} {value:.3g}' for name, value in thresholds.items())}.")
+        title = (
+            "Each fold decides by its own thresholds. Their means" if scores.get("thresholds_vary") else "Thresholds"
+        )
+        said.append(f"{title}: {', '.join(f'{name} {value:.3g}' for name, value in thresholds.items())}.")
     if patients := scores.get("by_patient"):
         said.append("A patient's prediction is the mean of those for that patient's cases.")
         if mixed := patients["with_mixed_truth"]:

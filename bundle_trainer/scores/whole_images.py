@@ -177,7 +177,8 @@ class FindingTable(ImageTable):
             for row in self.rows:
                 row |= self._row(list(row["probability"].values()), row["truth"], thresholds)
                 self._thresholds[row["case"]] = thresholds
-        return super().summary(intervals) | {"thresholds": dict(zip(self.names, thresholds, strict=True))}
+        varied = {"thresholds_vary": True} if len(set(map(tuple, self._thresholds.values()))) > 1 else {}
+        return super().summary(intervals) | {"thresholds": dict(zip(self.names, thresholds, strict=True))} | varied
 
     def _known(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         chances, truth = (by_class(self.rows, key, self.names).T for key in ("probability", "truth"))

@@ -74,7 +74,11 @@ class MultiLabel(WholeImageTask):
         chances: list[float] = (outputs.double() if self.activated else outputs.double().sigmoid()).tolist()
         thresholds = tuple(self.thresholds) if len(self.thresholds) == len(chances) else (_UNCHOSEN,) * len(chances)
         affirmed = tuple(output for output, chance in enumerate(chances) if chance >= thresholds[output])
-        least = min(chance if output in affirmed else 1 - chance for output, chance in enumerate(chances))
+        margins = (
+            (own - level) / (1 - level) if own > level else 1 - own / level if level else 0
+            for own, level in zip(chances, thresholds, strict=True)
+        )
+        least = (1 + min(margins)) / 2
         return Prediction(probabilities=chances, affirmed=affirmed, thresholds=thresholds, confidence=least)
 
     def result(self, prediction: Prediction, context: ResultContext) -> Result:

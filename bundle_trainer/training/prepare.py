@@ -58,7 +58,7 @@ def plan_from(bundle: Path | str, settings: Settings, data: Dataset, callback_ob
     task = task_of_run(found, settings)
     data = data.under(settings, declared_channels(found.metadata))
     adaptation = adaptation_for(found, task, data)
-    split = with_seen_by_weights(_cases(adapt(found, adaptation)[0], task, data), settings.weights)
+    split = with_seen_by_weights(_cases(adapt(found, adaptation)[0], task, data), settings)
     planned = make_plan(found, task, split, settings, compute, folder, adaptation)
     model = make_model(found, task, split, settings, adaptation)
     for text in dict.fromkeys([*planned.warnings, *model.inference.warnings]):

@@ -222,3 +222,12 @@ def test_weights_that_have_seen_a_copy_of_the_validation_cases_are_warned_of(run
         run.record.bundle, data="copy/dataset.json", weights=run.model, split_seed=5, epochs=1, out="tuned"
     )
     assert any("starting weights were trained on" in finding.message for finding in tuned.split.findings)
+
+
+def test_a_follow_up_scan_of_a_patient_who_was_trained_on_is_warned_of(nested):
+    for folder, visits in (("first", (0, 1)), ("later", (2,))):
+        for at, (patient, visit) in enumerate((patient, visit) for patient in range(5) for visit in visits):
+            for kind, array in zip(("images", "labels"), phantom(at + 20 * visit), strict=True):
+                save(f"{folder}/{kind}/BraTS-GLI-0000{patient}-00{visit}.nii.gz", array)
+    run = api.train(nested, data="first", epochs=1, out="run")
+    assert "trained on 4 cases among these" in api.evaluate(run, data="later").scores["trained_on"][0]

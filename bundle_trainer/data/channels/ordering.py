@@ -119,7 +119,8 @@ def label_columns(record: Mapping[str, Any], channels: Channels) -> list[str]:
     """Return the columns that the run's `--labels` name, if the list has them all."""
     found = [find_column(record, name) for name in each_label(channels.labels)]
     named = each_label(channels.labels)
-    near = (key for key in record if set(words(named[0])) <= set(words(key))) if len(named) == 1 else iter(())
+    cells = (key for key, cell in record.items() if not scan_suffix(str(cell)) and len(named) == 1)
+    near = (key for key in cells if set(words(named[0])[:1]) <= set(words(key)) and not scan_suffix(named[0]))
     if not all(found) and "label" in record and (key := next(near, "label")) != "label":
         raise InputError(f"The model has learnt {named[0]}, which may be {key} or label. Say which with --labels.")
     return [str(key) for key in found] if all(found) else []

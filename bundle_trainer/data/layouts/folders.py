@@ -1,6 +1,5 @@
 """Read cases from how files lie: paired folders, a folder per patient or class, or the user's patterns."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from bundle_trainer.data.channels.naming import Channels, each_label
 from bundle_trainer.data.channels.ordering import ALPHABETICAL, put_in_order
 from bundle_trainer.data.groups import name_apart
 from bundle_trainer.data.layouts import bids, extra_files
+from bundle_trainer.data.layouts.class_folders import categories_of, look_like_patients
 from bundle_trainer.data.layouts.joining import (
     Joined,
     Matches,
@@ -42,10 +42,26 @@ from bundle_trainer.data.layouts.pairing import (
 from bundle_trainer.data.layouts.parallel import further_fields, with_fields
 from bundle_trainer.data.layouts.structure_files import fold_structures, structure_names
 from bundle_trainer.data.layouts.tree import Entry, find_scans
-from bundle_trainer.data.names import SUFFIXES, new_case, paths, plain, words
-from bundle_trainer.data.sides import side_of, side_within, without_side
+from bundle_trainer.data.names import SUFFIXES, new_case, paths, words
+from bundle_trainer.data.sides import side_of, side_within
 from bundle_trainer.errors import InputError
 from bundle_trainer.wording import first_few, plural
+
+_OTHER_FORMATS = (
+    ".jfif",
+    ".webp",
+    ".heic",
+    ".avif",
+    ".jp2",
+    ".ppm",
+    ".pgm",
+    ".img",
+    ".mgz",
+    ".mnc",
+    ".svs",
+    ".czi",
+    ".nd2",
+)
 
 
 @dataclass(frozen=True)
@@ -86,7 +102,7 @@ def read_folder(
 
     Folders that are named for testing are read with `test`, and then only those.
     """
-    everything = extra_files.without_object_masks(find_scans(root))
+    everything = extra_files.without_object_masks(find_scans(root, others := list[str]()))
     if not everything:
         raise InputError(f"{root} holds no scans ({', '.join(SUFFIXES)}) and no list of cases. Correct --data.")
     tests = [entry for entry in everything if entry.side == "test"]
@@ -98,6 +114,9 @@ def read_folder(
     left_out = sorted(set(tests) - find_masks(tests) - set(entries), key=lambda entry: entry.path)
     tested = tuple(new_case({"image": entry.path}) for entry in left_out)
     findings = (*listing.findings, *(() if channels else _in_no_side(listing, everything)))
+    if unread := sorted(file for file in others if file.lower().endswith(_OTHER_FORMATS)):
+        message = f"Left out: {plural(len(unread), 'image')} in a format that `bt` does not read, such as {unread[0]}."
+        findings = (*findings, Finding("warning", None, f"{message} Convert them.", "skipped format"))
     return replace(listing, tests=len(tested), tested=tested, findings=findings)
 
 
@@ -388,7 +407,7 @@ def _without_masks(root: Path, found: _Images) -> Listing:
         return new_case({"image": files if len(files) > 1 else files[0]}, category=category)
 
     images = list(filter(found.is_complete, found.sets[0])) or list(found.sets[0])
-    categories = list(map(_category, images))
+    categories = categories_of(root, images)
     counts = Counter(categories)
     if len(counts) == 1:
         cases = [case_of(image) for image in images]
@@ -397,7 +416,7 @@ def _without_masks(root: Path, found: _Images) -> Listing:
             f"{images[categories.index(None)].relative} lies beside the folders of {root}, so it has no class. "
             f"Move it into one. If there are masks, their names do not say so. {SETTLE}"
         )
-    elif _alike_folders(images, categories):
+    elif look_like_patients(images, categories):
         raise InputError(
             f"The folders of {root} look like patients, not classes, but no file is named like a mask "
             f"(label, mask, seg, gt): see {images[0].relative}. {SETTLE} For classes, give a table."
@@ -407,20 +426,5 @@ def _without_masks(root: Path, found: _Images) -> Listing:
     return Listing(tuple(cases), frozenset(place for place, image in enumerate(images) if image.side == "val"))
 
 
-def _alike_folders(images: Sequence[Entry], categories: Sequence[str | None]) -> bool:
-    """Patients' folders hold one scan each, or the same few files that no number tells apart."""
-    folders = len(set(categories))
-    names = Counter(image.stem for image in images)
-    shared = set(names.values()) == {folders} and not all(re.search(r"\d", name) for name in names)
-    return len(images) == folders or shared
-
-
 def _across_folders(entry: Entry) -> tuple[str, ...]:
     return (*entry.folders[:-1], entry.stem)
-
-
-def _category(image: Entry) -> str | None:
-    """A class may share its folder with a side, as in `train_cats`."""
-    folders = [name for name in image.folders if not side_of(name) and plain(name) not in ("images", "img")]
-    own = [name for name in folders if not (image.side and side_within(name))]
-    return own[0] if own else next(map(without_side, folders[-1:]), None)

@@ -11,7 +11,7 @@ from monai.transforms import SpatialPad
 
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.grid import Scan, lps_affine, voxel_size
-from bundle_trainer.data.groups import slice_order
+from bundle_trainer.data.groups import place_in_stack, slice_order
 from bundle_trainer.data.names import main_path
 from bundle_trainer.data.spacing import spacing_of
 from bundle_trainer.errors import InputError
@@ -54,7 +54,9 @@ class MaskScorer:
     def expect(self, cases: Sequence[Case], patients: Mapping[str, str]) -> Sequence[Case]:
         self._patients = patients
         self._due = Counter(map(self._patient, cases))
-        return sorted(cases, key=lambda case: (self._patient(case), slice_order(case.name))) if patients else cases
+        if not patients:
+            return cases
+        return sorted(cases, key=lambda case: (self._patient(case), place_in_stack(case), slice_order(case.name)))
 
     def add(self, scored: Scored) -> None:
         case = scored.case
@@ -101,6 +103,8 @@ class MaskScorer:
             volume, found, true, left_out = map(_stacked, zip(*self._slices, strict=True))
             self._add_row(patient, lambda: volume, found, true, left_out[0] > 0, affine)
             self.table.rows[-1]["slices"], self._slices = len(self._slices), []
+            if case.group not in (None, patient):  # One of several volumes.
+                self.table.rows[-1]["group"] = case.group
             guess = f"No spacing file tells how far apart slices are, so 1 {self.units['hd95']} is assumed."
             if image.affine is None and len(listed) < 3 and guess not in self._notes:
                 self._notes.append(guess)

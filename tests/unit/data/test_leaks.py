@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from dicom_files import save_slices
 from scan_files import AFFINE, phantom, save, save_pairs
@@ -154,6 +155,9 @@ def test_columns_of_other_things_raise_no_alarm():
         "2021030{1}_MS00{0}",
         "SOB_B_A-14-2200{0}AB-{1}00-001",
         "2058690{1}{0}_6c613a1{0}b80a_MG",
+        "{1}h_rat0{0}",
+        "S2{}V{}",
+        "006{0}{1}_ID02{0}",
         "e{}fa9c_jpg.rf.a{}bc",
     ],
 )
@@ -258,7 +262,7 @@ def test_scores_and_codes_are_not_taken_for_patients():
 
 
 @pytest.mark.parametrize("name", ["{1}_{0:03}", "{0:03}{1}", "{1}/MS{0:03}", "{2}_{1}"])
-@pytest.mark.parametrize("occasions", [("ED", "ES"), ("pre", "post"), ("left", "right")])
+@pytest.mark.parametrize("occasions", [("ED", "ES"), ("preop", "postop"), ("pre", "post"), ("left", "right")])
 def test_a_word_for_an_occasion_does_not_part_a_patients_scans(name, occasions):
     for at in range(16):
         own = name.format(at // 2, occasions[at % 2], "ABCDEFGH"[at // 2] + "mith")
@@ -291,3 +295,57 @@ def test_a_list_of_test_cases_that_names_no_scan_stops():
     Path("d/test.txt").write_text("somebody")
     with pytest.raises(InputError, match="names none of the scans"):
         api.check(data="d")
+
+
+@pytest.mark.parametrize(
+    "folders", ["month0 month6 month12 month24", "M00 M06 M12 M24", "0h 6h 24h 48h", "2018 2019 2020 2021"]
+)
+def test_folders_of_times_are_no_patients(folders):
+    for at, folder in enumerate(folders.split() * 6):
+        for kind, array in zip(("images", "labels"), phantom(at, (12, 14)), strict=True):
+            save(f"d/{folder}/{kind}/00{at // 4}.png", array)
+    assert api.check(data="d").profile.groups == 6
+
+
+@pytest.mark.parametrize("path", ["site{0}/{1}/x{2}", "patient0{0}/{1}/tile_{2}", "{1}/{0}0X/x{2}", "88{0}3/{1}/x{2}"])
+def test_the_classes_are_not_the_sites_or_patients_above_them(path):
+    pictures(*(f"d/{path.format(at // 4, 'ab'[at % 2], at)}.png" for at in range(24)))
+    assert api.check(data="d").split.classes == {0: "a", 1: "b"}
+
+
+def test_two_levels_that_may_each_be_the_classes_stop():
+    pictures(*(f"d/{('adult', 'child')[at // 4]}/{'ab'[at % 2]}/x{at}.png" for at in range(8)))
+    with pytest.raises(InputError, match="may be adult, child, or a, b within those"):
+        api.check(data="d")
+
+
+@pytest.mark.parametrize(("name", "errors"), [("LIDC-IDRI-000{}", 1), ("IMG_000{}", 0), ("000{}", 0)])
+def test_the_same_id_in_training_and_test_stops_unless_it_only_counts(name, errors):
+    pictures(*(f"d/{side}/{'ab'[at % 2]}/{name.format(at)}.png" for side in ("train", "test") for at in range(6)))
+    assert len(api.check(data="d", val_split=0).errors) == errors
+
+
+def test_a_patient_field_that_counts_scans_gives_way_to_its_own_start():
+    assert api.check(data=table(subject=lambda at: f"OAS2_00{at // 4}_MR{at % 4}")).profile.groups == 8
+
+
+def test_a_patients_volumes_stay_apart_and_a_column_orders_their_slices():
+    rows = []
+    for at in range(12):
+        mask = np.zeros((12, 14), np.uint8)
+        mask[2 : 4 + at % 3 * 3, 3:9] = 1
+        name = f"p{at // 6}_frame{at // 3 % 2}_{'cab'[at % 3]}{at}.png"
+        files = {"image": save(f"i/{name}", phantom(at, (12, 14))[0]), "label": save(f"l/{name}", mask)}
+        rows.append({**files, "patient": at // 6, "slice": at % 3})
+        save(f"tool/{name}", np.roll(mask, 2, 0) * (at % 3 < 2))
+    found = api.evaluate("tool", data=save_rows(Path("t.csv"), rows)).scores["cases"]
+    unordered = save_rows(Path("u.csv"), [row | {"slice": ""} for row in rows])
+    assert [row["case"] for row in found] == ["0 frame0", "0 frame1", "1 frame0", "1 frame1"]
+    assert [row["group"] for row in found] == list("0011")
+    assert found[0]["hd95"] != api.evaluate("tool", data=unordered).scores["cases"][0]["hd95"]
+
+
+def test_images_of_an_unknown_format_are_named():
+    pictures(*(f"d/{'ab'[at % 2]}/x{at}.png" for at in range(8)))
+    Path("d/a/y.webp").write_bytes(b"RIFF")
+    assert "y.webp" in api.check(data="d").findings[0].message

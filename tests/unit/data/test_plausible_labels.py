@@ -336,3 +336,9 @@ def test_a_tables_distance_between_slices_counts(titles):
         {"image": f"d/images/c{at}.png", "label": f"d/labels/c{at}.png", titles[0]: 0.5, titles[1]: 5} for at in (0, 1)
     ]
     assert api.check(data=save_rows(Path("t.csv"), rows)).split.train[0].fields["spacing"] == [0.5, 0.5, 5]
+
+
+def test_a_spacing_file_may_name_its_unit():
+    study(organs, 2)
+    Path("d/spacing.csv").write_text("name,x (µm),y (um)\nc0,500,250\nc1,500,250\n", "utf-8")
+    assert api.check(data="d").split.train[0].fields["spacing"] == [0.5, 0.25]

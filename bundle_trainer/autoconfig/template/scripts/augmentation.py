@@ -15,8 +15,7 @@ class Augmentation:
     within which patches turn and zoom. Along any other they keep their voxels, and so along `slice_axis`, where the
     label also loses the `neighbours` on either side. A share `warped` of the patches turns by up to `rotation` radians
     and zooms by up to `zoom`, and moves by up to a share `shift` of the crop. The rest is not interpolated.
-    A share `spun` turns by any angle, and may be seen from behind, as a slice may whose header fixes no side.
-    `contrast` is the strength of the changes of gamma, brightness and noise.
+    A share `spun` turns by any angle. `contrast` is the strength of the changes of gamma, brightness and noise.
 
     As if from another scanner, a share `coarsened` loses resolution. In the channels that are `unitless`, a share
     `biased` gets a bias field, and a share `recontrasted` another contrast by a random network (GIN: Ouyang et al.,
@@ -84,8 +83,7 @@ class Augmentation:
 
         reach = self.rotation * warps
         if self.spun:
-            spins = torch.rand(count, 1, 1) < self.spun
-            reach, mirrors = torch.where(spins, torch.pi, reach), mirrors | (spins & turns.bool())
+            reach = torch.where(torch.rand(count, 1, 1) < self.spun, torch.pi, reach)
         angles = (_uniform(count, len(axes), len(axes)) * reach * turns * turns[:, None]).triu(1)
         in_millimetres = torch.matrix_exp(angles - angles.mT) * (1 + self.zoom) ** (
             _uniform(count, 1, 1) * warps * turns
