@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bundle_trainer.data.case import Finding, Listing, Split, finding_lines
+from bundle_trainer.data.case import Case, Finding, Listing, Split, finding_lines
 from bundle_trainer.data.channels.naming import Channels, Naming
-from bundle_trainer.data.channels.ordering import declared_columns
+from bundle_trainer.data.channels.ordering import declared_columns, in_declared_order
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.survey import Survey
 from bundle_trainer.data.columns import KIND_OF_TASK, guess_kind
@@ -16,6 +16,7 @@ from bundle_trainer.data.identities import dicom_facts
 from bundle_trainer.data.labels import LabelKind
 from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.layouts.tables import UnclearImageColumn
+from bundle_trainer.data.names import new_case
 from bundle_trainer.data.sides import sides_of_sources
 from bundle_trainer.data.splits import sample
 from bundle_trainer.errors import InputError
@@ -175,8 +176,15 @@ class Dataset:
     def _listing(self, source: Path) -> Listing:
         if (key := (source, self.settings.images, self.settings.labels, self.declared)) not in self._listings:
             listing = self._read(source)
+            if self.declared and not self.settings.images:
+                listing = replace(listing, cases=tuple(map(self._named_as_declared, listing.cases)))
             self._listings[key] = replace(listing, headers=dicom_facts(listing.cases))
         return self._listings[key]
+
+    def _named_as_declared(self, case: Case) -> Case:
+        """The split goes by names, and so stays that of the run from which the bundle was exported."""
+        own, declared = (new_case(each.fields).name for each in (case, in_declared_order(case, self.declared)))
+        return replace(case, name=case.name.removesuffix(own) + declared) if case.name.endswith(own) else case
 
     def _read(self, source: Path) -> Listing:
         try:

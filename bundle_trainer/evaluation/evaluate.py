@@ -93,7 +93,9 @@ def _evaluate(target: Target, options: EvaluationOptions, warnings: list[str]) -
         # Only the validation cases of one run have a best value to be compared with.
         compared = run if is_own and len(models) == 1 else None
         sets = [(members, CaseSet(cases, each)) for (members, cases), each in zip(jobs, patients, strict=True)]
-        scoring = Scoring(sets, grouped == patients, settings, compared, options.mirror, options.tolerance, options.by)
+        scoring = Scoring(
+            sets, grouped == patients, settings, compared, options.mirror, options.tolerance, options.by, options.force
+        )
         scores, examples = choose_components(choosing, scoring) if choosing else scoring.scores(scoring.evaluator())
     else:
         scores, examples = own_scores(model, jobs[0][1], settings, choose_device(settings)), []

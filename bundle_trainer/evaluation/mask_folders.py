@@ -1,6 +1,5 @@
 """Score a folder of masks that no model of `bt`'s need have made."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from bundle_trainer.data.names import DESCRIPTION, main_path, paths
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation.evaluator import CaseSet, Evaluator, ScoresAndPictures, voxels_of
+from bundle_trainer.evaluation.swaps import ClassOverlaps
 from bundle_trainer.events import emit
 from bundle_trainer.inference.opening import holds_runs
 from bundle_trainer.inference.results_folder import legend_of
@@ -57,7 +57,7 @@ def score_masks(
     scorer = partial(MaskScorer, labels.names, labels.overlap, tolerance=tolerance)
     evaluator = Evaluator(scorer, [cases], by, labels.ignored)
     regions = {name: [labels.restored.get(value, value) for value in own] for name, own in labels.by_region.items()}
-    moved, pairs = _renumbered(folder, Legend(split.classes or labels.by_value, regions)), Counter[tuple[int, int]]()
+    moved, overlaps = _renumbered(folder, Legend(split.classes or labels.by_value, regions)), ClassOverlaps()
     for case in evaluator.expect(cases):
         try:
             image = read_grid(file := str(main_path(case.fields))).with_rank(2)  # One slice has no volume.
@@ -65,12 +65,20 @@ def score_masks(
             ignored = labels.as_read(truth)
             outputs = _given(files[case.name], image, split, labels, settings.align_labels, moved)
             prediction, truth = Prediction(outputs=outputs), labels.encode(truth)
-            pairs += Counter() if force else _overlaps(outputs, truth, labels)
+            drawn = outputs.any(0) | truth.any(0)
+            overlaps.add(*(_as_values(each[:, drawn], labels) for each in (outputs, truth)))
             voxels = partial(voxels_of, file)
             evaluator.add(Scored(case, None, image, voxels, prediction, truth, ignored=ignored))
         except InputError as error:
             raise InputError(f"Cannot score {files[case.name]} as {case.name}: {error}") from None
-    _refuse_swapped(pairs, folder, labels)
+    if not force and (swaps := overlaps.swaps()):
+        (one, other), dice = next(iter(swaps.items()))
+        own, meant = (labels.restored.get(value, value) for value in (one, other))
+        raise InputError(
+            f"The value {own} in {folder} lies on the true masks' {meant}, with a Dice of {dice:.2f}. If it numbers "
+            f"its classes otherwise, name them in its {DESCRIPTION} as the data does, like "
+            '{"labels": {"liver": 1}}. To score it as it is, pass --force.'
+        )
     return evaluator.result()
 
 
@@ -86,14 +94,6 @@ def _renumbered(folder: Path, true: Legend) -> LabelMap:
     return LabelMap({value: 0 for value in moved.values() if value in own.values} | moved)
 
 
-def _overlaps(given: np.ndarray, truth: np.ndarray, labels: LabelSchema) -> Counter[tuple[int, int]]:
-    """Count the voxels of each pair of a given and a true label value, where either is no background."""
-    drawn = given.any(0) | truth.any(0)
-    given, truth = (_as_values(each[:, drawn], labels) for each in (given, truth))
-    pairs, counts = np.unique(given << 32 | truth, return_counts=True)
-    return Counter({divmod(pair, 2**32): count for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True)})
-
-
 def _as_values(outputs: np.ndarray, labels: LabelSchema) -> np.ndarray:
     if not labels.regions:
         return np.take(labels.values, outputs[0])
@@ -101,23 +101,6 @@ def _as_values(outputs: np.ndarray, labels: LabelSchema) -> np.ndarray:
     for value, row in labels.table.items():
         values[(np.isin(range(len(outputs)), row) == (outputs.T > 0)).all(1)] = value
     return values
-
-
-def _refuse_swapped(pairs: Counter[tuple[int, int]], folder: Path, labels: LabelSchema) -> None:
-    """A class that is another's in all cases together has more likely another number than a poor Dice."""
-    given, true = Counter[int](), Counter[int]()
-    for (one, other), voxels in pairs.items():
-        given[one] += voxels
-        true[other] += voxels
-    dice = {pair: 2 * voxels / (given[pair[0]] + true[pair[1]]) for pair, voxels in pairs.items() if all(pair)}
-    for (one, other), found in dice.items():
-        if found > 0.5 and found > 3 * max(dice.get((one, one), 0), dice.get((other, other), 0)):
-            own, meant = (labels.restored.get(value, value) for value in (one, other))
-            raise InputError(
-                f"The value {own} in {folder} lies on the true masks' {meant}, with a Dice of {found:.2f}. If it "
-                f"numbers its classes otherwise, name them in its {DESCRIPTION} as the data does, like "
-                f'{{"labels": {{"liver": 1}}}}. To score it as it is, pass --force.'
-            )
 
 
 def _given(file: str, image: Scan, split: Split, labels: LabelSchema, align: bool, moved: LabelMap) -> np.ndarray:

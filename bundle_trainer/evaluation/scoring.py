@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from bundle_trainer import failures
@@ -14,9 +15,11 @@ from bundle_trainer.bundle.transforms import chain
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.groups import patients_by_image
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation.evaluator import CaseSet, Evaluator, ScoresAndPictures, voxels_of
+from bundle_trainer.evaluation.swaps import ClassOverlaps
 from bundle_trainer.evaluation.validation import can_validate, has_same_inferer, validate
 from bundle_trainer.events import emit
 from bundle_trainer.inference.opening import with_largest_components
@@ -50,6 +53,7 @@ class _ModelScoring:
                 "The run's own scores are in its report; for other cases, use bundle_trainer.Trainer's evaluate()."
             )
         self._predictor, self._evaluator, self._settings, self._traces = predictor, evaluator, settings, traces
+        self.overlaps = ClassOverlaps()
         self._done = self._other_inputs = self._other_outputs = 0
         self._same_inferer = can_validate(predictor.model) and has_same_inferer(predictor.model)
 
@@ -78,6 +82,9 @@ class _ModelScoring:
             image, painted = read_grid(loaded.files[0]), self._predictor.model.labels.painted
             given, ignored = self._labels.given_and_ignored(case, image)
             label, traced = self._labels.converted(case, given), validated if self._traces else None
+            if self._settings.data and prediction.mask and prediction.mask.array.shape == np.shape(given):
+                self._predictor.model.labels.label_map.apply(own := prediction.mask.array[:, ::2, ::2].astype(np.int32))
+                self.overlaps.add(own, given[:, ::2, ::2])
             voxels = partial(voxels_of, loaded.files[0])
             self._evaluator.add(Scored(case, loaded, image, voxels, prediction, label, traced, ignored, painted))
         except Exception as error:
@@ -154,6 +161,7 @@ class Scoring:
     mirror: bool
     tolerance: float
     by: str | None
+    force: bool
 
     @property
     def model(self) -> Model:
@@ -171,6 +179,7 @@ class Scoring:
                 predictor = Predictor(members, device, self.mirror, quick=settings.speed != "off")
                 scoring = _ModelScoring(predictor, evaluator, settings, bool(best))
                 own.append((len(cases.split.val), scoring.score(cases)))
+                _refuse_swapped({} if self.force else scoring.overlaps.swaps(), model)
         scores, examples = evaluator.result()
         pooled = {name: _pooled(own, name) for name in own[0][1]}
         scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
@@ -183,6 +192,18 @@ class Scoring:
             elif cases.patients and not by_patient:
                 notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
         return scores | {"bundle_metrics": pooled, "notes": [*notes, *scores["notes"]]}, examples
+
+
+def _refuse_swapped(swaps: Mapping[tuple[int, int], float], model: Model) -> None:
+    """A weak model may take one class for another, but hardly each of two for another."""
+    moved = {true: own for own, true in swaps}
+    if len(moved) > 1:
+        true, own = next(iter(moved.items()))
+        raise InputError(
+            f"The model's {model.labels.by_value.get(own, own)} lies on the true masks' {true}, and others likewise. "
+            f"If the data numbers its classes otherwise, say how, as in --label-map {LabelMap(moved)}. "
+            "To score regardless, pass --force."
+        )
 
 
 def choose_components(folds: CrossValidation, scoring: Scoring) -> ScoresAndPictures:

@@ -1,5 +1,6 @@
 """Make a case of whatever a caller in Python gives for an image: a path, another library's image, or an array."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,7 @@ from bundle_trainer.data.names import (
     main_path,
     new_case,
     scan_suffix,
+    stem,
 )
 from bundle_trainer.errors import InputError
 from bundle_trainer.model import Model
@@ -119,6 +121,8 @@ def _by_field(image: Any, model: Model) -> dict[str, list[Any]]:
         files = [str(Path(each).expanduser().absolute()) for each in given]
         if len(files) > (model.distribution.channels.count or 1) and is_dicom(Path(files[0])):
             raise InputError("A list holds a case's channels, but these are DICOM files. Give the series' folder.")
+        if all(re.search(r"_\d{4}$", stem(file)) for file in files):  # nnU-Net's numbers outrank the order of a glob.
+            files.sort(key=lambda file: stem(file)[-4:])
         (case,), findings = put_in_order([new_case({"image": files})], model.distribution.channels, listed=True)
         if errors := finding_lines(findings, "error"):
             raise InputError("\n".join(errors))

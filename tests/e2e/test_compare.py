@@ -155,6 +155,11 @@ def test_classes_are_matched_by_name_however_models_data_and_folders_number_them
     with pytest.raises(InputError, match="but this model writes it as"):
         api.predict("run_a", next(Path("a/images").iterdir()), out="masks", overwrite=True)
 
+    shutil.copytree("a", "plain", ignore=shutil.ignore_patterns("*.json"))
+    with pytest.raises(InputError, match="as in --label-map 2=1,1=2"):
+        api.compare("run_a", "run_b", data="plain")
+    assert api.evaluate("run_b", data="plain", label_map="2=1,1=2").scores["mean"]["dice"] == pytest.approx(own)
+
     shutil.rmtree("masks/.bt")
     with pytest.raises(InputError, match=r"lies on the true .* name them in its dataset"):
         api.evaluate("masks", data="a")

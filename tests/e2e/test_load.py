@@ -410,3 +410,16 @@ def test_the_first_load_of_a_process_leaves_its_random_numbers(liver):
         f"import random, bundle_trainer; random.seed(0); bundle_trainer.load({str(liver[0])!r}); print(random.random())"
     )
     assert float(subprocess.check_output([sys.executable, "-c", load])) == random.Random(0).random()
+
+
+def test_an_export_orders_numbered_files_and_is_fine_tuned_on_its_parents_split(tmp_path):
+    write_cases(tmp_path / "listed", NAMES, count=10)
+    for file in (tmp_path / "listed").glob("*.nii.gz"):
+        case, name = file.name.split("_")
+        Path("scans", case).mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, Path("scans", case, name))
+    run = api.train(data="scans", images=NAMES, epochs=1, set={"steps_per_epoch": 20}, out="run")
+    model = bundle_trainer.load(export := api.export(run, "export", check=False))
+    files = [shutil.copy(f"scans/c0/{name}.nii.gz", f"new_000{at}.nii.gz") for at, name in enumerate(NAMES)]
+    assert np.array_equal(model.predict(files[::-1]).probabilities, model.predict("scans/c0").probabilities)
+    assert api.plan(export, data="scans").split.val == run.split.val

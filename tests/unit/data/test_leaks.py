@@ -333,16 +333,16 @@ def test_a_patients_volumes_stay_apart_and_a_column_orders_their_slices():
     rows = []
     for at in range(12):
         mask = np.zeros((12, 14), np.uint8)
-        mask[2 : 4 + at % 3 * 3, 3:9] = 1
-        name = f"p{at // 6}_frame{at // 3 % 2}_{'cab'[at % 3]}{at}.png"
+        mask[2 : (4, 11, 7)[at % 3], 3:9] = 1
+        name = f"p{at // 6}_frame{at // 3 % 2}_{'bac'[at % 3]}{at}.png"
         files = {"image": save(f"i/{name}", phantom(at, (12, 14))[0]), "label": save(f"l/{name}", mask)}
         rows.append({**files, "patient": at // 6, "slice": at % 3})
-        save(f"tool/{name}", np.roll(mask, 2, 0) * (at % 3 < 2))
+        save(f"tool/{name}", mask * (at % 3 == 0))
     found = api.evaluate("tool", data=save_rows(Path("t.csv"), rows)).scores["cases"]
     unordered = save_rows(Path("u.csv"), [row | {"slice": ""} for row in rows])
     assert [row["case"] for row in found] == ["0 frame0", "0 frame1", "1 frame0", "1 frame1"]
     assert [row["group"] for row in found] == list("0011")
-    assert found[0]["hd95"] != api.evaluate("tool", data=unordered).scores["cases"][0]["hd95"]
+    assert found[0]["surface_dice"] != api.evaluate("tool", data=unordered).scores["cases"][0]["surface_dice"]
 
 
 def test_images_of_an_unknown_format_are_named():

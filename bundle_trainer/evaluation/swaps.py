@@ -1,0 +1,33 @@
+"""Notice masks that show the right structures under each other's values."""
+
+from collections import Counter
+
+import numpy as np
+
+_LEAST_DICE = 0.4
+
+
+class ClassOverlaps:
+    """Counts the voxels of each pair of a given and a true label value, over all cases."""
+
+    def __init__(self) -> None:
+        self._voxels = Counter[tuple[int, int]]()
+
+    def add(self, given: np.ndarray, truth: np.ndarray) -> None:
+        drawn = (given > 0) | (truth > 0)
+        given, truth = (each[drawn].astype(np.int64).clip(0) for each in (given, truth))
+        pairs, counts = np.unique(given << 32 | truth, return_counts=True)
+        self._voxels.update({divmod(pair, 2**32): n for pair, n in zip(pairs.tolist(), counts.tolist(), strict=True)})
+
+    def swaps(self) -> dict[tuple[int, int], float]:
+        """Return the Dice of each given value with another true one, where that is far above what either has itself."""
+        given, true = Counter[int](), Counter[int]()
+        for (one, other), voxels in self._voxels.items():
+            given[one] += voxels
+            true[other] += voxels
+        dice = {pair: 2 * n / (given[pair[0]] + true[pair[1]]) for pair, n in self._voxels.items() if all(pair)}
+        return {
+            (one, other): found
+            for (one, other), found in sorted(dice.items())
+            if found > max(_LEAST_DICE, 3 * dice.get((one, one), 0), 3 * dice.get((other, other), 0))
+        }
