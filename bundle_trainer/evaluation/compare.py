@@ -37,14 +37,16 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
     if len(set(folders)) < max(2, len(folders)):
         raise InputError("Name two or more runs, bundles or folders of masks to compare, and each only once.")
     if not any(map(is_mask_folder, folders)) and (
-        idle := [name for name in FOR_MASKS if getattr(options.settings, name)]
+        given := [name for name in FOR_MASKS if getattr(options.settings, name)]
     ):
-        raise InputError(f"{flag(idle[0])} is for a folder of masks. A model has its own classes, so drop it.")
+        raise InputError(f"{flag(given[0])} is for a folder of masks. A model has its own classes, so drop it.")
     evaluations = [_scored(name, folder, options) for name, folder in zip(names, folders, strict=True)]
     scored = {name: _named_as(evaluations[0], each) for name, each in zip(names, evaluations, strict=True)}
-    first = scored[names[0]]
     for name in names[1:]:
-        _require_alike(names[0], first, name, scored[name])
+        _require_alike(names[0], scored[names[0]], name, scored[name])
+    idle = _never_true(list(scored.values()))
+    scored = {name: _without(each, idle) for name, each in scored.items()}
+    first = scored[names[0]]
     # A class that only one side knows does not apply to the other's cases.
     classes = {name: None for each in scored.values() for name in each["classes"]}
     table, main = table_of_scores(first | {"classes": classes}), task_of_scores(first).main_metric_in(first["mean"])
@@ -79,7 +81,8 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
         "cases": len(first["cases"]),
         "patients": patients,
         "notes": [f"{name}: {note}" for name, each in scored.items() for note in each["trained_on"]]
-        + _on_choice(members, options),
+        + _on_choice(members, options)
+        + [f"No true mask has {first_few(idle)}, which not all sides are scored on. So none is."] * bool(idle),
     }
 
 
@@ -155,6 +158,25 @@ def _same_truth(row: Row, twin: Row) -> bool:
         return bool(row["truth"] == twin["truth"])
     one, other = (sorted(filter(None, each["true_volume"].values())) for each in (row, twin))
     return len(one) == len(other) and bool(np.allclose(one, other, rtol=1e-6, atol=0))
+
+
+def _never_true(sides: Sequence[Scores]) -> list[str]:
+    """Return the classes of masks that only some sides know, and that would count against those alone."""
+    rows = [row for each in sides for row in each["cases"] if "true_volume" in row]
+    true = {name for row in rows for name, volume in row["true_volume"].items() if volume}
+    known = [set(each["classes"]) for each in sides]
+    return sorted(set.union(*known) - set.intersection(*known) - true) if rows else []
+
+
+def _without(scores: Scores, classes: Sequence[str]) -> Scores:
+    if scores["classes"].keys().isdisjoint(classes):
+        return scores
+
+    def kept(cell: Any) -> Any:
+        return {name: each for name, each in cell.items() if name not in classes} if isinstance(cell, dict) else cell
+
+    rows = [{key: kept(cell) for key, cell in row.items()} for row in scores["cases"]]
+    return scores | table_of_scores(scores | {"classes": kept(scores["classes"])}).summary_of(rows, intervals=False)
 
 
 def _with_one_grouping(rows: Mapping[str, list[Row]]) -> dict[str, list[Row]]:

@@ -90,8 +90,11 @@ def _renumbered(folder: Path, true: Legend) -> LabelMap:
         value, new = next(iter(moved.items()))
         difference = f"{own.name_of(value)} is {value} in {folder} but {new} in the data"
         emit("notice", f"Classes are matched by their names: {difference}.")
-    # A class that the data lacks must not pass for the one that takes its value.
-    return LabelMap({value: 0 for value in moved.values() if value in own.values} | moved)
+    # Once every true class has its namesake, the folder's further ones are background.
+    names, wanted = ({segment_key(name) for value, name in each.names.items() if value} for each in (own, true))
+    further = [value for value, name in own.names.items() if segment_key(name) not in wanted] if names > wanted else []
+    taken = [value for value in moved.values() if value in own.values]
+    return LabelMap(dict.fromkeys([*further * bool(wanted), *taken], 0) | moved)
 
 
 def _as_values(outputs: np.ndarray, labels: LabelSchema) -> np.ndarray:

@@ -123,7 +123,8 @@ def test_a_model_is_compared_with_masks_on_cases_that_lack_one_of_its_classes(sc
     bundle = write_bundle(Path("b").absolute(), nested_config())
     wider = api.train(bundle, data=scans, classes=3, epochs=4, out="wider")
     result = api.compare(wider, rater(scans, "same"), data=scans)
-    assert result["pairs"][0]["difference"] == pytest.approx(1 - result["means"][str(wider.folder)]["dice"])
+    own = api.evaluate(wider, data=scans).scores["classes"]["class_1"]["mean"]["dice"]
+    assert result["pairs"][0]["difference"] == pytest.approx(1 - own) == 1 - result["means"][str(wider.folder)]["dice"]
 
 
 def test_python_refuses_the_options_of_other_commands_and_says_little_of_an_array(run, scans):
@@ -159,6 +160,13 @@ def test_classes_are_matched_by_name_however_models_data_and_folders_number_them
     with pytest.raises(InputError, match="as in --label-map 2=1,1=2"):
         api.compare("run_a", "run_b", data="plain")
     assert api.evaluate("run_b", data="plain", label_map="2=1,1=2").scores["mean"]["dice"] == pytest.approx(own)
+
+    for kept, name in enumerate(("rim", "core"), 1):
+        shutil.copytree("a", name)
+        Path(name, "dataset.json").write_text(json.dumps({"labels": {name: 1}}))
+        for file in Path(name, "labels").iterdir():
+            Image.fromarray(np.uint8(np.asarray(Image.open(file)) == kept)).save(file)
+        assert api.compare("run_b", "masks", data=name)["pairs"][0]["difference"] == 0
 
     shutil.rmtree("masks/.bt")
     with pytest.raises(InputError, match=r"lies on the true .* name them in its dataset"):
