@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import ByteSize
 
 from bundle_trainer.autoconfig.cohort import THICK, ClassExtent, Cohort
-from bundle_trainer.autoconfig.effort import choose_length, divide
+from bundle_trainer.autoconfig.effort import UNIT, choose_length, divide
 from bundle_trainer.autoconfig.geometry import Geometry, choose_geometry, context_held, thick_axis, thicknesses
 from bundle_trainer.autoconfig.intensities import choose_scaling
 from bundle_trainer.autoconfig.recipe import Budget, Choice, Recipe, choose_precision
@@ -25,6 +25,8 @@ _ALIKE = 3
 _MOSTLY, _ASIDE = 0.8, 0.08
 _SIDE = re.compile(r"left|right|l|r|lt|rt")
 _EPOCHS = 50
+# In a shorter training, a random contrast lowers the Dice on the scans' own. docs/other-scans.md has the figures.
+_UNITS_FOR_GIN = 9
 # The share of a time limit that is planned for, even if filling the cache may leave less.
 _LEAST_FOR_TRAINING = 0.25
 _MORE_CACHE = "Raise BT_CACHE_LIMIT, or point BT_CACHE_DIR at a larger disk."
@@ -114,7 +116,7 @@ def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
         _network(geometry),
         choose_precision(budget),
         _augmentation(cohort, geometry, length.steps * passes_in_step),
-        _other_scanners(cohort, geometry, length.steps * passes_in_step),
+        _other_scanners(cohort, geometry, length.steps * passes_in_step, effort.work),
         _mirroring(cohort, geometry),
         _postprocessing(cohort),
         Choice("Length", length.reason(budget, "Muon"), length.values | {"learning_rate": 0.004}),
@@ -290,20 +292,20 @@ def _augmentation(cohort: Cohort, geometry: Geometry, repeats: float) -> Choice:
     return Choice("Augmentation", reason, values)
 
 
-def _other_scanners(cohort: Cohort, geometry: Geometry, repeats: float) -> Choice:
+def _other_scanners(cohort: Cohort, geometry: Geometry, repeats: float, work: float) -> Choice:
     """Each of these slows learning, so a short training gets less of them.
 
     An organ is known by its shape in any contrast, but a lesion by its contrast alone.
     """
     strength = min(max(math.log2(max(repeats, 1)) / 3, 0), 1)
     unitless = [at for at, each in enumerate(cohort.channels) if each.kind == "other" and cohort.rank == 3]
-    are_organs = _shows_organs(cohort)
+    suits_gin, affords_gin = bool(unitless) and _shows_organs(cohort), work >= _UNITS_FOR_GIN * UNIT
     is_free = cohort.rank == 3 and geometry.slice_axis is not None and not (cohort.is_oriented and cohort.is_placed)
     has_sides = any(_SIDE.fullmatch(token) for name in cohort.names for token in tokens(name))
     shares = {
         "coarsened": (0.15 * (cohort.rank == 3), "lose resolution"),
         "biased": (0.3 * bool(unitless), "get a bias field"),
-        "recontrasted": (0.5 * bool(unitless and are_organs), "get a random contrast (GIN)"),
+        "recontrasted": (0.5 * (suits_gin and affords_gin), "get a random contrast (GIN)"),
         "spun": (
             0.2 * (is_free and not has_sides),
             "are rotated by any angle, since the headers fix none",
@@ -312,6 +314,8 @@ def _other_scanners(cohort: Cohort, geometry: Geometry, repeats: float) -> Choic
     values = {id: round(share * strength, 2) for id, (share, _) in shares.items()}
     told = [f"{values[id]:.0%} {what}" for id, (_, what) in shares.items() if values[id]]
     reason = f"Of the patches, {', '.join(told)}." if told else "No patch is changed to look like another scanner's."
+    if suits_gin and not affords_gin:
+        reason += " For scans of another contrast, add --set recontrasted=0.5, which may cost a little Dice on these."
     return Choice("Other scanners", reason, {**values, "unitless": unitless})
 
 

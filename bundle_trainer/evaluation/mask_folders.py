@@ -76,8 +76,8 @@ def score_masks(
         own, meant = (labels.restored.get(value, value) for value in (one, other))
         raise InputError(
             f"The value {own} in {folder} lies on the true masks' {meant}, with a Dice of {dice:.2f}. If it numbers "
-            f"its classes otherwise, name them in its {DESCRIPTION} as the data does, like "
-            '{"labels": {"liver": 1}}. To score it as it is, pass --force.'
+            f'its classes otherwise, name them in its {DESCRIPTION}, like {{"labels": {{"liver": 1}}}}, and name the '
+            "true ones alike in theirs or with --classes. To score it as it is, pass --force."
         )
     return evaluator.result()
 

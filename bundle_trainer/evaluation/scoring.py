@@ -199,6 +199,10 @@ def _refuse_swapped(swaps: Mapping[tuple[int, int], float], model: Model) -> Non
     moved = {true: own for own, true in swaps}
     if len(moved) > 1:
         true, own = next(iter(moved.items()))
+        # Where a class is learnt too poorly to show, it takes the value that is left.
+        moved |= dict(
+            zip(sorted(set(moved.values()) - set(moved)), sorted(set(moved) - set(moved.values())), strict=False)
+        )
         raise InputError(
             f"The model's {model.labels.by_value.get(own, own)} lies on the true masks' {true}, and others likewise. "
             f"If the data numbers its classes otherwise, say how, as in --label-map {LabelMap(moved)}. "

@@ -50,7 +50,8 @@ class Usage:
         ids = [word for part, id in self.ids.items() for word in ("--id", f"{part}={id}")]
         ignoring = [] if self.ignore_label is None else ["--ignore-label", str(self.ignore_label)]
         columns = [word for name in self.label_columns for word in ("--labels", name)]
-        return ["bt", "train", ".", *stage, *ids, *ignoring, *columns, "--data", "CASES"]
+        aligning = ["--align-images"] * self.align_images
+        return ["bt", "train", ".", *stage, *ids, *ignoring, *columns, *aligning, "--data", "CASES"]
 
 
 def write_usage(model: Model, run: Run, inference: Config | None, training_file: Path) -> Usage:

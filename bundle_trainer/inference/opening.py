@@ -4,18 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_trainer.bundle import ensemble
+from bundle_trainer.bundle import ensemble, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.categories import ignored_cases
+from bundle_trainer.data.channels.naming import declared_channels
 from bundle_trainer.data.groups import assign_groups
+from bundle_trainer.data.layouts.datalist import read_json
 from bundle_trainer.data.layouts.medmnist import unpack_again
+from bundle_trainer.data.legends import Legend
 from bundle_trainer.data.names import new_case, paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.extras import extra
-from bundle_trainer.model import Model
+from bundle_trainer.model import Model, stored_model
 from bundle_trainer.model.making import completed, model_of_bundle, model_of_run
 from bundle_trainer.model.published import with_local_weights
 from bundle_trainer.runs import VALIDATION, Run, weights
@@ -24,6 +27,7 @@ from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.opening import find_group, open_trained
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
+from bundle_trainer.wording import first_few
 
 _LEARNT_NOTHING = "The model scored 0 in every validation, so expect its results to be empty or wrong."
 
@@ -44,6 +48,8 @@ def open_models(target: Target, settings: Settings, force: bool, as_trained: boo
         models = [model_of_bundle(folder, settings)]
         if settings.weights:  # The bundle's thresholds are those of its own weights.
             weights.refuse_damaged(settings.weights)
+            if not force:
+                _require_same_order(models[0], settings.weights.parent.parent)
             models = [each.replace(task=each.task.after_validation(None)) for each in models]
         if settings.weights and ((trained := settings.weights.parent.parent) / "run.json").exists():
             emit(
@@ -60,6 +66,23 @@ def open_models(target: Target, settings: Settings, force: bool, as_trained: boo
         emit("warning", text)
     require_proved(models, force)
     return models
+
+
+def _require_same_order(model: Model, home: Path) -> None:
+    """Weights that lie in another bundle or run have its order of classes and channels."""
+    if (run := Run(home)).model_file.is_file():
+        other = stored_model(run)
+        theirs = other.classes, other.channels
+    elif (file := home / "configs" / "metadata.json").is_file() and isinstance(metadata := read_json(file), dict):
+        theirs = tuple(head.class_names(metadata)), declared_channels(metadata)
+    else:
+        return
+    for own, named in zip((model.classes, model.channels), theirs, strict=True):
+        if Legend(dict(enumerate(named))).moves_to(Legend(dict(enumerate(own)))):
+            raise InputError(
+                f"These weights were trained for {first_few(named)}, but the bundle has {first_few(own)}. "
+                f"Name {home} in place of the bundle."
+            )
 
 
 def trained_models(found: Run | CrossValidation, as_trained: bool = False) -> list[Model]:

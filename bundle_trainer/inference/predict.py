@@ -79,7 +79,7 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
     if settings.align_images:
         models = [each.replace(align_images=True) for each in models]
     model = models[0]
-    caveats(target)
+    doubts = [*caveats(target), *proof_faults(models)]
     if not model.task.known:
         asked = {name: getattr(options, name) for name in ("mirror", "format", "probabilities", "out_of_fold")}
         refuse_for_unknown_task(models, asked | {"callback": settings.callback, "align_images": settings.align_images})
@@ -122,7 +122,7 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
         if first := list(islice(outcomes, 1)):  # A model that cannot be built leaves no folder behind.
             make_folder(result.folder)
             with folder.open():
-                _write_all(chain(first, outcomes), len(due), folder, result, proof_faults(models))
+                _write_all(chain(first, outcomes), len(due), folder, result, doubts)
     result.done.extend(case.name for case in folder.done)
     ready = {*result.done, *result.kept}
     files = [result.folder / name for case in cases if case.name in ready for name in writer.files(case)]

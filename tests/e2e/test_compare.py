@@ -168,6 +168,12 @@ def test_classes_are_matched_by_name_however_models_data_and_folders_number_them
             Image.fromarray(np.uint8(np.asarray(Image.open(file)) == kept)).save(file)
         assert api.compare("run_b", "masks", data=name)["pairs"][0]["difference"] == 0
 
+    exports = [api.export(f"run_{name}", f"export_{name}", check=False) for name in "ab"]
+    for home in (exports[1], Path("run_b")):
+        with pytest.raises(InputError, match="trained for background, core, rim, but the bundle has"):
+            api.predict(exports[0], "a/images", weights=home / "models/model.pt", out="other")
+    assert api.predict(exports[0], "a/images", weights="run_a/models/model.pt", out="other").done
+
     shutil.rmtree("masks/.bt")
     with pytest.raises(InputError, match=r"lies on the true .* name them in its dataset"):
         api.evaluate("masks", data="a")

@@ -133,8 +133,9 @@ def test_pieces_are_dropped_only_from_a_class_that_many_masks_show_whole():
 @pytest.mark.parametrize(("name", "strays", "is_organ"), [("a", 2, True), ("a", 30, False), ("tumour", 2, False)])
 def test_only_an_organ_loses_pieces_and_is_learnt_in_any_contrast(name, strays, is_organ):
     corners = np.random.default_rng(0).integers(0, strays, (20, 2)).tolist()
-    values = plan_recipe(measured([boxes((1, (*at, 9))) for at in corners], {name: [1]}), LAPTOP).values
-    assert ("single_piece_classes" in values) == bool(values["recontrasted"]) == is_organ
+    found = measured([boxes((1, (*at, 9))) for at in corners], {name: [1]})
+    short, long = (plan_recipe(found, budget).values for budget in (LAPTOP, CLUSTER))
+    assert ("single_piece_classes" in short) == bool(long["recontrasted"]) == is_organ and not short["recontrasted"]
 
 
 def test_hounsfield_values_get_no_other_contrast():
