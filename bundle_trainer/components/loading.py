@@ -153,7 +153,7 @@ def _round_alike(label: Any, image: Any) -> None:
     """Give a mask the very affine of its image, which another reader may have rounded otherwise."""
     own, other = (getattr(each, "affine", np.zeros(())) for each in (label, image))
     if own.ndim and own.shape == other.shape and np.allclose(own, other, atol=1e-3):
-        label.affine = other.clone()
+        label.affine = image.affine.clone()
 
 
 def _give_spacing(label: Any, image: Scan) -> None:

@@ -54,7 +54,7 @@ def described_regions(settings: Settings) -> str | None:
 
 def described_by_region(sources: Sequence[Path]) -> dict[str, tuple[int, ...]]:
     """Return the values in the files of each region that the sources describe."""
-    text = described_regions(Settings(data=tuple(sources)))
+    text = described_regions(Settings().replace(data=tuple(sources)))
     return {region.name: region.values for region in read_regions(text)} if text else {}
 
 

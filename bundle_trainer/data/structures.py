@@ -88,4 +88,4 @@ def _channels(fields: Mapping[str, Any]) -> np.ndarray | None:
     if len(channels) == 1 or (image and len(image.array) == len(channels) > 4):  # Those are frames or slices.
         return None
     places = (np.linspace(0, side - 1, min(side, 48)).astype(int) for side in channels.shape[1:])
-    return np.asarray(channels[np.ix_(range(len(channels)), *places)])
+    return np.asarray(channels[np.ix_(np.arange(len(channels)), *places)])

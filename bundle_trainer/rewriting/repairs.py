@@ -175,7 +175,7 @@ def _may_lie_apart(image: str, label: str) -> bool:
 def _round_apart(mask: Scan, image: Scan) -> bool:
     """The last digits of an oblique affine decide whether `Spacingd` shifts its grid by half a voxel."""
     one, other = (np.eye(3) if scan.affine is None else scan.affine[:3, :3] for scan in (mask, image))
-    return max(map(np.count_nonzero, (one, other))) > 3 and not np.array_equal(one, other)
+    return bool(max(map(np.count_nonzero, (one, other))) > 3) and not np.array_equal(one, other)
 
 
 def why_read(key: str, load: Step, steps: Sequence[Step], cases: Sequence[Case], expected: Expectations) -> str | None:

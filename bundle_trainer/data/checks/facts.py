@@ -222,8 +222,8 @@ def _sample(flat: np.ndarray) -> ChannelFacts:
     body = values[(values > _SOFT_TISSUE[0]) & (values != 0)]
     soft_tissue = np.count_nonzero(body < _SOFT_TISSUE[1]) / max(1, body.size)
     low, high = float(values[cut]), float(values[-1 - cut])
-    dense = np.count_nonzero((values > _DENSE[0]) & (values < _DENSE[1]))
-    dense = dense / values.size if 2 * dense > np.count_nonzero(values > _BONE) else 0
+    count = np.count_nonzero((values > _DENSE[0]) & (values < _DENSE[1]))
+    dense = float(count / values.size) if 2 * count > np.count_nonzero(values > _BONE) else 0.0
     return ChannelFacts(low=low, high=high, like_mask=bool(like_mask), soft_tissue=soft_tissue, dense=dense)
 
 

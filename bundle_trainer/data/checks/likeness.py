@@ -187,8 +187,8 @@ class TrainingDistribution:
             return None if factor else misses_spacing(image, self.expected)
         if not image.spacing or len(image.spacing) != len(known.median):
             return None
-        finer, coarser = (_RESAMPLED_FINER, _RESAMPLED_COARSER) if self.expected.spacing else (_SPACING, _SPACING)
-        finer, coarser = factor or finer, factor or coarser
+        finer = factor or (_RESAMPLED_FINER if self.expected.spacing else _SPACING)
+        coarser = factor or (_RESAMPLED_COARSER if self.expected.spacing else _SPACING)
         # Sorted, since files differ in which axis is which.
         axes = zip(sorted(image.spacing), sorted(known.least), sorted(known.most), strict=True)
         if all(least / finer < own < most * coarser for own, least, most in axes):
