@@ -147,7 +147,7 @@ def test_edits_that_a_resume_cannot_take_up_are_named(train, forked):
     config.write_text(config.read_text().replace("0.02", "0.0001"))
     listed.write_text(listed.read_text())
     said = " ".join(forked("resume", RUN, "--force", "--epochs", 3, code=0).output.split())
-    assert "`optimizer#lr` stays 0.02" in said and "keeps the cases that it began with" in said
+    assert "`optimizer#lr` stays 0.02" in said and "keeps the cases and labels that it began with" in said
     assert rows(RUN)[-1]["lr"] > 0.0001
 
 

@@ -48,7 +48,7 @@ def from_nibabel(image: Any) -> Scan:
     if not isinstance(image, nibabel.Nifti1Pair):
         image = nibabel.Nifti1Image(image.dataobj, image.affine)
     image = type(image)(image.dataobj, image.affine, image.header)  # This brings a copy of the header up to date.
-    return _filled(_parsed_block(image.header.binaryblock)[1], np.array(image.dataobj))
+    return _filled(_parsed_block(image.header.binaryblock)[1], np.asarray(image.dataobj).copy(order="K"))
 
 
 def _filled(grid: Scan, array: np.ndarray) -> Scan:
