@@ -1,5 +1,6 @@
 """Sum up the training cases for the planner, along the axes that the network will see."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ _AIR = (-1150, -900)
 _MOSTLY = 0.75
 # A piece of up to so many voxels is a slip of the pen.
 _SPECK = 3
+_FINDING = re.compile(r"tumou?r|lesion|nodule|cyst|polyp|mass|metasta|cancer|carcinoma|bleed|ha?emorrh|infarct|[gc]tv")
+# The standard deviation of an organ's centre, as a share of the image, and that of the logarithm of its volume.
+_ORGAN_STRAYS, _ORGAN_VARIES, _FEWEST_ALIKE = 0.085, 0.9, 5
 _BODY_AXES = {"R": 0, "L": 0, "A": 1, "P": 1, "S": 2, "I": 2}
 
 
@@ -80,6 +84,19 @@ class Cohort:
     @property
     def extent(self) -> Vector:
         return _median(self.extents)
+
+    @property
+    def shows_organs(self) -> bool:
+        return bool(self.sightings) and all(map(is_organ, self.names, self.sightings))
+
+
+def is_organ(name: str, cases: Mapping[str, ClassExtent]) -> bool:
+    """An organ is alike in place and size from case to case. Along one axis, a volume's field of view may vary."""
+    if len(cases) < _FEWEST_ALIKE or any(map(_FINDING.match, tokens(name))):
+        return False
+    strays = np.sort(np.std([one.place for one in cases.values()], axis=0))[:2]
+    sizes = np.log([one.volume for one in cases.values()])
+    return bool(strays.max() < _ORGAN_STRAYS and sizes.std() < _ORGAN_VARIES)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bundle_trainer.autoconfig.augmentation import unmirrorable
 from bundle_trainer.autoconfig.cohort import Channel, ClassExtent, Cohort, best_orientation, summarise_cohort
-from bundle_trainer.autoconfig.planner import plan_recipe, unmirrorable
+from bundle_trainer.autoconfig.planner import plan_recipe
 from bundle_trainer.autoconfig.recipe import Budget
 from bundle_trainer.data.checks.anatomy import measure_anatomy
 from bundle_trainer.data.checks.facts import image_facts
