@@ -29,6 +29,7 @@ _ANSWERS = {
 _UNITS = {"age", "years", "months", "weeks", "days", "mm", "cm", "ml", "kg", "percent", "weight", "height", "volume"}
 # So many times the range of the middle half from that half, a measurement is more likely a code or a slip.
 _FAR_OUT, _APART = 10, 4
+_CODES = (-1, -9, -99, -999, -9999)
 
 
 def guess_kind(cases: Sequence[Case], columns: Sequence[str], ignored: int | None) -> LabelKind | None:
@@ -202,14 +203,13 @@ def _odd_measurements(name: str, column: Sequence[tuple[Case, float]]) -> Iterat
     if len(values) < 8:
         return
     low, middle, high = quantiles(values)
-    has_negatives = any(value < 0 and value != -1 for value in values)
+    has_negatives = any(value < 0 and value not in _CODES for value in values)
     near = [value for value in sorted(values) if middle / 3 <= value <= 3 * middle]
     are_close = 0 < high < 2 * low and all(_is_apart(value, near) for value in set(values) - set(near) - {0})
     for case, value in column:
         is_far = high > low and max(low - value, value - high) > _FAR_OUT * (high - low)
-        is_wrong = (value == -1 and not has_negatives and middle > 1) or (
-            are_close and value and _is_apart(value, near)
-        )
+        is_code = value in _CODES and not has_negatives and high > 1
+        is_wrong = is_code or (are_close and value and _is_apart(value, near))
         if is_far or is_wrong:
             message = f"Its {name} is {value:g}, but most lie between {low:.4g} and {high:.4g}. Check its unit."
             message += f" If it stands for no value, pass --ignore-label {value:g}." if value.is_integer() else ""

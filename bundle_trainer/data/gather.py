@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from bundle_trainer.data import splits
@@ -22,7 +23,7 @@ from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.finding_lists import in_columns, lists_findings
 from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import assign_groups, name_apart, patient_field
-from bundle_trainer.data.identities import BY_FOLDERS, identify
+from bundle_trainer.data.identities import identify
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.leaks import ask_of_columns, groups_on_both_sides, patients_in_test
 from bundle_trainer.data.names import main_path, paths, stem
@@ -135,7 +136,7 @@ def gather_split(
     finds_patients = not (settings.group_by or field)
     if finds_patients:
         cases, grouped_by = with_found_patients(cases, identities)
-    elif grouped_by and len({case.group for case in cases}) == len(cases):
+    elif grouped_by:
         cases, grouped_by = with_wider_patients(cases, identities, grouped_by)
 
     count = len(given.cases)
@@ -153,8 +154,9 @@ def gather_split(
     findings += groups_on_both_sides(train, val, settings)
     if validate:
         findings += patients_in_test(train, given.tested, settings, grouped_by)
-    if finds_patients and identities.sign in (None, BY_FOLDERS):
-        findings += [*ask_of_columns(train, val, "validation")] or ask_of_columns(train, given.tested, "test")
+    if finds_patients:
+        asked_of = partial(ask_of_columns, train, only_wider=identities.is_certain)
+        findings += [*asked_of(val, "validation")] or asked_of(given.tested, "test")
     if settings.limit:
         seed, kept = _seed(settings), min(settings.limit / max(len(train), 1), 1)
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)

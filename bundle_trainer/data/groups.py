@@ -14,7 +14,7 @@ from bundle_trainer.data.names import IMAGE_WORDS, PICTURES, file_format, main_p
 from bundle_trainer.data.occasions import occasions_in
 from bundle_trainer.errors import InputError
 
-_PATIENT_TITLE = re.compile(
+PATIENT_TITLE = re.compile(
     r"(anon|anonymous|anonymi[sz]ed|pseudo|dicom|study|unique|id|nr|no)?"
     r"(patients?|patienten|paciente|subject|subj|participant|person|individual|donor|volunteer|animal|mouse|rat|proband)"
     r"(id|ids|uid|no|nr|num|number|nummer|name|code|key|ref|identifier|index|idx|hash|mrn|pseudonym)?"
@@ -105,7 +105,7 @@ def patient_field(cases: Sequence[Case]) -> str | None:
         return len(set(cells)) < 2, cells.count(""), len(set(cells)), key
 
     keys = {key for case in cases for key in case.fields}
-    titled = [key for key in keys if _PATIENT_TITLE.fullmatch(plain(key)) and any(cells_of(cases, key))]
+    titled = [key for key in keys if PATIENT_TITLE.fullmatch(plain(key)) and any(cells_of(cases, key))]
     return min(titled, key=worth, default=None)
 
 

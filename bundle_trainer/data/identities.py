@@ -1,4 +1,4 @@
-"""Tell whose scan each case is, from the data itself: BIDS's names, DICOM's headers or folders."""
+"""Tell whose scan each case is, from the data itself: BIDS's names, a table beside it, DICOM's headers or folders."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
 from bundle_trainer.data.layouts.pairing import names_role
 from bundle_trainer.data.names import main_path, scan_suffix, visible_files, words
 from bundle_trainer.data.occasions import are_times, names_occasion
+from bundle_trainer.data.sidecars import patients_in_tables
 from bundle_trainer.data.sides import side_of
 from bundle_trainer.extras import MissingExtra
 
@@ -27,7 +28,7 @@ _NO_PATIENT = _SOURCES | {
     *("ses", "session", "visit", "day", "week", "year", "time", "timepoint"),
 }
 _PATIENT = {"p", "pt", "pat", "patient", "sub", "subj", "subject", "participant"}
-BY_FOLDERS, BY_NAMES = "their folders", "their names"
+BY_FOLDERS, BY_NAMES, _BY_HEADERS = "their folders", "their names", "DICOM's PatientID"
 # Fewer folders without numbers are more likely views or organs, and fewer numbers in names more likely sites.
 FEWEST_NAMED, FEWEST_SUGGESTED = 5, 4
 
@@ -38,6 +39,15 @@ class PatientIds:
 
     patients: Mapping[str, str]
     sign: str | None = None
+
+    @property
+    def joins_scans(self) -> bool:
+        return len(set(self.patients.values())) < len(self.patients)
+
+    @property
+    def is_certain(self) -> bool:
+        """An id that differs for every scan may only count scans, and folders may stand for anything."""
+        return self.joins_scans and self.sign != BY_FOLDERS
 
 
 def dicom_facts(cases: Sequence[Case]) -> dict[str, DicomFacts]:
@@ -65,13 +75,24 @@ def identify(cases: Sequence[Case], sources: Sequence[Path], headers: Mapping[st
     labels = {image: case.fields.get("label") for case in cases if (image := main_path(case.fields))}
     signs = {
         "the sub- in their names": {image: found[-1] for image in labels if (found := _SUBJECT.findall(image))},
-        "DICOM's PatientID": {image: facts.patient for image, facts in headers.items() if facts.patient},
+        "a table beside them": _by_table(labels, sources),
+        _BY_HEADERS: {image: facts.patient for image, facts in headers.items() if facts.patient},
         BY_FOLDERS: _by_folder(labels, sources),
     }
+    folders = set(signs[BY_FOLDERS].values())
+    if 1 < len(folders) < len(set(signs[_BY_HEADERS].values())) and all(map(says_patient, folders)):
+        del signs[_BY_HEADERS]  # Each study was made anonymous by itself.
     # An export that is made anonymous may give everybody the same name.
     telling = [PatientIds(patients, sign) for sign, patients in signs.items() if len(set(patients.values())) > 1]
-    shared = (each for each in telling if len(set(each.patients.values())) < len(each.patients))
+    shared = (each for each in telling if each.joins_scans)
     return next(shared, telling[0] if telling else PatientIds({}))
+
+
+def _by_table(images: Collection[str], sources: Sequence[Path]) -> dict[str, str]:
+    patients: dict[str, str] = {}
+    for root in filter(Path.is_dir, sources):
+        patients |= patients_in_tables(root, [image for image in images if image.startswith(f"{root}{os.sep}")])
+    return patients
 
 
 def _by_folder(labels: Mapping[str, Any], sources: Sequence[Path]) -> dict[str, str]:

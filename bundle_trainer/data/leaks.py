@@ -114,24 +114,38 @@ def _id_in(path: str) -> str:
 def _are_numbered_anew(one: Sequence[Case], other: Sequence[Case]) -> bool:
     """The same names on both sides show that each numbers its files anew."""
     first, second = (
-        {stem(case.stack) for case in side if case.stack and not stated_patient(str(case.group))}
-        for side in (one, other)
+        {stem(case.stack) for case in side if case.stack and not _is_stated(str(case.group))} for side in (one, other)
     )
     return 2 * len(first & second) > min(len(first), len(second))
 
 
-def ask_of_columns(train: Sequence[Case], other: Sequence[Case], side: str) -> Iterator[Finding]:
-    """Stop at a column of unknown meaning whose values repeat as patients' do, and lie on both sides."""
+def _is_stated(group: str) -> bool:
+    return bool(stated_patient(group)) or is_an_id(group)
+
+
+def ask_of_columns(train: Sequence[Case], other: Sequence[Case], side: str, only_wider: bool) -> Iterator[Finding]:
+    """Stop at a column of unknown meaning whose values repeat as patients' do, and lie on both sides.
+
+    Where the patients seem certain, it takes a column that joins them, and never parts one.
+    """
     cases = (*train, *other)
     for key in sorted({key for case in cases for key in case.fields} - {"image", "label"}):
         if not all(isinstance(case.fields.get(key, ""), str | int | None) for case in cases):
             continue
         cells = cells_of(cases, key)
         shared = sorted(set(cells[: len(train)]).intersection(cells[len(train) :]) - {""})
-        if shared and _repeats_like_patients(key, Counter(filter(None, cells))):
+        pairs = {(case.group, cell) for case, cell in zip(cases, cells, strict=True) if case.group}
+        is_wider = bool(pairs) and len(pairs) == len({group for group, _ in pairs})
+        if shared and (is_wider or not only_wider) and _repeats_like_patients(key, Counter(filter(None, cells))):
+            remedy = f"--group-by {shlex.quote(key)}"
+            remedy = (
+                f"Pass {remedy}, which also keeps each present group together."
+                if is_wider
+                else f"If they tell patients, pass {remedy}. If not, pass --group-by none."
+            )
             message = (
                 f"The values of {key} repeat as those of patients do, and {shared[0]} is in both training and "
-                f"{side}. If they tell patients, pass --group-by {shlex.quote(key)}. If not, pass --group-by none."
+                f"{side}. {remedy}"
             )
             yield Finding("error", None, message, "patients")
 

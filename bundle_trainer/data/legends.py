@@ -47,3 +47,8 @@ class Legend:
         regions = sorted(self.regions, key=segment_key)
         values = sorted({value for own in self.regions.values() for value in own})
         return {value: " and ".join(name for name in regions if value in self.regions[name]) for value in values}
+
+
+def is_reordered(one: Sequence[str], other: Sequence[str]) -> bool:
+    """Tell whether some name has another place in each."""
+    return bool(Legend(dict(enumerate(one))).moves_to(Legend(dict(enumerate(other)))))

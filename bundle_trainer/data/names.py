@@ -12,10 +12,11 @@ from bundle_trainer.data.case import Case
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff")
 HDF5 = (".h5", ".hdf5")
 SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd", ".npy", *HDF5, ".dcm", *PICTURES)
-# A TIFF of several pages is a volume, with or without the size of its voxels.
 DESCRIPTION = "dataset.json"
+# A TIFF of several pages is a volume, with or without the size of its voxels.
 STACKS = (STACK, BARE_STACK) = ("TIFF stack", "TIFF stack without calibration")
-WITHOUT_POSITION = (*PICTURES, ".npy", BARE_STACK)
+BARE_DICOM = "DICOM picture without a pixel spacing"
+WITHOUT_POSITION = (*PICTURES, ".npy", BARE_STACK, BARE_DICOM)
 IMAGE_WORDS = {"image", "images", "img", "imgs", "imaging", "volume", "volumes", "vol", "scan", "scans", "jpegimages"}
 MASK_WORDS = {
     *("label", "labels", "labelmap", "labelmaps", "lbl", "mask", "masks", "gt", "ground", "truth", "groundtruth"),
@@ -31,12 +32,16 @@ def scan_suffix(path: str | Path) -> str:
 
 
 def file_format(path: str | Path) -> str:
-    """Return the ending of the format that a file is used like: `.npy` for HDF5, or one of the `STACKS`."""
+    """Return the format that a file is used like: its ending, `.npy` for HDF5, one of `STACKS` or `BARE_DICOM`."""
     suffix = scan_suffix(path)
     if suffix.startswith(".tif") and os.path.isfile(path):  # noqa: PTH113
         from bundle_trainer.data.formats.stacks import stack_format
 
         return stack_format(os.fspath(path), os.stat(path).st_ctime_ns) or suffix  # noqa: PTH116
+    if suffix in ("", ".dcm") and os.path.isfile(path):  # noqa: PTH113
+        from bundle_trainer.data.formats.dicom_frames import lacks_spacing
+
+        return BARE_DICOM if lacks_spacing(os.fspath(path), os.stat(path).st_ctime_ns) else suffix  # noqa: PTH116
     return ".npy" if suffix in HDF5 else suffix
 
 

@@ -6,13 +6,17 @@ from collections.abc import Collection
 _WORD = re.compile(
     r"(?i)(?<![a-z])(?:left|right|l|r|od|os|ed|es|(?:pre|post|mid|intra)(?:op|rt|tx|treatment|contrast)?|before|after"
     r"|baseline|follow[-_ ]?up|fu|cc|mlo|ap|pa|lat|lateral|frontal|axial|coronal|sagittal|native|arterial|venous|portal"
-    r"|delayed|insp|exp|rest|stress|retest|rescan|(?:low|full)[-_ ]?dose|aug)(?![a-z\d])|_\w+\.rf\.\w+$"
+    r"|delayed|insp|exp|rest|stress|retest|rescan|(?:low|full)[-_ ]?dose|aug|bl|diastole|systole|inspiration|expiration"
+    r"|inhale|exhale|supine|prone|a[2-5]ch?|(?<!\d)[2-5]ch)(?![a-z\d])|_\w+\.rf\.\w+$"
 )
 _TIME = (
     r"(?<![a-z])(?:frame|week|wk|day|month|visit|tp|timepoint|ses|session|phase)[-_ ]?\d++(?![a-z])"
     r"|(?<=\d)v\d(?![a-z\d])"
     r"|(?<![a-z\d])\d{1,3}(?:h|hr|m|mo|min|d|w|wk|dpi|[-_ ]?(?:hour|day|week|month|year)s?)(?![a-z\d])"
-    r"|(?<![a-z\d])(?:19|20)\d\d([-_.]?)[01]\d\1[0-3]\d(?!\d)"
+    r"|(?<![a-z\d])(?:19|20)\d\d([-_.]?)[01]\d\1[0-3]\d(?:[-_t ][0-2]\d[0-5]\d[0-5]\d(?=[-_ ]\D*\d{4}))?(?!\d)"
+    r"|(?<![a-z\d])[0-3]\d([-_.])[0-3]\d\2(?:19|20)\d\d(?!\d)"
+    # A field strength, a thickness, a magnification or a field of view.
+    r"|(?<![a-z\d])(?:(?:1[.p]5|3(?:\.0)?|7)t|\d(?:[.p]\d+)?mm|(?:[45]|[124]0|[124]00)x|\dx\d(?:mm)?)(?![a-z\d])"
 )
 _OCCASION = re.compile(f"(?i){_TIME}")
 _COUNTED = re.compile(rf"(?i){_TIME}|(?<![a-z])(?:slice|patch|tile|crop|aug|[xyz])[-_ ]?\d++(?![a-z])")

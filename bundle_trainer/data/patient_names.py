@@ -16,13 +16,14 @@ from bundle_trainer.data.identities import (
     PatientIds,
     are_patients,
     numbers_others,
+    says_patient,
 )
 from bundle_trainer.data.names import main_path, plain, stem, words
 from bundle_trainer.data.occasions import YEAR_FIRST, are_times, names_occasion, without_occasions
 
 _COUNTING = {"im", "img", "image", "dsc", "scan", "ct", "mr", "mri", "us", "cxr", "normal", "covid", "train", "test"}
 _NAMED = re.compile(
-    r"(?i)TCGA-\w\w-\w{4}|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant)[-_ ]?\d+"
+    r"(?i)TCGA-\w\w-\w{4}|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant|mrn)[-_ ]?\d+"
     r"|(?<![a-z\d])(?:pat|pt|p|subj|sub|case)[-_ ]?\d++(?![a-z]+\d+[a-z]+\d)"
 )
 
@@ -32,10 +33,11 @@ def grouped_by_names(cases: Sequence[Case], known: PatientIds) -> list[Case] | N
 
     A needless group costs almost nothing, as long as it is not taken for the slices of one volume.
     """
-    if known.sign not in (None, BY_FOLDERS):
+    if known.is_certain:
         return None
     images = [main_path(case.fields) or case.name for case in cases]
-    units = [known.patients.get(image, image) for image in images]
+    folders = known.patients if known.sign == BY_FOLDERS and not _are_within(known, images) else {}
+    units = [folders.get(image, image) for image in images]
     names = {unit: stem(unit) for unit in units}
     for starts in _ways_to_cut(names):
         if not 1 < len(set(starts.values())) < len(starts):
@@ -48,6 +50,13 @@ def grouped_by_names(cases: Sequence[Case], known: PatientIds) -> list[Case] | N
             for case, group, image in zip(cases, groups, images, strict=True)
         ]
     return None
+
+
+def _are_within(folders: PatientIds, images: Sequence[str]) -> bool:
+    """Tell whether these folders each hold several patients, since the files' names say so and theirs do not."""
+    stated = {(folders.patients.get(image), stated_patient(stem(image))) for image in images}
+    names = set(folders.patients.values())
+    return all(own for _, own in stated) and len(stated) >= 2 * len(names) and not any(map(says_patient, names))
 
 
 def _ways_to_cut(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
@@ -74,6 +83,8 @@ def _by_form(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
     # Numbers that are more varied than what follows them are no years.
     are_dated = len(dated) > 0.8 * len(names) and len({name[:4] for name in dated}) < len({name[5:] for name in dated})
     bare = {unit: without_occasions(name, are_dated) for unit, name in names.items()}
+    after_dates = _cut(names, r"(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d[-_ ]+([^\W\d_]+(?:[-_, ]+[^\W\d_]+)+)$")
+    yield from _if_fewer({unit: without_occasions(name) for unit, name in after_dates.items()}, names)
     yield from _by_start(bare)
     if len(distinct := set(bare.values())) >= FEWEST_SUGGESTED and (
         len(distinct) < len(set(names.values())) or _lie_by_occasion(names)
@@ -96,7 +107,8 @@ def _lie_by_occasion(names: Mapping[str, str]) -> bool:
 def is_an_id(name: str) -> bool:
     """Tell `LIDC-IDRI-0001` from `IMG_0001` or `normal (1)`, which any folder may count anew."""
     letters = re.fullmatch(r"([A-Z]+[-_]?){1,3}\d{3,}", name) and words(name)[:-1]
-    return bool(letters) and not _COUNTING.intersection(letters or ())
+    is_record = re.fullmatch(r"[1-9](?!0{2})\d{5,}", name)  # Nobody counts a folder's files from there.
+    return bool(is_record or (letters and not _COUNTING.intersection(letters)))
 
 
 def _by_start(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
@@ -148,16 +160,18 @@ def _cut(names: Mapping[str, str], pattern: str) -> dict[str, str]:
 def with_found_patients(cases: list[Case], identities: PatientIds) -> tuple[list[Case], str | None]:
     """Group the cases if some patient has several, and return what told the patients."""
     sign = None
-    if len(set(identities.patients.values())) < len(identities.patients):
+    if identities.joins_scans:
         cases, sign = in_groups(cases, identities.patients), identities.sign
     return (by_names, BY_NAMES) if (by_names := grouped_by_names(cases, identities)) else (cases, sign)
 
 
 def with_wider_patients(cases: list[Case], identities: PatientIds, field: str) -> tuple[list[Case], str]:
-    """A field with another value for every case may count scans. Then headers or its values' starts know better."""
-    if identities.sign not in (None, BY_FOLDERS) and len(set(identities.patients.values())) < len(identities.patients):
+    """A patient's field may count scans, visits or eyes. Then headers or its values' starts know better."""
+    count = len({case.group for case in cases})
+    if count == len(cases) and identities.is_certain:
         return in_groups(cases, identities.patients), str(identities.sign)
-    starts = [without_occasions(re.sub(r"(?<=\d)[-_ ][A-Za-z]+\d+$", "", str(case.group))) for case in cases]
-    if not all(case.group for case in cases) or not FEWEST_SUGGESTED <= len(set(starts)) < len(cases):
+    ending = r"(?<=\d)[-_ ][A-Za-z]+\d+$" if count == len(cases) else r"(?<=\d)[-_ ][MVW]\d\d?$"
+    starts = [without_occasions(re.sub(ending, "", str(case.group))) for case in cases]
+    if not all(case.group for case in cases) or not FEWEST_SUGGESTED <= len(set(starts)) < count:
         return cases, field
     return [replace(case, group=start, stack=case.group) for case, start in zip(cases, starts, strict=True)], field

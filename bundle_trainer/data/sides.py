@@ -1,15 +1,12 @@
 """Read the split that the data itself states, in the names of its folders and files or in a column."""
 
-import json
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.formats.sheets import read_text
 from bundle_trainer.data.names import IMAGE_WORDS, MASK_WORDS, main_path, plain, stem, words
 from bundle_trainer.errors import InputError
 
@@ -26,18 +23,18 @@ _SHORT = dict.fromkeys(("tr", "trn", "development", "derivation"), "train") | {
     "tst": "test",
 }
 _FILLERS = {"set", "sets", "data", "dataset", "folder", "dir", "split", "subset", "cases", "files", "samples", "daten"}
-_IDLE = {*_FILLERS, *IMAGE_WORDS, *MASK_WORDS}
-_GLUED = re.compile(rf"\b({'|'.join(_SIDES)})({'|'.join(sorted(_IDLE))})\b")
-_TITLES = ("split", "partition", "datasplit", "traintest", "traintestsplit")
+IDLE_WORDS = {*_FILLERS, *IMAGE_WORDS, *MASK_WORDS}
+_GLUED = re.compile(rf"\b({'|'.join(_SIDES)})({'|'.join(sorted(IDLE_WORDS))})\b")
+SPLIT_TITLES = ("split", "partition", "datasplit", "traintest", "traintestsplit")
 _MAYBE_TITLES = ("set", "subset", "cohort", "fold", "dataset")
-_LISTS = {"list", "id", "ids", "names", "patients", "subjects", "vol", "volumes", "slices"}
-_ORDER = ("train", "val", "test")
+# What the rest is called in a column that has test cases.
+_NOT_TESTED = ("cv", "crossval", "crossvalidation", "internal", "discovery")
 _YES = {"1", "1.0", "true", "yes", "y", "x", "wahr", "vrai"}
 _NO = {"0", "0.0", "false", "no", "n", "", "falsch", "faux"}
 
 
 @lru_cache(maxsize=4096)
-def _parts(name: str) -> tuple[str, ...]:
+def parts_of(name: str) -> tuple[str, ...]:
     spaced = " ".join(words(re.sub(r"(?<=[A-Z])(?=[A-Z][a-z])", " ", name)))
     spaced = re.sub(r"\b(train (?=val\b)|h[oe]ld (?=out\b))", lambda match: match[0].strip(), spaced)
     return tuple(_GLUED.sub(r"\1 \2", spaced).split())
@@ -45,19 +42,19 @@ def _parts(name: str) -> tuple[str, ...]:
 
 def side_of(name: str) -> str | None:
     """Return `train`, `val` or `test` for a name that says nothing else, such as `imagesTs` or `Val_Folder`."""
-    parts = [part for part in _parts(name) if part not in _IDLE]
+    parts = [part for part in parts_of(name) if part not in IDLE_WORDS]
     return (_SIDES | _SHORT).get(parts[0]) if len(parts) == 1 else None
 
 
 def side_within(name: str) -> str | None:
     """Also find it among other words, as in `stage1_test`. A name with two sides holds both, and so is neither."""
-    found = {_SIDES[part] for part in _parts(name) if part in _SIDES}
+    found = {_SIDES[part] for part in parts_of(name) if part in _SIDES}
     return found.pop() if len(found) == 1 else side_of(name)
 
 
 def without_side(name: str) -> str:
     """Return `cats` for `train_cats`."""
-    return "_".join(part for part in _parts(name) if part not in _SIDES and part not in _IDLE)
+    return "_".join(part for part in parts_of(name) if part not in _SIDES and part not in IDLE_WORDS)
 
 
 def sides_of_files(files: Sequence[tuple[Sequence[str], str]]) -> list[str | None]:
@@ -70,7 +67,7 @@ def sides_of_files(files: Sequence[tuple[Sequence[str], str]]) -> list[str | Non
     is_divided = len({side for sides in named.values() for side in sides if side}) > 1
     by_folder = {}
     for folders, sides in named.items():
-        is_doubtful = folders and not is_divided and _IDLE.isdisjoint(_parts(folders[-1]))
+        is_doubtful = folders and not is_divided and IDLE_WORDS.isdisjoint(parts_of(folders[-1]))
         sides = [*sides[:-1], side_of(folders[-1])] if is_doubtful else sides
         by_folder[folders] = "test" if "test" in map(side_of, folders) else next(filter(None, reversed(sides)), None)
     are_named = len(set(by_folder.values())) < 2 and all(side_within(name) for _, name in files)
@@ -92,17 +89,27 @@ def sides_of_cases(cases: Sequence[Case]) -> list[str | None]:
             for at in range(len(cases))
         ]
     images = [main_path(case.fields) or "" for case in cases]
-    if not cases or not all(images) or any("fold" in case.fields for case in cases):
+    if not cases or not all(images):
         return [None] * len(cases)
     folders = [image.split(os.sep)[:-1] for image in images]  # noqa: PTH206
     shared = len(os.path.commonprefix(folders))  # noqa: RUF071
     sides = sides_of_files([(own[shared:], stem(image)) for own, image in zip(folders, images, strict=True)])
+    if any("fold" in case.fields for case in cases):  # Folds overrule folders, but only for the cases that have one.
+        has_fold = [str(case.fields.get("fold")).isdecimal() for case in cases]
+        sides = [side if side == "test" and not has else None for side, has in zip(sides, has_fold, strict=True)]
+        for case in (
+            case for case, side in zip(cases, sides, strict=True) if not side and case.fields.get("fold") == -1
+        ):
+            raise InputError(
+                f"{case.origin or case.name}: its fold is -1, which leaves open whether it may be trained on. "
+                "Write test, or leave it empty to train on it in every fold."
+            )
     return sides if len(set(sides)) > 1 else [None] * len(cases)
 
 
 def _flagged(title: str) -> str | None:
     """Return the side of a column such as `is_test` or `train_set`."""
-    parts = [part for part in _parts(title) if part not in ("is", "in", "for", "set", "used", "flag", "case")]
+    parts = [part for part in parts_of(title) if part not in ("is", "in", "for", "set", "used", "flag", "case")]
     return (_SIDES | {"external": "test"}).get("".join(parts).removeprefix("is"))
 
 
@@ -117,55 +124,6 @@ def _marks(key: str, cases: Sequence[Case]) -> list[bool] | None:
     return marks if any(marks) and not (plain(key).endswith("valid") and 2 * sum(marks) > len(marks)) else None
 
 
-def sides_in_lists(lists: Sequence[str], names: Sequence[Sequence[str]]) -> list[str | None]:
-    """Return the side of each file, given its folders and its name, by lists that name it, its folder or its start."""
-    rows = sorted((row for file in lists for row in _listed_in(Path(file))), key=lambda row: _ORDER.index(row[1]))
-    keys = list(map(_keys_of, names))
-    known = {key for own in keys for key in own}
-    # A table's first column may only count its rows.
-    columns = [{_key(cells[at]): side for cells, side in rows if len(cells) > at} for at in (0, 1)]
-    sides = max(columns, key=lambda own: sum(2 - key[0].isdecimal() for key in own.keys() & known))
-    found = [next((sides[key] for key in own if key in sides), None) for own in keys]
-    if any(side == "test" for _, side in rows) and not any(found):
-        raise InputError(
-            f"{lists[0]} states a split, but names none of the scans beside it. Write their names, or move it away."
-        )
-    return found
-
-
-def _keys_of(parts: Sequence[str]) -> list[tuple[str, ...]]:
-    own = _key(parts[-1])
-    number = tuple(word for word in own if word.isdecimal())[:1]
-    return list(filter(None, (*(own[:end] for end in range(len(own), 0, -1)), *map(_key, parts[-2::-1]), number)))
-
-
-def _key(name: str) -> tuple[str, ...]:
-    return tuple(word.lstrip("0") or "0" for word in words(stem(name)) if word not in _IDLE)
-
-
-def _listed_in(file: Path) -> Iterator[tuple[list[str], str]]:
-    """Yield each row with its side, from `val.txt`, `test.csv`, a table of names and sides, or their lists in JSON."""
-    text, own = read_text(file), _side_of_list(file.name)
-    if file.suffix == ".json":
-        with suppress(ValueError, AttributeError):
-            for title, names in json.loads(text).items():
-                if isinstance(names, list) and (side := side_within(title)):
-                    yield from (([str(name)], side) for name in names if isinstance(name, str | int))
-        return
-    for cells in (re.findall(r'[^\s,;"]+', line) for line in text.splitlines()):
-        if cells and (side := own or next(filter(None, map(side_of, cells[1:])), None)):
-            yield cells, side
-
-
-def _side_of_list(name: str) -> str | None:
-    return side_of("_".join(part for part in _parts(name.rpartition(".")[0]) if part not in _LISTS))
-
-
-def lists_a_side(name: str) -> bool:
-    is_split = plain(name.rpartition(".")[0]).removesuffix("s") in _TITLES and name.endswith((".csv", ".json"))
-    return is_split or (name.endswith((".txt", ".list", ".lst", ".csv")) and _side_of_list(name) is not None)
-
-
 def sides_of_sources(sources: Sequence[Path]) -> list[str | None]:
     """Return the side for which each `--data` is named, as `train.csv` and `test.csv` are, if they differ."""
     sides = [side_within(path.name if path.is_dir() else path.stem) for path in sources]
@@ -177,10 +135,13 @@ def _stated_in(key: str, cases: Sequence[Case]) -> list[str | None] | None:
     title, values = plain(key), set(cells) - {""}
     if title == "fold" and any(map(str.isdecimal, values)):  # Numbered folds beside `test`.
         return [side_of(cell) for cell in cells] if "test" in map(side_of, values) else None
-    if not values or (title not in _TITLES and (len(values) > 12 or any(value[0] == os.sep for value in values))):
+    if not values or (title not in SPLIT_TITLES and (len(values) > 12 or any(value[0] == os.sep for value in values))):
         return None
     sides = {value: side_within(value) for value in values}
-    is_titled = title in _TITLES or (
+    rest = [value for value in values if plain(value) in _NOT_TESTED]
+    if rest and {sides[value] for value in values.difference(rest)} == {"test"}:
+        sides |= dict.fromkeys(rest, "train")
+    is_titled = title in SPLIT_TITLES or (
         title in _MAYBE_TITLES and (any(sides.values()) or "external" in map(plain, values))
     )
     # Beside `control`, a group called `test` is that of a trial.

@@ -20,6 +20,7 @@ from bundle_trainer.data.formats.sheets import Row, guess_delimiter, read_text, 
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.layouts.datalist import read_json
 from bundle_trainer.data.names import (
+    BARE_DICOM,
     BARE_STACK,
     IMAGE_WORDS,
     PICTURES,
@@ -37,7 +38,7 @@ from bundle_trainer.errors import InputError
 SPACING_FILES = ("spacing.json", "spacing.csv", "spacing.pkl")
 _XYZ = ({"x", "dx"}, {"y", "dy"}, {"z", "dz", "thickness"})
 _ROWS_FIRST = ({"row", "rows"}, {"column", "columns"}, _XYZ[2])
-_COLUMN = re.compile(r"(pixelsize|pixelspacing|spacing|mmperpixel)([xyz])?(?:in)?(?:mm)?([xyz])?")
+_COLUMN = re.compile(r"(pixelsize|pixelspacing|spacing|mmperpixel)([xyz])?(?:in)?(mm|cm|um|µm)?([xyz])?")
 _ACROSS = re.compile(r"(slice(thickness|spacing|distance)|spacingbetweenslices)(in)?(mm)?")
 _NAME_WORDS = {"name", "file", "filename", "image", "case", "slice", "patient", "subject", "id"}
 
@@ -77,7 +78,7 @@ def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None, in
                     f"{source} has no spacing for {Path(image).name}. "
                     f"Add an entry for {stem(image)}, or for its patient."
                 )
-            if rows_first and file_format(image) in (*PICTURES, BARE_STACK):
+            if rows_first and file_format(image) in (*PICTURES, BARE_STACK, BARE_DICOM):
                 values[:2] = values[1::-1]  # MONAI loads a picture with its width first.
             case = replace(case, fields={**case.fields, "spacing": values}) if values else case
         spaced.append(case)
@@ -90,7 +91,7 @@ def names_pixel_size(column: str) -> bool:
 
 def _with_own_spacing(case: Case) -> Case:
     """Read a column such as `pixel size (mm)`, or one for each of x and y, with that for the slices' distance."""
-    titled = {match[2] or match[3] or "": key for key in case.fields if (match := _COLUMN.fullmatch(plain(key)))}
+    titled = {match[2] or match[4] or "": key for key in case.fields if (match := _COLUMN.fullmatch(plain(key)))}
     keys = [titled["x"], titled["y"]] if {"x", "y"} <= titled.keys() else [titled[""]] * 2 if "" in titled else []
     across = sorted(
         (key for key in case.fields if _ACROSS.fullmatch(plain(key))), key=lambda key: "thick" in plain(key)
@@ -102,9 +103,13 @@ def _with_own_spacing(case: Case) -> Case:
     if not _lacks_header(main_path(case.fields) or ""):
         return case
     with suppress(ValueError):
-        if _is_spacing(sizes := list(map(float, cells))):
+        if _is_spacing(sizes := [float(cell) * _unit(key) for key, cell in zip(keys, cells, strict=True)]):
             return replace(case, fields={**case.fields, "spacing": sizes})
     raise InputError(f"{case.origin or case.name}: its {keys[0]} is {cells[0]!r}. Give one size above 0, in mm.")
+
+
+def _unit(title: str) -> float:
+    return MILLIMETRES[match[3] or "" if (match := _COLUMN.fullmatch(plain(title))) else ""]
 
 
 def check_spacing(cases: Sequence[Case]) -> Iterator[Finding]:

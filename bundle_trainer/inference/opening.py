@@ -4,22 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_trainer.bundle import ensemble, head
+from bundle_trainer.bundle import ensemble
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.categories import ignored_cases
-from bundle_trainer.data.channels.naming import declared_channels
 from bundle_trainer.data.groups import assign_groups
-from bundle_trainer.data.layouts.datalist import read_json
 from bundle_trainer.data.layouts.medmnist import unpack_again
-from bundle_trainer.data.legends import Legend
+from bundle_trainer.data.legends import is_reordered
 from bundle_trainer.data.names import new_case, paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.extras import extra
-from bundle_trainer.model import Model, stored_model
-from bundle_trainer.model.making import completed, model_of_bundle, model_of_run
+from bundle_trainer.model import Model
+from bundle_trainer.model.making import completed, model_of_bundle, model_of_run, trained_for
 from bundle_trainer.model.published import with_local_weights
 from bundle_trainer.runs import VALIDATION, Run, weights
 from bundle_trainer.runs.folder import Folder, Target, folder_of
@@ -49,7 +47,7 @@ def open_models(target: Target, settings: Settings, force: bool, as_trained: boo
         if settings.weights:  # The bundle's thresholds are those of its own weights.
             weights.refuse_damaged(settings.weights)
             if not force:
-                _require_same_order(models[0], settings.weights.parent.parent)
+                _require_same_order(models[0], settings.weights)
             models = [each.replace(task=each.task.after_validation(None)) for each in models]
         if settings.weights and ((trained := settings.weights.parent.parent) / "run.json").exists():
             emit(
@@ -68,20 +66,12 @@ def open_models(target: Target, settings: Settings, force: bool, as_trained: boo
     return models
 
 
-def _require_same_order(model: Model, home: Path) -> None:
-    """Weights that lie in another bundle or run have its order of classes and channels."""
-    if (run := Run(home)).model_file.is_file():
-        other = stored_model(run)
-        theirs = other.classes, other.channels
-    elif (file := home / "configs" / "metadata.json").is_file() and isinstance(metadata := read_json(file), dict):
-        theirs = tuple(head.class_names(metadata)), declared_channels(metadata)
-    else:
-        return
-    for own, named in zip((model.classes, model.channels), theirs, strict=True):
-        if Legend(dict(enumerate(named))).moves_to(Legend(dict(enumerate(own)))):
+def _require_same_order(model: Model, weights: Path) -> None:
+    for own, named in zip((model.classes, model.channels), trained_for(weights), strict=True):
+        if is_reordered(named, own):
             raise InputError(
                 f"These weights were trained for {first_few(named)}, but the bundle has {first_few(own)}. "
-                f"Name {home} in place of the bundle."
+                f"Name {weights.parent.parent} in place of the bundle."
             )
 
 

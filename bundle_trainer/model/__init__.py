@@ -19,7 +19,7 @@ from bundle_trainer.data.case import Profile
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.likeness import TrainingDistribution
 from bundle_trainer.data.labels import LabelMap, LabelSchema
-from bundle_trainer.data.names import WITHOUT_POSITION, file_format, main_path
+from bundle_trainer.data.names import BARE_DICOM, WITHOUT_POSITION, file_format, main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
 from bundle_trainer.runs import Run
@@ -226,7 +226,7 @@ class Model(_Frozen):
 def format_of(cases: Sequence[Mapping[str, Any]]) -> str | None:
     """A DICOM series may be a folder, or files of any name."""
     file = next(filter(None, map(main_path, cases)), None)
-    return file and (file_format(file) or ".dcm")
+    return file and (".dcm" if file_format(file) in ("", BARE_DICOM) else file_format(file))
 
 
 def stored_model(run: Run) -> Model:

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.channels.naming import declared_channels, is_numbered, is_renumbered, name_channels
 from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.layouts.datalist import read_json
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.model import Inference, Model, Routes, Training, format_of, stored_model
@@ -66,6 +68,16 @@ def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adap
     return completed(_with_channels(model, split, settings))
 
 
+def trained_for(weights: Path) -> tuple[Sequence[str], Sequence[str]]:
+    """Return the classes and the channels of the run or bundle in which these weights lie, if they do."""
+    if (run := Run(home := weights.parent.parent)).model_file.is_file():
+        model = stored_model(run)
+        return model.classes, model.channels
+    if (file := home / "configs" / "metadata.json").is_file() and isinstance(metadata := read_json(file), dict):
+        return tuple(head.class_names(metadata)), declared_channels(metadata)
+    return (), ()
+
+
 def _exported_format(metadata: dict[str, Any]) -> str | None:
     return made.get("image_format") if isinstance(made := metadata.get("provenance"), dict) else None
 
@@ -86,7 +98,7 @@ def _with_channels(model: Model, split: Split, settings: Settings) -> Model:
     bundle, namings = model.bundle, name_channels(cases, settings.images)
     assert bundle
     count = head.size(bundle.config, bundle.ids.network, head.INPUTS) or len(declared)
-    if all(map(is_numbered, namings)) and len(declared) == count > 1:
+    if all(map(is_numbered, namings)) and len(declared) == count > 1 and not (namings and is_numbered(declared)):
         namings = (declared, *(names for names in namings if len(names) == count))
     names, metadata = namings[0] if namings else (), copy.deepcopy(model.metadata)
     if names and count in (0, len(names)):

@@ -22,6 +22,7 @@ from bundle_trainer.bundle.transforms import Step, channel_axis, steps_of
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import InMemory, Scan
 from bundle_trainer.data.names import (
+    BARE_DICOM,
     PICTURES,
     STACKS,
     WITHOUT_POSITION,
@@ -156,14 +157,16 @@ class Pipeline:
 
     def _require_position(self, files: list[str], fields: Fields) -> None:
         if files and (suffix := file_format(files[0])) in WITHOUT_POSITION and self.model.needs_position:
-            if self._expected.takes_pixel_sizes and self.model.image_format in WITHOUT_POSITION:
+            if self._expected.takes_pixel_sizes and (
+                self.model.image_format in WITHOUT_POSITION or suffix == BARE_DICOM
+            ):
                 if spacing_of(fields):
                     return
                 raise InputError(
                     "the model needs the size of its pixels. List it in a spacing file or a table's column, "
                     "or give `spacing` in Python."
                 )
-            kind = suffix if suffix in STACKS else f"{suffix} file"
+            kind = f"{suffix} file" if suffix.startswith(".") else suffix
             raise InputError(
                 f"the model needs an image's spacing and orientation, which a {kind} does not hold. "
                 "Give the scan in a format that does, such as NIfTI or DICOM."

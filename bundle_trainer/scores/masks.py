@@ -39,10 +39,12 @@ class MaskTable(ScoreTable):
         affine: np.ndarray | None = None,
         tolerance: float | None = None,
         ignored: torch.Tensor | None = None,
+        has_depth: bool = True,
     ) -> None:
         """Score two masks, each of output numbers or with a channel for each output. `tolerance` adds distances.
 
         The `ignored` voxels count in no score and no volume, and the pictures show nothing there.
+        Unless a stack of slices `has_depth`, it is measured within them, and its size is their summed area.
         """
         ignored = ignored if ignored is not None and ignored.any() else None
         if predicted.shape[1:] != truth.shape[1:]:
@@ -50,9 +52,10 @@ class MaskTable(ScoreTable):
         rank = truth.ndim - 1
         spacing = [1.0] * rank if affine is None else np.linalg.norm(affine[:-1, :rank], axis=0).tolist()
         row: Row = {"case": case}
+        voxel, in_planes = voxel_size(affine, rank if has_depth else 2)[0], rank == 3 and not has_depth
         for name, output in self.outputs.items():
             regions = (self._region(mask, output, ignored) for mask in (predicted, truth))
-            for metric, value in _measure(regions, spacing, tolerance, voxel_size(affine, rank)[0], ignored).items():
+            for metric, value in _measure(regions, spacing, tolerance, voxel, ignored, in_planes).items():
                 row.setdefault(metric, {})[name] = value
         self.rows.append(row)
         if (dice := mean_of(row["dice"].values())) is not None:
@@ -159,6 +162,7 @@ def _measure(
     tolerance: float | None,
     voxel: float,
     ignored: torch.Tensor | None,
+    in_planes: bool,
 ) -> dict[str, float | None]:
     from bundle_trainer.scores.surfaces import missed, surface_scores
 
@@ -169,7 +173,7 @@ def _measure(
     if tolerance is None:
         return scores
     if all(sizes):
-        scores |= surface_scores(found, true, ignored, spacing, tolerance)
+        scores |= surface_scores(found, true, ignored, spacing, tolerance, in_planes)
     elif any(sizes):
         scores |= missed(true, spacing)
     else:

@@ -11,12 +11,13 @@ from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.channels.naming import declared_channels
 from bundle_trainer.data.dataset import Dataset
+from bundle_trainer.data.legends import is_reordered
 from bundle_trainer.devices import choose_compute
 from bundle_trainer.errors import InputError, MetricMissed
 from bundle_trainer.evaluation.leakage import with_seen_by_weights
 from bundle_trainer.events import emit, without_repeats
 from bundle_trainer.machine import take_start
-from bundle_trainer.model.making import make_model
+from bundle_trainer.model.making import make_model, trained_for
 from bundle_trainer.rewriting.adapt import adapt
 from bundle_trainer.rewriting.checks import require_parts
 from bundle_trainer.runs import Run
@@ -61,6 +62,11 @@ def plan_from(bundle: Path | str, settings: Settings, data: Dataset, callback_ob
     split = with_seen_by_weights(_cases(adapt(found, adaptation)[0], task, data), settings)
     planned = make_plan(found, task, split, settings, compute, folder, adaptation)
     model = make_model(found, task, split, settings, adaptation)
+    if settings.weights and is_reordered(channels := trained_for(settings.weights)[1], model.channels):
+        raise InputError(
+            f"These weights take {', '.join(channels)}, but would be given {', '.join(model.channels)}. "
+            "Repeat --images for each channel, in their order."
+        )
     for text in dict.fromkeys([*planned.warnings, *model.inference.warnings]):
         emit("warning", text)
     planned = moved_to(planned, folder, with_bundle=is_own)

@@ -6,8 +6,12 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import pydicom
 import pytest
+from dicom_files import save_slices
+from scan_files import phantom
 from support import nested_config, write_bundle
+from whole_image_files import save_rows
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
@@ -171,3 +175,64 @@ def test_the_masks_of_patients_with_several_channels_are_scored_as_a_folder(two_
     of_model, of_folder = (api.evaluate(each, data=patients).scores["mean"]["dice"] for each in (two_channels, "masks"))
     assert of_folder == pytest.approx(of_model)
     assert api.compare(two_channels, "masks", data=patients)["pairs"][0]["difference"] == 0
+
+
+def test_numbered_channels_keep_their_order_through_an_export_or_are_asked_for(two_channels, patients):
+    for folder in patients.iterdir():
+        for name, ending in {"t2": "2", "flair": "1", "seg": "seg"}.items():
+            save(f"d/{folder.name}_{ending}.nii.gz", voxels(folder / f"{name}.nii.gz"))
+    export = api.export(two_channels, "b", check=False)
+    with pytest.raises(InputError, match="These weights take t2, flair, but would be given flair, t2"):
+        api.prepare(export, data=patients, images=["flair", "t2"], weights=export / "models/model.pt", out="no")
+
+    def call_channels(*names):
+        metadata = json.loads((file := export / "configs/metadata.json").read_text())
+        metadata["network_data_format"]["inputs"]["image"]["channel_def"] = dict(enumerate(names))
+        file.write_text(json.dumps(metadata))
+
+    call_channels("2", "1")
+    assert [file[-8] for file in api.prepare(export, data="d", out="tuned").split.train[0].fields["image"]] == [
+        "2",
+        "1",
+    ]
+    call_channels("0001", "0000")
+    for number in (0, 1):
+        save(f"card/new_000{number}.nii.gz", voxels(f"d/smith0_{number + 1}.nii.gz"))
+    with pytest.raises(InputError, match="numbered in another order"):
+        api.predict(export, "card", out="masks")
+    with pytest.raises(InputError, match="trained on files with the numbers 0001, 0000"):
+        api.prepare(export, data="d", out="no")
+
+
+def test_a_dicom_picture_without_a_spacing_takes_that_of_its_table_and_never_1_mm():
+    rows = []
+    for number in range(10):
+        image, _ = phantom(number, (16, 16, 2))
+        save_slices(f"series{number}", image.astype("int16"), np.eye(4), PatientID=str(number))
+        header = pydicom.dcmread(next(Path(f"series{number}").iterdir()))
+        del header.PixelSpacing
+        header.save_as(file := f"x{number}.dcm")
+        rows.append({"image": file, "label": 10.5 + number, "pixel size": 2})
+    small = {"steps_per_epoch": 2, "block_inplanes": [8, 8, 8, 8]}
+    run = api.train(data=save_rows(Path("t.csv"), rows), epochs=1, set=small, workers=0, out="run")
+    assert run.read("config.json")["spacing"] == [2, 2] and len(api.predict(run, "t.csv", out="p").done) == 10
+    assert "needs the size of its pixels" in api.predict(run, "x0.dcm", out="q").failed["x0"]
+
+
+def test_classes_follow_their_names_in_the_advised_map_and_in_a_single_structures_file(patients):
+    for folder in patients.iterdir():
+        image, mask = voxels(folder / "t2.nii.gz"), voxels(folder / "seg.nii.gz").astype(np.uint8)
+        both = mask * np.uint8(2)
+        both[:4, :4, :4] = 5
+        for name, array in {"a/images": image, "a/labels": both, "b/images": image, "b/labels": both // 2}.items():
+            save(f"{name}/{folder.name}.nii.gz", array)
+        save(f"c/{folder.name}/image.nii.gz", image)
+        save(f"c/{folder.name}/segmentations/lid.nii.gz", both // 5 * np.uint8(2))
+    Path("a/dataset.json").write_text(json.dumps({"labels": {"background": 0, "box": 2, "lid": 5}}))
+    Path("b/dataset.json").write_text(json.dumps({"labels": {"background": 0, "box": 1, "lid": 2}}))
+    run = api.train(write_bundle(Path("bundle"), nested_config()), data="a", classes="auto", epochs=1, out="run")
+    for label_map in (None, "1=5"):
+        errors = api.check(api.export(run, f"e{label_map}", check=False), data="b", label_map=label_map).errors
+        assert len(errors) == 1 and errors[0].message.endswith("Use --label-map 1=2,2=5.")
+    with pytest.raises(InputError, match="By the masks' names, lid is 2 in the data but 5"):
+        api.evaluate(run, data="c")

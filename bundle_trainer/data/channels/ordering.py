@@ -57,7 +57,8 @@ def _order_files(case: str, files: list[str], channels: Channels, listed: bool) 
             order = _pick(labels, names)
             # Numbers mean the same only among as many files.
             if order and (len(files) == len(names) or not is_numbered(names)):
-                if is_renumbered(names) and not (is_numbered(channels.names) or channels.images):
+                is_as_trained = listed and order == sorted(order) and names == channels.names
+                if _may_be_places(names, channels) and not is_as_trained:
                     return files, refusal(
                         f"The numbers of {shown} may follow the model's channels, or its training files, which were "
                         "numbered in another order."
@@ -77,6 +78,12 @@ def _order_files(case: str, files: list[str], channels: Channels, listed: bool) 
         return files, None
     message = f"The names {shown} do not tell their channels, so they are taken as {', '.join(channels.names)}."
     return files, Finding("warning", case, f"{message} If that is wrong, list them in this order.", ORDER_ASSUMED)
+
+
+def _may_be_places(names: Naming, channels: Channels) -> bool:
+    """Under stock MONAI, an export takes `_0000` for its first channel, whatever that file was called in training."""
+    are_places = sorted(names) == [f"{place:04}" for place in range(len(names))]
+    return is_renumbered(names) and not channels.images and (are_places or not is_numbered(channels.names))
 
 
 def choose_columns(record: Mapping[str, Any], channels: Channels) -> list[str]:
@@ -155,7 +162,7 @@ def check_order(cases: Sequence[Case], channels: Channels, images: Sequence[str]
 def in_declared_order(case: Case, declared: Naming) -> Case:
     """Return a training case with its files in the order of the bundle's channels, if their names tell it."""
     files = paths(case.fields.get("image"))
-    if len(files) != len(declared) or len(files) < 2 or is_numbered(declared):
+    if len(files) != len(declared) or len(files) < 2 or (is_numbered(declared) and not is_renumbered(declared)):
         return case
     ordered = _order_files(case.name, files, Channels(len(files), (declared,)), listed=True)[0]
     return case if ordered == files else replace(case, fields={**case.fields, "image": ordered})
@@ -174,7 +181,10 @@ def check_training_order(cases: Sequence[Case], images: Sequence[str], declared:
         remedy = "To start from weights that were trained so, give the files in that order, as with --images."
         yield Finding("warning", None, f"{message}, in this order. {remedy}", "order")
     file_counts = {len(paths(case.fields.get("image"))) for case in cases}
-    if is_numbered(names) and len(declared) > 1 and len(declared) in file_counts:
+    if is_renumbered(declared) and is_numbered(names) and names != declared and not images:
+        message = f"The bundle was trained on files with the numbers {', '.join(declared)}, in this order."
+        yield Finding("error", None, f"{message} Say which file is which: repeat --images for each.", "order")
+    elif is_numbered(names) and not is_numbered(declared) and len(declared) > 1 and len(declared) in file_counts:
         message = f"The data does not name its channels, so they are taken as the bundle's: {', '.join(declared)}."
         remedy = "If they are others, name the files after them, or correct channel_def in the bundle's metadata."
         yield Finding("warning", None, f"{message} Prediction will order files by these names. {remedy}", "order")

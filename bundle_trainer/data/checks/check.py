@@ -124,8 +124,8 @@ def check_split(
     """
     cases = [*split.train, *split.val]
     segments = match_segments(split.segments, expected.labels.by_value)
-    names = {value: name for name, value in segments.items() if value} or dict(split.classes)
-    names = {value: name for value, name in names.items() if LabelMap(settings.label_map)(value) == value}
+    in_files = {value: name for name, value in segments.items() if value} or dict(split.classes)
+    names = {value: name for value, name in in_files.items() if LabelMap(settings.label_map)(value) == value}
     requests = [_request(case, expected, settings.align_images, case.name in studied) for case in cases]
     usual = [key for key in ("image", "label") if expected.no_bundle and any(key in case.fields for case in cases)]
 
@@ -168,7 +168,12 @@ def check_split(
     findings += set_checks.check_uncertain(cases, expected)
     findings += check_columns(split)
     findings += set_checks.check_regions(counts, expected)
-    findings += set_checks.check_names(names, expected)
+    renumbered = [*set_checks.check_names(in_files, settings.label_map, expected)]
+    if not in_files:
+        by_files = set_checks.check_names(set_checks.names_of_files(masks, expected), settings.label_map, expected)
+        renumbered = [Finding("error", None, f"By the masks' names, {one.message}", "mask names") for one in by_files]
+    if renumbered:  # It knows the better map.
+        findings = [*(finding for finding in findings if finding.kind != "values"), *renumbered]
     if not any(finding.kind in (IMPLAUSIBLE, "classes") for finding in findings):  # More cases would be no remedy.
         findings += set_checks.check_classes(split, counts, expected, names)
     if seen and (idle := LabelMap(settings.label_map).idle(seen)):

@@ -238,4 +238,5 @@ def _other_sign(low: float, high: float, known: Spread) -> bool:
 
 def _other_scale(low: float, high: float, known: Spread) -> bool:
     apart = max(low - known.most[1], known.least[0] - high) > known.median[2]
-    return apart or not known.least[2] / _SPAN <= high - low <= known.most[2] * _SPAN
+    has_more_bits = known.most[1] <= 255 < high / 2 and known.least[1] > 50
+    return apart or has_more_bits or not known.least[2] / _SPAN <= high - low <= known.most[2] * _SPAN

@@ -12,9 +12,10 @@ from bundle_trainer.data.checks.case_checks import far, finding
 from bundle_trainer.data.checks.class_checks import Drawn
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.expectations import Expectations
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.pairing import SETTLE
 from bundle_trainer.data.legends import Legend
-from bundle_trainer.data.names import main_path, paths, stem
+from bundle_trainer.data.names import main_path, paths, stem, words
 from bundle_trainer.wording import first_few, listed, plural, times
 
 _FAR_SPACING, _OTHER_UNIT = 4, 6
@@ -260,17 +261,38 @@ def check_regions(counts: Mapping[str, Counter[int]], expected: Expectations) ->
             yield Finding("warning", None, f"{message} The masks hold {listed(present, {})}.", "absent")
 
 
-def check_names(names: Mapping[int, str], expected: Expectations) -> Iterator[Finding]:
-    """Find a class that the data and the bundle both name, but number differently."""
-    if (
-        expected.converts_labels and not expected.labels.regions
-    ):  # Its own code may renumber them, which only trying it can tell.
-        return
-    if moved := Legend(names).moves_to(Legend.of(expected.labels)):
+def check_names(names: Mapping[int, str], label_map: Mapping[int, int], expected: Expectations) -> Iterator[Finding]:
+    """Find a class that the data and the bundle both name, but number differently. `names` are those of the files."""
+    if expected.converts_labels and not (expected.labels.regions or expected.values_certain):
+        return  # Its own code may renumber them, which only trying it can tell.
+    mapped, bundle = LabelMap(label_map), Legend.of(expected.labels)
+    after = Legend({value: name for value, name in mapped.names(names).items() if value})
+    if moved := after.moves_to(bundle):
         first = next(iter(moved))
-        pairs = ",".join(f"{old}={new}" for old, new in moved.items())
-        message = f"{names[first]} is {first} in the data but {moved[first]} in the bundle. Use --label-map {pairs}."
-        yield Finding("error", None, message, RENUMBERED)
+        wanted = {value: moved.get(mapped(value), mapped(value)) for value in sorted({*names, *label_map})}
+        pairs = ",".join(f"{old}={new}" for old, new in wanted.items() if old != new)
+        message = f"{after.names[first]} is {first} in the data{' as mapped' * bool(label_map)} but {moved[first]} in"
+        remedy = f"Use --label-map {pairs}." if pairs else "Drop --label-map."
+        yield Finding("error", None, f"{message} the bundle. {remedy}", RENUMBERED)
+
+
+def names_of_files(masks: Sequence[Drawn], expected: Expectations) -> dict[int, str]:
+    """Return the class of masks that hold one value, if their files are all named after one, as `liver.nii.gz` is."""
+    values = {value for mask in masks for value in mask.facts.counts if value}
+    if len(values) != 1:
+        return {}
+    classes = [name for value, name in expected.labels.by_value.items() if value]
+    found = [
+        name
+        for name in classes
+        if all(_names(one.case, "label", name) > _names(one.case, "image", name) for one in masks)
+    ]
+    return {values.pop(): found[0]} if len(found) == 1 else {}
+
+
+def _names(case: Case, field: str, name: str) -> bool:
+    wanted = " ".join(words(name))
+    return any(f" {wanted} " in f" {' '.join(words(stem(file)))} " for file in paths(case.fields.get(field)))
 
 
 def check_classes(

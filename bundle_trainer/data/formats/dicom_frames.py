@@ -2,12 +2,13 @@
 
 import tempfile
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
 from bundle_trainer.data.formats.readers import read_itk
 from bundle_trainer.data.grid import lps_affine
 from bundle_trainer.data.limits import limit_voxels
@@ -82,6 +83,17 @@ def frames_of(file: Path, header: Any) -> list[Frame]:
     if frame_count(header) > file.stat().st_size:
         raise InputError(f"{file.name} is truncated. Copy or export it again.")
     return [Frame(file, header, index) for index in range(frame_count(header))]
+
+
+@lru_cache(maxsize=2**18)
+def lacks_spacing(path: str, changed: int) -> bool:
+    """Tell whether a file is one DICOM picture whose pixels have no size. One that has `changed` is opened again."""
+    try:
+        if not is_dicom(Path(path)) or not is_image(header := read_header(Path(path))):
+            return False
+        return "Rows" in header and frame_count(header) == 1 and not Frame(Path(path), header).spacings
+    except Exception:  # Reading it says what is wrong.
+        return False
 
 
 def stored_pixels(file: Path, header: Any) -> np.ndarray:

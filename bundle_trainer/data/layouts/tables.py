@@ -100,7 +100,7 @@ def read_table(
             findings.append(Finding("warning", origin, message, "remark"))
         else:
             cases.append(_case(record, images, labels, folder, origin))
-    listing = divided(cases, test, for_model=bool(channels))
+    listing = divided(cases, test, path, for_model=bool(channels))
     if not listing.cases:
         if test:
             return listing

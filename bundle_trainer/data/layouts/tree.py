@@ -10,7 +10,8 @@ from typing import Any
 from bundle_trainer.data import limits
 from bundle_trainer.data.formats import dicom, hdf5
 from bundle_trainer.data.names import HDF5, is_junk, scan_suffix, stem
-from bundle_trainer.data.sides import lists_a_side, sides_in_lists, sides_of_files
+from bundle_trainer.data.sidecars import lists_a_side, may_list_a_side, sides_in_lists
+from bundle_trainer.data.sides import sides_of_files
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
 
@@ -70,8 +71,10 @@ def find_scans(root: Path, others: list[str] | None = None) -> list[Entry]:
                 slices.append(Path(item.path))
             elif lists_a_side(item.name):
                 lists.append(item.path)
-            elif others is not None:
-                others.append(item.path)
+            else:
+                lists += [item.path] if len(parts) < 2 and may_list_a_side(item.name) else []
+                if others is not None:
+                    others.append(item.path)
         entries += _dicom_entries(sorted(slices), parts)
     sides = sides_of_files([(entry.folders, entry.stem) for entry in entries])
     if lists and not any(sides):

@@ -22,6 +22,8 @@ from bundle_trainer.tasks.segmentation.truths import is_misoriented
 from bundle_trainer.tasks.values import AGREEMENT, Scored, Validated
 from bundle_trainer.tensors import bare
 
+_NO_DEPTH = "Nothing tells how far apart the slices are, so distances lie within them, and sizes are summed areas."
+
 
 class MaskScorer:
     """A patient's slices come one after the other, so only one volume is held."""
@@ -101,13 +103,13 @@ class MaskScorer:
         self._slices.append((voxels(), predicted, truth, ignored.byte()))
         if len(self._slices) == self._due[patient]:
             volume, found, true, left_out = map(_stacked, zip(*self._slices, strict=True))
-            self._add_row(patient, lambda: volume, found, true, left_out[0] > 0, affine)
+            has_depth = len(listed) == 3 or (not listed and _states_thickness(image))
+            self._add_row(patient, lambda: volume, found, true, left_out[0] > 0, affine, has_depth)
             self.table.rows[-1]["slices"], self._slices = len(self._slices), []
             if case.group not in (None, patient):  # One of several volumes.
                 self.table.rows[-1]["group"] = case.group
-            guess = f"No spacing file tells how far apart slices are, so 1 {self.units['hd95']} is assumed."
-            if image.affine is None and len(listed) < 3 and guess not in self._notes:
-                self._notes.append(guess)
+            if not has_depth and _NO_DEPTH not in self._notes:
+                self._notes.append(_NO_DEPTH)
 
     def trace(self, bundle_value: float) -> list[tuple[str, float | None]]:
         if not self._as_validated.counts:
@@ -140,10 +142,11 @@ class MaskScorer:
         truth: torch.Tensor,
         ignored: torch.Tensor,
         affine: np.ndarray | None,
+        has_depth: bool = True,
     ) -> None:
-        length, size = "px" if affine is None else "mm", voxel_size(affine, truth.ndim - 1)[1]
+        length, size = "px" if affine is None else "mm", voxel_size(affine, truth.ndim - 1 if has_depth else 2)[1]
         self.units = {"hd95": length, "volume": size, "true_volume": size}
-        self.table.add(name, image, predicted, truth, affine, self._tolerance, ignored)
+        self.table.add(name, image, predicted, truth, affine, self._tolerance, ignored, has_depth)
 
     def _count(self, name: str, validated: Validated, grid: Grid, truth: torch.Tensor, ignored: torch.Tensor) -> None:
         predicted, label = _tensor(validated.predicted), _tensor(validated.truth)
@@ -179,6 +182,13 @@ def add_validated(table: MaskTable, name: str, validated: Validated) -> None:
     table.add(
         name, image, predicted, truth, None if affine is None else affine.cpu().numpy(), ignored=validated.ignored
     )
+
+
+def _states_thickness(image: Scan) -> bool:
+    """A header of two dimensions has 1 for a third."""
+    if image.affine is None:
+        return False
+    return len(image.shape) == 3 or not np.isclose(np.linalg.norm(image.affine[:3, 2]), 1)
 
 
 def _tensor(voxels: Any) -> torch.Tensor:

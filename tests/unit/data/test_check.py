@@ -165,7 +165,7 @@ def test_a_segment_that_the_bundle_lacks_is_named(nested):
     assert "has 2 (table)" in found(nested)[0][2]
 
 
-def test_a_class_that_the_bundle_numbers_differently_is_a_warning(nested):
+def test_a_class_that_the_bundle_numbers_differently_is_an_error(nested):
     Path("d/dataset.json").write_text('{"labels": {"background": 0, "lid": 1, "Box": 2}}')
     assert found(nested) == [("error", None, "Box is 2 in the data but 1 in the bundle. Use --label-map 2=1.")]
 

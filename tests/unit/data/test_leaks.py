@@ -1,6 +1,7 @@
 """No test case is trained on, and no patient is on both sides, however the data says who is who."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +95,7 @@ def test_a_class_that_is_named_like_a_test_is_no_split():
         ("for_testing", ("no", "yes")),
         ("use", ("dev", "test")),
         ("usage", ("", "test")),
+        ("group", ("cv", "test")),
     ],
 )
 def test_a_column_or_a_field_that_names_the_split_is_followed(title, cells):
@@ -159,6 +161,10 @@ def test_columns_of_other_things_raise_no_alarm():
         "S2{}V{}",
         "006{0}{1}_ID02{0}",
         "e{}fa9c_jpg.rf.a{}bc",
+        "1{1}.03.2019_7311{0}",
+        "2019031{1}_14{1}{0}19_5969{0}",
+        "0{0}{1}_MRN7311{0}",
+        "PETCT_15620edb4{0}_04-1{1}-2003-NA-PET-CT-587{1}{0}",
     ],
 )
 def test_names_group_a_patients_scans_without_making_them_one_volume(name):
@@ -262,7 +268,10 @@ def test_scores_and_codes_are_not_taken_for_patients():
 
 
 @pytest.mark.parametrize("name", ["{1}_{0:03}", "{0:03}{1}", "{1}/MS{0:03}", "{2}_{1}"])
-@pytest.mark.parametrize("occasions", [("ED", "ES"), ("preop", "postop"), ("pre", "post"), ("left", "right")])
+@pytest.mark.parametrize(
+    "occasions",
+    [("ED", "ES"), ("preop", "postop"), ("pre", "post"), ("left", "right"), ("A2C", "A4C"), ("supine", "prone")],
+)
 def test_a_word_for_an_occasion_does_not_part_a_patients_scans(name, occasions):
     for at in range(16):
         own = name.format(at // 2, occasions[at % 2], "ABCDEFGH"[at // 2] + "mith")
@@ -279,6 +288,10 @@ def test_a_word_for_an_occasion_does_not_part_a_patients_scans(name, occasions):
         {"test.csv": ",id 0,case3 1,case4"},
         {"split.csv": "case,split case0,train case3,test case4,test"},
         {"splits.json": '{"train":["case0"],"test":["case3","case4"]}'},
+        {"splits.yaml": '{"train":[case0],"test":[case3,case4]}'},
+        {"busi_train.txt": "case0", "busi_test.txt": "case3 case4", "test_notes.txt": "none"},
+        {"test.json": '["case3","case4"]'},
+        {"meta.csv": "image_id;age;split case0;3;train case3;0;test case4;1;test"},
     ],
 )
 def test_a_list_beside_the_scans_keeps_its_test_patients_out(files):
@@ -298,12 +311,21 @@ def test_a_list_of_test_cases_that_names_no_scan_stops():
 
 
 @pytest.mark.parametrize(
-    "folders", ["month0 month6 month12 month24", "M00 M06 M12 M24", "0h 6h 24h 48h", "2018 2019 2020 2021"]
+    "folders",
+    [
+        "month0 month6 month12 month24",
+        "M00 M06 M12 M24",
+        "0h 6h 24h 48h",
+        "2018 2019 2020 2021",
+        "1.5T 3T",
+        "40X 100X 400X",
+        "1mm 3mm",
+    ],
 )
 def test_folders_of_times_are_no_patients(folders):
     for at, folder in enumerate(folders.split() * 6):
         for kind, array in zip(("images", "labels"), phantom(at, (12, 14)), strict=True):
-            save(f"d/{folder}/{kind}/00{at // 4}.png", array)
+            save(f"d/{folder}/{kind}/00{at // len(folders.split())}.png", array)
     assert api.check(data="d").profile.groups == 6
 
 
@@ -319,7 +341,7 @@ def test_two_levels_that_may_each_be_the_classes_stop():
         api.check(data="d")
 
 
-@pytest.mark.parametrize(("name", "errors"), [("LIDC-IDRI-000{}", 1), ("IMG_000{}", 0), ("000{}", 0)])
+@pytest.mark.parametrize(("name", "errors"), [("LIDC-IDRI-000{}", 1), ("IMG_000{}", 0), ("000{}", 0), ("73113{}", 1)])
 def test_the_same_id_in_training_and_test_stops_unless_it_only_counts(name, errors):
     pictures(*(f"d/{side}/{'ab'[at % 2]}/{name.format(at)}.png" for side in ("train", "test") for at in range(6)))
     assert len(api.check(data="d", val_split=0).errors) == errors
@@ -336,7 +358,7 @@ def test_a_patients_volumes_stay_apart_and_a_column_orders_their_slices():
         mask[2 : (4, 11, 7)[at % 3], 3:9] = 1
         name = f"p{at // 6}_frame{at // 3 % 2}_{'bac'[at % 3]}{at}.png"
         files = {"image": save(f"i/{name}", phantom(at, (12, 14))[0]), "label": save(f"l/{name}", mask)}
-        rows.append({**files, "patient": at // 6, "slice": at % 3})
+        rows.append({**files, "patient": at // 6, "slice": at % 3, "pixel size": 1, "slice thickness": 1})
         save(f"tool/{name}", mask * (at % 3 == 0))
     found = api.evaluate("tool", data=save_rows(Path("t.csv"), rows)).scores["cases"]
     unordered = save_rows(Path("u.csv"), [row | {"slice": ""} for row in rows])
@@ -349,3 +371,69 @@ def test_images_of_an_unknown_format_are_named():
     pictures(*(f"d/{'ab'[at % 2]}/x{at}.png" for at in range(8)))
     Path("d/a/y.webp").write_bytes(b"RIFF")
     assert "y.webp" in api.check(data="d").findings[0].message
+
+
+def test_a_list_beside_a_table_keeps_its_test_cases_out_and_those_of_several_folds_do_not():
+    data = table()
+    Path("test_list.txt").write_text("\n".join(f"x{at}.png" for at in range(24, 32)))
+    assert sorted(int(case.name[1:]) for case in api.check(data=data, val_split=0).split.train) == list(range(24))
+    Path("train2.txt").write_text("x24.png")
+    assert len(api.check(data=data, val_split=0).split.train) == 32
+
+
+def test_a_case_outside_the_folds_is_a_test_case_by_its_folder_or_stops():
+    files = pictures(*(f"{'test' if at > 11 else 'train'}/x{at}.png" for at in range(16)))
+    rows = [{"image": file, "label": at % 2, "fold": -1 if at > 11 else at % 3} for at, file in enumerate(files)]
+    assert len(api.check(data=save_rows(Path("all.csv"), rows), fold=0).split.train) == 8
+    with pytest.raises(InputError, match="its fold is -1, which leaves open"):
+        api.check(data=table(fold=lambda at: at % 4 - 1))
+
+
+def test_a_table_beside_the_scans_tells_their_patients():
+    pictures(*(f"d/{'ab'[at % 2]}/ISIC_{at:07}.png" for at in range(24)))
+    rows = [{"age": at, "isic_id": f"ISIC_{at:07}", "patient_id": f"IP_{at % 8}"} for at in range(24)]
+    save_rows(Path("d/metadata.csv"), rows[::-1])
+    split = api.check(data="d").split
+    assert all(case.group == f"IP_{int(case.name[5:]) % 8}" for case in split.train + split.val)
+
+
+def test_folders_are_no_patients_if_the_files_in_them_name_several():
+    for at in range(16):
+        for kind, array in zip(("images", "labels"), phantom(at, (12, 14)), strict=True):
+            save(f"d/probe{at % 2}/{kind}/patient{at // 2}.png", array)
+    assert api.check(data="d").profile.groups == 8
+
+
+def test_names_after_a_date_and_a_patients_visits_group():
+    pictures(*(f"d/{'ab'[at // 8]}/201903{10 + at}_{'ABCDEFGH'[at // 2]}mith_Jo.png" for at in range(16)))
+    assert api.check(data="d").profile.groups == 8
+    assert api.check(data=table(subject=lambda at: f"S0{at // 4}_{('BL', 'M12')[at % 2]}")).profile.groups == 8
+
+
+def test_a_patient_id_for_each_study_gives_way_to_folders_and_to_a_column():
+    rows = []
+    for at in range(12):
+        (image, mask), folder = phantom(at), f"d/patient{at // 2}/study{at % 2}"
+        save_slices(f"{folder}/CT", image.astype("int16"), AFFINE, PatientID=f"anon{at * 7}x")
+        label = save(f"{folder}/mask.nii.gz", mask)
+        rows.append(
+            {"image": shutil.copytree(f"{folder}/CT", f"e/{'abcdefghijkl'[at]}"), "label": label, "RID": 1000 + at // 2}
+        )
+    assert api.check(data="d").profile.groups == 6
+    assert "--group-by rid" in api.check(data=save_rows(Path("t.csv"), rows), val_split=0.4).errors[0].message
+
+
+@pytest.mark.parametrize("views", [1, 2])
+def test_a_patients_pictures_without_a_slice_distance_are_measured_within_themselves(views):
+    rows = []
+    for at in range(2 * views):
+        mask = np.zeros((40, 40), np.uint8)
+        mask[5:25, 5:30] = 1
+        files = {"image": save(f"i/x{at}.png", phantom(at, (40, 40))[0]), "label": save(f"l/x{at}.png", mask)}
+        rows.append({**files, "patient": at // views, "pixel size (cm)": 0.2})
+        save(f"tool/x{at}.png", np.roll(mask, 4, 0))
+    data = save_rows(Path("t.csv"), rows)
+    grouped, apart = (api.evaluate("tool", data=data, per_slice=each).scores for each in (False, True))
+    assert grouped["units"] == apart["units"] and grouped["mean"]["hd95"] == apart["mean"]["hd95"] == 8
+    assert grouped["mean"]["surface_dice"] == pytest.approx(apart["mean"]["surface_dice"])
+    assert grouped["mean"]["true_volume"] == pytest.approx(views * 500 * 4)

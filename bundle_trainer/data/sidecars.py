@@ -1,0 +1,150 @@
+"""Read the split and the patients from lists and tables that lie beside the scans, and name them without a path."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+
+from bundle_trainer.data.formats.sheets import excel_sheets, guess_delimiter, read_text, text_rows
+from bundle_trainer.data.groups import PATIENT_TITLE
+from bundle_trainer.data.names import plain, stem, visible_files, words
+from bundle_trainer.data.sides import IDLE_WORDS, SPLIT_TITLES, parts_of, side_of, side_within
+from bundle_trainer.errors import InputError
+
+Key = tuple[str, ...]
+Listed = tuple[list[str], str]
+
+_PLAIN, _TABLES, _MAPPINGS = (".txt", ".list", ".lst"), (".csv", ".tsv", ".xlsx"), (".json", ".yaml", ".yml")
+_LISTS = {"list", "id", "ids", "names", "patients", "subjects", "vol", "volumes", "slices"}
+_ORDER = ("train", "val", "test")
+# More files than this, with a side among other words in their names, each belong to a scan.
+_MOST_LISTS = 12
+
+
+def lists_a_side(name: str) -> bool:
+    """Tell whether a file's name says nothing else, as `test_ids.txt` and `splits.json` do."""
+    is_split = plain(name.rpartition(".")[0]).removesuffix("s") in SPLIT_TITLES and name.endswith((".csv", ".json"))
+    return is_split or (name.endswith((*_PLAIN, ".csv")) and _side_of_list(name) is not None)
+
+
+def may_list_a_side(name: str) -> bool:
+    """Any table may have a column for the split, and `busi_test.txt` may be a list or a note."""
+    title = name.rpartition(".")[0]
+    is_named = side_within(title) is not None or "split" in plain(title)
+    return name.endswith(_TABLES) or (is_named and name.endswith((*_PLAIN, *_MAPPINGS)))
+
+
+def sides_in_lists(lists: Sequence[str], names: Sequence[Sequence[str]]) -> list[str | None]:
+    """Return the side of each file, given its folders and its name, by lists that name it, its folder or its start."""
+    certain = [file for file in lists if lists_a_side(Path(file).name)]
+    rows = [row for file in certain for row in _listed_in(Path(file))]
+    found = _sides_by(rows, names)
+    if any(side == "test" for _, side in rows) and not any(found):
+        raise InputError(
+            f"{certain[0]} states a split, but names none of the scans beside it. Write their names, or move it away."
+        )
+    return found if any(found) else _sides_in_likely_lists(sorted(set(lists) - set(certain)), names)
+
+
+def sides_beside(table: Path, images: Sequence[str]) -> list[str | None]:
+    """Return the side of each of a table's images, by plain lists that lie beside it."""
+    lists = [file for file in visible_files(table.parent) if file.suffix in _PLAIN and may_list_a_side(file.name)]
+    return _sides_in_likely_lists(list(map(str, lists)), [image.split(os.sep)[-3:] for image in images])  # noqa: PTH206
+
+
+def _sides_in_likely_lists(lists: Sequence[str], names: Sequence[Sequence[str]]) -> list[str | None]:
+    """Such files may be of something else, and then name no scan. Those of several folds contradict each other."""
+    rows: list[Listed] = []
+    for file in map(Path, lists if len(lists) <= _MOST_LISTS else ()):
+        with suppress(InputError):
+            rows += _listed_in(file)
+    found = _sides_by(rows, names)
+    trained = _sides_by([row for row in rows if row[1] == "train"], names)
+    are_folds = any(one == "train" and side == "test" for one, side in zip(trained, found, strict=True))
+    return [None] * len(names) if are_folds or set(found) == {"test"} else found
+
+
+def _sides_by(rows: Collection[Listed], names: Sequence[Sequence[str]]) -> list[str | None]:
+    if not rows:
+        return [None] * len(names)
+    rows = sorted(rows, key=lambda row: _ORDER.index(row[1]))
+    keys = list(map(_keys_of, names))
+    known = {key for own in keys for key in own}
+    # A table's first column may only count its rows.
+    columns = [{_key(cells[at]): side for cells, side in rows if len(cells) > at} for at in (0, 1)]
+    sides = max(columns, key=lambda own: sum(2 - key[0].isdecimal() for key in own.keys() & known))
+    return [next((sides[key] for key in own if key in sides), None) for own in keys]
+
+
+def _keys_of(parts: Sequence[str]) -> list[Key]:
+    own = _key(parts[-1])
+    number = tuple(word for word in own if word.isdecimal())[:1]
+    return list(filter(None, (*(own[:end] for end in range(len(own), 0, -1)), *map(_key, parts[-2::-1]), number)))
+
+
+def _key(name: str) -> Key:
+    return tuple(word.lstrip("0") or "0" for word in words(stem(name)) if word not in IDLE_WORDS)
+
+
+def _listed_in(file: Path) -> Iterator[Listed]:
+    """Yield each row with its side, from a list of one side, a table of names and sides, or a mapping of lists."""
+    is_certain = lists_a_side(file.name)
+    own = _side_of_list(file.name) if is_certain else side_within(file.stem)
+    if file.suffix in _MAPPINGS:
+        with suppress(yaml.YAMLError, ValueError):
+            text = read_text(file)
+            content = json.loads(text) if file.suffix == ".json" else yaml.load(text, yaml.BaseLoader)
+            for title, names in (content if isinstance(content, dict) else {file.stem: content}).items():
+                if isinstance(names, list) and (side := side_within(title)):
+                    yield from (([str(name)], side) for name in names if isinstance(name, str | int))
+    elif is_certain or file.suffix in _PLAIN:
+        for cells in (re.findall(r'[^\s,;"]+', line) for line in read_text(file).splitlines()):
+            if cells and (side := own or next(filter(None, map(side_of, cells[1:])), None)):
+                yield cells, side
+    else:
+        header, *rows = _rows(file)
+        for at in (at for at, title in enumerate(header) if plain(title) in (*SPLIT_TITLES, "set", "subset")):
+            yield from ((row[:at] + row[at + 1 :], side) for row in rows if (side := side_within(row[at])))
+
+
+def _side_of_list(name: str) -> str | None:
+    return side_of("_".join(part for part in parts_of(name.rpartition(".")[0]) if part not in _LISTS))
+
+
+def _rows(file: Path) -> list[list[str]]:
+    """Return a table's header and its rows, all of one length."""
+    if file.suffix == ".xlsx":
+        rows = next(iter(excel_sheets(file).values()), [])
+    else:
+        text = read_text(file)
+        rows = list(text_rows(text, guess_delimiter(text, file, lambda own: len(next(own, (0, []))[1])), file))
+    width = len(rows[0][1]) if rows else 0
+    return [(cells + [""] * width)[:width] for _, cells in rows] or [[]]
+
+
+def patients_in_tables(root: Path, images: Collection[str]) -> dict[str, str]:
+    """Return the patient of each image below `root`, by a table there that has a row for its name or its folder."""
+    found: dict[str, str] = {}
+    for file in (file for file in visible_files(root) if file.suffix in _TABLES):
+        with suppress(InputError):  # Listing the folder has warned of it.
+            header, *rows = _rows(file)
+            for place in (at for at, title in enumerate(header) if PATIENT_TITLE.fullmatch(plain(title))):
+                own = {image: list(map(_key, Path(image).relative_to(root).parts[::-1])) for image in images}
+                ways = (_patients_by(rows, at, place, own) for at in range(len(header)))
+                found = max(found, *ways, key=len)
+    return found if 2 * len(found) > len(images) else {}
+
+
+def _patients_by(rows: Sequence[list[str]], name: int, patient: int, keys: dict[str, list[Key]]) -> dict[str, str]:
+    patients = defaultdict(set)
+    for row in (row for row in rows if row[patient] and _key(row[name])):
+        patients[_key(row[name])].add(row[patient])
+    if name == patient or any(len(own) > 1 for own in patients.values()):
+        return {}
+    named = {image: next((key for key in own if key in patients), None) for image, own in keys.items()}
+    return {image: min(patients[key]) for image, key in named.items() if key}
