@@ -1,5 +1,6 @@
 """Whatever changes no anatomy changes no mask, and a prediction says when it is not to be trusted."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -94,6 +95,24 @@ def test_the_same_anatomy_gives_the_same_mask(run, speed):
         for name, (_, back) in forms.items()
     }
     assert scores["plain"] > 0.9 and scores == pytest.approx(dict.fromkeys(forms, scores["plain"]), abs=0.01)
+
+
+@pytest.mark.parametrize("seed", range(5 * int(os.environ.get("BT_DRAWS", 1))))
+def test_so_does_any_mixture_of_those_changes(run, seed):
+    (image, truth), random, model = abdomen(99), np.random.default_rng(seed), bundle_trainer.load(run)
+    plain = dice(model.predict(image, affine=AFFINE).mask, truth)
+    around = [*random.integers(0, 30, (2, 2)), random.integers(0, 3, 2)]
+    changed, truth = np.pad(image, around), np.pad(truth, around)
+    if random.random() < 0.5:
+        changed = np.where(changed == 0, air(random, changed.shape), changed)
+    changed = np.where(random.random(changed.shape) < 1 / 5000, 1e5, changed) * 10 ** random.uniform(-3, 3)
+    tilt = Rotation.from_euler("xy"[seed % 2], random.uniform(-80, 80), degrees=True).as_matrix()
+    order = np.column_stack([random.permutation(3), random.choice([-1, 1], 3)])
+    scan, truth = (
+        nib.Nifti1Image(each.astype(np.float32), nib.affines.from_matvec(tilt) @ AFFINE).as_reoriented(order)
+        for each in (changed, truth)
+    )
+    assert dice(model.predict(scan).mask, truth.get_fdata()) == pytest.approx(plain, abs=0.01)
 
 
 @pytest.mark.long
