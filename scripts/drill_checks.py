@@ -10,7 +10,8 @@ import torch
 from drill_tripwire import is_log
 
 # Keys whose values differ between two unbroken runs.
-_TIMES = ("seconds", "created")
+# A run that is killed after saving its weights saves them again, and counts that as a revision.
+_VARYING = ("seconds", "created", "revision")
 
 
 class Broken(Exception):
@@ -28,13 +29,16 @@ def results(folder: Path) -> dict[str, Path]:
 
 
 def require_tidy(folder: Path) -> None:
-    """Nothing of an unfinished write is left outside the cache, and no report is older than its metrics."""
+    """Nothing of an unfinished write is left outside the cache, and no report or scores are out of date."""
     hidden = (path.relative_to(folder) for path in folder.rglob(".*") if path.name != ".lock")
     if left := sorted(str(path) for path in hidden if path.parts[0] != "cache"):
         raise Broken(f"{', '.join(left[:5])} stayed behind")
     for report in folder.rglob("report.html"):
         if report.stat().st_mtime < max(file.stat().st_mtime for file in report.parent.rglob("metrics.jsonl")):
             raise Broken(f"{report.relative_to(folder)} is out of date")
+    for scores in folder.rglob("validation.json"):
+        if len({json.loads(file.read_bytes())["revision"] for file in (scores, scores.with_name("run.json"))}) > 1:
+            raise Broken(f"{scores.relative_to(folder)} is out of date")
 
 
 def require_whole(folder: Path) -> None:
@@ -84,7 +88,7 @@ def _content(file: Path) -> Any:
 
 def _comparable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _comparable(each) for key, each in value.items() if key not in _TIMES}
+        return {key: _comparable(each) for key, each in value.items() if key not in _VARYING}
     if isinstance(value, list | tuple):
         return [_comparable(each) for each in value]
     if isinstance(value, torch.Tensor):

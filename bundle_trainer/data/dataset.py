@@ -1,6 +1,7 @@
 """The cases of `--data` with their measured facts, listed and read once."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from bundle_trainer.data.identities import dicom_facts
 from bundle_trainer.data.labels import LabelKind
 from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.layouts.tables import UnclearImageColumn
-from bundle_trainer.data.names import new_case
+from bundle_trainer.data.names import new_case, paths
 from bundle_trainer.data.sides import sides_of_sources
 from bundle_trainer.data.splits import sample
 from bundle_trainer.errors import InputError
@@ -188,7 +189,7 @@ class Dataset:
 
     def _read(self, source: Path) -> Listing:
         try:
-            return read_source(source, self.settings, self.channels, self.section)
+            listing = read_source(source, self.settings, self.channels, self.section)
         except UnclearImageColumn as unclear:
             if columns := declared_columns(unclear.columns, self.declared):
                 emit("notice", f"The images are in the columns of the bundle's channels: {', '.join(columns)}.")
@@ -196,3 +197,10 @@ class Dataset:
             if len(self.declared) > 1:
                 raise InputError(f"{unclear} The bundle takes {', '.join(self.declared)}, in this order.") from None
             raise
+        is_single = all(len(paths(case.fields.get("image"))) == 1 for case in listing.cases)
+        if len(self.declared) > 1 and not (self.settings.images or self.channels) and is_single and source.is_dir():
+            with suppress(InputError):  # Each file may hold all channels.
+                joined = read_source(source, self.settings.replace(images=self.declared), None, self.section)
+                is_sound = joined.cases and all(one.severity != "error" for one in joined.findings)
+                return joined if is_sound else listing
+        return listing

@@ -3,8 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from bundle_trainer.data.case import Case
 from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.labels import LabelSchema
+from bundle_trainer.data.names import paths, stem, words
 
 
 @dataclass(frozen=True)
@@ -52,3 +54,15 @@ class Legend:
 def is_reordered(one: Sequence[str], other: Sequence[str]) -> bool:
     """Tell whether some name has another place in each."""
     return bool(Legend(dict(enumerate(one))).moves_to(Legend(dict(enumerate(other)))))
+
+
+def named_by_files(cases: Sequence[Case], values: Collection[int], known: Legend) -> dict[int, str]:
+    """Return the class of masks that hold one of these `values` alone, if all are named after it, as `liver.nii` is."""
+    drawn, names = set(values) - {0}, [name for value, name in known.names.items() if value]
+    found = [name for name in names if all(_tells(case, "label", name) > _tells(case, "image", name) for case in cases)]
+    return {drawn.pop(): found[0]} if len(drawn) == len(found) == 1 else {}
+
+
+def _tells(case: Case, key: str, name: str) -> bool:
+    wanted = " ".join(words(name))
+    return any(f" {wanted} " in f" {' '.join(words(stem(file)))} " for file in paths(case.fields.get(key)))

@@ -20,7 +20,7 @@ from bundle_trainer.data.gather import IGNORED_CASES
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT
 from bundle_trainer.data.legends import Legend
-from bundle_trainer.data.names import paths
+from bundle_trainer.data.names import DESCRIPTION, paths, structures
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.model import Model
@@ -70,6 +70,11 @@ def given_cases(
         numbers = first_few([f"{value} for {name}" for value, name in known.items()], 12)
         message = f"The labels are numbers, but the model has learnt names, and would read {numbers}. Write the names."
         findings.append(Finding("error", None, message))
+    if model.run and not (found.classes or map_is_given) and _numbered_by_order(Run(model.run).split):
+        numbers = first_few([f"{value} for {name}" for value, name in known.items() if value], 12)
+        message = f"The model has learnt from a file for each structure, and would read {numbers} in these masks."
+        remedy = f'Name their values in a {DESCRIPTION} beside the data, like {{"labels": {{"liver": 1}}}}.'
+        findings.append(Finding("error", None, f"{message} {remedy}"))
     if model.labels.are_columns and all(expected.columns) and not (found.columns or settings.labels):
         findings.append(
             Finding("warning", None, f"The labels have no names, and are taken for {first_few(model.classes)}.")
@@ -80,6 +85,11 @@ def given_cases(
     for line in finding_lines((replace(finding, severity="warning") for finding in findings), "warning"):
         emit("warning", line)
     return checked, settings
+
+
+def _numbered_by_order(trained: Split) -> bool:
+    """Tell whether the classes have their values from `bt`, so that no other mask can be expected to share them."""
+    return any(len(structures(case.fields.get("label"))) > 1 for case in trained.train[:1])
 
 
 def require_all_classes(model: Model, in_files: Collection[int], settings: Settings, force: bool) -> None:

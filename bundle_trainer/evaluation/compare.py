@@ -1,6 +1,7 @@
 """Tell whether models, or folders of masks, differ on the same cases."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,10 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from bundle_trainer.data.formats.segments import segment_key
+from bundle_trainer.data.legends import Legend
+from bundle_trainer.data.names import DESCRIPTION
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation import Evaluation
 from bundle_trainer.evaluation.evaluate import EvaluationOptions, evaluate_target
-from bundle_trainer.evaluation.mask_folders import FOR_MASKS, is_mask_folder
+from bundle_trainer.evaluation.mask_folders import FOR_MASKS, is_mask_folder, legend_in
 from bundle_trainer.evaluation.statistics import differences, holm
 from bundle_trainer.events import emit
 from bundle_trainer.report.tables import metric_title, number
@@ -44,6 +48,7 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
     scored = {name: _named_as(evaluations[0], each) for name, each in zip(names, evaluations, strict=True)}
     for name in names[1:]:
         _require_alike(names[0], scored[names[0]], name, scored[name])
+    _require_one_reading(dict(zip(names, folders, strict=True)), scored)
     idle = _never_true(list(scored.values()))
     scored = {name: _without(each, idle) for name, each in scored.items()}
     first = scored[names[0]]
@@ -150,6 +155,23 @@ def _require_alike(first: str, one: Scores, second: str, other: Scores) -> None:
                 f"{first} and {second} do not have the same truth for {row['case']}: their classes or labels differ. "
                 "Give both the same --data, --label-map, --ignore-label and --regions."
             )
+
+
+def _require_one_reading(folders: Mapping[str, Path], scored: Mapping[str, Scores]) -> None:
+    """Where the true masks do not name their values, each side takes them for its own, and those may differ."""
+    volumes: dict[str, tuple[str, list[float]]] = {}
+    for side, scores in scored.items():
+        legend = legend_in(folders[side]) if is_mask_folder(folders[side]) else Legend()
+        own = {f"class_{value}": name for value, name in legend.names.items()}
+        for title in scores["classes"] if "true_volume" in scores["mean"] else ():
+            if not re.fullmatch(r"class_\d+", name := own.get(title, title)):
+                found = sorted(row["true_volume"][title] for row in scores["cases"])
+                first, known = volumes.setdefault(segment_key(name), (side, found))
+                if not np.allclose(found, known, rtol=1e-6, atol=0):
+                    raise InputError(
+                        f"{first} and {side} take different values of the true masks for {name}. Name those values "
+                        f'in a {DESCRIPTION} beside the data, like {{"labels": {{"liver": 1}}}}.'
+                    )
 
 
 def _same_truth(row: Row, twin: Row) -> bool:

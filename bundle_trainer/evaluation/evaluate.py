@@ -145,7 +145,12 @@ def _as_trained(options: EvaluationOptions, run: Run | None, model: Model) -> Se
 
 
 def _true_masks(splits: Sequence[Split]) -> dict[str, str]:
-    return {case.name: file for split in splits for case in split.val for file in paths(case.fields.get("label"))[:1]}
+    return {
+        case.name: file
+        for split in splits
+        for case in split.val
+        for file in sorted(paths(case.fields.get("label")))[:1]
+    }
 
 
 def _origin(settings: Settings, options: EvaluationOptions, cases: Split) -> dict[str, Any]:

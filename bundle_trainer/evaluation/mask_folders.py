@@ -1,6 +1,7 @@
 """Score a folder of masks that no model of `bt`'s need have made."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.labels import LabelMap, LabelSchema
 from bundle_trainer.data.layouts.datalist import class_names, read_json
 from bundle_trainer.data.layouts.pairing import masks_for
-from bundle_trainer.data.legends import Legend
+from bundle_trainer.data.legends import Legend, named_by_files
 from bundle_trainer.data.names import DESCRIPTION, main_path, paths
 from bundle_trainer.data.structures import read_label
 from bundle_trainer.errors import InputError
@@ -50,14 +51,20 @@ def score_masks(
     folder: Path, cases: CaseSet, settings: Settings, tolerance: float, by: str | None, force: bool
 ) -> ScoresAndPictures:
     """The folder's masks hold the values of the true ones, unless it names them. `--label-map` applies to both."""
-    split = cases.split
+    split, legend = cases.split, legend_in(folder)
+    if not (split.classes or settings.classes) and split.profile:
+        split = replace(split, classes=named_by_files(split.val, split.profile.raw_values, legend))
+    if split.segments and not (settings.classes or settings.regions or settings.label_map):
+        # A structure that is empty in every case still counts against masks that have it.
+        both = {segment_key(name) for name in legend.names.values()} >= set(map(segment_key, split.classes.values()))
+        settings = settings.replace(classes=tuple(split.classes.values())) if both else settings
     files, labels = masks_for(split.val, folder), classes_of_masks(split, settings)
     if same := [case.name for case in split.val if files[case.name] in paths(case.fields["label"])]:
         emit("warning", f"The mask of {same[0]} in {folder} is the very file that it is scored against.")
     scorer = partial(MaskScorer, labels.names, labels.overlap, tolerance=tolerance)
     evaluator = Evaluator(scorer, [cases], by, labels.ignored)
     regions = {name: [labels.restored.get(value, value) for value in own] for name, own in labels.by_region.items()}
-    moved, overlaps = _renumbered(folder, Legend(split.classes or labels.by_value, regions)), ClassOverlaps()
+    moved, overlaps = _renumbered(folder, legend, Legend(split.classes or labels.by_value, regions)), ClassOverlaps()
     for case in evaluator.expect(cases):
         try:
             image = read_grid(file := str(main_path(case.fields))).with_rank(2)  # One slice has no volume.
@@ -82,10 +89,13 @@ def score_masks(
     return evaluator.result()
 
 
-def _renumbered(folder: Path, true: Legend) -> LabelMap:
+def legend_in(folder: Path) -> Legend:
     """nnU-Net leaves its `dataset.json` beside its masks, and `bt predict` keeps a legend among its records."""
     file = folder / DESCRIPTION
-    own = Legend(class_names(read_json(file)), described_by_region([file])) if file.is_file() else legend_of(folder)
+    return Legend(class_names(read_json(file)), described_by_region([file])) if file.is_file() else legend_of(folder)
+
+
+def _renumbered(folder: Path, own: Legend, true: Legend) -> LabelMap:
     if moved := own.moves_to(true):
         value, new = next(iter(moved.items()))
         difference = f"{own.name_of(value)} is {value} in {folder} but {new} in the data"

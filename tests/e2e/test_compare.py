@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from scan_files import phantom, save, save_slicer
-from studies import Spelling, write_study
+from studies import Spelling, case, write_study
 from support import nested_config, write_bundle
 from whole_image_files import read_rows, save_rows, write_table
 
@@ -250,3 +250,32 @@ def test_a_follow_up_scan_of_a_patient_who_was_trained_on_is_warned_of(nested):
                 save(f"{folder}/{kind}/BraTS-GLI-0000{patient}-00{visit}.nii.gz", array)
     run = api.train(nested, data="first", epochs=1, out="run")
     assert "trained on 4 cases among these" in api.evaluate(run, data="later").scores["trained_on"][0]
+
+
+def test_masks_that_only_have_numbers_are_not_read_in_two_ways():
+    for number in range(6):
+        image, mask = case("volumes", number)
+        arrays = {f"d/p{number}/{name}": array for name, array in image.items()}
+        arrays |= {f"d/p{number}/{name}_mask": mask == value for value, name in enumerate(("rim", "core"), 1)}
+        arrays |= {f"{data}/p{number}/{name}": array for name, array in image.items() for data in ("plain", "one")}
+        arrays |= {f"plain/p{number}/seg": mask, f"one/p{number}/core_mask": mask == 2}
+        for name, array in arrays.items():
+            save(f"{name}.nii.gz", array.astype(np.float32 if name.endswith(tuple(image)) else np.uint8))
+    channels, labels, short = list(image), ["rim_mask.nii.gz", "core_mask.nii.gz"], {"epochs": 1, "workers": 0}
+    runs = [
+        api.train(data="d", images=channels[::way], labels=labels[::way], set={"steps_per_epoch": 25}, **short)
+        for way in (1, -1)
+    ]
+    folders = [api.predict(run, "d", out=f"masks{at}").folder for at, run in enumerate(runs)]
+    assert api.compare(*runs, data="d")["cases"] == 6
+    with pytest.raises(InputError, match="would read 1 for core, 2 for rim in these masks"):
+        api.evaluate(runs[1], data="plain", labels="seg.nii.gz")
+    for sides, options in ((runs, {"force": True}), (folders, {"images": channels, "force": True})):
+        with pytest.raises(InputError, match="take different values of the true masks for core"):
+            api.compare(*sides, data="plain", labels="seg.nii.gz", **options)
+    own = api.evaluate(runs[0], data="d").scores["classes"]["core"]["mean"]["dice"]
+    assert api.evaluate(folders[0], data="one", images=channels).scores["mean"]["dice"] == pytest.approx(own)
+    for file in Path("d").glob("*/rim_mask.nii.gz"):
+        save(file, np.zeros_like(mask, np.uint8))
+    scores = api.evaluate(folders[0], data="d", images=channels, labels=labels[::-1]).scores["classes"]
+    assert scores["core"]["mean"]["dice"] == pytest.approx(own) and not scores["rim"]["mean"]["dice"]

@@ -19,6 +19,7 @@ from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.segments import match_segments
 from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.legends import Legend, named_by_files
 from bundle_trainer.data.names import paths, scan_suffix, structures
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import listed
@@ -170,7 +171,8 @@ def check_split(
     findings += set_checks.check_regions(counts, expected)
     renumbered = [*set_checks.check_names(in_files, settings.label_map, expected)]
     if not in_files:
-        by_files = set_checks.check_names(set_checks.names_of_files(masks, expected), settings.label_map, expected)
+        named = named_by_files(cases, seen, Legend.of(expected.labels))
+        by_files = set_checks.check_names(named, settings.label_map, expected)
         renumbered = [Finding("error", None, f"By the masks' names, {one.message}", "mask names") for one in by_files]
     if renumbered:  # It knows the better map.
         findings = [*(finding for finding in findings if finding.kind != "values"), *renumbered]

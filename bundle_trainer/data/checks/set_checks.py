@@ -15,7 +15,7 @@ from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.pairing import SETTLE
 from bundle_trainer.data.legends import Legend
-from bundle_trainer.data.names import main_path, paths, stem, words
+from bundle_trainer.data.names import main_path, paths, stem
 from bundle_trainer.wording import first_few, listed, plural, times
 
 _FAR_SPACING, _OTHER_UNIT = 4, 6
@@ -274,25 +274,6 @@ def check_names(names: Mapping[int, str], label_map: Mapping[int, int], expected
         message = f"{after.names[first]} is {first} in the data{' as mapped' * bool(label_map)} but {moved[first]} in"
         remedy = f"Use --label-map {pairs}." if pairs else "Drop --label-map."
         yield Finding("error", None, f"{message} the bundle. {remedy}", RENUMBERED)
-
-
-def names_of_files(masks: Sequence[Drawn], expected: Expectations) -> dict[int, str]:
-    """Return the class of masks that hold one value, if their files are all named after one, as `liver.nii.gz` is."""
-    values = {value for mask in masks for value in mask.facts.counts if value}
-    if len(values) != 1:
-        return {}
-    classes = [name for value, name in expected.labels.by_value.items() if value]
-    found = [
-        name
-        for name in classes
-        if all(_names(one.case, "label", name) > _names(one.case, "image", name) for one in masks)
-    ]
-    return {values.pop(): found[0]} if len(found) == 1 else {}
-
-
-def _names(case: Case, field: str, name: str) -> bool:
-    wanted = " ".join(words(name))
-    return any(f" {wanted} " in f" {' '.join(words(stem(file)))} " for file in paths(case.fields.get(field)))
 
 
 def check_classes(
