@@ -56,13 +56,16 @@ def choose_other_scanners(cohort: Cohort, geometry: Geometry, repeats: float, wo
     """
     strength = min(max(math.log2(max(repeats, 1)) / 3, 0), 1)
     unitless = [at for at, each in enumerate(cohort.channels) if each.kind == "other" and cohort.rank == 3]
-    suits_gin, affords_gin = bool(unitless) and cohort.shows_organs, work >= _UNITS_FOR_GIN * UNIT
+    by_shape, affords_gin = bool(unitless) and cohort.shows_organs, work >= _UNITS_FOR_GIN * UNIT
     is_free = cohort.rank == 3 and geometry.slice_axis is not None and not (cohort.is_oriented and cohort.is_placed)
     has_sides = any(_SIDE.fullmatch(token) for name in cohort.names for token in tokens(name))
     shares = {
         "coarsened": (0.15 * (cohort.rank == 3), "lose resolution"),
         "biased": (0.3 * bool(unitless), "get a bias field"),
-        "recontrasted": (0.5 * (suits_gin and affords_gin), "get a random contrast (GIN)"),
+        "dimmed": (0.3 * bool(unitless), "are dimmed"),
+        "noised": (0.4 * bool(unitless), "get noise"),
+        "relevelled": (0.3 * by_shape, "get another brightness for each class"),
+        "recontrasted": (0.3 * (by_shape and affords_gin), "get a random contrast (GIN)"),
         "spun": (
             0.2 * (is_free and not has_sides),
             "are rotated by any angle, since the headers fix none",
@@ -71,8 +74,6 @@ def choose_other_scanners(cohort: Cohort, geometry: Geometry, repeats: float, wo
     values = {id: round(share * strength, 2) for id, (share, _) in shares.items()}
     told = [f"{values[id]:.0%} {what}" for id, (_, what) in shares.items() if values[id]]
     reason = f"Of the patches, {', '.join(told)}." if told else "No patch is changed to look like another scanner's."
-    if suits_gin and not affords_gin:
-        reason += " For scans of another contrast, add --set recontrasted=0.5, which may cost a little Dice on these."
     return Choice("Other scanners", reason, {**values, "unitless": unitless})
 
 

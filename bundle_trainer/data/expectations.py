@@ -46,6 +46,8 @@ class Expectations:
     any_classes: bool = False
     takes_pixel_sizes: bool = False
     resizes: bool = False
+    # Whether its own code is given a spacing or an orientation to bring a scan to.
+    reads_header: bool = False
 
     @property
     def no_bundle(self) -> bool:

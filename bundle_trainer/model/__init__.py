@@ -204,8 +204,8 @@ class Model(_Frozen):
     def needs_position(self) -> bool:
         """Tell whether the transforms go by an image's spacing or orientation, and the training images had one."""
         expected = self.spec.expected
-        if self.profile:
-            return bool(self.profile.spacing and (expected.spacing_id or expected.orientation))
+        if profile := self.profile or (None if self.run else self._stated_profile):
+            return bool(profile.spacing and (expected.spacing_id or expected.orientation or expected.reads_header))
         if expected.takes_pixel_sizes:
             return True
         if self.image_format:

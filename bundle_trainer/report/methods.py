@@ -141,12 +141,15 @@ def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> It
     others = {
         "spun": "rotated by any angle",
         "coarsened": "reduced in resolution",
-        **(
-            {"biased": "given a bias field", "recontrasted": "given a random contrast (GIN)"}
-            if given.get("unitless")
-            else {}
-        ),
     }
+    if given.get("unitless"):
+        others |= {
+            "biased": "given a bias field",
+            "dimmed": "dimmed",
+            "noised": "given correlated noise",
+            "relevelled": "given another brightness for each class",
+            "recontrasted": "given a random contrast (GIN)",
+        }
     if used := [f"{given[id]:.0%} were {what}" for id, what in others.items() if given.get(id)]:
         yield f"To mimic other scanners, {_listed(used)}."
 

@@ -153,6 +153,7 @@ def _scaling_and_spacing(steps: list[Step], dimensions: int | None, roles: Roles
         resizes=any(
             step.kind in ("Resize", "Zoom") or (step.is_foreign and not role_of(step.node, roles)) for step in steps
         ),
+        reads_header=any(f"{step.id}#{name}" in step.config for step in steps for name in ("pixdim", "axcodes")),
         crops_foreground=any(step.kind == "CropForeground" for step in steps),
         spacing_id=next((step.source("pixdim") for step in steps if step.kind == "Spacing"), ""),
         window_ids=(scaling.source("a_min"), scaling.source("a_max")) if scaling and _window(scaling) else (),

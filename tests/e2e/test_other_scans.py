@@ -1,6 +1,7 @@
 """Whatever changes no anatomy changes no mask, and a prediction says when it is not to be trusted."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -42,7 +43,7 @@ def trained(root, write):
     for number in range(26):
         for folder, array in zip(("images", "labels"), abdomen(number), strict=True):
             write(array, root / "scans" / folder / f"c{number}")
-    return api.train(data=root / "scans", epochs=1, set={"steps_per_epoch": 110}, workers=0, out=root / "run").folder
+    return api.train(data=root / "scans", epochs=1, set={"steps_per_epoch": 200}, workers=0, out=root / "run").folder
 
 
 @pytest.fixture(scope="module")
@@ -198,3 +199,12 @@ def test_a_picture_of_another_size_gets_the_training_scale_or_is_refused(tmp_pat
     lesions = api.train(data=tmp_path / "scans", classes="lesion,cyst", **options, out="lesions")
     with pytest.raises(InputError, match="so its scale is unknown"):
         bundle_trainer.load(lesions).predict(larger)
+
+
+def test_an_export_that_resamples_with_its_own_code_refuses_an_array_without_a_spacing(run):
+    export = api.export(run, "export", check=False)
+    (export / "scripts/own.py").write_text("from monai.transforms import Spacingd\nclass Own(Spacingd): pass\n")
+    for file in export.glob("configs/*"):
+        file.write_text(re.sub(r"\bSpacingd", "scripts.own.Own", file.read_text()))
+    np.save("scan.npy", abdomen(99)[0])
+    assert "spacing and orientation" in api.predict(export, "scan.npy", out="masks").failed["scan"]

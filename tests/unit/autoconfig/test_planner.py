@@ -137,11 +137,13 @@ def test_only_an_organ_loses_pieces_and_is_learnt_in_any_contrast(name, strays, 
     found = measured([boxes((1, (*at, 9))) for at in corners], {name: [1]})
     short, long = (plan_recipe(found, budget).values for budget in (LAPTOP, CLUSTER))
     assert ("single_piece_classes" in short) == bool(long["recontrasted"]) == is_organ and not short["recontrasted"]
+    assert bool(short["relevelled"]) == is_organ and short["noised"]
 
 
 def test_hounsfield_values_get_no_other_contrast():
     values = plan_recipe(cohort((200, 200, 100), (1, 1, 2), channels=(Channel("ct", "ct", (0, 99)),)), CLUSTER).values
     assert values["coarsened"] and not (values["unitless"] or values["biased"] or values["recontrasted"])
+    assert not (values["dimmed"] or values["noised"] or values["relevelled"])
 
 
 @pytest.mark.parametrize("side", [20, 70])

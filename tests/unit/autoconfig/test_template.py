@@ -79,7 +79,7 @@ def test_only_the_named_classes_lose_their_small_and_distant_pieces():
     assert kept["pred_pieces"] == 2
 
 
-@pytest.mark.parametrize("change", ["coarsened", "biased", "recontrasted"])
+@pytest.mark.parametrize("change", ["coarsened", "biased", "dimmed", "noised", "recontrasted"])
 @pytest.mark.parametrize("axis", [None, 0, 2])
 def test_another_scanner_changes_no_label_and_no_value_that_has_a_unit(change, axis):
     patch = [3 if each == axis else 12 for each in range(3)]
@@ -88,6 +88,19 @@ def test_another_scanner_changes_no_label_and_no_value_that_has_a_unit(change, a
     patches = changing.augment({"image": crops, "label": crops}, CPU)
     moved = (patches["image"] - crops).abs().amax((0, 2, 3, 4)) > 1e-3
     assert torch.equal(patches["label"], crops) and moved.tolist() == [change == "coarsened", True]
+
+
+@pytest.mark.parametrize("axis", [None, 2])
+@pytest.mark.parametrize("regions", [False, True])
+def test_another_brightness_stays_with_its_class_and_off_what_has_a_unit(axis, regions):
+    patch = [24, 24, 3 if axis else 24]
+    crops, label = torch.rand(4, 2, *patch), torch.zeros(4, 1, *patch)
+    label[:, :, 4:10, 4:10], label[:, :, 14:20, 4:10] = 1, 2
+    label = torch.cat([label > 0, label > 1], 1).float() if regions else label
+    changing = augmentation(patch, slice_axis=axis, neighbours=int(bool(axis)), unitless=[1], relevelled=1)
+    moved = changing.augment({"image": crops, "label": label}, CPU)["image"] - crops
+    assert moved[:, 0].abs().max() < 1e-3 and moved[:, 1, :, 12:].abs().max() < 1e-3
+    assert (moved[:, 1, 7, 7] - moved[:, 1, 17, 7]).abs().mean() > 0.1
 
 
 def test_a_small_bright_lesion_survives_the_scaling_and_a_single_extreme_voxel_does_not():

@@ -7,6 +7,8 @@ import torch
 from ignite.engine import Engine, Events
 from torch.nn import functional
 
+_MOST_CLASSES = 256
+
 
 class Augmentation:
     """A handler that cuts each patch from a larger crop: turned, zoomed and mirrored, with other intensities.
@@ -18,8 +20,9 @@ class Augmentation:
     A share `spun` turns by any angle. `contrast` is the strength of the changes of gamma, brightness and noise.
 
     As if from another scanner, a share `coarsened` loses resolution. In the channels that are `unitless`, a share
-    `biased` gets a bias field, and a share `recontrasted` another contrast by a random network (GIN: Ouyang et al.,
-    "Causality-inspired single-source domain generalization for medical image segmentation", 2022).
+    `biased` gets a bias field, a share `dimmed` loses signal, and a share `noised` gets coarse noise. In a share
+    `relevelled`, each class gets another brightness. A share `recontrasted` gets another contrast by a random network
+    (GIN: Ouyang et al., "Causality-inspired single-source domain generalization for medical image segmentation", 2022).
     """
 
     def __init__(
@@ -38,6 +41,9 @@ class Augmentation:
         spun: float = 0.0,
         coarsened: float = 0.0,
         biased: float = 0.0,
+        dimmed: float = 0.0,
+        noised: float = 0.0,
+        relevelled: float = 0.0,
         recontrasted: float = 0.0,
         unitless: Sequence[int] = (),
     ) -> None:
@@ -46,7 +52,7 @@ class Augmentation:
         self.warped, self.rotation, self.zoom, self.contrast = warped, rotation, zoom, contrast
         self.slice_axis, self.neighbours, self.shift = slice_axis, neighbours, shift
         self.spun, self.coarsened, self.biased, self.recontrasted = spun, coarsened, biased, recontrasted
-        self.unitless = list(unitless)
+        self.dimmed, self.noised, self.relevelled, self.unitless = dimmed, noised, relevelled, list(unitless)
 
     def attach(self, trainer: Engine) -> None:
         trainer.add_event_handler(Events.ITERATION_STARTED, self)
@@ -64,7 +70,11 @@ class Augmentation:
             if isinstance(value, torch.Tensor) and list(value.shape[2:]) == crop:
                 values = value.as_subclass(torch.Tensor).to(device, non_blocking=True)
                 patches[key] = self._resample(values, grid, is_image=key == "image")
-        patches["image"] = self._vary_intensities(self._from_other_scanners(patches["image"]))
+        image = patches["image"]
+        for place in _some(len(image), self.relevelled):
+            for channel in self.unitless:
+                image[place, channel] += _other_levels(image[place, channel], patches["label"][place])
+        patches["image"] = self._vary_intensities(self._from_other_scanners(image))
         return batch | patches
 
     @property
@@ -114,7 +124,12 @@ class Augmentation:
     def _from_other_scanners(self, image: torch.Tensor) -> torch.Tensor:
         for place in _some(len(image), self.coarsened):
             image[place] = self._coarser(image[place : place + 1])[0]
-        for share, change in ((self.biased, _with_bias_field), (self.recontrasted, self._in_other_contrast)):
+        for share, change in (
+            (self.biased, _with_bias_field),
+            (self.recontrasted, self._in_other_contrast),
+            (self.dimmed, _dimmer),
+            (self.noised, _noisier),
+        ):
             if self.unitless and (places := _some(len(image), share)):
                 chosen = torch.tensor(places)[:, None], torch.tensor(self.unitless)
                 image[chosen] = change(image[chosen])
@@ -127,9 +142,8 @@ class Augmentation:
         if len(self._axes) == 3 and torch.rand(()) < 0.5:
             across = int(torch.randint(3, ()))
             factors = [factor**1.6 if axis == across else 1 for axis in range(3)]
-        mode = "bilinear" if len(sides) == 2 else "trilinear"
         fewer = [max(1, round(side / each)) for side, each in zip(sides, factors, strict=True)]
-        return functional.interpolate(functional.interpolate(patch, fewer, mode=mode), sides, mode=mode)
+        return _stretched(_stretched(patch, fewer), sides)
 
     def _in_other_contrast(self, image: torch.Tensor) -> torch.Tensor:
         """Each channel of each patch goes through four random layers of its own, and is blended with what they give."""
@@ -170,12 +184,57 @@ def _some(count: int, share: float) -> list[int]:
     return (torch.rand(count) < share).nonzero()[:, 0].tolist() if share else []
 
 
+def _stretched(values: torch.Tensor, sides: Sequence[int], align_corners: bool = False) -> torch.Tensor:
+    mode = "bilinear" if len(sides) == 2 else "trilinear"
+    return functional.interpolate(values, sides, mode=mode, align_corners=align_corners)
+
+
+def _field(like: torch.Tensor, knots: int) -> torch.Tensor:
+    """Return smooth values from -1 to 1 for each channel of each patch, which are level along a thin axis."""
+    drawn = _uniform(*like.shape[:2], *(knots if side > 8 else 1 for side in like.shape[2:]))
+    return _stretched(drawn.to(like.device, non_blocking=True), like.shape[2:], align_corners=True)
+
+
+def _with_gain(image: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+    darkest = image.amin(list(range(2, image.ndim)), keepdim=True)
+    return darkest + (image - darkest) * gain
+
+
 def _with_bias_field(image: torch.Tensor) -> torch.Tensor:
     """A coil's sensitivity multiplies what lies above the darkest value."""
-    sides = image.shape[2:]
-    knots = _uniform(*image.shape[:2], *(3 if side > 8 else 1 for side in sides)).to(image.device, non_blocking=True)
-    field = functional.interpolate(
-        knots, sides, mode="bilinear" if len(sides) == 2 else "trilinear", align_corners=True
+    return _with_gain(image, (0.4 * _field(image, 3)).exp())
+
+
+def _dimmer(image: torch.Tensor) -> torch.Tensor:
+    """Where other tissue is far brighter than in training, standardising leaves these down to a quarter."""
+    return _with_gain(image, 0.25 ** _each(image))
+
+
+def _noisier(image: torch.Tensor) -> torch.Tensor:
+    """The noise has up to half the patch's own spread, and grains of up to 2.5 voxels."""
+    sides, grain = image.shape[2:], 2.5 ** float(torch.rand(()))
+    fewer = [round(side / grain) if side > 8 else side for side in sides]
+    noise = _stretched(torch.randn(*image.shape[:2], *fewer, device=image.device), sides)
+    return image + noise * 0.5 * _each(image) * image.std(list(range(2, image.ndim)), keepdim=True)
+
+
+def _each(image: torch.Tensor) -> torch.Tensor:
+    return torch.rand(*image.shape[:2], *[1] * (image.ndim - 2), device=image.device)
+
+
+def _other_levels(image: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
+    """Return what moves each class of one patch unevenly towards a random brightness, with a soft edge.
+
+    A label has one map of classes, or a channel for each region. That of one slice also serves its neighbours.
+    """
+    weights = torch.arange(1, len(label) + 1, device=label.device).reshape(-1, *[1] * image.ndim)
+    classes = ((label * weights).sum(0).long() % _MOST_CLASSES).expand(image.shape).flatten()
+    sums, counts = (
+        image.new_zeros(_MOST_CLASSES).index_add_(0, classes, each.flatten())
+        for each in (image, torch.ones_like(image))
     )
-    darkest = image.amin(list(range(2, image.ndim)), keepdim=True)
-    return darkest + (image - darkest) * (0.4 * field).exp()
+    moves = image.mean() + 0.7 * torch.randn_like(sums) - sums / counts.clamp(min=1)
+    moved = (moves[classes] * (classes > 0)).reshape(1, 1, *image.shape)
+    for axis in (2 + axis for axis, side in enumerate(image.shape) if side > 8):
+        moved = (moved + moved.roll(1, axis) + moved.roll(-1, axis)) / 3
+    return (moved * (0.75 + 0.5 * _field(moved, 6)))[0, 0]

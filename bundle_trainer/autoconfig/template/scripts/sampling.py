@@ -11,11 +11,13 @@ class Crops:
 
     A share `near_class` of the crops lies near a class that the case shows, each class as often as another. The rest
     lies anywhere. `label_cls_indices` lists voxels of the background and of each class, as `ClassesToIndicesd` does.
-    Every tensor of a case that lies on the image's grid is cut alike.
+    Every tensor of a case that lies on the image's grid is cut alike. In a share `widened`, the image goes on with its
+    darkest value instead, as a wider field of view would with air.
     """
 
-    def __init__(self, patch_size: Sequence[int], margin: Sequence[int], near_class: float) -> None:
+    def __init__(self, patch_size: Sequence[int], margin: Sequence[int], near_class: float, widened: float = 0.0) -> None:
         self.patch, self.margin, self.near_class = torch.tensor(patch_size), torch.tensor(margin), near_class
+        self.widened = widened
 
     def __call__(self, cases: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
         crops = [self._crop(case) for case in cases]
@@ -31,8 +33,10 @@ class Crops:
         for key, value in case.items():
             if isinstance(value, torch.Tensor) and value.shape[1:] == shape:
                 values = value.as_subclass(torch.Tensor)
-                crop[key] = values.new_zeros(len(values), *size)
-                crop[key][(slice(None), *target)] = values[(slice(None), *source)]
+                inside, crop[key] = values[(slice(None), *source)], values.new_zeros(len(values), *size)
+                if key == "image" and inside.shape != crop[key].shape and torch.rand(()) < self.widened:
+                    crop[key] += inside.amin(list(range(1, inside.ndim)), keepdim=True)
+                crop[key][(slice(None), *target)] = inside
         return crop
 
     def _start(self, shape: torch.Size, classes: Sequence[torch.Tensor]) -> torch.Tensor:
