@@ -6,11 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import yaml
 
-from bundle_trainer.data.formats.sheets import excel_sheets, guess_delimiter, read_text, text_rows
+from bundle_trainer.data import limits
+from bundle_trainer.data.formats.sheets import Row, excel_sheets, guess_delimiter, read_text, text_rows
 from bundle_trainer.data.groups import PATIENT_TITLE
 from bundle_trainer.data.names import plain, stem, visible_files, words
 from bundle_trainer.data.sides import IDLE_WORDS, SPLIT_TITLES, parts_of, side_of, side_within
@@ -21,6 +23,7 @@ Listed = tuple[list[str], str]
 
 _PLAIN, _TABLES, _MAPPINGS = (".txt", ".list", ".lst"), (".csv", ".tsv", ".xlsx"), (".json", ".yaml", ".yml")
 _LISTS = {"list", "id", "ids", "names", "patients", "subjects", "vol", "volumes", "slices"}
+_SPLIT_COLUMNS = (*SPLIT_TITLES, "set", "subset")
 _ORDER = ("train", "val", "test")
 # More files than this, with a side among other words in their names, each belong to a scan.
 _MOST_LISTS = 12
@@ -28,15 +31,17 @@ _MOST_LISTS = 12
 
 def lists_a_side(name: str) -> bool:
     """Tell whether a file's name says nothing else, as `test_ids.txt` and `splits.json` do."""
-    is_split = plain(name.rpartition(".")[0]).removesuffix("s") in SPLIT_TITLES and name.endswith((".csv", ".json"))
-    return is_split or (name.endswith((*_PLAIN, ".csv")) and _side_of_list(name) is not None)
+    is_split = plain(name.rpartition(".")[0]).removesuffix("s") in SPLIT_TITLES and name.lower().endswith(
+        (".csv", ".json")
+    )
+    return is_split or (name.lower().endswith((*_PLAIN, ".csv")) and _side_of_list(name) is not None)
 
 
 def may_list_a_side(name: str) -> bool:
     """Any table may have a column for the split, and `busi_test.txt` may be a list or a note."""
     title = name.rpartition(".")[0]
     is_named = side_within(title) is not None or "split" in plain(title)
-    return name.endswith(_TABLES) or (is_named and name.endswith((*_PLAIN, *_MAPPINGS)))
+    return name.lower().endswith(_TABLES) or (is_named and name.lower().endswith((*_PLAIN, *_MAPPINGS)))
 
 
 def sides_in_lists(lists: Sequence[str], names: Sequence[Sequence[str]]) -> list[str | None]:
@@ -53,7 +58,9 @@ def sides_in_lists(lists: Sequence[str], names: Sequence[Sequence[str]]) -> list
 
 def sides_beside(table: Path, images: Sequence[str]) -> list[str | None]:
     """Return the side of each of a table's images, by plain lists that lie beside it."""
-    lists = [file for file in visible_files(table.parent) if file.suffix in _PLAIN and may_list_a_side(file.name)]
+    lists = [
+        file for file in visible_files(table.parent) if file.suffix.lower() in _PLAIN and may_list_a_side(file.name)
+    ]
     return _sides_in_likely_lists(list(map(str, lists)), [image.split(os.sep)[-3:] for image in images])  # noqa: PTH206
 
 
@@ -75,8 +82,9 @@ def _sides_by(rows: Collection[Listed], names: Sequence[Sequence[str]]) -> list[
     rows = sorted(rows, key=lambda row: _ORDER.index(row[1]))
     keys = list(map(_keys_of, names))
     known = {key for own in keys for key in own}
-    # A table's first column may only count its rows.
-    columns = [{_key(cells[at]): side for cells, side in rows if len(cells) > at} for at in (0, 1)]
+    # The column that names most of them counts. One of numbers may only count the rows.
+    width = max(len(cells) for cells, _ in rows)
+    columns = ({_key(cells[at]): side for cells, side in rows if len(cells) > at} for at in range(width))
     sides = max(columns, key=lambda own: sum(2 - key[0].isdecimal() for key in own.keys() & known))
     return [next((sides[key] for key in own if key in sides), None) for own in keys]
 
@@ -95,20 +103,20 @@ def _listed_in(file: Path) -> Iterator[Listed]:
     """Yield each row with its side, from a list of one side, a table of names and sides, or a mapping of lists."""
     is_certain = lists_a_side(file.name)
     own = _side_of_list(file.name) if is_certain else side_within(file.stem)
-    if file.suffix in _MAPPINGS:
+    if file.suffix.lower() in _MAPPINGS:
         with suppress(yaml.YAMLError, ValueError):
             text = read_text(file)
-            content = json.loads(text) if file.suffix == ".json" else yaml.load(text, yaml.BaseLoader)
+            content = json.loads(text) if file.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
             for title, names in (content if isinstance(content, dict) else {file.stem: content}).items():
                 if isinstance(names, list) and (side := side_within(title)):
                     yield from (([str(name)], side) for name in names if isinstance(name, str | int))
-    elif is_certain or file.suffix in _PLAIN:
+    elif is_certain or file.suffix.lower() in _PLAIN:
         for cells in (re.findall(r'[^\s,;"]+', line) for line in read_text(file).splitlines()):
             if cells and (side := own or next(filter(None, map(side_of, cells[1:])), None)):
                 yield cells, side
     else:
         header, *rows = _rows(file)
-        for at in (at for at, title in enumerate(header) if plain(title) in (*SPLIT_TITLES, "set", "subset")):
+        for at in (at for at, title in enumerate(header) if plain(title) in _SPLIT_COLUMNS):
             yield from ((row[:at] + row[at + 1 :], side) for row in rows if (side := side_within(row[at])))
 
 
@@ -117,20 +125,30 @@ def _side_of_list(name: str) -> str | None:
 
 
 def _rows(file: Path) -> list[list[str]]:
-    """Return a table's header and its rows, all of one length."""
-    if file.suffix == ".xlsx":
-        rows = next(iter(excel_sheets(file).values()), [])
+    """Return a table's header and the rows below it, all of one length, if it has a column for a split or a patient."""
+    if file.suffix.lower() == ".xlsx":
+        rows = iter(next(iter(excel_sheets(file).values()), []))
     else:
         text = read_text(file)
-        rows = list(text_rows(text, guess_delimiter(text, file, lambda own: len(next(own, (0, []))[1])), file))
-    width = len(rows[0][1]) if rows else 0
-    return [(cells + [""] * width)[:width] for _, cells in rows] or [[]]
+        rows = text_rows(text, guess_delimiter(text, file, lambda own: len(_header(own))), file)
+    header = _header(rows)
+    return [header, *((cells + [""] * len(header))[: len(header)] for _, cells in (rows if header else ()))]
+
+
+def _header(rows: Iterator[Row]) -> list[str]:
+    """Take rows up to the header, so that those below it remain."""
+    for _, cells in islice(rows, limits.HEADER_ROWS):
+        if len(cells) > 1 and any(
+            plain(cell) in _SPLIT_COLUMNS or PATIENT_TITLE.fullmatch(plain(cell)) for cell in cells
+        ):
+            return cells
+    return []
 
 
 def patients_in_tables(root: Path, images: Collection[str]) -> dict[str, str]:
     """Return the patient of each image below `root`, by a table there that has a row for its name or its folder."""
     found: dict[str, str] = {}
-    for file in (file for file in visible_files(root) if file.suffix in _TABLES):
+    for file in (file for file in visible_files(root) if file.suffix.lower() in _TABLES):
         with suppress(InputError):  # Listing the folder has warned of it.
             header, *rows = _rows(file)
             for place in (at for at, title in enumerate(header) if PATIENT_TITLE.fullmatch(plain(title))):

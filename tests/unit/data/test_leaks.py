@@ -290,6 +290,7 @@ def test_a_word_for_an_occasion_does_not_part_a_patients_scans(name, occasions):
         {"splits.json": '{"train":["case0"],"test":["case3","case4"]}'},
         {"splits.yaml": '{"train":[case0],"test":[case3,case4]}'},
         {"busi_train.txt": "case0", "busi_test.txt": "case3 case4", "test_notes.txt": "none"},
+        {"META.CSV": "Export sep=, split,age,site,id train,3,a,case0 test,0,a,case3 test,1,a,case4"},
         {"test.json": '["case3","case4"]'},
         {"meta.csv": "image_id;age;split case0;3;train case3;0;test case4;1;test"},
     ],

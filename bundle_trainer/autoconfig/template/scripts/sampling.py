@@ -15,7 +15,9 @@ class Crops:
     darkest value instead, as a wider field of view would with air.
     """
 
-    def __init__(self, patch_size: Sequence[int], margin: Sequence[int], near_class: float, widened: float = 0.0) -> None:
+    def __init__(
+        self, patch_size: Sequence[int], margin: Sequence[int], near_class: float, widened: float = 0.0
+    ) -> None:
         self.patch, self.margin, self.near_class = torch.tensor(patch_size), torch.tensor(margin), near_class
         self.widened = widened
 
