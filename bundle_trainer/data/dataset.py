@@ -197,10 +197,17 @@ class Dataset:
             if len(self.declared) > 1:
                 raise InputError(f"{unclear} The bundle takes {', '.join(self.declared)}, in this order.") from None
             raise
+        except InputError:
+            if joined := self._by_declared_names(source):
+                return joined
+            raise
         is_single = all(len(paths(case.fields.get("image"))) == 1 for case in listing.cases)
-        if len(self.declared) > 1 and not (self.settings.images or self.channels) and is_single and source.is_dir():
-            with suppress(InputError):  # Each file may hold all channels.
-                joined = read_source(source, self.settings.replace(images=self.declared), None, self.section)
-                is_sound = joined.cases and all(one.severity != "error" for one in joined.findings)
-                return joined if is_sound else listing
-        return listing
+        return (is_single and self._by_declared_names(source)) or listing
+
+    def _by_declared_names(self, source: Path) -> Listing | None:
+        """Return the cases that the names of the bundle's channels find in place of `--images`, if that is all well."""
+        if len(self.declared) > 1 and not (self.settings.images or self.channels):
+            with suppress(InputError):
+                found = read_source(source, self.settings.replace(images=self.declared), None, self.section)
+                return found if found.cases and all(one.severity != "error" for one in found.findings) else None
+        return None

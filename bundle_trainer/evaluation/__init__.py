@@ -7,8 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`scores` is the content of `scores.json` in `folder`. `true_masks` has the file of each case that has one."""
+    """`scores` is the content of `scores.json` in `folder`. `files` has the true mask of each case, or its image."""
 
     folder: Path
     scores: dict[str, Any]
-    true_masks: dict[str, str] = field(repr=False)
+    files: dict[str, str] = field(repr=False)

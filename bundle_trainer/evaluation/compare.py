@@ -124,9 +124,9 @@ def _scored(name: str, folder: Path, options: EvaluationOptions) -> Evaluation:
 
 
 def _named_as(first: Evaluation, other: Evaluation) -> Scores:
-    """A case is named after its first channel, which two sides may choose differently. Its true mask tells it."""
-    by_mask, rows = {file: name for name, file in first.true_masks.items()}, other.scores["cases"]
-    names = [by_mask.get(other.true_masks.get(row["case"], "")) for row in rows]
+    """A case is named after its first channel, which two sides may choose differently. Its files tell it."""
+    by_file, rows = {file: name for name, file in first.files.items()}, other.scores["cases"]
+    names = [by_file.get(other.files.get(row["case"], "")) for row in rows]
     order = [row["case"] for row in first.scores["cases"]]
     if Counter(names) != Counter(order):
         return other.scores

@@ -110,7 +110,7 @@ def _evaluate(target: Target, options: EvaluationOptions, warnings: list[str]) -
     _write(folder, scores, examples)
     if trained:
         refresh_report(trained)
-    return Evaluation(folder, scores, _true_masks([cases for _, cases in jobs]))
+    return Evaluation(folder, scores, _case_files([cases for _, cases in jobs]))
 
 
 def _labels_of(settings: Settings) -> tuple[object, ...]:
@@ -144,13 +144,10 @@ def _as_trained(options: EvaluationOptions, run: Run | None, model: Model) -> Se
     return _with_ignored_label(settings, model, options.settings.ignore_label)
 
 
-def _true_masks(splits: Sequence[Split]) -> dict[str, str]:
-    return {
-        case.name: file
-        for split in splits
-        for case in split.val
-        for file in sorted(paths(case.fields.get("label")))[:1]
-    }
+def _case_files(splits: Sequence[Split]) -> dict[str, str]:
+    fields = {case.name: case.fields for split in splits for case in split.val}
+    files = {name: paths(own.get("label")) or paths(own.get("image")) for name, own in fields.items()}
+    return {name: min(own) for name, own in files.items() if own}
 
 
 def _origin(settings: Settings, options: EvaluationOptions, cases: Split) -> dict[str, Any]:
@@ -193,7 +190,7 @@ def _of_masks(masks: Path, options: EvaluationOptions, warnings: list[str]) -> E
     scores |= _origin(settings, options, cases) | {"warnings": warnings, "trained_on": []}
     make_folder(folder := settings.out or _dated(masks.name))
     _write(folder, scores, examples)
-    return Evaluation(folder, scores, _true_masks([cases]))
+    return Evaluation(folder, scores, _case_files([cases]))
 
 
 def _with_ignored_label(settings: Settings, model: Model, asked: int | None) -> Settings:

@@ -85,17 +85,18 @@ class _Part:
 def as_case(image: Any, model: Model, affine: Any, spacing: Any) -> InputCase:
     if affine is not None and spacing is not None:
         raise InputError("`affine` holds the spacing already. Give only one of the two.")
-    fields = _by_field(image, model)
+    fields, assumed = _by_field(image, model)
     given = [each for images in fields.values() for each in images]
     if spacing is not None and all(_is_path(each) and file_format(each) in PICTURES for each in given):
         found, sizes = _of_files(fields, model), list(_checked_spacing(spacing, 2)[::-1])
-        return replace(found, case=replace(found.case, fields={**found.case.fields, "spacing": sizes}))
+        sized = replace(found.case, fields={**found.case.fields, "spacing": sizes})
+        return replace(found, case=sized, flags=[*assumed, *found.flags])
     if (affine is not None or spacing is not None) and not any(map(_is_array, given)):
         raise InputError("`affine` and `spacing` are for arrays, and `spacing` also for pictures. Leave them out.")
     if spacing is not None and not all(map(_is_array, given)):
         raise InputError("A spacing does not tell where an array lies against the other images. Give its `affine`.")
     if all(map(_is_path, given)):
-        return _of_files(fields, model)
+        return replace(found := _of_files(fields, model), flags=[*assumed, *found.flags])
     parts = {key: [_part(each, model, affine, spacing) for each in images] for key, images in fields.items()}
     first, *_ = every = [part for own in parts.values() for part in own]
     if len({part.reversed for part in every}) > 1:
@@ -106,8 +107,8 @@ def as_case(image: Any, model: Model, affine: Any, spacing: Any) -> InputCase:
     return InputCase(Case("the image", case | listed), first.reversed, first.scan.shape, list(flags))
 
 
-def _by_field(image: Any, model: Model) -> dict[str, list[Any]]:
-    """Return the images of each field that the model needs, with its channels in the model's order."""
+def _by_field(image: Any, model: Model) -> tuple[dict[str, list[Any]], list[str]]:
+    """Return the images of each field that the model needs, with its channels in order, and what that assumed."""
     main = "image" if "image" in model.inference.fields else model.inference.fields[0]
     further = [key for key in model.inference.fields if key != main]
     named = dict(image) if isinstance(image, Mapping) else {main: image}
@@ -115,7 +116,7 @@ def _by_field(image: Any, model: Model) -> dict[str, list[Any]]:
         raise InputError(f"The model also needs {', '.join(missing)}. Give a mapping with {main} and that.")
     fields = {key: [named.pop(key)] for key in further}
     if list(named) != [main]:
-        return {main: _in_order(named, model), **fields}
+        return {main: _in_order(named, model), **fields}, []
     given = named[main]
     if isinstance(given, list | tuple) and given and all(map(_is_path, given)):  # As a list of cases has them.
         files = [str(Path(each).expanduser().absolute()) for each in given]
@@ -126,8 +127,8 @@ def _by_field(image: Any, model: Model) -> dict[str, list[Any]]:
         (case,), findings = put_in_order([new_case({"image": files})], model.distribution.channels, listed=True)
         if errors := finding_lines(findings, "error"):
             raise InputError("\n".join(errors))
-        return {main: case.fields["image"], **fields}
-    return {main: [given], **fields}
+        return {main: case.fields["image"], **fields}, [finding.message for finding in findings]
+    return {main: [given], **fields}, []
 
 
 def _in_order(named: Mapping[Any, Any], model: Model) -> list[Any]:

@@ -20,6 +20,7 @@ from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.channels.naming import declared_channels, is_numbered, is_renumbered, name_channels
+from bundle_trainer.data.channels.ordering import as_declared
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.datalist import read_json
 from bundle_trainer.errors import InputError
@@ -35,8 +36,8 @@ from bundle_trainer.settings import Settings
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.guess import decide_inference_task, decide_task
 
-# In the metadata: each channel's number in the training files, where that is not its place.
-_TRAINING_NUMBERS = "training_numbers"
+# In the metadata: each other way in which the training files named the channels.
+_ALIASES = "channel_aliases"
 
 
 def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adaptation: Adaptation | None) -> Model:
@@ -92,22 +93,24 @@ def _with_channels(model: Model, split: Split, settings: Settings) -> Model:
     """Name the inputs as the cases do, else as the bundle does. The metadata carries the names into an export."""
     cases, declared = (*split.train, *split.val), declared_channels(model.metadata)
     if not cases:
-        numbers = head.described(model.metadata, "inputs").get(_TRAINING_NUMBERS)
-        aliases = (tuple(map(str, numbers)),) if declared and isinstance(numbers, list) else ()
+        stated = head.described(model.metadata, "inputs").get(_ALIASES) if declared else None
+        aliases = tuple(tuple(map(str, names)) for names in stated or ())
         return model.replace(channels=declared, channel_aliases=aliases)
     bundle, namings = model.bundle, name_channels(cases, settings.images)
     assert bundle
     count = head.size(bundle.config, bundle.ids.network, head.INPUTS) or len(declared)
-    if all(map(is_numbered, namings)) and len(declared) == count > 1 and not (namings and is_numbered(declared)):
+    if own := as_declared(cases, declared):
+        namings = tuple(dict.fromkeys((own, *namings)))
+    elif all(map(is_numbered, namings)) and len(declared) == count > 1 and not (namings and is_numbered(declared)):
         namings = (declared, *(names for names in namings if len(names) == count))
     names, metadata = namings[0] if namings else (), copy.deepcopy(model.metadata)
     if names and count in (0, len(names)):
         inputs = metadata.setdefault("network_data_format", {}).setdefault("inputs", {})
         described = head.described(metadata, "inputs") or inputs.setdefault("image", {})
         described.update(num_channels=len(names), channel_def=head.channel_def(names))
-        described.pop(_TRAINING_NUMBERS, None)
-        if renumbered := next(filter(is_renumbered, namings[1:]), None):
-            described[_TRAINING_NUMBERS] = list(renumbered)
+        described.pop(_ALIASES, None)
+        if telling := [list(each) for each in namings[1:] if is_renumbered(each) or not is_numbered(each)]:
+            described[_ALIASES] = telling
     chosen = {"chosen_images": settings.images, "chosen_labels": settings.labels}
     return model.replace(channels=names, channel_aliases=namings[1:], metadata=metadata, **chosen)
 

@@ -13,6 +13,7 @@ from scan_files import phantom
 from support import nested_config, write_bundle
 from whole_image_files import save_rows
 
+import bundle_trainer
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
 from bundle_trainer.model import stored_model
@@ -236,3 +237,35 @@ def test_classes_follow_their_names_in_the_advised_map_and_in_a_single_structure
         assert len(errors) == 1 and errors[0].message.endswith("Use --label-map 1=2,2=5.")
     with pytest.raises(InputError, match="By the masks' names, lid is 2 in the data but 5"):
         api.evaluate(run, data="c")
+
+
+@pytest.mark.parametrize("names", [("mr_water", "mr_fat"), ("echo_2", "echo_1"), ("mr_water", "fat")])
+def test_channels_whose_names_share_a_part_keep_their_order_in_an_export(two_channels, patients, names):
+    files = [name if "_" in name else f"mr_{name}" for name in names]
+    for folder in patients.iterdir():
+        for old, new in zip(("t2", "flair", "seg"), (*files, "seg"), strict=True):
+            save(f"d/{folder.name}/{new}.nii.gz", voxels(folder / f"{old}.nii.gz"))
+    export = api.export(two_channels, "b", check=False)
+    metadata = json.loads((file := export / "configs/metadata.json").read_text())
+    metadata["network_data_format"]["inputs"]["image"]["channel_def"] = dict(enumerate(names))
+    file.write_text(json.dumps(metadata))
+    tuned = api.prepare(export, data="d", out="tuned")
+    assert [Path(file).name[:-7] for file in tuned.split.train[0].fields["image"]] == files
+    assert stored_model(tuned).channels == names
+    model, given = bundle_trainer.load(export), [f"d/smith0/{name}.nii.gz" for name in files]
+    assert np.array_equal(model.predict(given[::-1]).mask, model.predict(dict(zip(names, given, strict=True))).mask)
+    unnamed = [shutil.copy(file, f"{name}.nii.gz") for file, name in zip(given, "xy", strict=True)]
+    assert "do not tell their channels" in model.predict(unnamed).flags[0]
+
+
+def test_an_export_finds_a_folder_for_each_channel_and_never_goes_by_the_alphabet(two_channels, patients):
+    for folder in patients.iterdir():
+        for old, new in (("t2", "b"), ("flair", "a"), ("seg", "seg")):
+            save(f"d/{folder.name}/{folder.name}_{new}.nii.gz", voxels(folder / f"{old}.nii.gz"))
+            save(f"e/{old}/{folder.name}.nii.gz", voxels(folder / f"{old}.nii.gz"))
+    export = api.export(two_channels, "b", check=False)
+    assert [Path(file).parent.name for file in api.check(export, data="e").split.train[0].fields["image"]] == [
+        "t2",
+        "flair",
+    ]
+    assert "do not tell which is which" in api.check(export, data="d").errors[0].message

@@ -52,6 +52,8 @@ def _order_files(case: str, files: list[str], channels: Channels, listed: bool) 
         return Finding("error", case, f"{reason} The model takes {channels.wanted}. {channels.remedy}", NO_ORDER)
 
     shown = _shown(files)
+    if not described(files) and (order := _by_whole_names(files, channels.names)):
+        return [files[place] for place in order], None
     for labels, source in _labellings(files):
         for names in channels.namings:
             order = _pick(labels, names)
@@ -78,6 +80,15 @@ def _order_files(case: str, files: list[str], channels: Channels, listed: bool) 
         return files, None
     message = f"The names {shown} do not tell their channels, so they are taken as {', '.join(channels.names)}."
     return files, Finding("warning", case, f"{message} If that is wrong, list them in this order.", ORDER_ASSUMED)
+
+
+def _by_whole_names(files: Sequence[str], names: Naming) -> list[int] | None:
+    """Match names such as `mr_water` and `mr_fat`, which have a part that does not set their files apart."""
+    named = {token for name in names for token in tokens(name)} if not is_numbered(names) else set()
+    for labels in ([tokens(stem(file)) for file in files], [tokens(file.rpartition("/")[0]) for file in files]):
+        if named.intersection(*labels) and (order := _pick(labels, names)):
+            return order
+    return None
 
 
 def _may_be_places(names: Naming, channels: Channels) -> bool:
@@ -168,6 +179,14 @@ def in_declared_order(case: Case, declared: Naming) -> Case:
     return case if ordered == files else replace(case, fields={**case.fields, "image": ordered})
 
 
+def tells_order(case: Case, declared: Naming) -> bool:
+    """Tell whether a case's files are named after a bundle's channels, or are no file for each of them."""
+    files = paths(case.fields.get("image"))
+    if len(files) != len(declared) or len(files) < 2:
+        return True
+    return _order_files(case.name, files, Channels(len(files), (declared,)), listed=True)[1] is None
+
+
 def declared_columns(columns: Sequence[str], declared: Naming) -> list[str]:
     """Return the column of each of a bundle's channels, in its order, or none if one of them has no column."""
     return [columns[place] for place in _pick([tokens(column) for column in columns], declared) or ()]
@@ -176,15 +195,16 @@ def declared_columns(columns: Sequence[str], declared: Naming) -> list[str]:
 def check_training_order(cases: Sequence[Case], images: Sequence[str], declared: Naming) -> Iterator[Finding]:
     """Tell where the order of files differs from the bundle's, or between the cases."""
     names = next(iter(name_channels(cases, images)), ())
-    if contradict(names, declared):
-        message = f"The data's channels are {', '.join(names)}, but the bundle's metadata has {', '.join(declared)}"
+    own = as_declared(cases, declared) or names
+    if contradict(own, declared):
+        message = f"The data's channels are {', '.join(own)}, but the bundle's metadata has {', '.join(declared)}"
         remedy = "To start from weights that were trained so, give the files in that order, as with --images."
         yield Finding("warning", None, f"{message}, in this order. {remedy}", "order")
     file_counts = {len(paths(case.fields.get("image"))) for case in cases}
     if is_renumbered(declared) and is_numbered(names) and names != declared and not images:
         message = f"The bundle was trained on files with the numbers {', '.join(declared)}, in this order."
         yield Finding("error", None, f"{message} Say which file is which: repeat --images for each.", "order")
-    elif is_numbered(names) and not is_numbered(declared) and len(declared) > 1 and len(declared) in file_counts:
+    elif is_numbered(own) and not is_numbered(declared) and len(declared) > 1 and len(declared) in file_counts:
         message = f"The data does not name its channels, so they are taken as the bundle's: {', '.join(declared)}."
         remedy = "If they are others, name the files after them, or correct channel_def in the bundle's metadata."
         yield Finding("warning", None, f"{message} Prediction will order files by these names. {remedy}", "order")
@@ -193,6 +213,13 @@ def check_training_order(cases: Sequence[Case], images: Sequence[str], declared:
         if len(files) == len(names) and any(_contradicts(labels, names) for labels in file_labels(files)):
             message = f"Its files are {_shown(files)}, but most cases have {', '.join(names)}, in this order."
             yield Finding("error", case.name, f"{message} Make them agree.", "own order")
+
+
+def as_declared(cases: Sequence[Case], declared: Naming) -> Naming:
+    """Return the bundle's name for each of the first case's files, if it takes whole names to tell them."""
+    files = paths(cases[0].fields.get("image")) if cases else []
+    order = _by_whole_names(files, declared) if len(files) == len(declared) > 1 else None
+    return tuple(declared[order.index(place)] for place in range(len(order))) if order else ()
 
 
 def contradict(found: Naming, names: Naming) -> bool:
