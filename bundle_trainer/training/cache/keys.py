@@ -44,6 +44,7 @@ _STOCK = ("monai.", "bundle_trainer.", "torch.utils.data.")
 # The fingerprint of each version of the template's scripts that a loader runs. Stored runs and exports hold old ones.
 _RELEASED_SCRIPTS = (
     "79beb6c9c5ea3eeb6c2d8076851e9dc2",  # sampling.py
+    "64e069c36ab37f94842e39436d22a4d7",  # sampling.py
     "91e98a9bc4e00a740693dc6a9b510392",  # transforms.py
     "b8bb5d795f692a69262a0bc2d0a62c3a",  # transforms.py
     "5c99ecc9c627578061324cf11959c043",  # transforms.py
