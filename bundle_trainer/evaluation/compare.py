@@ -87,7 +87,7 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
         "patients": patients,
         "notes": [f"{name}: {note}" for name, each in scored.items() for note in each["trained_on"]]
         + _on_choice(members, options)
-        + [f"No true mask has {first_few(idle)}, which not all sides are scored on. So none is."] * bool(idle),
+        + [f"No true mask has {first_few(idle)}, and not all sides know it, so it counts for none."] * bool(idle),
     }
 
 

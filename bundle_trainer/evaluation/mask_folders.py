@@ -30,6 +30,7 @@ from bundle_trainer.rewriting.classes import classes_of_masks
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.segmentation.scoring import MaskScorer
 from bundle_trainer.tasks.values import Prediction, Scored
+from bundle_trainer.wording import first_few
 
 # The options that tell the classes, which a model knows by itself.
 FOR_MASKS = ("classes", "regions")
@@ -103,6 +104,10 @@ def _renumbered(folder: Path, own: Legend, true: Legend) -> LabelMap:
     # Once every true class has its namesake, the folder's further ones are background.
     names, wanted = ({segment_key(name) for value, name in each.names.items() if value} for each in (own, true))
     further = [value for value, name in own.names.items() if segment_key(name) not in wanted] if names > wanted else []
+    if left_out := [own.names[value] for value in further if value and wanted]:
+        emit(
+            "warning", f"The data has no {first_few(left_out)}, so what {folder} has of that is left out of all scores."
+        )
     taken = [value for value in moved.values() if value in own.values]
     return LabelMap(dict.fromkeys([*further * bool(wanted), *taken], 0) | moved)
 

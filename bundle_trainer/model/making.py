@@ -19,7 +19,14 @@ from bundle_trainer.bundle.merge import SUFFIXES, merge
 from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Split
-from bundle_trainer.data.channels.naming import declared_channels, is_numbered, is_renumbered, name_channels
+from bundle_trainer.data.channels.naming import (
+    ALIASES,
+    declared_aliases,
+    declared_channels,
+    is_numbered,
+    is_renumbered,
+    name_channels,
+)
 from bundle_trainer.data.channels.ordering import as_declared
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.datalist import read_json
@@ -35,9 +42,6 @@ from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.guess import decide_inference_task, decide_task
-
-# In the metadata: each other way in which the training files named the channels.
-_ALIASES = "channel_aliases"
 
 
 def make_model(found: Bundle, task: Task, split: Split, settings: Settings, adaptation: Adaptation | None) -> Model:
@@ -93,9 +97,7 @@ def _with_channels(model: Model, split: Split, settings: Settings) -> Model:
     """Name the inputs as the cases do, else as the bundle does. The metadata carries the names into an export."""
     cases, declared = (*split.train, *split.val), declared_channels(model.metadata)
     if not cases:
-        stated = head.described(model.metadata, "inputs").get(_ALIASES) if declared else None
-        aliases = tuple(tuple(map(str, names)) for names in stated or ())
-        return model.replace(channels=declared, channel_aliases=aliases)
+        return model.replace(channels=declared, channel_aliases=declared_aliases(model.metadata))
     bundle, namings = model.bundle, name_channels(cases, settings.images)
     assert bundle
     count = head.size(bundle.config, bundle.ids.network, head.INPUTS) or len(declared)
@@ -108,9 +110,9 @@ def _with_channels(model: Model, split: Split, settings: Settings) -> Model:
         inputs = metadata.setdefault("network_data_format", {}).setdefault("inputs", {})
         described = head.described(metadata, "inputs") or inputs.setdefault("image", {})
         described.update(num_channels=len(names), channel_def=head.channel_def(names))
-        described.pop(_ALIASES, None)
+        described.pop(ALIASES, None)
         if telling := [list(each) for each in namings[1:] if is_renumbered(each) or not is_numbered(each)]:
-            described[_ALIASES] = telling
+            described[ALIASES] = telling
     chosen = {"chosen_images": settings.images, "chosen_labels": settings.labels}
     return model.replace(channels=names, channel_aliases=namings[1:], metadata=metadata, **chosen)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.case import Finding, Split, finding_lines
-from bundle_trainer.data.channels.naming import declared_channels
+from bundle_trainer.data.channels.naming import declared_aliases, declared_channels
 from bundle_trainer.data.channels.ordering import ALPHABETICAL, check_training_order, in_declared_order, tells_order
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.dataset import DataError, Dataset
@@ -130,7 +130,9 @@ def _with_order_checked(split: Split, settings: Settings, metadata: Mapping[str,
             emit("notice", f"The channels are put in the bundle's order, by their names: {', '.join(declared)}.")
             findings_left = tuple(one for one in split.findings if one.kind != ALPHABETICAL)
             split = replace(split, train=train, val=val, findings=findings_left)
-    findings = [*check_training_order((*split.train, *split.val), settings.images, declared)]
+    findings = [
+        *check_training_order((*split.train, *split.val), settings.images, declared, declared_aliases(metadata))
+    ]
     is_alphabetical = any(one.kind == ALPHABETICAL for one in split.findings)
     if (
         "provenance" in metadata

@@ -274,7 +274,8 @@ def test_masks_that_only_have_numbers_are_not_read_in_two_ways():
         with pytest.raises(InputError, match="take different values of the true masks for core"):
             api.compare(*sides, data="plain", labels="seg.nii.gz", **options)
     own = api.evaluate(runs[0], data="d").scores["classes"]["core"]["mean"]["dice"]
-    assert api.evaluate(folders[0], data="one", images=channels).scores["mean"]["dice"] == pytest.approx(own)
+    scores = api.evaluate(folders[0], data="one", images=channels).scores
+    assert scores["mean"]["dice"] == pytest.approx(own) and "The data has no rim" in scores["warnings"][0]
     for file in Path("d").glob("*/rim_mask.nii.gz"):
         save(file, np.zeros_like(mask, np.uint8))
     scores = api.evaluate(folders[0], data="d", images=channels, labels=labels[::-1]).scores["classes"]

@@ -166,6 +166,8 @@ def test_an_export_remembers_that_its_training_files_were_numbered_in_another_or
     for model in (tuned, export):
         with pytest.raises(InputError, match="numbered in another order"):
             api.predict(model, bare, out="refused")
+    unnamed = shutil.copytree("nn", "unnamed", ignore=shutil.ignore_patterns("*.json"))
+    assert "trained on files with the numbers 0001, 0000" in api.check(export, data=unnamed).errors[0].message
     shutil.copy("nn/dataset.json", bare)
     mask = voxels(api.predict(export, bare, out="masks").files[0])
     assert mask.any() and np.array_equal(mask, voxels(api.predict(export, patients / "smith0", out="named").files[0]))

@@ -16,6 +16,7 @@ Naming = tuple[str, ...]
 
 # The name of a channel whose file has no ending of its own, as `p1.nii` beside `p1_contrast.nii`.
 UNMARKED = "image"
+ALIASES = "channel_aliases"
 _PLACEHOLDER = re.compile(r"channel_\d+|[RGB]")
 _CASES_READ = 200
 
@@ -92,6 +93,12 @@ def declared_channels(metadata: Mapping[str, Any]) -> Naming:
     if len(names) == 1:
         return names if len(tokens(names[0])) == 1 and modality(tokens(names[0])) else ()
     return names if _are_distinct(names) and not any(map(_PLACEHOLDER.fullmatch, names)) else ()
+
+
+def declared_aliases(metadata: Mapping[str, Any]) -> tuple[Naming, ...]:
+    """Return each other way in which the training files named those channels, as `bt` has stated it."""
+    stated = head.described(metadata, "inputs").get(ALIASES) if declared_channels(metadata) else None
+    return tuple(tuple(map(str, names)) for names in stated or ())
 
 
 def each_label(labels: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -192,7 +192,9 @@ def declared_columns(columns: Sequence[str], declared: Naming) -> list[str]:
     return [columns[place] for place in _pick([tokens(column) for column in columns], declared) or ()]
 
 
-def check_training_order(cases: Sequence[Case], images: Sequence[str], declared: Naming) -> Iterator[Finding]:
+def check_training_order(
+    cases: Sequence[Case], images: Sequence[str], declared: Naming, aliases: Sequence[Naming] = ()
+) -> Iterator[Finding]:
     """Tell where the order of files differs from the bundle's, or between the cases."""
     names = next(iter(name_channels(cases, images)), ())
     own = as_declared(cases, declared) or names
@@ -201,10 +203,17 @@ def check_training_order(cases: Sequence[Case], images: Sequence[str], declared:
         remedy = "To start from weights that were trained so, give the files in that order, as with --images."
         yield Finding("warning", None, f"{message}, in this order. {remedy}", "order")
     file_counts = {len(paths(case.fields.get("image"))) for case in cases}
-    if is_renumbered(declared) and is_numbered(names) and names != declared and not images:
-        message = f"The bundle was trained on files with the numbers {', '.join(declared)}, in this order."
+    numbers = next(filter(is_renumbered, (declared, *aliases)), ())
+    if numbers and own and is_numbered(own) and own != numbers and not images:
+        message = f"The bundle was trained on files with the numbers {', '.join(numbers)}, in this order."
         yield Finding("error", None, f"{message} Say which file is which: repeat --images for each.", "order")
-    elif is_numbered(own) and not is_numbered(declared) and len(declared) > 1 and len(declared) in file_counts:
+    elif (
+        is_numbered(own)
+        and own not in aliases
+        and not is_numbered(declared)
+        and len(declared) > 1
+        and len(declared) in file_counts
+    ):
         message = f"The data does not name its channels, so they are taken as the bundle's: {', '.join(declared)}."
         remedy = "If they are others, name the files after them, or correct channel_def in the bundle's metadata."
         yield Finding("warning", None, f"{message} Prediction will order files by these names. {remedy}", "order")
