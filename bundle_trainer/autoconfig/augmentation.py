@@ -20,7 +20,7 @@ _ALIKE = 3
 # A class keeps to a side if, in this share of the cases, it lies this far from the middle.
 _MOSTLY, _ASIDE = 0.8, 0.08
 _SIDE = re.compile(r"left|right|l|r|lt|rt")
-# In a shorter training, a random contrast lowers the Dice on the scans' own. docs/other-scans.md has the figures.
+# In a shorter training, a random contrast costs more than it gains. docs/other-scans.md has the figures.
 _UNITS_FOR_GIN = 9
 
 
