@@ -66,7 +66,8 @@ def predict(
 
     The folds of a cross-validation act as an ensemble. `modalities` is `--images`: a pattern or column for each
     channel, needed only where the names of the files do not tell them. `split` chooses the `train`, `val` or `test`
-    section of the data. For a task that `bt` does not know, the bundle's own inference config writes what it will.
+    section of the data, or as `unlabelled` the scans of a run's data that have no mask yet. For a task that `bt` does
+    not know, the bundle's own inference config writes what it will.
 
     With `out_of_fold` and no images, each fold predicts its own validation cases, as a single run would.
     With `force`, a model or an image is taken although the result would be wrong.

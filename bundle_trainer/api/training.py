@@ -59,6 +59,7 @@ def train(
 ) -> Run:
     """Train a bundle and return the finished run. Without a bundle, one is planned from the cases.
 
+    In place of a bundle, an earlier run gives its bundle, classes, weights and validation cases.
     `options` are those of `bt train`, as in `train("spleen", data="dataset.json", epochs=50, gpus=[0, 1])`.
     `settings` may be a `Settings` or a YAML file. `on_event` receives the progress.
     """

@@ -29,7 +29,7 @@ def choose_augmentation(cohort: Cohort, geometry: Geometry, repeats: float) -> C
     axes = [axis for axis in geometry.axes if geometry.spacing[axis] < THICK * min(geometry.spacing)]
     if len(axes) < 2:
         axes = sorted(sorted(geometry.axes, key=lambda axis: geometry.spacing[axis])[:2])
-    cases = len(cohort.extents)
+    cases = len(cohort.extents) - cohort.unlabelled
     warped = round(min(max(0.3 + 0.1 * math.log2(max(repeats, 1) * 4 / cases), 0.3), 0.9), 1)
     margin = [max(1, side // 8) for side in geometry.patch]
     if geometry.slice_axis is not None:

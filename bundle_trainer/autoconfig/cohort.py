@@ -1,6 +1,5 @@
 """Sum up the training cases for the planner, along the axes that the network will see."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.checks.anatomy import Anatomy, Structure
 from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
+from bundle_trainer.data.checks.undrawn_checks import FINDING, ORGAN_VARIES
 
 Vector = tuple[float, ...]
 # A voxel that is this many times as long as it is wide belongs to a thick slice.
@@ -21,9 +21,8 @@ _AIR = (-1150, -900)
 _MOSTLY = 0.75
 # A piece of up to so many voxels is a slip of the pen.
 _SPECK = 3
-_FINDING = re.compile(r"tumou?r|lesion|nodule|cyst|polyp|mass|metasta|cancer|carcinoma|bleed|ha?emorrh|infarct|[gc]tv")
-# The standard deviation of an organ's centre, as a share of the image, and that of the logarithm of its volume.
-_ORGAN_STRAYS, _ORGAN_VARIES, _FEWEST_ALIKE = 0.085, 0.9, 5
+# The standard deviation of an organ's centre, as a share of the image.
+_ORGAN_STRAYS, _FEWEST_ALIKE = 0.085, 5
 _BODY_AXES = {"R": 0, "L": 0, "A": 1, "P": 1, "S": 2, "I": 2}
 
 
@@ -56,6 +55,7 @@ class Cohort:
     `sightings` has, for each class in the order of the outputs, the cases that show it, by name.
     `labelled_extent` is the typical size of a box around all of a case's structures.
     With `can_trim`, cutting off a border of zeros loses no label. Unless it `is_placed`, its headers tell no position.
+    So many cases are `unlabelled`. With `has_gaps`, masks have unknown voxels, and if `is_scribbled` little else.
     """
 
     spacings: tuple[Vector, ...]
@@ -72,6 +72,9 @@ class Cohort:
     is_grey_in_colour: bool = False
     can_trim: bool = False
     is_placed: bool = True
+    unlabelled: int = 0
+    has_gaps: bool = False
+    is_scribbled: bool = False
 
     @property
     def rank(self) -> int:
@@ -92,11 +95,11 @@ class Cohort:
 
 def is_organ(name: str, cases: Mapping[str, ClassExtent]) -> bool:
     """An organ is alike in place and size from case to case. Along one axis, a volume's field of view may vary."""
-    if len(cases) < _FEWEST_ALIKE or any(map(_FINDING.match, tokens(name))):
+    if len(cases) < _FEWEST_ALIKE or any(map(FINDING.match, tokens(name))):
         return False
     strays = np.sort(np.std([one.place for one in cases.values()], axis=0))[:2]
     sizes = np.log([one.volume for one in cases.values()])
-    return bool(strays.max() < _ORGAN_STRAYS and sizes.std() < _ORGAN_VARIES)
+    return bool(strays.max() < _ORGAN_STRAYS and sizes.std() < ORGAN_VARIES)
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
         _validation(cohort, geometry, length.steps * geometry.step_work),
     )
     largest = max(map(math.prod, np.divide(cohort.extents, cohort.spacings)))
-    smooths_labels = not cohort.overlap and cohort.outputs * largest <= _MOST_SMOOTHED
+    smooths_labels = not (cohort.overlap or cohort.has_gaps) and cohort.outputs * largest <= _MOST_SMOOTHED
     return Recipe(choices, geometry.network, length.seconds, smooths_labels)
 
 
@@ -207,7 +207,7 @@ def _postprocessing(cohort: Cohort) -> Choice:
     single = {
         number: name
         for number, (name, cases) in seen
-        if is_organ(name, cases) and _is_one_solid_piece(list(cases.values()))
+        if is_organ(name, cases) and _is_one_solid_piece(list(cases.values()), cohort)
     }
     if cohort.overlap:
         return Choice("Postprocessing", "None, since each region is thresholded separately.", {})
@@ -218,9 +218,15 @@ def _postprocessing(cohort: Cohort) -> Choice:
     return Choice("Postprocessing", reason, {"single_piece_classes": list(single)})
 
 
-def _is_one_solid_piece(cases: list[ClassExtent]) -> bool:
-    """A prediction of something long and thin, such as a tree of vessels, breaks into pieces that are all right."""
-    if len(cases) < _WITNESSES or sum(not one.is_one_piece for one in cases) > _EXCEPTIONS * len(cases):
+def _is_one_solid_piece(cases: list[ClassExtent], cohort: Cohort) -> bool:
+    """A prediction of something long and thin, such as a tree of vessels, breaks into pieces that are all right.
+
+    Scribbles show only how far a structure reaches. With few masks among many scans, those few have to do.
+    """
+    if cohort.is_scribbled:
+        return median(one.length for one in cases) < max(cohort.extent) / 2
+    is_seen = len(cases) >= _WITNESSES or cohort.unlabelled
+    if not is_seen or sum(not one.is_one_piece for one in cases) > _EXCEPTIONS * len(cases):
         return False
     return median(one.length / one.thickness for one in cases) <= _SLENDER
 

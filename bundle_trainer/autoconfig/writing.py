@@ -145,7 +145,7 @@ def _metadata(
         "changelog": {"0.1.0": "Planned, and untrained"},
         "task": f"{cohort.rank}D {task.name}",
         "description": f"{network} that was planned from its training scans.",
-        KEY: Statement(task=task.name, roles=_ROLES).model_dump(),
+        KEY: Statement(task=task.name, roles=_ROLES, takes_teacher=outputs.are_masks).model_dump(),
     }
     metadata["required_packages_version"]["scipy"] = "1.12"
     metadata = adapt_metadata(metadata, Adaptation.to(outputs, channels=len(cohort.channels)))

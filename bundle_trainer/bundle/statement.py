@@ -15,10 +15,14 @@ Roles = Mapping[str, Role]
 
 
 class Statement(BaseModel, frozen=True):
-    """It holds only what no `--set` can outdate. A spacing or a window is read from the config, as in any bundle."""
+    """It holds only what no `--set` can outdate. A spacing or a window is read from the config, as in any bundle.
+
+    A bundle that `takes_teacher` has an augmentation that can `cut` patches and `vary` them in two steps.
+    """
 
     task: str | None = None
     roles: Roles = {}
+    takes_teacher: bool = False
 
     @classmethod
     def of(cls, metadata: Mapping[str, Any]) -> "Statement":

@@ -21,7 +21,9 @@ def predict(
         str | None, o.option("NAME", "Of masks: nifti, seg.nrrd, dicom-seg or rtstruct. Default: as the image.")
     ] = None,
     probabilities: Annotated[bool, o.switch("--probabilities", "Also save each class's, beside the mask.")] = False,
-    split: o.Section = None,
+    split: Annotated[
+        str | None, o.option("train|val|test|unlabelled", "Only this part of the data, or its scans without a mask.")
+    ] = None,
     out_of_fold: Annotated[
         bool, o.switch("--out-of-fold", "In place of IMAGES: each fold predicts its own validation cases.")
     ] = False,
@@ -73,6 +75,8 @@ def predict(
                 output.results.print(f"  {name}{sure}: {result.flags[name][0]}")
         elif least := [f"{name} ({value:.2f})" for name, value in result.confidence.items()][:3]:
             output.results.print(f"No case is flagged. The confidence is lowest for {', '.join(least)}.")
+        if result.to_correct:
+            output.results.print(f"Correct these first, as doubtful and varied: {', '.join(result.to_correct)}.")
         if result.failed:
             names = ", ".join(list(result.failed)[:_MOST_NAMED])
             if len(result.failed) > _MOST_NAMED:

@@ -10,7 +10,9 @@ from bundle_trainer.settings.groups import OutputSettings
     "train", most_used=("data", "epochs", "batch_size", "lr", "gpus", "weights", "val_split", "time_limit", "out")
 )
 def train(
-    bundle: Annotated[str | None, o.argument("[BUNDLE]", "Without one, a bundle is planned from --data.")] = None,
+    bundle: Annotated[
+        str | None, o.argument("[BUNDLE]", "Or a run to go on from. Default: planned from --data.")
+    ] = None,
     dry_run: Annotated[bool, o.switch("--dry-run", "Show the plan and write nothing.")] = False,
     settings: o.SettingsFile = None,
     plan_only: Annotated[bool, o.switch("--plan-only", "Write the run folder and stop.", OutputSettings.panel)] = False,

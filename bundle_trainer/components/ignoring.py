@@ -1,6 +1,7 @@
-"""Keep the voxels of an ignored label value out of an engine's loss and metrics.
+"""Keep what the masks leave open out of an engine's loss and metrics.
 
-Loading makes such voxels background, and marks them in a field of their own, which moves with the label.
+Loading makes unknown voxels background, and marks them in a field of their own, which moves with the label.
+A class that a case leaves undrawn counts as its background, in the outputs too.
 """
 
 import re
@@ -17,7 +18,9 @@ from torch.nn import functional
 from bundle_trainer.compat.ignite import convert_metric_input, handlers_of
 from bundle_trainer.compat.torch import leaves_of, map_leaves
 from bundle_trainer.data.labels import IGNORED
+from bundle_trainer.data.undrawn import UNDRAWN
 from bundle_trainer.errors import InputError
+from bundle_trainer.scores.dice import without_outputs
 from bundle_trainer.tensors import bare
 from bundle_trainer.wording import times
 
@@ -25,6 +28,7 @@ Loss = Callable[[Any, torch.Tensor], torch.Tensor]
 # Where a label is interpolated, a voxel is ignored if an ignored one has more than a rounding error's part in it.
 _LEAST_PART = 1e-3
 _TRIAL_SIDE = 16
+_IMPOSSIBLE = -1e4
 _MEASURES_SHAPES = re.compile("Hausdorff|Surface|Panoptic|SSIM")
 
 
@@ -43,6 +47,24 @@ def ignored_in(batch: Any) -> torch.Tensor | None:
     return marks.squeeze(1) > _LEAST_PART
 
 
+def undrawn_in(batch: Any) -> torch.Tensor | None:
+    """Return a batch's undrawn outputs, a case to a row, if it has any."""
+    first = batch[0] if isinstance(batch, list) and batch else batch
+    if not isinstance(first, Mapping) or UNDRAWN not in first:
+        return None
+    marks = torch.stack([bare(case[UNDRAWN]) for case in batch]) if isinstance(batch, list) else bare(batch[UNDRAWN])
+    return marks > 0 if marks.any() else None
+
+
+def merged_logits(undrawn: torch.Tensor, rank: int, logits: torch.Tensor) -> torch.Tensor:
+    """Give the background the probability of each undrawn class too: the marginal loss of Shi et al., 2021."""
+    axis = logits.ndim - rank - 1
+    marks = undrawn.to(logits.device).reshape(len(undrawn), *[1] * (axis - 1), -1, *[1] * rank)
+    (background, classes), marks = bare(logits).float().tensor_split([1], axis), marks.tensor_split([1], axis)[1]
+    either = torch.cat([background, classes.masked_fill(~marks, _IMPOSSIBLE)], axis).logsumexp(axis, keepdim=True)
+    return torch.cat([either, classes.masked_fill(marks, _IMPOSSIBLE)], axis)
+
+
 class KeptVoxelsLoss(torch.nn.Module):
     """Gives a loss only the voxels that count, in a row. A batch without ignored voxels gets the loss as it is."""
 
@@ -52,10 +74,15 @@ class KeptVoxelsLoss(torch.nn.Module):
         self._pooling: str | None = None
 
     def forward(self, outputs: Any, label: torch.Tensor) -> torch.Tensor:
-        return self.without(outputs, label, ignored_in(self._engine.state.batch) if self._engine else None)
+        batch = self._engine.state.batch if self._engine else None
+        return self.without(outputs, label, ignored_in(batch), undrawn_in(batch))
 
-    def without(self, outputs: Any, label: torch.Tensor, ignored: torch.Tensor | None) -> torch.Tensor:
+    def without(
+        self, outputs: Any, label: torch.Tensor, ignored: torch.Tensor | None, undrawn: torch.Tensor | None = None
+    ) -> torch.Tensor:
         loss: Any = self.loss
+        if undrawn is not None:
+            outputs = map_leaves(torch.Tensor, partial(merged_logits, undrawn, label.ndim - 2), outputs)
         if ignored is None:
             return loss(outputs, label)
         label, ignored = bare(label), ignored.to(label.device)
@@ -161,7 +188,9 @@ def score_kept_voxels(engine: Engine) -> None:
 
 def _scored(engine: Engine, counts_voxels: bool, given: Any) -> Any:
     """Drop the ignored voxels from a prediction and its truth. Where shapes matter, empty them in both."""
-    ignored = ignored_in(engine.state.batch)
+    ignored, undrawn = ignored_in(engine.state.batch), undrawn_in(engine.state.batch)
+    if undrawn is not None and any(each.ndim > 1 for each in _tensors(given)):
+        given = _each_batch(given, partial(_without_undrawn, undrawn))
     if ignored is None or not ignored.any() or not any(each.ndim > 1 for each in _tensors(given)):
         return given
     _require_one_grid(given, ignored.shape[1:], "a metric")
@@ -174,9 +203,18 @@ def _scored(engine: Engine, counts_voxels: bool, given: Any) -> Any:
         cases = [of_case(values, marks) for values, marks in zip(batch, ignored, strict=True)]
         return cases if counts_voxels or isinstance(batch, list) else torch.stack(cases)
 
+    return _each_batch(given, of_batch)
+
+
+def _each_batch(given: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(given, Mapping):
-        return {key: of_batch(batch) for key, batch in given.items()}
-    return tuple(map(of_batch, given))
+        return {key: change(batch) for key, batch in given.items()}
+    return tuple(map(change, given))
+
+
+def _without_undrawn(undrawn: torch.Tensor, batch: Any) -> Any:
+    cases = [without_outputs(mask, marks.tolist()) for mask, marks in zip(batch, undrawn, strict=True)]
+    return cases if isinstance(batch, list) else torch.stack(cases)
 
 
 def _require_one_grid(given: Any, grid: Sequence[int], user: str) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from monai.data import ImageReader
+import torch
+from monai.data import ImageReader, MetaTensor
 from monai.data.utils import to_affine_nd
 from monai.transforms import LoadImaged
 
@@ -15,7 +16,7 @@ from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.pictures import is_grey
 from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.grid import InMemory, Scan, in_plane
-from bundle_trainer.data.labels import IGNORED, LabelMap
+from bundle_trainer.data.labels import IGNORED, LabelMap, LabelSchema
 from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import (
     PICTURES,
@@ -25,6 +26,7 @@ from bundle_trainer.data.names import (
 )
 from bundle_trainer.data.spacing import with_pixel_sizes
 from bundle_trainer.data.structures import read_label
+from bundle_trainer.data.undrawn import DRAWN, UNDRAWN, empty_slices, undrawn_outputs
 from bundle_trainer.errors import InputError
 from bundle_trainer.tensors import bare
 
@@ -39,6 +41,9 @@ class LoadScansd(LoadImaged):
     field onto the first. The voxels of the value `ignore` become background, and are marked in a field of their own,
     which `ignored_with_channel` gives an axis for channels. With `pixel_sizes`, an image without a header gets the
     `spacing` of its case.
+
+    That field also marks the empty slices, if `undrawn` says so, and with `unlabelled` all of a case without a label.
+    With `classes`, the pairs of each output's value and name, another field tells which of them a case leaves undrawn.
     """
 
     def __init__(
@@ -57,6 +62,9 @@ class LoadScansd(LoadImaged):
         ignore: int | None = None,
         ignored_with_channel: bool = False,
         pixel_sizes: bool = False,
+        undrawn: Sequence[str] = (),
+        unlabelled: bool = False,
+        classes: Sequence[tuple[int, str]] = (),
         **options: Any,
     ) -> None:
         super().__init__(keys, **options)
@@ -71,12 +79,19 @@ class LoadScansd(LoadImaged):
         self.label_map = [(old, new) for old, new in label_map]
         self.ignore, self.ignored_with_channel = ignore, ignored_with_channel
         self.pixel_sizes = pixel_sizes
+        self.undrawn, self.unlabelled, self.classes = tuple(undrawn), unlabelled, [tuple(pair) for pair in classes]
         self.rows_first = options.get("reverse_indexing") is False
 
     def __call__(self, data: Mapping[Hashable, Any], reader: ImageReader | None = None) -> dict[Hashable, Any]:
         case, grid = dict(data), None
-        fields = self.key_iterator(case, self.meta_keys, self.meta_key_postfix)
+        has_no_label = self.unlabelled and "label" in self.keys and "label" not in case
+        fields = self.key_iterator(
+            {"label": None} | case if has_no_label else case, self.meta_keys, self.meta_key_postfix
+        )
         for key, meta_key, postfix in sorted(fields, key=lambda field: field[0] == "label"):
+            if key == "label" and has_no_label:
+                case[key] = _blank(case[self.image_key])
+                continue
             if isinstance(given := case[key], InMemory):
                 scan = self._as_network_takes(given.scan, [given.name])
                 loaded = self._loader(given.name, self._reader(key, [given.name], scan, given.has_channel_axis))
@@ -95,12 +110,25 @@ class LoadScansd(LoadImaged):
                 _give_spacing(case[key], grid)
             if key == "label" and key in self.read and self.label_is_mask:
                 _round_alike(case[key], case.get(self.image_key))
-            if key == "label" and self.label_map:
-                LabelMap(dict(self.label_map)).apply(bare(case[key]))
-            if key == "label" and self.ignore is not None:
-                marks = _set_aside(case[key], self.ignore)
-                case[IGNORED] = marks[None] if self.ignored_with_channel else marks
+        if "label" in self.keys and "label" in case:
+            self._read_values(case, data, has_no_label)
         return case
+
+    def _read_values(self, case: dict[Hashable, Any], fields: Mapping[Hashable, Any], has_no_label: bool) -> None:
+        label, mapped = case["label"], LabelMap(dict(self.label_map))
+        skipped = _empty_slices(label) if "slices" in self.undrawn else None
+        if self.label_map and not has_no_label:
+            mapped.apply(bare(label))
+        if self.ignore is not None or skipped is not None or self.unlabelled:
+            marks = _set_aside(label, self.ignore)
+            bare(marks)[skipped if skipped is not None else torch.tensor(has_no_label)] = 1
+            case[IGNORED] = marks[None] if self.ignored_with_channel else marks
+        if self.classes:
+            values, names = zip(*self.classes, strict=True)
+            labels = LabelSchema("masks", names, values, label_map=mapped, undrawn=self.undrawn)
+            present = [value for value in values if (bare(label) == value).any()]
+            case[UNDRAWN] = torch.tensor(undrawn_outputs(fields, present, labels))
+            case.pop(DRAWN, None)  # Lists of unequal lengths could not be stacked.
 
     def _scan(self, key: str, files: Any, case: Mapping[Hashable, Any], grid: Scan | None) -> Scan:
         if key == "label" and self.label_is_mask:
@@ -137,9 +165,22 @@ class LoadScansd(LoadImaged):
         return Scan(np.broadcast_to(0, (1, *shape)), None if affine is None else to_affine_nd(3, np.asarray(affine)))
 
 
-def _set_aside(label: Any, value: int) -> Any:
+def _blank(image: Any) -> Any:
+    """Return an empty mask on an image's grid, as a reader would give it."""
+    axis = image.meta.get("original_channel_dim")
+    grid = bare(image).select(int(axis), 0) if isinstance(axis, int | np.integer) else bare(image)
+    return MetaTensor(torch.zeros(grid.shape), meta=copy.deepcopy(image.meta) | {"original_channel_dim": float("nan")})
+
+
+def _empty_slices(label: Any) -> torch.Tensor:
+    drawn = bare(label).numpy() != 0
+    spacing = np.linalg.norm(np.asarray(label.affine)[:3, :3], axis=0).tolist() if hasattr(label, "affine") else None
+    return torch.from_numpy(empty_slices(drawn.squeeze(), spacing).reshape(drawn.shape))
+
+
+def _set_aside(label: Any, value: int | None) -> Any:
     """Make a value background, and return a mask of where it was, with the label's type and position."""
-    places, marks = bare(label).float() == value, copy.deepcopy(label)
+    places, marks = bare(label).float() == (np.nan if value is None else value), copy.deepcopy(label)
     bare(marks).copy_(places)
     bare(label)[places] = 0
     return marks

@@ -158,6 +158,7 @@ class Split:
     `grouped_by` says what told the patients where no option did. `skipped` are the faults that `--skip-bad` left out.
     `columns` names the findings or the measurements in each label, where the data does. `notes` say how the data was
     read, where there was only one right way. With `has_named_labels`, the numbers of the classes are `bt`'s own.
+    `unlabelled` are the scans without a mask that training learns from.
     """
 
     train: tuple[Case, ...] = ()
@@ -175,6 +176,16 @@ class Split:
     notes: tuple[str, ...] = ()
     has_named_labels: bool = False
     validated_contents: Mapping[str, str | None] = field(default_factory=dict, compare=False)
+    unlabelled: tuple[Case, ...] = ()
+
+    @property
+    def sides(self) -> dict[str, tuple[Case, ...]]:
+        """The cases under the names by which a run stores them."""
+        return {"train": self.train, "val": self.val} | ({"unlabelled": self.unlabelled} if self.unlabelled else {})
+
+    @property
+    def cases(self) -> tuple[Case, ...]:
+        return (*self.train, *self.val, *self.unlabelled)
 
 
 @dataclass(frozen=True)

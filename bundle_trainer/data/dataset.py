@@ -6,20 +6,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bundle_trainer.data.case import Case, Finding, Listing, Split, finding_lines
-from bundle_trainer.data.channels.naming import Channels, Naming
+from bundle_trainer.data.channels.naming import Channels, Naming, name_channels
 from bundle_trainer.data.channels.ordering import declared_columns, in_declared_order
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.survey import Survey
 from bundle_trainer.data.columns import KIND_OF_TASK, guess_kind
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.gather import gather_split, join
+from bundle_trainer.data.groups import name_apart
 from bundle_trainer.data.identities import dicom_facts
 from bundle_trainer.data.labels import LabelKind
+from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.layouts.tables import UnclearImageColumn
-from bundle_trainer.data.names import new_case, paths
-from bundle_trainer.data.sides import sides_of_sources
+from bundle_trainer.data.names import main_path, new_case, paths
+from bundle_trainer.data.sides import side_within, sides_of_sources
 from bundle_trainer.data.splits import sample
+from bundle_trainer.data.unlabelled import with_more, without_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.settings import Settings
@@ -56,7 +59,8 @@ class Dataset:
 
     `channels` are those of a trained model that the cases are for, and `section` is `--split`.
     `declared` names the channels of a bundle that is to train on them. Unless the sources are taken `as_given`,
-    one that is named for validation or testing is that.
+    one that is named for validation or testing is that. The cases of an `earlier` run keep their sides, and a command
+    that `needs_score` validates however few the masks are.
     """
 
     settings: Settings
@@ -64,6 +68,8 @@ class Dataset:
     section: str | None = None
     declared: Naming = ()
     as_given: bool = False
+    earlier: Split | None = None
+    needs_score: bool = False
     _listings: dict[object, Listing] = field(default_factory=dict, repr=False)
     _survey: Survey = field(default_factory=Survey, repr=False)
     _wholes: list[tuple[object, Check]] = field(default_factory=list, repr=False)
@@ -131,7 +137,7 @@ class Dataset:
         faults = [one for one in whole.findings if one.case and (one.severity == "error" or one.kind == "repeat")]
         # A file without a partner, or a row without an image, never became a case.
         faulty = {one.case for one in faults}
-        if 2 * len(faulty) > len(names := faulty | {case.name for case in whole.train}):
+        if 2 * len(faulty) > len(names := faulty | {case.name for case in whole.cases}):
             lines = finding_lines((replace(one, severity="error") for one in faults), "error")
             raise InputError(
                 f"{len(faulty):,} of {plural(len(names), 'case')} are faulty, and --skip-bad leaves out at most half:"
@@ -145,12 +151,69 @@ class Dataset:
         """Return the split of the cases without these faults, with a warning for each that is left out."""
         settings, faulty = self.settings, {str(fault.case) for fault in faults}
         given, apart = self._divided(settings.data), self._listed(settings.val_data)
+        more = self._unlabelled(given)
         split = gather_split(
-            given, apart, settings, expected, validate=validate, known=known, without=faulty, scored=bool(self.channels)
+            given,
+            apart,
+            settings,
+            expected,
+            validate=validate,
+            known=known,
+            without=faulty,
+            scored=bool(self.channels),
+            more=more,
+            tested=self._tested(given, more),
+            earlier=self.earlier,
+            needs_score=self.needs_score,
         )
         told = [Finding("warning", one.case, f"Left out. {one.message}", f"skipped {one.kind}") for one in faults]
         rest = [finding for finding in split.findings if finding.case not in faulty]
         return replace(split, findings=(*told, *rest), skipped=faults)
+
+    def listed(self) -> list[Case]:
+        """Return the cases of `--data` as they are listed: not yet grouped, split or read."""
+        return name_apart(self._divided(self.settings.data).cases)
+
+    def without_masks(self) -> list[Case]:
+        """Return the scans of `--data` and `--unlabelled` that have no mask yet."""
+        given = self._divided(self.settings.data)
+        labelled = [case for case in given.cases if case.fields.get("label")]
+        scans = [without_label(case) for case in name_apart(given.cases) if not case.fields.get("label")]
+        return with_more(scans, self._unlabelled(given), labelled)
+
+    def _unlabelled(self, given: Listing) -> tuple[Case, ...]:
+        """Return the scans of `--unlabelled`, with the channels of the labelled cases."""
+        settings = self.settings
+        if isinstance(sources := settings.unlabelled, str) or not sources:
+            return ()
+        if not any(paths(case.fields.get("label")) for case in given.cases):
+            raise InputError("--unlabelled adds scans to cases that have masks, and --data has none. Drop it.")
+        if (key := ("unlabelled", sources, settings.images)) not in self._listings:
+            channels = Channels(namings=name_channels(given.cases, settings.images), images=settings.images)
+            self._listings[key] = found = find_images(Settings.gather(data=sources), channels)
+            if errors := finding_lines(found.findings, "error"):
+                raise InputError("\n".join(errors))
+        cases = self._listings[key].cases
+        below = (
+            [Path(file).relative_to(root).parent.parts for root in sources if Path(file).is_relative_to(root)]
+            for file in (str(main_path(case.fields)) for case in cases)
+        )
+        return tuple(
+            case
+            for case, folders in zip(cases, below, strict=True)
+            if not any(side_within(name) in ("val", "test") for parts in folders for name in parts)
+        )
+
+    def _tested(self, given: Listing, more: Sequence[Case]) -> list[Case]:
+        """Return the test cases, if any scan lacks a mask. One that `--unlabelled` names needs a mask to count."""
+        if not given.tests or not (more or any("label" not in case.fields for case in given.cases)):
+            return []
+        tested = [*given.tested]
+        for source in self.settings.data:
+            with suppress(InputError):
+                tested += read_source(source, self.settings, section="test").cases
+        named = {main_path(case.fields) for case in more}
+        return [case for case in tested if "label" in case.fields or main_path(case.fields) not in named]
 
     def _sides(self, sources: Sequence[Path]) -> dict[Path, str | None]:
         are_named = self.section or not (self.as_given or self.channels)

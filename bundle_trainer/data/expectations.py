@@ -18,7 +18,8 @@ class Expectations:
     `planned_spacing` is that of the scans from which the bundle was planned.
     The ids are where `--set` changes the spacing and the window's two ends. With `any_classes`, those of the masks will
     be taken. A bundle that `takes_pixel_sizes` resamples pictures and arrays by the spacing that their case lists.
-    One that `resizes` may give an image of any size the scale that it knows.
+    One that `resizes` may give an image of any size the scale that it knows. One that `takes_unlabelled` scans learns
+    from those without a mask.
     """
 
     fields: tuple[str, ...] = ()
@@ -46,6 +47,7 @@ class Expectations:
     any_classes: bool = False
     takes_pixel_sizes: bool = False
     resizes: bool = False
+    takes_unlabelled: bool = False
     # Whether its own code is given a spacing or an orientation to bring a scan to.
     reads_header: bool = False
 
@@ -60,4 +62,6 @@ class Expectations:
 
 
 # For masks that a bundle will be planned for, or that are compared with other masks.
-ANY_MASKS = Expectations(fields=("image", "label"), loaded=("image", "label"), mask_channels=1, any_classes=True)
+ANY_MASKS = Expectations(
+    fields=("image", "label"), loaded=("image", "label"), mask_channels=1, any_classes=True, takes_unlabelled=True
+)

@@ -23,13 +23,22 @@ from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.finding_lists import in_columns, lists_findings
 from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import assign_groups, name_apart, patient_field
-from bundle_trainer.data.identities import identify
+from bundle_trainer.data.identities import PatientIds, identify
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.leaks import ask_of_columns, groups_on_both_sides, patients_in_test
 from bundle_trainer.data.names import main_path, paths, stem
 from bundle_trainer.data.patient_names import with_found_patients, with_wider_patients
 from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.data.structures import number_channels
+from bundle_trainer.data.unlabelled import (
+    FEWEST_TO_VALIDATE,
+    count_patients,
+    left_out,
+    of_other_patients,
+    set_apart,
+    unlabelled_places,
+    with_more,
+)
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
 from bundle_trainer.wording import plural
@@ -92,10 +101,16 @@ def gather_split(
     known: Mapping[int, str] | None,
     without: Collection[str],
     scored: bool,
+    more: Sequence[Case] = (),
+    tested: Sequence[Case] = (),
+    earlier: Split | None = None,
+    needs_score: bool = False,
 ) -> Split:
     """Return the cases of `--data` and `--val-data` on their sides, less those named in `without`.
 
-    `scored` cases have been listed for the channels of a trained model.
+    `scored` cases have been listed for the channels of a trained model. `more` are the scans of `--unlabelled`, and
+    `tested` the test cases that scans without a mask must stay apart from. The cases of an `earlier` run keep their
+    sides. Unless the command `needs_score`, few masks among many scans all train.
     """
     label_kind, outputs = expected.labels.listed_kind, expected.columns
     whole_classes = expected.whole_classes or expected.no_bundle  # Then a label of 1.0 becomes 1.
@@ -135,20 +150,33 @@ def gather_split(
     grouped_by = f"the field {field}" if field and not settings.group_by else None
     finds_patients = not (settings.group_by or field)
     if finds_patients:
-        cases, grouped_by = with_found_patients(cases, identities)
+        cases, grouped_by = _with_patients(cases, identities, unlabelled_places(cases, expected))
     elif grouped_by:
         cases, grouped_by = with_wider_patients(cases, identities, grouped_by)
 
     count = len(given.cases)
     given, apart = _kept(given, cases[:count], without), _kept(apart, cases[count:], without)
+    findings += check_spacing([*given.cases, *apart.cases])
+    given, scans, reserved = set_apart(given, unlabelled_places(given.cases, expected), settings.fold)
+    apart, unscored, _ = set_apart(apart, unlabelled_places(apart.cases, expected), None)
     cases = [*given.cases, *apart.cases]
-    findings += check_spacing(cases)
+    learns = (expected.no_bundle or expected.takes_unlabelled) and not scored and settings.unlabelled != "none"
+    scans = with_more(scans, [case for case in more if case.name not in without], cases)
+    notes = [f"Left out: {plural(given.tests, 'test image')}, for `bt evaluate --split test`."] if given.tests else []
     segments = number_segments(cases, classes) or (number_channels(cases) if expected.takes_label_map else {})
     classes = {value: name for name, value in segments.items() if value} | (categories or classes)
     classes = {value: name for value, name in classes.items() if not _is_ignored(value, settings)}
 
     if not validate:
         train, val = given.cases, tuple[Case, ...]()
+    elif earlier:
+        train, val = _sides_after(earlier, given, apart, settings, notes, grouped_by)
+    elif learns and scans and not needs_score and _has_few_masks(given, settings):
+        train, val = given.cases, ()
+        notes.append(
+            f"Only {plural(count_patients(train), 'patient')} have masks, too few to spare any for a score that could "
+            "rank epochs. All train, and the last epoch is kept. For a rough score, pass --val-split 0.2."
+        )
     else:
         train, val = _sides(given, apart, settings, findings)
     findings += groups_on_both_sides(train, val, settings)
@@ -162,9 +190,67 @@ def gather_split(
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)
         train = splits.sample(train, settings.limit, seed)
     split = Split(_sorted(train), _sorted(val), tuple(findings), classes, segments, grouped_by=grouped_by)
-    notes = [f"Left out: {plural(given.tests, 'test image')}, for `bt evaluate --split test`."] if given.tests else []
+    if learns and scans:
+        held = (*val, *reserved, *unscored, *tested, *(earlier.val if earlier else ()))
+        usable = of_other_patients(scans, held, settings, grouped_by)
+        if count := len(scans) - len(usable):
+            notes.append(f"Left out: {plural(count, 'scan')} without a mask, of validation or test patients.")
+        split = replace(
+            split, unlabelled=_sorted(splits.sample(usable, settings.limit or len(usable), _seed(settings)))
+        )
+    elif scans and settings.unlabelled != "none":
+        split = left_out(
+            split, scans, "" if scored or expected.any_classes else "Only a bundle that `bt` plans learns from those."
+        )
+    split = left_out(split, unscored, "They cannot validate.") if unscored and not scans else split
     split = replace(split, has_named_labels=not all(map(str.isdecimal, categories.values())))
     return replace(split, label_kind=label_kind, columns=columns, notes=() if scored else tuple(notes))
+
+
+def _with_patients(cases: list[Case], identities: PatientIds, unlabelled: set[int]) -> tuple[list[Case], str | None]:
+    """Scans without a mask may be named otherwise, and must not hide the patients of the others."""
+    grouped, sign = with_found_patients(cases, identities)
+    if sign or not unlabelled:
+        return grouped, sign
+    own, sign = with_found_patients([case for at, case in enumerate(cases) if at not in unlabelled], identities)
+    return [case if at in unlabelled else own.pop(0) for at, case in enumerate(cases)], sign
+
+
+def _has_few_masks(given: Listing, settings: Settings) -> bool:
+    chosen = (settings.val_split, settings.fold, settings.folds, settings.patience, settings.min_metric)
+    is_open = all(each is None for each in chosen) and not (settings.val_data or given.held_out)
+    return is_open and count_patients(given.cases) < FEWEST_TO_VALIDATE
+
+
+def _sides_after(
+    earlier: Split, given: Listing, apart: Listing, settings: Settings, notes: list[str], grouped_by: str | None
+) -> tuple[splits.Cases, splits.Cases]:
+    """An earlier run's patients keep their sides. New ones train, unless there would be no validation without them."""
+    if settings.val_split == 0:
+        return given.cases, ()
+    cases = list({main_path(case.fields): case for case in (*given.cases, *apart.cases)}.values())
+    kept, trained = (_among(cases, side) for side in (earlier.val, earlier.train))
+    rest = [case for case in cases if case not in kept]
+    others = of_other_patients(rest, (*kept, *earlier.val), settings, grouped_by) if kept else rest
+    if count := len(rest) - len(others):
+        notes.append(f"Left out: {plural(count, 'new case')} of validation patients, so that the runs can be compared.")
+    new = of_other_patients(others, trained, settings, grouped_by)
+    stated = (*_sections(given)[1], *(_sections(apart)[1] or apart.cases))
+    val = [*kept, *(case for case in new if case in stated)]
+    if settings.val_split or not (val or (trained and count_patients(new) < FEWEST_TO_VALIDATE)):
+        val += splits.hold_out(new, float(settings.val_split or DEFAULT_VAL_SPLIT), _seed(settings))[1]
+    if not val:
+        notes.append(
+            "No case validates, as in the earlier run, and the last epoch is kept. --val-split takes new ones."
+        )
+    return tuple(case for case in others if case not in val), tuple(val)
+
+
+def _among(cases: Sequence[Case], earlier: Sequence[Case]) -> list[Case]:
+    """Find an earlier run's cases by their images, or by their names if they have moved."""
+    files, here = ({main_path(case.fields) for case in each} for each in (earlier, cases))
+    moved = {case.name for case in earlier if main_path(case.fields) not in here}
+    return [case for case in cases if main_path(case.fields) in files or case.name in moved]
 
 
 def _taken_for_classes(cases: Sequence[Case], columns: Sequence[str], settings: Settings) -> list[Finding]:

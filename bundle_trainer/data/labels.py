@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # What a label is, where it is no file but stands in the list of cases.
 LabelKind = Literal["classes", "findings", "measurements"]
-# The field of a loaded case that marks the voxels of `--ignore-label`.
+# The field of a loaded case that marks the voxels of which nothing is known, such as those of `--ignore-label`.
 IGNORED = "bt_ignored"
 # For each label value, after `--label-map`: the classes that the bundle's transforms make of it.
 LabelTable = Mapping[int, tuple[int, ...]]
@@ -126,7 +126,7 @@ class LabelSchema:
     With `regions`, each class is a union of label values, and `values` has the one that is painted for it.
     `conversion` is what the bundle's own transforms were seen to make of each value, and `in_files` are the values
     that the masks hold before `label_map`. Voxels of the value `ignored` count for no class.
-    Where the classes are regions, the label values may still be `named`.
+    Where the classes are regions, the label values may still be `named`. `undrawn` is `--undrawn`.
     """
 
     kind: LabelKind | Literal["masks"] | None = None
@@ -140,6 +140,7 @@ class LabelSchema:
     in_files: tuple[int, ...] = ()
     ignored: int | None = None
     named: Mapping[int, str] = field(default_factory=dict)
+    undrawn: tuple[str, ...] = ()
 
     @property
     def are_masks(self) -> bool:

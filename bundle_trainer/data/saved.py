@@ -11,7 +11,6 @@ from bundle_trainer.data.case import Case, Finding, Profile, Split
 
 def describe(split: Split) -> dict[str, Any]:
     """Return the content of `findings.json`. `train` and `val` are in the order of `split.json`."""
-    sides = {"train": split.train, "val": split.val}
     return {
         "findings": [asdict(finding) for finding in split.findings],
         "profile": split.profile and asdict(split.profile),
@@ -24,7 +23,7 @@ def describe(split: Split) -> dict[str, Any]:
         "label_kind": split.label_kind,
         "columns": list(split.columns),
         "has_named_labels": split.has_named_labels,
-        **{side: list(map(_named, cases)) for side, cases in sides.items()},
+        **{side: list(map(_named, cases)) for side, cases in split.sides.items()},
     }
 
 
@@ -34,12 +33,12 @@ def _named(case: Case) -> dict[str, Any]:
 
 def restore(fields: Mapping[str, Sequence[Mapping[str, Any]]], described: Mapping[str, Any]) -> Split:
     """Return the split that was planned. Cases that the bundle found for itself are left out."""
-    train, val = (
+    train, val, unlabelled = (
         tuple(
             Case(one["name"], own, one["group"], stack=one.get("stack"))
-            for one, own in zip(described[side], fields[side], strict=False)
+            for one, own in zip(described.get(side, ()), fields.get(side, ()), strict=False)
         )
-        for side in ("train", "val")
+        for side in ("train", "val", "unlabelled")
     )
     return Split(
         train,
@@ -55,4 +54,5 @@ def restore(fields: Mapping[str, Sequence[Mapping[str, Any]]], described: Mappin
         label_kind=described.get("label_kind"),
         columns=tuple(described.get("columns", ())),
         has_named_labels=described.get("has_named_labels", False),
+        unlabelled=unlabelled,
     )

@@ -13,6 +13,7 @@ from bundle_trainer.data.formats.scans import NeedsImage, read_image, read_mask
 from bundle_trainer.data.formats.segments import merge_segments, segment_key
 from bundle_trainer.data.grid import Scan, mismatch
 from bundle_trainer.data.names import file_format, paths, scan_suffix, structures
+from bundle_trainer.data.undrawn import DRAWN
 from bundle_trainer.errors import InputError
 from bundle_trainer.wording import first_few
 
@@ -48,22 +49,26 @@ def _voxels(file: str, image: Scan, align: bool) -> np.ndarray:
     return np.asarray(voxels[0])
 
 
-def check_structures(cases: Sequence[Case]) -> Iterator[Finding]:
+def check_structures(cases: Sequence[Case], undrawn: Sequence[str] = ()) -> Iterator[Finding]:
     """A structure without a file may be absent, or just not drawn. As background, it would be learnt wrongly."""
     own = [structures(case.fields.get("label")) for case in cases]
     names = list(dict.fromkeys(name for files in own for name in files))
     for case, files in zip(cases, own, strict=True):
-        if files and (missing := [name for name in names if name not in files]):
+        is_told = case.fields.get(DRAWN) or {"classes", "none"}.intersection(undrawn)
+        if files and not is_told and (missing := [name for name in names if name not in files]):
             message = (
-                f"It has no mask for {first_few(missing)}, which other cases have. Add one, empty if the structure "
-                "is absent, or choose the structures by repeating --labels."
+                f"It has no mask for {first_few(missing)}, which other cases have. If that was left undrawn, pass "
+                "--undrawn classes. If it is absent, pass --undrawn none. "
+                "Or choose the structures by repeating --labels."
             )
             yield Finding("error", case.origin or case.name, message, "structures")
 
 
 def number_channels(cases: Sequence[Case]) -> dict[str, int]:
     """Return the value for each channel of the masks, if the first has several. All others must be like it."""
-    ordered = sorted((case.fields for case in cases), key=lambda fields: paths(fields.get("label")))
+    ordered = sorted(
+        (case.fields for case in cases if "label" in case.fields), key=lambda fields: paths(fields.get("label"))
+    )
     if not ordered or (first := _channels(ordered[0])) is None:
         return {}
     others = map(_channels, ordered[1 :: math.ceil(len(ordered) / _MASKS_SAMPLED)])

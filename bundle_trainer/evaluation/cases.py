@@ -21,6 +21,7 @@ from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.recognise import TESTS_LEFT_OUT
 from bundle_trainer.data.legends import Legend
 from bundle_trainer.data.names import DESCRIPTION, paths, structures
+from bundle_trainer.data.unlabelled import UNUSED
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.model import Model
@@ -166,7 +167,10 @@ def _by_name(found: Split, model: Model, settings: Settings, is_given: bool) -> 
 def labelled_cases(settings: Settings, section: str | None) -> Split:
     """Return the cases of `--data` with their true masks, where no model says what to expect of them."""
     data = Dataset(settings, section=section, as_given=True)
-    cases = _checked(data, data.split(ANY_MASKS, validate=False), ANY_MASKS).split
+    expected = replace(ANY_MASKS, takes_unlabelled=False)
+    cases = _checked(data, data.split(expected, validate=False), expected).split
+    for line in finding_lines((finding for finding in cases.findings if finding.kind == UNUSED), "warning"):
+        emit("warning", line)
     if not all(paths(case.fields.get("label")) for case in cases.val):
         raise InputError("Some cases of --data have no mask to compare with. Name the true masks with --labels.")
     return cases

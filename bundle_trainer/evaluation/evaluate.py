@@ -114,12 +114,14 @@ def _evaluate(target: Target, options: EvaluationOptions, warnings: list[str]) -
 
 
 def _labels_of(settings: Settings) -> tuple[object, ...]:
-    return settings.label_map, settings.ignore_label
+    return settings.label_map, settings.ignore_label, settings.undrawn
 
 
 def _require_scorable(models: Sequence[Model], options: EvaluationOptions) -> None:
     for name in (name for name in FOR_MASKS if getattr(options.settings, name)):
         raise InputError(f"{flag(name)} is for a folder of masks. A model has its own classes, so drop it.")
+    if options.tolerance != EvaluationOptions.tolerance and not models[0].labels.are_masks:
+        raise InputError("--tolerance is for the surfaces of masks, and this model makes none. Drop it.")
     if models[0].task.known:
         require_usable(models[0])
     else:
@@ -133,6 +135,10 @@ def _as_trained(options: EvaluationOptions, run: Run | None, model: Model) -> Se
     if run:
         saved = run.record.settings
         settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options.given})
+        # Other masks may be whole, and a model's false slices or classes must then count against it.
+        if not settings.undrawn and (not settings.data or settings.data == saved.data):
+            is_test = options.split == "test"
+            settings = settings.replace(undrawn=[kind for kind in saved.undrawn if not (is_test and kind == "slices")])
         if options.split == "test" and not settings.data:
             settings = settings.replace(data=saved.data)
     if options.split not in (None, "val") and not settings.data:

@@ -8,8 +8,10 @@ import numpy as np
 
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.scans import read_image
+from bundle_trainer.data.undrawn import lists_drawn
 from bundle_trainer.events import emit
 from bundle_trainer.scores.rows import column_named, own_columns
+from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.values import Scored, Scorer
 
 ScoresAndPictures = tuple[dict[str, Any], list[dict[str, Any]]]
@@ -31,7 +33,7 @@ class Evaluator:
     """`scorer` makes the task's scorer for a number of rows. `by` names a column whose subgroups are scored too."""
 
     def __init__(
-        self, scorer: Callable[[int], Scorer], sets: Sequence[CaseSet], by: str | None, ignored: int | None
+        self, scorer: Callable[[int], Scorer], sets: Sequence[CaseSet], by: str | None, settings: Settings
     ) -> None:
         self._total = sum(cases.rows for cases in sets)
         self.scorer = scorer(self._total)
@@ -40,8 +42,12 @@ class Evaluator:
         self._assumptions: list[str] = []
         if any(cases.patients for cases in sets):
             self._assumptions.append("Each case is a patient, whose slices are scored as one volume.")
-        if ignored is not None:
-            self._assumptions.append(f"No score counts the label {ignored}, which is ignored.")
+        if settings.ignore_label is not None:
+            self._assumptions.append(f"No score counts the label {settings.ignore_label}, which is ignored.")
+        if "slices" in settings.undrawn:
+            self._assumptions.append("No score counts the slices that are empty in the true mask, as undrawn.")
+        if "classes" in settings.undrawn or any(lists_drawn(cases.split.val) for cases in sets):
+            self._assumptions.append("A class is scored only in the cases in which it was drawn.")
 
     def expect(self, cases: CaseSet) -> Sequence[Case]:
         """Return a set's cases in the order in which to add them."""

@@ -25,12 +25,19 @@ def warn_of_overlap(models: Sequence[Model], checked: Check, settings: Settings)
     runs += [earlier for run in runs for earlier in _behind(run.record.settings.weights)]
     seen = {each for model in models if model.run for each in _trained_on(Run(model.run), model)}
     contents = {name: image.content for name, image in checked.images.items()}
-    if not (cases := _seen(checked.split.val, contents, runs, settings, seen)):
+    unlabelled = {main_path(case.fields) for run in runs for case in run.split.unlabelled}
+    if cases := _seen(checked.split.val, contents, runs, settings, seen):
+        text = (
+            f"The model was trained on {plural(len(cases), 'case')} among these, or on the same patient, such as "
+            f"{cases[0]}, so the scores are optimistic (data leakage)."
+        )
+    elif cases := [case.name for case in checked.split.val if main_path(case.fields) in unlabelled]:
+        text = (
+            f"The model has learnt from {plural(len(cases), 'scan')} among these without their masks, such as "
+            f"{cases[0]}, so the scores may be optimistic."
+        )
+    else:
         return []
-    text = (
-        f"The model was trained on {plural(len(cases), 'case')} among these, or on the same patient, such as "
-        f"{cases[0]}, so the scores are optimistic (data leakage)."
-    )
     emit("warning", text)
     return [text]
 

@@ -20,6 +20,7 @@ from bundle_trainer.data.layouts.pairing import masks_for
 from bundle_trainer.data.legends import Legend, named_by_files
 from bundle_trainer.data.names import DESCRIPTION, main_path, paths
 from bundle_trainer.data.structures import read_label
+from bundle_trainer.data.undrawn import undrawn_in_mask, unknown_voxels
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation.evaluator import CaseSet, Evaluator, ScoresAndPictures, voxels_of
 from bundle_trainer.evaluation.swaps import ClassOverlaps
@@ -63,20 +64,21 @@ def score_masks(
     if same := [case.name for case in split.val if files[case.name] in paths(case.fields["label"])]:
         emit("warning", f"The mask of {same[0]} in {folder} is the very file that it is scored against.")
     scorer = partial(MaskScorer, labels.names, labels.overlap, tolerance=tolerance)
-    evaluator = Evaluator(scorer, [cases], by, labels.ignored)
+    evaluator = Evaluator(scorer, [cases], by, settings)
     regions = {name: [labels.restored.get(value, value) for value in own] for name, own in labels.by_region.items()}
     moved, overlaps = _renumbered(folder, legend, Legend(split.classes or labels.by_value, regions)), ClassOverlaps()
     for case in evaluator.expect(cases):
         try:
             image = read_grid(file := str(main_path(case.fields))).with_rank(2)  # One slice has no volume.
             truth = _values(case.fields["label"], image, split.segments, settings.align_labels)
-            ignored = labels.as_read(truth)
+            ignored = unknown_voxels(truth, labels, image.spacing)
+            undrawn = undrawn_in_mask(case, truth, labels)
             outputs = _given(files[case.name], image, split, labels, settings.align_labels, moved)
             prediction, truth = Prediction(outputs=outputs), labels.encode(truth)
             drawn = outputs.any(0) | truth.any(0)
             overlaps.add(*(_as_values(each[:, drawn], labels) for each in (outputs, truth)))
             voxels = partial(voxels_of, file)
-            evaluator.add(Scored(case, None, image, voxels, prediction, truth, ignored=ignored))
+            evaluator.add(Scored(case, None, image, voxels, prediction, truth, ignored=ignored, undrawn=undrawn))
         except InputError as error:
             raise InputError(f"Cannot score {files[case.name]} as {case.name}: {error}") from None
     if not force and (swaps := overlaps.swaps()):

@@ -82,11 +82,14 @@ class _ModelScoring:
             image, painted = read_grid(loaded.files[0]), self._predictor.model.labels.painted
             given, ignored = self._labels.given_and_ignored(case, image)
             label, traced = self._labels.converted(case, given), validated if self._traces else None
+            undrawn = self._labels.undrawn(case, given)
             if self._settings.data and prediction.mask and prediction.mask.array.shape == np.shape(given):
                 self._predictor.model.labels.label_map.apply(own := prediction.mask.array[:, ::2, ::2].astype(np.int32))
                 self.overlaps.add(own, given[:, ::2, ::2])
             voxels = partial(voxels_of, loaded.files[0])
-            self._evaluator.add(Scored(case, loaded, image, voxels, prediction, label, traced, ignored, painted))
+            self._evaluator.add(
+                Scored(case, loaded, image, voxels, prediction, label, traced, ignored, painted, undrawn)
+            )
         except Exception as error:
             raise _Unscorable(f"Cannot score {case.name}: {failures.cause(error)}") from error
         self._done += 1
@@ -169,7 +172,7 @@ class Scoring:
 
     def evaluator(self, scorer: Callable[[int], Scorer] | None = None) -> Evaluator:
         own = partial(self.model.task.scorer, self.model.classes, tolerance=self.tolerance)
-        return Evaluator(scorer or own, [cases for _, cases in self.jobs], self.by, self.settings.ignore_label)
+        return Evaluator(scorer or own, [cases for _, cases in self.jobs], self.by, self.settings)
 
     def scores(self, evaluator: Evaluator) -> ScoresAndPictures:
         model, settings, compared = self.model, self.settings, self.compared

@@ -16,7 +16,7 @@ from bundle_trainer.bundle.transforms import array_loader, loader_transforms
 from bundle_trainer.compat.monai import postprocessing_of
 from bundle_trainer.compat.old_bundles import cast_whole_labels
 from bundle_trainer.compat.torch import map_leaves
-from bundle_trainer.components.ignoring import KeptVoxelsLoss, ignored_in, score_kept_voxels
+from bundle_trainer.components.ignoring import KeptVoxelsLoss, ignored_in, score_kept_voxels, undrawn_in
 from bundle_trainer.components.losses import LossSum
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.groups import patients_by_image
@@ -27,6 +27,7 @@ from bundle_trainer.model.building import built_steps, parser_for
 from bundle_trainer.model.ground_truth import reading_cases
 from bundle_trainer.optimizations.transforms import argmax_by_max, quick_gzip, read_in_order, resample_by_axis
 from bundle_trainer.rewriting.metrics import fit_columns, score_patients
+from bundle_trainer.scores.dice import without_outputs
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.values import Validated
 from bundle_trainer.tensors import bare, numbers
@@ -76,6 +77,9 @@ class EvaluatorOutputs:
             for batch in (ignored_in(self._evaluator.state.batch), self._labels)
         )
         self._labels = None
+        if (undrawn := undrawn_in(self._evaluator.state.batch)) is not None:
+            pairs = zip(items, undrawn.tolist(), strict=True)
+            items = [item | {key: without_outputs(item[key], own) for key in _KEYS[1:]} for item, own in pairs]
         return [
             Validated(item["image"], own, item["pred"], item["label"], ignored[place], labels[place])
             for place, (item, own) in enumerate(zip(items, logits, strict=True))
@@ -144,7 +148,7 @@ class _MeanLoss:
     def add(self, evaluator: Engine) -> None:
         logits, labels = (bare(evaluator.state.output[key]) for key in ("pred", "label"))
         self._cases += len(logits)
-        ignored = ignored_in(evaluator.state.batch)
+        ignored, undrawn = ignored_in(evaluator.state.batch), undrawn_in(evaluator.state.batch)
         if isinstance(self._loss, LossSum):
             batch = evaluator.state.batch | {"label": labels}
             if self._loss.applies(batch) and ignored is None:
@@ -154,7 +158,7 @@ class _MeanLoss:
         elif self._loss is not None:
             is_sum = getattr(self._loss, "reduction", None) == "sum"
             try:
-                self._total += float(self._kept.without(logits, labels, ignored).mean()) * (
+                self._total += float(self._kept.without(logits, labels, ignored, undrawn).mean()) * (
                     1 if is_sum else len(logits)
                 )
             except (RuntimeError, ValueError, TypeError, AssertionError, InputError):

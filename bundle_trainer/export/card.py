@@ -25,6 +25,7 @@ def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> s
         "## Training",
         _folds(metadata) if "folds" in metadata["provenance"] else _training(metadata),
         _ignoring(usage.ignore_label),
+        _partial_masks(metadata["provenance"]),
         "## Use",
         *_prediction(metadata, usage),
         _field_of_view(metadata),
@@ -87,6 +88,15 @@ def _folds(metadata: dict[str, Any]) -> str:
     if components := KeepLargestComponents.of_export(made["postprocessing"], head.output_names(metadata, None)):
         lines.append(f"A mask keeps only {as_markdown(components)}. That step needs scikit-image.")
     return "\n".join([*lines, "`models/model.pt` holds the first fold alone, and a fine-tuning starts from that."])
+
+
+def _partial_masks(provenance: dict[str, Any]) -> str:
+    sentences = []
+    if count := provenance.get("unlabelled_scans"):
+        sentences.append(f"Training also learnt from {plural(count, 'scan')} without a mask.")
+    if undrawn := provenance.get("undrawn"):
+        sentences.append(f"The masks left {' and '.join(undrawn)} undrawn, which no score counts.")
+    return " ".join(sentences)
 
 
 def _ignoring(value: int | None) -> str:

@@ -111,6 +111,8 @@ def _provenance(model: Model, run: Run) -> dict[str, Any]:
         "exported": date.today().isoformat(),
         "training_cases": len(split["train"]),
         "validation_cases": len(split["val"]),
+        **({"unlabelled_scans": len(split["unlabelled"])} if "unlabelled" in split else {}),
+        **({"undrawn": list(record.settings.undrawn)} if set(record.settings.undrawn) - {"none"} else {}),
         **_weights_of(run),
         "image_format": model.image_format,
         "seed": record.seed,
@@ -131,6 +133,7 @@ def _provenance_of_folds(model: Model, folds: CrossValidation) -> dict[str, Any]
     return {
         "training_cases": len({case.name for split in sides for case in split.train}),
         "validation_cases": len({case.name for split in sides for case in split.val}),
+        **({"unlabelled_scans": len(scans)} if (scans := {c.name for own in sides for c in own.unlabelled}) else {}),
         "before": None,
         **_class_scores(model, folds.pooled_scores()),
         "folds": [

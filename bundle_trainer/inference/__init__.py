@@ -12,6 +12,7 @@ class Predictions:
     file that is no image to predict for. `warnings` are all that were given.
     An ensemble gives each image's `disagreement` between its folds, the most doubtful first.
     `confidence` is in that order too, and `flags` has the reasons for doubt of each case that has any.
+    Of scans without a mask, `to_correct` are those whose drafts are most worth correcting.
     """
 
     folder: Path
@@ -24,3 +25,4 @@ class Predictions:
     skipped: dict[str, str] = field(default_factory=dict)
     confidence: dict[str, float] = field(default_factory=dict)
     flags: dict[str, list[str]] = field(default_factory=dict)
+    to_correct: list[str] = field(default_factory=list)

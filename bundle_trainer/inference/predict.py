@@ -18,10 +18,13 @@ from bundle_trainer.components.callbacks import Callbacks
 from bundle_trainer.components.loop import NamingLoop
 from bundle_trainer.data.case import Case, Finding, finding_lines
 from bundle_trainer.data.channels.naming import Channels
+from bundle_trainer.data.channels.ordering import check_order, in_declared_order
+from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.data.fingerprints import code_files, fingerprint
 from bundle_trainer.data.groups import named_after_patients
 from bundle_trainer.data.layouts.images import find_images
-from bundle_trainer.data.names import case_files
+from bundle_trainer.data.names import case_files, main_path
+from bundle_trainer.data.unlabelled import of_other_patients
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit, noting_warnings
@@ -38,14 +41,17 @@ from bundle_trainer.inference.opening import (
 from bundle_trainer.inference.own_inference import OwnInference
 from bundle_trainer.inference.predictor import Extras, Outcome, Predictor
 from bundle_trainer.inference.results_folder import ResultsFolder, digest
+from bundle_trainer.inference.to_correct import to_correct
 from bundle_trainer.model import Model
 from bundle_trainer.model.building import inside
 from bundle_trainer.model.pipeline import require_usable
-from bundle_trainer.runs import weights
+from bundle_trainer.runs import Run, weights
 from bundle_trainer.runs.folder import Target
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.values import BETWEEN_FLAGS, OutputOptions
 from bundle_trainer.wording import first_few, plural
+
+UNLABELLED = ("unlabelled", "unlabeled")
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,8 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
     require_usable(model)
     if options.out_of_fold:
         jobs = _out_of_fold(target, models, settings, options.split)
+    elif options.split in UNLABELLED:
+        jobs = [(models, _without_masks(model, settings))]
     else:
         jobs = [(models, _cases(settings, model.distribution.channels, options, result))]
     cases = [case for _, own in jobs for case in own]
@@ -127,7 +135,10 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
     ready = {*result.done, *result.kept}
     files = [result.folder / name for case in cases if case.name in ready for name in writer.files(case)]
     result.files.extend(files or [folder.table] * bool(ready))
-    for name, row in folder.rows_of(ready).items():
+    rows = folder.rows_of(ready)
+    if options.split in UNLABELLED:
+        result.to_correct.extend(to_correct(rows, _patients_to_learn_from(cases, models)))
+    for name, row in rows.items():
         result.confidence.update({name: float(row["confidence"])} if row.get("confidence") else {})
         result.flags.update({name: row["flags"].split(BETWEEN_FLAGS)} if row.get("flags") else {})
     folder.warn_of_others()
@@ -170,6 +181,33 @@ def _out_of_fold(
     if settings.data or section or settings.images or not models[0].run:
         raise InputError("--out-of-fold predicts a cross-validation's own cases. Name one, and no images.")
     return [(members, split.val) for members, split in own_cases(target, models, Settings())]
+
+
+def _without_masks(model: Model, settings: Settings) -> Sequence[Case]:
+    """List the data as training would now, which is the run's own unless other is given."""
+    saved = Run(model.run).record.settings if model.run else Settings()
+    given = {"data": settings.data, "unlabelled": ()} if settings.data else {}
+    listed = saved.replace(**given, images=settings.images or saved.images)
+    if not (listed.data and model.labels.are_masks):
+        raise InputError(
+            "--split unlabelled takes the scans without a mask, for a model that segments. Name their data."
+        )
+    if not (cases := Dataset(listed, declared=model.channels).without_masks()):
+        raise InputError(f"Every scan of {listed.data[0]} has a mask, or is a test case. Add scans, or drop --split.")
+    cases = cases if listed.images else [in_declared_order(case, model.channels) for case in cases]
+    if errors := finding_lines(check_order(cases, model.distribution.channels, listed.images), "error"):
+        raise InputError("\n".join(errors))
+    return cases
+
+
+def _patients_to_learn_from(cases: Sequence[Case], models: Sequence[Model]) -> dict[str, str]:
+    """A corrected mask of a validation patient would not be trained on."""
+    if not (folder := models[0].run):
+        return {case.name: case.name for case in cases}
+    split, settings = Run(folder).split, Run(folder).record.settings
+    groups = {main_path(case.fields): case.group for case in split.unlabelled}
+    usable = of_other_patients(cases, split.val if len(models) == 1 else (), settings, split.grouped_by)
+    return {case.name: groups.get(main_path(case.fields)) or case.name for case in usable}
 
 
 def _cases(settings: Settings, channels: Channels, options: PredictionOptions, result: Predictions) -> Sequence[Case]:

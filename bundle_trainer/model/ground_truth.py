@@ -26,6 +26,7 @@ from bundle_trainer.data.grid import Scan, in_c_order
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.names import PICTURES, file_format, paths
 from bundle_trainer.data.structures import read_label
+from bundle_trainer.data.undrawn import undrawn_in_mask, unknown_voxels
 from bundle_trainer.errors import InputError
 from bundle_trainer.model import Model
 from bundle_trainer.model.building import built_steps, parser_for
@@ -67,7 +68,12 @@ class GroundTruth:
 
     def __init__(self, model: Model, split: Split, settings: Settings, training: bool = False) -> None:
         self._model, self._settings = model, settings
-        self._labels = replace(model.labels, label_map=LabelMap(settings.label_map), ignored=settings.ignore_label)
+        self._labels = replace(
+            model.labels,
+            label_map=LabelMap(settings.label_map),
+            ignored=settings.ignore_label,
+            undrawn=settings.undrawn,
+        )
         self._segments = match_segments(split.segments, model.labels.by_value)
         self._transforms: Compose | None = None
         self._encoder: Any = None
@@ -102,7 +108,10 @@ class GroundTruth:
         if not is_array and (difference := misfit(mask, image)):
             raise InputError(difference)
         values = _compact(mask.array, self._settings.label_map.values())
-        return values, self._labels.as_read(values)
+        return values, unknown_voxels(values, self._labels, mask.spacing)
+
+    def undrawn(self, case: Case, given: Any) -> list[bool]:
+        return undrawn_in_mask(case, given, self._labels) if self._labels.are_masks else []
 
     def converted(self, case: Case, given: Any) -> Any:
         """Return a label after the bundle's own conversion. Where that also turns a mask, it is turned back."""

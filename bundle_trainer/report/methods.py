@@ -12,6 +12,7 @@ from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
 from bundle_trainer.data.identities import BY_FOLDERS, BY_NAMES
 from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.undrawn import TEACHER, lists_drawn
 from bundle_trainer.model import stored_model
 from bundle_trainer.report.parts import Part, TrainedParts, parts_of
 from bundle_trainer.runs import Run
@@ -94,6 +95,15 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
         yield f"They were divided into {len(runs)} folds."
     else:
         yield f"The training used {train:,} of them, and the validation {f'{val:,}' if val else 'none'}."
+    if counts := sorted({len(run.split.unlabelled) for run in runs} - {0}):
+        span = f"{counts[0]:,} to " * (len(counts) > 1) + plural(counts[-1], "scan")
+        yield f"The training also used {span} without masks, none of a validation patient."
+    if "slices" in runs[0].record.settings.undrawn:
+        yield "Slices that were empty in a mask counted as not drawn, and were left out of the scores."
+    if "classes" in runs[0].record.settings.undrawn or lists_drawn(cases):
+        yield "A class not drawn in a case counted with its background (marginal loss), and was not scored there."
+    if TEACHER in runs[0].read("config.json"):
+        yield "A mean teacher gave pseudo-labels to the unknown voxels, and the patches exchanged boxes (CutMix)."
     if any(finding.kind == SEEN_BY_WEIGHTS for run in runs for finding in run.split.findings):
         yield "The starting weights had been trained on some of the validation cases."
     if is_grouped and val:

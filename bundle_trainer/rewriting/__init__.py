@@ -20,6 +20,7 @@ PASSES: tuple[Pass, ...] = (
     cases.inject_cases,
     repairs.repair_loading,
     ignoring.leave_out_ignored,
+    ignoring.add_teacher,
     overrides.set_epochs,
     overrides.set_batch_size,
     overrides.set_lr,

@@ -88,6 +88,8 @@ def _injection(draft: Draft, side: str, slot: str, target: str) -> Change:
 
 def _cases(draft: Draft, side: str, slot: str, loader: str | None) -> Any:
     stored = code.stored_cases(RUN_FOLDER, side)
+    if side == "train" and draft.split.unlabelled:
+        stored += f" + {code.as_python(code.stored_cases(RUN_FOLDER, 'unlabelled'))}"
     return cases_as_taken(draft.bundle.config, stored, getattr(draft.split, side), slot, loader)
 
 

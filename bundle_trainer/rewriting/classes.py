@@ -68,7 +68,13 @@ def classes_of_masks(split: Split, settings: Settings) -> LabelSchema:
     else:
         labels = _named(LabelSchema("masks"), _enough_classes(split, settings, masks=True))
     in_files = split.profile.raw_values if split.profile else ()
-    return replace(labels, label_map=LabelMap(settings.label_map), in_files=in_files, ignored=settings.ignore_label)
+    return replace(
+        labels,
+        label_map=LabelMap(settings.label_map),
+        in_files=in_files,
+        ignored=settings.ignore_label,
+        undrawn=settings.undrawn,
+    )
 
 
 def classes_of_images(split: Split, settings: Settings) -> LabelSchema:

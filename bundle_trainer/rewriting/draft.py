@@ -11,6 +11,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.labels import LabelSchema
+from bundle_trainer.data.undrawn import DRAWN, lists_drawn
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.spec import BundleSpec
@@ -56,6 +57,15 @@ class Draft:
     def validates(self) -> bool:
         return self.ids.evaluator is not None and self.settings.val_split != 0
 
+    @property
+    def unknown(self) -> str | None:
+        """If the masks leave anything open, how the refusal of that would begin."""
+        return unknown_by(self.settings, self.split) if self.labels.are_masks else None
+
+    @property
+    def has_undrawn_classes(self) -> bool:
+        return self.labels.are_masks and ("classes" in self.settings.undrawn or lists_drawn(self.split.cases))
+
     def used(self) -> list[str]:
         """Return every id that the run will build."""
         return self.config.reachable("initialize", self.ids.run, "finalize", *self.ids.engines)
@@ -69,6 +79,16 @@ class Draft:
 
 
 Pass = Callable[[Draft], Iterable[Change]]
+
+
+def unknown_by(settings: Settings, split: Split) -> str | None:
+    if settings.ignore_label is not None:
+        return f"The label {settings.ignore_label} cannot be ignored"
+    if undrawn := ",".join(kind for kind in settings.undrawn if kind != "none"):
+        return f"--undrawn {undrawn} cannot apply"
+    if lists_drawn(split.cases):
+        return f"The field `{DRAWN}` cannot apply"
+    return "The scans without masks cannot be used (--unlabelled none leaves them out)" if split.unlabelled else None
 
 
 def warning(reason: str, edits: Mapping[str, Any] | None = None) -> Change:

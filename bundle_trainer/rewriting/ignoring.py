@@ -1,11 +1,14 @@
-"""The pass behind `--ignore-label`: the ignored voxels move with the label, and the engines leave them out."""
+"""The passes for masks that leave something open: its marks move with the label, and the engines leave it out."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from bundle_trainer.bundle import code
+from bundle_trainer.bundle.statement import role_of
 from bundle_trainer.bundle.transforms import MOVING, Step, carrying, chain, loader_steps
-from bundle_trainer.data.labels import IGNORED
+from bundle_trainer.data.labels import IGNORED, LabelMap
+from bundle_trainer.data.undrawn import TEACHER, require_drawn_classes
 from bundle_trainer.errors import InputError
 from bundle_trainer.rewriting.draft import Change, Draft
 from bundle_trainer.rewriting.statements import before_trainer
@@ -15,28 +18,65 @@ _LAYS_OUT = re.compile(
     r"EnsureChannelFirst|AsChannelLast|SqueezeDim|EnsureType|To(Tensor|Numpy|Device)|Rand(SmoothDeform|Grid.*)"
     r"|Grid(Patch|Split)|SpatialResample|ResampleToMatch"
 )
+_TEACHING = "bundle_trainer.components.teacher"
 _LOADS = ("LoadImaged", "LoadScansd")
 
 
 def leave_out_ignored(draft: Draft) -> Iterator[Change]:
-    if (value := draft.settings.ignore_label) is None:
-        return
-    _refuse_class(draft, value)
+    if (value := draft.settings.ignore_label) is not None:
+        _refuse_class(draft, value)
     if not draft.labels.are_masks:
-        if not draft.split.train:
+        if draft.settings.undrawn:
+            raise InputError("--undrawn is about masks, and needs a bundle that segments. Drop it, or give --task.")
+        if value is not None and not draft.split.train:
             raise InputError("--ignore-label leaves out cases of --data. Add --data, or drop --ignore-label.")
         return  # The cases with that label have been left out.
+    if not draft.unknown:
+        return
     if obstacle := next(_obstacles(draft), None):
-        raise InputError(f"The label {value} cannot be ignored: {obstacle}")
+        raise InputError(f"{draft.unknown}: {obstacle}")
+    if draft.has_undrawn_classes:
+        require_drawn_classes(draft.split.cases, replace(draft.labels, label_map=LabelMap(draft.settings.label_map)))
     yield from carry_ignored(draft)
     engines = dict(zip(("trainer", "evaluator"), map(code.reference, draft.ids.engines), strict=False))
     statement = {"_target_": "bundle_trainer.components.ignoring.leave_out", **engines}
-    yield Change(f"the loss and the metrics leave out the label {value}", before_trainer(draft, statement))
+    what = "what is not known" if value is None else f"the label {value}"
+    yield Change(f"the loss and the metrics leave out {what}", before_trainer(draft, statement))
+
+
+def add_teacher(draft: Draft) -> Iterator[Change]:
+    """Put a teacher in the place of a planned bundle's augmentation."""
+    if not (draft.unknown and draft.spec.expected.takes_unlabelled):
+        return
+    config, loader = draft.config, draft.ids.train_loader
+    sampler, crops = (f"{loader}#{name}" for name in ("sampler", "collate_fn"))
+    handlers = config.source(f"{draft.ids.trainer}#train_handlers")
+    places = (f"{handlers}#{at}" for at in range(len(config.get(handlers) or ())))
+    own = next((id for id in places if role_of(config[config.source(id)], draft.spec.roles) == "augmentation"), None)
+    is_as_planned = role_of(config.get(config.source(crops)), draft.spec.roles) == "crops"
+    if not (own and is_as_planned and config.kind(sampler) == "RandomSampler"):
+        if draft.split.unlabelled:
+            raise InputError(f"{draft.unknown}: the bundle's sampler, crops or augmentation are no longer as planned.")
+        return
+    teacher = {
+        "_target_": f"{_TEACHING}.Teacher",
+        "network": code.reference(draft.ids.network),
+        "augmentation": config[own],
+        "sampler": code.reference(sampler),
+        "overlap": draft.labels.overlap,
+    }
+    edits = {
+        sampler: config[sampler] | {"_target_": f"{_TEACHING}.HalfLabelled"},
+        crops: {"_target_": f"{_TEACHING}.PartialCrops", "crops": config[crops]},
+        TEACHER: teacher,
+        own: code.reference(TEACHER),
+    }
+    yield Change("an average of the network fills in what is not known", edits)
 
 
 def carry_ignored(draft: Draft) -> Iterator[Change]:
     """Give the field of the ignored voxels to each transform that may move the label."""
-    if draft.settings.ignore_label is None or not draft.labels.are_masks:
+    if not draft.unknown:
         return
     steps = [step for id in (draft.ids.train_loader, draft.ids.val_loader) for step in loader_steps(draft.config, id)]
     if edits := {step.id: carrying(step, IGNORED, optional=False) for step in steps if _may_move(step)}:
@@ -84,6 +124,10 @@ def _refuse_class(draft: Draft, value: int) -> None:
 
 def _obstacles(draft: Draft) -> Iterator[str]:
     config, ids = draft.config, draft.ids
+    if draft.has_undrawn_classes and (draft.labels.overlap or draft.spec.task.activated):
+        yield "an undrawn class is counted with the background, which takes a softmax in the loss. Drop the regions."
+    if draft.has_undrawn_classes and not draft.spec.expected.values_certain:
+        yield "the bundle's own code converts the labels, so their classes are not known. Pass --classes auto."
     if draft.settings.boundary_loss:
         yield "the distance maps of --boundary-loss would take it for background. Drop --boundary-loss."
     if routed(config, ids.engines, draft.settings, "truth") != ["label"]:

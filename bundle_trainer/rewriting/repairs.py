@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bundle_trainer.bundle import code
 from bundle_trainer.bundle.transforms import Step, channel_axis, inserted, loader_steps, patch_of
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.expectations import Expectations
@@ -31,7 +32,7 @@ READER_OPTIONS = ("converter", "channel_dim", "as_closest_canonical")
 def repair_loading(draft: Draft) -> Iterator[Change]:
     """Swap `LoadImaged` for our subclass where a format or an option needs it, and only there."""
     settings, split = draft.settings, draft.split
-    cases, expected = (*split.train, *split.val), draft.spec.expected
+    cases, expected = split.cases, draft.spec.expected
     segments = match_segments(split.segments, expected.labels.by_value)
     loads = {
         step.id: (step, steps)
@@ -47,11 +48,10 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
             "field `label` with LoadImaged, and this one does not. Drop it, and convert the masks beforehand."
         )
 
-    ignores = settings.ignore_label is not None and draft.labels.are_masks
-    if ignores and not loads_label:
+    if draft.unknown and not loads_label:
         raise InputError(
-            f"The label {settings.ignore_label} can be ignored only where the bundle loads the field `label` with "
-            "LoadImaged, and this one does not. Choose another bundle."
+            f"{draft.unknown}: that works only where the bundle loads the field `label` with LoadImaged, and this one "
+            "does not. Choose another bundle."
         )
 
     if (
@@ -92,14 +92,28 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
         if "label" in keys and settings.label_map:
             options["label_map"] = [list(pair) for pair in settings.label_map.items()]
             said.append(f"map the labels {str(LabelMap(settings.label_map)).replace(',', ', ')}")
-        if "label" in keys and ignores:
-            options["ignore"] = settings.ignore_label
-            said.append(f"set the voxels of the label {settings.ignore_label} aside")
+        if "label" in keys and draft.unknown:
+            options |= _unknown_options(draft)
+            ignored = "that are not known" if settings.ignore_label is None else f"of the label {settings.ignore_label}"
+            said.append(f"set the voxels {ignored} aside")
         if options:
             own = dict(draft.config[step.id])
             if reasons.keys() == set(keys):
                 own.pop("reader", None)
             yield Change(" and ".join(said), {step.id: own | options | {"_target_": OUR_LOADER}})
+
+
+def _unknown_options(draft: Draft) -> dict[str, Any]:
+    settings, labels = draft.settings, draft.labels
+    options: dict[str, Any] = {} if settings.ignore_label is None else {"ignore": settings.ignore_label}
+    if settings.ignore_label is None or draft.split.unlabelled:
+        options["unlabelled"] = True
+    if settings.undrawn:
+        options["undrawn"] = list(settings.undrawn)
+    if draft.has_undrawn_classes:
+        classes = labels.by_value or {value: str(value) for value in sorted(draft.spec.expected.values or ())}
+        options["classes"] = [[value, code.literal(name)] for value, name in classes.items()]
+    return options
 
 
 def pad_small_images(draft: Draft) -> Iterator[Change]:
@@ -129,7 +143,7 @@ def pad_small_images(draft: Draft) -> Iterator[Change]:
 def _pipelines(draft: Draft) -> Iterator[list[Step]]:
     """Yield the transforms of each side that gets the user's cases, or of both if the bundle keeps its own."""
     split, ids = draft.split, draft.ids
-    relabels = draft.settings.label_map or draft.settings.ignore_label is not None
+    relabels = draft.settings.label_map or draft.settings.ignore_label is not None or draft.unknown
     mends_own = not (split.train or split.val) and (relabels or draft.settings.align_labels)
     for cases, loader in ((split.train, ids.train_loader), (split.val, ids.val_loader)):
         if cases or mends_own or (draft.settings.val_split == "bundle" and relabels):

@@ -136,10 +136,11 @@ class Run(Folder):
     def split(self) -> Split:
         """The cases that `--data` gave. Those that the bundle found for itself are left out."""
         fields, described = self.read("split.json"), self.read("findings.json")
-        for side in ("train", "val"):
-            if described[side] and len(fields[side]) != len(described[side]):
+        for side in ("train", "val", "unlabelled"):
+            count = len(fields.get(side, ()))
+            if described.get(side) and count != len(described[side]):
                 raise InputError(
-                    f"{self.folder / 'split.json'} has {len(fields[side])} cases under `{side}`, but the run was "
+                    f"{self.folder / 'split.json'} has {count} cases under `{side}`, but the run was "
                     f"planned with {len(described[side])}. Restore it from a backup."
                 )
         return restore(fields, described)

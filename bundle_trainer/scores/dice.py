@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -43,6 +43,19 @@ class DiceCounts:
     def mean(self, skip_absent: bool = False, first_class: int = 0) -> float | None:
         """Return the mean over cases of each case's mean over its classes."""
         return mean_of(mean_of(self.dice(name, skip_absent)[first_class:]) for name in sorted(self.counts))
+
+
+def without_outputs(mask: torch.Tensor, left_out: Sequence[bool]) -> torch.Tensor:
+    """Make some classes background, in a mask of output numbers or with a channel for each output."""
+    outputs = [output for output, is_left_out in enumerate(left_out) if is_left_out]
+    mask = mask.clone() if outputs else mask
+    for output in outputs:
+        if len(mask) == 1:
+            mask[mask == output] = 0
+        else:
+            mask[0] += mask[output]
+            mask[output] = 0
+    return mask
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:

@@ -6,7 +6,7 @@ from typing import Any
 from bundle_trainer.errors import InputError, did_you_mean
 from bundle_trainer.settings.groups import FLAGS, RESUMABLE
 
-_READING = ("images", "labels", "label_map", "ignore_label", "align_labels", "align_images")
+_READING = ("images", "labels", "label_map", "ignore_label", "undrawn", "align_labels", "align_images")
 _CASES = ("group_by", "per_slice", *_READING)
 _SIDES = ("val_data", "val_split", "fold", "folds", "split_seed", "group_by")
 SETTINGS_OF: dict[str, tuple[str, ...]] = {
@@ -14,11 +14,11 @@ SETTINGS_OF: dict[str, tuple[str, ...]] = {
     "resume": RESUMABLE,
     "sweep": tuple(name for name in FLAGS if name not in ("nodes", "node_rank", "rendezvous")),
     "check": (
-        *("data", *_SIDES, "limit", *_READING, "skip_bad"),
+        *("data", *_SIDES, "limit", *_READING, "unlabelled", "skip_bad"),
         *("config", "set", "task", "id", "classes", "regions", "channels", "seed"),
     ),
     "new": (
-        *("data", *_SIDES, *_READING, "check", "skip_bad", "time_limit", "gpu_memory"),
+        *("data", *_SIDES, *_READING, "unlabelled", "check", "skip_bad", "time_limit", "gpu_memory"),
         *("task", "classes", "regions", "weights", "device", "gpus", "seed"),
     ),
     "predict": ("images", "align_images", "config", "set", "task", "weights", "callback", "device", "speed"),

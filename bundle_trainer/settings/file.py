@@ -66,7 +66,8 @@ def read_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} must hold one `option: value` on each line, such as `epochs: 50`.")
     values, folder = _options(content), path.parent.absolute()
     for name, value in values.items():
-        if name in FLAGS and FLAGS[name].is_path and not (name == "weights" and str(value).startswith(ON_THE_HUB)):
+        is_word = (name, value) == ("unlabelled", "none") or (name == "weights" and str(value).startswith(ON_THE_HUB))
+        if name in FLAGS and FLAGS[name].is_path and not is_word:
             values[name] = _below(folder, value)
     if "config" in values:  # A name that is no file here may be that of one of the bundle's.
         names = _items(values["config"])

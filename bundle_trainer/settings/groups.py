@@ -62,6 +62,15 @@ class CaseSettings(Group):
     ] = None
     label_map: Annotated[values.LabelMap, Flag("Change label values as they are loaded.", "255=1,4..9=3")] = {}
     ignore_label: Annotated[int | None, Flag("Leave this label value out of the loss and all scores.", "N")] = None
+    undrawn: Annotated[
+        values.Undrawn, Flag("Empty slices or missing classes are unknown. none: absent.", "slices|classes|none")
+    ] = ()
+    unlabelled: Annotated[
+        values.Unlabelled,
+        Flag(
+            "More scans without masks to learn from. none: use no such scan.", "PATH|none", repeats=True, is_path=True
+        ),
+    ] = ()
     regions: Annotated[values.Regions, Flag("Learn overlapping classes, each a union of values.", "NAME=1+2,...")] = (
         None
     )

@@ -85,6 +85,22 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
+def _undrawn(value: Any) -> tuple[str, ...]:
+    kinds = {kind.lower() for kind in _comma_separated(value)}
+    if not (kinds <= {"slices", "classes"} or kinds == {"none"}):
+        raise ValueError("give slices, classes, both as slices,classes, or none")
+    return tuple(sorted(kinds, reverse=True))
+
+
+def _unlabelled(value: Any) -> Any:
+    given = _listed(value)
+    if not isinstance(given, list | tuple) or "none" not in given:
+        return given
+    if len(given) > 1:
+        raise ValueError("give either none or the scans")
+    return "none"
+
+
 def _comma_separated(value: Any) -> list[str]:
     items = value if isinstance(value, list | tuple) else str(value).split(",")
     return [str(item).strip() for item in items]
@@ -247,6 +263,8 @@ Labels = Annotated[str | tuple[str, ...] | None, _Read(_labels)]
 LabelMap = Annotated[dict[int, int], _Read(_label_map)]
 ValSplit = Annotated[float | Literal["bundle"] | None, _Read(_val_split)]
 Classes = Annotated[Literal["auto"] | int | tuple[str, ...] | None, _Read(_classes)]
+Undrawn = Annotated[tuple[str, ...], _Read(_undrawn)]
+Unlabelled = Annotated[Literal["none"] | Locations, _Read(_unlabelled)]
 Regions = Annotated[str | None, _Read(_regions)]
 Channels = Annotated[Literal["auto"] | int | None, _Read(_channels)]
 BatchSize = Annotated[Literal["auto"] | int | None, _Read(_batch_size)]

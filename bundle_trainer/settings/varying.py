@@ -23,7 +23,15 @@ _ID = "set:"
 _RANGE = re.compile(rf"(?P<low>{NUMBER})\s*(?:\.\.|:)\s*(?P<high>{NUMBER})")
 _FIXED = {
     "all trials validate on one split": ("val_data", "val_split", "fold", "folds", "split_seed", "group_by"),
-    "the scores would not be comparable": ("labels", "label_map", "ignore_label", "regions", "task", "per_slice"),
+    "the scores would not be comparable": (
+        "labels",
+        "label_map",
+        "ignore_label",
+        "undrawn",
+        "regions",
+        "task",
+        "per_slice",
+    ),
     "it belongs to the sweep as a whole": (
         *("device", "gpus", "procs", "gpu_memory", "out", "min_metric"),
         *(name for name, group in GROUP_OF.items() if group is ClusterSettings),

@@ -132,6 +132,7 @@ def _expectations(bundle: Bundle, task: Task, roles: Roles) -> Expectations:
         columns=_columns(bundle.classes, count) if labels.are_columns else (),
         converts_labels=bool(changing_values(on_label)),
         mask_channels=1 if (one_hot and certain) or labels.regions else None,
+        takes_unlabelled=Statement.of(bundle.metadata).takes_teacher,
         takes_pixel_sizes=inputs.get("takes_pixel_sizes") is True,
         channels=channels if plain_image else None,
         channel_axis=channel_axis(on_image) if plain_image else None,

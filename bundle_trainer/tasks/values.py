@@ -123,10 +123,12 @@ class Scored:
     prediction: Prediction
     label: Any
     validated: Validated | None = None
-    # The voxels of `--ignore-label`, as the label's file has them.
+    # The voxels that are not known, as the label's file has them.
     ignored: np.ndarray | None = None
     # Where classes overlap: those that each value of the predicted mask stands for.
     painted: LabelTable | None = None
+    # Whether the case leaves each output's class undrawn.
+    undrawn: Sequence[bool] = ()
 
 
 Decoder = Callable[["torch.Tensor"], Prediction]

@@ -125,14 +125,16 @@ def _with_order_checked(split: Split, settings: Settings, metadata: Mapping[str,
     """A bundle's weights expect its channels in its own order. Only `--images` overrules that."""
     declared = declared_channels(metadata)
     if not settings.images:
-        train, val = (tuple(in_declared_order(case, declared) for case in side) for side in (split.train, split.val))
+        train, val, unlabelled = (
+            tuple(in_declared_order(case, declared) for case in side)
+            for side in (split.train, split.val, split.unlabelled)
+        )
+        split = replace(split, unlabelled=unlabelled)
         if (train, val) != (split.train, split.val):
             emit("notice", f"The channels are put in the bundle's order, by their names: {', '.join(declared)}.")
             findings_left = tuple(one for one in split.findings if one.kind != ALPHABETICAL)
             split = replace(split, train=train, val=val, findings=findings_left)
-    findings = [
-        *check_training_order((*split.train, *split.val), settings.images, declared, declared_aliases(metadata))
-    ]
+    findings = [*check_training_order(split.cases, settings.images, declared, declared_aliases(metadata))]
     is_alphabetical = any(one.kind == ALPHABETICAL for one in split.findings)
     if (
         "provenance" in metadata

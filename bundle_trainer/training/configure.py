@@ -146,7 +146,8 @@ def _channel_names(check: Check, settings: Settings) -> tuple[str, ...]:
 
 
 def _training_images(check: Check) -> dict[str, ImageFacts]:
-    images = {case.name: check.images[case.name] for case in check.split.train if case.name in check.images}
+    cases = (*check.split.train, *check.split.unlabelled)
+    images = {case.name: check.images[case.name] for case in cases if case.name in check.images}
     if not images:
         raise InputError("No training image is in a format that `bt` reads. `bt check --data PATH` tells why.")
     return images
@@ -160,7 +161,19 @@ def _cohort(check: Check, classes: LabelSchema, settings: Settings, orientation:
         if classes.overlap or values != (0,)
     }
     channels = _channel_names(check, settings)
-    return summarise_cohort(_training_images(check), check.anatomies, channels, in_files, classes.overlap, orientation)
+    images = _training_images(check)
+    known = sum(share.voxels or 0 for share in check.profile.classes)
+    voxels = sum(
+        math.prod(check.images[case.name].shape)
+        for case in (*check.split.train, *check.split.val)
+        if case.name in check.images
+    )
+    return replace(
+        summarise_cohort(images, check.anatomies, channels, in_files, classes.overlap, orientation),
+        unlabelled=sum(case.name in images for case in check.split.unlabelled),
+        has_gaps=settings.ignore_label is not None or "slices" in settings.undrawn,
+        is_scribbled=settings.ignore_label is not None and 2 * known < voxels,
+    )
 
 
 def _on_device(settings: Settings, job: Callable[[Settings, Compute], Result]) -> Result:

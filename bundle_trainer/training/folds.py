@@ -18,6 +18,7 @@ from bundle_trainer.training.groups import min_metric_apart, request_to, request
 from bundle_trainer.training.launch import is_first
 from bundle_trainer.training.prepare import plan_from, tried, with_batch_size
 from bundle_trainer.training.resume import continue_run, say_finished
+from bundle_trainer.training.rounds import refuse_run
 from bundle_trainer.training.run_folder import choose_folder, write_group
 from bundle_trainer.training.signals import StopSignal
 
@@ -31,6 +32,7 @@ def write_folds(bundle: Path | str | None, settings: Settings) -> CrossValidatio
         raise InputError("Cross-validation needs --folds N, without --fold.")
     if outer_launch(settings) or (settings.nodes > 1 and not settings.slurm):
         raise InputError("--folds starts its own runs. Under another launcher, start each with --folds N --fold K.")
+    refuse_run(bundle, "--folds")
     data = Dataset(settings)
     with without_repeats(), configured(bundle, settings, data) as (root, chosen):
         found = Bundle.read(root, chosen)

@@ -20,6 +20,7 @@ from bundle_trainer.machine import take_start
 from bundle_trainer.model.making import make_model, trained_for
 from bundle_trainer.rewriting.adapt import adapt
 from bundle_trainer.rewriting.checks import require_parts
+from bundle_trainer.rewriting.draft import unknown_by
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.weights import refuse_damaged
 from bundle_trainer.settings import Settings, flag
@@ -33,17 +34,25 @@ from bundle_trainer.training.hooks import preview
 from bundle_trainer.training.launch import launch
 from bundle_trainer.training.launch.slurm import write_script
 from bundle_trainer.training.plan import Plan, make_plan
+from bundle_trainer.training.rounds import origin_of
 from bundle_trainer.training.run_folder import choose_folder, moved_to, write_plan
 
 
 def plan_run(bundle: Path | str | None, settings: Settings, callback_objects: list[Any]) -> Plan:
-    data = Dataset(settings)
-    with configured(bundle, settings, data) as (root, chosen):
-        return plan_from(root, chosen, data, callback_objects, is_own=bundle is None)
+    origin = origin_of(bundle, settings)
+    with configured(origin.bundle, origin.settings, origin.data) as (root, chosen):
+        return plan_from(root, chosen, origin.data, callback_objects, origin.is_own, origin.earlier)
 
 
-def plan_from(bundle: Path | str, settings: Settings, data: Dataset, callback_objects: list[Any], is_own: bool) -> Plan:
-    """A bundle that `is_own` was planned for this run, which will keep it."""
+def plan_from(
+    bundle: Path | str,
+    settings: Settings,
+    data: Dataset,
+    callback_objects: list[Any],
+    is_own: bool,
+    earlier: Run | None = None,
+) -> Plan:
+    """A bundle that `is_own` was planned, and the run will keep it. After an `earlier` run, its classes stay."""
     compute = choose_compute(settings)
     found = Bundle.read(bundle, settings, distributed=compute.world_size > 1)
     require_parts(found)
@@ -58,8 +67,10 @@ def plan_from(bundle: Path | str, settings: Settings, data: Dataset, callback_ob
     settings = as_described(settings, found)
     task = task_of_run(found, settings)
     data = data.under(settings, declared_channels(found.metadata))
-    adaptation = adaptation_for(found, task, data)
+    adaptation = earlier.record.adaptation if earlier else adaptation_for(found, task, data)
     split = with_seen_by_weights(_cases(adapt(found, adaptation)[0], task, data), settings)
+    if split.train and not split.val and found.ids.evaluator and settings.val_split is None:
+        settings = settings.replace(val_split=0, val_data=())
     planned = make_plan(found, task, split, settings, compute, folder, adaptation)
     model = make_model(found, task, split, settings, adaptation)
     if settings.weights and is_reordered(channels := trained_for(settings.weights)[1], model.channels):
@@ -87,11 +98,11 @@ def tried(planned: Plan) -> Plan:
 
     model, split, settings = planned.model, planned.split, planned.record.settings
     assert model
-    if settings.regions or settings.ignore_label is not None:
+    if settings.regions or unknown_by(settings, split):
         from bundle_trainer.verification.ignored_voxels import try_ignoring
         from bundle_trainer.verification.loss import try_loss
 
-        try_loss(model, settings)
+        try_loss(model, split, settings)
         try_ignoring(model, split, settings)
     return replace(planned, model=with_tried_labels(model, split, settings))
 
@@ -115,10 +126,10 @@ def _cases(bundle: Bundle, task: Task, data: Dataset) -> Split:
 
 
 def prepare_run(bundle: Path | str | None, settings: Settings, callback_objects: list[Any]) -> Run:
-    data = Dataset(settings)
-    with without_repeats(), configured(bundle, settings, data) as (root, chosen):
-        chosen = with_batch_size(root, chosen, data, callback_objects)
-        planned = plan_from(root, chosen, data, callback_objects, is_own=bundle is None)
+    origin = origin_of(bundle, settings)
+    with without_repeats(), configured(origin.bundle, origin.settings, origin.data) as (root, chosen):
+        chosen = with_batch_size(root, chosen, origin.data, callback_objects)
+        planned = plan_from(root, chosen, origin.data, callback_objects, origin.is_own, origin.earlier)
         run = write_plan(tried(planned))
     train, val = len(planned.split.train), len(planned.split.val)
     cases = f"{train} cases, with {val} more for validation," if train else "its own data,"

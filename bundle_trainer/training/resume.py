@@ -33,6 +33,7 @@ from bundle_trainer.training.hooks import require_objects
 from bundle_trainer.training.launch import launch
 from bundle_trainer.training.plan import make_plan
 from bundle_trainer.training.prepare import require_min_metric
+from bundle_trainer.training.rounds import tell_of_new_masks
 from bundle_trainer.training.run_folder import keep_model, placed
 from bundle_trainer.training.signals import StopSignal
 from bundle_trainer.wording import plural
@@ -84,6 +85,8 @@ def decide(run: Run, given: Mapping[str, Any], force: bool, objects: Sequence[An
     settings = state.requested_settings(record, given)
     extends = state.extends(record, settings, given)
     run.warn_of_flaws()
+    if record.status != "planned":
+        tell_of_new_masks(run)
     fault = weights.weights_fault(run)
     is_lost = fault is not None and _accept_loss(run, fault, force)
     restores = bool(fault) and not is_lost

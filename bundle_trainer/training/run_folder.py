@@ -90,7 +90,7 @@ def write_group(plans: Iterable[Plan], group: RunGroup, min_metric: float | None
 
 def _write_files(plan: Plan, folder: Path) -> None:
     Run(folder).make_subfolders()
-    sides = {"train": plan.split.train, "val": plan.split.val}
+    sides = plan.split.sides
     write_json(folder / "split.json", {side: [dict(case.fields) for case in cases] for side, cases in sides.items()})
     write_json(folder / "findings.json", describe(plan.split))
     write_json(folder / "config.json", plan.config)
@@ -112,7 +112,7 @@ def keep_model(run: Run, model: Model) -> None:
 
 def _write_sources(plan: Plan, folder: Path) -> None:
     bundle = plan.bundle
-    data = (file for case in plan.split.train + plan.split.val for file in case_files(case.fields))
+    data = (file for case in plan.split.cases for file in case_files(case.fields))
     configs = [*bundle.files, *filter(None, [bundle.overlay])]
     callbacks = (spec.file for spec in named(plan.record.settings.callback) if spec.file)
     code = [*code_files(bundle.root), *tables_of_code(bundle.root)]

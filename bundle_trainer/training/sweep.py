@@ -25,6 +25,7 @@ from bundle_trainer.training.configure import configured
 from bundle_trainer.training.groups import min_metric_apart, request_to, requested, require_min_metric, write_scripts
 from bundle_trainer.training.launch.trials import Slot, TrialProcess, slots_of
 from bundle_trainer.training.plan import Plan
+from bundle_trainer.training.rounds import refuse_run
 from bundle_trainer.training.run_folder import choose_folder, write_group
 from bundle_trainer.training.signals import StopSignal
 from bundle_trainer.training.sweep_trials import (
@@ -40,6 +41,7 @@ from bundle_trainer.wording import plural
 
 def write_sweep(bundle: Path | str | None, base: Settings, varied: Mapping[str, Choices], trials: int | None) -> Sweep:
     """Check and plan every trial of a grid, or the first of a search, and write their folders."""
+    refuse_run(bundle, "A sweep")
     _refuse_unfit(base, varied, trials)
     base = base.replace(split_seed=(base.seed or 0) if base.split_seed is None else base.split_seed)
     chosen = varying.grid(varied) if trials is None else _first_draws(varied, trials if base.slurm else 1, base)
@@ -49,7 +51,7 @@ def write_sweep(bundle: Path | str | None, base: Settings, varied: Mapping[str, 
     with without_repeats(), ExitStack() as stack:
         choose_compute(base, delegates=True)  # A device that is not here is refused before anything is written.
         first = on_one_device(varying.varied_settings(base, chosen[0]))
-        data = Dataset(base)
+        data = Dataset(base, needs_score=True)
         root = stack.enter_context(configured(None, first, data))[0] if bundle is None else bundle
         group = Sweep(choose_folder(Bundle.read(root, first.replace(set=base.set)), base.out))
         plans = _plans(root, bundle is None, base, data, chosen, group)

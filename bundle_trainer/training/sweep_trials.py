@@ -162,7 +162,10 @@ def _write_late(sweep: Sweep, trial: Trial) -> Run | None:
             f"Files have changed since the sweep began: {first_few(changed)}. "
             "Put them back, or pass --force to score all trials on them as they are."
         )
-    data, folder = Dataset(base), sweep.place(trial.number)  # Hours may have passed since the last trial was planned.
+    data, folder = (
+        Dataset(base, needs_score=True),
+        sweep.place(trial.number),
+    )  # Hours may have passed since the last trial was planned.
     try:
         with chdir(record.directory):
             planned = plan_trial(record.bundle, record.has_own_bundle, base, data, trial.values, folder)

@@ -14,6 +14,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.model import Model
 from bundle_trainer.model.building import built_steps
 from bundle_trainer.model.ground_truth import reading_cases
+from bundle_trainer.rewriting.draft import unknown_by
 from bundle_trainer.rewriting.repairs import pad_small_images
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.segmentation.flip_detection import follows_from
@@ -26,7 +27,7 @@ _DRAWS = 6
 
 def try_ignoring(model: Model, split: Split, settings: Settings) -> None:
     """Refuse transforms that move the label without the ignored voxels."""
-    if settings.ignore_label is None or not model.labels.are_masks or not split.train:
+    if not (refusal := unknown_by(settings, split)) or not model.labels.are_masks or not split.train:
         return
     empty = {finding.case for finding in split.findings if finding.kind == "empty"}
     case = min(split.train, key=lambda case: case.name in empty)
@@ -39,7 +40,7 @@ def try_ignoring(model: Model, split: Split, settings: Settings) -> None:
             fault = _first_fault(built_steps(built(draft.config, "bt_steps", model)), dict(case.fields))
         if fault:
             raise InputError(
-                f"The label {settings.ignore_label} cannot be ignored: on {case.name}, {fault}. "
+                f"{refusal}: on {case.name}, {fault}. "
                 "Write that step as a transform in the config, which treats all of its `keys` alike."
             )
 

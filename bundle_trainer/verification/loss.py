@@ -9,8 +9,10 @@ import torch
 from bundle_trainer.bundle import head
 from bundle_trainer.components.ignoring import KeptVoxelsLoss, Loss
 from bundle_trainer.components.losses import LossSum
+from bundle_trainer.data.case import Split
 from bundle_trainer.errors import InputError
 from bundle_trainer.model import Model
+from bundle_trainer.rewriting.draft import unknown_by
 from bundle_trainer.settings import Settings
 from bundle_trainer.verification.harness import built, trial
 
@@ -19,9 +21,9 @@ _SIDE = 16
 _FORMS: tuple[Callable[[torch.Tensor], Any], ...] = (lambda x: x, lambda x: [x], lambda x: x[:, None])
 
 
-def try_loss(model: Model, settings: Settings) -> None:
+def try_loss(model: Model, split: Split, settings: Settings) -> None:
     """Refuse a loss that does not allow the settings."""
-    bundle, ignores = model.bundle, settings.ignore_label is not None and model.labels.are_masks
+    bundle, ignores = model.bundle, unknown_by(settings, split) and model.labels.are_masks
     if not bundle or not (settings.regions or ignores):
         return
     id, grid = f"{bundle.ids.trainer}#loss_function", (_SIDE,) * _dimensions(model)

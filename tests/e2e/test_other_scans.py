@@ -158,7 +158,7 @@ def test_in_any_bundle_they_do_not_shift_a_label_against_its_image():
 def test_doubtful_masks_are_flagged_and_come_first_and_noise_is_refused(run, forked):
     scans = {
         "usual": abdomen(99)[0],
-        "lacking": abdomen(99, [(22, 24, 1)])[0],
+        "lacking": abdomen(99)[0][:31],
         "noise": np.random.default_rng(0).random(X.shape, np.float32),
     }
     for name, image in scans.items():

@@ -64,6 +64,13 @@ def check_fields(case: Case, expected: Expectations, usual: Iterable[str]) -> It
             yield finding(case, "not finite", f"{message} Correct it, or leave the case out.", error=True)
 
 
+def check_unlabelled(case: Case, facts: Facts) -> Iterator[Finding]:
+    image = facts.images.get("image")
+    if image and image.sampled and all(channel.like_mask for channel in image.sampled):
+        message = "it has no mask, and looks like one itself. Name it as the other masks are, or move it away."
+        yield finding(case, "unnamed masks", message, error=True)
+
+
 def _is_not_finite(value: object) -> bool:
     if isinstance(value, list):
         return any(map(_is_not_finite, value))

@@ -14,6 +14,7 @@ from bundle_trainer.data.checks.anatomy import Anatomy
 from bundle_trainer.data.checks.class_checks import IMPLAUSIBLE, Drawn, check_consistent, check_plausible
 from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
 from bundle_trainer.data.checks.survey import Survey, SurveyRequest
+from bundle_trainer.data.checks.undrawn_checks import check_undrawn
 from bundle_trainer.data.columns import check_columns, column_profiles
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.dicom import is_dicom
@@ -104,6 +105,7 @@ class Check:
     def to_json(self) -> dict[str, Any]:
         return {
             "cases": [dict(case.fields) for case in (*self.split.train, *self.split.val)],
+            "unlabelled": [dict(case.fields) for case in self.split.unlabelled],
             "findings": [asdict(finding) for finding in self.findings],
             "profile": asdict(self.profile),
             "grouped_by": self.split.grouped_by,
@@ -123,7 +125,7 @@ def check_split(
 
     Only what `survey` lacks is read. The cases that are named in `studied` have their anatomy measured too.
     """
-    cases = [*split.train, *split.val]
+    cases, unlabelled = list(split.cases), {case.name for case in split.unlabelled}
     segments = match_segments(split.segments, expected.labels.by_value)
     in_files = {value: name for name, value in segments.items() if value} or dict(split.classes)
     names = {value: name for value, name in in_files.items() if LabelMap(settings.label_map)(value) == value}
@@ -140,7 +142,10 @@ def check_split(
     counts, seen = {}, set[int]()
     measured = (survey or Survey()).facts_of(requests, segments, settings.align_labels)
     for case, request, facts in zip(cases, requests, measured, strict=True):
-        findings += case_checks.check_fields(case, expected, usual)
+        if case.name in unlabelled:
+            findings += case_checks.check_unlabelled(case, facts)
+        else:
+            findings += case_checks.check_fields(case, expected, usual)
         findings += _unread(case, request, expected, has_masks)
         findings += [case_checks.finding(case, "unreadable", fault, error=True) for fault in facts.faults]
         findings += case_checks.file_notes(case, facts)
@@ -159,6 +164,7 @@ def check_split(
             ignored += counts[case.name].pop(settings.ignore_label, 0)
         if not facts.mask or facts.mask.fraction is None:
             findings += case_checks.check_values(case, counts[case.name], expected, names)
+    split, notes_on_scans = set_checks.without_copies(split, images)
     findings += set_checks.check_repeats(split, images, counts)
     findings += set_checks.check_alike(cases, images, expected)
     findings += set_checks.check_palettes([(mask.case, mask.facts.palette) for mask in masks])
@@ -166,6 +172,8 @@ def check_split(
     if settings.ignore_label in (expected.values or ()):  # Planning refuses that, and says why.
         empty = []
     findings += [*empty, *_check_mask_values(masks, names, settings, expected)]
+    if expected.no_bundle or expected.any_classes or expected.labels.are_masks:
+        findings += check_undrawn(masks, {**expected.labels.by_value, **names}, settings)
     findings += set_checks.check_uncertain(cases, expected)
     findings += check_columns(split)
     findings += set_checks.check_regions(counts, expected)
@@ -198,7 +206,9 @@ def check_split(
     contents = tuple(filter(None, (images[case.name].content for case in split.train if case.name in images)))
     checked = replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents)
     validated = {case.name: images[case.name].content for case in split.val if case.name in images}
-    return Check(replace(checked, notes=(*split.notes, *notes), validated_contents=validated), images, anatomies)
+    return Check(
+        replace(checked, notes=(*split.notes, *notes_on_scans, *notes), validated_contents=validated), images, anatomies
+    )
 
 
 def _check_mask_values(

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from bundle_trainer.data import limits
 from bundle_trainer.data.alignment import has_no_position, misfit
 from bundle_trainer.data.checks.anatomy import Anatomy, measure_anatomy
-from bundle_trainer.data.checks.mask_layout import MaskLayout, measure_layout
+from bundle_trainer.data.checks.mask_layout import MaskLayout, measure_layout, with_slices_between
 from bundle_trainer.data.formats.pictures import is_grey
 from bundle_trainer.data.formats.scans import NeedsImage
 from bundle_trainer.data.grid import Scan
@@ -131,7 +131,8 @@ def measure(
             if arrays and first and not outline.mismatch and _hides_channels(scan, first):
                 outline = outline.model_copy(update={"hides_channels": True})
             if with_anatomy and first:
-                anatomy = measure_anatomy(first, scan, list(outline.counts))
+                whole = with_slices_between(scan, outline.layout.lone_axis) if outline.layout.lone_slices else scan
+                anatomy = measure_anatomy(first, whole, list(outline.counts))
     except MissingExtra:
         raise
     except NeedsImage as error:

@@ -1,29 +1,36 @@
 """Measure how a mask's values lie: enough to tell classes from blended edges, numbered objects or a swap."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from pydantic import BaseModel
 
 from bundle_trainer.data import limits
 from bundle_trainer.data.grid import Scan
+from bundle_trainer.data.undrawn import drawn_slices, share_alone
 
 _SAMPLED = 2**15
 # Below this, values that lie in thin layers are more likely classes.
 _LEAST_WHITE = 16
+_LEAST_AREA = 20
 
 
 class MaskLayout(BaseModel, frozen=True):
     """`centres` has each value's centre, in mm from the middle of the mask, or as a share of a side without a header.
 
     `surround` is the value that fills the border, if one does. `edges` are the values that only blend others, and in
-    a `compact` mask nearly every value is one blob.
+    a `compact` mask nearly every value is one blob. Where a volume is drawn in `lone_slices`, so many of them lie
+    along `lone_axis`.
     """
 
     centres: dict[int, tuple[float, ...]] = {}
     surround: int | None = None
     edges: tuple[int, ...] = ()
     compact: bool = False
+    lone_slices: int = 0
+    lone_axis: int = 0
 
 
 def measure_layout(mask: Scan, values: list[int]) -> MaskLayout:
@@ -42,6 +49,8 @@ def measure_layout(mask: Scan, values: list[int]) -> MaskLayout:
         "surround": _surround(array),
         "centres": _centres(sample, steps, mask) if len(values) > 2 else {},
     }
+    if array.ndim == 3 and min(array.shape) > 2:
+        layout |= _lone_slices(array != 0, mask.spacing or (1, 1, 1))
     if len(values) > 2:
         plane = (
             array
@@ -51,6 +60,27 @@ def measure_layout(mask: Scan, values: list[int]) -> MaskLayout:
         plane = plane.astype(np.intp)
         layout |= {"edges": _edges(plane) if max(values) >= _LEAST_WHITE else (), "compact": _is_compact(plane)}
     return MaskLayout.model_validate(layout)
+
+
+def _lone_slices(drawn: np.ndarray, spacing: Sequence[float]) -> dict[str, int]:
+    """They show one structure, far wider than a slice is thick. Small lesions lie in single slices too, but apart."""
+    for axis, places in enumerate(drawn_slices(drawn)):
+        if share_alone(places) >= 0.7:
+            slices = np.moveaxis(drawn, axis, 0)[places]
+            areas, shared = slices.sum((1, 2)), (slices[1:] & slices[:-1]).sum((1, 2))
+            width = math.sqrt(areas.max() * math.prod(spacing) / spacing[axis])
+            goes_on = len(places) == 1 or np.median(shared / np.minimum(areas[1:], areas[:-1])) > 0.3
+            if goes_on and areas.max() >= _LEAST_AREA and width >= (2 if len(places) > 1 else 4) * spacing[axis]:
+                return {"lone_slices": len(places), "lone_axis": axis}
+    return {}
+
+
+def with_slices_between(mask: Scan, axis: int) -> Scan:
+    """Give each empty slice between the drawn ones the content of the nearest."""
+    places, nearest = drawn_slices(mask.array[0] != 0)[axis], np.arange(mask.shape[axis])
+    between = nearest[places[0] : places[-1]]
+    between[:] = places[np.abs(between[:, None] - places).argmin(1)]
+    return replace(mask, array=mask.array.take(nearest, 1 + axis))
 
 
 def _surround(array: np.ndarray) -> int | None:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 
@@ -57,6 +58,22 @@ def check_repeats(
                 yield finding(one, "contradiction", f"{message} {remedy}", error=True)
         elif not _share_a_file(earlier, case):
             yield finding(case, "repeat", f"{same}, so it counts twice. Remove one.", error=False)
+
+
+def without_copies(split: Split, images: Mapping[str, ImageFacts]) -> tuple[Split, list[str]]:
+    """Leave out each unlabelled scan whose voxels are those of a labelled case, and say how many remain."""
+    labelled = {images[case.name].content for case in (*split.train, *split.val) if case.name in images}
+    kept = tuple(
+        case for case in split.unlabelled if case.name not in images or images[case.name].content not in labelled
+    )
+    notes = []
+    if copies := len(split.unlabelled) - len(kept):
+        notes.append(f"Left out: {plural(copies, 'scan')} without a mask, with the voxels of a case that has one.")
+    if kept:
+        notes.append(
+            f"Training also learns from {plural(len(kept), 'scan')} without a mask. --unlabelled none turns that off."
+        )
+    return replace(split, unlabelled=kept), notes
 
 
 def _contradict(one: Case, other: Case, counts: Mapping[str, Counter[int]]) -> bool:

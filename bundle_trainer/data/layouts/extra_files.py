@@ -1,11 +1,16 @@
-"""Tell the files that are no case and no fault: other modalities, extra annotators' masks, 4D cine series."""
+"""Tell the unpaired files that are no fault: other modalities, extra masks, 4D cine series, scans without a mask."""
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.layouts import bids
-from bundle_trainer.data.layouts.pairing import Pairs, pairing_keys
+from bundle_trainer.data.layouts.pairing import Pairs, modalities, pairing_keys
 from bundle_trainer.data.layouts.tree import Entry
+from bundle_trainer.data.names import plain, scan_suffix, words
+
+_UNLABELLED = re.compile("unlabell?ed|unannotated|unsegmented")
 
 
 def modality_of(entry: Entry) -> str | None:
@@ -51,6 +56,54 @@ def beside_the_cases(pairs: Pairs, images: Sequence[Entry], masks: Sequence[Entr
         kinds = set(map(bids.kind, paired))
         spare |= {image for image in images if bids.kind(image) not in kinds}
     return spare
+
+
+def unlabelled(pairs: Pairs, images: Collection[Entry]) -> list[list[Entry]]:
+    """Return the channels of each scan that lies and is named like those with a mask, but has none."""
+    paired = [image for found in pairs.values() for image in found]
+    free = set(images).difference(paired)
+    alone = sorted(free - beside_the_cases(pairs, list(free), ()), key=lambda entry: entry.path)
+    usual = Counter(map(modalities, pairs.values())).most_common(1)[0][0]
+    if len(usual) > 1:
+        cases = defaultdict(list)
+        for image in alone:
+            cases[_place(image, usual), tuple(part for part in _parts(image.stem) if part not in _words(usual))].append(
+                image
+            )
+        whole = [found for found in cases.values() if sorted(modalities(found)) == sorted(usual)]
+        return [[found[modalities(found).index(name)] for name in usual] for found in whole]
+    patterns, kinds = set(map(_pattern, paired)), {(modality_of(image), scan_suffix(image.path)) for image in paired}
+    folders, stems = {image.folders for image in paired}, {image.stem for image in paired}
+    names = {(image.folders, tuple(words(image.stem))) for image in paired}
+
+    def is_like_them(image: Entry) -> bool:
+        if any(_UNLABELLED.search(plain(folder)) for folder in image.folders):
+            return True
+        own = words(image.stem)
+        # `p1_smoothed` beside `p1`, and `ct` beside the `mr` of a patient's folder, are no further cases.
+        is_variant = any((image.folders, tuple(own[:length])) in names for length in range(1, len(own)))
+        shares_folder = image.folders in folders and len(folders) <= max(2, len(paired) / 2)
+        has_own_folder = image.folders not in folders and image.stem in stems and len(stems) == 1 < len(paired)
+        is_placed = _pattern(image) in patterns or shares_folder or has_own_folder
+        return is_placed and not is_variant and (modality_of(image), scan_suffix(image.path)) in kinds
+
+    return [[image] for image in alone if is_like_them(image)]
+
+
+def _pattern(entry: Entry) -> str:
+    return re.sub(r"\d+", "#", "/".join([*entry.folders, entry.stem]))
+
+
+def _parts(name: str) -> list[str]:
+    return name.lower().replace("-", "_").split("_")
+
+
+def _words(names: Sequence[str]) -> set[str]:
+    return {part for name in names for part in name.split("_")}
+
+
+def _place(image: Entry, channels: Sequence[str]) -> tuple[str, ...]:
+    return tuple(folder for folder in image.folders if folder.lower() not in channels)
 
 
 def without_object_masks(entries: Sequence[Entry]) -> list[Entry]:

@@ -193,7 +193,10 @@ def _read(
         spare |= extra_files.namesakes(list(images.sets[0]), other_masks) - extra_files.like_paired(
             images.sets[0], pairs
         )
-    findings += _unpaired_findings(images, unpaired, pairs, further, spare)
+    taken = {*spare, *(entry for fields in further.values() for entry in fields.values())}
+    unlabelled = [] if len(images.sets) > 1 else extra_files.unlabelled(pairs, set(images.sets[0]) - taken)
+    unlabelled = [found for found in unlabelled if images.is_complete(found[0])]
+    findings += _unpaired_findings(images, unpaired, pairs, further, spare.union(*unlabelled))
 
     pairs = {mask: found for mask, found in pairs.items() if images.is_complete(found[0])}
     cases = [
@@ -202,13 +205,16 @@ def _read(
     names = [case.name for case in name_apart(cases)]
     if len(images.sets) == 1 and not images.joined and (channels is None or channels.files == 1):
         findings += _modality_findings(pairs, names)
+    cases += [paired_case(images.expand(found), None) for found in unlabelled]
     for place, found in enumerate(pairs.values()):
         if channels and not image_patterns and len(found) > 1:
             (cases[place],), noticed = put_in_order([cases[place]], channels, listed=False)
             findings += [replace(finding, case=names[place]) for finding in noticed]
-    held_out = frozenset(
-        place for place, (mask, found) in enumerate(pairs.items()) if "val" in (mask.side, found[0].side)
-    )
+    sides = [
+        *((mask.side, found[0].side) for mask, found in pairs.items()),
+        *((found[0].side,) for found in unlabelled),
+    ]
+    held_out = frozenset(place for place, own in enumerate(sides) if "val" in own)
     return Listing(tuple(cases), held_out, findings=tuple(findings))
 
 
@@ -370,9 +376,10 @@ def _unpaired_findings(
     return findings
 
 
-def paired_case(images: Sequence[Entry], mask: Entry) -> Case:
+def paired_case(images: Sequence[Entry], mask: Entry | None) -> Case:
     files = [image.path for image in images]
-    case = new_case({"image": files if len(files) > 1 else files[0], "label": dict(mask.structures) or mask.path})
+    label = {"label": dict(mask.structures) or mask.path} if mask else {}
+    case = new_case({"image": files if len(files) > 1 else files[0], **label})
     patient = next((name for name in reversed(images[0].folders) if not names_role(name)), None)
     if patient and not side_of(patient) and not any(word.isdecimal() for word in words(case.name)):
         return replace(case, name=f"{patient}/{case.name}")

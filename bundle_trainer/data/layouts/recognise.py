@@ -47,8 +47,8 @@ def read_nnunet(root: Path, test: bool = False) -> Listing | None:
             images.get(f"{name}_{channel:04}", f"{root}/images{side}/{name}_{channel:04}{ending}")
             for channel in range(max(count, len(channels.get(name, ()))))
         ]
-        label = masks.get(name, f"{root}/labels{side}/{name}{ending}")
-        cases.append(replace(new_case({"image": files if len(files) > 1 else files[0], "label": label}), name=name))
+        fields = {"image": files if len(files) > 1 else files[0]} | ({"label": masks[name]} if name in masks else {})
+        cases.append(replace(new_case(fields), name=name))
     if test:
         return Listing(tuple(cases), classes=class_names(description))
     folds, findings = _nnunet_folds(root, {case.name: place for place, case in enumerate(cases)})
@@ -94,9 +94,7 @@ def read_monai_label(root: Path) -> Listing | None:
         for name in masks
         if name not in images
     ]
-    if unlabelled := len(images) - len(cases):
-        message = f"Left out: {unlabelled} of {len(images)} images, which have no label in labels/final yet."
-        findings.append(Finding("warning", None, message))
+    cases += tuple(new_case({"image": path}) for name, path in images.items() if name not in masks)
     return Listing(cases, classes=_submitted_classes(root / "datastore_v2.json"), findings=tuple(findings))
 
 
@@ -133,7 +131,7 @@ def read_source(
         listing = listing.only(place for place in places if (place in listing.held_out) == (section == "val"))
     if section and not listing.cases:
         raise InputError(f"{path} has no section, rows or folder for {section}. Drop --split, or give other data.")
-    findings = [*listing.findings, *check_structures(name_apart(listing.cases))]
+    findings = [*listing.findings, *check_structures(name_apart(listing.cases), settings.undrawn)]
     if channels and listing.tests and not section:
         message = f"The test cases of {path.name} are left out. To take those, pass --split test."
         findings.append(Finding("warning", None, message, TESTS_LEFT_OUT))

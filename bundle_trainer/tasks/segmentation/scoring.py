@@ -15,7 +15,7 @@ from bundle_trainer.data.groups import place_in_stack, slice_order
 from bundle_trainer.data.names import main_path
 from bundle_trainer.data.spacing import spacing_of
 from bundle_trainer.errors import InputError
-from bundle_trainer.scores.dice import DiceCounts, region
+from bundle_trainer.scores.dice import DiceCounts, region, without_outputs
 from bundle_trainer.scores.masks import MaskTable, PatientTable
 from bundle_trainer.tasks.segmentation.grid import Grid
 from bundle_trainer.tasks.segmentation.truths import is_misoriented
@@ -64,7 +64,7 @@ class MaskScorer:
         case = scored.case
         grid = Grid.of(scored.loaded) if scored.loaded else Grid(scored.image, has_place=True, rows_first=False)
         truth, predicted = _tensor(grid.place_label(scored.label)), _tensor(scored.prediction.outputs)
-        ignored = torch.tensor(False).expand(1, *truth.shape[1:])
+        predicted, ignored = without_outputs(predicted, scored.undrawn), torch.tensor(False).expand(1, *truth.shape[1:])
         if scored.ignored is not None:
             ignored = _tensor(grid.place_label(scored.ignored.any(0, keepdims=True))) > 0
 
@@ -80,6 +80,9 @@ class MaskScorer:
         if scored.validated:
             self._count(patient or case.name, scored.validated, grid, truth, ignored[0])
         self.add_masks(case, scored.image, voxels, predicted, truth, ignored)
+        for name, is_undrawn in zip(self.table.names, () if patient else scored.undrawn, strict=False):
+            for metric in ("volume", "true_volume") if is_undrawn else ():
+                self.table.rows[-1][metric][name] = None
 
     def add_masks(
         self,

@@ -61,6 +61,10 @@ class Augmentation:
         trainer.state.batch = self.augment(trainer.state.batch, trainer.state.device)
 
     def augment(self, batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
+        patches = self.cut(batch, device)
+        return patches | {"image": self.vary(patches["image"], patches.get("label"))}
+
+    def cut(self, batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
         count, _, *crop = batch["image"].shape
         if device.type == "mps" and len(self._axes) == 3:
             device = torch.device("cpu")  # Apple's GPUs cannot sample a volume's labels, up to torch 2.11 at least.
@@ -70,12 +74,13 @@ class Augmentation:
             if isinstance(value, torch.Tensor) and list(value.shape[2:]) == crop:
                 values = value.as_subclass(torch.Tensor).to(device, non_blocking=True)
                 patches[key] = self._resample(values, grid, is_image=key == "image")
-        image = patches["image"]
+        return batch | patches
+
+    def vary(self, image: torch.Tensor, label: Any) -> torch.Tensor:
         for place in _some(len(image), self.relevelled):
             for channel in self.unitless:
-                image[place, channel] += _other_levels(image[place, channel], patches["label"][place])
-        patches["image"] = self._vary_intensities(self._from_other_scanners(image))
-        return batch | patches
+                image[place, channel] += _other_levels(image[place, channel], label[place])
+        return self._vary_intensities(self._from_other_scanners(image))
 
     @property
     def _axes(self) -> list[int]:

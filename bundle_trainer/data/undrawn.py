@@ -1,0 +1,105 @@
+"""What a mask leaves open: the slices that were skipped, and the classes that were not drawn."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bundle_trainer.data.case import Case
+from bundle_trainer.data.labels import LabelSchema
+from bundle_trainer.data.names import stem, structures, with_signs
+from bundle_trainer.errors import InputError, suggest
+
+# The field of a case that names the classes which were drawn in it.
+DRAWN = "drawn"
+# The field of a loaded case that tells of each output whether its class was left undrawn.
+UNDRAWN = "bt_undrawn"
+# The id in a run's config of what fills in the rest.
+TEACHER = "bt_teacher"
+
+
+def drawn_slices(drawn: np.ndarray) -> list[np.ndarray]:
+    """Return the places of the slices that hold anything, along each axis of a volume."""
+    plane = np.asarray(drawn.any(2))
+    return [np.flatnonzero(each) for each in (plane.any(1), plane.any(0), drawn.any((0, 1)))]
+
+
+def share_alone(places: np.ndarray) -> float:
+    """Return the share of these slices whose neighbours are both empty."""
+    is_apart = np.diff(places, prepend=-2, append=np.inf) > 1
+    return float((is_apart[1:] & is_apart[:-1]).mean()) if len(places) else 0
+
+
+def empty_slices(drawn: np.ndarray, spacing: Sequence[float] | None) -> np.ndarray:
+    """Mark the slices that hold nothing. Their axis is that along which most stand alone, or else the thickest."""
+    if drawn.ndim != 3 or 1 in drawn.shape:
+        return np.full(drawn.shape, not drawn.any())
+    places, sizes = drawn_slices(drawn), np.round([*(spacing or ()), 1, 1, 1], 2)
+    axis = max(range(3), key=lambda axis: (max(share_alone(places[axis]), 0.49), sizes[axis], axis))
+    empty = np.ones_like(drawn, bool)
+    np.moveaxis(empty, axis, 0)[places[axis]] = False
+    return empty
+
+
+def unknown_voxels(mask: np.ndarray, labels: LabelSchema, spacing: Sequence[float] | None) -> np.ndarray | None:
+    """Read a mask in place as `labels` does, and mark the voxels that tell nothing. Its channels come first."""
+    skipped = empty_slices((mask != 0).any(0), spacing)[None] if "slices" in labels.undrawn else None
+    ignored = labels.as_read(mask)
+    return ignored if skipped is None else skipped if ignored is None else ignored | skipped
+
+
+def lists_drawn(cases: Sequence[Case]) -> bool:
+    return any(case.fields.get(DRAWN) for case in cases)
+
+
+def require_drawn_classes(cases: Sequence[Case], labels: LabelSchema) -> None:
+    for case in cases:
+        try:
+            drawn_values(case.fields.get(DRAWN) or "", labels)
+        except InputError as error:
+            raise InputError(f"{case.origin or case.name}: {error}") from None
+
+
+def undrawn_in_mask(case: Case, mask: np.ndarray, labels: LabelSchema) -> list[bool]:
+    """Return `undrawn_outputs` for a mask that has been read, or nothing if the case leaves no class open."""
+    if not (case.fields.get(DRAWN) or "classes" in labels.undrawn):
+        return []
+    if labels.overlap:
+        raise InputError("undrawn classes cannot be told where classes overlap. Score the classes without regions.")
+    return undrawn_outputs(case.fields, [value for value in labels.values if (mask == value).any()], labels)
+
+
+def undrawn_outputs(fields: Mapping[Any, Any], present: Collection[float], labels: LabelSchema) -> list[bool]:
+    """Tell of each output whether a case leaves its class open. `present` are its mask's values, as mapped."""
+    if fields.get(DRAWN):
+        drawn = drawn_values(fields[DRAWN], labels)
+    elif "classes" in labels.undrawn:  # An empty file for a structure says that it was looked for.
+        filed = set(map(with_signs, structures(fields.get("label"))))
+        drawn = {value for value, name in labels.by_value.items() if with_signs(name) in filed}
+    else:
+        drawn = set(labels.values)
+    return [value not in {0, *drawn, *present} for value in labels.values]
+
+
+def drawn_values(cell: Any, labels: LabelSchema) -> set[int]:
+    """Return the classes that a cell lists, by their names or by their values in the masks."""
+    known = {with_signs(name): value for value, name in labels.by_value.items()}
+    items = list(map(str, cell)) if isinstance(cell, list) else [str(cell)]
+    for separator in (r"[,;|]", r"[\s+/]+"):
+        items = [
+            part for item in items for part in ([item] if with_signs(item) in known else re.split(separator, item))
+        ]
+    values = set()
+    for item in filter(None, (stem(item.strip(" '\"[]")) for item in items)):
+        number = labels.label_map(int(float(item))) if re.fullmatch(r"\d+(\.0+)?", item) else None
+        if with_signs(item) in known or number in labels.values:
+            values.add(known.get(with_signs(item), number or 0))
+        elif item.lower() == "all":
+            values.update(labels.values)
+        elif item.lower() != "none":
+            raise InputError(
+                f"`{DRAWN}` lists the classes that were drawn in a case, but {item!r} is none of them. "
+                f"{suggest(item, labels.names[1:])} Give their names or values, and name them with --classes."
+            )
+    return values

@@ -1,0 +1,176 @@
+"""Learning from the labels that people have, and the loop of predicting, correcting and training again."""
+
+import shutil
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.losses import DiceCELoss
+from partial_masks import AFFINE, Z, every_third_slice, names, scan, without_second_class, write
+from scan_files import save
+from support import last_weights, nested_config, network, rows, weights, write_bundle
+from whole_image_files import save_rows
+
+import bundle_trainer
+from bundle_trainer import api
+from bundle_trainer.components.ignoring import KeptVoxelsLoss
+from bundle_trainer.errors import InputError, Interrupted
+
+
+def train(bundle=None, steps=30, epochs=4, **options):
+    return api.train(bundle, epochs=epochs, set={"steps_per_epoch": steps}, workers=0, **options)
+
+
+def dice(run):
+    image, truth = scan(99)
+    mask = bundle_trainer.load(run).predict(image, affine=AFFINE).mask
+    return min(2 * ((mask == at) & (truth == at)).sum() / ((mask == at).sum() + (truth == at).sum()) for at in (1, 2))
+
+
+def scribbled(mask):
+    return np.where(np.indices(mask.shape)[1] % 6 == 1, mask, 9)
+
+
+@pytest.fixture(scope="module")
+def first_round(tmp_path_factory):
+    root = tmp_path_factory.mktemp("loop")
+    write(root / "scans", range(4))
+    write(root / "scans", range(4, 10), None)
+    return train(data=root / "scans", classes=["liver", "spleen"], val_split=0.25, out=root / "round1")
+
+
+def test_scans_without_masks_are_learnt_from_and_the_export_has_one_network(first_round):
+    assert len(first_round.split.unlabelled) == 6 and dice(first_round) > 0.9
+    assert "6 scans without masks" in (first_round.folder / "report.html").read_text()
+    exported = api.export(first_round, "exported")
+    assert weights(exported / "models" / "model.pt").keys() == weights(first_round.model).keys()
+    assert "6 scans without a mask" in (exported / "docs" / "README.md").read_text()
+
+
+def test_the_loop_drafts_masks_and_goes_on_with_the_same_validation(first_round, heard):
+    scans = shutil.copytree(first_round.record.settings.data[0], "scans")
+    drafts = api.predict(first_round, split="unlabelled", format="seg.nrrd", out="drafts")
+    assert sorted(drafts.done) == sorted(drafts.to_correct) == names(first_round.split.unlabelled)
+    for name in drafts.to_correct[:3]:
+        shutil.copy(f"drafts/{name}.seg.nrrd", "scans/labels")
+    second = train(first_round.folder, 2, 1, data=scans, out="round2", on_event=heard)
+    assert names(second.split.val) == names(first_round.split.val) and len(second.split.unlabelled) == 3
+    assert set(names(second.split.train)) == {*names(first_round.split.train), *drafts.to_correct[:3]}
+    assert second.record.before == pytest.approx(first_round.record.best.value, abs=1e-4)
+    assert list(api.evaluate(second).scores["classes"]) == ["liver", "spleen"] and "leakage" not in heard.text
+    assert len(api.predict(second, split="unlabelled", out="more").done) == 3
+    with pytest.raises(InputError, match="Drop --classes"):
+        train(first_round.folder, classes=5)
+    with pytest.raises(InputError, match="cannot go on from a run"):
+        api.cross_validate(first_round.folder, data=scans, folds=2)
+
+
+def test_a_resume_names_new_masks_and_the_command_that_learns_from_them(heard):
+    write("scans", range(3))
+    write("scans", range(3, 6), None)
+    run = train(steps=2, epochs=1, data="scans", out="run")
+    assert run.record.best is None
+    api.resume(run, on_event=heard)
+    assert "new mask" not in heard.text
+    write("scans", [6])
+    save(Path("scans/labels/case04.nii.gz"), scan(4)[1], AFFINE)
+    api.resume(run, epochs=2, on_event=heard)
+    assert "2 new masks" in heard.text and "bt train run --data" in heard.text
+    assert len(api.prepare(run.folder, out="next").split.train) == 5
+
+
+@pytest.mark.parametrize(
+    ("drawn", "options"),
+    [
+        (every_third_slice, {"undrawn": "slices"}),
+        (without_second_class, {"undrawn": "classes"}),
+        (scribbled, {"ignore_label": 9}),
+    ],
+)
+def test_what_is_undrawn_is_neither_learnt_as_background_nor_scored(drawn, options):
+    write("scans", range(2), np.asarray if drawn is without_second_class else drawn)
+    write("scans", range(2, 8), drawn)
+    write("held", range(8, 10), drawn)
+    run = train(data="scans", val_data="held", **options, out="run")
+    assert dice(run) > 0.85 and run.record.best.value > 0.9
+    assert api.evaluate(run).scores["mean"]["dice"] == pytest.approx(run.record.best.value, abs=0.02)
+
+    write("true", range(8, 10))
+    assert api.evaluate("true/labels", data="held", classes=3, **options, out="scores").scores["mean"]["dice"] == 1
+
+
+def test_the_empty_slices_of_other_masks_count_against_a_model():
+    write("scans", range(4), every_third_slice)
+    run = train(steps=40, epochs=1, data="scans", undrawn="slices", out="run")
+    write("short", range(8, 10), lambda mask: mask * (Z < 6))
+    whole, known = (api.evaluate(run, data="short", undrawn=each).scores["mean"]["dice"] for each in (None, "slices"))
+    assert whole < known - 0.15
+
+
+STOP = """
+import os, signal
+
+class Stop:
+    def on_batch_end(self, training):
+        if training.iteration == 9 and os.path.exists("stop"):
+            os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+@pytest.mark.parametrize("procs", [None, pytest.param(2, marks=pytest.mark.long)])
+def test_a_resume_with_a_teacher_is_exact(procs):
+    write("scans", range(3))
+    write("scans", range(3, 5), without_second_class)
+    write("scans", range(5, 9), None)
+    options = {"data": "scans", "undrawn": "classes", "procs": procs, "callback": "stop.py:Stop"}
+    Path("stop.py").write_text(STOP)
+    whole = train(steps=4 * (procs or 1), **options, out="whole")
+    Path("stop").touch()
+    with pytest.raises(Interrupted):
+        train(steps=4 * (procs or 1), **options, out="cut")
+    cut = api.resume("cut")
+    assert rows(cut.folder) == rows(whole.folder)
+    assert last_weights(cut.folder) == last_weights(whole.folder)
+
+
+def test_each_fold_learns_from_pictures_without_masks_in_regions():
+    for number in range(9):
+        image, mask = (each[..., 5] for each in scan(number))
+        save(Path(f"scans/images/p{number}.png"), (image / 2).astype(np.uint8))
+        if number < 4:
+            save(Path(f"scans/labels/p{number}.png"), mask)
+    folds = api.cross_validate(
+        data="scans", regions="both=1+2,second=2", folds=2, epochs=2, set={"steps_per_epoch": 2}, workers=0, out="folds"
+    )
+    assert [len(run.split.unlabelled) for run in folds.runs] == [5, 5] and folds.status == "finished"
+
+
+def test_another_authors_bundle_leaves_out_what_is_undrawn_and_goes_on_with_its_new_classes(heard):
+    bundle = write_bundle(Path("bundle"), nested_config() | {"network_def": network()})
+    write("scans", range(6), every_third_slice)
+    write("scans", [6, 7], None)
+    listed = [
+        {"image": f"scans/images/case0{n}.nii.gz", "label": f"scans/labels/case0{n}.nii.gz" * (n < 6)} for n in range(8)
+    ]
+    for number in range(3):
+        label = nib.load(listed[number]["label"]).get_fdata()
+        save(Path(listed[number]["label"]), without_second_class(label).astype(np.uint8), AFFINE)
+    table = save_rows(Path("cases.csv"), [row | {"drawn": "liver" if n < 3 else ""} for n, row in enumerate(listed)])
+    run = api.train(bundle, data=table, classes=["liver", "spleen"], undrawn="slices", out="run", on_event=heard)
+    assert "Left out: 2 scans without a mask" in heard.text and not run.split.unlabelled
+    second = api.train(run.folder, epochs=1, out="second")
+    assert second.record.before == pytest.approx(run.record.best.value, abs=1e-4)
+
+
+def test_the_loss_takes_an_undrawn_class_for_background_where_no_other_is_drawn():
+    loss = KeptVoxelsLoss(DiceCELoss(to_onehot_y=True, softmax=True))
+    truth = torch.from_numpy(scan(0)[1]).long()
+    label, undrawn = (truth * (truth != 2))[None, None], torch.tensor([[False, False, True]])
+
+    def of(mask, undrawn):
+        return float(loss.without(20 * torch.eye(3)[mask].movedim(-1, 0)[None], label, None, undrawn))
+
+    assert of(truth, undrawn) < 0.01 < 0.3 < of(truth, None)
+    assert of(label[0, 0], undrawn) < 0.01 < 0.3 < of(2 * (truth > 0), undrawn)
