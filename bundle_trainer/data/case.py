@@ -200,6 +200,7 @@ class PredefinedSplit:
 class DicomFacts:
     patient: str
     modality: str
+    name: str = ""
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,9 @@ def _odd_name(names: Counter[str]) -> str | None:
         return (
             f"{counts.total():,} cases have {len(counts):,} different labels. Name the column of classes with --labels."
         )
+    units = {found and found[1] for key in counts for found in [re.fullmatch(r"[\d.,]+ ?([^\d\s]{1,6})", key)]}
+    if len(counts) >= 10 and len(units) == 1 and None not in units:
+        return f"The labels have a unit, as in {min(names)!r}. To learn a measurement, write the bare numbers."
     for key in sorted(counts.keys() & _NO_CLASS):
         return f"The label is {spelled[key]!r} in {plural(counts[key], 'case')}, which names no class. Leave those out."
     alike = [(one, other) for answers in _ANSWERS for one, other in combinations(sorted(answers & counts.keys()), 2)]

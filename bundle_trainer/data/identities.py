@@ -52,10 +52,10 @@ class PatientIds:
 
 def dicom_facts(cases: Sequence[Case]) -> dict[str, DicomFacts]:
     """Read one header for each image that is DICOM."""
-    found = {}
+    found, tags = {}, ("PatientID", "Modality", "PatientName")
     for image in {main_path(case.fields) or "" for case in cases}:
         if image and scan_suffix(image) in ("", ".dcm") and (header := _first_header(Path(image))) is not None:
-            found[image] = DicomFacts(*(str(header.get(tag) or "").strip() for tag in ("PatientID", "Modality")))
+            found[image] = DicomFacts(*(str(header.get(tag) or "").strip() for tag in tags))
     return found
 
 
@@ -73,10 +73,12 @@ def _first_header(path: Path) -> Any:
 def identify(cases: Sequence[Case], sources: Sequence[Path], headers: Mapping[str, DicomFacts]) -> PatientIds:
     """Return the first sign that gives some patient several scans, or else the first that tells patients apart."""
     labels = {image: case.fields.get("label") for case in cases if (image := main_path(case.fields))}
+    has_ids = len({facts.patient for facts in headers.values()}) > 1
     signs = {
         "the sub- in their names": {image: found[-1] for image in labels if (found := _SUBJECT.findall(image))},
         "a table beside them": _by_table(labels, sources),
         _BY_HEADERS: {image: facts.patient for image, facts in headers.items() if facts.patient},
+        "DICOM's PatientName": {image: facts.name for image, facts in headers.items() if facts.name and not has_ids},
         BY_FOLDERS: _by_folder(labels, sources),
     }
     folders = set(signs[BY_FOLDERS].values())
@@ -90,8 +92,9 @@ def identify(cases: Sequence[Case], sources: Sequence[Path], headers: Mapping[st
 
 def _by_table(images: Collection[str], sources: Sequence[Path]) -> dict[str, str]:
     patients: dict[str, str] = {}
-    for root in filter(Path.is_dir, sources):
-        patients |= patients_in_tables(root, [image for image in images if image.startswith(f"{root}{os.sep}")])
+    for source in sources:
+        root = source if source.is_dir() else source.parent
+        patients |= patients_in_tables(source, [image for image in images if image.startswith(f"{root}{os.sep}")])
     return patients
 
 

@@ -7,7 +7,7 @@ _WORD = re.compile(
     r"(?i)(?<![a-z])(?:left|right|l|r|od|os|ed|es|(?:pre|post|mid|intra)(?:op|rt|tx|treatment|contrast)?|before|after"
     r"|baseline|follow[-_ ]?up|fu|cc|mlo|ap|pa|lat|lateral|frontal|axial|coronal|sagittal|native|arterial|venous|portal"
     r"|delayed|insp|exp|rest|stress|retest|rescan|(?:low|full)[-_ ]?dose|aug|bl|diastole|systole|inspiration|expiration"
-    r"|inhale|exhale|supine|prone|a[2-5]ch?|(?<!\d)[2-5]ch)(?![a-z\d])|_\w+\.rf\.\w+$"
+    r"|basal|apical|inhale|exhale|supine|prone|a[2-5]ch?|(?<!\d)[2-5]ch)(?![a-z\d])|_\w+\.rf\.\w+$"
 )
 _TIME = (
     r"(?<![a-z])(?:frame|week|wk|day|month|visit|tp|timepoint|ses|session|phase)[-_ ]?\d++(?![a-z])"

@@ -86,10 +86,16 @@ def _by_form(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
     after_dates = _cut(names, r"(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d[-_ ]+([^\W\d_]+(?:[-_, ]+[^\W\d_]+)+)$")
     yield from _if_fewer({unit: without_occasions(name) for unit, name in after_dates.items()}, names)
     yield from _by_start(bare)
+    if len(set(bare.values())) < len(set(names.values())):
+        yield from _by_surname(bare)
     if len(distinct := set(bare.values())) >= FEWEST_SUGGESTED and (
         len(distinct) < len(set(names.values())) or _lie_by_occasion(names)
     ):
         yield bare
+    yield from _by_surname(names)
+
+
+def _by_surname(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
     counts = Counter((starts := _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*\d")).values())
     if len(counts) >= FEWEST_NAMED and are_patients(counts):
         yield starts
@@ -113,6 +119,7 @@ def is_an_id(name: str) -> bool:
 
 def _by_start(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
     yield from _if_fewer(_cut(names, r"[^_]*_([\da-f]{8,}(?=_)|(?i:id)\d+)"), names)  # An id in second place.
+    yield from _if_fewer(_cut(names, r"((?:[A-Za-z]+\d+){2}[A-Za-z]{3,})_"), names)
     for count in (1, 2, 3):
         starts = _cut(names, rf"((?:\D*\d++){{{count}}})[A-Za-z]{{0,2}}(?:$|[_\-. ])")
         distinct = set(starts.values())

@@ -24,6 +24,8 @@ Listed = tuple[list[str], str]
 _PLAIN, _TABLES, _MAPPINGS = (".txt", ".list", ".lst"), (".csv", ".tsv", ".xlsx"), (".json", ".yaml", ".yml")
 _LISTS = {"list", "id", "ids", "names", "patients", "subjects", "vol", "volumes", "slices"}
 _SPLIT_COLUMNS = (*SPLIT_TITLES, "set", "subset")
+_PART_OF_A_PATIENT = re.compile("(lesion|study|exam|slide)(id|uid|instanceuid)")
+_MOST_TABLES = 100
 _ORDER = ("train", "val", "test")
 # More files than this, with a side among other words in their names, each belong to a scan.
 _MOST_LISTS = 12
@@ -54,6 +56,15 @@ def sides_in_lists(lists: Sequence[str], names: Sequence[Sequence[str]]) -> list
             f"{certain[0]} states a split, but names none of the scans beside it. Write their names, or move it away."
         )
     return found if any(found) else _sides_in_likely_lists(sorted(set(lists) - set(certain)), names)
+
+
+def sides_within_training(
+    lists: Sequence[str], names: Sequence[Sequence[str]], taken: Collection[str | None]
+) -> list[str | None]:
+    """Lists may divide the cases of a folder such as `imagesTr` further, into the sides that are not `taken`."""
+    with suppress(InputError):
+        return [None if side in taken else side for side in sides_in_lists(sorted(lists), names)]
+    return [None] * len(names)
 
 
 def sides_beside(table: Path, images: Sequence[str]) -> list[str | None]:
@@ -96,7 +107,7 @@ def _keys_of(parts: Sequence[str]) -> list[Key]:
 
 
 def _key(name: str) -> Key:
-    return tuple(word.lstrip("0") or "0" for word in words(stem(name)) if word not in IDLE_WORDS)
+    return tuple(word.lstrip("0") or "0" for word in words(stem(name.replace("\\", os.sep))) if word not in IDLE_WORDS)
 
 
 def _listed_in(file: Path) -> Iterator[Listed]:
@@ -111,7 +122,14 @@ def _listed_in(file: Path) -> Iterator[Listed]:
                 if isinstance(names, list) and (side := side_within(title)):
                     yield from (([str(name)], side) for name in names if isinstance(name, str | int))
     elif is_certain or file.suffix.lower() in _PLAIN:
-        for cells in (re.findall(r'[^\s,;"]+', line) for line in read_text(file).splitlines()):
+        first, *lines = read_text(file).splitlines() or [""]
+        if len(sides := list(map(side_of, re.split("[,;\t]", first)))) > 1 and all(sides):  # A column for each side.
+            for line in lines:
+                yield from (
+                    ([cell], str(side)) for cell, side in zip(re.split("[,;\t]", line), sides, strict=False) if cell
+                )
+            return
+        for cells in (re.findall(r'[^\s,;"]+', line) for line in (first, *lines)):
             if cells and (side := own or next(filter(None, map(side_of, cells[1:])), None)):
                 yield cells, side
     else:
@@ -128,34 +146,72 @@ def _rows(file: Path) -> list[list[str]]:
     """Return a table's header and the rows below it, all of one length, if it has a column for a split or a patient."""
     if file.suffix.lower() == ".xlsx":
         rows = iter(next(iter(excel_sheets(file).values()), []))
+    elif file.suffix.lower() == ".json":
+        records = _json(file)
+        records = [each for each in records if isinstance(each, dict)] if isinstance(records, list) else []
+        titles = list(records[0]) if records else []
+        rows = enumerate([titles, *([str(each.get(title) or "") for title in titles] for each in records)])
     else:
-        text = read_text(file)
+        text = limits.read_list(file).decode("utf-8-sig", "replace")  # Only ids are taken from it.
         rows = text_rows(text, guess_delimiter(text, file, lambda own: len(_header(own))), file)
     header = _header(rows)
     return [header, *((cells + [""] * len(header))[: len(header)] for _, cells in (rows if header else ()))]
 
 
+def _json(file: Path) -> object:
+    with suppress(InputError, ValueError, RecursionError):
+        return json.loads(limits.read_list(file))
+    return None
+
+
 def _header(rows: Iterator[Row]) -> list[str]:
     """Take rows up to the header, so that those below it remain."""
     for _, cells in islice(rows, limits.HEADER_ROWS):
-        if len(cells) > 1 and any(
-            plain(cell) in _SPLIT_COLUMNS or PATIENT_TITLE.fullmatch(plain(cell)) for cell in cells
-        ):
+        if len(cells) > 1 and any(plain(cell) in _SPLIT_COLUMNS or _rank_of(cell) for cell in cells):
             return cells
     return []
 
 
-def patients_in_tables(root: Path, images: Collection[str]) -> dict[str, str]:
-    """Return the patient of each image below `root`, by a table there that has a row for its name or its folder."""
+def _rank_of(title: str) -> int:
+    """Without a column for patients, one for their lesions or studies is the next best."""
+    return 2 if PATIENT_TITLE.fullmatch(plain(title)) else int(bool(_PART_OF_A_PATIENT.fullmatch(plain(title))))
+
+
+def patients_in_tables(source: Path, images: Collection[str]) -> dict[str, str]:
+    """Return the patient of each image of a folder or list, by a table there that names it, its folder or its start."""
+    root = source if source.is_dir() else source.parent
+    files = [file for file in visible_files(root) if file.suffix.lower() in (*_TABLES, ".json") and file != source]
+    with suppress(OSError):
+        files += [file for file in visible_files(root.parent) if source.is_dir() and plain(file.stem) == "metadata"]
     found: dict[str, str] = {}
-    for file in (file for file in visible_files(root) if file.suffix.lower() in _TABLES):
+    for file in files if len(files) <= _MOST_TABLES else [file for file in files if file.suffix.lower() in _TABLES]:
         with suppress(InputError):  # Listing the folder has warned of it.
             header, *rows = _rows(file)
-            for place in (at for at, title in enumerate(header) if PATIENT_TITLE.fullmatch(plain(title))):
-                own = {image: list(map(_key, Path(image).relative_to(root).parts[::-1])) for image in images}
-                ways = (_patients_by(rows, at, place, own) for at in range(len(header)))
-                found = max(found, *ways, key=len)
-    return found if 2 * len(found) > len(images) else {}
+            best = max(map(_rank_of, header), default=0)
+            for place in (at for at, title in enumerate(header) if best and _rank_of(title) == best):
+                own = {image: _names_of(Path(os.path.relpath(image, root)).parts) for image in images}
+                ways = sorted((_patients_by(rows, at, place, own) for at in range(len(header))), key=len)
+                # A row may list a patient's scans in several columns.
+                joined = {image: patient for way in ways for image, patient in way.items()}
+                found = max(found, joined if len(joined) == sum(map(len, ways)) else ways[-1], key=len)
+    return found if 2 * len(found) > len(images) else _patients_in_headers(images)
+
+
+def _names_of(parts: Sequence[str]) -> list[Key]:
+    own = _key(parts[-1])
+    starts = (own[:end] for end in range(len(own) - 1, 1, -1) if own[end - 1].isdecimal())
+    return [own, *map(_key, parts[-2::-1]), *starts]
+
+
+def _patients_in_headers(images: Collection[str]) -> dict[str, str]:
+    """A converter such as dcm2niix writes the header of each scan beside it."""
+    found = {}
+    for image in images:
+        if not isinstance(header := _json(Path(image).with_name(f"{stem(image)}.json")), dict):
+            return {}
+        ids = (str(cell) for title, cell in header.items() if cell and _rank_of(title) == 2)
+        found[image] = next(ids, image)
+    return found
 
 
 def _patients_by(rows: Sequence[list[str]], name: int, patient: int, keys: dict[str, list[Key]]) -> dict[str, str]:

@@ -29,7 +29,10 @@ def unlabelled_places(cases: Sequence[Case], expected: Expectations) -> set[int]
 
 def set_apart(listing: Listing, places: set[int], fold: int | None) -> tuple[Listing, list[Case], list[Case]]:
     """Return the labelled cases, the other scans, and those of them that the data itself keeps for validation."""
-    reserved = {*listing.held_out, *(at for number, sides in listing.folds.items() if number == fold for at in sides.val)}
+    reserved = {
+        *listing.held_out,
+        *(at for number, sides in listing.folds.items() if number == fold for at in sides.val),
+    }
     scans = {place: without_label(listing.cases[place]) for place in sorted(places)}
     labelled = listing.only(place for place in range(len(listing.cases)) if place not in places)
     return labelled, list(scans.values()), [case for place, case in scans.items() if place in reserved]

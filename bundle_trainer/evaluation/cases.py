@@ -66,7 +66,8 @@ def given_cases(
     if (
         model.run
         and Run(model.run).split.has_named_labels
-        and not (found.has_named_labels or found.classes or map_is_given)
+        and not (found.has_named_labels or map_is_given)
+        and all(map(str.isdecimal, found.classes.values()))
     ):
         numbers = first_few([f"{value} for {name}" for value, name in known.items()], 12)
         message = f"The labels are numbers, but the model has learnt names, and would read {numbers}. Write the names."

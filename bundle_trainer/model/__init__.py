@@ -178,7 +178,7 @@ class Model(_Frozen):
         labels = self.chosen_labels or (self.classes if self.labels.are_columns else None)
         channels = Channels(count, namings, self.chosen_images, labels)
         view = profile.field_of_view if profile and self.task.needs_known_extent else None
-        return TrainingDistribution(channels, profile, self.spec.expected, view)
+        return TrainingDistribution(channels, profile, self.spec.expected, view, self.image_format)
 
     @property
     def _stated_profile(self) -> Profile | None:

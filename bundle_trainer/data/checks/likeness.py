@@ -8,6 +8,7 @@ from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.checks.case_checks import as_taken, extent_of, finding, misses_spacing, misses_window, size_in
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.expectations import Expectations
+from bundle_trainer.data.names import STACK, file_format, main_path
 from bundle_trainer.wording import plural, times
 
 # How many times beyond the most extreme training image a new one may lie.
@@ -28,13 +29,14 @@ _FEWEST_MASKS = 8
 class TrainingDistribution:
     """The images that a model knows: the `profile` of its training data, if kept, and what its transforms expect.
 
-    It has a `field_of_view` if its results hold only for that.
+    It has a `field_of_view` if its results hold only for that. `image_format` is that of the training files.
     """
 
     channels: Channels
     profile: Profile | None
     expected: Expectations
     field_of_view: FieldOfView | None = None
+    image_format: str | None = None
 
     def wrong_dimensions(self, image: ImageFacts) -> str | None:
         shape, profile = as_taken(image, self.expected).shape, self.profile
@@ -83,6 +85,10 @@ class TrainingDistribution:
             )
         elif not self.field_of_view and (difference := self._view(image)):
             yield finding(case, "unlike view", f"{difference}. {doubt}", error=False)
+        is_stack = file_format(main_path(case.fields) or "") == STACK
+        if is_stack and self.expected.orientation and self.image_format != STACK:
+            message = "a TIFF stack does not tell how the patient lies, so its axes are assumed. If they are mirrored"
+            yield finding(case, "no orientation", f"{message}, the result is wrong: give NIfTI or DICOM.", error=False)
         yield from self._texture(case, image)
 
     def compare_mask(self, voxels: Mapping[int, int], names: Mapping[int, str], image: ImageFacts) -> dict[int, str]:

@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from bundle_trainer.data.case import Finding, Listing, PredefinedSplit
@@ -14,7 +16,17 @@ from bundle_trainer.data.layouts.datalist import class_names, lists_cases, read_
 from bundle_trainer.data.layouts.folders import read_folder
 from bundle_trainer.data.layouts.medmnist import only_archive, read_medmnist
 from bundle_trainer.data.layouts.tables import TABLES, NoHeader, read_table
-from bundle_trainer.data.names import DESCRIPTION, case_files, is_junk, new_case, scan_suffix, stem, visible_files
+from bundle_trainer.data.names import (
+    DESCRIPTION,
+    case_files,
+    is_junk,
+    main_path,
+    new_case,
+    scan_suffix,
+    stem,
+    visible_files,
+)
+from bundle_trainer.data.sidecars import may_list_a_side, sides_within_training
 from bundle_trainer.data.spacing import SPACING_FILES, with_spacing
 from bundle_trainer.data.structures import check_structures
 from bundle_trainer.errors import InputError, suggest
@@ -154,17 +166,47 @@ def _read_file(path: Path, settings: Settings, channels: Channels | None, test: 
         )
     if path.name == DESCRIPTION and read_nnunet(path.parent):
         return _read_directory(path.parent, settings.replace(images=(), labels=None), channels, test)
-    return read_datalist(path, settings.images, labels, channels, test)
+    return _read_list(path, settings.images, labels, channels, test)
+
+
+def _read_list(
+    path: Path, images: Sequence[str], labels: Sequence[str], channels: Channels | None, test: bool
+) -> Listing:
+    read = partial(read_datalist, path, images, labels, channels)
+    return (_with_listed_sides(read, path.parent, test) if path.name == DESCRIPTION else None) or read(test)
+
+
+def _read_store(root: Path, test: bool) -> Listing | None:
+    return read_nnunet(root, test) or (None if test else read_monai_label(root))
+
+
+def _with_listed_sides(read: Callable[[bool], Listing | None], root: Path, test: bool) -> Listing | None:
+    """Let lists such as `test.txt` divide the training cases of a layout that has no split of that kind itself."""
+    lists = [str(file) for file in visible_files(root) if may_list_a_side(file.name)]
+    if not lists or not (listing := read(False)):
+        return read(test)
+    names = [Path(main_path(case.fields) or case.name).parts[-2:] for case in listing.cases]
+    sides = sides_within_training(lists, names, ["val"] if listing.held_out else [])
+    tested = [place for place, side in enumerate(sides) if side == "test"]
+    if test:
+        return listing.only(tested) if tested else read(True)
+    listing = replace(
+        listing,
+        held_out=listing.held_out | {place for place, side in enumerate(sides) if side == "val"},
+        tests=listing.tests + len(tested),
+        tested=(*listing.tested, *(listing.cases[place] for place in tested)),
+    )
+    return listing.only(place for place, side in enumerate(sides) if side != "test")
 
 
 def _read_directory(root: Path, settings: Settings, channels: Channels | None, test: bool) -> Listing:
     description = root / DESCRIPTION
     faults: list[Finding] = []
     if not (settings.images or settings.labels):
-        if listing := read_nnunet(root, test) or (not test and read_monai_label(root)):
+        if listing := _with_listed_sides(partial(_read_store, root), root, test):
             return in_order(listing, channels)
         if description.is_file() and lists_cases(read_json(description)):
-            return read_datalist(description, channels=channels, test=test)
+            return _read_list(description, (), (), channels, test)
         lists, faults = _lists_within(root, channels)
         if len(lists) > 1:
             raise InputError(f"{root} holds several lists of cases: {', '.join(lists)}. Give one of them as --data.")

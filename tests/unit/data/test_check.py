@@ -72,7 +72,9 @@ def test_rounded_headers_and_whole_floats_raise_no_alarm(nested):
 
 def test_every_fault_is_found_in_one_pass_with_its_row():
     Path("d/cases.csv").write_text(
-        "image,label\n" + "".join(f"images/c{n}.nii.gz,labels/c{n}.nii.gz\n" for n in range(4)) + "images/c4.nii.gz,\n"
+        "image,label\n"
+        + "".join(f"images/c{n}.nii.gz,labels/c{n}.nii.gz\n" for n in range(4))
+        + "images/c4.nii.gz,gone.nii\n"
     )
     Path("d/images/c0.nii.gz").unlink()
     Path("d/labels/c0.nii.gz").write_text("text")

@@ -66,10 +66,8 @@ def test_a_missing_mask_shifts_no_pair_and_is_named():
     touch("d", "images/a.nii", "images/b.nii", "images/c.nii", "labels/a.nii", "labels/c.nii", "labels/d.nii")
     split = read()
     assert files(split) == {("images/a.nii", "labels/a.nii"), ("images/c.nii", "labels/c.nii")}
-    assert [(one.severity, one.case) for one in split.findings] == [
-        ("error", "images/b.nii"),
-        ("error", "labels/d.nii"),
-    ]
+    assert [(one.severity, one.case) for one in split.findings] == [("error", "labels/d.nii")]
+    assert [case.name for case in split.unlabelled] == ["b"]
 
 
 def test_another_slice_or_another_patients_slice_is_not_paired():
@@ -135,12 +133,12 @@ def test_nnunet_names_a_missing_channel_so_that_the_check_finds_it():
     assert [Path(file).name for file in read().train[1].fields["image"]] == ["b_0000.nii", "b_0001.nii"]
 
 
-def test_monai_label_counts_and_leaves_out_unlabelled_images():
+def test_monai_label_takes_a_draft_for_no_mask():
     wanted = lay("c{}.nii.gz", "labels/final/c{}.nii.gz")
     touch("d", "new.nii.gz", "draft.nii.gz", "labels/original/draft.nii.gz")
     split = read()
     assert files(split) == wanted
-    assert "2 of 5 images" in split.findings[0].message
+    assert [case.name for case in split.unlabelled] == ["draft", "new"]
 
 
 def test_a_folder_is_read_through_its_one_list_but_not_through_two():

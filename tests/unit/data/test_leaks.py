@@ -193,7 +193,7 @@ def test_a_given_split_with_a_patient_on_both_sides_stops():
 def test_skip_bad_counts_the_files_that_never_became_cases():
     save_pairs("d", 20)
     for number in range(15):
-        Path(f"d/labels/c{number}.nii.gz").unlink()
+        Path(f"d/images/c{number}.nii.gz").unlink()
     with pytest.raises(InputError, match="15 of 20 cases are faulty"):
         api.check(data="d", skip_bad=True)
 
@@ -396,6 +396,47 @@ def test_a_table_beside_the_scans_tells_their_patients():
     save_rows(Path("d/metadata.csv"), rows[::-1])
     split = api.check(data="d").split
     assert all(case.group == f"IP_{int(case.name[5:]) % 8}" for case in split.train + split.val)
+
+
+@pytest.mark.parametrize(
+    ("file", "row"),
+    [
+        ("d/metadata.csv", lambda at: {"case": f"x_{at:03}", "patient_id": at % 8}),
+        ("d/metadata.csv", lambda at: {"path": f"C:\\data\\x_{at:03}_0000.png", "lesion_id": at % 8}),
+        ("metadata.csv", lambda at: {"one": f"x_{at % 12:03}", "other": f"x_{at % 12 + 12:03}", "patient": at % 12}),
+        ("d/metadata.json", lambda at: {"image_id": f"x_{at:03}_0000", "patient_id": 1 + at % 8}),
+    ],
+)
+def test_such_a_table_may_name_the_scans_in_other_ways(file, row):
+    pictures(*(f"d/{'ab'[at % 2]}/x_{at:03}_0000.png" for at in range(24)))
+    rows = list(map(row, range(24)))
+    Path(file).write_text(json.dumps(rows)) if file.endswith("json") else save_rows(Path(file), rows)
+    assert api.check(data="d").profile.groups == (12 if file == "metadata.csv" else 8)
+
+
+@pytest.mark.parametrize(("folder", "ending"), [("imagesTr", "_0000"), ("train/images", "")])
+def test_lists_divide_the_cases_of_a_training_folder(folder, ending):
+    for at in range(10):
+        image, mask = phantom(at)
+        save(f"d/{folder}/c_{at}{ending}.nii.gz", image)
+        save(f"d/{folder.replace('images', 'labels')}/c_{at}.nii.gz", mask)
+    Path("d/val.txt").write_text("c_1\nc_2\n")
+    Path("d/test.txt").write_text("c_3\n")
+    split = api.check(data="d").split
+    assert [case.name for case in split.val] == ["c_1", "c_2"] and len(split.train) == 7
+
+
+def test_a_surname_before_an_occasion_and_a_slice_is_the_patient():
+    names = ("Dubois", "Garcia", "Chen", "Smith", "Rossi", "Novak")
+    pictures(
+        *(
+            f"d/{'ab'[at % 2]}/{name}_{phase}_{z}.png"
+            for at, name in enumerate(names)
+            for phase in ("ED", "ES")
+            for z in (2, 3)
+        )
+    )
+    assert api.check(data="d").profile.groups == 6
 
 
 def test_folders_are_no_patients_if_the_files_in_them_name_several():

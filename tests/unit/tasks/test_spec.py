@@ -55,7 +55,7 @@ def test_the_stated_and_the_guessed_spec_agree(task, options):
     data = write_masks() if task == "segmentation" else write_table("scans", count=16)
     stated, guessed = stated_and_guessed(api.new("auto", "planned", data=data, **options))
     assert stated.task.name == task and stated.roles and not guessed.roles
-    assert replace(stated, roles={}) == guessed
+    assert replace(stated, roles={}, expected=replace(stated.expected, takes_unlabelled=False)) == guessed
 
 
 def test_only_the_statement_tells_what_a_planned_script_does_and_a_stored_run_gets_one():
@@ -67,7 +67,7 @@ def test_only_the_statement_tells_what_a_planned_script_does_and_a_stored_run_ge
     del content["metadata"][KEY], content["image_format"]
     run.model_file.write_text(json.dumps(content))
     stored = stored_model(run)
-    assert (stored.spec.expected, stored.image_format) == (stated.expected, ".nii.gz")
+    assert (stored.spec.expected, stored.image_format) == (replace(stated.expected, takes_unlabelled=False), ".nii.gz")
 
 
 def test_no_other_package_asks_which_task_it_has():
