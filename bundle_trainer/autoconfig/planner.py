@@ -56,6 +56,7 @@ def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
     )
     choices = (
         _classes(cohort),
+        *_scribbles(cohort),
         choose_scaling(cohort),
         *choose_frame(cohort, _across_slices(cohort, geometry)),
         _spacing(cohort, geometry),
@@ -102,6 +103,14 @@ def _classes(cohort: Cohort) -> Choice:
         reason = f"The regions {listed} may overlap, so each has a sigmoid, under Dice and binary cross-entropy."
     reason += f" {_NEAR_CLASS:.0%} of the patches lie near one, each as often as another, so that small ones are seen."
     return Choice("Classes", reason, {"num_classes": cohort.outputs, "near_class": _NEAR_CLASS})
+
+
+def _scribbles(cohort: Cohort) -> Iterator[Choice]:
+    if cohort.is_scribbled:
+        reason = (
+            "Most voxels are not drawn, so a further loss spreads each class to the edges in the image (gated CRF)."
+        )
+        yield Choice("Scribbles", reason, {"edge_weight": 7})
 
 
 def _across_slices(cohort: Cohort, geometry: Geometry) -> int | None:

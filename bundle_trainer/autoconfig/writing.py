@@ -27,7 +27,7 @@ from bundle_trainer.wording import plural
 _TEMPLATE = Path(__file__).parent / "template"
 _FROM_STARTER = ("LICENSE", "configs/logging.conf", "configs/evaluate.yaml", "scripts/muon.py")
 _SCRIPTS = ("__init__", "augmentation", "precision", "transforms")
-_ONLY_IN_TRAINING = ("Augmentation", "Other scanners", "Mirroring", "Length")
+_ONLY_IN_TRAINING = ("Scribbles", "Augmentation", "Other scanners", "Mirroring", "Length")
 _UNSHARED = ("near_class", "batch_size", "val_interval", "balanced")
 _ROLES: Roles = {
     "scripts.network.UNet": "network",

@@ -43,6 +43,7 @@ class LoadScansd(LoadImaged):
     `spacing` of its case.
 
     That field also marks the empty slices, if `undrawn` says so, and with `unlabelled` all of a case without a label.
+    `slice_step` is the one at which the masks were drawn.
     With `classes`, the pairs of each output's value and name, another field tells which of them a case leaves undrawn.
     """
 
@@ -63,6 +64,7 @@ class LoadScansd(LoadImaged):
         ignored_with_channel: bool = False,
         pixel_sizes: bool = False,
         undrawn: Sequence[str] = (),
+        slice_step: int = 0,
         unlabelled: bool = False,
         classes: Sequence[tuple[int, str]] = (),
         **options: Any,
@@ -78,7 +80,7 @@ class LoadScansd(LoadImaged):
         self.align_images = align_images
         self.label_map = [(old, new) for old, new in label_map]
         self.ignore, self.ignored_with_channel = ignore, ignored_with_channel
-        self.pixel_sizes = pixel_sizes
+        self.pixel_sizes, self.slice_step = pixel_sizes, slice_step
         self.undrawn, self.unlabelled, self.classes = tuple(undrawn), unlabelled, [tuple(pair) for pair in classes]
         self.rows_first = options.get("reverse_indexing") is False
 
@@ -116,12 +118,12 @@ class LoadScansd(LoadImaged):
 
     def _read_values(self, case: dict[Hashable, Any], fields: Mapping[Hashable, Any], has_no_label: bool) -> None:
         label, mapped = case["label"], LabelMap(dict(self.label_map))
-        skipped = _empty_slices(label) if "slices" in self.undrawn else None
+        skipped = _empty_slices(label, self.slice_step) if "slices" in self.undrawn else None
         if self.label_map and not has_no_label:
             mapped.apply(bare(label))
         if self.ignore is not None or skipped is not None or self.unlabelled:
             marks = _set_aside(label, self.ignore)
-            bare(marks)[skipped if skipped is not None else torch.tensor(has_no_label)] = 1
+            bare(marks).add_(has_no_label if skipped is None else skipped)
             case[IGNORED] = marks[None] if self.ignored_with_channel else marks
         if self.classes:
             values, names = zip(*self.classes, strict=True)
@@ -172,10 +174,10 @@ def _blank(image: Any) -> Any:
     return MetaTensor(torch.zeros(grid.shape), meta=copy.deepcopy(image.meta) | {"original_channel_dim": float("nan")})
 
 
-def _empty_slices(label: Any) -> torch.Tensor:
+def _empty_slices(label: Any, step: int) -> torch.Tensor:
     drawn = bare(label).numpy() != 0
     spacing = np.linalg.norm(np.asarray(label.affine)[:3, :3], axis=0).tolist() if hasattr(label, "affine") else None
-    return torch.from_numpy(empty_slices(drawn.squeeze(), spacing).reshape(drawn.shape))
+    return torch.from_numpy(empty_slices(drawn.squeeze(), spacing, step).reshape(drawn.shape))
 
 
 def _set_aside(label: Any, value: int | None) -> Any:

@@ -158,7 +158,8 @@ class Split:
     `grouped_by` says what told the patients where no option did. `skipped` are the faults that `--skip-bad` left out.
     `columns` names the findings or the measurements in each label, where the data does. `notes` say how the data was
     read, where there was only one right way. With `has_named_labels`, the numbers of the classes are `bt`'s own.
-    `unlabelled` are the scans without a mask that training learns from.
+    `unlabelled` are the scans without a mask that training learns from. Where nearly all masks were drawn on every
+    nth slice, `slice_step` is that number.
     """
 
     train: tuple[Case, ...] = ()
@@ -177,6 +178,7 @@ class Split:
     has_named_labels: bool = False
     validated_contents: Mapping[str, str | None] = field(default_factory=dict, compare=False)
     unlabelled: tuple[Case, ...] = ()
+    slice_step: int = 0
 
     @property
     def sides(self) -> dict[str, tuple[Case, ...]]:

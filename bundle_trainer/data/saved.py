@@ -23,6 +23,7 @@ def describe(split: Split) -> dict[str, Any]:
         "label_kind": split.label_kind,
         "columns": list(split.columns),
         "has_named_labels": split.has_named_labels,
+        **({"slice_step": split.slice_step} if split.slice_step else {}),
         **{side: list(map(_named, cases)) for side, cases in split.sides.items()},
     }
 
@@ -55,4 +56,5 @@ def restore(fields: Mapping[str, Sequence[Mapping[str, Any]]], described: Mappin
         columns=tuple(described.get("columns", ())),
         has_named_labels=described.get("has_named_labels", False),
         unlabelled=unlabelled,
+        slice_step=described.get("slice_step", 0),
     )

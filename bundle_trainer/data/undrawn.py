@@ -15,6 +15,8 @@ from bundle_trainer.errors import InputError, suggest
 DRAWN = "drawn"
 # The field of a loaded case that tells of each output whether its class was left undrawn.
 UNDRAWN = "bt_undrawn"
+# Where unknown voxels are marked with 1, this marks a slice that no score counts, but that a teacher takes for empty.
+SEEN_EMPTY = 2
 # The id in a run's config of what fills in the rest.
 TEACHER = "bt_teacher"
 
@@ -31,20 +33,32 @@ def share_alone(places: np.ndarray) -> float:
     return float((is_apart[1:] & is_apart[:-1]).mean()) if len(places) else 0
 
 
-def empty_slices(drawn: np.ndarray, spacing: Sequence[float] | None) -> np.ndarray:
-    """Mark the slices that hold nothing. Their axis is that along which most stand alone, or else the thickest."""
+def steady_step(places: np.ndarray) -> int:
+    """Return the distance between these slices if it is always the same, and otherwise 0."""
+    return int(steps[0]) if len(steps := np.unique(np.diff(places))) == 1 else 0
+
+
+def empty_slices(drawn: np.ndarray, spacing: Sequence[float] | None, step: int = 0) -> np.ndarray:
+    """Mark the slices that hold nothing with 1. Their axis is that along which most stand alone, or else the thickest.
+
+    Whoever has drawn at a steady `step`, until the structure tapered, has also seen the slices that continue that step.
+    """
     if drawn.ndim != 3 or 1 in drawn.shape:
-        return np.full(drawn.shape, not drawn.any())
-    places, sizes = drawn_slices(drawn), np.round([*(spacing or ()), 1, 1, 1], 2)
-    axis = max(range(3), key=lambda axis: (max(share_alone(places[axis]), 0.49), sizes[axis], axis))
-    empty = np.ones_like(drawn, bool)
-    np.moveaxis(empty, axis, 0)[places[axis]] = False
+        return np.full(drawn.shape, not drawn.any(), np.uint8)
+    along, sizes = drawn_slices(drawn), np.round([*(spacing or ()), 1, 1, 1], 2)
+    axis = max(range(3), key=lambda axis: (max(share_alone(along[axis]), 0.49), sizes[axis], axis))
+    empty, places = np.ones_like(drawn, np.uint8), along[axis]
+    slices = np.moveaxis(empty, axis, 0)
+    if step and steady_step(places) == step:
+        areas = np.moveaxis(drawn, axis, 0)[places].sum((1, 2))
+        slices[places[0] % step :: step] = SEEN_EMPTY if min(areas[0], areas[-1]) < areas.max() / 2 else 1
+    slices[places] = 0
     return empty
 
 
 def unknown_voxels(mask: np.ndarray, labels: LabelSchema, spacing: Sequence[float] | None) -> np.ndarray | None:
     """Read a mask in place as `labels` does, and mark the voxels that tell nothing. Its channels come first."""
-    skipped = empty_slices((mask != 0).any(0), spacing)[None] if "slices" in labels.undrawn else None
+    skipped = empty_slices((mask != 0).any(0), spacing)[None] > 0 if "slices" in labels.undrawn else None
     ignored = labels.as_read(mask)
     return ignored if skipped is None else skipped if ignored is None else ignored | skipped
 

@@ -102,7 +102,11 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
         yield "Slices that were empty in a mask counted as not drawn, and were left out of the scores."
     if "classes" in runs[0].record.settings.undrawn or lists_drawn(cases):
         yield "A class not drawn in a case counted with its background (marginal loss), and was not scored there."
-    if TEACHER in runs[0].read("config.json"):
+    config = runs[0].read("config.json")
+    has_edges = "edge_weight" in config.get(TEACHER, ()) and config["edge_weight"]
+    if has_edges:
+        yield f"A gated CRF loss of weight {config['edge_weight']} spread the scribbles to the edges in the images."
+    if counts:
         yield "A mean teacher gave pseudo-labels to the unknown voxels, and the patches exchanged boxes (CutMix)."
     if any(finding.kind == SEEN_BY_WEIGHTS for run in runs for finding in run.split.findings):
         yield "The starting weights had been trained on some of the validation cases."

@@ -64,14 +64,15 @@ def add_teacher(draft: Draft) -> Iterator[Change]:
         "augmentation": config[own],
         "sampler": code.reference(sampler),
         "overlap": draft.labels.overlap,
-    }
+    } | ({"edge_weight": code.reference("edge_weight")} if "edge_weight" in config else {})
     edits = {
         sampler: config[sampler] | {"_target_": f"{_TEACHING}.HalfLabelled"},
         crops: {"_target_": f"{_TEACHING}.PartialCrops", "crops": config[crops]},
         TEACHER: teacher,
         own: code.reference(TEACHER),
     }
-    yield Change("an average of the network fills in what is not known", edits)
+    teaches = "an average of the network labels the scans without masks"
+    yield Change(teaches if draft.split.unlabelled else "patches are cut and varied by what is known of them", edits)
 
 
 def carry_ignored(draft: Draft) -> Iterator[Change]:

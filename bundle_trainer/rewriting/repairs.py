@@ -110,6 +110,8 @@ def _unknown_options(draft: Draft) -> dict[str, Any]:
         options["unlabelled"] = True
     if settings.undrawn:
         options["undrawn"] = list(settings.undrawn)
+    if "slices" in settings.undrawn and draft.split.slice_step:
+        options["slice_step"] = draft.split.slice_step
     if draft.has_undrawn_classes:
         classes = labels.by_value or {value: str(value) for value in sorted(draft.spec.expected.values or ())}
         options["classes"] = [[value, code.literal(name)] for value, name in classes.items()]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from monai.losses import DiceCELoss
-from partial_masks import AFFINE, Z, every_third_slice, names, scan, without_second_class, write
+from partial_masks import AFFINE, X, Y, Z, every_third_slice, names, scan, without_second_class, write
 from scan_files import save
 from support import last_weights, nested_config, network, rows, weights, write_bundle
 from whole_image_files import save_rows
@@ -30,7 +30,7 @@ def dice(run):
 
 
 def scribbled(mask):
-    return np.where(np.indices(mask.shape)[1] % 6 == 1, mask, 9)
+    return np.where((X + Y + 2 * Z) % 7 == 0, mask, 9)
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from bundle_trainer.data.checks.anatomy import Anatomy
 from bundle_trainer.data.checks.class_checks import IMPLAUSIBLE, Drawn, check_consistent, check_plausible
 from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
 from bundle_trainer.data.checks.survey import Survey, SurveyRequest
-from bundle_trainer.data.checks.undrawn_checks import check_undrawn
+from bundle_trainer.data.checks.undrawn_checks import check_undrawn, usual_step
 from bundle_trainer.data.columns import check_columns, column_profiles
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.dicom import is_dicom
@@ -205,6 +205,7 @@ def check_split(
     summary = replace(summary, raw_values=tuple(sorted(seen)), extent=extent, palette=tuple(sorted(palette.items())))
     contents = tuple(filter(None, (images[case.name].content for case in split.train if case.name in images)))
     checked = replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents)
+    checked = replace(checked, slice_step=usual_step(masks))
     validated = {case.name: images[case.name].content for case in split.val if case.name in images}
     return Check(
         replace(checked, notes=(*split.notes, *notes_on_scans, *notes), validated_contents=validated), images, anatomies

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from bundle_trainer.data import limits
 from bundle_trainer.data.grid import Scan
-from bundle_trainer.data.undrawn import drawn_slices, share_alone
+from bundle_trainer.data.undrawn import drawn_slices, share_alone, steady_step
 
 _SAMPLED = 2**15
 # Below this, values that lie in thin layers are more likely classes.
@@ -22,7 +22,7 @@ class MaskLayout(BaseModel, frozen=True):
 
     `surround` is the value that fills the border, if one does. `edges` are the values that only blend others, and in
     a `compact` mask nearly every value is one blob. Where a volume is drawn in `lone_slices`, so many of them lie
-    along `lone_axis`.
+    along `lone_axis`, perhaps at a steady `lone_step`.
     """
 
     centres: dict[int, tuple[float, ...]] = {}
@@ -31,6 +31,7 @@ class MaskLayout(BaseModel, frozen=True):
     compact: bool = False
     lone_slices: int = 0
     lone_axis: int = 0
+    lone_step: int = 0
 
 
 def measure_layout(mask: Scan, values: list[int]) -> MaskLayout:
@@ -71,7 +72,7 @@ def _lone_slices(drawn: np.ndarray, spacing: Sequence[float]) -> dict[str, int]:
             width = math.sqrt(areas.max() * math.prod(spacing) / spacing[axis])
             goes_on = len(places) == 1 or np.median(shared / np.minimum(areas[1:], areas[:-1])) > 0.3
             if goes_on and areas.max() >= _LEAST_AREA and width >= (2 if len(places) > 1 else 4) * spacing[axis]:
-                return {"lone_slices": len(places), "lone_axis": axis}
+                return {"lone_slices": len(places), "lone_axis": axis, "lone_step": steady_step(places)}
     return {}
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -32,6 +32,12 @@ def check_undrawn(masks: Sequence[Drawn], names: Mapping[int, str], settings: Se
             meant = ",".join(sorted({kind, *settings.undrawn}, reverse=True))
             otherwise = "" if settings.undrawn else " If there is nothing to draw, pass --undrawn none."
             yield Finding("error", None, f"{doubt} If that was left undrawn, pass --undrawn {meant}.{otherwise}", KIND)
+
+
+def usual_step(masks: Sequence[Drawn]) -> int:
+    """Return n if nearly all masks that skip slices were drawn on every nth, and otherwise 0."""
+    steps = Counter(mask.facts.layout.lone_step for mask in masks if mask.facts.layout.lone_slices > 1)
+    return next((step for step, count in steps.items() if count >= max(3, 0.9 * steps.total())), 0)
 
 
 def _skipped_slices(masks: Sequence[Drawn]) -> str | None:

@@ -111,6 +111,13 @@ def test_the_skipped_slices_are_found_along_any_axis(order):
     assert np.array_equal(empty_slices(drawn.transpose(order), None), (Z % 3 != 1).transpose(order))
 
 
+def test_only_a_steady_step_and_a_tapering_end_tell_that_further_slices_were_seen():
+    cone = (np.hypot(X - 16, Y - 14) < 13 - Z) & np.isin(Z, (4, 7, 10))
+    assert empty_slices(cone, None, 3)[0, 0].tolist() == [1, 2, 1, 1, 0, 1, 1, 0, 1, 1, 0, 1]
+    assert empty_slices(cone, None, 2).max() == empty_slices(cone & (np.hypot(X - 16, Y - 14) < 3), None, 3).max() == 1
+    assert api.check(data=write("scans", range(5), every_third_slice), undrawn="slices").split.slice_step == 3
+
+
 def test_a_source_that_lacks_an_organ_stops_but_a_healthy_one_does_not():
     write("all/a", range(5))
     write("all/b", range(5, 9), without_second_class)
