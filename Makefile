@@ -21,7 +21,7 @@ test-long: bytecode
 
 # make test-invariance DRAWS=100
 test-invariance: bytecode
-	BT_DRAWS=$(or $(DRAWS),20) $(PYTEST) tests/e2e/test_invariance.py tests/e2e/test_other_scans.py
+	BT_DRAWS=$(or $(DRAWS),20) $(PYTEST) tests/e2e/test_invariance.py tests/e2e/test_other_scans.py tests/e2e/test_partial_labels.py
 
 # Where PYTHONDONTWRITEBYTECODE is set, every process that a test starts would compile the package again.
 bytecode: install

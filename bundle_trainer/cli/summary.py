@@ -78,6 +78,8 @@ def show_run(output: Output, run: Run) -> None:
     if spent := advice.shares(record):
         where = ", ".join(f"{activity} {share:.0%}" for activity, share in spent.items())
         output.say(f"Time: {where}.\nThe setting most worth changing: {advice.advice(record, _interval_id(run))}")
+    if "unlabelled" in run.read("split.json"):
+        output.say(f"To draft the missing masks: {run.command('predict')} --split unlabelled --out drafts")
     longer = record.epochs if record.stopped_by == PRUNING else 2 * record.epochs_done
     output.say(f"Next, to train longer: {run.command('resume')} --epochs {longer}")
 

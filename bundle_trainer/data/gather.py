@@ -31,7 +31,6 @@ from bundle_trainer.data.patient_names import with_found_patients, with_wider_pa
 from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.data.structures import number_channels
 from bundle_trainer.data.unlabelled import (
-    FEWEST_TO_VALIDATE,
     count_patients,
     left_out,
     of_other_patients,
@@ -39,8 +38,9 @@ from bundle_trainer.data.unlabelled import (
     unlabelled_places,
     with_more,
 )
+from bundle_trainer.data.validation_cases import first_sides, has_few_masks, seed_of, sides_after
 from bundle_trainer.errors import InputError
-from bundle_trainer.settings import DEFAULT_VAL_SPLIT, Settings
+from bundle_trainer.settings import Settings
 from bundle_trainer.wording import plural
 
 # Too broad or too short to order a model's channels by, but enough to tell scans apart.
@@ -170,15 +170,15 @@ def gather_split(
     if not validate:
         train, val = given.cases, tuple[Case, ...]()
     elif earlier:
-        train, val = _sides_after(earlier, given, apart, settings, notes, grouped_by)
-    elif learns and scans and not needs_score and _has_few_masks(given, settings):
+        train, val = sides_after(earlier, given, apart, settings, notes, grouped_by)
+    elif learns and scans and not needs_score and has_few_masks(given, settings):
         train, val = given.cases, ()
         notes.append(
-            f"Only {plural(count_patients(train), 'patient')} have masks, too few to spare any for a score that could "
+            f"The masks are of {plural(count_patients(train), 'patient')}, too few to spare any for a score that could "
             "rank epochs. All train, and the last epoch is kept. For a rough score, pass --val-split 0.2."
         )
     else:
-        train, val = _sides(given, apart, settings, findings)
+        train, val = first_sides(given, apart, settings, findings)
     findings += groups_on_both_sides(train, val, settings)
     if validate:
         findings += patients_in_test(train, given.tested, settings, grouped_by)
@@ -186,17 +186,20 @@ def gather_split(
         asked_of = partial(ask_of_columns, train, only_wider=identities.is_certain)
         findings += [*asked_of(val, "validation")] or asked_of(given.tested, "test")
     if settings.limit:
-        seed, kept = _seed(settings), min(settings.limit / max(len(train), 1), 1)
+        seed, kept = seed_of(settings), min(settings.limit / max(len(train), 1), 1)
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)
         train = splits.sample(train, settings.limit, seed)
     split = Split(_sorted(train), _sorted(val), tuple(findings), classes, segments, grouped_by=grouped_by)
     if learns and scans:
         held = (*val, *reserved, *unscored, *tested, *(earlier.val if earlier else ()))
-        usable = of_other_patients(scans, held, settings, grouped_by)
+        namesakes = {f"unlabelled/{case.name}" for case in held}  # Such as a resampled copy.
+        usable = of_other_patients([case for case in scans if case.name not in namesakes], held, settings, grouped_by)
+        if 0 < (scored_on := count_patients(val)) < 3:
+            notes.append(f"The validation has {plural(scored_on, 'patient')}, so its score is only a rough guide.")
         if count := len(scans) - len(usable):
             notes.append(f"Left out: {plural(count, 'scan')} without a mask, of validation or test patients.")
         split = replace(
-            split, unlabelled=_sorted(splits.sample(usable, settings.limit or len(usable), _seed(settings)))
+            split, unlabelled=_sorted(splits.sample(usable, settings.limit or len(usable), seed_of(settings)))
         )
     elif scans and settings.unlabelled != "none":
         split = left_out(
@@ -216,43 +219,6 @@ def _with_patients(cases: list[Case], identities: PatientIds, unlabelled: set[in
     return [case if at in unlabelled else own.pop(0) for at, case in enumerate(cases)], sign
 
 
-def _has_few_masks(given: Listing, settings: Settings) -> bool:
-    chosen = (settings.val_split, settings.fold, settings.folds, settings.patience, settings.min_metric)
-    is_open = all(each is None for each in chosen) and not (settings.val_data or given.held_out)
-    return is_open and count_patients(given.cases) < FEWEST_TO_VALIDATE
-
-
-def _sides_after(
-    earlier: Split, given: Listing, apart: Listing, settings: Settings, notes: list[str], grouped_by: str | None
-) -> tuple[splits.Cases, splits.Cases]:
-    """An earlier run's patients keep their sides. New ones train, unless there would be no validation without them."""
-    if settings.val_split == 0:
-        return given.cases, ()
-    cases = list({main_path(case.fields): case for case in (*given.cases, *apart.cases)}.values())
-    kept, trained = (_among(cases, side) for side in (earlier.val, earlier.train))
-    rest = [case for case in cases if case not in kept]
-    others = of_other_patients(rest, (*kept, *earlier.val), settings, grouped_by) if kept else rest
-    if count := len(rest) - len(others):
-        notes.append(f"Left out: {plural(count, 'new case')} of validation patients, so that the runs can be compared.")
-    new = of_other_patients(others, trained, settings, grouped_by)
-    stated = (*_sections(given)[1], *(_sections(apart)[1] or apart.cases))
-    val = [*kept, *(case for case in new if case in stated)]
-    if settings.val_split or not (val or (trained and count_patients(new) < FEWEST_TO_VALIDATE)):
-        val += splits.hold_out(new, float(settings.val_split or DEFAULT_VAL_SPLIT), _seed(settings))[1]
-    if not val:
-        notes.append(
-            "No case validates, as in the earlier run, and the last epoch is kept. --val-split takes new ones."
-        )
-    return tuple(case for case in others if case not in val), tuple(val)
-
-
-def _among(cases: Sequence[Case], earlier: Sequence[Case]) -> list[Case]:
-    """Find an earlier run's cases by their images, or by their names if they have moved."""
-    files, here = ({main_path(case.fields) for case in each} for each in (earlier, cases))
-    moved = {case.name for case in earlier if main_path(case.fields) not in here}
-    return [case for case in cases if main_path(case.fields) in files or case.name in moved]
-
-
 def _taken_for_classes(cases: Sequence[Case], columns: Sequence[str], settings: Settings) -> list[Finding]:
     if settings.task or guess_kind(cases, columns, settings.ignore_label) != "measurements":
         return []
@@ -267,65 +233,6 @@ def _is_ignored(value: int, settings: Settings) -> bool:
 def _kept(listing: Listing, cases: Sequence[Case], without: Collection[str]) -> Listing:
     places = (place for place, case in enumerate(cases) if case.name not in without)
     return replace(listing, cases=tuple(cases)).only(places)
-
-
-def _seed(settings: Settings) -> int:
-    return (settings.seed or 0) if settings.split_seed is None else settings.split_seed
-
-
-def _sides(
-    given: Listing, apart: Listing, settings: Settings, findings: list[Finding]
-) -> tuple[splits.Cases, splits.Cases]:
-    own_train, own_val = _sections(given)
-    if settings.val_data:
-        val = _sections(apart)[1] or apart.cases
-        if own_val and settings.val_data != settings.data:
-            message = f"--val-data replaces the {len(own_val)} validation cases of --data, so those are left out."
-            findings.append(Finding("warning", None, message))
-        return own_train, val
-    if not given.cases:
-        return (), ()
-    if settings.fold is not None or settings.folds:
-        return _fold(given, settings, findings)
-    if settings.val_split in (0, "bundle"):
-        return given.cases, ()
-    if settings.val_split is None and own_train and own_val:
-        return own_train, own_val
-    return splits.hold_out(given.cases, float(settings.val_split or DEFAULT_VAL_SPLIT), _seed(settings))
-
-
-def _sections(listing: Listing) -> tuple[splits.Cases, splits.Cases]:
-    train = tuple(case for place, case in enumerate(listing.cases) if place not in listing.held_out)
-    return train, tuple(listing.cases[place] for place in listing.held_out)
-
-
-def _fold(listing: Listing, settings: Settings, findings: list[Finding]) -> tuple[splits.Cases, splits.Cases]:
-    fold, numbers = settings.fold or 0, sorted(listing.folds)
-    if settings.folds and len(numbers) != settings.folds:
-        if numbers:
-            message = (
-                f"The data has {len(numbers)} folds of its own, but --folds is {settings.folds}, so it is divided anew."
-            )
-            findings.append(Finding("warning", None, message))
-        return splits.take_fold(listing.cases, fold, settings.folds, _seed(settings))
-    if not numbers:
-        raise InputError(f"--fold {fold} needs folds, but the data carries none. Add --folds N to make them.")
-    if settings.folds:
-        fold = numbers[fold]  # Some lists count their folds from 1.
-    if fold not in numbers:
-        raise InputError(f"--fold is {fold}, but the data's folds are {', '.join(map(str, numbers))}. Choose one.")
-    findings += [
-        Finding("warning", case.name, "Its fold is empty, so it is never validated. Fill it in.", "no fold")
-        for case in listing.cases
-        if case.fields.get("fold", 0) is None
-    ]
-    sides = listing.folds[fold]
-    if not sides.train or not sides.val:
-        raise InputError(
-            f"Fold {fold} has {len(sides.train)} training and {len(sides.val)} validation cases. "
-            "Correct the list, or use --val-split in place of --fold."
-        )
-    return tuple(listing.cases[place] for place in sides.train), tuple(listing.cases[place] for place in sides.val)
 
 
 def join(listings: Sequence[Listing], skip_bad: bool) -> Listing:

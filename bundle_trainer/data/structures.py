@@ -13,7 +13,7 @@ from bundle_trainer.data.formats.scans import NeedsImage, read_image, read_mask
 from bundle_trainer.data.formats.segments import merge_segments, segment_key
 from bundle_trainer.data.grid import Scan, mismatch
 from bundle_trainer.data.names import file_format, paths, scan_suffix, structures
-from bundle_trainer.data.undrawn import DRAWN
+from bundle_trainer.data.undrawn import states_drawn
 from bundle_trainer.errors import InputError
 from bundle_trainer.wording import first_few
 
@@ -54,7 +54,7 @@ def check_structures(cases: Sequence[Case], undrawn: Sequence[str] = ()) -> Iter
     own = [structures(case.fields.get("label")) for case in cases]
     names = list(dict.fromkeys(name for files in own for name in files))
     for case, files in zip(cases, own, strict=True):
-        is_told = case.fields.get(DRAWN) or {"classes", "none"}.intersection(undrawn)
+        is_told = states_drawn(case.fields) or {"classes", "none"}.intersection(undrawn)
         if files and not is_told and (missing := [name for name in names if name not in files]):
             message = (
                 f"It has no mask for {first_few(missing)}, which other cases have. If that was left undrawn, pass "

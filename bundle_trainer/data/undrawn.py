@@ -63,8 +63,13 @@ def unknown_voxels(mask: np.ndarray, labels: LabelSchema, spacing: Sequence[floa
     return ignored if skipped is None else skipped if ignored is None else ignored | skipped
 
 
+def states_drawn(fields: Mapping[Any, Any]) -> bool:
+    """An empty cell says nothing, but an empty list says that no class was drawn."""
+    return fields.get(DRAWN) not in (None, "")
+
+
 def lists_drawn(cases: Sequence[Case]) -> bool:
-    return any(case.fields.get(DRAWN) for case in cases)
+    return any(states_drawn(case.fields) for case in cases)
 
 
 def require_drawn_classes(cases: Sequence[Case], labels: LabelSchema) -> None:
@@ -77,7 +82,7 @@ def require_drawn_classes(cases: Sequence[Case], labels: LabelSchema) -> None:
 
 def undrawn_in_mask(case: Case, mask: np.ndarray, labels: LabelSchema) -> list[bool]:
     """Return `undrawn_outputs` for a mask that has been read, or nothing if the case leaves no class open."""
-    if not (case.fields.get(DRAWN) or "classes" in labels.undrawn):
+    if not (states_drawn(case.fields) or "classes" in labels.undrawn):
         return []
     if labels.overlap:
         raise InputError("undrawn classes cannot be told where classes overlap. Score the classes without regions.")
@@ -86,7 +91,7 @@ def undrawn_in_mask(case: Case, mask: np.ndarray, labels: LabelSchema) -> list[b
 
 def undrawn_outputs(fields: Mapping[Any, Any], present: Collection[float], labels: LabelSchema) -> list[bool]:
     """Tell of each output whether a case leaves its class open. `present` are its mask's values, as mapped."""
-    if fields.get(DRAWN):
+    if states_drawn(fields):
         drawn = drawn_values(fields[DRAWN], labels)
     elif "classes" in labels.undrawn:  # An empty file for a structure says that it was looked for.
         filed = set(map(with_signs, structures(fields.get("label"))))

@@ -11,8 +11,6 @@ from bundle_trainer.settings import Settings
 from bundle_trainer.wording import first_few, plural
 
 UNUSED = "skipped unlabelled"
-# A fifth of fewer patients is one at most, whose score cannot rank epochs.
-FEWEST_TO_VALIDATE = 10
 
 
 def unlabelled_places(cases: Sequence[Case], expected: Expectations) -> set[int]:

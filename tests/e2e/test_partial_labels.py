@@ -1,6 +1,8 @@
 """Learning from the labels that people have, and the loop of predicting, correcting and training again."""
 
+import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -10,6 +12,7 @@ import torch
 from monai.losses import DiceCELoss
 from partial_masks import AFFINE, X, Y, Z, every_third_slice, names, scan, without_second_class, write
 from scan_files import save
+from studies import Spelling, number_of, write_study
 from support import last_weights, nested_config, network, rows, weights, write_bundle
 from whole_image_files import save_rows
 
@@ -107,6 +110,21 @@ def test_the_empty_slices_of_other_masks_count_against_a_model():
     write("short", range(8, 10), lambda mask: mask * (Z < 6))
     whole, known = (api.evaluate(run, data="short", undrawn=each).scores["mean"]["dice"] for each in (None, "slices"))
     assert whole < known - 0.15
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BT_DRAWS", 1))))
+def test_the_way_a_partly_drawn_study_is_saved_does_not_matter(seed):
+    found = []
+    for at, spelling in enumerate((Spelling(), Spelling.drawn("volumes", seed))):
+        options = write_study("volumes", replace(spelling, listed_in="folders", one_hot=False), str(at))
+        for file in Path(options["data"], "labels").iterdir():
+            if number_of(file.name) % 4 == 3:
+                file.unlink()
+        run = train(steps=4, epochs=2, **options, undrawn="slices,classes", val_split=0.25, out=f"run{at}")
+        found.append(
+            [*(row["train_loss"] for row in rows(run.folder)), run.record.best.value, len(run.split.unlabelled)]
+        )
+    assert found[0][-1] > 0 and found[0] == pytest.approx(found[1], abs=5e-3)
 
 
 STOP = """

@@ -11,7 +11,7 @@ import numpy as np
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.checks.class_checks import Drawn
 from bundle_trainer.data.names import main_path, plain, words
-from bundle_trainer.data.undrawn import DRAWN
+from bundle_trainer.data.undrawn import states_drawn
 from bundle_trainer.data.unlabelled import count_patients
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import listed, plural
@@ -54,7 +54,7 @@ def _skipped_slices(masks: Sequence[Drawn]) -> str | None:
 
 def _missing_class(masks: Sequence[Drawn], names: Mapping[int, str], settings: Settings) -> str | None:
     """An organ is in nearly every other case, at about one size. A finding is absent from the healthy."""
-    masks = [mask for mask in masks if not mask.case.fields.get(DRAWN)]
+    masks = [mask for mask in masks if not states_drawn(mask.case.fields)]
     values = set[int]().union(*(mask.values for mask in masks))
     organs = set()
     for value in values:

@@ -147,6 +147,7 @@ def test_a_source_that_lacks_an_organ_stops_but_a_healthy_one_does_not():
         ("9", [2]),
         ("all", []),
         ("none", [2, 3]),
+        ([], [2, 3]),
         ("", []),
     ],
 )
