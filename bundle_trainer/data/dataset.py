@@ -9,7 +9,7 @@ from bundle_trainer.data.case import Case, Finding, Listing, Split, finding_line
 from bundle_trainer.data.channels.naming import Channels, Naming, name_channels
 from bundle_trainer.data.channels.ordering import declared_columns, in_declared_order
 from bundle_trainer.data.checks.check import Check, check_split
-from bundle_trainer.data.checks.survey import Survey
+from bundle_trainer.data.checks.survey import Survey, SurveyRequest
 from bundle_trainer.data.columns import KIND_OF_TASK, guess_kind
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.gather import gather_split, join
@@ -22,7 +22,7 @@ from bundle_trainer.data.layouts.tables import UnclearImageColumn
 from bundle_trainer.data.names import main_path, new_case, paths
 from bundle_trainer.data.sides import side_within, sides_of_sources
 from bundle_trainer.data.splits import sample
-from bundle_trainer.data.unlabelled import with_more, without_label
+from bundle_trainer.data.unlabelled import of_other_patients, with_more, without_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.settings import Settings
@@ -152,6 +152,7 @@ class Dataset:
         settings, faulty = self.settings, {str(fault.case) for fault in faults}
         given, apart = self._divided(settings.data), self._listed(settings.val_data)
         more = self._unlabelled(given)
+        tested = self._tested(given, more)
         split = gather_split(
             given,
             apart,
@@ -162,10 +163,13 @@ class Dataset:
             without=faulty,
             scored=bool(self.channels),
             more=more,
-            tested=self._tested(given, more),
+            tested=tested,
             earlier=self.earlier,
             needs_score=self.needs_score,
         )
+        if copies := len(split.unlabelled) - len(others := self._unlike(split.unlabelled, tested)):
+            note = f"Left out: {plural(copies, 'scan')} without a mask, with the voxels of a test case."
+            split = replace(split, unlabelled=others, notes=(*split.notes, note))
         told = [Finding("warning", one.case, f"Left out. {one.message}", f"skipped {one.kind}") for one in faults]
         rest = [finding for finding in split.findings if finding.case not in faulty]
         return replace(split, findings=(*told, *rest), skipped=faults)
@@ -175,11 +179,23 @@ class Dataset:
         return name_apart(self._divided(self.settings.data).cases)
 
     def without_masks(self) -> list[Case]:
-        """Return the scans of `--data` and `--unlabelled` that have no mask yet."""
+        """Return the scans of `--data` and `--unlabelled` that have no mask yet, and are of no test patient."""
         given = self._divided(self.settings.data)
+        tested = self._tested(given, more := self._unlabelled(given))
         labelled = [case for case in given.cases if case.fields.get("label")]
         scans = [without_label(case) for case in name_apart(given.cases) if not case.fields.get("label")]
-        return with_more(scans, self._unlabelled(given), labelled)
+        scans = of_other_patients(with_more(scans, more, labelled), tested, self.settings, None)
+        return list(self._unlike(scans, [*labelled, *tested]))
+
+    def _unlike(self, scans: Sequence[Case], others: Sequence[Case]) -> tuple[Case, ...]:
+        """Return the scans whose voxels are those of none of the others."""
+        if not (scans and others):
+            return tuple(scans)
+        images = ({"image": paths(case.fields.get("image"))} for case in (*scans, *others))
+        facts = self._survey.facts_of([SurveyRequest(own, [], self.settings.align_images) for own in images], {}, False)
+        contents = [image.content if (image := each.images.get("image")) else None for each in facts]
+        known = set(contents[len(scans) :]) - {None}
+        return tuple(case for case, content in zip(scans, contents, strict=False) if content not in known)
 
     def _unlabelled(self, given: Listing) -> tuple[Case, ...]:
         """Return the scans of `--unlabelled`, with the channels of the labelled cases."""

@@ -192,8 +192,10 @@ def gather_split(
     split = Split(_sorted(train), _sorted(val), tuple(findings), classes, segments, grouped_by=grouped_by)
     if learns and scans:
         held = (*val, *reserved, *unscored, *tested, *(earlier.val if earlier else ()))
-        namesakes = {f"unlabelled/{case.name}" for case in held}  # Such as a resampled copy.
-        usable = of_other_patients([case for case in scans if case.name not in namesakes], held, settings, grouped_by)
+        names = {case.name for case in held}
+        copies = {main_path(case.fields) for case in more if case.name in names}  # Perhaps resampled.
+        usable = [case for case in scans if main_path(case.fields) not in copies]
+        usable = of_other_patients(usable, held, settings, grouped_by)
         if 0 < (scored_on := count_patients(val)) < 3:
             notes.append(f"The validation has {plural(scored_on, 'patient')}, so its score is only a rough guide.")
         if count := len(scans) - len(usable):
@@ -204,6 +206,10 @@ def gather_split(
     elif scans and settings.unlabelled != "none":
         split = left_out(
             split, scans, "" if scored or expected.any_classes else "Only a bundle that `bt` plans learns from those."
+        )
+    elif settings.unlabelled not in ("none", ()):
+        notes.append(
+            "--unlabelled adds no scan: those there have a mask, or lie in a folder for validation or testing."
         )
     split = left_out(split, unscored, "They cannot validate.") if unscored and not scans else split
     split = replace(split, has_named_labels=not all(map(str.isdecimal, categories.values())))

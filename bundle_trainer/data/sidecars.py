@@ -180,8 +180,9 @@ def _rank_of(title: str) -> int:
 def patients_in_tables(source: Path, images: Collection[str]) -> dict[str, str]:
     """Return the patient of each image of a folder or list, by a table there that names it, its folder or its start."""
     root = source if source.is_dir() else source.parent
-    files = [file for file in visible_files(root) if file.suffix.lower() in (*_TABLES, ".json") and file != source]
-    with suppress(OSError):
+    files = []
+    with suppress(OSError):  # An earlier run's data may be gone.
+        files += [file for file in visible_files(root) if file.suffix.lower() in (*_TABLES, ".json") and file != source]
         files += [file for file in visible_files(root.parent) if source.is_dir() and plain(file.stem) == "metadata"]
     found: dict[str, str] = {}
     for file in files if len(files) <= _MOST_TABLES else [file for file in files if file.suffix.lower() in _TABLES]:

@@ -97,6 +97,9 @@ def sides_after(
     val = [*kept, *(case for case in new if main_path(case.fields) in stated)]
     if settings.val_split or not (val or (trained and count_patients(new) < _FEWEST_TO_VALIDATE)):
         val += splits.hold_out(new, float(settings.val_split or DEFAULT_VAL_SPLIT), seed_of(settings))[1]
+    scans = {main_path(case.fields) for case in earlier.unlabelled}
+    if seen := sum(main_path(case.fields) in scans for case in val):
+        notes.append(f"The earlier run has learnt from {plural(seen, 'validation scan')}, so scores may be optimistic.")
     if not val:
         notes.append(
             "No case validates, as in the earlier run, and the last epoch is kept. --val-split takes new ones."

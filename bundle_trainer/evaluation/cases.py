@@ -107,9 +107,10 @@ def require_all_classes(model: Model, in_files: Collection[int], settings: Setti
             f"--label-map leaves the true masks no {first_few(lost)}, but the model still predicts that. To map both, "
             "write its masks with `bt predict`, and score that folder. To score regardless, pass --force."
         )
-    if absent and in_files and settings.data:
+    if absent and in_files and settings.data and "classes" not in settings.undrawn:
         names = first_few(list(absent.values()))
-        emit("warning", f"No true mask has {names}, so a case scores 0 for that wherever the model predicts it.")
+        found = f"No true mask has {names}, so a case scores 0 for that wherever the model predicts it."
+        emit("warning", f"{found} If it was left undrawn, pass --undrawn classes.")
 
 
 def _segments_for(model: Model, found: Mapping[str, int]) -> tuple[Mapping[str, int], list[Finding]]:

@@ -11,6 +11,7 @@ from bundle_trainer.data.case import Split
 from bundle_trainer.data.descriptions import described_ignore
 from bundle_trainer.data.groups import patients_by_image
 from bundle_trainer.data.names import paths
+from bundle_trainer.data.sides import side_within
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation import Evaluation
@@ -136,8 +137,9 @@ def _as_trained(options: EvaluationOptions, run: Run | None, model: Model) -> Se
         saved = run.record.settings
         settings = settings.replace(**{name: getattr(saved, name) for name in _INHERITED if name not in options.given})
         # Other masks may be whole, and a model's false slices or classes must then count against it.
-        if not settings.undrawn and (not settings.data or settings.data == saved.data):
-            is_test = options.split == "test"
+        sources = (*saved.data, *saved.val_data)
+        if not settings.undrawn and all(any(map(path.is_relative_to, sources)) for path in settings.data):
+            is_test = options.split == "test" or any(side_within(path.name) == "test" for path in settings.data)
             settings = settings.replace(undrawn=[kind for kind in saved.undrawn if not (is_test and kind == "slices")])
         if options.split == "test" and not settings.data:
             settings = settings.replace(data=saved.data)

@@ -74,7 +74,7 @@ class GroundTruth:
             ignored=settings.ignore_label,
             undrawn=settings.undrawn,
         )
-        self._segments = match_segments(split.segments, model.labels.by_value)
+        self._segments = match_segments(split.segments, model.labels.by_value, settings.label_map)
         self._transforms: Compose | None = None
         self._encoder: Any = None
         self._rows_first = False

@@ -33,7 +33,7 @@ def repair_loading(draft: Draft) -> Iterator[Change]:
     """Swap `LoadImaged` for our subclass where a format or an option needs it, and only there."""
     settings, split = draft.settings, draft.split
     cases, expected = split.cases, draft.spec.expected
-    segments = match_segments(split.segments, expected.labels.by_value)
+    segments = match_segments(split.segments, expected.labels.by_value, settings.label_map)
     loads = {
         step.id: (step, steps)
         for steps in _pipelines(draft)

@@ -16,7 +16,7 @@ from bundle_trainer.settings.groups import GROUP_OF, BundleSettings, CaseSetting
 from bundle_trainer.wording import plural
 
 # The network's inputs and outputs, which the weights have learnt.
-_FIXED = ("classes", "channels", "regions", "task", "config")
+_FIXED = ("channels", "regions", "task", "config")
 _OF_ONE_RUN = ("val_data", "val_split", "fold", "folds", "limit", "check", "adapt", "gpu_memory", "callback", "epochs")
 _TAKEN_OVER = [
     name
@@ -27,7 +27,10 @@ _TAKEN_OVER = [
 
 @dataclass(frozen=True)
 class Origin:
-    """What a run starts from. `bundle` is None where one is to be planned, and one that `is_own` stays with the run."""
+    """What a run starts from. `bundle` is None where one is to be planned, and one that `is_own` stays with the run.
+
+    The inputs and outputs of an `earlier` run stay as it has adapted them.
+    """
 
     bundle: Path | str | None
     settings: Settings
@@ -46,9 +49,9 @@ def origin_of(given: Path | str | None, settings: Settings) -> Origin:
     if not run.model.exists():
         raise InputError(f"{given} has no weights yet. Finish it first: {run.command('resume')}")
     run.record.require_bundle()
-    settings = _taken_over(run, settings)
+    keeps_classes, settings = settings.classes is None, _taken_over(run, settings)
     data = Dataset(settings, earlier=run.split if run.split.train else None)
-    return Origin(run.record.bundle, settings, data, run.record.has_own_bundle, run)
+    return Origin(run.record.bundle, settings, data, run.record.has_own_bundle, run if keeps_classes else None)
 
 
 def refuse_run(given: Path | str | None, what: str) -> None:
@@ -62,7 +65,7 @@ def _taken_over(run: Run, settings: Settings) -> Settings:
     for name in given:
         if name in refused or (name in _FIXED and getattr(settings, name) != getattr(saved, name)):
             raise InputError(
-                f"A run that goes on from {run.folder.name} keeps its weights, classes and validation cases. "
+                f"A run that goes on from {run.folder.name} keeps its bundle, weights and validation cases. "
                 f"Drop {flag(name)}, or train a bundle."
             )
     names = [*_TAKEN_OVER, *(() if given.keys() & {"epochs", "time_limit"} else ("epochs", "time_limit"))]

@@ -64,10 +64,39 @@ def test_the_loop_drafts_masks_and_goes_on_with_the_same_validation(first_round,
     assert second.record.before == pytest.approx(first_round.record.best.value, abs=1e-4)
     assert list(api.evaluate(second).scores["classes"]) == ["liver", "spleen"] and "leakage" not in heard.text
     assert len(api.predict(second, split="unlabelled", out="more").done) == 3
-    with pytest.raises(InputError, match="Drop --classes"):
-        train(first_round.folder, classes=5)
+    with pytest.raises(InputError, match="Drop --channels"):
+        train(first_round.folder, channels=5)
     with pytest.raises(InputError, match="cannot go on from a run"):
         api.cross_validate(first_round.folder, data=scans, folds=2)
+
+
+def test_a_draft_with_named_segments_is_read_as_it_was_written_under_a_label_map():
+    write("scans", range(4))
+    write("scans", [4], None, images="unlabelled")
+    write("scans/test", [5])
+    write("pool", range(3, 6), None, name="other{}")
+    run = train(data="scans", unlabelled="pool", label_map="1=2,2=1", classes=["spleen", "liver"], out="run")
+    assert names(run.split.unlabelled) == ["case04", "other4"]
+    assert api.predict(run, split="unlabelled", format="seg.nrrd", out="drafts").done == ["case04", "other4"]
+    shutil.copy("drafts/case04.seg.nrrd", "scans/labels")
+    scores = {row["case"]: row["dice"] for row in api.evaluate(run, data="scans").scores["cases"]}
+    assert scores["case04"] == {"spleen": 1, "liver": 1} and min(scores["case00"].values()) > 0.9
+    assert len(api.prepare(run.folder, out="next").split.train) == 5
+
+
+def test_a_classifier_goes_on_with_a_further_class_only_if_asked():
+    def save_classes(root, *classes):
+        for name in classes:
+            for number in range(5):
+                voxels = np.random.default_rng([ord(name), number]).integers(0, 255, (16, 16), np.uint8)
+                save(Path(f"{root}/{name}/{name}{number}.png"), voxels)
+        return root
+
+    run = train(steps=2, epochs=1, data=save_classes("few", "b", "c"), out="run")
+    with pytest.raises(InputError, match=r"no class a\. To learn the data's classes, pass --classes auto"):
+        train(run.folder, data=save_classes("more", "a", "b", "c"))
+    second = train(run.folder, 2, 1, data="more", classes="auto", out="second")
+    assert list(api.evaluate(second).scores["classes"]) == ["a", "b", "c"]
 
 
 def test_a_resume_names_new_masks_and_the_command_that_learns_from_them(heard):
@@ -99,6 +128,8 @@ def test_what_is_undrawn_is_neither_learnt_as_background_nor_scored(drawn, optio
     run = train(data="scans", val_data="held", **options, out="run")
     assert dice(run) > 0.85 and run.record.best.value > 0.9
     assert api.evaluate(run).scores["mean"]["dice"] == pytest.approx(run.record.best.value, abs=0.02)
+
+    assert api.evaluate(run, data="held").scores["mean"] == api.evaluate(run).scores["mean"]
 
     write("true", range(8, 10))
     assert api.evaluate("true/labels", data="held", classes=3, **options, out="scores").scores["mean"]["dice"] == 1

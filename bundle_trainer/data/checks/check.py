@@ -126,7 +126,7 @@ def check_split(
     Only what `survey` lacks is read. The cases that are named in `studied` have their anatomy measured too.
     """
     cases, unlabelled = list(split.cases), {case.name for case in split.unlabelled}
-    segments = match_segments(split.segments, expected.labels.by_value)
+    segments = match_segments(split.segments, expected.labels.by_value, settings.label_map)
     in_files = {value: name for name, value in segments.items() if value} or dict(split.classes)
     names = {value: name for value, name in in_files.items() if LabelMap(settings.label_map)(value) == value}
     requests = [_request(case, expected, settings.align_images, case.name in studied) for case in cases]

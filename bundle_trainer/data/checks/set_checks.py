@@ -283,13 +283,19 @@ def check_names(names: Mapping[int, str], label_map: Mapping[int, int], expected
     if expected.converts_labels and not (expected.labels.regions or expected.values_certain):
         return  # Its own code may renumber them, which only trying it can tell.
     mapped, bundle = LabelMap(label_map), Legend.of(expected.labels)
-    after = Legend({value: name for value, name in mapped.names(names).items() if value})
+    named = mapped.names(names).items()
+    after = Legend({value: name for value, name in named if value or expected.labels.are_classes})
     if moved := after.moves_to(bundle):
         first = next(iter(moved))
         wanted = {value: moved.get(mapped(value), mapped(value)) for value in sorted({*names, *label_map})}
         pairs = ",".join(f"{old}={new}" for old, new in wanted.items() if old != new)
         message = f"{after.names[first]} is {first} in the data{' as mapped' * bool(label_map)} but {moved[first]} in"
         remedy = f"Use --label-map {pairs}." if pairs else "Drop --label-map."
+        if merged := [name for value, name in after.names.items() if value not in moved and value in moved.values()]:
+            remedy = f"The bundle has no class {merged[0]}. To learn the data's classes, pass --classes auto."
+            if not expected.labels.are_classes:
+                dropped = (f"{old}=0" for old in wanted if mapped(old) not in moved and mapped(old) in moved.values())
+                remedy += f" To take it for background, use --label-map {','.join(dropped)},{pairs}." * (not label_map)
         yield Finding("error", None, f"{message} the bundle. {remedy}", RENUMBERED)
 
 

@@ -1,5 +1,6 @@
 """Masks that name their segments: 3D Slicer's `.seg.nrrd`, DICOM SEG, RTSTRUCT, and CVAT's colours."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -78,18 +79,22 @@ def number_segments(cases: Sequence[Case], classes: Mapping[int, str]) -> dict[s
     return match_segments(numbers, classes)
 
 
-def match_segments(segments: Mapping[str, int], classes: Mapping[int, str]) -> dict[str, int]:
-    """Give segments the values of the classes with their names.
+def match_segments(
+    segments: Mapping[str, int], classes: Mapping[int, str], label_map: Mapping[int, int] | None = None
+) -> dict[str, int]:
+    """Give segments the values of the classes with their names, or those that `label_map` will turn into them.
 
     Once every class has its segment, the others are background. Until then they get values past the classes, so
     that a misspelt name is reported and not lost.
     """
-    values = {segment_key(name): value for value, name in classes.items() if value}
+    moved = label_map or {}
+    before = {new: old for old, new in moved.items() if old and moved.get(new, new) != new}
+    values = {segment_key(name): before.get(value, value) for value, name in classes.items() if value}
     keys = {name: segment_key(name) for name in segments}
     if values.keys().isdisjoint(keys.values()):
         return dict(segments)
     complete = values.keys() <= set(keys.values())
-    spare = iter(range(max(classes) + 1, max(classes) + 1 + len(segments)))
+    spare = itertools.count(max([*classes, *before.values()]) + 1)
     return {name: values[key] if key in values else 0 if complete else next(spare) for name, key in keys.items()}
 
 

@@ -357,10 +357,15 @@ def _unpaired_findings(
     alone = [image for found in images.sets for image in found if image not in paired and image not in spare]
     masks = [mask for mask in masks if mask not in spare]
     beside = extra_files.beside_the_cases(pairs, alone, masks)
-    lacking = [*((image, "mask") for image in alone), *((mask, "image") for mask in masks)]
+    lacking = [
+        *((image, "mask", ", and is unlike the cases in its place, name or channels") for image in alone),
+        *((mask, "image", "") for mask in masks),
+    ]
     findings = [
-        Finding("error", entry.relative, f"It has no {other} of the same name. Add it, or move this file away.", other)
-        for entry, other in lacking
+        Finding(
+            "error", entry.relative, f"It has no {other} of the same name{also}. Add it, or move this file away.", other
+        )
+        for entry, other, also in lacking
         if entry not in as_fields and entry not in beside
     ]
     if beside:

@@ -16,7 +16,7 @@ _SAY_NOTHING = {*IMAGE_WORDS, *MASK_WORDS, "pred", "prediction", "predicted", "t
 Key = Callable[[Entry], Hashable]
 Pairs = dict[Entry, list[Entry]]
 SETTLE = "Choose them with --images and --labels, as in --images '*/ct.nii.gz' --labels '*/tumour.nii.gz'."
-_ROLE_WORDS = IMAGE_WORDS | MASK_WORDS
+_ROLE_WORDS = IMAGE_WORDS | MASK_WORDS | {"unlabelled", "unlabeled", "unannotated", "unsegmented"}
 
 
 def masks_for(cases: Sequence[Case], folder: Path) -> dict[str, str]:

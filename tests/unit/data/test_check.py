@@ -169,7 +169,9 @@ def test_a_segment_that_the_bundle_lacks_is_named(nested):
 
 def test_a_class_that_the_bundle_numbers_differently_is_an_error(nested):
     Path("d/dataset.json").write_text('{"labels": {"background": 0, "lid": 1, "Box": 2}}')
-    assert found(nested) == [("error", None, "Box is 2 in the data but 1 in the bundle. Use --label-map 2=1.")]
+    ((severity, _, message),) = found(nested)
+    assert severity == "error" and message.startswith("Box is 2 in the data but 1 in the bundle. The bundle has no")
+    assert message.endswith("use --label-map 1=0,2=1.")
 
 
 def test_a_label_that_is_no_file_among_masks_is_an_error():

@@ -105,7 +105,7 @@ def test_small_lesions_in_single_slices_raise_no_alarm():
     assert not api.check(data=write("scans", range(6), lambda _: spots)).errors
 
 
-@pytest.mark.parametrize("order", permutations(range(3)))
+@pytest.mark.parametrize("order", list(permutations(range(3))))
 def test_the_skipped_slices_are_found_along_any_axis(order):
     drawn = every_third_slice(scan(0)[1]) > 0
     assert np.array_equal(empty_slices(drawn.transpose(order), None), (Z % 3 != 1).transpose(order))
