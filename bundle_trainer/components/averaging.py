@@ -23,7 +23,7 @@ class AverageWeights:
         self._trained: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def on_optimizer_step(self, training: Loop) -> None:
-        weights = _weights(training.network)
+        weights = floating_weights(training.network)
         if {*map(id, weights.values())}.isdisjoint(map(id, parameters_of(training.optimizer))):
             return  # The update of another network, such as a discriminator.
         self._updates += 1
@@ -38,7 +38,7 @@ class AverageWeights:
     @torch.no_grad()
     def on_eval_begin(self, training: Loop) -> None:
         if self._average:
-            weights = _weights(training.network)
+            weights = floating_weights(training.network)
             self._trained = [(each, each.clone()) for each in weights.values()]
             for name, each in weights.items():
                 each.copy_(self._average[name])
@@ -56,6 +56,6 @@ class AverageWeights:
         self._updates, self._average = state["updates"], dict(state["average"])
 
 
-def _weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
+def floating_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
     state = network.state_dict(keep_vars=True)
     return {name: each for name, each in state.items() if isinstance(each, torch.Tensor) and each.is_floating_point()}

@@ -39,21 +39,23 @@ def leave_out(trainer: Engine, evaluator: Engine | None = None) -> None:
 
 
 def ignored_in(batch: Any) -> torch.Tensor | None:
-    """Return a batch's ignored voxels, a case to a row and without channels. The batch may have been taken apart."""
-    first = batch[0] if isinstance(batch, list) and batch else batch
-    if not isinstance(first, Mapping) or IGNORED not in first:
-        return None
-    marks = torch.stack([bare(case[IGNORED]) for case in batch]) if isinstance(batch, list) else bare(batch[IGNORED])
-    return marks.squeeze(1) > _LEAST_PART
+    """Return a batch's ignored voxels, a case to a row and without channels."""
+    marks = _field(batch, IGNORED)
+    return None if marks is None else marks.squeeze(1) > _LEAST_PART
 
 
 def undrawn_in(batch: Any) -> torch.Tensor | None:
     """Return a batch's undrawn outputs, a case to a row, if it has any."""
+    marks = _field(batch, UNDRAWN)
+    return marks > 0 if marks is not None and marks.any() else None
+
+
+def _field(batch: Any, key: str) -> torch.Tensor | None:
+    """The batch may have been taken apart."""
     first = batch[0] if isinstance(batch, list) and batch else batch
-    if not isinstance(first, Mapping) or UNDRAWN not in first:
+    if not isinstance(first, Mapping) or key not in first:
         return None
-    marks = torch.stack([bare(case[UNDRAWN]) for case in batch]) if isinstance(batch, list) else bare(batch[UNDRAWN])
-    return marks > 0 if marks.any() else None
+    return torch.stack([bare(case[key]) for case in batch]) if isinstance(batch, list) else bare(batch[key])
 
 
 def merged_logits(undrawn: torch.Tensor, rank: int, logits: torch.Tensor) -> torch.Tensor:

@@ -17,8 +17,8 @@ DRAWN = "drawn"
 UNDRAWN = "bt_undrawn"
 # Where unknown voxels are marked with 1, this marks a slice that no score counts, but that a teacher takes for empty.
 SEEN_EMPTY = 2
-# The id in a run's config of what fills in the rest.
-TEACHER = "bt_teacher"
+# The id in a run's config of what augments patches with unknown voxels.
+PATCHES = "bt_patches"
 
 
 def drawn_slices(drawn: np.ndarray) -> list[np.ndarray]:

@@ -95,10 +95,12 @@ def sides_after(
     new = of_other_patients(others, trained, settings, grouped_by)
     stated = {main_path(case.fields) for case in (*_sections(given)[1], *(_sections(apart)[1] or apart.cases))}
     val = [*kept, *(case for case in new if main_path(case.fields) in stated)]
-    if settings.val_split or not (val or (trained and count_patients(new) < _FEWEST_TO_VALIDATE)):
-        val += splits.hold_out(new, float(settings.val_split or DEFAULT_VAL_SPLIT), seed_of(settings))[1]
-    scans = {main_path(case.fields) for case in earlier.unlabelled}
-    if seen := sum(main_path(case.fields) in scans for case in val):
+    # The earlier weights know the scans that had no mask then, so those validate only on request.
+    unseen = of_other_patients(new, [*earlier.unlabelled, *_among(new, earlier.unlabelled)], settings, grouped_by)
+    if settings.val_split or not (val or (trained and count_patients(unseen) < _FEWEST_TO_VALIDATE)):
+        among = new if settings.val_split and count_patients(unseen) < _FEWEST_TO_VALIDATE else unseen
+        val += splits.hold_out(among, float(settings.val_split or DEFAULT_VAL_SPLIT), seed_of(settings))[1]
+    if seen := len(_among(val, earlier.unlabelled)):
         notes.append(f"The earlier run has learnt from {plural(seen, 'validation scan')}, so scores may be optimistic.")
     if not val:
         notes.append(

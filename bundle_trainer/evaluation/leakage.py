@@ -20,26 +20,27 @@ from bundle_trainer.wording import plural
 
 
 def warn_of_overlap(models: Sequence[Model], checked: Check, settings: Settings) -> list[str]:
-    """Warn of cases that share their file, their voxels or their patient with a training case. Return the warning."""
+    """Warn of cases that share their file, their voxels or their patient with a training case. Return the warnings."""
     runs = [Run(model.run) for model in models if model.run]
     runs += [earlier for run in runs for earlier in _behind(run.record.settings.weights)]
     seen = {each for model in models if model.run for each in _trained_on(Run(model.run), model)}
     contents = {name: image.content for name, image in checked.images.items()}
     unlabelled = {main_path(case.fields) for run in runs for case in run.split.unlabelled}
-    if cases := _seen(checked.split.val, contents, runs, settings, seen):
-        text = (
-            f"The model was trained on {plural(len(cases), 'case')} among these, or on the same patient, such as "
-            f"{cases[0]}, so the scores are optimistic (data leakage)."
+    texts = []
+    if trained := _seen(checked.split.val, contents, runs, settings, seen):
+        texts.append(
+            f"The model was trained on {plural(len(trained), 'case')} among these, or on the same patient, such as "
+            f"{trained[0]}, so the scores are optimistic (data leakage)."
         )
-    elif cases := [case.name for case in checked.split.val if main_path(case.fields) in unlabelled]:
-        text = (
+    others = (case for case in checked.split.val if case.name not in trained)
+    if cases := [case.name for case in others if main_path(case.fields) in unlabelled]:
+        texts.append(
             f"The model has learnt from {plural(len(cases), 'scan')} among these without their masks, such as "
             f"{cases[0]}, so the scores may be optimistic."
         )
-    else:
-        return []
-    emit("warning", text)
-    return [text]
+    for text in texts:
+        emit("warning", text)
+    return texts
 
 
 def with_seen_by_weights(split: Split, settings: Settings) -> Split:

@@ -204,7 +204,7 @@ def _patients_to_learn_from(cases: Sequence[Case], models: Sequence[Model]) -> d
     """A corrected mask of a validation patient would not be trained on."""
     if not (folder := models[0].run):
         return {case.name: case.name for case in cases}
-    split, settings = Run(folder).split, Run(folder).record.settings
+    split, settings = (run := Run(folder)).split, run.record.settings
     groups = {main_path(case.fields): case.group for case in split.unlabelled}
     usable = of_other_patients(cases, split.val if len(models) == 1 else (), settings, split.grouped_by)
     return {case.name: groups.get(main_path(case.fields)) or case.name for case in usable}

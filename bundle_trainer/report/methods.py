@@ -12,7 +12,7 @@ from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
 from bundle_trainer.data.identities import BY_FOLDERS, BY_NAMES
 from bundle_trainer.data.labels import LabelMap
-from bundle_trainer.data.undrawn import TEACHER, lists_drawn
+from bundle_trainer.data.undrawn import PATCHES, lists_drawn
 from bundle_trainer.model import stored_model
 from bundle_trainer.report.parts import Part, TrainedParts, parts_of
 from bundle_trainer.runs import Run
@@ -103,7 +103,7 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
     if "classes" in runs[0].record.settings.undrawn or lists_drawn(cases):
         yield "A class not drawn in a case counted with its background (marginal loss), and was not scored there."
     config = runs[0].read("config.json")
-    has_edges = "edge_weight" in config.get(TEACHER, ()) and config["edge_weight"]
+    has_edges = "edge_weight" in config.get(PATCHES, ()) and config["edge_weight"]
     if has_edges:
         yield f"A gated CRF loss of weight {config['edge_weight']} spread the scribbles to the edges in the images."
     if counts:

@@ -8,7 +8,7 @@ from bundle_trainer.bundle import code
 from bundle_trainer.bundle.statement import role_of
 from bundle_trainer.bundle.transforms import MOVING, Step, carrying, chain, loader_steps
 from bundle_trainer.data.labels import IGNORED, LabelMap
-from bundle_trainer.data.undrawn import TEACHER, require_drawn_classes
+from bundle_trainer.data.undrawn import PATCHES, require_drawn_classes
 from bundle_trainer.errors import InputError
 from bundle_trainer.rewriting.draft import Change, Draft
 from bundle_trainer.rewriting.statements import before_trainer
@@ -18,7 +18,8 @@ _LAYS_OUT = re.compile(
     r"EnsureChannelFirst|AsChannelLast|SqueezeDim|EnsureType|To(Tensor|Numpy|Device)|Rand(SmoothDeform|Grid.*)"
     r"|Grid(Patch|Split)|SpatialResample|ResampleToMatch"
 )
-_TEACHING = "bundle_trainer.components.teacher"
+_TEACHING, _PATCHES = "bundle_trainer.components.teacher", "bundle_trainer.components.partial_patches"
+_TEACHER = "bt_teacher"
 _LOADS = ("LoadImaged", "LoadScansd")
 
 
@@ -45,7 +46,7 @@ def leave_out_ignored(draft: Draft) -> Iterator[Change]:
 
 
 def add_teacher(draft: Draft) -> Iterator[Change]:
-    """Put a teacher in the place of a planned bundle's augmentation."""
+    """Let a planned bundle's patches mind what is unknown, and a teacher label the scans without masks."""
     if not (draft.unknown and draft.spec.expected.takes_unlabelled):
         return
     config, loader = draft.config, draft.ids.train_loader
@@ -58,21 +59,25 @@ def add_teacher(draft: Draft) -> Iterator[Change]:
         if draft.split.unlabelled:
             raise InputError(f"{draft.unknown}: the bundle's sampler, crops or augmentation are no longer as planned.")
         return
-    teacher = {
-        "_target_": f"{_TEACHING}.Teacher",
-        "network": code.reference(draft.ids.network),
-        "augmentation": config[own],
-        "sampler": code.reference(sampler),
-        "overlap": draft.labels.overlap,
-    } | ({"edge_weight": code.reference("edge_weight")} if "edge_weight" in config else {})
-    edits = {
-        sampler: config[sampler] | {"_target_": f"{_TEACHING}.HalfLabelled"},
-        crops: {"_target_": f"{_TEACHING}.PartialCrops", "crops": config[crops]},
-        TEACHER: teacher,
-        own: code.reference(TEACHER),
-    }
-    teaches = "an average of the network labels the scans without masks"
-    yield Change(teaches if draft.split.unlabelled else "patches are cut and varied by what is known of them", edits)
+    overlap, has_scribbles = draft.labels.overlap, "edge_weight" in config
+    patches = {"_target_": f"{_PATCHES}.PartialAugmentation", "augmentation": config[own], "overlap": overlap}
+    patches |= {"edge_weight": code.reference("edge_weight")} if has_scribbles else {}
+    edits = {crops: {"_target_": f"{_PATCHES}.PartialCrops", "crops": config[crops]}, own: code.reference(PATCHES)}
+    yield Change("patches are cut and varied by what is known of them", edits | {PATCHES: patches})
+    if draft.split.unlabelled:
+        teacher = {
+            "_target_": f"{_TEACHING}.Teacher",
+            "network": code.reference(draft.ids.network),
+            "sampler": code.reference(sampler),
+            "overlap": overlap,
+            "scribbles": has_scribbles,
+        }
+        edits = {
+            sampler: config[sampler] | {"_target_": f"{_TEACHING}.HalfLabelled"},
+            _TEACHER: teacher,
+            f"{PATCHES}#teacher": code.reference(_TEACHER),
+        }
+        yield Change("an average of the network labels the scans without masks", edits)
 
 
 def carry_ignored(draft: Draft) -> Iterator[Change]:

@@ -119,6 +119,24 @@ def test_every_form_of_an_image_gives_the_mask_of_bt_predict_in_its_own_axes(liv
     assert np.allclose(model.predict(scan, probabilities=True).probabilities, maps, atol=1e-5)
 
 
+def test_a_nifti_without_a_position_lies_in_simpleitk_as_in_its_file(liver):
+    run, file, *_ = liver
+    scan = nib.Nifti1Image(voxels(file), None)
+    scan.header.set_zooms((1, 1.5, 2))
+    nib.save(scan, "bare.nii.gz")
+    model = bundle_trainer.load(run)
+    by_path, by_itk = (model.predict(each).probabilities for each in ("bare.nii.gz", sitk.ReadImage("bare.nii.gz")))
+    assert np.allclose(by_itk, by_path.transpose(0, 3, 2, 1), atol=1e-5)
+
+
+def test_a_tiff_stack_is_refused_by_a_model_that_goes_by_the_patients_axes(liver):
+    run, file, *_ = liver
+    stack = voxels(file).T.astype(np.float32)
+    sizes = {"resolution": (1, 1 / 1.5), "metadata": {"spacing": 2, "unit": "mm", "axes": "ZYX"}}
+    tifffile.imwrite("scan.tif", stack, imagej=True, **sizes)
+    assert "does not tell how the patient lies" in api.predict(run, "scan.tif", out="out").failed["scan"]
+
+
 def test_an_array_needs_the_position_that_the_model_goes_by(liver):
     run, file, mask, _ = liver
     model, array = bundle_trainer.load(run), voxels(file)

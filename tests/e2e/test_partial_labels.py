@@ -81,7 +81,9 @@ def test_a_draft_with_named_segments_is_read_as_it_was_written_under_a_label_map
     shutil.copy("drafts/case04.seg.nrrd", "scans/labels")
     scores = {row["case"]: row["dice"] for row in api.evaluate(run, data="scans").scores["cases"]}
     assert scores["case04"] == {"spleen": 1, "liver": 1} and min(scores["case00"].values()) > 0.9
-    assert len(api.prepare(run.folder, out="next").split.train) == 5
+    following = api.prepare(run.folder, out="next")
+    assert len(following.split.train) == 5 and following.record.settings.label_map == {1: 2, 2: 1}
+    assert not api.prepare(run.folder, label_map="", out="unmapped").record.settings.label_map
 
 
 def test_a_classifier_goes_on_with_a_further_class_only_if_asked():
@@ -111,6 +113,17 @@ def test_a_resume_names_new_masks_and_the_command_that_learns_from_them(heard):
     api.resume(run, epochs=2, on_event=heard)
     assert "2 new masks" in heard.text and "bt train run --data" in heard.text
     assert len(api.prepare(run.folder, out="next").split.train) == 5
+
+
+def test_a_later_round_validates_only_on_scans_that_the_weights_have_not_seen():
+    write("scans", range(3))
+    write("scans", range(3, 15), None)
+    run = train(steps=2, epochs=1, data="scans", out="run")
+    write("scans", range(3, 15))
+    assert not api.prepare(run.folder, out="second").split.val
+    write("scans", range(15, 25))
+    validated = names(api.prepare(run.folder, out="third").split.val)
+    assert len(validated) == 2 and min(validated) >= "case15"
 
 
 @pytest.mark.parametrize(

@@ -87,8 +87,8 @@ class TrainingDistribution:
             yield finding(case, "unlike view", f"{difference}. {doubt}", error=False)
         is_stack = file_format(main_path(case.fields) or "") == STACK
         if is_stack and self.expected.orientation and self.image_format != STACK:
-            message = "a TIFF stack does not tell how the patient lies, so its axes are assumed. If they are mirrored"
-            yield finding(case, "no orientation", f"{message}, the result is wrong: give NIfTI or DICOM.", error=False)
+            message = "a TIFF stack does not tell how the patient lies, which the model goes by. Give NIfTI or DICOM."
+            yield finding(case, "no orientation", message, error=True)
         yield from self._texture(case, image)
 
     def compare_mask(self, voxels: Mapping[int, int], names: Mapping[int, str], image: ImageFacts) -> dict[int, str]:

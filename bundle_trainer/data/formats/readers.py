@@ -91,7 +91,21 @@ def from_itk(image: Any) -> Scan:
     if array.ndim > 4:
         array = np.moveaxis(array, 0, -1)
         array = np.moveaxis(array.reshape(*array.shape[:3], -1, order="F"), -1, 0)
-    return Scan(array, itk_affine(image))
+    return Scan(array, _without_forms(image) if _lacks_forms(image) else itk_affine(image))
+
+
+def _lacks_forms(image: Any) -> bool:
+    """Tell whether ITK has read a NIfTI file without a sform or a qform, and still has the place that it made up."""
+    codes = [image.GetMetaData(key) for key in ("sform_code", "qform_code") if image.HasMetaDataKey(key)]
+    is_as_read = not any(image.GetOrigin()) and image.GetDirection() == tuple(np.eye(image.GetDimension()).flat)
+    return codes == ["0", "0"] and is_as_read
+
+
+def _without_forms(image: Any) -> np.ndarray:
+    """Return the place that nibabel makes up for such a file, which is mirrored against ITK's."""
+    from nibabel.volumeutils import shape_zoom_affine
+
+    return np.asarray(shape_zoom_affine(image.GetSize(), image.GetSpacing()))
 
 
 def read_npy(path: Path) -> Scan:

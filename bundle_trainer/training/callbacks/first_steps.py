@@ -13,7 +13,6 @@ from monai.engines import SupervisedTrainer
 from bundle_trainer import failures
 from bundle_trainer.compat.ignite import handlers_of, muted
 from bundle_trainer.compat.process_state import own_generators
-from bundle_trainer.components.teacher import Teacher
 from bundle_trainer.errors import BtError, InputError, OutOfResources
 from bundle_trainer.events import emit
 from bundle_trainer.machine import usable_memory
@@ -58,7 +57,7 @@ def _step(training: TrainingLoop) -> None:
     early = handlers_of(trainer, Events.ITERATION_STARTED)
     stock = ("monai.", "ignite.", "bundle_trainer.")
     may_change_batch = any(not str(getattr(handler, "__module__", None)).startswith(stock) for handler in early)
-    may_change_batch |= any(isinstance(handler, Teacher) for handler in early)
+    may_change_batch |= any(getattr(handler, "changes_batch", False) for handler in early)
     if not isinstance(trainer, SupervisedTrainer) or not hasattr(loader, "collate_fn") or may_change_batch:
         return  # Its first real step is the trial.
     item = next(iter(loader.dataset))
