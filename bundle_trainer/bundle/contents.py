@@ -12,14 +12,16 @@ import yaml
 from bundle_trainer.bundle.merge import SUFFIXES, read_mapping
 from bundle_trainer.errors import InputError
 
+_ALSO = {"inference": ("infer", "predict", "prediction", "inference_config", "config_inference", "infer_config")}
+
 
 def configs_in(folder: Path) -> list[Path]:
     return sorted(file for file in folder.glob("[!.]*") if file.suffix in SUFFIXES and file.stem != "metadata")
 
 
 def config_file(root: Path, stem: str) -> Path | None:
-    """Return the bundle's config of this name, whether it is JSON or YAML."""
-    files = (root / "configs" / f"{stem}{suffix}" for suffix in SUFFIXES)
+    """Return the bundle's config of this name or a usual other one, whether it is JSON or YAML."""
+    files = (root / "configs" / f"{each}{suffix}" for each in (stem, *_ALSO.get(stem, ())) for suffix in SUFFIXES)
     return next((file for file in files if file.is_file()), None)
 
 
@@ -80,18 +82,22 @@ def listed_packages(metadata: Mapping[str, Any]) -> set[str]:
     return {name for packages in lists if isinstance(packages, dict) for name in packages}
 
 
-def absent_weights(root: Path) -> list[str]:
-    """The list only helps to give advice, so one that cannot be read counts as empty."""
-    listed: list[str] = []
+def absent_weights(root: Path) -> dict[str, str]:
+    """Return each file's address. The list only helps to give advice, so one that cannot be read counts as empty."""
+    listed: dict[str, str] = {}
     for file in root.glob("large_files.*"):
         with suppress(yaml.YAMLError, OSError, LookupError, TypeError):
-            listed += [str(entry["path"]) for entry in yaml.safe_load(file.read_bytes())["large_files"]]
-    return [path for path in listed if path.endswith((".pt", ".pth")) and not (root / path).exists()]
+            entries = yaml.safe_load(file.read_bytes())["large_files"]
+            listed |= {str(entry["path"]): str(entry.get("url", "")) for entry in entries}
+    return {path: url for path, url in listed.items() if path.endswith((".pt", ".pth")) and not (root / path).exists()}
 
 
 def how_to_get(root: Path) -> str:
     """Return a sentence if the bundle lacks weights that it lists."""
     if not (absent := absent_weights(root)):
         return ""
-    command = shlex.join(["bt", "get", root.name, "DIR"])
-    return f"The bundle lists {' and '.join(absent[:3])}, which it lacks. To fetch it with its weights: {command}"
+    files = [f"{path} ({url})" if "://" in url else path for path, url in absent.items()]
+    return (
+        f"The bundle lists {' and '.join(files[:3])}, which it lacks. "
+        "A published bundle comes with its weights by: bt get NAME DIR"
+    )

@@ -69,7 +69,7 @@ def explain(root: Path, files: Sequence[Path], config: Config, found: Sequence[D
     if whole and len(whole) > len(files):
         lines.append(f"Name the files in this order: {contents.as_flags(root, whole)}")
     else:
-        lines.append("Define each id or correct the reference, or add the file that defines it with --config.")
+        lines.append("Define each id with --set ID=VALUE or in a further --config, or correct the reference.")
     return "\n".join(lines)
 
 

@@ -183,12 +183,14 @@ def _override(config: Config, wanted: str, value: Any) -> str:
     # A component may be given an argument that the bundle left at its default.
     new_argument = bool(config.kind(id)) and last.isidentifier()
     parent, id = id, f"{id}#{last}" if id else last
-    if not wanted or (id not in config and not new_argument):
+    # A bundle may also leave an id for the command line to define.
+    is_open = not parent and any(each.partition("#")[0] == id for each in code.references_within(config.content))
+    if not wanted or (id not in config and not new_argument and not is_open):
         ids = [known for known, _ in config.walk() if known]
         same_name = [known for known in ids if known.endswith(f"#{last}")][:4]
         hint = f"Did you mean {' or '.join(same_name)}?" if same_name else suggest(wanted, ids)
         raise InputError(f"--set {wanted}: the bundle has no such id. {hint}")
-    if id not in config:
+    if id not in config and not is_open:
         _require_argument(config[parent]["_target_"], last, wanted)
     config[id] = _typed(value, keep_text=isinstance(config.value(id), str))
     return id

@@ -20,7 +20,8 @@ from bundle_trainer.compat.unpickling import plain_data, refused_class
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import current_listener, emit, listening
 
-# Each removed name was a mere alias of the one beside it.
+# Each removed name was a mere alias of the one beside it, or has moved there.
+# MONAI's come from its releases since 1.0, without those whose successor behaves otherwise.
 ALIASES = {
     "numpy": {
         "product": "numpy.prod",
@@ -35,7 +36,17 @@ ALIASES = {
         "NaN": "numpy.nan",
         **{name: f"builtins.{name}" for name in ("int", "float", "complex", "object", "str")},
     },
-    "monai.handlers": {"IgniteMetric": "monai.handlers.IgniteMetricHandler"},
+    **{
+        module: {"IgniteMetric": f"{module}.IgniteMetricHandler"}
+        for module in ("monai.handlers", "monai.handlers.ignite_metric")
+    },
+    **{module: {"IgniteInfo": "monai.utils.IgniteInfo"} for module in ("monai.config", "monai.config.deviceconfig")},
+    "monai.metrics": {"compute_meandice": "monai.metrics.compute_dice", "compute_meaniou": "monai.metrics.compute_iou"},
+    "monai.metrics.meandice": {"compute_meandice": "monai.metrics.compute_dice"},
+    "monai.metrics.meaniou": {"compute_meaniou": "monai.metrics.compute_iou"},
+    "monai.transforms.transform": {"MultiSampleTrait": "monai.transforms.MultiSampleTrait"},
+    "monai.losses.perceptual": {"PercetualNetworkType": "monai.losses.perceptual.PerceptualNetworkType"},
+    "monai.visualize.occlusion_sensitivity": {"default_upsampler": "monai.visualize.visualizer.default_upsampler"},
 }
 _TAKES_NORM = ("squared_pred", "soft_label")
 IsOwn = Callable[[FrameType], bool]
@@ -159,9 +170,22 @@ def with_current_names(python: str) -> str:
             if old not in python or old in dir(import_module(module)):
                 continue
             home, _, new = successor.rpartition(".")
-            python = re.sub(rf"(?<![\w.@])({spellings})\.{old}\b", new if home == "builtins" else rf"\1.{new}", python)
-            if home == module:
-                imported = rf"(from {re.escape(module)} import (?:\([^)]*?|[^\n(]*?))(?<!as )\b{old}\b"
-                python = re.sub(rf"{imported}(?= as )", rf"\1{new}", python)
-                python = re.sub(imported, rf"\1{new} as {old}", python)
+            spelled = new if home == "builtins" else rf"\1.{new}" if home == module else successor
+            python = re.sub(rf"(?<![\w.@])({spellings})\.{old}\b", spelled, python)
+            imports = rf"from {re.escape(module)} import (\([^)]*\)|[^\n(;#]*[^\s(;#])"
+            python = re.sub(imports, partial(_reimported, module, old, successor), python)
     return python
+
+
+def _reimported(module: str, old: str, successor: str, statement: re.Match[str]) -> str:
+    """Return a statement `from module import ...` that takes `old`, if it has that, from its successor."""
+    home, _, new = successor.rpartition(".")
+    names = [" ".join(each.split()) for each in re.sub(r"#.*|[()]", "", statement[1]).split(",") if each.strip()]
+    if not (own := next((name for name in names if name.partition(" ")[0] == old), None)):
+        return statement[0]
+    known_as = own.rpartition(" ")[2]
+    renamed = new if new == known_as else f"{new} as {known_as}"
+    if home == module:
+        return statement[0].replace(statement[1], re.sub(rf"(?<!as )\b{old}\b( as \w+)?", renamed, statement[1]))
+    others = ", ".join(name for name in names if name != own)
+    return f"from {home} import {renamed}" + (f"; from {module} import {others}" if others else "")

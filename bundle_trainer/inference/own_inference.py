@@ -13,7 +13,6 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.contents import config_file
 from bundle_trainer.bundle.discovery import data_slot
 from bundle_trainer.bundle.inference import WEIGHTS, leads_to, load_exported_weights
-from bundle_trainer.bundle.merge import merge
 from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.names import paths
@@ -21,6 +20,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.failures import errors_of_threads
 from bundle_trainer.model import Model
 from bundle_trainer.model.building import inside, parser_for
+from bundle_trainer.model.inference_config import own_config
 from bundle_trainer.model.weights import match_weights, read_weights
 from bundle_trainer.rewriting.cases import cases_as_taken, replacement
 from bundle_trainer.runs import Run
@@ -36,7 +36,7 @@ class OwnInference:
         if model.inference.config:
             self._config = Config(model.inference.config)
         elif file := config_file(model.root, "inference"):
-            self._config = merge([file], {}, model.root).config
+            self._config = own_config(model, file).config
         else:
             raise InputError(
                 f"{model.name} has no inference config, and `bt` cannot make one for its task. "

@@ -1,6 +1,8 @@
 """Write a model's inference config: the network, transforms and inferer of its training, in the bundle's own frame."""
 
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from bundle_trainer.bundle import Bundle, code
@@ -8,7 +10,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.contents import config_file
 from bundle_trainer.bundle.ensemble import undo_ensemble
 from bundle_trainer.bundle.inference import Parts, find_parts, frame, unwrapped
-from bundle_trainer.bundle.merge import merge
+from bundle_trainer.bundle.merge import Merged, merge
 from bundle_trainer.bundle.transforms import Step, chain
 from bundle_trainer.bundle.transplant import Transplant
 from bundle_trainer.errors import InputError
@@ -23,6 +25,7 @@ _RESOURCES = ("sw_batch_size", "device", "sw_device", "cpu_thresh", "buffer_step
 # These decide how windows are joined, and not what the network gets.
 _STITCHING = ("overlap", "mode", "sigma_scale")
 _DEFAULT_OVERLAP = 0.25
+_OF_ONE_MACHINE = re.compile(r"device|.*(_root|_dir|_path|_file)")
 
 
 def inferer_of(bundle: Bundle, config: Config, id: str, patch: Sequence[int] | None, transplant: Transplant) -> Any:
@@ -83,6 +86,19 @@ def inference_alone(model: Model, config: Config, parts: Parts, file: str) -> In
     return Inference(config=config.content, parts=parts, file=file, fields=_fields(config, parts))
 
 
+def own_config(model: Model, file: Path) -> Merged:
+    """Read the bundle's inference config. `--set` reaches an id that it shares with training, or leaves open too."""
+    merged = merge([file], {}, model.root)
+    if training := model.training:
+        config, trained = merged.config, Config(training.config)
+        for id, before in training.defaults.items():
+            is_shared = config[id] == before if id in config else id in code.references_within(config.content)
+            is_whole = all(target in config for target in code.references_within(trained.get(id)))
+            if is_shared and is_whole and id in trained and not _OF_ONE_MACHINE.fullmatch(id):
+                config[id] = trained[id]
+    return merged
+
+
 def _own(model: Model) -> Inference:
     """Return the bundle's own inference config, or none with the reason why it cannot serve."""
     if not (file := config_file(model.root, "inference")):
@@ -90,7 +106,7 @@ def _own(model: Model) -> Inference:
     name = f"configs/{file.name} of {model.name}"
     instead = " Predictions and exports use one made from validation instead." if model.task.known else ""
     try:
-        config, _, migrations = merge([file], {}, model.root)
+        config, _, migrations = own_config(model, file)
     except InputError as error:
         return Inference(warnings=(f"{name} cannot be read.{instead}\n{error}",))
     undo_ensemble(config)

@@ -24,6 +24,8 @@ def fetch_bundle(name: str, target: Path, version: str | None) -> Path:
         if version:
             raise InputError("A URL names one version already. Drop --version.")
         source = {"url": name}
+    elif version and re.fullmatch(_NAME, name):  # This source also has what predates the zoo's move to the Hub.
+        source = {"source": "monaihosting", "name": name, "version": version}
     elif re.fullmatch(f"({_NAME}/)?{_NAME}", name):
         repository = name if "/" in name else f"MONAI/{name}"
         source = {"source": "huggingface_hub", "repo": repository, "version": version or "main"}
@@ -35,7 +37,7 @@ def fetch_bundle(name: str, target: Path, version: str | None) -> Path:
     with staged_folder(target, last="configs") as staging:
         with TemporaryDirectory(dir=staging) as scratch:
             with _explained(name), _without_monais_log():
-                monai.bundle.download(name="bundle", bundle_dir=scratch, **source)
+                monai.bundle.download(bundle_dir=scratch, **{"name": "bundle"} | source)
             for entry in _root_within(Path(scratch), name).iterdir():
                 entry.rename(staging / entry.name)
         shutil.rmtree(staging / ".cache", ignore_errors=True)  # The Hub's notes of what it has fetched.
@@ -98,7 +100,8 @@ def _explained(name: str) -> Iterator[None]:
     except errors.RevisionNotFoundError:
         raise InputError(f"{name} has no such version. Correct --version, or drop it for the latest.") from None
     except HTTPError as error:
-        raise InputError(f"The server answers {error.code} ({error.reason}) for {name}. Correct the address.") from None
+        asked = "the address" if "://" in name else "the name or --version"
+        raise InputError(f"The server answers {error.code} ({error.reason}) for {name}. Correct {asked}.") from None
     except Exception as error:
         cause = " ".join(failures.brief(list(failures.error_chain(error))[-1]).split()).rstrip(".")
         raise BtError(

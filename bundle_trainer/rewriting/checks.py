@@ -26,7 +26,7 @@ def check_packages(draft: Draft) -> Iterator[Change]:
 def check_weights(draft: Draft) -> Iterator[Change]:
     settings, bundle = draft.settings, draft.bundle
     if settings.pretrained and not (settings.weights or bundle.weights) and (advice := how_to_get(bundle.root)):
-        yield warning(f"{advice}\nTo start from scratch without this warning, pass --no-pretrained.")
+        yield warning(f"{advice}\nTo train without them, pass --no-pretrained.")
 
 
 def unmet_needs(root: Path, config: Config, *ids: str) -> list[str]:

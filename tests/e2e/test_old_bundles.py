@@ -13,8 +13,9 @@ from support import BOTH, LOAD, nested_config, network, rows, weights, write_bun
 
 from bundle_trainer import api
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.inference import frame
 from bundle_trainer.bundle.merge import migrate
-from bundle_trainer.compat.old_bundles import ALIASES, migrated
+from bundle_trainer.compat.old_bundles import ALIASES, migrated, with_current_names
 from bundle_trainer.errors import InputError
 
 ONE_STEP = {"max_iterations": 1, "val_split": 0, "speed": "off"}
@@ -85,6 +86,35 @@ def test_each_alias_is_lent_to_the_bundle_alone_and_only_for_the_run(tmp_path):
         assert not hasattr(np, "product")
     with pytest.raises(ImportError):
         exec(compile("from numpy import product", tmp_path / "old.py", "exec"), {})
+
+
+@pytest.mark.parametrize(
+    "form", ["import {0}; {0}.{1}", "from {0} import {1}; {1}", "from {0} import (\n{1} as x,\n__name__ as y); x, y"]
+)
+def test_an_export_spells_each_removed_name_so_that_it_runs_without_bt(form):
+    for module, names in ALIASES.items():
+        for name in names:
+            exec(with_current_names(form.format(module, name)), {})
+
+
+def test_set_defines_an_id_that_the_bundle_leaves_open_and_reaches_its_inference_config(tmp_path, scans):
+    config = nested_config() | {"smallest": 1}
+    config["optimizer"]["lr"] = "@rate"
+    bundle = write_bundle(tmp_path / "b", config)
+    inference = frame().content | {"network_def": network(), "smallest": 1}
+    steps = [{"_target_": "AsDiscreted", "keys": "pred", "argmax": True}]
+    steps.append({"_target_": "RemoveSmallObjectsd", "keys": "pred", "min_size": "@smallest"})
+    inference["postprocessing"] = {"_target_": "Compose", "transforms": steps}
+    inference["preprocessing"] = {"_target_": "Compose", "transforms": [LOAD[0] | {"keys": "image"}]}
+    (bundle / "configs" / "infer.yaml").write_text(json.dumps(inference))
+    with pytest.raises(InputError, match="--set ID=VALUE"):
+        api.train(bundle, data=scans, **ONE_STEP)
+    with pytest.raises(InputError, match="no such id"):
+        api.train(bundle, data=scans, set={"rates": 0.1}, **ONE_STEP)
+    run = api.train(bundle, data=scans, set={"rate": 0.125, "smallest": 7}, **ONE_STEP)
+    stored = run.read("model.json")["inference"]
+    assert run.metrics[0]["lr"] == 0.125 and (stored["file"], stored["config"]["smallest"]) == ("infer.yaml", 7)
+    assert json.loads((api.export(run, "exported") / "configs" / "train.json").read_text())["rate"] == 0.125
 
 
 def test_an_aged_bundle_trains_and_predicts_with_each_migration_announced(tmp_path, scans, heard):

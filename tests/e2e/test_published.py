@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -16,6 +18,7 @@ from support import bt, nested_config, network, snapshot, write_bundle
 from whole_image_files import write_table
 
 from bundle_trainer import api
+from bundle_trainer.errors import InputError
 
 COMMIT = "a" * 40
 
@@ -69,7 +72,9 @@ def hub(tmp_path, monkeypatch):
 
 def publish(folder):
     write_bundle(folder, nested_config())
-    (folder / "large_files.yml").write_text("large_files:\n  - {path: models/model.pt, url: none}\n")
+    (folder / "large_files.yml").write_text(
+        "large_files:\n  - {path: models/model.pt, url: 'https://example.org/w.pt'}\n"
+    )
     (folder / "models").mkdir()
     torch.save(ConfigParser({"net": network()}).get_parsed_content("net").state_dict(), folder / "models" / "model.pt")
     return folder
@@ -89,6 +94,21 @@ def test_a_bundle_arrives_whole_by_its_name_or_from_a_zip(hub):
 
 
 @pytest.mark.long
+def test_a_version_that_the_hub_lacks_comes_from_monais_earlier_host(hub):
+    bundle = publish(Path("made", "boxes"))
+    archive = hub.root / "old" / "host" / "0.1.0" / "files" / "boxes_v0.1.0"
+    shutil.make_archive(str(archive), "zip", bundle.parent, "boxes")
+    program = (
+        f"import sys, monai.bundle.scripts as s; s.MONAI_HOSTING_BASE_URL = '{hub.address}/old/host'\n"
+        "from bundle_trainer import api; api.get('boxes', sys.argv[1], version=sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", program, "0.1.0"], check=True)
+    assert contents("0.1.0") == contents(bundle)
+    failed = subprocess.run([sys.executable, "-c", program, "9.9.9"], capture_output=True, text=True, check=False)
+    assert "Correct the name or --version" in failed.stderr
+
+
+@pytest.mark.long
 def test_a_download_that_fails_leaves_nothing(hub):
     publish(hub.root / "MONAI" / "boxes")
     Path("here").mkdir()
@@ -103,7 +123,18 @@ def test_training_names_the_command_that_gets_listed_weights(scans, heard):
     bundle = publish(Path("boxes").absolute())
     (bundle / "models" / "model.pt").unlink()
     api.train(bundle, data=scans, epochs=1, on_event=heard)
-    assert "bt get boxes DIR" in heard.text
+    assert "models/model.pt (https://example.org/w.pt), which it lacks" in heard.text and "bt get NAME" in heard.text
+
+
+def test_a_loader_without_its_file_stops_unless_told_to_start_from_scratch(scans, heard):
+    config = nested_config()
+    loader = {"_target_": "CheckpointLoader", "load_path": "$@bundle_root + '/models/model.pt'"}
+    config["train"]["handlers"].append(loader | {"load_dict": {"model": "@network"}})
+    bundle = write_bundle(Path("boxes").absolute(), config)
+    with pytest.raises(InputError, match=r"CheckpointLoader reads .*model\.pt, which is missing"):
+        api.train(bundle, data=scans, epochs=1, on_event=heard)
+    assert "scratch" not in heard.text
+    assert api.train(bundle, data=scans, epochs=1, pretrained=False).model.exists()
 
 
 def test_a_planned_network_starts_from_a_resnet_on_the_hub(hub):

@@ -14,6 +14,7 @@ from bundle_trainer.bundle.merge import read_mapping
 from bundle_trainer.compat.ignite import detach, handlers_of
 from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.components.parts import unwrap
+from bundle_trainer.errors import InputError
 from bundle_trainer.events import Kind, emit
 from bundle_trainer.model.weights import load_weights
 from bundle_trainer.rewriting.adapt import kept_rows
@@ -138,6 +139,11 @@ class Start:
         source = None if planned.by_bundle else planned.source
         own = self._loads.weights.loaded_into(self._context.network)
         if not self._user_chose:
+            if loader_file and not loader_file.exists():
+                raise InputError(
+                    f"The bundle's CheckpointLoader reads {loader_file}, which is missing. Put the weights there, "
+                    "name others with --weights, or pass --no-pretrained to start from scratch."
+                )
             source = loader_file or (None if own and own.whole else source)
         if own and (self._user_chose or not source):
             self._weigh(own)
