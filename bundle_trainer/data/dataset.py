@@ -22,7 +22,7 @@ from bundle_trainer.data.layouts.tables import UnclearImageColumn
 from bundle_trainer.data.names import main_path, new_case, paths
 from bundle_trainer.data.sides import side_within, sides_of_sources
 from bundle_trainer.data.splits import sample
-from bundle_trainer.data.unlabelled import of_other_patients, with_more, without_label
+from bundle_trainer.data.unlabelled import of_other_patients, unlike, with_more, with_only, without_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.settings import Settings
@@ -167,9 +167,7 @@ class Dataset:
             earlier=self.earlier,
             needs_score=self.needs_score,
         )
-        if copies := len(split.unlabelled) - len(others := self._unlike(split.unlabelled, tested)):
-            note = f"Left out: {plural(copies, 'scan')} without a mask, with the voxels of a test case."
-            split = replace(split, unlabelled=others, notes=(*split.notes, note))
+        split = with_only(split, self._unlike(split.unlabelled, tested), "with the voxels of a test case")
         told = [Finding("warning", one.case, f"Left out. {one.message}", f"skipped {one.kind}") for one in faults]
         rest = [finding for finding in split.findings if finding.case not in faulty]
         return replace(split, findings=(*told, *rest), skipped=faults)
@@ -188,14 +186,13 @@ class Dataset:
         return list(self._unlike(scans, [*labelled, *tested]))
 
     def _unlike(self, scans: Sequence[Case], others: Sequence[Case]) -> tuple[Case, ...]:
-        """Return the scans whose voxels are those of none of the others."""
         if not (scans and others):
             return tuple(scans)
-        images = ({"image": paths(case.fields.get("image"))} for case in (*scans, *others))
-        facts = self._survey.facts_of([SurveyRequest(own, [], self.settings.align_images) for own in images], {}, False)
-        contents = [image.content if (image := each.images.get("image")) else None for each in facts]
-        known = set(contents[len(scans) :]) - {None}
-        return tuple(case for case, content in zip(scans, contents, strict=False) if content not in known)
+        files = list(dict.fromkeys(tuple(paths(case.fields.get("image"))) for case in (*scans, *others)))
+        requests = [SurveyRequest({"image": list(own)}, [], self.settings.align_images) for own in files]
+        images = (facts.images.get("image") for facts in self._survey.facts_of(requests, {}, False))
+        contents = {own: image.content for own, image in zip(files, images, strict=True) if image}
+        return unlike(scans, others, lambda case: contents.get(tuple(paths(case.fields.get("image")))))
 
     def _unlabelled(self, given: Listing) -> tuple[Case, ...]:
         """Return the scans of `--unlabelled`, with the channels of the labelled cases."""
@@ -224,12 +221,16 @@ class Dataset:
         """Return the test cases, if any scan lacks a mask. One that `--unlabelled` names needs a mask to count."""
         if not given.tests or not (more or any("label" not in case.fields for case in given.cases)):
             return []
-        tested = [*given.tested]
-        for source in self.settings.data:
-            with suppress(InputError):
-                tested += read_source(source, self.settings, section="test").cases
+        tested = [*given.tested, *(case for source in self.settings.data for case in self._test_section(source).cases)]
         named = {main_path(case.fields) for case in more}
         return [case for case in tested if "label" in case.fields or main_path(case.fields) not in named]
+
+    def _test_section(self, source: Path) -> Listing:
+        if (key := ("test", source, self.settings.images, self.settings.labels)) not in self._listings:
+            self._listings[key] = Listing()
+            with suppress(InputError):  # The source has no test cases.
+                self._listings[key] = read_source(source, self.settings, section="test")
+        return self._listings[key]
 
     def _sides(self, sources: Sequence[Path]) -> dict[Path, str | None]:
         are_named = self.section or not (self.as_given or self.channels)

@@ -32,8 +32,9 @@ from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.data.structures import number_channels
 from bundle_trainer.data.unlabelled import (
     count_patients,
+    learning_from,
     left_out,
-    of_other_patients,
+    not_learning_from,
     set_apart,
     unlabelled_places,
     with_more,
@@ -112,24 +113,12 @@ def gather_split(
     `tested` the test cases that scans without a mask must stay apart from. The cases of an `earlier` run keep their
     sides. Unless the command `needs_score`, few masks among many scans all train.
     """
-    label_kind, outputs = expected.labels.listed_kind, expected.columns
-    whole_classes = expected.whole_classes or expected.no_bundle  # Then a label of 1.0 becomes 1.
     classes, findings = _merged_classes([given, apart])
-    cases, columns = [*given.cases, *apart.cases], given.columns or apart.columns
-    if len(columns) > 1 and label_kind not in _IN_COLUMNS:  # Their cells are still text.
-        label_kind = guess_kind(cases, columns, settings.ignore_label)
-    if label_kind == "findings" and lists_findings(cases):
-        cases, columns = in_columns(cases, outputs)
-    if label_kind and label_kind in _IN_COLUMNS:
-        cases, columns, noticed = read_columns(cases, label_kind, columns or list(classes.values()), outputs, settings)
-        findings += noticed
-    else:
-        findings += _taken_for_classes(cases, columns, settings) if whole_classes else []
-        findings += check_categories(cases, settings) if whole_classes else []
-        columns = ()
-    cases, categories, respelled = number_categories(cases, known or classes)
-    cases = with_whole_classes(cases) if whole_classes and label_kind not in _IN_COLUMNS else cases
-    cases = [map_category(case, settings.label_map) for case in cases]
+    read = _read_labels(
+        [*given.cases, *apart.cases], given.columns or apart.columns, classes, known, settings, expected
+    )
+    cases, categories, label_kind = list(read.train), dict(read.classes), read.label_kind
+    findings += read.findings
     cases, ungrouped = assign_groups(name_apart(cases), settings.group_by)
     if ignored := ignored_cases(cases, None if label_kind == "findings" else settings.ignore_label):
         if len(ignored) == len(cases):
@@ -137,7 +126,7 @@ def gather_split(
         message = f"Left out: {len(ignored)} of {len(cases)} cases, whose label {settings.ignore_label} is ignored."
         findings.append(Finding("warning", None, message, IGNORED_CASES))
         without = {*without, *ignored}
-    findings += [*given.findings, *apart.findings, *respelled]
+    findings += [*given.findings, *apart.findings]
     if settings.classes not in (None, "auto"):  # The user has said what the classes are.
         findings = [finding for finding in findings if finding.kind != _TWO_NAMES]
     findings += [one for one in ungrouped if one.case not in without and (settings.group_by or not scored)]
@@ -189,31 +178,48 @@ def gather_split(
         seed, kept = seed_of(settings), min(settings.limit / max(len(train), 1), 1)
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)
         train = splits.sample(train, settings.limit, seed)
-    split = Split(_sorted(train), _sorted(val), tuple(findings), classes, segments, grouped_by=grouped_by)
+    split = replace(read, train=_sorted(train), val=_sorted(val), findings=tuple(findings), notes=tuple(notes))
+    split = replace(split, classes=classes, segments=segments, grouped_by=grouped_by)
     if learns and scans:
         held = (*val, *reserved, *unscored, *tested, *(earlier.val if earlier else ()))
-        names = {case.name for case in held}
-        copies = {main_path(case.fields) for case in more if case.name in names}  # Perhaps resampled.
-        usable = [case for case in scans if main_path(case.fields) not in copies]
-        usable = of_other_patients(usable, held, settings, grouped_by)
-        if 0 < (scored_on := count_patients(val)) < 3:
-            notes.append(f"The validation has {plural(scored_on, 'patient')}, so its score is only a rough guide.")
-        if count := len(scans) - len(usable):
-            notes.append(f"Left out: {plural(count, 'scan')} without a mask, of validation or test patients.")
-        split = replace(
-            split, unlabelled=_sorted(splits.sample(usable, settings.limit or len(usable), seed_of(settings)))
-        )
-    elif scans and settings.unlabelled != "none":
-        split = left_out(
-            split, scans, "" if scored or expected.any_classes else "Only a bundle that `bt` plans learns from those."
-        )
-    elif settings.unlabelled not in ("none", ()):
-        notes.append(
-            "--unlabelled adds no scan: those there have a mask, or lie in a folder for validation or testing."
-        )
+        split = learning_from(split, scans, held, more, settings, seed_of(settings))
+    else:
+        split = not_learning_from(split, scans, settings, blames_bundle=not (scored or expected.any_classes))
     split = left_out(split, unscored, "They cannot validate.") if unscored and not scans else split
-    split = replace(split, has_named_labels=not all(map(str.isdecimal, categories.values())))
-    return replace(split, label_kind=label_kind, columns=columns, notes=() if scored else tuple(notes))
+    return replace(split, notes=()) if scored else split
+
+
+def _read_labels(
+    cases: list[Case],
+    columns: tuple[str, ...],
+    classes: Mapping[int, str],
+    known: Mapping[int, str] | None,
+    settings: Settings,
+    expected: Expectations,
+) -> Split:
+    """Return all cases as one side, with numbers for the labels that are no masks."""
+    label_kind, outputs = expected.labels.listed_kind, expected.columns
+    whole_classes = expected.whole_classes or expected.no_bundle  # Then a label of 1.0 becomes 1.
+    if len(columns) > 1 and label_kind not in _IN_COLUMNS:  # Their cells are still text.
+        label_kind = guess_kind(cases, columns, settings.ignore_label)
+    if label_kind == "findings" and lists_findings(cases):
+        cases, columns = in_columns(cases, outputs)
+    if label_kind and label_kind in _IN_COLUMNS:
+        cases, columns, findings = read_columns(cases, label_kind, columns or list(classes.values()), outputs, settings)
+    else:
+        findings = _taken_for_classes(cases, columns, settings) if whole_classes else []
+        findings += check_categories(cases, settings) if whole_classes else []
+        columns = ()
+    cases, categories, respelled = number_categories(cases, known or classes)
+    cases = with_whole_classes(cases) if whole_classes and label_kind not in _IN_COLUMNS else cases
+    return Split(
+        tuple(map_category(case, settings.label_map) for case in cases),
+        findings=(*findings, *respelled),
+        classes=categories,
+        label_kind=label_kind,
+        columns=columns,
+        has_named_labels=not all(map(str.isdecimal, categories.values())),
+    )
 
 
 def _with_patients(cases: list[Case], identities: PatientIds, unlabelled: set[int]) -> tuple[list[Case], str | None]:

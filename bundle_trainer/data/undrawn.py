@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from bundle_trainer.data.case import Case
+from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.data.labels import LabelSchema
-from bundle_trainer.data.names import stem, structures, with_signs
+from bundle_trainer.data.names import stem, structures
 from bundle_trainer.errors import InputError, suggest
 
 # The field of a case that names the classes which were drawn in it.
@@ -94,8 +95,8 @@ def undrawn_outputs(fields: Mapping[Any, Any], present: Collection[float], label
     if states_drawn(fields):
         drawn = drawn_values(fields[DRAWN], labels)
     elif "classes" in labels.undrawn:  # An empty file for a structure says that it was looked for.
-        filed = set(map(with_signs, structures(fields.get("label"))))
-        drawn = {value for value, name in labels.by_value.items() if with_signs(name) in filed}
+        filed = set(map(segment_key, structures(fields.get("label"))))
+        drawn = {value for value, name in labels.by_value.items() if segment_key(name) in filed}
     else:
         drawn = set(labels.values)
     return [value not in {0, *drawn, *present} for value in labels.values]
@@ -103,17 +104,17 @@ def undrawn_outputs(fields: Mapping[Any, Any], present: Collection[float], label
 
 def drawn_values(cell: Any, labels: LabelSchema) -> set[int]:
     """Return the classes that a cell lists, by their names or by their values in the masks."""
-    known = {with_signs(name): value for value, name in labels.by_value.items()}
+    known = {segment_key(name): value for value, name in labels.by_value.items()}
     items = list(map(str, cell)) if isinstance(cell, list) else [str(cell)]
     for separator in (r"[,;|]", r"[\s+/]+"):
         items = [
-            part for item in items for part in ([item] if with_signs(item) in known else re.split(separator, item))
+            part for item in items for part in ([item] if segment_key(item) in known else re.split(separator, item))
         ]
     values = set()
     for item in filter(None, (stem(item.strip(" '\"[]")) for item in items)):
         number = labels.label_map(int(float(item))) if re.fullmatch(r"\d+(\.0+)?", item) else None
-        if with_signs(item) in known or number in labels.values:
-            values.add(known.get(with_signs(item), number or 0))
+        if segment_key(item) in known or number in labels.values:
+            values.add(known.get(segment_key(item), number or 0))
         elif item.lower() == "all":
             values.update(labels.values)
         elif item.lower() != "none":

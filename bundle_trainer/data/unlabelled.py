@@ -1,8 +1,9 @@
 """Choose the scans without a mask that a run may learn from: none of a validation or a test patient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, Finding, Listing, Split
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.leaks import shared_patients
@@ -63,6 +64,45 @@ def of_other_patients(
 
 def count_patients(cases: Sequence[Case]) -> int:
     return len({case.group or (case.name,) for case in cases})
+
+
+def unlike(scans: Sequence[Case], others: Sequence[Case], content: Callable[[Case], str | None]) -> tuple[Case, ...]:
+    """Return the scans whose voxels are those of none of the others. A `content` of None equals no other."""
+    known = set(map(content, others)) - {None}
+    return tuple(case for case in scans if content(case) not in known)
+
+
+def with_only(split: Split, kept: tuple[Case, ...], reason: str) -> Split:
+    """Leave out the other scans without a mask, and say why."""
+    count = len(split.unlabelled) - len(kept)
+    notes = [f"Left out: {plural(count, 'scan')} without a mask, {reason}."] if count else []
+    return replace(split, unlabelled=kept, notes=(*split.notes, *notes))
+
+
+def learning_from(
+    split: Split, scans: Sequence[Case], held: Sequence[Case], more: Sequence[Case], settings: Settings, seed: int
+) -> Split:
+    """Give the split those scans that are of no patient who is `held` out. `more` are those of `--unlabelled`."""
+    names = {case.name for case in held}
+    copies = {main_path(case.fields) for case in more if case.name in names}  # Perhaps resampled.
+    usable = [case for case in scans if main_path(case.fields) not in copies]
+    usable = of_other_patients(usable, held, settings, split.grouped_by)
+    if 0 < (count := count_patients(split.val)) < 3:
+        note = f"The validation has {plural(count, 'patient')}, so its score is only a rough guide."
+        split = replace(split, notes=(*split.notes, note))
+    split = with_only(replace(split, unlabelled=tuple(scans)), tuple(usable), "of validation or test patients")
+    chosen = splits.sample(usable, settings.limit or len(usable), seed)
+    return replace(split, unlabelled=tuple(sorted(chosen, key=lambda case: case.name)))
+
+
+def not_learning_from(split: Split, scans: Sequence[Case], settings: Settings, blames_bundle: bool) -> Split:
+    """Say why training takes no scan without a mask, unless it was told to take none."""
+    if scans and settings.unlabelled != "none":
+        return left_out(split, scans, "Only a bundle that `bt` plans learns from those." * blames_bundle)
+    if settings.unlabelled in ("none", ()):
+        return split
+    note = "--unlabelled adds no scan: those there have a mask, or lie in a folder for validation or testing."
+    return replace(split, notes=(*split.notes, note))
 
 
 def left_out(split: Split, scans: Sequence[Case], why: str) -> Split:

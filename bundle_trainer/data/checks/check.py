@@ -22,6 +22,7 @@ from bundle_trainer.data.formats.segments import match_segments
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.legends import Legend, named_by_files
 from bundle_trainer.data.names import paths, scan_suffix, structures
+from bundle_trainer.data.unlabelled import count_patients
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import listed
 
@@ -45,7 +46,7 @@ def profile(
     return Profile(
         train=len(split.train),
         val=len(split.val),
-        groups=len({case.group or (case.name,) for case in cases}) if grouped else None,
+        groups=count_patients(cases) if grouped else None,
         channels=tuple(sorted({image.channels for image in images})),
         shape=_spread([image.shape for image in images]),
         spacing=_spread([image.spacing for image in images if image.spacing]),
@@ -164,7 +165,7 @@ def check_split(
             ignored += counts[case.name].pop(settings.ignore_label, 0)
         if not facts.mask or facts.mask.fraction is None:
             findings += case_checks.check_values(case, counts[case.name], expected, names)
-    split, notes_on_scans = set_checks.without_copies(split, images)
+    split = set_checks.without_copies(split, images)
     findings += set_checks.check_repeats(split, images, counts)
     findings += set_checks.check_alike(cases, images, expected)
     findings += set_checks.check_palettes([(mask.case, mask.facts.palette) for mask in masks])
@@ -207,9 +208,7 @@ def check_split(
     checked = replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents)
     checked = replace(checked, slice_step=usual_step(masks))
     validated = {case.name: images[case.name].content for case in split.val if case.name in images}
-    return Check(
-        replace(checked, notes=(*split.notes, *notes_on_scans, *notes), validated_contents=validated), images, anatomies
-    )
+    return Check(replace(checked, notes=(*split.notes, *notes), validated_contents=validated), images, anatomies)
 
 
 def _check_mask_values(

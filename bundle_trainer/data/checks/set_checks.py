@@ -17,6 +17,7 @@ from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.layouts.pairing import SETTLE
 from bundle_trainer.data.legends import Legend
 from bundle_trainer.data.names import main_path, paths, stem
+from bundle_trainer.data.unlabelled import unlike, with_only
 from bundle_trainer.wording import first_few, listed, plural, times
 
 _FAR_SPACING, _OTHER_UNIT = 4, 6
@@ -60,20 +61,13 @@ def check_repeats(
             yield finding(case, "repeat", f"{same}, so it counts twice. Remove one.", error=False)
 
 
-def without_copies(split: Split, images: Mapping[str, ImageFacts]) -> tuple[Split, list[str]]:
+def without_copies(split: Split, images: Mapping[str, ImageFacts]) -> Split:
     """Leave out each unlabelled scan whose voxels are those of a labelled case, and say how many remain."""
-    labelled = {images[case.name].content for case in (*split.train, *split.val) if case.name in images}
-    kept = tuple(
-        case for case in split.unlabelled if case.name not in images or images[case.name].content not in labelled
-    )
-    notes = []
-    if copies := len(split.unlabelled) - len(kept):
-        notes.append(f"Left out: {plural(copies, 'scan')} without a mask, with the voxels of a case that has one.")
-    if kept:
-        notes.append(
-            f"Training also learns from {plural(len(kept), 'scan')} without a mask. --unlabelled none turns that off."
-        )
-    return replace(split, unlabelled=kept), notes
+    contents = {name: image.content for name, image in images.items()}
+    kept = unlike(split.unlabelled, (*split.train, *split.val), lambda case: contents.get(case.name))
+    split = with_only(split, kept, "with the voxels of a case that has one")
+    note = f"Training also learns from {plural(len(kept), 'scan')} without a mask. --unlabelled none turns that off."
+    return replace(split, notes=(*split.notes, note)) if kept else split
 
 
 def _contradict(one: Case, other: Case, counts: Mapping[str, Counter[int]]) -> bool:

@@ -79,7 +79,7 @@ def _missing_class(masks: Sequence[Drawn], names: Mapping[int, str], settings: S
             if any(np.mean([value in mask.values for mask in each]) >= 0.8 for each in others)
         }
         if usual and count_patients([mask.case for mask in own]) >= _FEWEST_PATIENTS:
-            where = f"{kind} {source}" if isinstance(kind, str) and not kind.isdecimal() else source
+            where = f"{kind} {source}" if not kind.isdecimal() else source
             return f"None of the {len(own):,} masks of {where} has class {listed(usual, names)}, as the others do."
     return None
 

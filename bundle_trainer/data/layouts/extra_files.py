@@ -6,11 +6,9 @@ from collections.abc import Collection, Sequence
 
 from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.layouts import bids
-from bundle_trainer.data.layouts.pairing import Pairs, modalities, pairing_keys
+from bundle_trainer.data.layouts.pairing import UNLABELLED_WORDS, Pairs, modalities, name_parts, pairing_keys
 from bundle_trainer.data.layouts.tree import Entry
 from bundle_trainer.data.names import plain, scan_suffix, words
-
-_UNLABELLED = re.compile("unlabell?ed|unannotated|unsegmented")
 
 
 def modality_of(entry: Entry) -> str | None:
@@ -65,11 +63,10 @@ def unlabelled(pairs: Pairs, images: Collection[Entry]) -> list[list[Entry]]:
     alone = sorted(free - beside_the_cases(pairs, list(free), ()), key=lambda entry: entry.path)
     usual = Counter(map(modalities, pairs.values())).most_common(1)[0][0]
     if len(usual) > 1:
-        cases = defaultdict(list)
+        cases, of_channels = defaultdict(list), {part for name in usual for part in name_parts(name)}
         for image in alone:
-            cases[_place(image, usual), tuple(part for part in _parts(image.stem) if part not in _words(usual))].append(
-                image
-            )
+            own = tuple(part for part in name_parts(image.stem) if part not in of_channels)
+            cases[_place(image, usual), own].append(image)
         whole = [found for found in cases.values() if sorted(modalities(found)) == sorted(usual)]
         return [[found[modalities(found).index(name)] for name in usual] for found in whole]
     patterns, kinds = set(map(_pattern, paired)), {(modality_of(image), scan_suffix(image.path)) for image in paired}
@@ -77,7 +74,7 @@ def unlabelled(pairs: Pairs, images: Collection[Entry]) -> list[list[Entry]]:
     names = {(image.folders, tuple(words(image.stem))) for image in paired}
 
     def is_like_them(image: Entry) -> bool:
-        if any(_UNLABELLED.search(plain(folder)) for folder in image.folders):
+        if any(word in plain(folder) for folder in image.folders for word in UNLABELLED_WORDS):
             return True
         own = words(image.stem)
         # `p1_smoothed` beside `p1`, and `ct` beside the `mr` of a patient's folder, are no further cases.
@@ -92,14 +89,6 @@ def unlabelled(pairs: Pairs, images: Collection[Entry]) -> list[list[Entry]]:
 
 def _pattern(entry: Entry) -> str:
     return re.sub(r"\d+", "#", "/".join([*entry.folders, entry.stem]))
-
-
-def _parts(name: str) -> list[str]:
-    return name.lower().replace("-", "_").split("_")
-
-
-def _words(names: Sequence[str]) -> set[str]:
-    return {part for name in names for part in name.split("_")}
 
 
 def _place(image: Entry, channels: Sequence[str]) -> tuple[str, ...]:

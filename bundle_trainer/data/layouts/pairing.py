@@ -16,7 +16,8 @@ _SAY_NOTHING = {*IMAGE_WORDS, *MASK_WORDS, "pred", "prediction", "predicted", "t
 Key = Callable[[Entry], Hashable]
 Pairs = dict[Entry, list[Entry]]
 SETTLE = "Choose them with --images and --labels, as in --images '*/ct.nii.gz' --labels '*/tumour.nii.gz'."
-_ROLE_WORDS = IMAGE_WORDS | MASK_WORDS | {"unlabelled", "unlabeled", "unannotated", "unsegmented"}
+UNLABELLED_WORDS = {"unlabelled", "unlabeled", "unannotated", "unsegmented"}
+_ROLE_WORDS = IMAGE_WORDS | MASK_WORDS | UNLABELLED_WORDS
 
 
 def masks_for(cases: Sequence[Case], folder: Path) -> dict[str, str]:
@@ -150,9 +151,13 @@ def _pair_by_folder(images: Sequence[Entry], masks: Sequence[Entry], known: Pair
 
 def modalities(images: Sequence[Entry]) -> tuple[str, ...]:
     """Return what tells the images of one case apart, such as `t1` and `flair`."""
-    names = [image.stem.lower().replace("-", "_").split("_") for image in images]
+    names = [name_parts(image.stem) for image in images]
     shared = set.intersection(*map(set, names))
     return tuple("_".join(part for part in name if part not in shared) for name in names)
+
+
+def name_parts(name: str) -> list[str]:
+    return name.lower().replace("-", "_").split("_")
 
 
 def _may_share(mask: Entry, image: Entry) -> bool:

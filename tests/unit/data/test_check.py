@@ -169,9 +169,11 @@ def test_a_segment_that_the_bundle_lacks_is_named(nested):
 
 def test_a_class_that_the_bundle_numbers_differently_is_an_error(nested):
     Path("d/dataset.json").write_text('{"labels": {"background": 0, "lid": 1, "Box": 2}}')
-    ((severity, _, message),) = found(nested)
-    assert severity == "error" and message.startswith("Box is 2 in the data but 1 in the bundle. The bundle has no")
-    assert message.endswith("use --label-map 1=0,2=1.")
+    message = (
+        "Box is 2 in the data but 1 in the bundle. The bundle has no class lid. To learn the data's classes, pass "
+        "--classes auto. To take it for background, use --label-map 1=0,2=1."
+    )
+    assert found(nested) == [("error", None, message)]
 
 
 def test_a_label_that_is_no_file_among_masks_is_an_error():
