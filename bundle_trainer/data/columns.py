@@ -30,6 +30,8 @@ _UNITS = {"age", "years", "months", "weeks", "days", "mm", "cm", "ml", "kg", "pe
 # So many times the range of the middle half from that half, a measurement is more likely a code or a slip.
 _FAR_OUT, _APART = 10, 4
 _CODES = (-1, -9, -99, -999, -9999)
+_MAYBE_CODES = {*_CODES, 0, 99, 888, 999, 8888, 9999, 99999}
+_OF_THE_BODY = {"age", "weight", "height", "bmi"}
 
 
 def guess_kind(cases: Sequence[Case], columns: Sequence[str], ignored: int | None) -> LabelKind | None:
@@ -202,18 +204,31 @@ def _odd_measurements(name: str, column: Sequence[tuple[Case, float]]) -> Iterat
     values = [value for _, value in column]
     if len(values) < 8:
         return
-    low, middle, high = quantiles(values)
+    codes = _distant_codes(name, values)
+    low, middle, high = quantiles([value for value in values if value not in codes])
     has_negatives = any(value < 0 and value not in _CODES for value in values)
     near = [value for value in sorted(values) if middle / 3 <= value <= 3 * middle]
     are_close = 0 < high < 2 * low and all(_is_apart(value, near) for value in set(values) - set(near) - {0})
     for case, value in column:
         is_far = high > low and max(low - value, value - high) > _FAR_OUT * (high - low)
-        is_code = value in _CODES and not has_negatives and high > 1
+        is_code = value in codes or (value in _CODES and not has_negatives and high > 1)
         is_wrong = is_code or (are_close and value and _is_apart(value, near))
         if is_far or is_wrong:
             message = f"Its {name} is {value:g}, but most lie between {low:.4g} and {high:.4g}. Check its unit."
             message += f" If it stands for no value, pass --ignore-label {value:g}." if value.is_integer() else ""
             yield Finding("error" if is_wrong else "warning", case.name, message, "odd measurement")
+
+
+def _distant_codes(name: str, values: Sequence[float]) -> set[float]:
+    """Return the usual codes for no value that lie further from the other values than those spread."""
+    others = sorted(set(values) - _MAYBE_CODES)
+    if len(others) < 5:
+        return set()
+    least, most = others[0], others[-1]
+    codes = {code for code in set(values) & _MAYBE_CODES if max(least - code, code - most) > most - least}
+    if not _OF_THE_BODY.isdisjoint(words(name)):  # Among adults, it takes less.
+        return codes | ({0} if least >= max(10, (most - least) / 5) else set())
+    return codes - ({0} if 4 * values.count(0) >= len(values) else set())  # So many may have none of it.
 
 
 def _is_apart(value: float, others: Sequence[float]) -> bool:
