@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bundle_trainer.data.case import Case, Finding, Listing, Split, finding_lines
 from bundle_trainer.data.channels.naming import Channels, Naming, name_channels
-from bundle_trainer.data.channels.ordering import declared_columns, in_declared_order
+from bundle_trainer.data.channels.ordering import declared_columns
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.checks.survey import Survey, SurveyRequest
 from bundle_trainer.data.columns import KIND_OF_TASK, guess_kind
@@ -19,7 +19,7 @@ from bundle_trainer.data.labels import LabelKind
 from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.layouts.tables import UnclearImageColumn
-from bundle_trainer.data.names import main_path, new_case, paths
+from bundle_trainer.data.names import main_path, paths
 from bundle_trainer.data.sides import side_within, sides_of_sources
 from bundle_trainer.data.splits import sample
 from bundle_trainer.data.unlabelled import of_other_patients, unlike, with_more, with_only, without_label
@@ -257,15 +257,8 @@ class Dataset:
     def _listing(self, source: Path) -> Listing:
         if (key := (source, self.settings.images, self.settings.labels, self.declared)) not in self._listings:
             listing = self._read(source)
-            if self.declared and not self.settings.images:
-                listing = replace(listing, cases=tuple(map(self._named_as_declared, listing.cases)))
             self._listings[key] = replace(listing, headers=dicom_facts(listing.cases))
         return self._listings[key]
-
-    def _named_as_declared(self, case: Case) -> Case:
-        """The split goes by names, and so stays that of the run from which the bundle was exported."""
-        own, declared = (new_case(each.fields).name for each in (case, in_declared_order(case, self.declared)))
-        return replace(case, name=case.name.removesuffix(own) + declared) if case.name.endswith(own) else case
 
     def _read(self, source: Path) -> Listing:
         try:

@@ -10,7 +10,17 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from bundle_trainer.data.case import Case, Finding
-from bundle_trainer.data.names import IMAGE_WORDS, PICTURES, file_format, main_path, new_case, plain, words
+from bundle_trainer.data.names import (
+    IMAGE_WORDS,
+    PICTURES,
+    file_format,
+    main_path,
+    naming_path,
+    new_case,
+    paths,
+    plain,
+    words,
+)
 from bundle_trainer.data.occasions import occasions_in
 from bundle_trainer.errors import InputError
 
@@ -30,7 +40,7 @@ _SAY_NOTHING = {*IMAGE_WORDS, "dicom", "dcm", "series", "ct", "mr", "mri", "pet"
 def name_apart(cases: Sequence[Case]) -> list[Case]:
     """Put folders before the names that several cases share, and a number after those that are still equal."""
     names = [case.name for case in cases]
-    folders = [(main_path(case.fields) or "").split("/")[1:-1] for case in cases]
+    folders = [(naming_path(case.fields) or "").split("/")[1:-1] for case in cases]
     while True:
         homes: dict[str, set[tuple[str, ...]]] = {}
         for name, parts in zip(names, folders, strict=True):
@@ -54,7 +64,7 @@ def named_after_patients(cases: Sequence[Case]) -> list[Case]:
     names = []
     for case in cases:
         parts = case.name.split("/")
-        folders = (main_path(case.fields) or "").split("/")[1 : -len(parts)]
+        folders = (naming_path(case.fields) or "").split("/")[1 : -len(parts)]
         while folders and all(set(words(part)) <= _SAY_NOTHING for part in parts):
             parts.insert(0, folders.pop())
         names.append("_".join(parts).lstrip("."))
@@ -131,10 +141,11 @@ def _by_regex(cases: Sequence[Case], pattern: str, keys: list[str]) -> list[Case
         raise InputError(f"--group-by {pattern} is neither a field nor a valid regex ({error}). {fields}") from None
     grouped = []
     for case in cases:
-        path = Path(main_path(case.fields) or case.name)
-        if not (match := regex.search(path.name) or regex.search(case.name) or regex.search(str(path))):
+        files = sorted(paths(case.fields.get("image"))) or [main_path(case.fields) or case.name]
+        texts = (*(Path(file).name for file in files), case.name, *files)
+        if not (match := next(filter(None, map(regex.search, texts)), None)):
             raise InputError(
-                f"--group-by {pattern} is no field, and as a regex it does not match {path.name}. {fields} "
+                f"--group-by {pattern} is no field, and as a regex it does not match {texts[0]}. {fields} "
                 "A regex captures the patient, as in '(.*)_slice'."
             )
         grouped.append(replace(case, group="/".join(filter(None, match.groups())) or match[0]))

@@ -154,13 +154,18 @@ def resolve(key: str, text: str, folder: Path) -> str:
 
 
 def main_path(fields: Mapping[str, Any]) -> str | None:
-    """Return the path after which a case is named."""
+    """Return the path that stands for a case: that of its first channel."""
     return next(iter(paths(fields.get("image")) or paths(fields)), None)
+
+
+def naming_path(fields: Mapping[str, Any]) -> str | None:
+    """Return the path after which a case is named, whatever the order of its channels."""
+    return min(paths(fields.get("image")), default=None) or main_path(fields)
 
 
 def new_case(fields: Mapping[str, Any], origin: str | None = None, category: str | None = None) -> Case:
     """Return a case that is named after its image, or after what the files of its modalities have in common."""
-    stems = [stem(path) for path in paths(fields.get("image"))] or [stem(main_path(fields) or origin or "case")]
+    stems = [stem(path) for path in sorted(paths(fields.get("image")))] or [stem(main_path(fields) or origin or "case")]
     name = stems[0]
     if len(set(stems)) > 1:
         name = re.sub(r"[_\-. ][^_\-. ]*$", "", os.path.commonprefix(stems)) or name  # noqa: RUF071

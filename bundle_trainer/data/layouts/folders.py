@@ -385,7 +385,8 @@ def paired_case(images: Sequence[Entry], mask: Entry | None) -> Case:
     files = [image.path for image in images]
     label = {"label": dict(mask.structures) or mask.path} if mask else {}
     case = new_case({"image": files if len(files) > 1 else files[0], **label})
-    patient = next((name for name in reversed(images[0].folders) if not names_role(name)), None)
+    folders = min(images, key=lambda image: image.path).folders
+    patient = next((name for name in reversed(folders) if not names_role(name)), None)
     if patient and not side_of(patient) and not any(word.isdecimal() for word in words(case.name)):
         return replace(case, name=f"{patient}/{case.name}")
     return case
