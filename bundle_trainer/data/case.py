@@ -212,6 +212,7 @@ class Listing:
     `tests` counts the cases of its test section that are left out, and `tested` are those of them that may tell
     their patients. `columns` are those that hold its labels.
     `headers` go by the path of each image that is DICOM. `skipped` has why each file is no image to predict for.
+    `notes` are as those of a `Split`.
     """
 
     cases: tuple[Case, ...] = ()
@@ -224,6 +225,7 @@ class Listing:
     headers: Mapping[str, DicomFacts] = field(default_factory=dict)
     skipped: Mapping[str, str] = field(default_factory=dict)
     tested: tuple[Case, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def only(self, places: Iterable[int]) -> "Listing":
         """Return the cases at these positions, each on the sides that it had."""

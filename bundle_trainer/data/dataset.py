@@ -20,6 +20,7 @@ from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.layouts.tables import UnclearImageColumn
 from bundle_trainer.data.names import main_path, paths
+from bundle_trainer.data.sidecars import with_folds_beside
 from bundle_trainer.data.sides import side_within, sides_of_sources
 from bundle_trainer.data.splits import sample
 from bundle_trainer.data.unlabelled import of_other_patients, unlike, with_more, with_only, without_label
@@ -243,9 +244,9 @@ class Dataset:
                 read_source(path, self.settings, self.channels) for path, side in sides.items() if side == self.section
             )
             return join([replace(own, headers=dicom_facts(own.cases)) for own in named], self.settings.skip_bad)
-        listings = []
+        listings, has_folds = [], self.settings.fold is not None or self.settings.folds
         for source, side in sides.items():
-            own = self._listing(source)
+            own = self._folded(source) if has_folds and side != "test" else self._listing(source)
             if side == "val":
                 own = replace(own, held_out=frozenset(range(len(own.cases))))
             listings.append(Listing(tests=len(own.cases), tested=own.cases) if side == "test" else own)
@@ -253,6 +254,11 @@ class Dataset:
 
     def _listed(self, sources: Sequence[Path]) -> Listing:
         return join([self._listing(source) for source in dict.fromkeys(sources)], self.settings.skip_bad)
+
+    def _folded(self, source: Path) -> Listing:
+        if (key := ("folds", source, self.settings.images, self.settings.labels, self.declared)) not in self._listings:
+            self._listings[key] = with_folds_beside(self._listing(source), source)
+        return self._listings[key]
 
     def _listing(self, source: Path) -> Listing:
         if (key := (source, self.settings.images, self.settings.labels, self.declared)) not in self._listings:

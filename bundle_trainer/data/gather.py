@@ -152,6 +152,7 @@ def gather_split(
     learns = (expected.no_bundle or expected.takes_unlabelled) and not scored and settings.unlabelled != "none"
     scans = with_more(scans, [case for case in more if case.name not in without], cases)
     notes = [f"Left out: {plural(given.tests, 'test image')}, for `bt evaluate --split test`."] if given.tests else []
+    notes += [*given.notes, *apart.notes]
     segments = number_segments(cases, classes) or (number_channels(cases) if expected.takes_label_map else {})
     classes = {value: name for name, value in segments.items() if value} | (categories or classes)
     classes = {value: name for value, name in classes.items() if not _is_ignored(value, settings)}
@@ -268,9 +269,9 @@ def join(listings: Sequence[Listing], skip_bad: bool) -> Listing:
     columns = next((listing.columns for listing in listings if listing.columns), ())
     headers = {image: facts for listing in listings for image, facts in listing.headers.items()}
     tests, tested = sum(listing.tests for listing in listings), tuple(case for each in listings for case in each.tested)
-    return Listing(
-        tuple(cases), frozenset(held_out), folds, classes, tuple(findings), tests, columns, headers, tested=tested
-    )
+    notes = tuple(note for listing in listings for note in listing.notes)
+    joined = Listing(tuple(cases), frozenset(held_out), folds, classes, tuple(findings), tests, columns, headers)
+    return replace(joined, tested=tested, notes=notes)
 
 
 def _without_faults(listing: Listing) -> Listing:

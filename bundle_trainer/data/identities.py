@@ -14,7 +14,7 @@ from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
 from bundle_trainer.data.layouts.pairing import names_role
 from bundle_trainer.data.names import main_path, scan_suffix, visible_files, words
 from bundle_trainer.data.occasions import are_times, names_occasion
-from bundle_trainer.data.sidecars import patients_in_tables
+from bundle_trainer.data.patient_tables import ids_in_tables
 from bundle_trainer.data.sides import side_of
 from bundle_trainer.extras import MissingExtra
 
@@ -29,6 +29,7 @@ _NO_PATIENT = _SOURCES | {
 }
 _PATIENT = {"p", "pt", "pat", "patient", "sub", "subj", "subject", "participant"}
 BY_FOLDERS, BY_NAMES, _BY_HEADERS = "their folders", "their names", "DICOM's PatientID"
+BY_PARTS = "the lesions or studies in a table beside them"
 # Fewer folders without numbers are more likely views or organs, and fewer numbers in names more likely sites.
 FEWEST_NAMED, FEWEST_SUGGESTED = 5, 4
 
@@ -47,7 +48,7 @@ class PatientIds:
     @property
     def is_certain(self) -> bool:
         """An id that differs for every scan may only count scans, and folders may stand for anything."""
-        return self.joins_scans and self.sign != BY_FOLDERS
+        return self.joins_scans and self.sign not in (BY_FOLDERS, BY_PARTS)
 
 
 def dicom_facts(cases: Sequence[Case]) -> dict[str, DicomFacts]:
@@ -73,29 +74,48 @@ def _first_header(path: Path) -> Any:
 def identify(cases: Sequence[Case], sources: Sequence[Path], headers: Mapping[str, DicomFacts]) -> PatientIds:
     """Return the first sign that gives some patient several scans, or else the first that tells patients apart."""
     labels = {image: case.fields.get("label") for case in cases if (image := main_path(case.fields))}
+    patients, parts = _by_table(cases, sources)
     has_ids = len({facts.patient for facts in headers.values()}) > 1
     signs = {
         "the sub- in their names": {image: found[-1] for image in labels if (found := _SUBJECT.findall(image))},
-        "a table beside them": _by_table(labels, sources),
+        "a table beside them": patients,
         _BY_HEADERS: {image: facts.patient for image, facts in headers.items() if facts.patient},
         "DICOM's PatientName": {image: facts.name for image, facts in headers.items() if facts.name and not has_ids},
         BY_FOLDERS: _by_folder(labels, sources),
+        BY_PARTS: parts if len(set(parts.values())) >= FEWEST_SUGGESTED else {},
     }
     folders = set(signs[BY_FOLDERS].values())
     if 1 < len(folders) < len(set(signs[_BY_HEADERS].values())) and all(map(says_patient, folders)):
         del signs[_BY_HEADERS]  # Each study was made anonymous by itself.
+    pairs = {(part, signs[BY_FOLDERS].get(image)) for image, part in signs[BY_PARTS].items()}
+    if len(pairs) > len(set(parts.values())) and not all(map(says_patient, folders)):
+        del signs[BY_FOLDERS]  # They part a lesion, and so are no patients.
     # An export that is made anonymous may give everybody the same name.
     telling = [PatientIds(patients, sign) for sign, patients in signs.items() if len(set(patients.values())) > 1]
-    shared = (each for each in telling if each.joins_scans)
-    return next(shared, telling[0] if telling else PatientIds({}))
+    found = next((each for each in telling if each.joins_scans), telling[0] if telling else PatientIds({}))
+    rest = [case for case in cases if main_path(case.fields) not in found.patients]
+    if found.is_certain and rest:  # Another site may tell its patients in another way.
+        own = {image: facts for image, facts in headers.items() if image not in found.patients}
+        if (others := identify(rest, sources, own)).joins_scans:
+            return PatientIds({**others.patients, **found.patients}, found.sign)
+    return found
 
 
-def _by_table(images: Collection[str], sources: Sequence[Path]) -> dict[str, str]:
+def _by_table(cases: Sequence[Case], sources: Sequence[Path]) -> tuple[dict[str, str], dict[str, str]]:
+    """Return each image's patient, and its lesion or study. A list's images may lie anywhere."""
     patients: dict[str, str] = {}
+    parts: dict[str, str] = {}
     for source in sources:
-        root = source if source.is_dir() else source.parent
-        patients |= patients_in_tables(source, [image for image in images if image.startswith(f"{root}{os.sep}")])
-    return patients
+        start, is_list = f"{source if source.is_dir() else source.parent}{os.sep}", not source.is_dir()
+        images = {
+            image
+            for case in cases
+            if (image := main_path(case.fields))
+            and (image.startswith(start) or (is_list and (case.origin or source.name).startswith(source.name)))
+        }
+        found = ids_in_tables(source, images)
+        patients, parts = patients | found[0], parts | found[1]
+    return patients, parts
 
 
 def _by_folder(labels: Mapping[str, Any], sources: Sequence[Path]) -> dict[str, str]:

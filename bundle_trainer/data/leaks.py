@@ -21,7 +21,7 @@ from bundle_trainer.data.identities import (
     says_patient,
 )
 from bundle_trainer.data.names import main_path, plain, stem, words
-from bundle_trainer.data.patient_names import grouped_by_names, is_an_id, stated_patient, unpadded
+from bundle_trainer.data.patient_names import grouped_by_ids, grouped_by_names, is_an_id, stated_patient, unpadded
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import plural
@@ -102,6 +102,8 @@ def _ways_to_tell(cases: list[Case], trained: int, settings: Settings, grouped_b
         yield [identities.patients.get(image, "") for image in images]
     if named := grouped_by_names(cases, identities):
         yield [] if _are_numbered_anew(named[:trained], named[trained:]) else [case.group or "" for case in named]
+    for named, _ in grouped_by_ids(cases, identities):
+        yield [case.group or "" for case in named]
 
 
 def _id_in(path: str) -> str:

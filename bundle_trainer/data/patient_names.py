@@ -3,22 +3,24 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.groups import in_groups
+from bundle_trainer.data.groups import cells_of, in_groups
 from bundle_trainer.data.identities import (
     BY_FOLDERS,
     BY_NAMES,
+    BY_PARTS,
     FEWEST_NAMED,
     FEWEST_SUGGESTED,
     PatientIds,
     are_patients,
+    is_source,
     numbers_others,
     says_patient,
 )
-from bundle_trainer.data.names import main_path, plain, stem, words
+from bundle_trainer.data.names import main_path, naming_path, plain, stem, words
 from bundle_trainer.data.occasions import YEAR_FIRST, are_times, names_occasion, without_occasions
 
 _COUNTING = {"im", "img", "image", "dsc", "scan", "ct", "mr", "mri", "us", "cxr", "normal", "covid", "train", "test"}
@@ -26,6 +28,8 @@ _NAMED = re.compile(
     r"(?i)TCGA-\w\w-\w{4}|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant|mrn)[-_ ]?\d+"
     r"|(?<![a-z\d])(?:pat|pt|p|subj|sub|case)[-_ ]?\d++(?![a-z]+\d+[a-z]+\d)"
 )
+_ID_TITLE = re.compile(r"(scan|mri?|ct|image|study|session|exam|case|series|visit|sample|record)?(id|name|code)")
+_MOST_SCHEMES = 8
 
 
 def grouped_by_names(cases: Sequence[Case], known: PatientIds) -> list[Case] | None:
@@ -33,23 +37,72 @@ def grouped_by_names(cases: Sequence[Case], known: PatientIds) -> list[Case] | N
 
     A needless group costs almost nothing, as long as it is not taken for the slices of one volume.
     """
-    if known.is_certain:
-        return None
     images = [main_path(case.fields) or case.name for case in cases]
     folders = known.patients if known.sign == BY_FOLDERS and not _are_within(known, images) else {}
     units = [folders.get(image, image) for image in images]
-    names = {unit: stem(unit) for unit in units}
-    for starts in _ways_to_cut(names):
-        if not 1 < len(set(starts.values())) < len(starts):
-            continue
-        groups = [starts.get(unit) for unit in units]
-        if len(set(groups)) <= len({label for case in cases if isinstance(label := case.fields.get("label"), int)}):
-            continue  # These name the classes.
-        return [
-            replace(case, group=group, stack=case.group or image) if group else case
-            for case, group, image in zip(cases, groups, images, strict=True)
-        ]
-    return None
+    names = {
+        unit: stem(folders.get(image) or naming_path(case.fields) or image)
+        for case, image, unit in zip(cases, images, units, strict=True)
+        if not (known.is_certain and image in known.patients)
+    }
+    return _in_suggested_groups(cases, units, _starts_by_scheme(names, _count_classes(cases)))
+
+
+def grouped_by_ids(cases: Sequence[Case], known: PatientIds) -> Iterator[tuple[list[Case], str]]:
+    """Yield the cases as joined by each column of ids such as `OAS2_0001_MR1`, and that sign."""
+    keys = sorted({key for case in cases for key in case.fields if _ID_TITLE.fullmatch(plain(key))})
+    columns = {f"the starts of their {key}": cells_of(cases, key) for key in keys if not known.is_certain}
+    if known.sign == BY_PARTS:
+        columns[f"the starts of {BY_PARTS}"] = [known.patients.get(main_path(case.fields) or "", "") for case in cases]
+    for sign, cells in columns.items():
+        # A UID starts with its maker's number, and a path is no id.
+        ids = {cell: cell for cell in cells if cell and not re.fullmatch(r"/.*|\d+(\.\d+){4,}", cell)}
+        if grouped := _in_suggested_groups(cases, cells, _starts_by_scheme(ids, _count_classes(cases))):
+            yield grouped, sign
+
+
+def _in_suggested_groups(cases: Sequence[Case], units: Sequence[str], starts: Mapping[str, str]) -> list[Case] | None:
+    if not starts:
+        return None
+    return [
+        replace(case, group=starts[unit], stack=case.group or main_path(case.fields) or case.name)
+        if unit in starts
+        else case
+        for case, unit in zip(cases, units, strict=True)
+    ]
+
+
+def _count_classes(cases: Sequence[Case]) -> int:
+    return len({label for case in cases if isinstance(label := case.fields.get("label"), int)})
+
+
+def _starts_by_scheme(names: Mapping[str, str], classes: int) -> dict[str, str]:
+    """Cut all names alike. Then cut by themselves those of each site or naming scheme that this has joined none of."""
+    starts = _starts(names, classes)
+    ways: list[Callable[[str], object]] = [
+        lambda unit: tuple(filter(is_source, unit.split(os.sep)[:-1])),  # noqa: PTH206
+        lambda unit: re.split(r"[\W\d_]", names[unit])[0].lower(),
+        lambda unit: re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", names[unit])),
+    ]
+    for scheme_of in ways:
+        schemes: dict[object, dict[str, str]] = defaultdict(dict)
+        for unit, name in names.items():
+            schemes[scheme_of(unit)][unit] = name
+        usual = sorted(schemes.values(), key=len)[-_MOST_SCHEMES:]
+        if len(usual) > 1 and sum(map(len, usual)) >= 0.95 * len(names):  # Random names have forms without end.
+            for own in usual:
+                if len({starts.get(unit, unit) for unit in own}) == len(own):
+                    starts |= _starts(own, classes)
+    return starts
+
+
+def _starts(names: Mapping[str, str], classes: int) -> dict[str, str]:
+    """Return the first way to cut that joins some names. No more groups than there are classes name those."""
+    ways = _ways_to_cut(names) if names else ()
+    for starts in ways:
+        if 1 < len(set(starts.values())) < len(starts) and len({starts.get(unit) for unit in names}) > classes:
+            return starts
+    return {}
 
 
 def _are_within(folders: PatientIds, images: Sequence[str]) -> bool:
@@ -169,7 +222,17 @@ def with_found_patients(cases: list[Case], identities: PatientIds) -> tuple[list
     sign = None
     if identities.joins_scans:
         cases, sign = in_groups(cases, identities.patients), identities.sign
-    return (by_names, BY_NAMES) if (by_names := grouped_by_names(cases, identities)) else (cases, sign)
+    by_names = grouped_by_names(cases, identities)
+    if by_names and (sign != BY_PARTS or _joins_groups(by_names, cases)):
+        cases, sign = by_names, f"{sign} and {BY_NAMES}" if identities.is_certain else BY_NAMES
+    wider = (each for each in grouped_by_ids(cases, identities) if _joins_groups(each[0], cases))
+    return next(wider, (cases, sign))
+
+
+def _joins_groups(new: Sequence[Case], old: Sequence[Case]) -> bool:
+    """Tell whether these groups are fewer than the old ones, and part none of them."""
+    pairs = {(one.group or at, other.group or at) for at, (one, other) in enumerate(zip(new, old, strict=True))}
+    return len({own for own, _ in pairs}) < len({own for _, own in pairs}) == len(pairs)
 
 
 def with_wider_patients(cases: list[Case], identities: PatientIds, field: str) -> tuple[list[Case], str]:

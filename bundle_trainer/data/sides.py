@@ -78,16 +78,8 @@ def sides_of_files(files: Sequence[tuple[Sequence[str], str]]) -> list[str | Non
 
 def sides_of_cases(cases: Sequence[Case]) -> list[str | None]:
     """Return the side that a list gives to each case: in a field, or else, without folds, by where the images lie."""
-    keys = sorted({key for case in cases for key in case.fields} - {"image", "label"})
-    for key in keys:
-        if sides := _stated_in(key, cases):
-            return sides
-    if flags := {side: marks for key in keys if (side := _flagged(key)) and (marks := _marks(key, cases))}:
-        rest = "test" if "train" in flags else "train"
-        return [
-            next((side for side in ("test", "val", "train") if side in flags and flags[side][at]), rest)
-            for at in range(len(cases))
-        ]
+    if stated := sides_in_fields(cases):
+        return stated
     images = [main_path(case.fields) or "" for case in cases]
     if not cases or not all(images):
         return [None] * len(cases)
@@ -97,17 +89,35 @@ def sides_of_cases(cases: Sequence[Case]) -> list[str | None]:
     if any("fold" in case.fields for case in cases):  # Folds overrule folders, but only for the cases that have one.
         has_fold = [str(case.fields.get("fold")).isdecimal() for case in cases]
         sides = [side if side == "test" and not has else None for side, has in zip(sides, has_fold, strict=True)]
-        for case in (
-            case for case, side in zip(cases, sides, strict=True) if not side and case.fields.get("fold") == -1
-        ):
-            raise InputError(
-                f"{case.origin or case.name}: its fold is -1, which leaves open whether it may be trained on. "
-                "Write test, or leave it empty to train on it in every fold."
-            )
+        require_sides([case for case, side in zip(cases, sides, strict=True) if not side])
     return sides if len(set(sides)) > 1 else [None] * len(cases)
 
 
-def _flagged(title: str) -> str | None:
+def sides_in_fields(cases: Sequence[Case]) -> list[str | None] | None:
+    """Return the side of each case, if a field of words or several of yes and no state it."""
+    keys = sorted({key for case in cases for key in case.fields} - {"image", "label"})
+    for key in keys:
+        if sides := _stated_in(key, cases):
+            return sides
+    if flags := {side: marks for key in keys if (side := flagged_side(key)) and (marks := _marks(key, cases))}:
+        rest = "test" if "train" in flags else "train"
+        return [
+            next((side for side in ("test", "val", "train") if side in flags and flags[side][at]), rest)
+            for at in range(len(cases))
+        ]
+    return None
+
+
+def require_sides(cases: Sequence[Case]) -> None:
+    """Refuse the fold -1 for cases that nothing else gives a side."""
+    for case in (case for case in cases if case.fields.get("fold") in (-1, "-1")):
+        raise InputError(
+            f"{case.origin or case.name}: its fold is -1, which leaves open whether it may be trained on. "
+            "Write test, or leave it empty to train on it in every fold."
+        )
+
+
+def flagged_side(title: str) -> str | None:
     """Return the side of a column such as `is_test` or `train_set`."""
     parts = [part for part in parts_of(title) if part not in ("is", "in", "for", "set", "used", "flag", "case")]
     return (_SIDES | {"external": "test"}).get("".join(parts).removeprefix("is"))

@@ -13,7 +13,7 @@ from bundle_trainer.data.case import Case, Finding, Listing, PredefinedSplit
 from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.channels.ordering import choose_columns, in_order, label_columns
 from bundle_trainer.data.layouts.structure_files import label_field
-from bundle_trainer.data.names import main_path, new_case, resolve, scan_suffix, structures
+from bundle_trainer.data.names import new_case, resolve, scan_suffix, structures
 from bundle_trainer.data.sidecars import sides_beside
 from bundle_trainer.data.sides import side_within, sides_of_cases
 from bundle_trainer.errors import InputError, suggest
@@ -132,7 +132,7 @@ def divided(cases: Sequence[Case], test: bool, path: Path, for_model: bool) -> L
     """Return a plain list's test cases, or else the others. A model takes the test cases if there are no others."""
     sides = sides_of_cases(cases)
     if not (any(sides) or side_within(path.stem) or any("fold" in case.fields for case in cases)):
-        sides = sides_beside(path, [main_path(case.fields) or case.name for case in cases])
+        sides = sides_beside(path, cases)
     test = test or (for_model and set(sides) == {"test"})
     kept = [(case, side) for case, side in zip(cases, sides, strict=True) if (side == "test") == test]
     own = tuple(case for case, _ in kept)

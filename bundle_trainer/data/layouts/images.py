@@ -97,7 +97,7 @@ def _join_scans(
     # Names start at the folder that holds them all, and include it, since it may be the patient's.
     root = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths])).parent
     named = set(map(str, paths))
-    entries, named_as_masks = _entries(paths, root, each_label(channels.labels), skipped)
+    entries, named_as_masks = _entries(paths, root, each_label(channels.labels), skipped, bool(section))
     entries = [entry for entry in entries if section in (None, entry.side or side_of("".join(entry.folders[:1])))]
     if not entries:
         raise InputError(f"No scan of {paths[0]} lies in a folder for {section}. Drop --split, or give other data.")
@@ -173,13 +173,13 @@ def _has_other_channels(entry: Entry, channels: Channels) -> bool:
 
 
 def _entries(
-    paths: Sequence[Path], root: Path, labels: Sequence[str], skipped: dict[str, str]
+    paths: Sequence[Path], root: Path, labels: Sequence[str], skipped: dict[str, str], with_sides: bool
 ) -> tuple[list[Entry], set[Entry]]:
     """Return every scan, and those named as masks or as the run's `labels`. Folders above a path do not count."""
     entries, masks = {}, set()
     for path in paths:
         if path.is_dir():
-            scans = find_scans(path, others := list[str]())
+            scans = find_scans(path, others := list[str](), with_sides)
             found = [entry for entry in scans if not entry.segments]
             skipped |= dict.fromkeys({entry.path for entry in scans} - {entry.path for entry in found}, _A_MASK)
             skipped |= {file: "its format is unknown" for file in sorted(others) if not _SIDECAR.search(file)}

@@ -24,7 +24,7 @@ def unpacked_folder() -> Path:
 def only_archive(root: Path) -> Path | None:
     """Return the `.npz` in a folder that holds no scans."""
     archives = [file for file in visible_files(root) if file.suffix.lower() == ".npz"]
-    if not archives or find_scans(root):
+    if not archives or find_scans(root, with_sides=False):
         return None
     if len(archives) > 1:
         raise InputError(f"{root} holds {first_few([file.name for file in archives])}. Give one of them as --data.")

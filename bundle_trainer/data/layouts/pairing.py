@@ -22,7 +22,7 @@ _ROLE_WORDS = IMAGE_WORDS | MASK_WORDS | UNLABELLED_WORDS
 
 def masks_for(cases: Sequence[Case], folder: Path) -> dict[str, str]:
     """Return the file for each case's name. One way of naming must give every case a file of its own."""
-    entries = find_scans(folder)
+    entries = find_scans(folder, with_sides=False)
     of_cases = (
         [case.name for case in cases],
         [case.name for case in named_after_patients(cases)],

@@ -20,7 +20,7 @@ from bundle_trainer.data.names import (
     DESCRIPTION,
     case_files,
     is_junk,
-    main_path,
+    naming_path,
     new_case,
     scan_suffix,
     stem,
@@ -185,8 +185,9 @@ def _with_listed_sides(read: Callable[[bool], Listing | None], root: Path, test:
     lists = [str(file) for file in visible_files(root) if may_list_a_side(file.name)]
     if not lists or not (listing := read(False)):
         return read(test)
-    names = [Path(main_path(case.fields) or case.name).parts[-2:] for case in listing.cases]
-    sides = sides_within_training(lists, names, ["val"] if listing.held_out else [])
+    names = [Path(naming_path(case.fields) or case.name).parts[-2:] for case in listing.cases]
+    has_tests = bool(listing.tests or _scans(root / "imagesTs"))
+    sides = sides_within_training(lists, names, ["val"] if listing.held_out else [], has_tests)
     tested = [place for place, side in enumerate(sides) if side == "test"]
     if test:
         return listing.only(tested) if tested else read(True)

@@ -38,8 +38,8 @@ class Entry:
         return "/".join([*self.folders, self.path.rpartition("/")[2]])
 
 
-def find_scans(root: Path, others: list[str] | None = None) -> list[Entry]:
-    """`others` gets the files of any other kind."""
+def find_scans(root: Path, others: list[str] | None = None, with_sides: bool = True) -> list[Entry]:
+    """`others` gets the files of any other kind. Lists of sides are read only `with_sides`."""
     entries: list[Entry] = []
     waiting: list[tuple[Path, tuple[str, ...], frozenset[int]]] = [(root, (), frozenset())]
     count, lists = 0, []
@@ -77,11 +77,12 @@ def find_scans(root: Path, others: list[str] | None = None) -> list[Entry]:
                     others.append(item.path)
         entries += _dicom_entries(sorted(slices), parts)
     sides = sides_of_files([(entry.folders, entry.stem) for entry in entries])
+    lists = lists if with_sides else []
     names = [(*entry.folders, entry.stem) for entry in entries] if lists else []
     if lists and not any(sides):
-        sides = sides_in_lists(sorted(lists), names)
+        sides = sides_in_lists(lists, names)
     elif lists and "train" in sides:
-        listed = sides_within_training(lists, names, set(sides))
+        listed = sides_within_training(lists, names, set(sides), "test" in sides)
         sides = [own or side if side == "train" else side for side, own in zip(sides, listed, strict=True)]
     entries = [replace(entry, side=side) if side else entry for entry, side in zip(entries, sides, strict=True)]
     return sorted(entries, key=lambda entry: entry.path)
