@@ -9,6 +9,7 @@ from difflib import SequenceMatcher
 from itertools import combinations
 
 from bundle_trainer.data.case import Case, Finding
+from bundle_trainer.data.discarded import doubtful_classes
 from bundle_trainer.data.finding_lists import may_list_findings, separator_in
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.errors import InputError
@@ -98,8 +99,8 @@ def spelled_alike(one: str, other: str) -> bool:
     return marks[0] == marks[1] and not is_negated and SequenceMatcher(None, first, second).ratio() > 0.82
 
 
-def check_categories(cases: Sequence[Case], settings: Settings) -> Iterator[Finding]:
-    """Stop at labels that are more likely slips than classes. `--classes` says that they are meant."""
+def check_categories(cases: Sequence[Case], settings: Settings, known: Mapping[int, str]) -> Iterator[Finding]:
+    """Stop at labels that are more likely slips than classes. `--classes` says that they are meant, as `known` may."""
     names = Counter(case.category for case in cases if case.category is not None)
     if not settings.task and separator_in(names):
         message = "Some labels list several findings, but the bundle learns one class for each image. Train without it"
@@ -109,7 +110,9 @@ def check_categories(cases: Sequence[Case], settings: Settings) -> Iterator[Find
             f"The label {cell!r} may be one class or a list. Say which, with --task classification or --task findings."
         )
         yield Finding("error", None, message, "classes")
-    elif settings.classes in (None, "auto") and (doubt := _odd_name(names) or _odd_number(cases, settings)):
+    elif settings.classes in (None, "auto") and (
+        doubt := _odd_name(names) or _discarded(names, known) or _odd_number(cases, settings)
+    ):
         yield Finding("error", None, f"{doubt} If the classes are right, give their number with --classes.", "classes")
 
 
@@ -137,6 +140,13 @@ def _odd_name(names: Counter[str]) -> str | None:
     ]
     for one, other in alike:
         return f"The labels {spelled[one]!r} and {spelled[other]!r} look like one class. Spell them alike."
+    return None
+
+
+def _discarded(names: Counter[str], known: Mapping[int, str]) -> str | None:
+    for name in doubtful_classes(names):
+        if category_key(name) not in map(category_key, known.values()):
+            return f"The class {name!r} may hold discarded cases. If so, move them away, or name their folder excluded."
     return None
 
 

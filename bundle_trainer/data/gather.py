@@ -209,7 +209,7 @@ def _read_labels(
         cases, columns, findings = read_columns(cases, label_kind, columns or list(classes.values()), outputs, settings)
     else:
         findings = _taken_for_classes(cases, columns, settings) if whole_classes else []
-        findings += check_categories(cases, settings) if whole_classes else []
+        findings += check_categories(cases, settings, known or classes) if whole_classes else []
         columns = ()
     cases, categories, respelled = number_categories(cases, known or classes)
     cases = with_whole_classes(cases) if whole_classes and label_kind not in _IN_COLUMNS else cases

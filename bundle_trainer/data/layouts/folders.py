@@ -1,7 +1,7 @@
 """Read cases from how files lie: paired folders, a folder per patient or class, or the user's patterns."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from bundle_trainer.data import limits
 from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.channels.naming import Channels, each_label
 from bundle_trainer.data.channels.ordering import ALPHABETICAL, put_in_order
+from bundle_trainer.data.discarded import is_discarded, may_be_discarded
 from bundle_trainer.data.groups import name_apart
 from bundle_trainer.data.layouts import bids, extra_files
 from bundle_trainer.data.layouts.class_folders import categories_of, look_like_patients
@@ -105,19 +106,24 @@ def read_folder(
     everything = extra_files.without_object_masks(find_scans(root, others := list[str]()))
     if not everything:
         raise InputError(f"{root} holds no scans ({', '.join(SUFFIXES)}) and no list of cases. Correct --data.")
+    patterns = (*image_patterns, *label_patterns)
+    discarded = {entry for entry in everything if any(map(is_discarded, entry.folders))}
+    everything = list(_without(root, everything, discarded, patterns))
+    notes = _discarded_notes(discarded.difference(everything))
     tests = [entry for entry in everything if entry.side == "test"]
     if test and not tests:
         return Listing()
-    entries = tests if test else _without_tests(root, everything, (*image_patterns, *label_patterns))
+    entries = tests if test else _without(root, everything, set(tests), patterns)
     outlines = _find_outlines(root, entries, label_patterns, channels)
     listing = _read(root, entries, image_patterns, outlines, channels)
     left_out = sorted(set(tests) - find_masks(tests) - set(entries), key=lambda entry: entry.path)
     tested = tuple(new_case({"image": entry.path}) for entry in left_out)
     findings = (*listing.findings, *(() if channels else _in_no_side(listing, everything)))
+    findings += () if channels else _maybe_discarded(listing, entries)
     if unread := sorted(file for file in others if file.lower().endswith(_OTHER_FORMATS)):
         message = f"Left out: {plural(len(unread), 'image')} in a format that `bt` does not read, such as {unread[0]}."
         findings = (*findings, Finding("warning", None, f"{message} Convert them.", "skipped format"))
-    return replace(listing, tests=len(tested), tested=tested, findings=findings)
+    return replace(listing, tests=len(tested), tested=tested, findings=findings, notes=notes)
 
 
 def _in_no_side(listing: Listing, entries: Sequence[Entry]) -> list[Finding]:
@@ -132,9 +138,27 @@ def _in_no_side(listing: Listing, entries: Sequence[Entry]) -> list[Finding]:
     return []
 
 
-def _without_tests(root: Path, entries: Sequence[Entry], patterns: Sequence[str]) -> Sequence[Entry]:
-    """A pattern that finds only test files has asked for them."""
-    others = [entry for entry in entries if entry.side != "test"]
+def _discarded_notes(entries: Collection[Entry]) -> tuple[str, ...]:
+    folders = sorted({"/".join(entry.folders) for entry in entries})
+    return (f"Left out: {plural(len(entries), 'file')} in {first_few(folders, 3)}.",) if entries else ()
+
+
+def _maybe_discarded(listing: Listing, entries: Sequence[Entry]) -> tuple[Finding, ...]:
+    """A folder such as `old` among the cases. One that is a class is judged with the other classes."""
+    used = {file for case in listing.cases for file in paths(case.fields.get("image"))}
+    scans = [entry for entry in entries if entry.path in used]
+    folders = {name for entry in scans for name in entry.folders} - {case.category for case in listing.cases}
+    for name in sorted(filter(may_be_discarded, folders)) if "young" not in map(str.lower, folders) else ():
+        if len(within := [entry for entry in scans if name in entry.folders]) < len(scans):
+            message = f"{within[0].relative} lies in a folder {name}, so it may have been discarded."
+            remedy = "To leave such files out, name their folder excluded. To use them, give it another name."
+            return (Finding("error", None, f"{message} {remedy} Or give --data for each folder to use."),)
+    return ()
+
+
+def _without(root: Path, entries: Sequence[Entry], unwanted: set[Entry], patterns: Sequence[str]) -> Sequence[Entry]:
+    """A pattern that finds only unwanted files has asked for them."""
+    others = [entry for entry in entries if entry not in unwanted]
     if len(others) in (0, len(entries)):
         return entries
     asked = any(matches(root, entries, pattern) and not matches(root, others, pattern) for pattern in patterns)
