@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from bundle_trainer.data.annotators import outlined_twice
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.formats.nifti import nifti_channels
 from bundle_trainer.data.formats.one_hot import background_channel, with_channels_first
@@ -17,7 +19,7 @@ from bundle_trainer.data.undrawn import states_drawn
 from bundle_trainer.errors import InputError
 from bundle_trainer.wording import first_few
 
-_MASKS_SAMPLED = 12
+_MASKS_SAMPLED, _MOST_ANNOTATORS = 12, 8
 _WITHOUT_CHANNELS = ("", ".dcm", ".png", ".jpg", ".jpeg", ".bmp", ".gif")
 
 
@@ -33,6 +35,14 @@ def read_label(label: Any, image: Scan | None, segments: Mapping[str, int], alig
         (name, _voxels(file, image, align), False) for name, file in files.items() if segment_key(name) not in unused
     )
     return merge_segments(drawn, image, values, {})
+
+
+def structures_drawn_twice(label: Any, image: Scan, align: bool) -> list[tuple[str, str]]:
+    """Return the pairs of a case's few structure files that outline the same thing."""
+    files = structures(label) if len(structures(label)) <= _MOST_ANNOTATORS else {}
+    with suppress(InputError):  # A structure that is no class may be faulty.
+        return outlined_twice({name: _voxels(file, image, align) for name, file in files.items()})
+    return []
 
 
 def _voxels(file: str, image: Scan, align: bool) -> np.ndarray:

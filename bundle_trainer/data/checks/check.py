@@ -11,7 +11,13 @@ from typing import Any
 from bundle_trainer.data.case import Case, ChannelProfile, ClassShare, Finding, Profile, Split, Spread
 from bundle_trainer.data.checks import case_checks, set_checks
 from bundle_trainer.data.checks.anatomy import Anatomy
-from bundle_trainer.data.checks.class_checks import IMPLAUSIBLE, Drawn, check_consistent, check_plausible
+from bundle_trainer.data.checks.class_checks import (
+    IMPLAUSIBLE,
+    Drawn,
+    check_annotators,
+    check_consistent,
+    check_plausible,
+)
 from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
 from bundle_trainer.data.checks.survey import Survey, SurveyRequest
 from bundle_trainer.data.checks.undrawn_checks import check_undrawn, usual_step
@@ -173,6 +179,8 @@ def check_split(
     if settings.ignore_label in (expected.values or ()):  # Planning refuses that, and says why.
         empty = []
     findings += [*empty, *_check_mask_values(masks, names, settings, expected)]
+    if settings.classes in (None, "auto") and not settings.regions:
+        findings += check_annotators(masks, segments, LabelMap(settings.label_map))
     if expected.no_bundle or expected.any_classes or expected.labels.are_masks:
         findings += check_undrawn(masks, {**expected.labels.by_value, **names}, settings)
     findings += set_checks.check_uncertain(cases, expected)

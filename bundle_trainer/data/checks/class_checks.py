@@ -9,6 +9,7 @@ from statistics import median
 
 import numpy as np
 
+from bundle_trainer.data.annotators import by_two_annotators, two_annotators
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.checks.case_checks import finding
 from bundle_trainer.data.checks.facts import MaskFacts
@@ -161,6 +162,25 @@ def _strays(masks: Sequence[Drawn]) -> Iterator[tuple[Drawn, int]]:
         if most[value] <= min(_STRAY_VOXELS, usual / 5) and 2 * count < len(masks)
     }
     return ((mask, value) for mask in masks for value in sorted(strays & mask.values))
+
+
+def check_annotators(masks: Sequence[Drawn], segments: Mapping[str, int], mapped: LabelMap) -> Iterator[Finding]:
+    """Find two classes that are one structure, by their names or because they agree in most cases."""
+    values = {name: mapped(value) for name, value in segments.items() if mapped(value)}
+    twice = Counter(pair for mask in masks for pair in mask.facts.drawn_twice if values.keys() >= set(pair))
+    pairs = [
+        pair
+        for pair, count in twice.items()
+        if 2 * count > sum(any(values[name] in mask.values for name in pair) for mask in masks)
+    ]
+    for pair in (*filter(None, [by_two_annotators(values)]), *pairs):
+        if values[pair[0]] != values[pair[1]]:
+            remedy = (
+                f"Choose one with --labels, or drop the other with --label-map {segments[pair[1]]}=0. "
+                f"If they are classes, pass --classes {len(set(values.values())) + 1}."
+            )
+            yield Finding("error", None, f"{two_annotators(pair)} {remedy}", IMPLAUSIBLE)
+            return
 
 
 def check_consistent(masks: Sequence[Drawn], mapped: LabelMap) -> Iterator[Finding]:

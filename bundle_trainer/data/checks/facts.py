@@ -17,7 +17,7 @@ from bundle_trainer.data.formats.scans import NeedsImage
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import PICTURES, file_format
-from bundle_trainer.data.structures import read_label
+from bundle_trainer.data.structures import read_label, structures_drawn_twice
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
 from bundle_trainer.wording import times
@@ -91,6 +91,7 @@ class MaskFacts(_Frozen):
     layout: MaskLayout = MaskLayout()
     # An array of the case seems to hold channels along one of its three axes.
     hides_channels: bool = False
+    drawn_twice: tuple[tuple[str, str], ...] = ()
 
 
 class Facts(_Frozen):
@@ -130,6 +131,8 @@ def measure(
             outline = _mask_facts(scan, _mismatch(scan, first, arrays) if first else None, notes)
             if arrays and first and not outline.mismatch and _hides_channels(scan, first):
                 outline = outline.model_copy(update={"hides_channels": True})
+            if first and notes:  # Structures that overlap are noted.
+                outline = outline.model_copy(update={"drawn_twice": tuple(structures_drawn_twice(mask, first, align))})
             if with_anatomy and first:
                 whole = with_slices_between(scan, outline.layout.lone_axis) if outline.layout.lone_slices else scan
                 anatomy = measure_anatomy(first, whole, list(outline.counts))

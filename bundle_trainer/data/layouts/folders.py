@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from bundle_trainer.data import limits
+from bundle_trainer.data.annotators import names_annotator
 from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.channels.naming import Channels, each_label
 from bundle_trainer.data.channels.ordering import ALPHABETICAL, put_in_order
@@ -430,7 +431,10 @@ def _modality_findings(pairs: Pairs, cases: Sequence[str]) -> list[Finding]:
         for case, (mask, own) in zip(cases, names.items(), strict=True)
         if own != usual
     ]
-    if len(usual) > 1 and not all(name.isdecimal() for name in usual):
+    if drawn := next(filter(names_annotator, usual), None):
+        message = f"The files named {drawn} would be a channel, but look like an annotator's masks. {SETTLE}"
+        findings.append(Finding("error", None, message, "modalities"))
+    elif len(usual) > 1 and not all(name.isdecimal() for name in usual):
         message = (
             f"The channels are {', '.join(usual)}, in this order. For another, repeat --images with a pattern each."
         )

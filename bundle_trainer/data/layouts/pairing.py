@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 
+from bundle_trainer.data.annotators import by_two_annotators, two_annotators
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.groups import named_after_patients
 from bundle_trainer.data.layouts.tree import Entry, find_scans
@@ -192,6 +193,8 @@ def _free(images: Sequence[Entry], masks: Sequence[Entry], pairs: Pairs) -> tupl
 def ambiguous(images: Sequence[Entry], masks: Sequence[Entry]) -> InputError:
     one, other = (", ".join(entry.relative for entry in entries[:4]) for entries in (images, masks))
     each = " If each mask is another structure, repeat --labels for each." if len(masks) > 1 else ""
+    if pair := by_two_annotators({mask.relative for mask in masks}):
+        each = f" {two_annotators(pair)} Choose one of them."
     return InputError(
         f"It is unclear which of the masks ({other}) goes with which of the images ({one}). {SETTLE}{each}"
     )

@@ -5,17 +5,21 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from bundle_trainer.data.annotators import by_two_annotators, names_annotator, two_annotators
 from bundle_trainer.data.layouts.pairing import bare
 from bundle_trainer.data.layouts.tree import Entry
 from bundle_trainer.data.names import MASK_WORDS, scan_suffix, stem, words
 from bundle_trainer.errors import InputError
 
-_READERS = {"rater", "reader", "observer", "annotator", "expert", "manual", "auto", "pred", "prediction", "consensus"}
+_PROGRAMS = {"auto", "pred", "prediction"}
 _FILE_WORDS = {"path", "file", "filename"}
 
 
 def structure_names(labels: Sequence[str]) -> list[str]:
     """Name each structure after its pattern or column: `*_liver_mask.nii.gz` gives `liver`."""
+    given = {_without_ending(label): label for label in labels}
+    if pair := by_two_annotators(given):
+        raise InputError(f"{two_annotators((given[pair[0]], given[pair[1]]))} Give --labels for only one of them.")
     pieces = [re.findall(r"[^\W_]+", _without_ending(label)) for label in labels]
     shared = set.intersection(*map(set, pieces))
     names = [
@@ -92,5 +96,5 @@ def _are_structures(masks: Sequence[Entry], images: Sequence[Entry], folders: in
         and (folders > 1 or len(homes) == len(images) == 1)
         and names.isdisjoint(of_images)
         and not any(name[: len(own)] == own for own in {bare(image.stem) for image in images} - {()} for name in names)
-        and not any(_READERS.intersection(words(name)) for name in counts)
+        and not any(names_annotator(name) or _PROGRAMS.intersection(words(name)) for name in counts)
     )
