@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import combinations
@@ -16,6 +16,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import plural
 
+TWO_NAMES = "two names"
 _NO_CLASS = {"?", "??", "???", "tbd", "todo", "missing", "unlabelled", "unlabeled", "n.a", "--", "#value!", "#ref!"}
 _ANSWERS = ({"yes", "y", "true", "1"}, {"no", "n", "false", "0"}, {"pos", "positive"}, {"neg", "negative"})
 
@@ -97,6 +98,18 @@ def spelled_alike(one: str, other: str) -> bool:
     marks = [re.findall(r"\d+|[+-]$|\b[a-z]\b|\b[ivx]+\b", name) for name in (first, second)]
     is_negated = second.endswith(first) and len(second) > len(first) + 1
     return marks[0] == marks[1] and not is_negated and SequenceMatcher(None, first, second).ratio() > 0.82
+
+
+def merged_classes(sources: Iterable[Mapping[int, str]]) -> tuple[dict[int, str], list[Finding]]:
+    """Return the name of each value in all these sources, and an error wherever two name it differently."""
+    classes: dict[int, str] = {}
+    findings = []
+    for value, name in (pair for names in sources for pair in names.items()):
+        if not spelled_alike(classes.setdefault(value, name), name) and value:
+            message = f"Label {value} is {classes[value]} in one source and {name} in another. Make them agree."
+            message += " If both mean the same, name the classes with --classes."
+            findings.append(Finding("error", None, message, TWO_NAMES))
+    return classes, findings
 
 
 def check_categories(cases: Sequence[Case], settings: Settings, known: Mapping[int, str]) -> Iterator[Finding]:

@@ -9,11 +9,12 @@ from pathlib import Path
 from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, DicomFacts, Finding, Listing, PredefinedSplit, Split
 from bundle_trainer.data.categories import (
+    TWO_NAMES,
     check_categories,
     ignored_cases,
     map_category,
+    merged_classes,
     number_categories,
-    spelled_alike,
     with_whole_classes,
 )
 from bundle_trainer.data.channels.clues import Tokens, tokens, unified
@@ -46,7 +47,6 @@ from bundle_trainer.wording import plural
 
 # Too broad or too short to order a model's channels by, but enough to tell scans apart.
 _OTHERS = {"mr": "mr", "mri": "mr", "pt": "pet", "cbct": "cbct", "spect": "spect"}
-_TWO_NAMES = "two names"
 IGNORED_CASES = "ignored cases"
 _IN_COLUMNS = ("findings", "measurements")
 
@@ -113,7 +113,7 @@ def gather_split(
     `tested` the test cases that scans without a mask must stay apart from. The cases of an `earlier` run keep their
     sides. Unless the command `needs_score`, few masks among many scans all train.
     """
-    classes, findings = _merged_classes([given, apart])
+    classes, findings = merged_classes([given.classes, apart.classes])
     read = _read_labels(
         [*given.cases, *apart.cases], given.columns or apart.columns, classes, known, settings, expected
     )
@@ -128,7 +128,7 @@ def gather_split(
         without = {*without, *ignored}
     findings += [*given.findings, *apart.findings]
     if settings.classes not in (None, "auto"):  # The user has said what the classes are.
-        findings = [finding for finding in findings if finding.kind != _TWO_NAMES]
+        findings = [finding for finding in findings if finding.kind != TWO_NAMES]
     findings += [one for one in ungrouped if one.case not in without and (settings.group_by or not scored)]
 
     headers = {**given.headers, **apart.headers}
@@ -264,7 +264,7 @@ def join(listings: Sequence[Listing], skip_bad: bool) -> Listing:
                 sides.train + tuple(start + place for place in own.train),
                 sides.val + tuple(start + place for place in own.val),
             )
-    classes, findings = _merged_classes(listings)
+    classes, findings = merged_classes(listing.classes for listing in listings)
     findings += [finding for listing in listings for finding in listing.findings]
     columns = next((listing.columns for listing in listings if listing.columns), ())
     headers = {image: facts for listing in listings for image, facts in listing.headers.items()}
@@ -281,19 +281,6 @@ def _without_faults(listing: Listing) -> Listing:
     sound = listing.only(place for place, case in named if faulty.isdisjoint((case.name, case.origin)))
     images = (main_path(case.fields) for case in sound.cases) if sound.headers else ()
     return replace(sound, headers={image: sound.headers[image] for image in images if image and image in sound.headers})
-
-
-def _merged_classes(listings: Sequence[Listing]) -> tuple[dict[int, str], list[Finding]]:
-    classes: dict[int, str] = {}
-    findings = []
-    for listing in listings:
-        for value, name in listing.classes.items():
-            if value and not spelled_alike(classes.setdefault(value, name), name):
-                message = f"Label {value} is {classes[value]} in one source and {name} in another. Make them agree."
-                message += " If both mean the same, name the classes with --classes."
-                findings.append(Finding("error", None, message, _TWO_NAMES))
-            classes.setdefault(value, name)
-    return classes, findings
 
 
 def _sorted(cases: Sequence[Case]) -> splits.Cases:

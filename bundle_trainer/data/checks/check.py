@@ -19,6 +19,7 @@ from bundle_trainer.data.checks.class_checks import (
     check_plausible,
 )
 from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
+from bundle_trainer.data.checks.source_checks import check_numbering
 from bundle_trainer.data.checks.survey import Survey, SurveyRequest
 from bundle_trainer.data.checks.undrawn_checks import check_undrawn, usual_step
 from bundle_trainer.data.columns import check_columns, column_profiles
@@ -227,7 +228,10 @@ def _check_mask_values(
     are_stated = settings.classes not in (None, "auto") or settings.regions or names
     if (are_open or settings.classes == "auto") and not are_stated and (doubts := list(check_plausible(masks, mapped))):
         return doubts
-    return list(check_consistent(masks, mapped)) if are_open or expected.labels.are_masks else []
+    if not (are_open or expected.labels.are_masks):
+        return []
+    renumbered = list(check_numbering(masks, settings)) if settings.classes in (None, "auto") else []
+    return renumbered or list(check_consistent(masks, mapped))
 
 
 def _request(case: Case, expected: Expectations, align_images: bool, with_anatomy: bool) -> SurveyRequest:

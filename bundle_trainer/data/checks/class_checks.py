@@ -14,7 +14,7 @@ from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.checks.case_checks import finding
 from bundle_trainer.data.checks.facts import MaskFacts
 from bundle_trainer.data.labels import LabelMap
-from bundle_trainer.data.names import words
+from bundle_trainer.data.names import main_path, words
 from bundle_trainer.wording import listed, plural
 
 IMPLAUSIBLE = "implausible classes"
@@ -22,7 +22,7 @@ _STRAY_VOXELS = 8
 _DARK, _WHITE = 32, 250
 # It takes so many cases to tell what is usual.
 _FEWEST_CASES = 8
-_MOST_PAIRED = 32
+MOST_PAIRED = 32
 _SIDES = {"left", "right", "l", "r", "lt", "rt", "od", "os"}
 _Centres = Mapping[int, Sequence[float]]
 
@@ -38,6 +38,10 @@ class Drawn:
     @property
     def values(self) -> set[int]:
         return self.counts.keys() - {0}
+
+    @property
+    def image(self) -> str:
+        return main_path(self.case.fields) or self.case.name
 
 
 def check_plausible(masks: Sequence[Drawn], mapped: LabelMap) -> Iterator[Finding]:
@@ -202,33 +206,36 @@ def check_consistent(masks: Sequence[Drawn], mapped: LabelMap) -> Iterator[Findi
 
 
 def _swapped(masks: Sequence[Drawn], mapped: LabelMap) -> Iterator[Finding]:
-    """Two classes lie the same way round in nearly all cases, and in a few have each other's place and size."""
+    """Two classes lie the same way round in nearly all cases, and in the others have each other's place and size."""
     common = Counter(value for mask in masks for value in mask.facts.layout.centres if mapped(value) in mask.values)
-    for one, other in combinations(sorted(value for value, _ in common.most_common(_MOST_PAIRED)), 2):
+    for one, other in combinations(sorted(value for value, _ in common.most_common(MOST_PAIRED)), 2):
         both = [mask for mask in masks if {one, other} <= mask.facts.layout.centres.keys()]
         centres = [mask.facts.layout.centres for mask in both]
         if mapped(one) == mapped(other) or len(both) < _FEWEST_CASES or len({len(own[one]) for own in centres}) > 1:
             continue
         offsets = np.array([np.subtract(own[one], own[other]) for own in centres])
         ratios = np.log([mask.facts.counts[one] / mask.facts.counts[other] for mask in both])
-        usual, ratio = np.median(offsets, axis=0), np.median(ratios)
+        is_ahead = offsets @ np.linalg.svd(offsets, full_matrices=False)[2][0] > 0
+        most = is_ahead if is_ahead.mean() >= 0.5 else ~is_ahead
+        usual, ratio = np.median(offsets[most], axis=0), np.median(ratios[most])
         alike, opposite = (
             np.linalg.norm(offsets - way, axis=1) < 0.6 * np.linalg.norm(usual) for way in (usual, -usual)
         )
-        if alike.mean() < 0.7 or (alike | opposite).mean() < 0.95:
-            continue
         # A mirrored patient, or the other knee, keeps its sizes.
         has_own_sizes = (np.abs(ratios - ratio) < np.abs(ratios + ratio)) & (abs(ratio) > 0.3)
-        usual_sides = {_side_of(mask.case) for mask, is_alike in zip(both, alike, strict=True) if is_alike}
+        # Where many lie the other way round, only their sizes tell a swap.
+        if (alike | opposite).mean() < 0.95 or (alike.mean() < 0.7 and np.mean(has_own_sizes == alike) < 0.95):
+            continue
+        usual_sides = {body_side(mask.case) for mask, is_alike in zip(both, alike, strict=True) if is_alike}
         odd = (mask for mask, is_odd in zip(both, opposite & ~has_own_sizes, strict=True) if is_odd)
-        odd = (mask for mask in odd if _side_of(mask.case) in (*usual_sides, frozenset()))
+        odd = (mask for mask in odd if body_side(mask.case) in (*usual_sides, frozenset()))
         for mask in (mask for mask in odd if not _is_turned(mask.facts.layout.centres, centres, one, other)):
             message = f"in its label, {one} and {other} lie the other way round than in {alike.sum():,} other cases."
             remedy = "Check that they are not swapped. If it shows the other side, say left or right in its name."
             yield finding(mask.case, "swapped", f"{message} {remedy}", error=True)
 
 
-def _side_of(case: Case) -> frozenset[str]:
+def body_side(case: Case) -> frozenset[str]:
     """Return the words for a limb's or an eye's side, in a case's name and cells."""
     texts = (text.rsplit("/", 3)[-3:] for text in case.fields.values() if isinstance(text, str))
     return frozenset(word for parts in texts for part in parts for word in words(part)) & _SIDES

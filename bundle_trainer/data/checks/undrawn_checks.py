@@ -2,15 +2,15 @@
 
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from bundle_trainer.data.case import Case, Finding
+from bundle_trainer.data.case import Finding
 from bundle_trainer.data.checks.class_checks import Drawn
-from bundle_trainer.data.names import main_path, plain, words
+from bundle_trainer.data.checks.source_checks import FEWEST_PATIENTS, by_source, source_name
+from bundle_trainer.data.names import words
 from bundle_trainer.data.undrawn import states_drawn
 from bundle_trainer.data.unlabelled import count_patients
 from bundle_trainer.settings import Settings
@@ -20,9 +20,7 @@ KIND = "undrawn"
 FINDING = re.compile(r"tumou?r|lesion|nodule|cyst|polyp|mass|metasta|cancer|carcinoma|bleed|ha?emorrh|infarct|[gc]tv")
 # The standard deviation of the logarithm of an organ's volume.
 ORGAN_VARIES = 0.9
-_SOURCE = re.compile(r"(site|cent(er|re)|hospital|institution|cohort|source|dataset|collection|annotator)(id|name)?")
 _LACKS_BY_NATURE = re.compile(r"healthy|normal|control|negative|benign|left|right|.*ectomy|(fe)?male|post")
-_FEWEST_PATIENTS = 3
 
 
 def check_undrawn(masks: Sequence[Drawn], names: Mapping[int, str], settings: Settings) -> Iterator[Finding]:
@@ -60,39 +58,21 @@ def _missing_class(masks: Sequence[Drawn], names: Mapping[int, str], settings: S
     for value in values:
         sizes = [mask.counts[value] for mask in masks if value in mask.values]
         is_finding = any(map(FINDING.match, words(names.get(value, ""))))
-        if _FEWEST_PATIENTS <= len(sizes) <= len(masks) - _FEWEST_PATIENTS and not is_finding:
+        if FEWEST_PATIENTS <= len(sizes) <= len(masks) - FEWEST_PATIENTS and not is_finding:
             organs |= {value} if np.log(sizes).std() < ORGAN_VARIES else set()
-    sources = defaultdict(list)
-    for mask in masks if organs else ():
-        for key in _sources(mask.case, settings):
-            sources[key].append(mask)
-    root = os.path.commonprefix([_image(mask.case) for mask in masks]).rpartition("/")[0]  # noqa: RUF071
+    sources = by_source(masks, settings) if organs else {}
+    root = os.path.commonprefix([mask.image for mask in masks]).rpartition("/")[0]  # noqa: RUF071
     for (kind, source), own in sorted(sources.items()):
         lacking = organs.difference(*(mask.values for mask in own))
-        named = (f"{source.removeprefix(root)} {_image(mask.case).removeprefix(root)}" for mask in own)
+        named = (f"{source.removeprefix(root)} {mask.image.removeprefix(root)}" for mask in own)
         if not lacking or all(any(map(_LACKS_BY_NATURE.fullmatch, words(name))) for name in named):
             continue
-        others = [each for (other, _), each in sources.items() if other == kind and len(each) >= _FEWEST_PATIENTS]
+        others = [each for (other, _), each in sources.items() if other == kind and len(each) >= FEWEST_PATIENTS]
         usual = {
             value
             for value in lacking
             if any(np.mean([value in mask.values for mask in each]) >= 0.8 for each in others)
         }
-        if usual and count_patients([mask.case for mask in own]) >= _FEWEST_PATIENTS:
-            where = f"{kind} {source}" if not kind.isdecimal() else source
-            return f"None of the {len(own):,} masks of {where} has class {listed(usual, names)}, as the others do."
+        if usual and count_patients([mask.case for mask in own]) >= FEWEST_PATIENTS:
+            return f"None of the {len(own):,} masks of {source_name(kind, source)} has class {listed(usual, names)}, as the others do."
     return None
-
-
-def _image(case: Case) -> str:
-    return main_path(case.fields) or case.name
-
-
-def _sources(case: Case, settings: Settings) -> set[tuple[str, str]]:
-    """Return each way to tell where a case is from: its `--data`, its folders, how its name starts, or a column."""
-    path = Path(_image(case))
-    found = {(str(len(folder.parts)), str(folder)) for folder in path.parents[:4]}
-    found |= {("the list", str(case.origin).partition(" row ")[0].partition(",")[0])} if case.origin else set()
-    found |= {("the names that start with", start[0])} if (start := re.match(r"[^\W\d_]+", case.name)) else set()
-    found |= {("--data", str(each)) for each in (*settings.data, *settings.val_data) if path.is_relative_to(each)}
-    return found | {(key, str(cell)) for key, cell in case.fields.items() if _SOURCE.fullmatch(plain(key)) and cell}

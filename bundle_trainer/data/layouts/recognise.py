@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from bundle_trainer.data.case import Finding, Listing, PredefinedSplit
+from bundle_trainer.data.categories import merged_classes
 from bundle_trainer.data.channels.clues import channel_names
 from bundle_trainer.data.channels.naming import Channels, each_label
 from bundle_trainer.data.channels.ordering import in_order
@@ -22,6 +23,7 @@ from bundle_trainer.data.names import (
     is_junk,
     naming_path,
     new_case,
+    paths,
     scan_suffix,
     stem,
     visible_files,
@@ -218,7 +220,15 @@ def _read_directory(root: Path, settings: Settings, channels: Channels | None, t
             return read_medmnist(archive, test)
     listing = read_folder(root, settings.images, each_label(settings.labels), channels, test)
     classes = class_names(read_json(description)) if description.is_file() else {}
+    faults += merged_classes([classes, *_described_below(root, listing)])[1]
     return replace(listing, classes=classes, findings=(*faults, *listing.findings))
+
+
+def _described_below(root: Path, listing: Listing) -> list[dict[int, str]]:
+    """Return the classes of each site within a folder that has a description of its own."""
+    homes = {file.rpartition("/")[0] for case in listing.cases for file in paths(case.fields.get("label"))}
+    folders = {folder for home in homes for folder in Path(home, DESCRIPTION).parents if root in folder.parents}
+    return [class_names(read_json(file)) for folder in sorted(folders) if (file := folder / DESCRIPTION).is_file()]
 
 
 def _lists_within(root: Path, channels: Channels | None) -> tuple[dict[str, Listing], list[Finding]]:
