@@ -19,11 +19,15 @@ def names_annotator(name: str) -> bool:
     return bool(_ANNOTATOR.search(" ".join(words(name))))
 
 
+def without_annotator(name: str) -> str:
+    return _ANNOTATOR.sub("", " ".join(words(name)))
+
+
 def by_two_annotators(names: Collection[str]) -> tuple[str, str] | None:
     """Return two names that differ only in who drew them, as `liver_rater1` and `liver_rater2` do."""
     drawn: dict[tuple[str, ...], str] = {}
     for name in sorted(names):
-        structure = tuple(word for word in _ANNOTATOR.sub("", " ".join(words(name))).split() if word not in MASK_WORDS)
+        structure = tuple(word for word in without_annotator(name).split() if word not in MASK_WORDS)
         if (first := drawn.setdefault(structure, name)) != name and any(map(names_annotator, (first, name))):
             return first, name
     return None

@@ -83,6 +83,7 @@ def _starts_by_scheme(names: Mapping[str, str], classes: int) -> dict[str, str]:
         lambda unit: tuple(filter(is_source, unit.split(os.sep)[:-1])),  # noqa: PTH206
         lambda unit: re.split(r"[\W\d_]", names[unit])[0].lower(),
         lambda unit: re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", names[unit])),
+        lambda unit: re.sub(r"\d+", "0", names[unit]),
     ]
     for scheme_of in ways:
         schemes: dict[object, dict[str, str]] = defaultdict(dict)

@@ -37,8 +37,7 @@ class SideTable:
 def read_side_table(file: Path) -> SideTable:
     """Return a table or a JSON list of records, if it may tell sides, folds or patients. Any other is empty."""
     try:
-        rows = _rows(file)
-        titles, rows = _below_header(rows)
+        titles, rows = _below_header(_rows(file))
         return SideTable(titles, [(number, (cells + [""] * len(titles))[: len(titles)]) for number, cells in rows])
     except InputError as error:
         if isinstance(error, MissingExtra) or _has_telling_title(file):
@@ -71,12 +70,12 @@ def _rows(file: Path) -> Iterator[Row]:
 
 
 def _below_header(rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
-    """The header has a telling title, or else is the first of the longest rows above the name of a side."""
-    top = [row for row in islice(rows, limits.HEADER_ROWS) if len(row[1]) > 1]
+    """The header has a telling title, or else is the first of the longest rows up to the name of a side."""
+    top = [row for row in islice(rows, limits.HEADER_ROWS) if sum(map(bool, row[1])) > 1]
     headers = [at for at, (_, cells) in enumerate(top) if any(map(_tells, cells))]
     if not headers or any(map(side_of, top[headers[0]][1])):  # Such a word may be a cell of any column.
-        sided = next((at for at, (_, cells) in enumerate(top) if any(map(side_of, cells))), 0)
-        headers = sorted(range(sided), key=lambda at: -sum(map(bool, top[at][1]))) or headers
+        end = next((at for at, (_, cells) in enumerate(top, 1) if any(map(side_of, cells))), 0)
+        headers = sorted(range(end), key=lambda at: -len(top[at][1]))
     return (top[headers[0]][1], chain(top[headers[0] + 1 :], rows)) if headers else ([], iter(()))
 
 

@@ -182,13 +182,13 @@ def _in_sections(sections: dict[str, object]) -> Iterator[Listed]:
 
 def _in_lines(file: Path, text: str, own: str | None) -> Iterator[Listed]:
     """A line may also part its cells by spaces."""
-    delimiter = guess_delimiter(text, file, lambda rows: max((len(cells) for _, cells in rows), default=0))
+    delimiter = guess_delimiter(text, file, lambda rows: sum(len(cells) > 1 for _, cells in rows))
     rows = [cells for _, cells in text_rows(text, delimiter, file)]
     if rows and len(sides := list(map(side_of, rows[0]))) > 1 and all(sides):  # A column for each side.
         yield from (([cell], str(side)) for row in rows[1:] for cell, side in zip(row, sides, strict=False) if cell)
         return
     for row in rows:
-        cells = row if len(row) > 1 else [*row, *row[0].split()]
+        cells = [*row, *row[0].split()]
         if side := own or next(filter(None, map(side_of, cells[1:])), None):
             yield cells, side
 
@@ -201,12 +201,12 @@ def _in_table(table: SideTable, file: Path, names: Names) -> list[Listed]:
     if _has_sides_by_fold(table) and len(folds) > 1:
         tested = [{tuple(own) for own, side in rows if side == "test"} for rows in folds.values()]
         always = set.intersection(*tested)
-        return [(own, "test" if tuple(own) in always else "train") for own in cells] if always else []
+        return [(own, "test") for own in cells if tuple(own) in always]
     titles = ["fold" if FOLD_TITLE.fullmatch(plain(title)) else title for title in table.titles]
     rows = [Case(f"{file.name} row {number}", dict(zip(titles, row, strict=True))) for number, row in table.rows]
     sides = sides_in_fields(rows) or [None] * len(rows)
     require_sides([row for row, side in zip(rows, sides, strict=True) if not side])
-    return [(own, side or "train") for own, side in zip(cells, sides, strict=True)] if any(sides) else []
+    return [(own, side) for own, side in zip(cells, sides, strict=True) if side]
 
 
 def _divides(title: str) -> bool:
@@ -255,7 +255,8 @@ def _folds_of(table: SideTable) -> dict[int, list[Listed]]:
             elif not number and (found := _FOLD.fullmatch(row[at])):
                 side = side_within(row[split]) if is_by_fold and split is not None else None
                 folds[int(found[1])].append((cells, side or "val"))
-    return dict(sorted(folds.items()))
+    others = [] if is_by_fold else [(cells, "train") for cells in _naming_cells(table)]
+    return {number: [*others, *rows] for number, rows in sorted(folds.items())}
 
 
 def _side_of_list(name: str) -> str | None:

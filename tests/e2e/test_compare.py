@@ -229,6 +229,11 @@ def test_a_run_reads_its_own_column_again_and_takes_no_numbers_for_its_names(hea
     rows = [{"image": table.parent / row["image"], "CD4+": "none", "CD4-": row["kind"]} for row in read_rows(table)]
     run = api.train(data=save_rows(Path("t.csv"), rows), labels="CD4-", epochs=1, set=small, out="run")
     assert {row["truth"] for row in api.evaluate(run, data="t.csv").scores["cases"]} == {"plain", "spotted"}
+    for at, row in enumerate(rows):
+        Path(folder := f"numbered/{int(row['CD4-'] == 'plain')}").mkdir(parents=True, exist_ok=True)
+        shutil.copy(row["image"], f"{folder}/{at}{''.join(row['image'].suffixes)}")
+    with pytest.raises(InputError, match="has learnt names, and would read 0 for plain, 1 for spotted"):
+        api.evaluate(run, data="numbered")
     with pytest.raises(InputError, match="has learnt names, and would read 0 for plain, 1 for spotted"):
         api.evaluate(run, data=save_rows(Path("n.csv"), [row | {"CD4-": at % 2} for at, row in enumerate(rows)]))
     save_rows(Path("t.csv"), rows[::-1])

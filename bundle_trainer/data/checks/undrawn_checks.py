@@ -74,5 +74,6 @@ def _missing_class(masks: Sequence[Drawn], names: Mapping[int, str], settings: S
             if any(np.mean([value in mask.values for mask in each]) >= 0.8 for each in others)
         }
         if usual and count_patients([mask.case for mask in own]) >= FEWEST_PATIENTS:
-            return f"None of the {len(own):,} masks of {source_name(kind, source)} has class {listed(usual, names)}, as the others do."
+            where = source_name(kind, source)
+            return f"None of the {len(own):,} masks of {where} has class {listed(usual, names)}, as the others do."
     return None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from bundle_trainer.data.annotators import by_two_annotators, two_annotators
+from bundle_trainer.data.annotators import by_two_annotators, two_annotators, without_annotator
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.groups import named_after_patients
 from bundle_trainer.data.layouts.tree import Entry, find_scans
@@ -164,7 +164,7 @@ def name_parts(name: str) -> list[str]:
 def _may_share(mask: Entry, image: Entry) -> bool:
     """Tell whether a mask can belong to an image of another name, because their folder is the case."""
     home = {word for folder in _home(mask) for word in folder}
-    numbers = [{word for word in bare(one.stem) if word.isdecimal()} - home for one in (mask, image)]
+    numbers = [set(filter(str.isdecimal, without_annotator(one.stem).split())) - home for one in (mask, image)]
     together = mask.folders == image.folders or bool(home) or mask.segments
     return together and (not numbers[0] or numbers[0] <= numbers[1] or mask.segments)
 
