@@ -24,7 +24,7 @@ from bundle_trainer.data.side_tables import (
     read_side_table,
     unreadable,
 )
-from bundle_trainer.data.sides import SPLIT_TITLES, parts_of, require_sides, side_of, side_within, sides_in_fields
+from bundle_trainer.data.sides import SPLIT_TITLES, open_fold, parts_of, side_of, side_within, sides_in_fields
 from bundle_trainer.errors import InputError
 
 # A row's cells, of which one may name a scan, and its side.
@@ -205,7 +205,9 @@ def _in_table(table: SideTable, file: Path, names: Names) -> list[Listed]:
     titles = ["fold" if FOLD_TITLE.fullmatch(plain(title)) else title for title in table.titles]
     rows = [Case(f"{file.name} row {number}", dict(zip(titles, row, strict=True))) for number, row in table.rows]
     sides = sides_in_fields(rows) or [None] * len(rows)
-    require_sides([row for row, side in zip(rows, sides, strict=True) if not side])
+    for row, side in zip(rows, sides, strict=True):
+        if not side and (fold := row.fields.get("fold")) and not (_FOLD.fullmatch(fold) or side_within(fold)):
+            raise open_fold(row)
     return [(own, side) for own, side in zip(cells, sides, strict=True) if side]
 
 

@@ -89,7 +89,9 @@ def sides_of_cases(cases: Sequence[Case]) -> list[str | None]:
     if any("fold" in case.fields for case in cases):  # Folds overrule folders, but only for the cases that have one.
         has_fold = [str(case.fields.get("fold")).isdecimal() for case in cases]
         sides = [side if side == "test" and not has else None for side, has in zip(sides, has_fold, strict=True)]
-        require_sides([case for case, side in zip(cases, sides, strict=True) if not side])
+        for case, side in zip(cases, sides, strict=True):
+            if not side and case.fields.get("fold") == -1:
+                raise open_fold(case)
     return sides if len(set(sides)) > 1 else [None] * len(cases)
 
 
@@ -108,13 +110,11 @@ def sides_in_fields(cases: Sequence[Case]) -> list[str | None] | None:
     return None
 
 
-def require_sides(cases: Sequence[Case]) -> None:
-    """Refuse the fold -1 for cases that nothing else gives a side."""
-    for case in (case for case in cases if case.fields.get("fold") in (-1, "-1")):
-        raise InputError(
-            f"{case.origin or case.name}: its fold is -1, which leaves open whether it may be trained on. "
-            "Write test, or leave it empty to train on it in every fold."
-        )
+def open_fold(case: Case) -> InputError:
+    return InputError(
+        f"{case.origin or case.name}: its fold is {str(case.fields['fold'])[:60]}, which leaves open whether it may be "
+        "trained on. Write test, or leave it empty to train on it in every fold."
+    )
 
 
 def flagged_side(title: str) -> str | None:

@@ -213,7 +213,9 @@ def test_a_table_beside_the_scans_marks_test_cases_as_a_table_of_cases_does(file
     assert names(read("d/all.txt" if listed else "d", val_split=0).train) == {"c0", "c1", "c2", "c3"}
 
 
-@pytest.mark.parametrize("text", ["case,split\nc0,train\nc1,external", "case,fold\nc0,0\nc1,-1"])
+@pytest.mark.parametrize(
+    "text", ["case,split\nc0,train\nc1,external", "case,fold\nc0,0\nc1,-1", "case,fold\nc0,0\nc1,external"]
+)
 def test_a_table_beside_the_scans_that_leaves_a_side_open_stops(text):
     lay("c0", "c1")
     Path("d/meta.csv").write_text(text)
