@@ -29,6 +29,7 @@ _NO_PATIENT = _SOURCES | {
 }
 _PATIENT = {"p", "pt", "pat", "patient", "sub", "subj", "subject", "participant"}
 BY_FOLDERS, BY_NAMES, _BY_HEADERS = "their folders", "their names", "DICOM's PatientID"
+BY_STARTS = "the starts of"
 BY_PARTS = "the lesions or studies in a table beside them"
 # Fewer folders without numbers are more likely views or organs, and fewer numbers in names more likely sites.
 FEWEST_NAMED, FEWEST_SUGGESTED = 5, 4
@@ -49,6 +50,11 @@ class PatientIds:
     def is_certain(self) -> bool:
         """An id that differs for every scan may only count scans, and folders may stand for anything."""
         return self.joins_scans and self.sign not in (BY_FOLDERS, BY_PARTS)
+
+
+def only_suggests(sign: str | None) -> bool:
+    """Tell whether the groups of this sign may be something else than patients."""
+    return bool(sign and any(part in sign for part in (BY_FOLDERS, BY_NAMES, BY_STARTS, BY_PARTS)))
 
 
 def dicom_facts(cases: Sequence[Case]) -> dict[str, DicomFacts]:
@@ -77,7 +83,7 @@ def identify(cases: Sequence[Case], sources: Sequence[Path], headers: Mapping[st
     patients, parts = _by_table(cases, sources)
     has_ids = len({facts.patient for facts in headers.values()}) > 1
     signs = {
-        "the sub- in their names": {image: found[-1] for image in labels if (found := _SUBJECT.findall(image))},
+        "the sub- in their names": {image: subs[-1] for image in labels if (subs := _SUBJECT.findall(image))},
         "a table beside them": patients,
         _BY_HEADERS: {image: facts.patient for image, facts in headers.items() if facts.patient},
         "DICOM's PatientName": {image: facts.name for image, facts in headers.items() if facts.name and not has_ids},

@@ -12,6 +12,7 @@ from bundle_trainer.data.identities import (
     BY_FOLDERS,
     BY_NAMES,
     BY_PARTS,
+    BY_STARTS,
     FEWEST_NAMED,
     FEWEST_SUGGESTED,
     PatientIds,
@@ -51,9 +52,9 @@ def grouped_by_names(cases: Sequence[Case], known: PatientIds) -> list[Case] | N
 def grouped_by_ids(cases: Sequence[Case], known: PatientIds) -> Iterator[tuple[list[Case], str]]:
     """Yield the cases as joined by each column of ids such as `OAS2_0001_MR1`, and that sign."""
     keys = sorted({key for case in cases for key in case.fields if _ID_TITLE.fullmatch(plain(key))})
-    columns = {f"the starts of their {key}": cells_of(cases, key) for key in keys if not known.is_certain}
+    columns = {f"{BY_STARTS} their {key}": cells_of(cases, key) for key in keys if not known.is_certain}
     if known.sign == BY_PARTS:
-        columns[f"the starts of {BY_PARTS}"] = [known.patients.get(main_path(case.fields) or "", "") for case in cases]
+        columns[f"{BY_STARTS} {BY_PARTS}"] = [known.patients.get(main_path(case.fields) or "", "") for case in cases]
     for sign, cells in columns.items():
         # A UID starts with its maker's number, and a path is no id.
         ids = {cell: cell for cell in cells if cell and not re.fullmatch(r"/.*|\d+(\.\d+){4,}", cell)}

@@ -10,7 +10,7 @@ from typing import Any
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
-from bundle_trainer.data.identities import BY_FOLDERS, BY_NAMES
+from bundle_trainer.data.identities import only_suggests
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.undrawn import PATCHES, lists_drawn
 from bundle_trainer.model import stored_model
@@ -81,7 +81,7 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
         return
     cases = (*split.train, *split.val)
     # Paths only suggest who is who.
-    count, by_names = len(_groups(cases)), split.grouped_by in (BY_NAMES, BY_FOLDERS)
+    count, by_names = len(_groups(cases)), only_suggests(split.grouped_by)
     patients = f", in {plural(count, 'group')} by {split.grouped_by}" if by_names else f" of {plural(count, 'patient')}"
     one = "group" if by_names else "patient"
     is_grouped = all(case.group for case in cases)

@@ -12,7 +12,7 @@ from bundle_trainer.data.channels.ordering import ALPHABETICAL, check_training_o
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.dataset import DataError, Dataset
 from bundle_trainer.data.expectations import ANY_MASKS, Expectations
-from bundle_trainer.data.identities import BY_FOLDERS, BY_NAMES
+from bundle_trainer.data.identities import only_suggests
 from bundle_trainer.data.labels import LabelKind, LabelSchema
 from bundle_trainer.data.names import paths
 from bundle_trainer.data.splits import TooFewCases
@@ -98,7 +98,7 @@ def checked_split(bundle: Bundle, task: Task, data: Dataset) -> Split:
     split = data.split(expected, validate=bundle.ids.evaluator is not None, known=_known(expected, settings))
     if split.grouped_by and split.val:
         example = f", such as {split.val[0].group} for {split.val[0].name}" * bool(
-            split.grouped_by in (BY_NAMES, BY_FOLDERS) and split.val[0].group
+            only_suggests(split.grouped_by) and split.val[0].group
         )
         emit(
             "notice", f"Cases are split by patient, identified by {split.grouped_by}{example}. --group-by changes that."
