@@ -40,7 +40,7 @@ from bundle_trainer.data.unlabelled import (
     unlabelled_places,
     with_more,
 )
-from bundle_trainer.data.validation_cases import first_sides, has_few_masks, seed_of, sides_after
+from bundle_trainer.data.validation_cases import first_sides, has_few_masks, own_fold, seed_of, sides_after
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import plural
@@ -146,7 +146,7 @@ def gather_split(
     count = len(given.cases)
     given, apart = _kept(given, cases[:count], without), _kept(apart, cases[count:], without)
     findings += check_spacing([*given.cases, *apart.cases])
-    given, scans, reserved = set_apart(given, unlabelled_places(given.cases, expected), settings.fold)
+    given, scans, reserved = set_apart(given, unlabelled_places(given.cases, expected), own_fold(given, settings))
     apart, unscored, _ = set_apart(apart, unlabelled_places(apart.cases, expected), None)
     cases = [*given.cases, *apart.cases]
     learns = (expected.no_bundle or expected.takes_unlabelled) and not scored and settings.unlabelled != "none"

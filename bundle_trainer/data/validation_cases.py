@@ -44,19 +44,25 @@ def _sections(listing: Listing) -> tuple[splits.Cases, splits.Cases]:
     return train, tuple(listing.cases[place] for place in listing.held_out)
 
 
+def own_fold(listing: Listing, settings: Settings) -> int | None:
+    """Return the data's own number of the fold that validates, if its folds are used. Some lists count from 1."""
+    if not settings.folds:
+        return settings.fold
+    return sorted(listing.folds)[settings.fold or 0] if len(listing.folds) == settings.folds else None
+
+
 def _fold(listing: Listing, settings: Settings, findings: list[Finding]) -> tuple[splits.Cases, splits.Cases]:
-    fold, numbers = settings.fold or 0, sorted(listing.folds)
-    if settings.folds and len(numbers) != settings.folds:
+    fold, numbers = own_fold(listing, settings), sorted(listing.folds)
+    if fold is None:
+        assert settings.folds
         if numbers:
             message = (
                 f"The data has {len(numbers)} folds of its own, but --folds is {settings.folds}, so it is divided anew."
             )
             findings.append(Finding("warning", None, message))
-        return splits.take_fold(listing.cases, fold, settings.folds, seed_of(settings))
+        return splits.take_fold(listing.cases, settings.fold or 0, settings.folds, seed_of(settings))
     if not numbers:
         raise InputError(f"--fold {fold} needs folds, but the data carries none. Add --folds N to make them.")
-    if settings.folds:
-        fold = numbers[fold]  # Some lists count their folds from 1.
     if fold not in numbers:
         raise InputError(f"--fold is {fold}, but the data's folds are {', '.join(map(str, numbers))}. Choose one.")
     findings += [

@@ -56,6 +56,15 @@ def test_no_scan_of_a_validation_or_test_patient_is_learnt_from(split):
     assert found.split.val and learnt == trained | {"patient12", "patient13"}
 
 
+def test_a_scan_without_a_mask_stays_out_of_its_own_fold_where_folds_count_from_one():
+    write("scans", range(6))
+    write("scans", range(6, 8), None)
+    rows = [f"images/case0{n}.nii.gz,{f'labels/case0{n}.nii.gz' * (n < 6)},{1 + n % 2}" for n in range(8)]
+    Path("scans/cases.csv").write_text("\n".join(["image,label,fold", *rows]))
+    split = api.check(data="scans/cases.csv", folds=2, fold=0).split
+    assert names(split.val) == ["case00", "case02", "case04"] and names(split.unlabelled) == ["case07"]
+
+
 def test_further_scans_come_from_another_folder_but_no_copy_of_a_case():
     write("scans", range(12))
     write("more", range(8, 16), None, name="other{}")
