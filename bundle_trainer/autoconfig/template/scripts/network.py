@@ -1,8 +1,7 @@
-"""A U-Net for pictures, for volumes, and for volumes slice by slice."""
+"""A U-Net for pictures, for volumes, and for volumes slice by slice. TorchScript can compile it."""
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import torch
 from torch import nn
@@ -14,6 +13,13 @@ from .precision import compute, has_bfloat16
 _BACKGROUND_BIAS = 3.0
 
 
+def _is_recorded() -> bool:
+    """Tell whether the code is being made into TorchScript or ONNX, which must serve every size and device."""
+    if torch.jit.is_scripting():
+        return True
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
 class InstanceNorm(nn.Module):
     """On a GPU, torch's instance norm copies its input out of channels-last. A batch norm of each sample does not."""
 
@@ -22,16 +28,19 @@ class InstanceNorm(nn.Module):
         self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        if not features.is_cuda or torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if not features.is_cuda or _is_recorded():
             return functional.instance_norm(features, weight=self.weight, bias=self.bias)
         samples = features.split(1)
         return torch.cat([functional.batch_norm(each, None, None, self.weight, self.bias, True) for each in samples])
 
 
-def _enlarge(features: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
+def _enlarge(features: torch.Tensor, stride: list[int]) -> torch.Tensor:
     """CUDA's autocast would repeat the values in float32, which doubles the largest tensors and changes none."""
-    with torch.autocast("cuda", enabled=False) if features.is_cuda else nullcontext():
-        return functional.interpolate(features, scale_factor=[float(step) for step in stride])
+    factors = [float(step) for step in stride]
+    if torch.jit.is_scripting() or not features.is_cuda:
+        return functional.interpolate(features, scale_factor=factors)
+    with torch.autocast("cuda", enabled=False):
+        return functional.interpolate(features, scale_factor=factors)
 
 
 class UNet(nn.Module):
@@ -59,7 +68,7 @@ class UNet(nn.Module):
     ) -> None:
         super().__init__()
         self.slice_axis, self.neighbours, self.bfloat16_on = slice_axis, neighbours, bfloat16_on
-        self.strides = list(strides)
+        self.strides = [list(stride) for stride in strides]
         rank = spatial_dims - (slice_axis is not None)
         convolution = getattr(nn, f"Conv{rank}d")
         if norm not in ("batch", "instance"):
@@ -91,6 +100,8 @@ class UNet(nn.Module):
         self.to(memory_format=torch.channels_last if rank == 2 else torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
+        if torch.jit.is_scripting():
+            return self._segment(image).contiguous()
         in_bfloat16 = self.training and has_bfloat16(image.device, self.bfloat16_on) and not self._is_too_thin(image)
         return compute(self._segment, image, self.training, in_bfloat16).contiguous().float()
 
@@ -111,7 +122,7 @@ class UNet(nn.Module):
             count = slices.shape[1] - 2 * self.neighbours
             slices = torch.cat([slices[:, first : first + count] for first in range(1 + 2 * self.neighbours)], 2)
         outputs = self._through_levels(slices.flatten(0, 1))
-        return outputs.reshape(*slices.shape[:2], *outputs.shape[1:]).movedim(1, 2 + self.slice_axis)
+        return outputs.reshape(slices.shape[:2] + outputs.shape[1:]).movedim(1, 2 + self.slice_axis)
 
     def _through_levels(self, features: torch.Tensor) -> torch.Tensor:
         skips = []
@@ -119,10 +130,11 @@ class UNet(nn.Module):
             features = level(features)
             skips.append(features)
         skips.pop()
-        for narrow, level, stride in zip(self.narrow, self.up, self.strides[:0:-1], strict=True):
+        for narrow, level in zip(self.narrow, self.up):  # noqa: B905 (TorchScript has no `strict`.)
+            enlarged = _enlarge(narrow(features), self.strides[len(skips)])
             skip = skips.pop()
-            enlarged = _enlarge(narrow(features), stride)
-            if enlarged.shape != skip.shape:  # An odd side was rounded up on the way down.
-                enlarged = enlarged[tuple(slice(side) for side in skip.shape)]
+            if _is_recorded() or enlarged.shape != skip.shape:  # An odd side was rounded up on the way down.
+                for axis in range(2, skip.dim()):
+                    enlarged = enlarged.narrow(axis, 0, skip.shape[axis])
             features = level(enlarged + skip)
         return self.head(features)

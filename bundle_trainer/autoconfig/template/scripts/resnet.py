@@ -42,12 +42,26 @@ class ResNet(nets.ResNet):
         self.to(memory_format=torch.channels_last if layout["spatial_dims"] == 2 else torch.channels_last_3d)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x.as_tensor() if isinstance(x, MetaTensor) else x
-        if self.like_imagenet:
-            x = (x.transpose(2, 3).expand(-1, 3, -1, -1) - self.centre[:, None, None]) / self.spread[:, None, None]
+        if torch.jit.is_scripting():
+            return self._outputs(self._features(self._inputs(x)))
+        x = self._inputs(x.as_tensor() if isinstance(x, MetaTensor) else x)
         in_bfloat16 = self.training and has_bfloat16(x.device, self.bfloat16_on)
-        features = compute(super().forward, x, self.training, in_bfloat16)
+        features = compute(self._features, x, self.training, in_bfloat16)
         # Half precision would round a measurement to three digits.
         with torch.autocast(x.device.type, enabled=False) if features.dtype != torch.float32 else nullcontext():
-            outputs = self.offset + self.scale * self.head(features.float())
+            return self._outputs(features)
+
+    def _inputs(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.like_imagenet:
+            return x
+        return (x.transpose(2, 3).expand(-1, 3, -1, -1) - self.centre[:, None, None]) / self.spread[:, None, None]
+
+    def _features(self, x: torch.Tensor) -> torch.Tensor:
+        """MONAI's own `forward`, which TorchScript cannot reach through `super()`."""
+        x = self.act(self.bn1(self.conv1(x)))
+        x = x if self.no_max_pool else self.maxpool(x)
+        return self.avgpool(self.layer4(self.layer3(self.layer2(self.layer1(x))))).flatten(1)
+
+    def _outputs(self, features: torch.Tensor) -> torch.Tensor:
+        outputs = self.offset + self.scale * self.head(features.float())
         return outputs if self.training else outputs + self.prior
