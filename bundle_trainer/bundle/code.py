@@ -465,13 +465,21 @@ def untraced(transform: str) -> str:
 
 def for_volumes_only(inferer: str) -> str:
     """Return an inferer that gives a volume to the one at this id, and a slice straight to the network."""
-    return f"$lambda images, network: @{inferer}(images, network) if images.ndim == 5 else network(images)"
+    return f"$lambda inputs, network: @{inferer}(inputs, network) if inputs.ndim == 5 else network(inputs)"
 
 
 def paint_layers(values: Sequence[int], channels: Sequence[Sequence[int]]) -> str:
     """Return a function from channels to a mask: each value is painted, in turn, where all its `channels` are on."""
     top = f"torch.stack([(x[at].amin(0) > 0) * layer for layer, at in enumerate({channels}, 1)]).amax(0)"
     return f"$lambda x: x.new_tensor({[0, *values]})[{top}][None]"
+
+
+def painted_layers(value: Any) -> tuple[list[int], list[list[int]]] | None:
+    """Return the arguments of `paint_layers`, if that wrote `value`."""
+    if not (match := re.search(r"new_tensor\((\[[-\d, ]+\])\).*enumerate\((\[[\d, \[\]]+\]), 1\)", str(value))):
+        return None
+    values, channels = ast.literal_eval(match[1])[1:], ast.literal_eval(match[2])
+    return (values, channels) if value == paint_layers(values, channels) else None
 
 
 # What an export looks for in a config, and the code that it adds
@@ -535,21 +543,27 @@ def inferring_one_output(inferer: str, key: str | int) -> str:
         pick = f"(given._asdict() if hasattr(given, '_asdict') else given)[{key!r}]"
     else:
         pick = f"(list(given.values()) if isinstance(given, dict) else monai.utils.ensure_tuple(given, True))[{key}]"
-    return f"$lambda images, network: @{inferer}(images, lambda part: (lambda given: {pick})(network(part)))"
+    return f"$lambda inputs, network: @{inferer}(inputs, lambda part: (lambda given: {pick})(network(part)))"
 
 
-def weights_in(files: str) -> str:
-    """Return the weights in each of the bundle's files that the id `files` lists."""
-    return f"$[torch.load(@bundle_root + '/' + file, map_location=@device) for file in @{files}]"
+def torchscript_in(file: str) -> str:
+    return f"$torch.jit.load({as_python(path_below('bundle_root', file))}, map_location=@device)"
 
 
-def averaging_over(weights: str, inferer: str) -> str:
-    """Return an inferer that averages what the one at this id gives with each of a list of weights.
+def onnx_in(file: str) -> str:
+    """Return a function from a batch to the outputs of the network in a bundle's file. It needs `onnxruntime`."""
+    session = f"onnxruntime.InferenceSession({as_python(path_below('bundle_root', file))})"
+    return f"$lambda x, session={session}: torch.from_numpy(session.run(None, {{'image': x.numpy(force=True)}})[0])"
 
-    Loading them into the network in turn would not do: under autocast, torch keeps its casts of the first.
-    """
-    call = "lambda part: torch.func.functional_call(network, each, part, tie_weights=False)"
-    return f"$lambda images, network: sum(@{inferer}(images, {call}).float() for each in @{weights}) / len(@{weights})"
+
+def inferring_with(inferer: str, program: str) -> str:
+    """Return an inferer that gives the one at this id a `program` for its network, and keeps the image's metadata."""
+    call = f"lambda part: monai.utils.convert_to_dst_type(@{program}(part.as_subclass(torch.Tensor)), part)[0]"
+    return f"$lambda inputs, network: @{inferer}(inputs, {call})"
+
+
+def is_multiple(id: str, factor: Any) -> str:
+    return f"$@{id} % ({as_python(factor)}) == 0"
 
 
 def loading_weights(network: str, file: str) -> str:

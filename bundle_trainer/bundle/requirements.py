@@ -62,9 +62,17 @@ def missing_packages(root: Path, config: Config, *ids: str, certain: bool = Fals
     `metadata.json` is not asked, because it both omits needed packages and lists unneeded ones.
     With `certain`, only those are named without which the bundle cannot train.
     """
+    needed = outside_modules(root, config, *ids, certain=certain)
+    return sorted(
+        distribution_of(top) for top in needed if top not in sys.modules and not importlib.util.find_spec(top)
+    )
+
+
+def outside_modules(root: Path, config: Config, *ids: str, certain: bool = False) -> set[str]:
+    """Return the top-level modules that building `ids` imports, other than the bundle's own."""
     modules = _modules_named(root, config, ids, certain)
     seen: set[str] = set()
-    missing = set()
+    outside = set()
     while modules:
         if (module := modules.pop()) in seen:
             continue
@@ -72,11 +80,11 @@ def missing_packages(root: Path, config: Config, *ids: str, certain: bool = Fals
         top = module.partition(".")[0]
         if is_local(root, module):
             if certain and any(b"sys.path" in file.read_bytes() for file, _ in _files(root, module)):
-                return []  # What looks like a missing package may be a module that the script finds by itself.
+                return set()  # What looks like a missing package may be a module that the script finds by itself.
             modules += _local_imports(root, module)
-        elif top.isidentifier() and top not in sys.modules and importlib.util.find_spec(top) is None:
-            missing.add(distribution_of(top))
-    return sorted(missing)
+        elif top.isidentifier():
+            outside.add(top)
+    return outside
 
 
 def _modules_named(root: Path, config: Config, ids: Sequence[str], certain: bool) -> list[str]:

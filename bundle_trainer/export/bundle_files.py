@@ -5,11 +5,13 @@ import shutil
 from pathlib import Path
 
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.ensemble import SCRIPT as ENSEMBLE
 from bundle_trainer.bundle.merge import SUFFIXES
 from bundle_trainer.compat.old_bundles import with_current_names
 from bundle_trainer.data.fingerprints import bundle_files
 from bundle_trainer.data.names import scan_suffix, texts
 from bundle_trainer.export.privacy import lists_cases
+from bundle_trainer.export.script import SCRIPT
 from bundle_trainer.model import Model
 
 _ALWAYS = ("*.py", "*licen[cs]e*", "notice*", "configs/*.conf")
@@ -32,10 +34,12 @@ def _companions(model: Model, root: Path) -> list[Path]:
     files = [file for file in bundle_files(model.root) if file.is_file() and not file.name.startswith(".")]
     sources = [*(root / "configs").iterdir(), *(file for file in files if file.suffix == ".py")]
     mentioned = _file_names(*(file.read_text(encoding="utf-8", errors="replace") for file in sources))
-    needed = _needed_to_predict(model)
+    needed, is_export = _needed_to_predict(model), "provenance" in model.metadata
 
     def travels(file: Path) -> bool:
         place = file.relative_to(model.root)
+        if is_export and str(place) in (ENSEMBLE, SCRIPT):  # Each export writes its own.
+            return False
         if file.name in needed or any(Path(str(place).lower()).match(pattern) for pattern in _ALWAYS):
             return True
         is_merged = model.training is not None and file.name in model.training.files

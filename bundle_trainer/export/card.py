@@ -1,15 +1,19 @@
 """Write an export's model card from its metadata."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from bundle_trainer.bundle import head
 from bundle_trainer.data.case import FieldOfView
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.data.names import PICTURES
+from bundle_trainer.export.card_steps import step_list
+from bundle_trainer.export.contents import FILES, PACKAGES
 from bundle_trainer.export.inputs import InputLayout
-from bundle_trainer.export.usage import IMAGES, RESULTS, Usage
+from bundle_trainer.export.processing import PROCESSING
+from bundle_trainer.export.programs import FORMATS
+from bundle_trainer.export.usage import CHANNEL, IMAGES, RESULTS, Usage
 from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
 from bundle_trainer.wording import as_markdown, plural
 
@@ -28,9 +32,16 @@ def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> s
         _partial_masks(metadata["provenance"]),
         "## Use",
         *_prediction(metadata, usage),
+        _packages(metadata),
+        *_script(usage),
         _field_of_view(metadata),
         "To fine-tune it with `bundle_trainer`:",
         _command(usage.train_command),
+        _placeholders(usage),
+        "## Files",
+        _table({"File": (f"`{file}`" for file in metadata[FILES]), "Holds": metadata[FILES].values()}),
+        _programs(metadata, usage),
+        *step_list(metadata),
         "## Terms",
         as_markdown(metadata.get("intended_use") or "For research. Not for diagnosis."),
         _credit(metadata["provenance"]),
@@ -59,6 +70,10 @@ def _class_table(metadata: dict[str, Any], labels: LabelSchema) -> str:
     if labels.are_columns:
         columns = {"Output": range(len(names)), "Name": map(as_markdown, names)}
     columns[f"Validation {metric}"] = ["" if score is None else f"{score:.3f}" for score in made["class_scores"]]
+    return _table(columns)
+
+
+def _table(columns: Mapping[str, Iterable[Any]]) -> str:
     header, *rows = (f"| {' | '.join(map(str, row))} |" for row in (columns, *zip(*columns.values(), strict=False)))
     return "\n".join([header, "|---" * len(columns) + "|", *rows])
 
@@ -87,7 +102,11 @@ def _folds(metadata: dict[str, Any]) -> str:
         ]
     if components := KeepLargestComponents.of_export(made["postprocessing"], head.output_names(metadata, None)):
         lines.append(f"A mask keeps only {as_markdown(components)}. That step needs scikit-image.")
-    return "\n".join([*lines, "`models/model.pt` holds the first fold alone, and a fine-tuning starts from that."])
+    lines += [
+        "`models/model.pt` holds the first fold alone, and a fine-tuning starts from that.",
+        "Once other weights take its place, as after training in MONAI Label, they predict alone.",
+    ]
+    return "\n".join(lines)
 
 
 def _partial_masks(provenance: dict[str, Any]) -> str:
@@ -118,6 +137,38 @@ def _prediction(metadata: dict[str, Any], usage: Usage) -> list[str]:
     if len(usage.configs) > 1:
         results += " Without the second config, the first finds images as the parent bundle did."
     return [*command, _images(metadata, usage.layout), _reading(usage), results]
+
+
+def _packages(metadata: dict[str, Any]) -> str:
+    names = ", ".join(as_markdown(name) for name in metadata.get(PACKAGES) or ())
+    return names and f"Beside MONAI and PyTorch, it needs these packages: {names}."
+
+
+def _script(usage: Usage) -> list[str]:
+    if not (usage.has_script and usage.layout):
+        return []
+    packages = "SciPy, nibabel and Pillow" if usage.layout.ending in PICTURES else "SciPy and nibabel"
+    return [f"Or for one case, with only onnxruntime, NumPy, {packages}:", _command(usage.script_command("CASE"))]
+
+
+def _placeholders(usage: Usage) -> str:
+    if not any(each.startswith(CHANNEL) for each in usage.images):
+        return ""
+    return f"For each `{CHANNEL}N`, give the pattern or column of that channel's files."
+
+
+def _programs(metadata: dict[str, Any], usage: Usage) -> str:
+    if not usage.formats:
+        return ""
+    files = " and ".join(f"`{FORMATS[name].file}`" for name in usage.formats)
+    lines = [f"The input of {files} is float32, with the batch first and then the channels."]
+    if PROCESSING in metadata:
+        lines.append("They do none of the steps below, and give wrong results without them.")
+    if "ONNX" in usage.formats:
+        lines.append("In ONNX, the input is named `image` and the output `pred`.")
+    if "TorchScript" in usage.formats and usage.configs:
+        lines.append("Give MONAI Deploy this folder, or `model.ts` with this folder on `PYTHONPATH`.")
+    return "\n".join(lines)
 
 
 def _field_of_view(metadata: dict[str, Any]) -> str:

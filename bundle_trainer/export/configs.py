@@ -14,17 +14,19 @@ import yaml
 from bundle_trainer.bundle import Bundle, code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.contents import config_file, configs_in
+from bundle_trainer.bundle.ensemble import average_folds
 from bundle_trainer.bundle.inference import (
     leads_to,
     load_exported_weights,
     path_at,
 )
 from bundle_trainer.bundle.merge import merge_as_written, migrate, read_mapping
-from bundle_trainer.bundle.transforms import inserted, loader_steps
+from bundle_trainer.bundle.transforms import Step, inserted, loader_steps
 from bundle_trainer.compat.old_bundles import with_current_names
 from bundle_trainer.data.labels import mapping
 from bundle_trainer.data.names import texts
 from bundle_trainer.errors import InputError
+from bundle_trainer.export.monai_label import fit_to_monai_label
 from bundle_trainer.export.privacy import lists_cases, names_scans, scrub
 from bundle_trainer.model import Model
 from bundle_trainer.rewriting import labels
@@ -34,7 +36,7 @@ from bundle_trainer.rewriting.adapt import adapt_config
 FOLDER_OVERLAY = "inference_folder.json"
 
 
-def write_configs(model: Model, inference: Config | None, root: Path) -> Path:
+def write_configs(model: Model, inference: Config | None, folds: int, root: Path) -> Path:
     """Return the training config's file. `inference` is edited, so that it equals what is written."""
     bundle = model.bundle
     assert bundle
@@ -47,9 +49,12 @@ def write_configs(model: Model, inference: Config | None, root: Path) -> Path:
 
     training = _training(model, bundle)
     _make_portable(training, model, leads_to(training, bundle.ids.network))
+    fit_to_monai_label(training)
     _write(training, model.root, training_file)
     if inference:
         _make_portable(inference, model, leads_to(inference, model.inference.parts.network))
+        if folds > 1:
+            average_folds(inference, model.inference.parts.network, folds)
         _write(inference, model.root, root / "configs" / inference_name(model))
     return training_file
 
@@ -87,14 +92,24 @@ def _training(model: Model, bundle: Bundle) -> Config:
         if is_private and id != "bundle_root" and "_target_" not in repr(value):
             config[id] = default
     # Its masks get the files' own values back, so its training must map them as `--label-map` did.
-    if model.labels.are_masks and model.label_map:
+    if maps_labels(model):
         step = mapping("label", model.label_map)
         for loader in (bundle.ids.train_loader, bundle.ids.val_loader):
             steps = loader_steps(config, loader)
-            load = next((each for each in steps if each.kind == "LoadImage" and each.changes("label")), None)
-            if load and all(each.node != step for each in steps):
+            if (load := _loading_labels(steps)) and all(each.node != step for each in steps):
                 config.update(inserted(config, load.id, step, after=True))
     return config
+
+
+def maps_labels(model: Model) -> bool:
+    """Tell whether the exported training config does the run's `--label-map` by itself."""
+    if not (model.labels.are_masks and model.label_map and (bundle := model.bundle)):
+        return False
+    return _loading_labels(loader_steps(bundle.config, bundle.ids.train_loader)) is not None
+
+
+def _loading_labels(steps: list[Step]) -> Step | None:
+    return next((each for each in steps if each.kind == "LoadImage" and each.changes("label")), None)
 
 
 def _write_other(model: Model, bundle: Bundle, source: Path, file: Path) -> None:

@@ -33,6 +33,8 @@ from bundle_trainer.model import Model
 from bundle_trainer.rewriting.repairs import MONAI_READS, why_read
 
 _USUAL_SIZE, _LARGEST_SIZE = 64, 128
+# An axis that is no longer may hold an array's channels.
+_SHORT_SIDE = 8
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,22 @@ def place_case(model: Model, fields: Mapping[str, Any], layout: InputLayout, fol
     return converted
 
 
+def odd_case(layout: InputLayout, folder: Path, source: str, name: str) -> dict[str, Any] | None:
+    """Write the case `source` again with about an eighth cut off, so that its sides are odd, and return its fields."""
+    if layout.ending not in (".nii", ".nii.gz", ".npy", *PICTURES):
+        return None
+    for originals, names in zip(layout.names(source).values(), layout.names(name).values(), strict=True):
+        for original, file in zip(originals, names, strict=True):
+            scan = read_image(folder / original)
+            kept = (slice(side * 7 // 8 - 1 | 1 if side > _SHORT_SIDE else side) for side in scan.shape)
+            _write(Scan(scan.array[:, *kept], scan.affine), [folder / file])
+    return {field: _as_field([folder / each for each in names]) for field, names in layout.names(name).items()}
+
+
+def _as_field(files: list[Path]) -> str | list[str]:
+    return str(files[0]) if len(files) == 1 else list(map(str, files))
+
+
 def synthetic_case(model: Model, layout: InputLayout, folder: Path, name: str, seed: int) -> dict[str, Any]:
     """Write smooth noise with the size, spacing and intensities of the training data, and return its fields."""
     expected, profile, random = model.spec.expected, model.profile, np.random.default_rng(seed)
@@ -136,7 +154,7 @@ def synthetic_case(model: Model, layout: InputLayout, folder: Path, name: str, s
         kind = depth if layout.ending in PICTURES else np.float32
         files = [folder / each for each in names]
         _write(Scan(voxels.astype(kind), affine), files)
-        fields[field] = str(files[0]) if len(files) == 1 else list(map(str, files))
+        fields[field] = _as_field(files)
     return fields
 
 

@@ -9,16 +9,16 @@ from statistics import fmean
 from typing import Any
 
 from bundle_trainer.bundle import code, head
-from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.ensemble import weight_files
 from bundle_trainer.data.case import Profile
 from bundle_trainer.data.labels import LabelSchema
+from bundle_trainer.export.contents import FILES
+from bundle_trainer.export.processing import PROCESSING, window_of
 from bundle_trainer.model import TRAINING_PROFILE, Model
 from bundle_trainer.rewriting.adapt import adapt_metadata
 from bundle_trainer.runs import VALIDATION, Run
 from bundle_trainer.runs.folds import CrossValidation
-from bundle_trainer.runs.record import Adaptation, installed_version
-from bundle_trainer.tasks.segmentation.largest_components import KEEP_LARGEST
+from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.wording import plural
 
 # What the parent's authors said of themselves and their work, and what they said of their data and weights.
@@ -44,7 +44,8 @@ def new_metadata(model: Model, trained: Run | CrossValidation, identity: BundleI
     if isinstance(trained, CrossValidation):
         provenance |= _provenance_of_folds(model, trained)
     scores = [best.value for each in trained.runs if (best := each.record.best)]
-    metadata = {key: value for key, value in copy.deepcopy(parent).items() if key not in (*_CREDIT, *_STALE)}
+    dropped = (*_CREDIT, *_STALE, PROCESSING, FILES)
+    metadata = {key: value for key, value in copy.deepcopy(parent).items() if key not in dropped}
     if model.task.known and model.classes:
         metadata = adapt_metadata(metadata, Adaptation())  # It adds the entries that the metadata lacks.
         _describe_outputs(head.described(metadata, "outputs"), model)
@@ -65,9 +66,6 @@ def new_metadata(model: Model, trained: Run | CrossValidation, identity: BundleI
     summary = f"{how} on {plural(count, 'case')}." if count else f"{how}."
     if "folds" in provenance:
         summary += f" It averages the {len(provenance['folds'])} folds of a cross-validation."
-    if f"'_target_': '{KEEP_LARGEST}'" in repr(model.inference.config):
-        packages = {"scikit-image": installed_version("scikit-image") or "0.22"}
-        metadata["required_packages_version"] = packages | (metadata.get("required_packages_version") or {})
     task = model.task.describe(model.classes)
     version = identity.version or _next_version(parent.get("version"))
     history = parent["changelog"] if isinstance(parent.get("changelog"), dict) else {}
@@ -86,17 +84,6 @@ def new_metadata(model: Model, trained: Run | CrossValidation, identity: BundleI
         "eval_metrics": {record.best.metric: round(fmean(scores), 4)} if record.best else {},
         "provenance": provenance,
     }
-
-
-def window_of(model: Model) -> list[int] | None:
-    """Return the size of what the network gets, where the inference config fixes it."""
-    config, parts = Config(model.inference.config), model.inference.parts
-    resizes = [id for id in config.components(parts.preprocessing) if config.kind(id) == "Resized"]
-    for id in (f"{parts.inferer}#roi_size", *(f"{resize}#spatial_size" for resize in resizes[-1:])):
-        size = config.value(id)
-        if isinstance(size, list) and size and all(isinstance(each, int) and each > 0 for each in size):
-            return size
-    return None
 
 
 def _provenance(model: Model, run: Run) -> dict[str, Any]:

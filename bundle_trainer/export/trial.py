@@ -1,12 +1,8 @@
 """Try an export before it is written: run its card's command under stock MONAI, and compare with `bt predict`."""
 
-import os
-import re
 import shutil
-import signal
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -14,66 +10,26 @@ from typing import Any, Literal
 import torch
 
 from bundle_trainer import failures
-from bundle_trainer.bundle.ensemble import weight_files
+from bundle_trainer.bundle.ensemble import fold_files, weight_files
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.names import paths
 from bundle_trainer.errors import InputError
-from bundle_trainer.events import emit
-from bundle_trainer.export.inputs import InputLayout, place_case, synthetic_case
+from bundle_trainer.events import emit, listening
+from bundle_trainer.export.file_trial import further_files, predict_with
+from bundle_trainer.export.inputs import InputLayout, odd_case, place_case, synthetic_case
+from bundle_trainer.export.programs import write_programs
+from bundle_trainer.export.stock import StockFailure, run_stock
 from bundle_trainer.export.usage import IMAGES, RESULTS, Usage
 from bundle_trainer.inference.predictor import Predictor, joint_model
-from bundle_trainer.machine import run_captured
 from bundle_trainer.model import Model
 from bundle_trainer.model.building import build_network, inside
-from bundle_trainer.tasks.comparison import Comparison, Predictions
+from bundle_trainer.tasks.comparison import Agreement, Comparison, Predictions
 from bundle_trainer.wording import plural
 
-_NOT_INSTALLED = "raise ModuleNotFoundError(\"No module named 'bundle_trainer'\", name='bundle_trainer')\n"
-_ERROR_LINE = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)\b.*)", re.MULTILINE)
+_ODD = "odd"
 Cases = Mapping[str, Mapping[str, Any]]
 # Plans a fine-tuning of the bundle in a folder, and returns the model that it would give.
 Planner = Callable[[Path], Model]
-
-
-class StockFailure(Exception):
-    """The command failed. `lack` is what this machine lacks, if that is the reason."""
-
-    def __init__(self, cause: str, lack: str | None) -> None:
-        super().__init__(cause)
-        self.lack = lack
-
-
-def run_stock(command: Sequence[str], root: Path, device: torch.device) -> None:
-    """The command's first word, `python`, stands for this interpreter."""
-    with TemporaryDirectory() as shadow:
-        Path(shadow, "bundle_trainer.py").write_text(_NOT_INSTALLED, encoding="utf-8")
-        inherited = [
-            str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
-        ]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([shadow, *inherited])}
-        if device.type != "cuda":
-            environment["CUDA_VISIBLE_DEVICES"] = ""
-        done = run_captured([sys.executable, *command[1:]], cwd=root, env=environment)
-    if done.returncode == -signal.SIGKILL:
-        raise StockFailure("It was killed.", "The system killed its process, as it does when memory runs out.")
-    if done.returncode:
-        raise _failure(done.stderr, done.returncode)
-
-
-def _failure(log: str, code: int) -> StockFailure:
-    """Python prints the innermost error first, and MONAI's layers after it."""
-    errors = _ERROR_LINE.findall(log[max(log.find("Traceback"), 0) :])
-    if not errors:
-        return StockFailure(f"It ended with code {code}. {log.strip()[-300:]}", None)
-    text = "\n".join(errors)
-    if "bundle_trainer" in text and "ModuleNotFoundError" in text:
-        lack: str | None = "Its configs or scripts need bundle_trainer itself."
-    elif optional := next((error for error in errors if error.startswith("OptionalImportError")), None):
-        lack = failures.lack(RuntimeError(text)) or f"It needs a package that is missing. {optional[:300]}"
-    else:
-        lack = failures.lack(RuntimeError(text))
-    telling = [error for error in errors if "applying transform" not in error and "Caught " not in error]
-    return StockFailure((telling or errors)[0][:400], lack)
 
 
 @dataclass(frozen=True)
@@ -88,6 +44,7 @@ class ExportCheck:
     converted: bool = False
     balanced: bool = False
     fine_tunes: bool | None = None
+    files: Mapping[str, float] = field(default_factory=dict)
 
 
 def check_export(
@@ -132,6 +89,8 @@ def _success(trial: ExportCheck, model: Model) -> str:
     cases = plural(trial.cases, "synthetic case" if trial.synthetic else "case")
     unit = model.task.comparison(model.labels).unit
     text = f"Under stock MONAI, on {cases}, the export agrees with `bt predict` in {trial.agreement:.2%} of {unit}."
+    if trial.files:
+        text += f" So does {', '.join(f'{file} in {share:.2%}' for file, share in trial.files.items())}."
     if trial.balanced:
         text += " The trained weights give one class throughout there, so both ran with the last layer's bias shifted."
     if trial.converted:
@@ -167,6 +126,7 @@ def _try_prediction(
             predictor = Predictor(models, device)
             expected, is_balanced = _telling_predictions(predictor, cases, comparison)
             first_alone = _of_first_fold(predictor, cases)
+            odd = _at_odd_size(predictor, cases, usage.layout, root) if usage.formats and model.labels.are_masks else {}
     except InputError as error:
         reason = f"`bt predict` fails on {'a synthetic case' if trial.synthetic else 'a case of the run'}. {error}"
         if trial.synthetic or failures.lack(error) or _needs_further_fields(model, split, device):
@@ -174,24 +134,55 @@ def _try_prediction(
         return replace(trial, outcome="wrong", reason=reason)
     if is_balanced:
         _replace_weights(root, predictor.backend.networks)
-        trial = replace(trial, balanced=True)
+        with listening(lambda event: None):
+            files = (root / file for file in weight_files(len(models)))
+            write_programs(usage.formats, [model.replace(weights=file) for file in files], root)
+    trial = replace(trial, balanced=is_balanced, cases=len(expected) + len(odd))
+
+    def compared() -> Agreement:
+        each = [comparison(part, root / RESULTS) for part in (expected, odd) if part]
+        return min(each, key=lambda one: (one.difference is None, one.share))
 
     try:
         run_stock(usage.predict_command, root, device)
     except StockFailure as failure:
-        if failure.lack:
-            return replace(trial, outcome="untried", reason=failure.lack)
-        return replace(trial, outcome="wrong", reason=f"under stock MONAI, the command on its card fails. {failure}")
-    agreement = comparison(expected, root / RESULTS)
+        return _failed(trial, failure, "under stock MONAI, the command on its card fails.")
+    agreement = compared()
     trial = replace(trial, agreement=agreement.share)
     if agreement.difference:
         return replace(trial, outcome="wrong", reason=f"under stock MONAI, {agreement.difference}.")
     # The folds may be so alike that one of them alone would pass.
-    if first_alone and comparison(first_alone, root / RESULTS).share > agreement.share:
+    if first_alone and comparison(first_alone, root / RESULTS).share > comparison(expected, root / RESULTS).share:
         return replace(trial, outcome="wrong", reason="under stock MONAI, it is nearer to fold 0 than to the average.")
+    for file in further_files(usage):
+        try:
+            predict_with(file, model, usage, [*expected, *odd], root, device)
+        except StockFailure as failure:
+            return _failed(trial, failure, f"{file} fails on a case.")
+        agreement = compared()
+        trial = replace(trial, files={**trial.files, file: agreement.share})
+        if agreement.difference:
+            return replace(trial, outcome="wrong", reason=f"with {file}, {agreement.difference}.")
     if not comparison.can_fail(expected):
         return replace(trial, outcome="inconclusive", reason="the network gives one class throughout the check.")
     return replace(trial, outcome="agrees")
+
+
+def _failed(trial: ExportCheck, failure: StockFailure, what: str) -> ExportCheck:
+    if failure.lack:
+        return replace(trial, outcome="untried", reason=failure.lack)
+    return replace(trial, outcome="wrong", reason=f"{what} {failure}")
+
+
+def _at_odd_size(predictor: Predictor, cases: Cases, layout: InputLayout, root: Path) -> Predictions:
+    """Add a case of odd size to the images, unless the model takes no such, and return what `bt predict` gives."""
+    try:
+        fields = odd_case(layout, root / IMAGES, next(iter(cases)), _ODD)
+        return {_ODD: predictor.predict_fields(fields)} if fields else {}
+    except (InputError, RuntimeError, ValueError):
+        for file in (root / IMAGES).glob(f"{_ODD}*"):
+            file.unlink()
+        return {}
 
 
 def _why_not_comparable(model: Model) -> str:
@@ -215,7 +206,7 @@ def _lay_out_cases(
             converted |= place_case(model, case.fields, layout, folder, name)
         except (InputError, PermissionError):  # It is damaged by now, or the layout cannot hold it.
             continue
-        cases[name] = {field: case.fields[field] for field in (*layout.counts, "spacing") if field in case.fields}
+        cases[name] = {key: case.fields[key] for key in (*layout.counts, "spacing") if key in case.fields}
         if len(cases) == count:
             break
     if cases:
@@ -230,7 +221,7 @@ def _cases_at_hand(model: Model, split: Split) -> list[Case]:
     rank = {share.example: place for place, share in enumerate(shares)}
 
     def exists(case: Case) -> bool:
-        files = [paths(case.fields.get(field)) for field in model.inference.fields]
+        files = [paths(case.fields.get(key)) for key in model.inference.fields]
         return all(files) and all(Path(file).exists() for each in files for file in each)
 
     return sorted(filter(exists, (*split.val, *split.train)), key=lambda case: rank.get(case.name, len(shares)))
@@ -287,3 +278,5 @@ def _replace_weights(root: Path, networks: Sequence[torch.nn.Module]) -> None:
     for network, file in zip(networks, weight_files(len(networks)), strict=True):
         state, exported = network.state_dict(), torch.load(root / file, map_location="cpu", weights_only=True)
         torch.save({name: state.get(name, tensor).cpu() for name, tensor in exported.items()}, root / file)
+    if len(networks) > 1:
+        shutil.copyfile(root / weight_files(1)[0], root / fold_files(1)[0])

@@ -10,14 +10,15 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain, loader_transforms
 from bundle_trainer.data.channels.naming import each_label, is_name
 from bundle_trainer.data.names import PICTURES
-from bundle_trainer.export.configs import FOLDER_OVERLAY, dump, inference_name
+from bundle_trainer.export.configs import FOLDER_OVERLAY, dump, inference_name, maps_labels
 from bundle_trainer.export.inference import mask_savers
 from bundle_trainer.export.inputs import InputLayout, layout_of, load_step, misread_files
+from bundle_trainer.export.script import SCRIPT
 from bundle_trainer.model import Model
 from bundle_trainer.model.preprocessing import UNUSED
 from bundle_trainer.runs import Run
 
-IMAGES, RESULTS = "DATA", "RESULTS"
+IMAGES, RESULTS, CHANNEL = "DATA", "RESULTS", "CHANNEL_"
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Usage:
     """`configs` are the files that predict. Without a `layout`, only the parent's config knows what they read.
 
     `stage` is the training config where it is not the default one, and `ids` are the run's `--id`. `misread` has
-    the run's files that MONAI's own readers would take otherwise, each with how `bt` reads it.
+    the run's files that MONAI's own readers would take otherwise, each with how `bt` reads it. `images` and
+    `label_map` are what a fine-tuning must be told again. `formats` are those of the network's further files.
     """
 
     configs: tuple[str, ...]
@@ -36,13 +38,26 @@ class Usage:
     align_images: bool
     ignore_label: int | None
     label_columns: tuple[str, ...]
+    images: tuple[str, ...]
+    label_map: str
+    formats: tuple[str, ...] = ()
+    has_script: bool = False
 
     @property
     def predict_command(self) -> list[str]:
-        files = [f"configs/{name}" for name in self.configs]
+        return self.predicting_with()
+
+    def predicting_with(self, *overlays: str) -> list[str]:
+        files = [f"configs/{name}" for name in (*self.configs, *overlays)]
         listed = files[0] if len(files) == 1 else str(files).replace(" ", "")
         folders = ["--dataset_dir", IMAGES, "--output_dir", RESULTS] if self.layout else []
         return ["python", "-m", "monai.bundle", "run", "--config_file", listed, *folders]
+
+    def script_command(self, case: str) -> list[str]:
+        assert self.layout
+        images = [f"{IMAGES}/{name}" for name in self.layout.names(case)["image"]]
+        mask = f"{RESULTS}/{case}{'.png' if self.layout.ending in PICTURES else '.nii.gz'}"
+        return ["python", SCRIPT, *images, mask]
 
     @property
     def train_command(self) -> list[str]:
@@ -51,7 +66,9 @@ class Usage:
         ignoring = [] if self.ignore_label is None else ["--ignore-label", str(self.ignore_label)]
         columns = [word for name in self.label_columns for word in ("--labels", name)]
         aligning = ["--align-images"] * self.align_images
-        return ["bt", "train", ".", *stage, *ids, *ignoring, *columns, *aligning, "--data", "CASES"]
+        images = [word for each in self.images for word in ("--images", each)]
+        mapping = ["--label-map", self.label_map] if self.label_map else []
+        return ["bt", "train", ".", *stage, *ids, *ignoring, *images, *columns, *mapping, *aligning, "--data", "CASES"]
 
 
 def write_usage(model: Model, run: Run, inference: Config | None, training_file: Path) -> Usage:
@@ -73,7 +90,14 @@ def write_usage(model: Model, run: Run, inference: Config | None, training_file:
     named = each_label(model.chosen_labels)
     columns = named if all(map(is_name, named)) else ()
     columns = model.classes if model.labels.are_columns and named else columns
-    return Usage(tuple(configs), layout, stage, ids, misread, model.align_images, ignored, columns)
+    images = tuple(each if _tells_nothing(each) else f"{CHANNEL}{at}" for at, each in enumerate(model.chosen_images))
+    label_map = "" if maps_labels(model) else str(model.labels.label_map)
+    return Usage(tuple(configs), layout, stage, ids, misread, model.align_images, ignored, columns, images, label_map)
+
+
+def _tells_nothing(selector: str) -> bool:
+    """Tell a column, or a pattern such as `*_t2.nii.gz`, from one that names the user's folders or cases."""
+    return is_name(selector) or (selector.startswith("*") and "/" not in selector.removeprefix("*/"))
 
 
 def ignored_in_files(model: Model, run: Run) -> int | None:

@@ -2,24 +2,26 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from bundle_trainer.bundle.ensemble import average_folds, weight_files
+from bundle_trainer.bundle import ensemble
 from bundle_trainer.events import emit
-from bundle_trainer.export import programs
 from bundle_trainer.export.bundle_files import copy_bundle_files
 from bundle_trainer.export.card import model_card
 from bundle_trainer.export.configs import write_configs
+from bundle_trainer.export.contents import FILES, PACKAGES, needed_packages, shipped_files
 from bundle_trainer.export.inference import inference_config
 from bundle_trainer.export.metadata import BundleIdentity, new_metadata
 from bundle_trainer.export.privacy import refuse_private
+from bundle_trainer.export.processing import PROCESSING, describe_processing
+from bundle_trainer.export.programs import embed, write_programs
+from bundle_trainer.export.script import write_script
+from bundle_trainer.export.shipped import fold_ensemble
 from bundle_trainer.export.usage import Usage, write_usage
 from bundle_trainer.files import write_json
 from bundle_trainer.inference.predictor import joint_model
 from bundle_trainer.model import Model
-from bundle_trainer.model.building import build_network, inside
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.settings import flag
@@ -33,35 +35,50 @@ def write_bundle(
     identity: BundleIdentity,
     formats: Sequence[str],
 ) -> Usage:
-    """Fill the empty folder `root`, and return how the bundle is used. `formats` are keys of `programs.WRITERS`.
+    """Fill the empty folder `root`, and return how the bundle is used. `formats` are keys of `programs.FORMATS`.
 
     The folds of a cross-validation share all but their weights, so the first stands for them.
     """
-    run, model, files = trained.runs[0], joint_model(models), weight_files(len(models))
+    run, model = trained.runs[0], joint_model(models)
     for name in ("configs", "docs", "models"):
         (root / name).mkdir()
-    for each, file in zip(models, files, strict=True):
+    for each, file in zip(models, ensemble.weight_files(len(models)), strict=True):
         shutil.copyfile(each.weights, root / file)
     inference = inference_config(model, run.split)
-    if inference and len(models) > 1:
-        average_folds(inference, model.inference.parts.inferer, files)
-    training_file = write_configs(model, inference, root)
+    training_file = write_configs(model, inference, len(models), root)
     usage = write_usage(model, run, inference, training_file)
     copy_bundle_files(model, root)
+    if len(models) > 1:
+        _ship_ensemble(root)
+    # Even without a format this builds the networks, which refuses weights that do not fit.
+    sizes = write_programs(formats, models, root) if inference or formats else {}
     metadata = new_metadata(model, trained, identity)
+    if inference:
+        metadata[PACKAGES] = (metadata.get(PACKAGES) or {}) | needed_packages(root, inference, usage)
+    if inference and usage.layout:
+        metadata[PROCESSING] = describe_processing(inference, model.inference.parts, usage.layout.ending)
+    has_script = "ONNX" in formats and PROCESSING in metadata and write_script(model, metadata[PROCESSING], root)
+    usage = replace(usage, formats=tuple(formats), has_script=has_script)
+    metadata[FILES] = shipped_files(len(models), sizes, has_script)
     write_json(root / "configs" / "metadata.json", metadata)
     (root / "docs" / "README.md").write_text(model_card(metadata, model.labels, usage), encoding="utf-8")
+    if "TorchScript" in formats:
+        embed(root, {"metadata.json": metadata} | ({"inference.json": inference.content} if inference else {}))
     refuse_private(run, root)
     _warn_of_reading(usage)
     _warn_of_gaps(run, model, root, usage)
-    if inference or formats:
-        with inside(model):
-            # Building refuses weights that do not fit.
-            networks = [build_network(each, torch.device("cpu")) for each in models]
-            network = networks[0] if len(networks) == 1 else programs.MeanEnsemble(networks).eval()
-            for name in formats:
-                programs.write(name, network, model, metadata, root / "models")
+    for name, size in sizes.items():
+        emit("notice", f"{name} matches the network on random inputs, and takes {size}.")
     return usage
+
+
+def _ship_ensemble(root: Path) -> None:
+    """The first fold's weights are there twice, so that the ensemble can tell when others have taken their place."""
+    shutil.copyfile(root / ensemble.weight_files(1)[0], root / ensemble.fold_files(1)[0])
+    if not (scripts := (root / ensemble.SCRIPT).parent).exists():
+        scripts.mkdir()
+        (scripts / "__init__.py").touch()
+    shutil.copyfile(fold_ensemble.__file__, root / ensemble.SCRIPT)
 
 
 def _warn_of_reading(usage: Usage) -> None:

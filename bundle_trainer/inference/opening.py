@@ -104,6 +104,9 @@ def _with_further_folds(model: Model) -> list[Model]:
         return [model]
     files = [model.root / file for file in ensemble.weight_files(len(made["folds"]))]
     model = with_largest_components(model, KeepLargestComponents.of_export(made.get("postprocessing"), model.classes))
+    if ensemble.was_trained_further(model.root):
+        emit("notice", f"{files[0]} is no longer the ensemble's first fold, so it predicts alone.")
+        return [model]
     for file in files:
         if not file.is_file():
             raise InputError(f"{file}, one of the ensemble's folds, does not exist. Restore it, or give --weights.")
