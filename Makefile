@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test test-long test-invariance bytecode lint docs wheel-check versions-check demo bench bench-predict gpu-check
+.PHONY: install test test-long test-invariance bytecode lint docs wheel-check versions-check clients-check demo bench bench-predict gpu-check
 
 install: .venv/.installed
 
@@ -42,6 +42,11 @@ wheel-check:
 
 versions-check: install
 	scripts/versions_check.sh
+
+# make clients-check SPLEEN=model-zoo/models/spleen_ct_segmentation CHECK='2.5d ensemble'
+clients-check: install
+	$(if $(SPLEEN),,$(error Give the zoo's bundle, as in SPLEEN=model-zoo/models/spleen_ct_segmentation))
+	scripts/clients_check.sh '$(SPLEEN)' $(CHECK)
 
 demo: install
 	test -d demo/scans || $(BIN)/python scripts/phantoms.py demo/scans

@@ -11,11 +11,14 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from monai.bundle import ckpt_export
 from support import nested_config, write_bundle, write_scans
 
 from bundle_trainer import api
-from bundle_trainer.bundle import code
+from bundle_trainer.bundle.importing import import_from, one_bundle
 from bundle_trainer.errors import InputError
+from bundle_trainer.model import stored_model
+from bundle_trainer.model.building import build_network
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.tasks.segmentation.trust import MaskDisagreement
 
@@ -160,13 +163,32 @@ def test_the_export_averages_the_folds_under_stock_monai_and_under_bt(folds, ima
     assert [file.name for file in (again / "models").iterdir()] == ["model.pt"]
     config = (again / "configs" / "inference.json").read_text()
     assert "fold_" not in config and "KeepLargest" not in config
+    assert not (again / "scripts" / "fold_ensemble.py").exists()
+
+
+def test_an_exported_ensemble_is_one_network_until_other_weights_take_the_first_folds_place(folds, images):
+    root, image = api.export(folds, "export", check=False), torch.randn(1, 1, 8, 8, 8)
+    networks = [build_network(stored_model(run), torch.device("cpu")) for run in folds.runs]
+
+    def compiled_by_monai():
+        with one_bundle(root):
+            import_from(str(root))
+            ckpt_export(filepath="own.ts", bundle_root=str(root), config_file=str(root / "configs/inference.json"))
+        return torch.jit.load("own.ts")(image)
+
+    torch.testing.assert_close(compiled_by_monai(), sum(network(image) for network in networks) / 3)
+    shutil.copyfile(folds.runs[2].model, root / "models" / "model.pt")
+    torch.testing.assert_close(compiled_by_monai(), networks[2](image))
+    for name, target in (("of_export", root), ("of_last", folds.runs[2])):
+        api.predict(target, images, out=name)
+    assert masks("of_export") == masks("of_last")
 
 
 @pytest.mark.long
 def test_an_export_that_runs_only_one_fold_is_caught_even_within_the_tolerance(folds, monkeypatch):
     from bundle_trainer.tasks import comparison
 
-    monkeypatch.setattr(code, "averaging_over", lambda weights, inferer: code.reference(inferer))
+    monkeypatch.setattr("bundle_trainer.export.configs.average_folds", lambda *_: None)
     monkeypatch.setattr(comparison, "_VOXEL_SHARE", 100)
     with pytest.raises(InputError, match="nearer to fold 0"):
         api.export(folds, "export")

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -113,7 +114,8 @@ def test_an_export_trains_on_as_it_is_and_adapts_again(exported, scans):
 
 
 def test_a_program_that_differs_from_the_network_leaves_no_bundle(exported, monkeypatch, tmp_path):
-    monkeypatch.setitem(programs.WRITERS, "TorchScript", lambda network, *_: lambda image: network(image) * 1.01)
+    wrong = replace(programs.FORMATS["TorchScript"], write=lambda network, *_: lambda image: network(image) * 1.01)
+    monkeypatch.setitem(programs.FORMATS, "TorchScript", wrong)
     with pytest.raises(InputError, match="output is off by"):
         api.export(exported[0], "wrong", torchscript=True)
     assert not list(tmp_path.iterdir())

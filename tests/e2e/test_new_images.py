@@ -110,7 +110,7 @@ def test_an_export_is_fine_tuned_with_the_channels_in_its_own_order(two_channels
 
 def test_the_cards_command_takes_a_tables_columns_in_the_exports_order(two_channels):
     bundle, table = api.export(two_channels, "b", check=False), two_channels.record.settings.data[0]
-    assert "bt train . --data CASES" in (bundle / "docs" / "README.md").read_text()
+    assert "bt train . --images t2 --images flair --data CASES" in (bundle / "docs" / "README.md").read_text()
     run = api.train(bundle, data=table, epochs=1)
     assert stored_model(run).channels == ("t2", "flair") and run.record.before > 0.6
     Path("other.csv").write_text(table.read_text().replace("flair,t2", "first,second"))

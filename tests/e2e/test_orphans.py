@@ -20,7 +20,7 @@ with open('pipe', 'w') as pipe:
 PARENT = """
 import sys, torch
 from pathlib import Path
-from bundle_trainer.export.trial import run_stock
+from bundle_trainer.export.stock import run_stock
 run_stock(['python', '-c', sys.argv[1]], Path(), torch.device('cpu'))
 """
 

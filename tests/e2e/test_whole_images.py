@@ -56,7 +56,7 @@ def test_the_folds_of_a_measurement_are_averaged_in_an_export_and_in_onnx(heard)
     table, small = write_table("scans", count=16), {"steps_per_epoch": 5, "block_inplanes": [8, 8, 8, 8]}
     folds = api.cross_validate(data=table, labels="width_mm", folds=2, epochs=1, set=small, out="cv")
     api.export(folds, "shipped", onnx=True, on_event=heard)
-    assert "ONNX matches the network" in heard.text and "agrees with `bt predict`" in heard.text
+    assert "ONNX matches the network" in heard.text and "So does models/model.onnx in 100.00%" in heard.text
     rows, *own = (predicted(model, table, model.folder.name + "_out") for model in (folds, *folds.runs))
     for name, row in rows.items():
         values = [float(each[name]["predicted_width_mm"]) for each in own]

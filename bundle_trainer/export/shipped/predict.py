@@ -38,10 +38,10 @@ def read(file: str, file_type: str, rank: int) -> tuple[Array, Array]:
     else:
         from PIL import Image
 
-        picture = Image.open(file)
-        if picture.mode == "P" or picture.getexif().get(0x0112, 1) != 1:
-            sys.exit(f"{file} has a palette or an EXIF orientation. Save it without.")
-        voxels, affine = np.asarray(picture, np.float32).swapaxes(0, 1), np.eye(4)
+        with Image.open(file) as picture:
+            if picture.mode == "P" or picture.getexif().get(0x0112, 1) != 1:
+                sys.exit(f"{file} has a palette or an EXIF orientation. Save it without.")
+            voxels, affine = np.asarray(picture, np.float32).swapaxes(0, 1), np.eye(4)
     if voxels.ndim < rank or not np.isfinite(voxels).all():
         sys.exit(f"{file} must have {rank} dimensions, and no NaN or infinite voxels.")
     return np.moveaxis(voxels.reshape(*voxels.shape[:rank], -1), -1, 0), affine

@@ -5,11 +5,15 @@ import numpy as np
 import pytest
 import torch
 
+from bundle_trainer.autoconfig.template.scripts.network import UNet
+from bundle_trainer.autoconfig.template.scripts.resnet import ResNet
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.ensemble import average_folds, undo_ensemble
 from bundle_trainer.compat.old_bundles import with_current_names
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.export.privacy import scrub
+from bundle_trainer.export.shipped.fold_ensemble import MeanEnsemble
 from bundle_trainer.tasks.classification import Classification
 from bundle_trainer.tasks.segmentation import Segmentation
 from bundle_trainer.tasks.values import Prediction
@@ -96,3 +100,38 @@ def test_an_absolute_path_moves_to_its_place_in_the_bundle(tmp_path, id, path, p
 @pytest.mark.parametrize("value", ["$lambda x: x / 255", "$@a/2", "$@bundle_root + '/models'", "val/dice"])
 def test_a_slash_alone_makes_no_path(value):
     assert not code.holds_absolute_path(value)
+
+
+def test_an_ensemble_is_undone_with_what_refers_into_its_network():
+    single = {"net": {"_target_": "UNet", "out_channels": 3}, "classes": "$@net#out_channels - 1", "inferer": None}
+    average_folds(config := Config(single), "net", 2)
+    assert config.value("classes") == 2 and config["net#files"] == ["models/fold_0.pt", "models/fold_1.pt"]
+    undo_ensemble(config)
+    assert config.content == single
+    averaging = "$lambda images, network: sum(@fold_inferer(images, each) for each in @fold_weights)"
+    earlier = Config(single | {"inferer": averaging} | dict.fromkeys(["fold_inferer", "fold_files", "fold_weights"]))
+    undo_ensemble(earlier)
+    assert earlier.content == single
+
+
+def test_each_of_a_networks_outputs_is_averaged():
+    class Heads(torch.nn.Linear):
+        def forward(self, x):
+            return {"mask": super().forward(x), "deep": (x, self.bias)}
+
+    networks, x = [Heads(2, 2), Heads(2, 2)], torch.ones(2)
+    mean = MeanEnsemble(networks)(x)
+    torch.testing.assert_close(mean["mask"], (networks[0](x)["mask"] + networks[1](x)["mask"]) / 2)
+    torch.testing.assert_close(mean["deep"][1], (networks[0].bias + networks[1].bias) / 2)
+
+
+@pytest.mark.filterwarnings(r"ignore:`torch\.jit\.\w+` is deprecated")
+def test_torchscript_compiles_the_planned_networks():
+    levels = {"widths": [4, 4], "kernels": [[3] * 3] * 2, "strides": [[1] * 3, [2, 2, 1]]}
+    layout = {"spatial_dims": 2, "block": "basic", "layers": [1] * 4, "block_inplanes": [4] * 4}
+    for network, shape in (
+        (UNet(3, 1, 2, norm="instance", **levels), (9, 8, 5)),
+        (ResNet(1, 2, True, **layout), (33, 32)),
+    ):
+        image = torch.randn(2, 1, *shape)
+        torch.testing.assert_close(torch.jit.script(network.eval())(image), network(image))
