@@ -29,7 +29,9 @@ SMALL_SPLEEN = {
     "train#random_transforms#0#spatial_size": [32] * 3,
     "validate#inferer#roi_size": [32] * 3,
     "network_def#channels": [8, 16, 16, 16, 16],
-    "optimizer#lr": 0.03,
+    "optimizer": {"_target_": "torch.optim.Adam", "params": "$@network.parameters()", "lr": 0.01},
+    "train#dataloader#num_workers": 0,
+    "validate#dataloader#num_workers": 0,
     "val_interval": 4,
 }
 
@@ -50,7 +52,7 @@ KINDS = {
     "3d": Kind({"epochs": 2, "set": BRIEF}, 3),
     "2.5d": Kind({"set": BRIEF | {"epochs": 2}}, 5, (48, 64, 7), (1, 1, 3), {"neighbours": 1}),
     "ensemble": Kind({"epochs": 2, "set": BRIEF, "folds": 2}, 3),
-    "zoo": Kind({"epochs": 20, "set": SMALL_SPLEEN, "classes": "auto", "pretrained": False, "workers": 0}, 30),
+    "zoo": Kind({"epochs": 40, "set": SMALL_SPLEEN, "classes": "auto", "pretrained": False}, 50),
 }
 
 
@@ -100,13 +102,13 @@ def client(environment: Path, folder: Path, *command: Any, path: str = "") -> It
     """Run the clients' Python, and show its output if anything fails."""
     log = folder / "client.log"
     with log.open("w") as output:
-        variables = os.environ | {"PYTHONPATH": path, "HOME": str(folder)}
+        variables = os.environ | {"PYTHONPATH": path, "HOME": str(folder), "TMPDIR": str(folder)}
         arguments = [environment / "bin" / "python", *map(str, command)]
         process = subprocess.Popen(arguments, cwd=folder, env=variables, stdout=output, stderr=output)
     try:
         yield process
     except BaseException:
-        print(log.read_text()[-6000:], file=sys.stderr)
+        print(log.read_text("utf-8", "replace")[-20000:], file=sys.stderr)
         raise
     finally:
         process.kill()
@@ -158,7 +160,7 @@ def check_label(environment: Path, folder: Path, bundle: Path, image: Path, epoc
                 ask("GET", "info/")
                 break
             time.sleep(1)
-        require("Label before training, against the new classes", infer("before training"), truth, most=0.2)
+        require("Label before training, against the new classes", infer("before training"), truth, most=LEARNT / 2)
         for file in sorted((folder / "scans" / "labels").iterdir()):
             nib.save(nib.Nifti1Image(swapped(voxels(file)), nib.load(file).affine), received)
             submit(file.name.removesuffix(".nii.gz"), received)
@@ -176,7 +178,7 @@ def check(name: str, environment: Path, spleen: Path, folder: Path) -> None:
     train = api.cross_validate if "folds" in kind.options else api.train
     run = train(spleen if name == "zoo" else None, data=folder / "scans", out=folder / "run", **kind.options)
     bundle = api.export(run, folder / "export", torchscript=True, check=False)
-    config = next(bundle.glob("configs/inference.[jy]*")).read_text()
+    config = next(bundle.glob("configs/inference.[jy]*")).read_text("utf-8")
     if lacking := [id for id, value in kind.planned.items() if f"{id}: {value}" not in config]:
         sys.exit(f"The plan is not {name}: its {lacking[0]} is another.")
     check_deploy(environment, folder, bundle, load(run).predict(image).mask)

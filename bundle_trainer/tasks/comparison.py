@@ -54,8 +54,9 @@ class MaskComparison:
         return bool(counts.sum() - counts.max() >= _LEAST_FOREGROUND)
 
     def __call__(self, expected: Predictions, results: Path) -> Agreement:
-        # A config may save more than the mask, such as the probabilities.
+        # A config may save more than the mask, such as the probabilities, and the folder may hold other cases.
         files = [file for file in sorted(results.rglob("*")) if file.is_file() and scan_suffix(file)]
+        files = [file for file in files if file.name.startswith(tuple(expected))] or files
         agreements = [self._compare(read_image(file), self._mask(expected)) for file in files]
         nothing = Agreement(0, "it writes no mask")
         return max(agreements, key=lambda each: (each.difference is None, each.share), default=nothing)

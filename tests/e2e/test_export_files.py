@@ -36,7 +36,6 @@ SMALL = {
     "strides": [[1, 1], [2, 2]],
     "num_workers": 0,
 }
-pytestmark = pytest.mark.filterwarnings(r"ignore:`torch\.jit\.\w+` is deprecated")
 
 
 @pytest.fixture(scope="module")

@@ -125,7 +125,6 @@ def test_each_of_a_networks_outputs_is_averaged():
     torch.testing.assert_close(mean["deep"][1], (networks[0].bias + networks[1].bias) / 2)
 
 
-@pytest.mark.filterwarnings(r"ignore:`torch\.jit\.\w+` is deprecated")
 def test_torchscript_compiles_the_planned_networks():
     levels = {"widths": [4, 4], "kernels": [[3] * 3] * 2, "strides": [[1] * 3, [2, 2, 1]]}
     layout = {"spatial_dims": 2, "block": "basic", "layers": [1] * 4, "block_inplanes": [4] * 4}
