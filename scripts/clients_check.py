@@ -52,7 +52,7 @@ KINDS = {
     "3d": Kind({"epochs": 2, "set": BRIEF}, 3),
     "2.5d": Kind({"set": BRIEF | {"epochs": 2}}, 5, (48, 64, 7), (1, 1, 3), {"neighbours": 1}),
     "ensemble": Kind({"epochs": 2, "set": BRIEF, "folds": 2}, 3),
-    "zoo": Kind({"epochs": 40, "set": SMALL_SPLEEN, "classes": "auto", "pretrained": False}, 50),
+    "zoo": Kind({"epochs": 40, "set": SMALL_SPLEEN, "classes": "auto", "pretrained": False}, 50, (26, 36, 28)),
 }
 
 
