@@ -40,6 +40,7 @@ _MOST_SMOOTHED = 2e7
 _WHOLE_SLICE, _SLICE_WINDOW = 2**21, 1024
 # A window's outer slices lack a neighbour, so it is several deep and the next overlaps it.
 _SLAB = 8
+_PASSES_TO_TEACH, _TAUGHT_UNTIL = 20, 0.85
 
 
 def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
@@ -67,6 +68,7 @@ def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
         choose_augmentation(cohort, geometry, length.steps * passes_in_step),
         choose_other_scanners(cohort, geometry, length.steps * passes_in_step, effort.work),
         choose_mirroring(cohort, geometry),
+        *_teacher(cohort, length.steps * passes_in_step),
         _postprocessing(cohort),
         Choice("Length", length.reason(budget, "Muon"), length.values | {"learning_rate": 0.004}),
         _validation(cohort, geometry, length.steps * geometry.step_work),
@@ -111,6 +113,16 @@ def _scribbles(cohort: Cohort) -> Iterator[Choice]:
             "Most voxels are not drawn, so a further loss spreads each class to the edges in the image (gated CRF)."
         )
         yield Choice("Scribbles", reason, {"edge_weight": 7})
+
+
+def _teacher(cohort: Cohort, repeats: float) -> Iterator[Choice]:
+    """A teacher that has not learnt the masks yet passes its errors on. The masks also have the last word."""
+    if cohort.unlabelled:
+        cases = len(cohort.extents)
+        passes = repeats * cases / (cases - cohort.unlabelled)
+        first = 0.6 if cohort.is_scribbled else round(min(max(_PASSES_TO_TEACH / passes, 0.15), 0.4), 2)
+        reason = f"From {first:.0%} to {_TAUGHT_UNTIL:.0%} of the epochs, it labels the scans without a mask."
+        yield Choice("Teacher", reason, {"teacher_span": [first, _TAUGHT_UNTIL]})
 
 
 def _across_slices(cohort: Cohort, geometry: Geometry) -> int | None:

@@ -5,11 +5,13 @@ Bai et al., "Bidirectional copy-paste for semi-supervised medical image segmenta
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from ignite.engine import Engine, Events
+from scipy import ndimage
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torch.utils.data import RandomSampler, Sampler
 
@@ -23,7 +25,8 @@ from bundle_trainer.data.undrawn import UNDRAWN
 SHOWN = "bt_shown"
 # A box's sides, as shares of the patch.
 _BOX = (0.3, 0.75)
-_ALONE_WITH_SCRIBBLES = 0.6
+# Boxes rob a structure of its surroundings, so the later epochs have none.
+_BOXES_UNTIL = 0.55
 
 
 class HalfLabelled(Sampler[int]):
@@ -46,24 +49,25 @@ class HalfLabelled(Sampler[int]):
 
 
 class Teacher:
-    """For the first share `alone` of the epochs, training has only the masks, and then the `sampler` mixes.
+    """Between the two shares of the epochs that it `teaches` in, the `sampler` mixes in scans without a mask.
 
-    From then on the teacher labels the unknown voxels where it is `sure`. With `overlap`, each output has a sigmoid.
-    Beside `scribbles` it joins late, and leaves the patches that have some to the edge loss.
+    The teacher then labels the unknown voxels where it is `sure`, and keeps each of the `organs` in one place.
+    With `overlap`, each output has a sigmoid. It leaves patches with `scribbles` to the edge loss.
     """
 
     def __init__(
         self,
         network: torch.nn.Module,
         sampler: HalfLabelled,
+        teaches: Sequence[float],
+        organs: Sequence[int] = (),
         overlap: bool = False,
         scribbles: bool = False,
-        alone: float = 0.15,
         decay: float = 0.98,
         sure: float = 0.8,
     ) -> None:
         self._network, self._sampler, self._overlap, self._scribbles = network, sampler, overlap, scribbles
-        self.alone, self.decay, self.sure = _ALONE_WITH_SCRIBBLES if scribbles else alone, decay, sure
+        self.teaches, self.organs, self.decay, self.sure = teaches, organs, decay, sure
         # The planned network computes in bfloat16 and takes single slices only while it counts as training.
         self.average = copy.deepcopy(network).requires_grad_(False).eval()
         self.average.training = True
@@ -72,13 +76,14 @@ class Teacher:
         trainer.add_event_handler(Events.EPOCH_STARTED, self._begin_epoch)
 
     def _begin_epoch(self, trainer: Engine) -> None:
-        self._sampler.mixes = trainer.state.epoch > round(self.alone * (trainer.state.max_epochs or 0))
+        first, last = (round(share * (trainer.state.max_epochs or 0)) for share in self.teaches)
+        self._sampler.mixes = first < trainer.state.epoch <= last
 
     def teach(self, batch: dict[str, torch.Tensor], trainer: Any) -> None:
         self._follow(min(self.decay, 1 - 1 / trainer.state.iteration))
         if self._sampler.mixes:
             with torch.autocast(trainer.state.device.type, enabled=bool(trainer.amp)):
-                if self._fill_in(batch):
+                if self._fill_in(batch) and trainer.state.epoch <= _BOXES_UNTIL * trainer.state.max_epochs:
                     _exchange_boxes(batch)
 
     def _follow(self, decay: float) -> None:
@@ -112,10 +117,22 @@ class Teacher:
             if undrawn is not None:  # Beside the drawn classes, there is only the background or an undrawn one.
                 logits[:, 1:].masked_fill_(~(ignored | undrawn)[rows, 1:], -torch.inf)
             certainty, guess = logits.softmax(1).max(1, keepdim=True)
+            if self.organs:
+                strays = torch.from_numpy(np.stack([_strays(mask, self.organs) for mask in guess.cpu().numpy()]))
+                guess, certainty = guess * ~(strays := strays.to(guess.device)), certainty.masked_fill(strays, 1)
         label[rows] = torch.where(unknown[rows], guess, label[rows])
         batch[IGNORED][rows] = (unknown[rows] & (certainty < self.sure)).float()
         batch.pop(UNDRAWN, None)
         return True
+
+
+def _strays(mask: np.ndarray, organs: Sequence[int]) -> np.ndarray:
+    """Mark what lies apart from the bulk of each organ. Other classes may join its parts, as within a broken ring."""
+    components, count = ndimage.label(ndimage.maximum_filter(mask > 0, 3))
+    strays = np.zeros(mask.shape, bool)
+    for inside in (mask == organ for organ in organs if count > 1):
+        strays |= inside & (components != np.bincount(components[inside], minlength=1).argmax())
+    return strays
 
 
 def _exchange_boxes(batch: dict[str, torch.Tensor]) -> None:

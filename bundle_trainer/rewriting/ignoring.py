@@ -20,6 +20,8 @@ _LAYS_OUT = re.compile(
 )
 _TEACHING, _PATCHES = "bundle_trainer.components.teacher", "bundle_trainer.components.partial_patches"
 _TEACHER = "bt_teacher"
+# For a bundle that was planned without scans that lack a mask.
+_LATE_SPAN = [0.4, 0.85]
 _LOADS = ("LoadImaged", "LoadScansd")
 
 
@@ -69,6 +71,8 @@ def add_teacher(draft: Draft) -> Iterator[Change]:
             "_target_": f"{_TEACHING}.Teacher",
             "network": code.reference(draft.ids.network),
             "sampler": code.reference(sampler),
+            "teaches": code.reference("teacher_span") if "teacher_span" in config else _LATE_SPAN,
+            "organs": code.reference("single_piece_classes") if "single_piece_classes" in config else [],
             "overlap": overlap,
             "scribbles": has_scribbles,
         }

@@ -4,11 +4,13 @@ import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from ignite.engine import Engine
 from monai.losses import DiceCELoss
 from partial_masks import AFFINE, X, Y, Z, every_third_slice, names, scan, without_second_class, write
 from scan_files import save
@@ -19,6 +21,8 @@ from whole_image_files import save_rows
 import bundle_trainer
 from bundle_trainer import api
 from bundle_trainer.components.ignoring import KeptVoxelsLoss
+from bundle_trainer.components.teacher import HalfLabelled, Teacher
+from bundle_trainer.data.labels import IGNORED
 from bundle_trainer.errors import InputError, Interrupted
 
 
@@ -224,6 +228,27 @@ def test_another_authors_bundle_leaves_out_what_is_undrawn_and_goes_on_with_its_
     assert "Left out: 2 scans without a mask" in heard.text and not run.split.unlabelled
     second = api.train(run.folder, epochs=1, out="second")
     assert second.record.before == pytest.approx(run.record.best.value, abs=1e-4)
+
+
+def test_the_teacher_keeps_an_organ_in_one_place_and_leaves_the_last_epochs_to_the_masks():
+    guess = torch.zeros(24, 24, dtype=torch.long)
+    guess[2:10, 2:4] = guess[2:10, 10:12] = guess[18:21, 18:21] = 1
+    guess[2:10, 4:10] = guess[18:20, 2:4] = 2
+    network, sampler = torch.nn.Conv2d(3, 3, 1), HalfLabelled(SimpleNamespace(data=[{"label": 0}, {}]), 2)
+    network.load_state_dict({"weight": 9 * torch.eye(3)[..., None, None], "bias": torch.zeros(3)})
+    teacher, taught = Teacher(network, sampler, teaches=(0.6, 0.8), organs=[1]), {}
+
+    def step(trainer, _):
+        image, label = torch.eye(3)[guess].movedim(-1, 0)[None], torch.zeros(1, 1, 24, 24)
+        teacher.teach({"image": image, "label": label, IGNORED: torch.ones_like(label)}, trainer)
+        taught.update({trainer.state.epoch: label[0, 0]} if label.any() else {})
+
+    trainer = Engine(step)
+    trainer.amp, trainer.state.device = False, torch.device("cpu")
+    teacher.attach(trainer)
+    trainer.run([0], max_epochs=10)
+    guess[18:21, 18:21] = 0
+    assert list(taught) == [7, 8] and torch.equal(taught[8].long(), guess)
 
 
 def test_the_loss_takes_an_undrawn_class_for_background_where_no_other_is_drawn():
