@@ -26,7 +26,7 @@ from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import assign_groups, name_apart, patient_field
 from bundle_trainer.data.identities import PatientIds, identify
 from bundle_trainer.data.labels import LabelMap
-from bundle_trainer.data.leaks import ask_of_columns, groups_on_both_sides, patients_in_test
+from bundle_trainer.data.leaks import ask_of_columns, ask_of_names, groups_on_both_sides, patients_in_test
 from bundle_trainer.data.names import main_path, paths, stem
 from bundle_trainer.data.patient_names import with_found_patients, with_wider_patients
 from bundle_trainer.data.spacing import check_spacing
@@ -138,8 +138,9 @@ def gather_split(
     field = patient_field(cases)
     grouped_by = f"the field {field}" if field and not settings.group_by else None
     finds_patients = not (settings.group_by or field)
+    freely = not (scored or given.held_out or given.folds or apart.cases)
     if finds_patients:
-        cases, grouped_by = _with_patients(cases, identities, unlabelled_places(cases, expected))
+        cases, grouped_by = _with_patients(cases, identities, unlabelled_places(cases, expected), freely)
     elif grouped_by:
         cases, grouped_by = with_wider_patients(cases, identities, grouped_by)
 
@@ -175,6 +176,7 @@ def gather_split(
     if finds_patients:
         asked_of = partial(ask_of_columns, train, only_wider=identities.is_certain)
         findings += [*asked_of(val, "validation")] or asked_of(given.tested, "test")
+        findings += ask_of_names(train, val, identities, freely and not grouped_by)
     if settings.limit:
         seed, kept = seed_of(settings), min(settings.limit / max(len(train), 1), 1)
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)
@@ -223,12 +225,14 @@ def _read_labels(
     )
 
 
-def _with_patients(cases: list[Case], identities: PatientIds, unlabelled: set[int]) -> tuple[list[Case], str | None]:
+def _with_patients(
+    cases: list[Case], identities: PatientIds, unlabelled: set[int], freely: bool
+) -> tuple[list[Case], str | None]:
     """Scans without a mask may be named otherwise, and must not hide the patients of the others."""
-    grouped, sign = with_found_patients(cases, identities)
+    grouped, sign = with_found_patients(cases, identities, freely)
     if sign or not unlabelled:
         return grouped, sign
-    own, sign = with_found_patients([case for at, case in enumerate(cases) if at not in unlabelled], identities)
+    own, sign = with_found_patients([case for at, case in enumerate(cases) if at not in unlabelled], identities, freely)
     return [case if at in unlabelled else own.pop(0) for at, case in enumerate(cases)], sign
 
 

@@ -15,13 +15,21 @@ from bundle_trainer.data.identities import (
     BY_FOLDERS,
     FEWEST_NAMED,
     FEWEST_SUGGESTED,
+    PatientIds,
     dicom_facts,
     identify,
     is_source,
     says_patient,
 )
 from bundle_trainer.data.names import main_path, plain, stem, words
-from bundle_trainer.data.patient_names import grouped_by_ids, grouped_by_names, is_an_id, stated_patient, unpadded
+from bundle_trainer.data.patient_names import (
+    fields_in_names,
+    grouped_by_ids,
+    grouped_by_names,
+    is_an_id,
+    stated_patient,
+    unpadded,
+)
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import plural
@@ -150,6 +158,23 @@ def ask_of_columns(train: Sequence[Case], other: Sequence[Case], side: str, only
                 f"{side}. {remedy}"
             )
             yield Finding("error", None, message, "patients")
+
+
+def ask_of_names(train: Sequence[Case], val: Sequence[Case], known: PatientIds, any_words: bool) -> list[Finding]:
+    """Stop at a field of the names that may tell the patients, but cuts across the groups or has too few values."""
+    for field, cells in fields_in_names((*train, *val), known) if val else ():
+        pairs = {(cell, case.group) for case, cell in zip((*train, *val), cells, strict=True) if cell}
+        is_open = len(pairs) > len({cell for cell, _ in pairs}) if field.kind == "id" else any_words
+        shared = sorted(set(cells[: len(train)]).intersection(cells[len(train) :]) - {""})
+        if shared and is_open and field.kind != "numbers":
+            regex = "with a regex for it" if known.sign == BY_FOLDERS else shlex.quote(field.regex)
+            message = (
+                f"A part of the names repeats as patients do, and {shared[0]} is in both training and validation. "
+                f"If that is a patient, pass --group-by {regex}. If not, pass a regex that captures "
+                "the patient, or --group-by none."
+            )
+            return [Finding("error", None, message, "patients")]
+    return []
 
 
 def _repeats_like_patients(key: str, counts: Counter[str]) -> bool:

@@ -21,6 +21,7 @@ from bundle_trainer.data.identities import (
     numbers_others,
     says_patient,
 )
+from bundle_trainer.data.name_fields import NameField, joined_by_fields, repeating_fields
 from bundle_trainer.data.names import main_path, naming_path, plain, stem, words
 from bundle_trainer.data.occasions import YEAR_FIRST, are_times, names_occasion, without_occasions
 
@@ -30,23 +31,49 @@ _NAMED = re.compile(
     r"|(?<![a-z\d])(?:pat|pt|p|subj|sub|case)[-_ ]?\d++(?![a-z]+\d+[a-z]+\d)"
 )
 _ID_TITLE = re.compile(r"(scan|mri?|ct|image|study|session|exam|case|series|visit|sample|record)?(id|name|code)")
+_UID = re.compile(r"\d+(\.\d+){4,}")
 _MOST_SCHEMES = 8
 
 
-def grouped_by_names(cases: Sequence[Case], known: PatientIds) -> list[Case] | None:
+def grouped_by_names(cases: Sequence[Case], known: PatientIds, freely: bool = False) -> list[Case] | None:
     """Join the cases whose files or folders are named like `patient001_frame01`. Return None if no two are.
 
     A needless group costs almost nothing, as long as it is not taken for the slices of one volume.
     """
+    units, names = _names_of(cases, known)
+    return _in_suggested_groups(cases, units, _patients_in(names, _count_classes(cases), freely))
+
+
+def fields_in_names(cases: Sequence[Case], known: PatientIds) -> Iterator[tuple[NameField, list[str]]]:
+    """Yield each field that may tell the patients, with its value in each case."""
+    units, names = _names_of(cases, known)
+    for field in _fields(names, _count_classes(cases)):
+        yield field, [field.values.get(unit, "") for unit in units]
+
+
+def _names_of(cases: Sequence[Case], known: PatientIds) -> tuple[list[str], dict[str, str]]:
+    """Return the file or folder that stands for each case, and the names of those whose patient is not certain."""
     images = [main_path(case.fields) or case.name for case in cases]
     folders = known.patients if known.sign == BY_FOLDERS and not _are_within(known, images) else {}
     units = [folders.get(image, image) for image in images]
-    names = {
+    return units, {
         unit: stem(folders.get(image) or naming_path(case.fields) or image)
         for case, image, unit in zip(cases, images, units, strict=True)
         if not (known.is_certain and image in known.patients)
     }
-    return _in_suggested_groups(cases, units, _starts_by_scheme(names, _count_classes(cases)))
+
+
+def _patients_in(names: Mapping[str, str], classes: int, freely: bool = False) -> dict[str, str]:
+    return joined_by_fields(_starts_by_scheme(names, classes), names, _fields(names, classes), freely)
+
+
+def _fields(names: Mapping[str, str], classes: int) -> list[NameField]:
+    """Where most names say who the patient is, their other fields do not."""
+    unsaid = {unit: name for unit, name in names.items() if not stated_patient(name)}
+    names = unsaid if 2 * len(unsaid) < len(names) else names
+    return list(
+        repeating_fields({unit: _UID.sub(lambda uid: plain(uid[0]), name) for unit, name in names.items()}, classes)
+    )
 
 
 def grouped_by_ids(cases: Sequence[Case], known: PatientIds) -> Iterator[tuple[list[Case], str]]:
@@ -57,8 +84,8 @@ def grouped_by_ids(cases: Sequence[Case], known: PatientIds) -> Iterator[tuple[l
         columns[f"{BY_STARTS} {BY_PARTS}"] = [known.patients.get(main_path(case.fields) or "", "") for case in cases]
     for sign, cells in columns.items():
         # A UID starts with its maker's number, and a path is no id.
-        ids = {cell: cell for cell in cells if cell and not re.fullmatch(r"/.*|\d+(\.\d+){4,}", cell)}
-        if grouped := _in_suggested_groups(cases, cells, _starts_by_scheme(ids, _count_classes(cases))):
+        ids = {cell: cell for cell in cells if cell and not (cell.startswith("/") or _UID.fullmatch(cell))}
+        if grouped := _in_suggested_groups(cases, cells, _patients_in(ids, _count_classes(cases))):
             yield grouped, sign
 
 
@@ -219,12 +246,12 @@ def _cut(names: Mapping[str, str], pattern: str) -> dict[str, str]:
     return starts if len(starts) >= 0.8 * len(names) else {}
 
 
-def with_found_patients(cases: list[Case], identities: PatientIds) -> tuple[list[Case], str | None]:
+def with_found_patients(cases: list[Case], identities: PatientIds, freely: bool) -> tuple[list[Case], str | None]:
     """Group the cases if some patient has several, and return what told the patients."""
     sign = None
     if identities.joins_scans:
         cases, sign = in_groups(cases, identities.patients), identities.sign
-    by_names = grouped_by_names(cases, identities)
+    by_names = grouped_by_names(cases, identities, freely and not sign)
     if by_names and (sign != BY_PARTS or _joins_groups(by_names, cases)):
         cases, sign = by_names, f"{sign} and {BY_NAMES}" if identities.is_certain else BY_NAMES
     wider = (each for each in grouped_by_ids(cases, identities) if _joins_groups(each[0], cases))

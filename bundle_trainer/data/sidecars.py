@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import yaml
 
 from bundle_trainer.data.case import Case, Listing, PredefinedSplit
 from bundle_trainer.data.formats.sheets import guess_delimiter, read_text, text_rows
-from bundle_trainer.data.names import naming_path, plain, visible_files
+from bundle_trainer.data.names import is_junk, naming_path, plain, scan_suffix, visible_files
 from bundle_trainer.data.side_tables import (
     FOLD_TITLE,
     SPLIT_COLUMNS,
@@ -40,6 +41,8 @@ _FOLD = re.compile(r"(?i)(?:fold[ _-]?)?(\d\d?)(?:\.0*)?")
 _ORDER = ("train", "val", "test")
 # More files than this, with a side among other words in their names, each belong to a scan.
 _MOST_LISTS = 12
+# A folder with more entries than this is no part of one dataset.
+_MOST_NEAR = 64
 
 
 def lists_a_side(name: str) -> bool:
@@ -57,7 +60,7 @@ def may_list_a_side(name: str) -> bool:
     return name.lower().endswith(TABLES) or bool(is_named and name.lower().endswith((*_PLAIN, *_MAPPINGS)))
 
 
-def sides_in_lists(lists: Sequence[str], names: Names, has_tests: bool = False) -> list[str | None]:
+def sides_in_lists(root: Path, lists: Sequence[str], names: Names, has_tests: bool = False) -> list[str | None]:
     """Return the side of each file, given its folders and its name, by lists that name it, its folder or its start.
 
     Where the data `has_tests` of its own, a list may name just those.
@@ -71,14 +74,44 @@ def sides_in_lists(lists: Sequence[str], names: Names, has_tests: bool = False) 
         raise InputError(
             f"{file} states a split, but names none of the scans beside it. Write their names, or move it away."
         )
-    return _sides_in_likely_lists(sorted(set(lists) - set(certain)), names)
+    found = _sides_in_likely_lists(sorted(set(lists) - set(certain)), names)
+    return found if any(found) else _sides_near(root, names)
 
 
 def sides_within_training(
-    lists: Sequence[str], names: Names, taken: Collection[str | None], has_tests: bool
+    root: Path, lists: Sequence[str], names: Names, taken: Collection[str | None], has_tests: bool
 ) -> list[str | None]:
     """Lists may divide the cases of a folder such as `imagesTr` further, into the sides that are not `taken`."""
-    return [None if side in taken else side for side in sides_in_lists(lists, names, has_tests)]
+    return [None if side in taken else side for side in sides_in_lists(root, lists, names, has_tests)]
+
+
+def lists_near(root: Path) -> list[Path]:
+    """Return the lists of sides just above a dataset's folder, or in a folder of lists beside it."""
+    return [
+        file
+        for file in _files_near(root)
+        if lists_a_side(file.name) or (may_list_a_side(file.name) and _is_only_a_list(file))
+    ]
+
+
+def _sides_near(root: Path, names: Names) -> list[str | None]:
+    """Those lists may be of other data, and then name none of these scans, or give them all one side."""
+    lists = []
+    for file in lists_near(root):
+        with suppress(InputError):
+            lists += [str(file)] * any(_sides_by(_listed_in(file, names), names))
+    sides = _sides_in_likely_lists(lists, names)
+    return sides if len(set(sides)) > 1 else [None] * len(names)
+
+
+def _files_near(root: Path) -> Iterator[Path]:
+    """A folder with scans or a run has lists of its own."""
+    with suppress(OSError):
+        beside = list(islice(root.parent.iterdir(), _MOST_NEAR + 1))
+        for path in sorted(beside) if len(beside) <= _MOST_NEAR else ():
+            below = list(islice(path.rglob("*"), _MOST_NEAR + 1)) if path != root and not is_junk(path.name) else []
+            if len(below) <= _MOST_NEAR and not any(scan_suffix(file) or file.name == "run.json" for file in below):
+                yield from filter(Path.is_file, [path, *sorted(below)])
 
 
 def sides_beside(table: Path, cases: Sequence[Case]) -> list[str | None]:
@@ -111,12 +144,11 @@ def _as_fold(sides: Sequence[str | None]) -> PredefinedSplit:
 def _lists_for(source: Path) -> list[Path]:
     """Another table beside a table of cases is a list of its own, unless its name says that it only divides."""
     files = [file for file in visible_files(source if source.is_dir() else source.parent) if file != source]
-    return [
-        file
-        for file in files
-        if may_list_a_side(file.name)
-        and (source.is_dir() or file.suffix.lower() in _PLAIN or _ONLY_DIVIDES.fullmatch(plain(file.stem)))
-    ]
+    return [file for file in files if may_list_a_side(file.name) and (source.is_dir() or _is_only_a_list(file))]
+
+
+def _is_only_a_list(file: Path) -> bool:
+    return file.suffix.lower() in _PLAIN or bool(_ONLY_DIVIDES.fullmatch(plain(file.stem)))
 
 
 def _names_of(cases: Sequence[Case]) -> Names:

@@ -19,6 +19,7 @@ _SIDES = {
 _SHORT = dict.fromkeys(("tr", "trn", "development", "derivation"), "train") | {
     "dev": "val",
     "eval": "val",
+    "va": "val",
     "ts": "test",
     "tst": "test",
 }

@@ -17,7 +17,8 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation import Evaluation
 from bundle_trainer.evaluation.cases import given_cases, labelled_cases, require_all_classes
 from bundle_trainer.evaluation.evaluator import CaseSet
-from bundle_trainer.evaluation.leakage import warn_of_overlap, warn_of_seen_by_weights
+from bundle_trainer.evaluation.leakage import warn_of_overlap, warn_of_overlap_in, warn_of_seen_by_weights
+from bundle_trainer.evaluation.mask_files import masks_for
 from bundle_trainer.evaluation.mask_folders import FOR_MASKS, is_mask_folder, refuse_unfit_for_masks, score_masks
 from bundle_trainer.evaluation.own_validation import own_scores, require_evaluator
 from bundle_trainer.evaluation.scoring import Scoring, choose_components, patients_of
@@ -192,10 +193,16 @@ def _of_masks(masks: Path, options: EvaluationOptions, warnings: list[str]) -> E
     cases = labelled_cases(settings, options.split)
     are_slices = cases.profile and cases.profile.shape and cases.profile.shape.most[2:] in ((), (1,))
     patients = {} if options.per_slice else patients_by_image(cases.val, 2 if are_slices else None)
+    files = masks_for(cases.val, masks)
+    trained_on = warn_of_overlap_in(masks, files, cases, settings)
     scores, examples = score_masks(
-        masks, CaseSet(cases, patients), settings, options.tolerance, options.by, options.force
+        masks, files, CaseSet(cases, patients), settings, options.tolerance, options.by, options.force
     )
-    scores |= _origin(settings, options, cases) | {"warnings": warnings, "trained_on": []}
+    scores |= _origin(settings, options, cases) | {
+        "notes": [*trained_on, *scores["notes"]],
+        "warnings": warnings,
+        "trained_on": trained_on,
+    }
     make_folder(folder := settings.out or _dated(masks.name))
     _write(folder, scores, examples)
     return Evaluation(folder, scores, _case_files([cases]))

@@ -1,5 +1,6 @@
 """Find the cases of an evaluation that a model, or the weights that it started from, was trained on."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from bundle_trainer.data.names import main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.extras import MissingExtra
+from bundle_trainer.inference.results_folder import runs_behind
 from bundle_trainer.model import Model
 from bundle_trainer.runs import Run
 from bundle_trainer.settings import Settings
@@ -22,18 +24,48 @@ from bundle_trainer.wording import plural
 def warn_of_overlap(models: Sequence[Model], checked: Check, settings: Settings) -> list[str]:
     """Warn of cases that share their file, their voxels or their patient with a training case. Return the warnings."""
     runs = [Run(model.run) for model in models if model.run]
-    runs += [earlier for run in runs for earlier in _behind(run.record.settings.weights)]
     seen = {each for model in models if model.run for each in _trained_on(Run(model.run), model)}
     contents = {name: image.content for name, image in checked.images.items()}
+    return _warn_of(_overlap(checked.split.val, contents, runs, settings, seen))
+
+
+def warn_of_overlap_in(folder: Path, files: Mapping[str, str], cases: Split, settings: Settings) -> list[str]:
+    """Do the same for the masks that `bt predict` has written. Each goes by the runs that have made it."""
+    made_by, alike = runs_behind(folder), defaultdict(list)
+    for case in cases.val:
+        alike[made_by.get(files[case.name], ())].append(case)
+    found: tuple[list[str], list[str]] = [], []
+    for folders, own in alike.items():
+        with suppress(InputError):  # A run that is gone or damaged by now can tell no more.
+            runs = [Run(each) for each in folders if (each / "run.json").exists()]
+            trained, unlabelled = _overlap(own, cases.validated_contents, runs, settings)
+            found = [*found[0], *trained], [*found[1], *unlabelled]
+    return _warn_of(found)
+
+
+def _overlap(
+    cases: Sequence[Case],
+    contents: Mapping[str, str | None],
+    runs: Sequence[Run],
+    settings: Settings,
+    marks: Collection[str | None] = (),
+) -> tuple[list[str], list[str]]:
+    """Name the cases that were trained on, and the others that were learnt from without their masks."""
+    runs = [*runs, *(earlier for run in runs for earlier in _behind(run.record.settings.weights))]
     unlabelled = {main_path(case.fields) for run in runs for case in run.split.unlabelled}
+    trained = _seen(cases, contents, runs, settings, marks)
+    return trained, [case.name for case in cases if case.name not in trained and main_path(case.fields) in unlabelled]
+
+
+def _warn_of(overlap: tuple[list[str], list[str]]) -> list[str]:
+    trained, cases = overlap
     texts = []
-    if trained := _seen(checked.split.val, contents, runs, settings, seen):
+    if trained:
         texts.append(
             f"The model was trained on {plural(len(trained), 'case')} among these, or on the same patient, such as "
             f"{trained[0]}, so the scores are optimistic (data leakage)."
         )
-    others = (case for case in checked.split.val if case.name not in trained)
-    if cases := [case.name for case in others if main_path(case.fields) in unlabelled]:
+    if cases:
         texts.append(
             f"The model has learnt from {plural(len(cases), 'scan')} among these without their masks, such as "
             f"{cases[0]}, so the scores may be optimistic."

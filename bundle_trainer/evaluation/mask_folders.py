@@ -16,7 +16,6 @@ from bundle_trainer.data.formats.segments import segment_key, segment_names
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.labels import LabelMap, LabelSchema
 from bundle_trainer.data.layouts.datalist import class_names, read_json
-from bundle_trainer.data.layouts.pairing import masks_for
 from bundle_trainer.data.legends import Legend, named_by_files
 from bundle_trainer.data.names import DESCRIPTION, main_path, paths
 from bundle_trainer.data.structures import read_label
@@ -50,7 +49,13 @@ def refuse_unfit_for_masks(folder: Path, settings: Settings) -> None:
 
 
 def score_masks(
-    folder: Path, cases: CaseSet, settings: Settings, tolerance: float, by: str | None, force: bool
+    folder: Path,
+    files: Mapping[str, str],
+    cases: CaseSet,
+    settings: Settings,
+    tolerance: float,
+    by: str | None,
+    force: bool,
 ) -> ScoresAndPictures:
     """The folder's masks hold the values of the true ones, unless it names them. `--label-map` applies to both."""
     split, legend = cases.split, legend_in(folder)
@@ -60,7 +65,7 @@ def score_masks(
         # A structure that is empty in every case still counts against masks that have it.
         both = {segment_key(name) for name in legend.names.values()} >= set(map(segment_key, split.classes.values()))
         settings = settings.replace(classes=tuple(split.classes.values())) if both else settings
-    files, labels = masks_for(split.val, folder), classes_of_masks(split, settings)
+    labels = classes_of_masks(split, settings)
     if same := [case.name for case in split.val if files[case.name] in paths(case.fields["label"])]:
         emit("warning", f"The mask of {same[0]} in {folder} is the very file that it is scored against.")
     scorer = partial(MaskScorer, labels.names, labels.overlap, tolerance=tolerance)
@@ -168,7 +173,9 @@ def _refuse_other_values(mask: np.ndarray, split: Split, labels: LabelSchema) ->
     true = {0, *labels.values, *(value for region in labels.regions or () for value in region)}
     true.update(share.value for share in (split.profile.classes if split.profile else ()))
     if others := sorted(set(np.unique(mask).tolist()) - true):
+        remedy = f"Say which of those it stands for, with --label-map {others[0]}=VALUE."
+        if 0 not in mask:  # Its background has a class's value, and `--label-map` would change the true masks too.
+            remedy = "Its background is not 0: write the masks again, with the values of the true ones."
         raise InputError(
-            f"it holds the value {others[0]}, but the true masks hold {', '.join(map(str, sorted(true)))}. "
-            f"Say which of those it stands for, with --label-map {others[0]}=VALUE."
+            f"it holds the value {others[0]}, but the true masks hold {', '.join(map(str, sorted(true)))}. {remedy}"
         )

@@ -16,7 +16,7 @@ from nibabel.spatialimages import SpatialImage
 from bundle_trainer.data import fingerprints
 from bundle_trainer.data.case import Case, finding_lines
 from bundle_trainer.data.channels.clues import tokens, unified
-from bundle_trainer.data.channels.ordering import put_in_order
+from bundle_trainer.data.channels.ordering import check_order, put_in_order
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.nifti import from_nibabel
 from bundle_trainer.data.formats.readers import from_itk
@@ -82,10 +82,10 @@ class _Part:
     flags: tuple[str, ...] = ()
 
 
-def as_case(image: Any, model: Model, affine: Any, spacing: Any) -> InputCase:
+def as_case(image: Any, model: Model, affine: Any, spacing: Any, force: bool) -> InputCase:
     if affine is not None and spacing is not None:
         raise InputError("`affine` holds the spacing already. Give only one of the two.")
-    fields, assumed = _by_field(image, model)
+    fields, assumed = _by_field(image, model, force)
     given = [each for images in fields.values() for each in images]
     if spacing is not None and all(_is_path(each) and file_format(each) in PICTURES for each in given):
         found, sizes = _of_files(fields, model), list(_checked_spacing(spacing, 2)[::-1])
@@ -102,12 +102,12 @@ def as_case(image: Any, model: Model, affine: Any, spacing: Any) -> InputCase:
     if len({part.reversed for part in every}) > 1:
         raise InputError("These images have their axes in different orders. Give all channels in the same form.")
     case = {key: _joined(own, model) for key, own in parts.items()}
-    flags = dict.fromkeys(flag for part in every for flag in part.flags)
+    flags = dict.fromkeys([*assumed, *(flag for part in every for flag in part.flags)])
     listed = {"spacing": list(first.spacing)} if first.spacing else {}
     return InputCase(Case("the image", case | listed), first.reversed, first.scan.shape, list(flags))
 
 
-def _by_field(image: Any, model: Model) -> tuple[dict[str, list[Any]], list[str]]:
+def _by_field(image: Any, model: Model, force: bool) -> tuple[dict[str, list[Any]], list[str]]:
     """Return the images of each field that the model needs, with its channels in order, and what that assumed."""
     main = "image" if "image" in model.inference.fields else model.inference.fields[0]
     further = [key for key in model.inference.fields if key != main]
@@ -116,7 +116,7 @@ def _by_field(image: Any, model: Model) -> tuple[dict[str, list[Any]], list[str]
         raise InputError(f"The model also needs {', '.join(missing)}. Give a mapping with {main} and that.")
     fields = {key: [named.pop(key)] for key in further}
     if list(named) != [main]:
-        return {main: _in_order(named, model), **fields}, []
+        return {main: (ordered := _in_order(named, model)), **fields}, _against_names(ordered, model, force)
     given = named[main]
     if isinstance(given, list | tuple) and given and all(map(_is_path, given)):  # As a list of cases has them.
         files = [str(Path(each).expanduser().absolute()) for each in given]
@@ -142,6 +142,18 @@ def _in_order(named: Mapping[Any, Any], model: Model) -> list[Any]:
     keys = "those names" if channels.names else "their places, counted from 0,"
     given = first_few(list(map(str, named))) or "no channel"
     raise InputError(f"The model takes {channels.wanted}, but was given {given}. Give a mapping of {keys} to images.")
+
+
+def _against_names(images: Sequence[Any], model: Model, force: bool) -> list[str]:
+    """Refuse files that are named after each other's channels, and return any lesser doubt."""
+    files = [each.get_filename() if isinstance(each, SpatialImage) else each for each in images]
+    if not all(map(_is_path, files)):
+        return []
+    case = new_case({"image": [str(Path(each).expanduser().absolute()) for each in files]})
+    findings = list(check_order([case], model.distribution.channels))
+    if not force and (errors := finding_lines(findings, "error")):
+        raise InputError(f"{errors[0]} To predict regardless, load the model with force=True.")
+    return [finding.message for finding in findings]
 
 
 def _of_files(fields: Mapping[str, list[Any]], model: Model) -> InputCase:
@@ -183,7 +195,8 @@ def _part(image: Any, model: Model, affine: Any, spacing: Any) -> _Part:
     if (sitk := sys.modules.get("SimpleITK")) and isinstance(image, sitk.Image):
         return _of_itk(from_itk(image), model, from_file=bool(image.GetMetaDataKeys()))
     if not _is_array(image):
-        raise InputError(f"An image cannot be a {type(image).__name__}. Give {_KINDS}.")
+        kind = f"{type(image).__module__}.{type(image).__name__}".removeprefix("builtins.")
+        raise InputError(f"An image cannot be of the type {kind}. Give {_KINDS}.")
     if isinstance(image, MetaTensor):
         return _of_meta_tensor(image, model, affine, spacing)
     return _of_array(_numpy(image), model, affine, spacing, affine is None and model.image_format not in _AS_STORED)

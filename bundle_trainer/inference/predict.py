@@ -110,6 +110,8 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
     reuses = not (settings.callback or options.callbacks)  # A callback may change anything, and wants every case.
     folder = ResultsFolder(result.folder, writer, _identity(models, options), options.overwrite, reuses)
     cases = folder.named(cases)
+    runs = ([str(each.run) for each in members if each.run] for members, own in jobs for _ in own)
+    folder.runs = dict(zip((case.name for case in cases), runs, strict=True))
     due = {case.name for case in folder.missing(cases)}
     result.kept.extend(case.name for case in cases if case.name not in due)
     device = choose_device(settings)

@@ -105,7 +105,7 @@ class Predictor:
         An array takes an `affine` from its indices to RAS millimetres, or the `spacing` along each of its axes.
         A mask's `probabilities` are computed when they are first read, unless they are asked for here.
         """
-        given = as_case(image, self.model, affine, spacing)
+        given = as_case(image, self.model, affine, spacing, self.force)
         outcome = self._outcome_of(given, Extras(probabilities, self._is_ensemble))
         assert outcome.prediction
         flags = [*self.doubts, *given.flags]

@@ -53,13 +53,30 @@ def legend_of(folder: Path) -> Legend:
         raise InputError(f"{file} is damaged. Remove it.") from None
 
 
+def runs_behind(folder: Path) -> dict[str, tuple[Path, ...]]:
+    """Return the runs that have predicted each file in or below a folder, as far as that is recorded."""
+    return {
+        str(file.parent.parent / name): tuple(map(Path, record.get("runs", ())))
+        for file in folder.rglob(f"{RECORDS}/*.csv.json")
+        for record in _records_in(file).values()
+        for name in record["files"]
+    }
+
+
+def _records_in(file: Path) -> dict[str, dict[str, Any]]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except ValueError:
+        raise InputError(f"{file} is damaged. Remove it.") from None
+
+
 def _source(case: Case) -> str:
     return main_path(case.fields) or case.name
 
 
 @dataclass
 class _State:
-    """`records` has each case's `model`, `source`, `image` and `files`. One without a row was cut off midway."""
+    """`records` has each case's `model`, `runs`, `source`, `image` and `files`. One without a row was cut off."""
 
     columns: list[str]
     rows: dict[str, Row] = field(default_factory=dict)
@@ -82,6 +99,7 @@ class ResultsFolder:
         self._inputs: set[Path] = set()
         self._due = 0.0
         self.done: list[Case] = []
+        self.runs: dict[str, list[str]] = {}  # Those that predict each case, by which leakage is found later.
 
     @property
     def table(self) -> Path:
@@ -213,10 +231,7 @@ class ResultsFolder:
         elif not self._overwrite or self.table.resolve() in self._inputs:
             raise InputError(f"{self.table} exists, and `bt` has not written it. Choose another --out, or --overwrite.")
         if self._record_file.exists():
-            try:
-                state.records = json.loads(self._record_file.read_bytes())
-            except ValueError:
-                raise InputError(f"{self._record_file} is damaged. Remove it.") from None
+            state.records = _records_in(self._record_file)
         return state
 
     def _commit(self) -> None:
@@ -272,6 +287,7 @@ class ResultsFolder:
         files = kept | {name: fingerprint(self._staging / name) for name in self._writer.files(case)}
         state.records[case.name] = {
             "model": self._model,
+            "runs": self.runs.get(case.name, []),
             "source": _source(case),
             "image": self._images[case.name],
             "files": files,

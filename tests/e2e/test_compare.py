@@ -66,7 +66,7 @@ def test_a_missing_mask_or_another_value_is_refused(scans):
         api.evaluate(rater(scans, "white", lambda mask: 255 * mask), data=scans)
     assert api.evaluate("white", data=scans, label_map="255=1").scores["mean"]["dice"] == 1
     Path("white/case3_seg.nii.gz").unlink()
-    with pytest.raises(InputError, match="no mask, or more than one, for 1 case of 10: case3"):
+    with pytest.raises(InputError, match="no mask for 1 case of 10: case3"):
         api.evaluate("white", data=scans, label_map="255=1")
 
 
@@ -285,3 +285,9 @@ def test_masks_that_only_have_numbers_are_not_read_in_two_ways():
         save(file, np.zeros_like(mask, np.uint8))
     scores = api.evaluate(folders[0], data="d", images=channels, labels=labels[::-1]).scores["classes"]
     assert scores["core"]["mean"]["dice"] == pytest.approx(own) and not scores["rim"]["mean"]["dice"]
+
+
+def test_a_runs_masks_of_its_training_cases_are_warned_of_as_the_run_is(run, scans):
+    api.predict(run, scans, out="masks")
+    own, of_masks = (api.evaluate(each, data=scans, out="scores").scores["trained_on"] for each in (run, "masks"))
+    assert of_masks == own and "trained on 8 cases" in own[0]

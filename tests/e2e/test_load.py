@@ -153,7 +153,7 @@ def test_an_array_needs_the_position_that_the_model_goes_by(liver):
 @pytest.mark.parametrize(
     ("image", "more", "message"),
     [
-        ([[1.0] * 900] * 900, {}, "cannot be a list"),
+        ([[1.0] * 900] * 900, {}, "of the type list"),
         (np.zeros(5), {}, "2 or 3 axes"),
         (np.zeros((8, 8, 8), complex), {"spacing": 1}, "real numbers"),
         (np.zeros((8, 8, 8)), {"spacing": (1, 1)}, "3 sizes above 0"),

@@ -8,7 +8,7 @@ from bundle_trainer.data.layouts.pairing import Pairs, ambiguous
 from bundle_trainer.data.layouts.tree import Entry
 
 # What tells the scans of one session apart. A mask that has one of these belongs to the scan with the same value.
-_ACQUISITION = ("acq", "ce", "rec", "run", "echo", "chunk")
+_ACQUISITION = ("acq", "ce", "rec", "run", "echo", "chunk", "split")
 
 
 def is_bids(entries: Sequence[Entry]) -> bool:

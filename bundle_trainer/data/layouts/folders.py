@@ -15,6 +15,7 @@ from bundle_trainer.data.discarded import is_discarded, may_be_discarded
 from bundle_trainer.data.groups import name_apart
 from bundle_trainer.data.layouts import bids, extra_files
 from bundle_trainer.data.layouts.class_folders import categories_of, look_like_patients
+from bundle_trainer.data.layouts.hidden_masks import refuse_masks_as_channels, refuse_unused_masks
 from bundle_trainer.data.layouts.joining import (
     Joined,
     Matches,
@@ -209,6 +210,11 @@ def _read(
         masks = fold_structures(masks, list(images.sets[0]))
         pairs = _pair(root, images, masks, next(iter(outlines.values()), {}))
         unpaired = [mask for mask in masks if mask not in pairs]
+    if not (image_patterns or channels):
+        refuse_masks_as_channels(pairs)
+    if not outlines:
+        used = {entry for found in pairs.values() for entry in images.expand(found)}
+        refuse_unused_masks(pairs, set(entries) - named - used)
     further = {} if images.chosen else _further_fields(pairs, entries)
     # What the options did not choose has partners of its own, which are no fault.
     others = [entry for entry in free if entry not in images.sets[0] and entry not in named] if not outlines else []

@@ -7,18 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from bundle_trainer.data.case import Case, Finding, Listing
 from bundle_trainer.data.channels.clues import NUMBERED, modality, tokens
 from bundle_trainer.data.channels.naming import Channels, each_label, is_name, is_numbered
 from bundle_trainer.data.channels.ordering import NO_ORDER, ORDER_ASSUMED, check_order, put_in_order
-from bundle_trainer.data.checks.facts import image_facts
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.groups import name_apart
 from bundle_trainer.data.layouts.bids import is_derived
 from bundle_trainer.data.layouts.extra_files import cine_series
+from bundle_trainer.data.layouts.hidden_masks import holds_mask
 from bundle_trainer.data.layouts.joining import (
     Joined,
     Joining,
@@ -152,17 +150,11 @@ def _no_images(
 
 
 def _why_mask(entry: Entry) -> str | None:
-    """A name only suggests it, as `GT` may be initials. A mask has patches of few values, or is blank."""
+    """A name only suggests it, as `GT` may be initials."""
     try:
-        scan = read_image(entry.path)
+        return None if holds_mask(entry.path) is False else _A_MASK
     except InputError:
         return "it is named as a mask, and cannot be read as an image"
-    facts = image_facts(scan, [entry.path], order="K")
-    if all(each.like_mask or each.low == each.high for each in facts.sampled):
-        return _A_MASK
-    # Resizing or JPEG has blurred its black and white.
-    black, white = np.mean(np.abs(scan.array) < facts.high / 16), np.mean(scan.array > facts.high * 15 / 16)
-    return _A_MASK if black + white > 0.9 and 4 * white > 1 - black else None
 
 
 def _has_other_channels(entry: Entry, channels: Channels) -> bool:

@@ -19,6 +19,7 @@ from bundle_trainer.data.layouts.medmnist import only_archive, read_medmnist
 from bundle_trainer.data.layouts.tables import TABLES, NoHeader, read_table
 from bundle_trainer.data.names import (
     DESCRIPTION,
+    SUFFIXES,
     case_files,
     is_junk,
     naming_path,
@@ -28,7 +29,7 @@ from bundle_trainer.data.names import (
     stem,
     visible_files,
 )
-from bundle_trainer.data.sidecars import may_list_a_side, sides_within_training
+from bundle_trainer.data.sidecars import lists_near, may_list_a_side, sides_within_training
 from bundle_trainer.data.spacing import SPACING_FILES, with_spacing
 from bundle_trainer.data.structures import check_structures
 from bundle_trainer.errors import InputError, suggest
@@ -165,6 +166,7 @@ def _read_file(path: Path, settings: Settings, channels: Channels | None, test: 
     if path.suffix.lower() != ".json":
         raise InputError(
             f"{path} is no list of cases. Give a folder, or a file that ends in .json, .csv, .tsv, .xlsx or .npz."
+            + f" If it is a scan, convert it to one of {', '.join(SUFFIXES)}." * (not scan_suffix(path))
         )
     if path.name == DESCRIPTION and read_nnunet(path.parent):
         return _read_directory(path.parent, settings.replace(images=(), labels=None), channels, test)
@@ -185,11 +187,11 @@ def _read_store(root: Path, test: bool) -> Listing | None:
 def _with_listed_sides(read: Callable[[bool], Listing | None], root: Path, test: bool) -> Listing | None:
     """Let lists such as `test.txt` divide the training cases of a layout that has no split of that kind itself."""
     lists = [str(file) for file in visible_files(root) if may_list_a_side(file.name)]
-    if not lists or not (listing := read(False)):
+    if not (lists or lists_near(root)) or not (listing := read(False)):
         return read(test)
     names = [Path(naming_path(case.fields) or case.name).parts[-2:] for case in listing.cases]
     has_tests = bool(listing.tests or _scans(root / "imagesTs"))
-    sides = sides_within_training(lists, names, ["val"] if listing.held_out else [], has_tests)
+    sides = sides_within_training(root, lists, names, ["val"] if listing.held_out else [], has_tests)
     tested = [place for place, side in enumerate(sides) if side == "test"]
     if test:
         return listing.only(tested) if tested else read(True)

@@ -10,7 +10,12 @@ from typing import Any
 from bundle_trainer.data import limits
 from bundle_trainer.data.formats import dicom, hdf5
 from bundle_trainer.data.names import HDF5, is_junk, scan_suffix, stem
-from bundle_trainer.data.sidecars import lists_a_side, may_list_a_side, sides_in_lists, sides_within_training
+from bundle_trainer.data.sidecars import (
+    lists_a_side,
+    may_list_a_side,
+    sides_in_lists,
+    sides_within_training,
+)
 from bundle_trainer.data.sides import sides_of_files
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
@@ -77,12 +82,11 @@ def find_scans(root: Path, others: list[str] | None = None, with_sides: bool = T
                     others.append(item.path)
         entries += _dicom_entries(sorted(slices), parts)
     sides = sides_of_files([(entry.folders, entry.stem) for entry in entries])
-    lists = lists if with_sides else []
-    names = [(*entry.folders, entry.stem) for entry in entries] if lists else []
-    if lists and not any(sides):
-        sides = sides_in_lists(lists, names)
-    elif lists and "train" in sides:
-        listed = sides_within_training(lists, names, set(sides), "test" in sides)
+    names = [(*entry.folders, entry.stem) for entry in entries]
+    if with_sides and not any(sides):
+        sides = sides_in_lists(root, lists, names)
+    elif with_sides and "train" in sides:
+        listed = sides_within_training(root, lists, names, set(sides), "test" in sides)
         sides = [own or side if side == "train" else side for side, own in zip(sides, listed, strict=True)]
     entries = [replace(entry, side=side) if side else entry for entry, side in zip(entries, sides, strict=True)]
     return sorted(entries, key=lambda entry: entry.path)
