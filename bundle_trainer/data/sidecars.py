@@ -89,7 +89,7 @@ def lists_near(root: Path) -> list[Path]:
     """Return the lists of sides just above a dataset's folder, or in a folder of lists beside it."""
     return [
         file
-        for file in _files_near(root)
+        for file in (_files_near(root) if side_within(root.name) in (None, "train") else ())
         if lists_a_side(file.name) or (may_list_a_side(file.name) and _is_only_a_list(file))
     ]
 

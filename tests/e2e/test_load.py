@@ -202,7 +202,11 @@ def test_channels_go_by_name_and_an_ensemble_gives_what_bt_predict_does(tmp_path
         assert [result.disagreement] == pytest.approx(list(written.disagreement.values()))
     stacked = np.stack([voxels(file) for file in files.values()])
     assert np.array_equal(model.predict(stacked, affine=AFFINE).mask, mask)
-    assert not np.array_equal(model.predict({"flair": files["t2"], "t2": files["flair"]}).mask, mask)
+    swapped = {"flair": files["t2"], "t2": nib.load(files["flair"])}
+    with pytest.raises(InputError, match="By name it has flair, t2, but the model takes t2, flair"):
+        model.predict(swapped)
+    forced = bundle_trainer.load("cv", force=True).predict(swapped)
+    assert not np.array_equal(forced.mask, mask) and "By name" in forced.flags[0]
     with pytest.raises(InputError, match="where an array lies"):
         model.predict({"t2": files["t2"], "flair": stacked[1]}, spacing=1)
     with pytest.raises(InputError, match=r"takes 2 channels \(t2, flair\), but was given t2, t1"):

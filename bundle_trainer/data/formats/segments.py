@@ -38,8 +38,6 @@ def segment_names(file: Path) -> dict[str, int] | None:
     """Return each segment's own number, from the header alone. None stands for a plain mask."""
     if colours := _listed_colours(file):
         return {name: value for value, name in enumerate(dict.fromkeys(filter(None, colours.values())), 1)}
-    if scan_suffix(file) == ".png":
-        return None
     if scan_suffix(file).endswith(".nrrd"):
         with file.open("rb") as stream:
             if not re.search(rb"\nSegment(0|ation)_", stream.read(2**16)):
@@ -48,6 +46,8 @@ def segment_names(file: Path) -> dict[str, int] | None:
             segments = _slicer_segments(nrrd_header(stream))
         distinct = len({value for _, _, value in segments}) == len(segments)
         return {name: value if distinct else place for place, (name, _, value) in enumerate(segments, 1)}
+    if not dicom.is_dicom(file):
+        return None
     header = dicom.read_header(file, ["Modality", "SegmentSequence", "StructureSetROISequence"])
     if header.get("Modality") == "SEG":
         return {str(one.SegmentLabel): int(one.SegmentNumber) for one in header.SegmentSequence if one.SegmentNumber}

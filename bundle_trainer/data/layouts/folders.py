@@ -37,6 +37,7 @@ from bundle_trainer.data.layouts.pairing import (
     bare,
     find_masks,
     modalities,
+    name_parts,
     names_role,
     pair,
     pair_across,
@@ -210,12 +211,13 @@ def _read(
         masks = fold_structures(masks, list(images.sets[0]))
         pairs = _pair(root, images, masks, next(iter(outlines.values()), {}))
         unpaired = [mask for mask in masks if mask not in pairs]
+    further = {} if images.chosen else _further_fields(pairs, entries)
+    as_fields = [entry for fields in further.values() for entry in fields.values()]
     if not (image_patterns or channels):
         refuse_masks_as_channels(pairs)
     if not outlines:
         used = {entry for found in pairs.values() for entry in images.expand(found)}
-        refuse_unused_masks(pairs, set(entries) - named - used)
-    further = {} if images.chosen else _further_fields(pairs, entries)
+        refuse_unused_masks(pairs, set(entries) - named - used, as_fields)
     # What the options did not choose has partners of its own, which are no fault.
     others = [entry for entry in free if entry not in images.sets[0] and entry not in named] if not outlines else []
     spare = extra_files.namesakes(unpaired, others if images.chosen else ())
@@ -224,7 +226,7 @@ def _read(
         spare |= extra_files.namesakes(list(images.sets[0]), other_masks) - extra_files.like_paired(
             images.sets[0], pairs
         )
-    taken = {*spare, *(entry for fields in further.values() for entry in fields.values())}
+    taken = {*spare, *as_fields}
     unlabelled = [] if len(images.sets) > 1 else extra_files.unlabelled(pairs, set(images.sets[0]) - taken)
     unlabelled = [found for found in unlabelled if images.is_complete(found[0])]
     findings += _unpaired_findings(images, unpaired, pairs, further, spare.union(*unlabelled))
@@ -318,6 +320,8 @@ def _pair(root: Path, images: _Images, masks: Sequence[Entry], outlines: Matches
     if not pairs and len(images.sets) == 1:  # Each mask adds a word to its image's name, such as `manual`.
         shortened = {mask: own[:-1] if "".join((own := bare(mask.stem))[-1:]).isalpha() else own for mask in masks}
         pairs = pair_across({image: bare(image.stem) for image in images.sets[0]}, shortened)
+    if not pairs and outlines and len(images.sets) == 1:
+        pairs = pair_across(_varying(images.sets[0]), _varying(masks))
     if not pairs:
         raise InputError(
             f"No mask in {root} is named like an image: compare {masks[0].relative} with "
@@ -352,6 +356,12 @@ def _pair_by_later_channels(images: _Images, masks: Sequence[Entry], known: Pair
 def _wildcard_name(found: Matches, entry: Entry) -> tuple[str, ...]:
     """Return what the wildcards stood for, apart from the folders."""
     return tuple(part for part in found.get(entry, ()) if part not in entry.folders) or (entry.stem,)
+
+
+def _varying(entries: Collection[Entry]) -> dict[Entry, tuple[str, ...]]:
+    """Return the parts of each name that not all have: `21` for `21_training`, and for `21_manual1`."""
+    shared = set.intersection(*(set(name_parts(entry.stem)) for entry in entries))
+    return {entry: tuple(part for part in name_parts(entry.stem) if part not in shared) for entry in entries}
 
 
 def _bare_name(entry: Entry) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from bundle_trainer.data.names import words
 from bundle_trainer.errors import InputError
 
 _MOST_READ = 12
+_TRUTH = {"gt", "truth", "groundtruth"}
 
 
 def holds_mask(path: str) -> bool | None:
@@ -43,7 +44,10 @@ def refuse_masks_as_channels(pairs: Pairs) -> None:
         )
 
 
-def refuse_unused_masks(pairs: Pairs, unused: Collection[Entry]) -> None:
+def refuse_unused_masks(pairs: Pairs, unused: set[Entry], as_fields: Collection[Entry]) -> None:
+    """Beside what calls itself the ground truth, further fields such as scribbles are no rivals."""
+    if all(_TRUTH.intersection(words(mask.relative)) for mask in pairs):
+        unused = unused.difference(as_fields)
     for files in filter(_are_masks, _kinds(unused, len(pairs))):
         if not _are_masks(images := [found[0] for found in pairs.values()]):
             raise InputError(
@@ -62,7 +66,7 @@ def _kinds(entries: Collection[Entry], cases: int) -> Iterator[list[Entry]]:
     counts, kinds = Counter(word for own in named.values() for word in own), defaultdict(list)
     for entry, own in named.items():
         kinds[frozenset(word for word in own if 2 * counts[word] > cases and not word.isdecimal())].append(entry)
-    return (files for files in kinds.values() if 2 * len(files) > cases)
+    return (files for files in kinds.values() if len(files) >= min(cases, cases // 2 + 2))
 
 
 def _are_masks(files: Sequence[Entry]) -> bool:

@@ -38,6 +38,12 @@ def test_a_mask_without_such_a_name_stops_and_the_advice_works(image, drawn, hel
     }
 
 
+def test_a_folder_of_masks_pairs_by_what_varies_in_the_names():
+    save_pairs("d", 4, "images/2{}_eye.png", "1st_manual/2{}_manual1.png", (12, 14))
+    cases = api.check(data="d", labels="1st_manual", val_split=0).split.train
+    assert [Path(case.fields["label"]).name for case in cases] == [f"2{at}_manual1.png" for at in range(4)]
+
+
 @pytest.mark.parametrize(
     "names",
     [
