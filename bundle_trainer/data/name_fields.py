@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from statistics import median
 from typing import Literal
 
 from bundle_trainer.data.identities import FEWEST_NAMED, FEWEST_SUGGESTED, are_patients, is_source, numbers_others
@@ -73,17 +74,17 @@ def _are_records(counts: Counter[str]) -> bool:
     """Tell the numbers of records from those that count, from a tile's coordinates, and from chance."""
     numbers = [int(max(re.findall(r"\d+", value) or ["0"], key=len)) for value in counts]
     is_sparse = max(numbers) - min(numbers) > 4 * len(numbers) and math.gcd(*numbers) == 1
-    return is_sparse and min(numbers) >= (10**3 if counts.total() >= 1.5 * len(counts) else 10**6)
+    return is_sparse and median(numbers) >= (10**3 if counts.total() >= 1.5 * len(counts) else 10**6)
 
 
 def joined_by_fields(
     starts: Mapping[str, str], units: Collection[str], fields: Collection[NameField], freely: bool
 ) -> dict[str, str]:
-    """Widen the groups of `starts` by each id that does not cut across them.
+    """Widen the groups of `starts` by each id, or field that names some of them, that does not cut across them.
 
     Where nothing else groups, and a needless group can contradict no given split, numbers do so `freely`.
     """
-    chosen = [field for field in fields if field.kind == "id"]
+    chosen = [field for field in fields if field.kind == "id" or not starts.items().isdisjoint(field.values.items())]
     if freely and not (starts or chosen) and all(field.kind == "numbers" for field in fields):
         chosen = sorted(fields, key=lambda field: len(set(field.values.values())), reverse=True)[:1]
     for field in chosen:

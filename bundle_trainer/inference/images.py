@@ -149,7 +149,7 @@ def _against_names(images: Sequence[Any], model: Model, force: bool) -> list[str
     files = [each.get_filename() if isinstance(each, SpatialImage) else each for each in images]
     if not all(map(_is_path, files)):
         return []
-    case = new_case({"image": [str(Path(each).expanduser().absolute()) for each in files]})
+    case = new_case({"image": [str(Path(str(each)).expanduser().absolute()) for each in files]})
     findings = list(check_order([case], model.distribution.channels))
     if not force and (errors := finding_lines(findings, "error")):
         raise InputError(f"{errors[0]} To predict regardless, load the model with force=True.")

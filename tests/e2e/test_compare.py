@@ -280,7 +280,7 @@ def test_masks_that_only_have_numbers_are_not_read_in_two_ways():
             api.compare(*sides, data="plain", labels="seg.nii.gz", **options)
     own = api.evaluate(runs[0], data="d").scores["classes"]["core"]["mean"]["dice"]
     scores = api.evaluate(folders[0], data="one", images=channels).scores
-    assert scores["mean"]["dice"] == pytest.approx(own) and "The data has no rim" in scores["warnings"][0]
+    assert scores["mean"]["dice"] == pytest.approx(own) and "The data has no rim" in scores["warnings"][-1]
     for file in Path("d").glob("*/rim_mask.nii.gz"):
         save(file, np.zeros_like(mask, np.uint8))
     scores = api.evaluate(folders[0], data="d", images=channels, labels=labels[::-1]).scores["classes"]

@@ -212,12 +212,11 @@ def _read(
         pairs = _pair(root, images, masks, next(iter(outlines.values()), {}))
         unpaired = [mask for mask in masks if mask not in pairs]
     further = {} if images.chosen else _further_fields(pairs, entries)
-    as_fields = [entry for fields in further.values() for entry in fields.values()]
     if not (image_patterns or channels):
         refuse_masks_as_channels(pairs)
     if not outlines:
         used = {entry for found in pairs.values() for entry in images.expand(found)}
-        refuse_unused_masks(pairs, set(entries) - named - used, as_fields)
+        refuse_unused_masks(pairs, set(entries) - named - used)
     # What the options did not choose has partners of its own, which are no fault.
     others = [entry for entry in free if entry not in images.sets[0] and entry not in named] if not outlines else []
     spare = extra_files.namesakes(unpaired, others if images.chosen else ())
@@ -226,7 +225,7 @@ def _read(
         spare |= extra_files.namesakes(list(images.sets[0]), other_masks) - extra_files.like_paired(
             images.sets[0], pairs
         )
-    taken = {*spare, *as_fields}
+    taken = {*spare, *(entry for fields in further.values() for entry in fields.values())}
     unlabelled = [] if len(images.sets) > 1 else extra_files.unlabelled(pairs, set(images.sets[0]) - taken)
     unlabelled = [found for found in unlabelled if images.is_complete(found[0])]
     findings += _unpaired_findings(images, unpaired, pairs, further, spare.union(*unlabelled))

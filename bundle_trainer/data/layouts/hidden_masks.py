@@ -44,10 +44,11 @@ def refuse_masks_as_channels(pairs: Pairs) -> None:
         )
 
 
-def refuse_unused_masks(pairs: Pairs, unused: set[Entry], as_fields: Collection[Entry]) -> None:
-    """Beside what calls itself the ground truth, further fields such as scribbles are no rivals."""
+def refuse_unused_masks(pairs: Pairs, unused: set[Entry]) -> None:
+    """Beside what calls itself the ground truth, a parallel folder such as `scribbles` is a further field."""
     if all(_TRUTH.intersection(words(mask.relative)) for mask in pairs):
-        unused = unused.difference(as_fields)
+        stems = {found[0].stem for found in pairs.values()}
+        unused = {entry for entry in unused if entry.stem not in stems}
     for files in filter(_are_masks, _kinds(unused, len(pairs))):
         if not _are_masks(images := [found[0] for found in pairs.values()]):
             raise InputError(
