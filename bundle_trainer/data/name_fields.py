@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from statistics import median
 from typing import Literal
@@ -33,16 +33,33 @@ class NameField:
         return rf"({_FIELD})(?:{_GAP}{_FIELD}){{{-self.place - 1}}}\W*?(?<!\.nii)\.\w+(?:\.gz)?$"
 
 
-def repeating_fields(names: Mapping[str, str], classes: int) -> Iterator[NameField]:
-    """Yield them from the left, and then from the right. One with no more values than there are classes names those."""
+def repeating_fields(names: Mapping[str, str], classes: int) -> list[NameField]:
+    """Return them from the left, then from the right. One with no more values than there are classes names those."""
     cut = {unit: re.findall(_FIELD, name) for unit, name in names.items()}
     lengths = set(map(len, cut.values()))
     most = min(max(lengths, default=0), _MOST_FIELDS)
+    fields = []
     for place in (*range(most), *(range(-1, -most - 1, -1) if len(lengths) > 1 else ())):
         values = {unit: own[place].casefold() for unit, own in cut.items() if -len(own) <= place < len(own)}
         spelled = {values[unit]: cut[unit][place] for unit in sorted(values)}
         if max(classes, FEWEST_SUGGESTED - 1) < len(spelled) < len(values) and (kind := _kind(values, cut, place)):
-            yield NameField(place, kind, {unit: spelled[value] for unit, value in values.items()})
+            fields.append(NameField(place, kind, {unit: spelled[value] for unit, value in values.items()}))
+    anywhere = Counter(field.casefold() for own in cut.values() for field in own)
+
+    def strays(field: NameField) -> int:
+        return sum(anywhere[value.casefold()] for value in set(field.values.values())) - len(field.values)
+
+    # Among names of several lengths, a count from the wrong end mixes a field with its neighbours.
+    return [
+        one
+        for one in fields
+        if not any(strays(other) < strays(one) and _is_seen_twice(one, other, cut) for other in fields)
+    ]
+
+
+def _is_seen_twice(one: NameField, other: NameField, cut: Mapping[str, list[str]]) -> bool:
+    same = sum(abs(one.place - other.place) == len(own) for own in cut.values())
+    return one.kind == other.kind and 2 * same > len(cut)
 
 
 def _kind(values: Mapping[str, str], cut: Mapping[str, list[str]], place: int) -> Kind | None:
@@ -80,11 +97,11 @@ def _are_records(counts: Counter[str]) -> bool:
 def joined_by_fields(
     starts: Mapping[str, str], units: Collection[str], fields: Collection[NameField], freely: bool
 ) -> dict[str, str]:
-    """Widen the groups of `starts` by each id, or field that names some of them, that does not cut across them.
+    """Widen the groups of `starts` by each id that does not cut across them.
 
     Where nothing else groups, and a needless group can contradict no given split, numbers do so `freely`.
     """
-    chosen = [field for field in fields if field.kind == "id" or not starts.items().isdisjoint(field.values.items())]
+    chosen = [field for field in fields if field.kind == "id"]
     if freely and not (starts or chosen) and all(field.kind == "numbers" for field in fields):
         chosen = sorted(fields, key=lambda field: len(set(field.values.values())), reverse=True)[:1]
     for field in chosen:

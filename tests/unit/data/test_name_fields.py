@@ -74,6 +74,15 @@ def test_coordinates_organs_and_years_raise_no_alarm(name):
     assert not split.findings and len({case.group for case in split.cases}) == 10
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_longer_name_joins_no_other_patients(step):
+    surnames = [f"{letter}mith" for letter in "ABCDEFGHIJKL"]
+    scans = [(name, scan) for name in surnames for scan in ("sim", "boost")]
+    lay("_".join(parts[::step]) for parts in (*scans, *((name, "boost", "thin") for name in surnames[:3])))
+    split = read()
+    assert not split.findings and {case.group for case in split.cases} == set(surnames)
+
+
 def test_numbers_that_repeat_do_not_contradict_a_given_split():
     names = [f"{side}/{{}}/{kind}_{at}.png" for side, kind in (("train", "cyst"), ("val", "node")) for at in range(8)]
     touch("d", *(name.format(folder) for name in names for folder in ("images", "masks")))
