@@ -11,7 +11,7 @@ from bundle_trainer.data.names import PICTURES
 from bundle_trainer.export.card_steps import step_list
 from bundle_trainer.export.contents import FILES, PACKAGES
 from bundle_trainer.export.inputs import InputLayout
-from bundle_trainer.export.processing import PROCESSING
+from bundle_trainer.export.processing import PICTURE_SIDES, PROCESSING
 from bundle_trainer.export.programs import FORMATS
 from bundle_trainer.export.usage import CHANNEL, IMAGES, RESULTS, Usage
 from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
@@ -172,6 +172,11 @@ def _programs(metadata: dict[str, Any], usage: Usage) -> str:
 
 
 def _field_of_view(metadata: dict[str, Any]) -> str:
+    if sides := metadata.get(PROCESSING, {}).get(PICTURE_SIDES):
+        return (
+            "It segments rightly only at the scale of its training pictures. Resize one whose longer side is under "
+            f"{sides[0]:.0f} pixels, or whose shorter side is over {sides[1]:.0f}. MONAI does not check that."
+        )
     if not (view := head.described(metadata, "inputs").get("field_of_view")):
         return ""
     return f"It measures rightly only in a field of view of {FieldOfView(**view)}. MONAI does not check that."

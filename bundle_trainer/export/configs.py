@@ -3,7 +3,7 @@
 import json
 import pickle
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,7 @@ def write_configs(model: Model, inference: Config | None, folds: int, root: Path
     training = _training(model, bundle)
     _make_portable(training, model, leads_to(training, bundle.ids.network))
     fit_to_monai_label(training)
-    _write(training, model.root, training_file)
+    _write(training, model.root, training_file, bundle.files)
     if inference:
         _make_portable(inference, model, leads_to(inference, model.inference.parts.network))
         if folds > 1:
@@ -101,6 +101,18 @@ def _training(model: Model, bundle: Bundle) -> Config:
     return config
 
 
+def _with_macros(expanded: Config, files: Sequence[Path]) -> Config:
+    """Let validation copy training's transforms again, where it did, so that a later change reaches both."""
+    written = (Config(read_mapping(file)) for file in files if file.is_file())
+    macros = {id: node for each in written for id, node in each.walk() if code.copied_id(node)}
+    config = expanded.copy()
+    for id, macro in macros.items():
+        is_copy = id in config and expanded.get(id) == expanded.get(str(code.copied_id(macro)))
+        if is_copy and expanded.components(id) and "handlers" not in id:  # MONAI Label looks into each handler.
+            config[id] = macro
+    return config
+
+
 def maps_labels(model: Model) -> bool:
     """Tell whether the exported training config does the run's `--label-map` by itself."""
     if not (model.labels.are_masks and model.label_map and (bundle := model.bundle)):
@@ -131,13 +143,13 @@ def _write_other(model: Model, bundle: Bundle, source: Path, file: Path) -> None
         dump(content, file)
 
 
-def _write(config: Config, parent: Path, file: Path) -> None:
+def _write(config: Config, parent: Path, file: Path, sources: Sequence[Path] = ()) -> None:
     """Copy the parent's file, which keeps its comments, if that means the same in the export."""
     with suppress(FileNotFoundError, InputError):
         shutil.copyfile(parent / "configs" / file.name, file)
         if merge_as_written([file], {}, file.parents[1])[0].content == config.content:
             return
-    dump(config.content, file)
+    dump(_with_macros(config, sources).content, file)
 
 
 def _make_portable(config: Config, model: Model, is_network: Callable[[str], bool], overlay: bool = False) -> None:

@@ -91,7 +91,9 @@ def write_usage(model: Model, run: Run, inference: Config | None, training_file:
     columns = named if all(map(is_name, named)) else ()
     columns = model.classes if model.labels.are_columns and named else columns
     images = tuple(each if _tells_nothing(each) else f"{CHANNEL}{at}" for at, each in enumerate(model.chosen_images))
-    label_map = "" if maps_labels(model) else str(model.labels.label_map)
+    # The check knows only the values that the export writes, so it needs the map too, unless that would map twice.
+    maps_twice = maps_labels(model) and any(model.label_map.get(new, new) != new for new in model.label_map.values())
+    label_map = "" if maps_twice else str(model.labels.label_map)
     return Usage(tuple(configs), layout, stage, ids, misread, model.align_images, ignored, columns, images, label_map)
 
 

@@ -14,7 +14,7 @@ from bundle_trainer.export.contents import FILES, PACKAGES, needed_packages, shi
 from bundle_trainer.export.inference import inference_config
 from bundle_trainer.export.metadata import BundleIdentity, new_metadata
 from bundle_trainer.export.privacy import refuse_private
-from bundle_trainer.export.processing import PROCESSING, describe_processing
+from bundle_trainer.export.processing import PICTURE_SIDES, PROCESSING, describe_processing
 from bundle_trainer.export.programs import embed, write_programs
 from bundle_trainer.export.script import write_script
 from bundle_trainer.export.shipped import fold_ensemble
@@ -54,9 +54,11 @@ def write_bundle(
     sizes = write_programs(formats, models, root) if inference or formats else {}
     metadata = new_metadata(model, trained, identity)
     if inference:
-        metadata[PACKAGES] = (metadata.get(PACKAGES) or {}) | needed_packages(root, inference, usage)
+        packages = [*(metadata.get(PACKAGES) or {}).items(), *needed_packages(root, inference, usage).items()]
+        metadata[PACKAGES] = dict({name.lower(): (name, version) for name, version in packages}.values())
     if inference and usage.layout:
         metadata[PROCESSING] = describe_processing(inference, model.inference.parts, usage.layout.ending)
+        metadata[PROCESSING] |= {PICTURE_SIDES: sides} if (sides := model.distribution.picture_sides) else {}
     has_script = "ONNX" in formats and PROCESSING in metadata and write_script(model, metadata[PROCESSING], root)
     usage = replace(usage, formats=tuple(formats), has_script=has_script)
     metadata[FILES] = shipped_files(len(models), sizes, has_script)

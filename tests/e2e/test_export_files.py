@@ -9,6 +9,7 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
@@ -17,10 +18,12 @@ from monai.bundle import run as run_bundle
 from released_runs import write_boxes
 from scan_files import save
 from stored_runs import unpack
+from support import nested_config, write_bundle
 from typer.testing import CliRunner
 from whole_image_files import write_table
 
 from bundle_trainer import api
+from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.importing import import_from, one_bundle
 from bundle_trainer.cli import app
 from bundle_trainer.errors import InputError
@@ -28,6 +31,7 @@ from bundle_trainer.export import programs
 from bundle_trainer.model import stored_model
 from bundle_trainer.model.building import build_network, inside
 from bundle_trainer.runs import Run
+from bundle_trainer.settings import Settings
 
 SMALL = {
     "steps_per_epoch": 20,
@@ -155,7 +159,15 @@ def test_each_file_takes_a_scan_to_its_mask(sliced, heard):
     )
     assert "python predict.py DATA/CASE.nii.gz RESULTS/CASE.nii.gz" in card_of(bundle)
     image = sliced.split.val[0].fields["image"]
-    for arguments, reason in (([image, image], "new file"), ([image, image, "mask.nii"], "takes 1 channel")):
+    twofold = nib.load(image)
+    twofold.set_qform(None, 0)
+    twofold.header["pixdim"][1:4] = 2
+    nib.save(nib.Nifti1Image(twofold.dataobj, None, twofold.header), "twofold.nii")
+    for arguments, reason in (
+        ([image, image], "new file"),
+        ([image, image, "mask.nii"], "takes 1 channel"),
+        (["twofold.nii", "mask.nii"], "another in its pixdim"),
+    ):
         done = subprocess.run([sys.executable, bundle / "predict.py", *arguments], capture_output=True, text=True)
         assert done.returncode and reason in done.stderr
     tuned = api.train(bundle, data=sliced.record.settings.data, max_iterations=1)
@@ -201,6 +213,41 @@ def test_the_script_is_left_out_where_it_would_do_other_steps(sliced, heard):
         script.write("_SPIKE = 3\n")
     assert not (api.export(folder, "b", onnx=True, check=False, on_event=heard) / "predict.py").exists()
     assert "has no predict.py" in heard.text
+
+
+@pytest.mark.long
+def test_card_and_script_hold_a_picture_to_the_scale_of_training():
+    random = np.random.default_rng(0)
+    for number in range(4):
+        mask = np.zeros((160, 160), np.uint8)
+        mask[20 * number : 20 * number + 9, 30 * number : 30 * number + 5 + 8 * number] = 1
+        save(Path(f"scans/images/p{number}.png"), (random.integers(50, size=mask.shape) + 99 * mask).astype(np.uint8))
+        save(Path(f"scans/labels/p{number}.png"), mask)
+    run = api.train(data="scans", epochs=1, set=SMALL | {"steps_per_epoch": 2})
+    bundle = api.export(run, "b", onnx=True, check=False)
+    save(Path("large.png"), random.integers(50, size=(400, 400), dtype=np.uint8))
+    done = subprocess.run([sys.executable, bundle / "predict.py", "large.png", "m.png"], capture_output=True, text=True)
+    assert "scale is unknown" in api.predict(run, "large.png", out="masks").failed["large"]
+    assert "Resize it" in done.stderr and "shorter side is over 224" in card_of(bundle)
+
+
+def test_a_changed_transform_of_an_export_reaches_validation_as_in_its_parent(scans):
+    config = nested_config()
+    config["train"]["load"] = [*config["train"]["load"], {"_target_": "ScaleIntensityd", "keys": "image", "maxv": 1}]
+    config["validate"]["dataset"]["transform"] = {"_target_": "Compose", "transforms": "%train#load"}
+    run = api.train(write_bundle(Path("parent"), config), data=scans, max_iterations=1, lr=0.01)
+    place = len(config["train"]["load"]) - 1
+    changed = Bundle.read(api.export(run, "b", check=False), Settings(set={f"train#load#{place}#maxv": 5})).config
+    assert changed[f"validate#dataset#transform#transforms#{place}#maxv"] == 5
+
+
+def test_the_cards_command_takes_the_masks_whose_values_the_run_has_merged(sliced):
+    data = sliced.record.settings.data
+    run = api.train(data=data, label_map="7=3", max_iterations=1, set=SMALL)
+    bundle = api.export(run, "b", check=False)
+    assert "--label-map 7=3" in card_of(bundle)
+    tuned = api.train(bundle, data=data, label_map="7=3", max_iterations=1)
+    assert tuned.record.before == pytest.approx(run.record.best.value, abs=1e-4)
 
 
 def test_the_cards_fine_tuning_command_keeps_the_images_and_a_map_of_classes(monkeypatch):

@@ -121,16 +121,25 @@ class TrainingDistribution:
                 return "it has no value below 0, but every training image had air, near -1,000"
         return None
 
-    def _picture_size(self, image: ImageFacts) -> str | None:
-        """Nothing tells whether a picture of another size shows more, or the same at another scale."""
+    @property
+    def picture_sides(self) -> tuple[float, float] | None:
+        """What a picture's longer side must exceed, and its shorter one stay under, if the model needs its scale.
+
+        Nothing tells whether a picture of another size shows more, or the same at another scale.
+        """
         profile, expected = self.profile, self.expected
         if not (profile and profile.shape and expected.labels.are_masks) or profile.spacing or expected.resizes:
             return None
         least, most = profile.shape.least, profile.shape.most
-        if len(image.shape) != 2 or len(most) != 2:
+        return (max(least) / _PICTURE, min(most) * _PICTURE) if len(most) == 2 else None
+
+    def _picture_size(self, image: ImageFacts) -> str | None:
+        if not (sides := self.picture_sides) or len(image.shape) != 2:
             return None
-        if max(image.shape) > max(least) / _PICTURE and min(image.shape) < min(most) * _PICTURE:
+        if max(image.shape) > sides[0] and min(image.shape) < sides[1]:
             return None
+        assert self.profile and self.profile.shape
+        least, most = self.profile.shape.least, self.profile.shape.most
         usual = times(least) if least == most else f"{times(least)} to {times(most)}"
         return f"it has {times(image.shape)} pixels, but the training pictures had {usual}, so its scale is unknown"
 

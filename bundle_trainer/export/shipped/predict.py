@@ -33,8 +33,10 @@ def read(file: str, file_type: str, rank: int) -> tuple[Array, Array]:
         if scan.header.get_xyzt_units()[0] not in ("mm", "unknown"):
             sys.exit(f"{file} does not give its sizes in mm.")
         voxels, sizes = scan.get_fdata(dtype=np.float32), scan.header.get_zooms()[:rank]
-        fitting = (one for one in (scan.affine, scan.get_qform()) if np.allclose(spacing_of(one)[: len(sizes)], sizes))
-        affine = next(fitting, scan.affine)
+        forms = [scan.affine, *([scan.get_qform()] if scan.header["qform_code"] else [])]
+        if not (fitting := [one for one in forms if np.allclose(spacing_of(one)[: len(sizes)], sizes, rtol=1e-3)]):
+            sys.exit(f"{file} gives its voxels one size in its sform and another in its pixdim. Correct the header.")
+        affine = fitting[0]
     else:
         from PIL import Image
 
@@ -227,6 +229,9 @@ def predict(bundle: Path, files: list[str]) -> tuple[Array, Array]:
     image, affine, ways_back = np.concatenate(images), affines[0], []
     if len(image) != channels:
         sys.exit(f"The model takes {channels} channel(s) in {len(sides)}D, but the files hold {len(image)}.")
+    longer, shorter = steps.get("picture_sides", (0, np.inf))
+    if max(image.shape[1:]) <= longer or min(image.shape[1:]) >= shorter:
+        sys.exit("The picture's size is unlike that of the training pictures. Resize it to their scale.")
     for step in steps["before"]:
         if function := STEPS[step["name"]][0]:
             image, affine, way_back = function(image, affine, **arguments_of(step))
@@ -239,6 +244,6 @@ def predict(bundle: Path, files: list[str]) -> tuple[Array, Array]:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or Path(sys.argv[-1]).exists():
-        sys.exit(f"{__doc__}\nMASK must be a new file.")
+    if len(sys.argv) < 3 or Path(sys.argv[-1]).exists() or not sys.argv[-1].endswith((*NIFTI, ".png")):
+        sys.exit(f"{__doc__}\nMASK must be a new file that ends in .nii, .nii.gz or .png.")
     write(*predict(Path(__file__).resolve().parent, sys.argv[1:-1]), sys.argv[-1])
