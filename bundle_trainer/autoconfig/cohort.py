@@ -125,10 +125,12 @@ def summarise_cohort(
     classes: Mapping[str, Collection[int]],
     overlap: bool = False,
     orientation: str | None = "RAS",
+    lack_classes: bool = False,
 ) -> Cohort:
     """`anatomies` are of some of the cases. `classes` has the values in the files of each output but the background.
 
-    The axes are those of `orientation`, or without one as the files have them.
+    The axes are those of `orientation`, or without one as the files have them. Where masks `lack_classes` that are
+    there, only the largest show how far all structures reach.
     """
     rank = Counter(map(_rank, images.values())).most_common(1)[0][0]
     images = {name: image for name, image in images.items() if min(len(image.shape), 3) >= rank}
@@ -158,7 +160,7 @@ def summarise_cohort(
         overlap=overlap,
         names=tuple(classes),
         sightings=tuple(_sightings(values, anatomies, frames) for values in classes.values()),
-        labelled_extent=_median(around) if around else None,
+        labelled_extent=_vector(np.quantile(around, 0.85 if lack_classes else 0.5, axis=0)) if around else None,
         is_grey_in_colour=len(channels) == 1 and any(image.channels > 1 for image in images.values()),
         # A picture may be resized by its longest side, which a crop must then leave.
         can_trim=bool(trimmed and (has_spacing or max(trimmed) > 0.95)),

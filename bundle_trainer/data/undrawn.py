@@ -73,6 +73,10 @@ def lists_drawn(cases: Sequence[Case]) -> bool:
     return any(states_drawn(case.fields) for case in cases)
 
 
+def leave_classes_open(cases: Sequence[Case], undrawn: Collection[str]) -> bool:
+    return "classes" in undrawn or lists_drawn(cases)
+
+
 def require_drawn_classes(cases: Sequence[Case], labels: LabelSchema) -> None:
     for case in cases:
         try:

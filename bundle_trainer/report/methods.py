@@ -12,7 +12,7 @@ from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
 from bundle_trainer.data.identities import only_suggests
 from bundle_trainer.data.labels import LabelMap
-from bundle_trainer.data.undrawn import PATCHES, lists_drawn
+from bundle_trainer.data.undrawn import PATCHES, leave_classes_open
 from bundle_trainer.model import stored_model
 from bundle_trainer.report.parts import Part, TrainedParts, parts_of
 from bundle_trainer.runs import Run
@@ -100,7 +100,7 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
         yield f"The training also used {span} without masks, none of a validation patient."
     if "slices" in runs[0].record.settings.undrawn:
         yield "Slices that were empty in a mask counted as not drawn, and were left out of the scores."
-    if "classes" in runs[0].record.settings.undrawn or lists_drawn(cases):
+    if leave_classes_open(cases, runs[0].record.settings.undrawn):
         yield "A class not drawn in a case counted with its background (marginal loss), and was not scored there."
     config = runs[0].read("config.json")
     has_edges = "edge_weight" in config.get(PATCHES, ()) and config["edge_weight"]

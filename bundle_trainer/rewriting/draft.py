@@ -11,7 +11,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.labels import LabelSchema
-from bundle_trainer.data.undrawn import DRAWN, lists_drawn
+from bundle_trainer.data.undrawn import DRAWN, leave_classes_open, lists_drawn
 from bundle_trainer.runs.record import Compute
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.spec import BundleSpec
@@ -64,7 +64,7 @@ class Draft:
 
     @property
     def has_undrawn_classes(self) -> bool:
-        return self.labels.are_masks and ("classes" in self.settings.undrawn or lists_drawn(self.split.cases))
+        return self.labels.are_masks and leave_classes_open(self.split.cases, self.settings.undrawn)
 
     def used(self) -> list[str]:
         """Return every id that the run will build."""

@@ -26,6 +26,7 @@ from bundle_trainer.data.columns import column_profiles
 from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.data.labels import LabelKind, LabelSchema
 from bundle_trainer.data.names import paths
+from bundle_trainer.data.undrawn import leave_classes_open
 from bundle_trainer.devices import choose_compute
 from bundle_trainer.devices.child import in_child
 from bundle_trainer.errors import InputError
@@ -168,8 +169,9 @@ def _cohort(check: Check, classes: LabelSchema, settings: Settings, orientation:
         for case in (*check.split.train, *check.split.val)
         if case.name in check.images
     )
+    lack_classes = leave_classes_open(check.split.train, settings.undrawn)
     return replace(
-        summarise_cohort(images, check.anatomies, channels, in_files, classes.overlap, orientation),
+        summarise_cohort(images, check.anatomies, channels, in_files, classes.overlap, orientation, lack_classes),
         unlabelled=sum(case.name in images for case in check.split.unlabelled),
         has_gaps=settings.ignore_label is not None or "slices" in settings.undrawn,
         is_scribbled=settings.ignore_label is not None and 2 * known < voxels,

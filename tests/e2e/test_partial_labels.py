@@ -152,6 +152,23 @@ def test_what_is_undrawn_is_neither_learnt_as_background_nor_scored(drawn, optio
     assert api.evaluate("true/labels", data="held", classes=3, **options, out="scores").scores["mean"]["dice"] == 1
 
 
+def test_patches_are_planned_for_all_structures_although_most_masks_lack_one():
+    mask = np.zeros((400, 400, 12), np.uint8)
+    mask[120:150, 180:210, 2:9], mask[250:280, 180:210, 2:9] = 1, 2
+    for number in range(6):
+        image = np.random.default_rng(number).integers(1, 50, mask.shape, np.uint8) + 50 * mask
+        save(Path(f"scans/images/c{number}.nii"), image, AFFINE)
+        save(Path(f"whole/c{number}.nii"), mask, AFFINE)
+        save(Path(f"scans/labels/c{number}.nii"), mask * (mask != number % 3), AFFINE)
+
+    def patch(out, **options):
+        return api.prepare(data="scans", val_split=0, out=out, **options).read("config.json")["patch_size"]
+
+    partly = patch("partly", undrawn="classes")
+    shutil.copytree("whole", "scans/labels", dirs_exist_ok=True)
+    assert partly == patch("wholly")
+
+
 def test_the_empty_slices_of_other_masks_count_against_a_model():
     write("scans", range(4), every_third_slice)
     run = train(steps=40, epochs=1, data="scans", undrawn="slices", out="run")
