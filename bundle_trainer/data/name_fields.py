@@ -15,6 +15,7 @@ from bundle_trainer.data.occasions import names_occasion
 Kind = Literal["id", "words", "numbers"]
 _FIELD, _GAP = r"[^\W_]+", r"[\W_]+"
 _MOST_FIELDS = 16
+_DATE = re.compile(r"(?<![^\W_])(\d\d([-.])\d\d\2(19|20)\d\d|(19|20)\d\d([-.])\d\d\5\d\d)(?![^\W_])")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class NameField:
 
 def repeating_fields(names: Mapping[str, str], classes: int) -> list[NameField]:
     """Return them from the left, then from the right. One with no more values than there are classes names those."""
-    cut = {unit: re.findall(_FIELD, name) for unit, name in names.items()}
+    # The parts of a date all become one word, so that the other fields keep their places.
+    cut = {unit: re.findall(_FIELD, _DATE.sub("date-date-date", name)) for unit, name in names.items()}
     lengths = set(map(len, cut.values()))
     most = min(max(lengths, default=0), _MOST_FIELDS)
     fields = []
@@ -57,6 +59,15 @@ def repeating_fields(names: Mapping[str, str], classes: int) -> list[NameField]:
     ]
 
 
+def is_one_word_mostly(values: Collection[str]) -> bool:
+    """Tell whether a word far outnumbers the other values, as that for a set or a class does among codes."""
+    counts = Counter(values)
+    return any(
+        count > max(len(values) / 5, 6 * median(counts.values())) and re.search(r"(^|[\W_])[^\W\d_]+$", value)
+        for value, count in counts.most_common(1)
+    )
+
+
 def _is_seen_twice(one: NameField, other: NameField, cut: Mapping[str, list[str]]) -> bool:
     same = sum(abs(one.place - other.place) == len(own) for own in cut.values())
     return one.kind == other.kind and 2 * same > len(cut)
@@ -64,7 +75,7 @@ def _is_seen_twice(one: NameField, other: NameField, cut: Mapping[str, list[str]
 
 def _kind(values: Mapping[str, str], cut: Mapping[str, list[str]], place: int) -> Kind | None:
     distinct = set(values.values())
-    if 2 * sum(map(names_occasion, distinct)) > len(distinct):
+    if 2 * sum(map(names_occasion, distinct)) > len(distinct) or is_one_word_mostly(values.values()):
         return None
     forms = {re.sub(r"\d+", "0", value) for value in distinct}
     is_numbered = 2 * len(forms) <= len(distinct)

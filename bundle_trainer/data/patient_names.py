@@ -21,7 +21,7 @@ from bundle_trainer.data.identities import (
     numbers_others,
     says_patient,
 )
-from bundle_trainer.data.name_fields import NameField, joined_by_fields, repeating_fields
+from bundle_trainer.data.name_fields import NameField, is_one_word_mostly, joined_by_fields, repeating_fields
 from bundle_trainer.data.names import main_path, naming_path, plain, stem, words
 from bundle_trainer.data.occasions import YEAR_FIRST, are_times, names_occasion, without_occasions
 
@@ -47,8 +47,10 @@ def grouped_by_names(cases: Sequence[Case], known: PatientIds, freely: bool = Fa
 def fields_in_names(cases: Sequence[Case], known: PatientIds) -> Iterator[tuple[NameField, list[str]]]:
     """Yield each field that may tell the patients, with its value in each case."""
     units, names = _names_of(cases, known)
+    are_ids = all(map(is_an_id, names.values()))  # The word in `CHUM-001` is a site.
     for field in _fields(names, _count_classes(cases)):
-        yield field, [field.values.get(unit, "") for unit in units]
+        if not (are_ids and field.kind == "words"):
+            yield field, [field.values.get(unit, "") for unit in units]
 
 
 def _names_of(cases: Sequence[Case], known: PatientIds) -> tuple[list[str], dict[str, str]]:
@@ -128,7 +130,7 @@ def _starts_by_scheme(names: Mapping[str, str], classes: int) -> dict[str, str]:
 def _starts(names: Mapping[str, str], classes: int) -> dict[str, str]:
     """Return the first way to cut that joins some names. No more groups than there are classes name those."""
     ways = _ways_to_cut(names) if names else ()
-    for starts in ways:
+    for starts in (starts for starts in ways if not is_one_word_mostly(starts.values())):
         if 1 < len(set(starts.values())) < len(starts) and len({starts.get(unit) for unit in names}) > classes:
             return starts
     return {}

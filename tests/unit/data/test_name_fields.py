@@ -87,3 +87,28 @@ def test_numbers_that_repeat_do_not_contradict_a_given_split():
     names = [f"{side}/{{}}/{kind}_{at}.png" for side, kind in (("train", "cyst"), ("val", "node")) for at in range(8)]
     touch("d", *(name.format(folder) for name in names for folder in ("images", "masks")))
     assert not read().findings
+
+
+def pseudonym(number):
+    return f"{random.Random(number).getrandbits(64):016x}"
+
+
+@pytest.mark.parametrize(
+    "patients",
+    [
+        {f"{kind}-{n}": (kind, n) for kind, count in (("Lung_Opacity", 30), ("Normal", 40)) for n in range(count)},
+        {f"psma_{pseudonym(n // 2)}_20{15 + n % 7}-0{1 + n % 9}-11": n // 2 for n in range(80)},
+        {f"{site}-{n:03}": (site, n) for site in ("CHUM", "CHUS", "HGJ", "HMR", "MDA") for n in range(6)},
+        {
+            f"fdg_{pseudonym(n // 2)[:10]}_03-1{n % 9}-200{n % 7}-NA-{'PET-CT KM' if n % 5 else 'CT'}-{7919 * n}": n
+            // 2
+            for n in range(80)
+        },
+    ],
+)
+def test_the_word_for_a_set_a_site_or_a_year_is_no_patient(patients):
+    lay(patients)
+    split = read()
+    assert not [finding for finding in split.findings if finding.severity == "error"]
+    assert 0.15 <= len(split.val) / len(patients) <= 0.25
+    assert {patients[case.name] for case in split.train}.isdisjoint(patients[case.name] for case in split.val)
