@@ -19,6 +19,8 @@ _D = "(?P<d>d|D|Dict|)"
 SUFFIXES = (".json", ".yaml", ".yml")
 MAX_CONFIG_VALUES = 2_000_000
 _MACRO_DEPTH = 20
+# With `val`, a mapping that is built into that value as it is. An export writes its handlers so, for MONAI Label.
+AS_MAPPING = {"_target_": "typing.cast", "typ": None}
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,9 @@ class Merged(NamedTuple):
 def merge(files: Iterable[Path], overrides: Mapping[str, Any], root: Path) -> Merged:
     """Merge as `merge_as_written` does, and bring the result up to date with MONAI."""
     config, changed = merge_as_written(files, overrides, root)
+    for id, node in list(config.walk()):
+        if isinstance(node, dict) and node == {**AS_MAPPING, "val": node.get("val")}:
+            config[id] = node["val"]
     notes = tuple(migrate(config))  # First, because it may remove an overridden id.
     config.overridden = {id: id for id in changed if id in config}
     return Merged(config, tuple(config.overridden), notes)

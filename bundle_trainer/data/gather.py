@@ -154,7 +154,8 @@ def gather_split(
     scans = with_more(scans, [case for case in more if case.name not in without], cases)
     notes = [f"Left out: {plural(given.tests, 'test image')}, for `bt evaluate --split test`."] if given.tests else []
     notes += [*given.notes, *apart.notes]
-    segments = number_segments(cases, classes) or (number_channels(cases) if expected.takes_label_map else {})
+    segments = number_segments(cases, classes, expected.labels.names, earlier.classes if earlier else {})
+    segments = segments or (number_channels(cases) if expected.takes_label_map else {})
     classes = {value: name for name, value in segments.items() if value} | (categories or classes)
     classes = {value: name for value, name in classes.items() if not _is_ignored(value, settings)}
 

@@ -11,7 +11,7 @@ from bundle_trainer.data.names import PICTURES
 from bundle_trainer.export.card_steps import step_list
 from bundle_trainer.export.contents import FILES, PACKAGES
 from bundle_trainer.export.inputs import InputLayout
-from bundle_trainer.export.processing import PICTURE_SIDES, PROCESSING
+from bundle_trainer.export.processing import HOUNSFIELD, PICTURE_SIDES, PROCESSING
 from bundle_trainer.export.programs import FORMATS
 from bundle_trainer.export.usage import CHANNEL, IMAGES, RESULTS, Usage
 from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
@@ -35,9 +35,11 @@ def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> s
         _packages(metadata),
         *_script(usage),
         _field_of_view(metadata),
+        "Give CT in Hounsfield units, with air near -1,000." if HOUNSFIELD in metadata.get(PROCESSING, ()) else "",
         "To fine-tune it with `bundle_trainer`:",
         _command(usage.train_command),
         _placeholders(usage),
+        "It does not know which cases it was trained on, so validate on others. Its author can go on from the run.",
         "## Files",
         _table({"File": (f"`{file}`" for file in metadata[FILES]), "Holds": metadata[FILES].values()}),
         _programs(metadata, usage),

@@ -5,6 +5,7 @@ That task looks into each of `train#handlers` as a mapping, and gives its epochs
 
 from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.merge import AS_MAPPING
 
 _HANDLERS, _EPOCHS = "train#handlers", "train#trainer#max_epochs"
 _LAST = "Validates and so saves the last epoch, where the interval would miss it"
@@ -16,8 +17,8 @@ def fit_to_monai_label(config: Config) -> None:
     _follow_the_trainers_epochs(config)
     _validate_the_last_epoch(config)
     for id in config.steps(_HANDLERS):
-        if isinstance(config[id], str):  # `cast` returns its value as it is.
-            config[id] = {"_target_": "typing.cast", "typ": None, "val": config[id]}
+        if isinstance(config[id], str):
+            config[id] = {**AS_MAPPING, "val": config[id]}
 
 
 def _follow_the_trainers_epochs(config: Config) -> None:

@@ -13,6 +13,8 @@ from bundle_trainer.model import Model
 PROCESSING = "processing"
 # There too, where the model needs pictures at the scale of training: the least longer side, and the most shorter one.
 PICTURE_SIDES = "picture_sides"
+# And the channels that are CT.
+HOUNSFIELD = "hounsfield_channels"
 PAINTING = "PaintRegions"
 # These arguments only connect the steps, or say where a file goes.
 _WIRING = ("_", "keys", "orig_keys", "source_key", "transform", "allow_missing_keys", "output_", "separate_folder")

@@ -14,7 +14,7 @@ from bundle_trainer.export.contents import FILES, PACKAGES, needed_packages, shi
 from bundle_trainer.export.inference import inference_config
 from bundle_trainer.export.metadata import BundleIdentity, new_metadata
 from bundle_trainer.export.privacy import refuse_private
-from bundle_trainer.export.processing import PICTURE_SIDES, PROCESSING, describe_processing
+from bundle_trainer.export.processing import HOUNSFIELD, PICTURE_SIDES, PROCESSING, describe_processing
 from bundle_trainer.export.programs import embed, write_programs
 from bundle_trainer.export.script import write_script
 from bundle_trainer.export.shipped import fold_ensemble
@@ -59,6 +59,7 @@ def write_bundle(
     if inference and usage.layout:
         metadata[PROCESSING] = describe_processing(inference, model.inference.parts, usage.layout.ending)
         metadata[PROCESSING] |= {PICTURE_SIDES: sides} if (sides := model.distribution.picture_sides) else {}
+        metadata[PROCESSING] |= {HOUNSFIELD: own} if (own := model.distribution.channels_with_air) else {}
     has_script = "ONNX" in formats and PROCESSING in metadata and write_script(model, metadata[PROCESSING], root)
     usage = replace(usage, formats=tuple(formats), has_script=has_script)
     metadata[FILES] = shipped_files(len(models), sizes, has_script)

@@ -2,13 +2,14 @@
 
 import shlex
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.data.names import main_path, paths
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit, listening
+from bundle_trainer.model.making import model_of_run
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.opening import find_group
 from bundle_trainer.settings import Settings, flag
@@ -50,7 +51,12 @@ def origin_of(given: Path | str | None, settings: Settings) -> Origin:
         raise InputError(f"{given} has no weights yet. Finish it first: {run.command('resume')}")
     run.record.require_bundle()
     keeps_classes, settings = settings.classes is None, _taken_over(run, settings)
-    data = Dataset(settings, earlier=run.split if run.split.train else None)
+    earlier = run.split
+    if (
+        not keeps_classes and (labels := model_of_run(run).labels).are_masks
+    ):  # Its names keep their values in the files.
+        earlier = replace(earlier, classes={labels.restored.get(at, at): name for at, name in labels.by_value.items()})
+    data = Dataset(settings, earlier=earlier if earlier.train else None)
     return Origin(run.record.bundle, settings, data, run.record.has_own_bundle, run if keeps_classes else None)
 
 

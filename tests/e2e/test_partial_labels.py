@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import nibabel as nib
+import nrrd
 import numpy as np
 import pytest
 import torch
@@ -54,6 +55,22 @@ def test_scans_without_masks_are_learnt_from_and_the_export_has_one_network(firs
     exported = api.export(first_round, "exported")
     assert weights(exported / "models" / "model.pt").keys() == weights(first_round.model).keys()
     assert "6 scans without a mask" in (exported / "docs" / "README.md").read_text()
+    assert len(train(exported, 2, 1, data=first_round.record.settings.data, out="tuned").split.unlabelled) == 6
+
+
+def test_a_new_segment_becomes_a_class_beside_those_of_the_run_whatever_its_file_numbers_them(first_round):
+    scans = shutil.copytree(first_round.record.settings.data[0], "scans")
+    for number, order in ((4, ("aorta", "spleen", "liver")), (5, ("liver", "aorta", "spleen"))):
+        mask = np.where((X < 2) & (Y < 6), 3, scan(number)[1])
+        values = [0, *(1 + order.index(name) for name in ("liver", "spleen", "aorta"))]
+        header = {"space": "RAS", "space directions": AFFINE[:3, :3], "space origin": [0, 0, 0]}
+        for at, name in enumerate(order):
+            header |= {f"Segment{at}_Name": name, f"Segment{at}_Layer": 0, f"Segment{at}_LabelValue": at + 1}
+        nrrd.write(f"scans/labels/case0{number}.seg.nrrd", np.take(values, mask).astype(np.uint8), header)
+    second = train(first_round.folder, 2, 1, data=scans, classes="auto", undrawn="none", out="second")
+    assert second.split.segments == {"liver": 1, "spleen": 2, "aorta": 3}
+    with pytest.raises(InputError, match="has only numbers"):
+        api.plan(data=scans)
 
 
 def test_the_loop_drafts_masks_and_goes_on_with_the_same_validation(first_round, heard):

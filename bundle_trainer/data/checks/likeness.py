@@ -111,7 +111,7 @@ class TrainingDistribution:
         profile, window = self.profile, self.expected.window
         known = profile.each_channel if profile else ()
         for place, own in enumerate(image.sampled):
-            has_air = place < len(known) and known[place].intensity.most[0] < -500 < known[place].intensity.least[1]
+            has_air = place in self.channels_with_air
             if not (has_air if known else window and -1100 < window[0] < 0 < window[1] < 800):
                 continue
             usual = known[place].dense if known else 0
@@ -120,6 +120,12 @@ class TrainingDistribution:
             if has_air and len(image.sampled) == 1 and 0 <= image.low < image.high:
                 return "it has no value below 0, but every training image had air, near -1,000"
         return None
+
+    @property
+    def channels_with_air(self) -> list[int]:
+        """The channels that had air, in Hounsfield units, in every training image."""
+        known = self.profile.each_channel if self.profile else ()
+        return [place for place, own in enumerate(known) if own.intensity.most[0] < -500 < own.intensity.least[1]]
 
     @property
     def picture_sides(self) -> tuple[float, float] | None:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from bundle_trainer.data.grid import Scan, resample
 from bundle_trainer.data.names import colour_list, paths, plain, scan_suffix, structures, visible_files, with_signs
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
+from bundle_trainer.wording import first_few
 
 
 def segment_key(name: str) -> str:
@@ -56,36 +57,53 @@ def segment_names(file: Path) -> dict[str, int] | None:
     return None
 
 
-def number_segments(cases: Sequence[Case], classes: Mapping[int, str]) -> dict[str, int]:
-    """Give each name one value for all cases: the files' own where they agree, else its place in the alphabet."""
+def number_segments(
+    cases: Sequence[Case], classes: Mapping[int, str], expected: Collection[str], earlier: Mapping[int, str]
+) -> dict[str, int]:
+    """Give each name one value for all cases: the files' own where they agree, else its place in the alphabet.
+
+    A name of an `earlier` run keeps its value, and so does `class_3`. The `expected` ones get theirs from a bundle.
+    """
     found: set[tuple[str, int]] = set()
+    unnamed = []
     labels = [case.fields.get("label") for case in cases]
     names = dict.fromkeys(name for label in labels for name in structures(label))
     found.update((name, value) for value, name in enumerate(names, 1))
     for text in {text for label in labels if not structures(label) for text in paths(label)}:
         try:
-            if file := segment_file(Path(text)):
-                found.update((segment_names(file) or {}).items())
+            named = segment_names(file) if (file := segment_file(Path(text))) else None
+            found.update((named or {}).items())
+            unnamed += [text] if named is None else []
         except MissingExtra:
             raise
         except Exception:  # The check names a damaged file together with every other fault.
             continue
     spelled = {segment_key(name): name for name, _ in sorted(found)}
     own = {(segment_key(name), value) for name, value in found}
-    if len(own) == len(spelled) == len({value for _, value in own}):
+    if agree := len(own) == len(spelled) == len({value for _, value in own}):
         numbers = {spelled[key]: value for key, value in sorted(own, key=lambda pair: pair[1])}
     else:
         numbers = {spelled[key]: value for value, key in enumerate(sorted(spelled), 1)}
-    return match_segments(numbers, classes)
+    kept = {int(match[1]): name for name in numbers if (match := re.fullmatch(r"class_(\d+)", name))} | dict(earlier)
+    stated = map(segment_key, (*classes.values(), *expected, *kept.values()))
+    if unnamed and not agree and spelled.keys().isdisjoint(stated):
+        raise InputError(
+            f"Some masks number their segments ({first_few(list(numbers))}) in different ways, and "
+            f"{min(unnamed)} has only numbers. Name its values in the `labels` of a dataset.json."
+        )
+    return match_segments(match_segments(numbers, kept, adds=True), classes)
 
 
 def match_segments(
-    segments: Mapping[str, int], classes: Mapping[int, str], label_map: Mapping[int, int] | None = None
+    segments: Mapping[str, int],
+    classes: Mapping[int, str],
+    label_map: Mapping[int, int] | None = None,
+    adds: bool = False,
 ) -> dict[str, int]:
     """Give segments the values of the classes with their names, or those that `label_map` will turn into them.
 
     Once every class has its segment, the others are background. Until then they get values past the classes, so
-    that a misspelt name is reported and not lost.
+    that a misspelt name is reported and not lost, and so they do where the caller `adds` classes.
     """
     moved = label_map or {}
     before = {new: old for old, new in moved.items() if old and moved.get(new, new) != new}
@@ -93,7 +111,7 @@ def match_segments(
     keys = {name: segment_key(name) for name in segments}
     if values.keys().isdisjoint(keys.values()):
         return dict(segments)
-    complete = values.keys() <= set(keys.values())
+    complete = not adds and values.keys() <= set(keys.values())
     spare = itertools.count(max([*classes, *before.values()]) + 1)
     return {name: values[key] if key in values else 0 if complete else next(spare) for name, key in keys.items()}
 

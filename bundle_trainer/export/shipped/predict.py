@@ -229,6 +229,8 @@ def predict(bundle: Path, files: list[str]) -> tuple[Array, Array]:
     image, affine, ways_back = np.concatenate(images), affines[0], []
     if len(image) != channels:
         sys.exit(f"The model takes {channels} channel(s) in {len(sides)}D, but the files hold {len(image)}.")
+    if any(image[channel].min() >= 0 for channel in steps.get("hounsfield_channels", ())):
+        sys.exit("The CT has no value below 0. Give it in Hounsfield units, with air near -1,000.")
     longer, shorter = steps.get("picture_sides", (0, np.inf))
     if max(image.shape[1:]) <= longer or min(image.shape[1:]) >= shorter:
         sys.exit("The picture's size is unlike that of the training pictures. Resize it to their scale.")

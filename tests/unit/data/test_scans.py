@@ -145,8 +145,8 @@ def test_a_name_has_one_value_although_files_number_it_differently():
         return Case(name, {"label": str(path.absolute())})
 
     one, swapped = case("a", liver=2, tumour=1), case("b", liver=1, tumour=2)
-    assert number_segments([one], {}) == {"liver": 2, "tumour": 1}
-    assert number_segments([one, swapped], {}) == {"liver": 1, "tumour": 2}
+    assert number_segments([one], {}, (), {}) == {"liver": 2, "tumour": 1}
+    assert number_segments([one, swapped], {}, (), {}) == {"liver": 1, "tumour": 2}
     assert match_segments({"Liver": 5, "body": 1}, {0: "background", 1: "liver"}) == {"Liver": 1, "body": 0}
     assert match_segments({"liver": 1, "tumour": 2}, {1: "liver", 2: "tumor"}) == {"liver": 1, "tumour": 3}
 
