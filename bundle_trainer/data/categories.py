@@ -17,6 +17,7 @@ from bundle_trainer.settings import Settings
 from bundle_trainer.wording import plural
 
 TWO_NAMES = "two names"
+DOUBTFUL_FOLDERS = "doubtful folders"
 _NO_CLASS = {"?", "??", "???", "tbd", "todo", "missing", "unlabelled", "unlabeled", "n.a", "--", "#value!", "#ref!"}
 _ANSWERS = ({"yes", "y", "true", "1"}, {"no", "n", "false", "0"}, {"pos", "positive"}, {"neg", "negative"})
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from bundle_trainer.data import splits
 from bundle_trainer.data.case import Case, DicomFacts, Finding, Listing, PredefinedSplit, Split
 from bundle_trainer.data.categories import (
+    DOUBTFUL_FOLDERS,
     TWO_NAMES,
     check_categories,
     ignored_cases,
@@ -128,7 +129,9 @@ def gather_split(
         without = {*without, *ignored}
     findings += [*given.findings, *apart.findings]
     if settings.classes not in (None, "auto"):  # The user has said what the classes are.
-        findings = [finding for finding in findings if finding.kind != TWO_NAMES]
+        findings = [finding for finding in findings if finding.kind not in (TWO_NAMES, DOUBTFUL_FOLDERS)]
+    elif not (expected.whole_classes or expected.no_bundle):
+        findings = [finding for finding in findings if finding.kind != DOUBTFUL_FOLDERS]
     findings += [one for one in ungrouped if one.case not in without and (settings.group_by or not scored)]
 
     headers = {**given.headers, **apart.headers}

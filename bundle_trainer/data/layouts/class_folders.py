@@ -3,9 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from pathlib import Path
 
+from bundle_trainer.data.case import Finding
+from bundle_trainer.data.categories import DOUBTFUL_FOLDERS
 from bundle_trainer.data.channels.clues import modality, tokens
+from bundle_trainer.data.identities import are_patients
 from bundle_trainer.data.layouts.tree import Entry
 from bundle_trainer.data.names import plain, words
 from bundle_trainer.data.occasions import names_occasion
@@ -17,7 +21,12 @@ _NO_CLASS = re.compile(
     r"site|cent(er|re)|hospital|institution|vendor|scanner|cohort|dataset|fold|batch|part|original|augmented|x"
 )
 _PATIENT = re.compile(r"(?i)(patient|subject|participant|case|sub|pt|p)[-_ ]?\d+")
+_PART = re.compile(
+    r"(.* )?((part|batch|chunk|shard|subset|fold|site|center|centre|hospital) (\d+|[a-z])|(images|imgs|scans) \d+)"
+    r"( of \d+)?|(19|20)\d\d"
+)
 _MOST_BELOW, _FEWEST_IDS = 50, 5
+_GIVE_A_TABLE = "Give --data a table with the columns image and label."
 
 
 def categories_of(root: Path, images: Sequence[Entry]) -> list[str | None]:
@@ -32,12 +41,31 @@ def categories_of(root: Path, images: Sequence[Entry]) -> list[str | None]:
         if not repeat or _name_no_class(below, above):
             break
         if not _name_no_class(above, below):
-            raise InputError(
-                f"The classes of {root} may be {first_few(sorted(above))}, or {first_few(sorted(below))} within those. "
-                "Give a table with the columns image and label."
-            )
+            raise InputError(f"{_two_levels(root, above, below)} {_GIVE_A_TABLE}")
         levels = [own[1:] for own in levels]
     return [next(iter(own), None) for own in levels]
+
+
+def doubt_classes(root: Path, images: Sequence[Entry], categories: Sequence[str | None]) -> tuple[Finding, ...]:
+    """The folders may be the parts of a download, or only sort the real classes within them."""
+    names = sorted(set(filter(None, categories)))
+    if len(names) < 2:
+        return ()
+    levels = zip(map(_folders, images), categories, strict=True)
+    inner = Counter(lower for own, name in levels for upper, lower in list(pairwise(own))[:1] if upper == name)
+    are_words = inner.total() == len(images) and not any(re.search(r"\d", name) for name in inner)
+    if all(_PART.fullmatch(" ".join(words(name))) for name in names):
+        doubt = f"The folders {first_few(names)} of {root} look like parts of the data, not classes."
+    elif are_words and len(inner) > len(names) and not (_name_no_class(inner, names) or are_patients(inner)):
+        doubt = _two_levels(root, names, inner)
+    else:
+        return ()
+    remedy = f"{_GIVE_A_TABLE} If {first_few(names)} are the classes, pass --classes {len(names)}."
+    return (Finding("error", None, f"{doubt} {remedy}", DOUBTFUL_FOLDERS),)
+
+
+def _two_levels(root: Path, above: Collection[str], below: Collection[str]) -> str:
+    return f"The classes of {root} may be {first_few(sorted(above))}, or {first_few(sorted(below))} within those."
 
 
 def look_like_patients(images: Sequence[Entry], categories: Sequence[str | None]) -> bool:

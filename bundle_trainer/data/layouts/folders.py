@@ -14,7 +14,7 @@ from bundle_trainer.data.channels.ordering import ALPHABETICAL, put_in_order
 from bundle_trainer.data.discarded import is_discarded, may_be_discarded
 from bundle_trainer.data.groups import name_apart
 from bundle_trainer.data.layouts import bids, extra_files
-from bundle_trainer.data.layouts.class_folders import categories_of, look_like_patients
+from bundle_trainer.data.layouts.class_folders import categories_of, doubt_classes, look_like_patients
 from bundle_trainer.data.layouts.hidden_masks import refuse_masks_as_channels, refuse_unused_masks
 from bundle_trainer.data.layouts.joining import (
     Joined,
@@ -201,7 +201,8 @@ def _read(
     if not masks:
         if len(images.sets) > 1:
             raise InputError(f"{root} has no masks by which to join the modalities. Add --labels, or list the cases.")
-        return replace(_without_masks(root, images), findings=tuple(findings))
+        listing = _without_masks(root, images)
+        return replace(listing, findings=(*findings, *(() if channels else listing.findings)))
 
     if len(outlines) > 1:
         pairs, unpaired = _pair_structures(root, images, outlines)
@@ -479,7 +480,8 @@ def _without_masks(root: Path, found: _Images) -> Listing:
         )
     else:
         cases = [case_of(one, name) for one, name in zip(images, categories, strict=True)]
-    return Listing(tuple(cases), frozenset(place for place, image in enumerate(images) if image.side == "val"))
+    held_out = frozenset(place for place, image in enumerate(images) if image.side == "val")
+    return Listing(tuple(cases), held_out, findings=doubt_classes(root, images, categories))
 
 
 def _across_folders(entry: Entry) -> tuple[str, ...]:
