@@ -30,6 +30,7 @@ from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.leaks import ask_of_columns, ask_of_names, groups_on_both_sides, patients_in_test
 from bundle_trainer.data.names import main_path, paths, stem
 from bundle_trainer.data.patient_names import with_found_patients, with_wider_patients
+from bundle_trainer.data.patient_tables import with_column, with_other_ids
 from bundle_trainer.data.spacing import check_spacing
 from bundle_trainer.data.structures import number_channels
 from bundle_trainer.data.unlabelled import (
@@ -120,7 +121,10 @@ def gather_split(
     )
     cases, categories, label_kind = list(read.train), dict(read.classes), read.label_kind
     findings += read.findings
-    cases, ungrouped = assign_groups(name_apart(cases), settings.group_by)
+    sources = (*settings.data, *settings.val_data)
+    every = with_column([*name_apart(cases), *given.tested], sources, settings.group_by)
+    given = replace(given, tested=tuple(every[len(cases) :]))
+    cases, ungrouped = assign_groups(every[: len(cases)], settings.group_by)
     if ignored := ignored_cases(cases, None if label_kind == "findings" else settings.ignore_label):
         if len(ignored) == len(cases):
             raise InputError(f"Every case has the label {settings.ignore_label}, which is ignored. Give other cases.")
@@ -135,7 +139,7 @@ def gather_split(
     findings += [one for one in ungrouped if one.case not in without and (settings.group_by or not scored)]
 
     headers = {**given.headers, **apart.headers}
-    identities = identify(cases, (*settings.data, *settings.val_data), headers)
+    identities = identify(cases, sources, headers)
     asked = bool(settings.images or scored or any(case.origin for case in cases))
     findings += check_pooling(cases, identities.patients, headers, asked)
     field = patient_field(cases)
@@ -178,8 +182,9 @@ def gather_split(
     if validate:
         findings += patients_in_test(train, given.tested, settings, grouped_by)
     if finds_patients:
-        asked_of = partial(ask_of_columns, train, only_wider=identities.is_certain)
-        findings += [*asked_of(val, "validation")] or asked_of(given.tested, "test")
+        every, start, end = with_other_ids([*train, *val, *given.tested], sources), len(train), len(train) + len(val)
+        asked_of = partial(ask_of_columns, every[:start], only_wider=identities.is_certain)
+        findings += [*asked_of(every[start:end], "validation")] or asked_of(every[end:], "test")
         findings += ask_of_names(train, val, identities, freely and not grouped_by)
     if settings.limit:
         seed, kept = seed_of(settings), min(settings.limit / max(len(train), 1), 1)

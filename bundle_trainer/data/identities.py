@@ -14,7 +14,7 @@ from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
 from bundle_trainer.data.layouts.pairing import names_role
 from bundle_trainer.data.names import main_path, scan_suffix, visible_files, words
 from bundle_trainer.data.occasions import are_times, names_occasion
-from bundle_trainer.data.patient_tables import ids_in_tables
+from bundle_trainer.data.patient_tables import ids_in_tables, images_of
 from bundle_trainer.data.sides import side_of
 from bundle_trainer.extras import MissingExtra
 
@@ -108,18 +108,11 @@ def identify(cases: Sequence[Case], sources: Sequence[Path], headers: Mapping[st
 
 
 def _by_table(cases: Sequence[Case], sources: Sequence[Path]) -> tuple[dict[str, str], dict[str, str]]:
-    """Return each image's patient, and its lesion or study. A list's images may lie anywhere."""
+    """Return each image's patient, and its lesion or study."""
     patients: dict[str, str] = {}
     parts: dict[str, str] = {}
     for source in sources:
-        start, is_list = f"{source if source.is_dir() else source.parent}{os.sep}", not source.is_dir()
-        images = {
-            image
-            for case in cases
-            if (image := main_path(case.fields))
-            and (image.startswith(start) or (is_list and (case.origin or source.name).startswith(source.name)))
-        }
-        found = ids_in_tables(source, images)
+        found = ids_in_tables(source, images_of(cases, source))
         patients, parts = patients | found[0], parts | found[1]
     return patients, parts
 

@@ -1,13 +1,17 @@
 """Read the patients from tables and headers that lie beside the scans."""
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from bundle_trainer.data.groups import PATIENT_TITLE
-from bundle_trainer.data.names import plain, stem, visible_files
+from bundle_trainer.data.case import Case
+from bundle_trainer.data.formats.sheets import Row
+from bundle_trainer.data.groups import NO_GROUPS, PATIENT_TITLE
+from bundle_trainer.data.names import is_junk, main_path, plain, scan_suffix, stem, visible_files, words
 from bundle_trainer.data.side_tables import (
     PART_OF_A_PATIENT,
     TABLES,
@@ -15,37 +19,113 @@ from bundle_trainer.data.side_tables import (
     SideTable,
     key_of,
     read_any_json,
-    read_side_table,
+    read_side_tables,
 )
 
+# The cell of each image, under each title.
+Columns = dict[str, dict[str, str]]
+
+_ID = re.compile(r".*(id|mpi|no|nr|number|code)|case|record")
 _MOST_TABLES = 100
 
 
 def ids_in_tables(source: Path, images: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the patient of each image of a folder or list, and its lesion or study, where most of them have one.
+    """Return the patient of each image of a folder or list, and its lesion or study, where most of them have one."""
+    columns = _columns_beside(source, images, _is_known)
+    patients, parts = (
+        max((ids for title, ids in columns.items() if pattern.fullmatch(plain(title))), key=len, default={})
+        for pattern in (PATIENT_TITLE, PART_OF_A_PATIENT)
+    )
+    return patients or _patients_in_headers(images), parts
 
-    A table beside the source or its images names each image, its folder or its start.
-    """
+
+def with_column(cases: Sequence[Case], sources: Sequence[Path], title: str | None) -> list[Case]:
+    """Give the cases the column that `--group-by` names, if only a table beside them has it."""
+    if not title or title == NO_GROUPS or any(plain(key) == plain(title) for case in cases for key in case.fields):
+        return list(cases)
+    is_title = re.fullmatch(r"[\w -]+", title)
+    return _with(cases, _columns(cases, sources, lambda own: plain(own) == plain(title)) if is_title else {})
+
+
+def with_other_ids(cases: Sequence[Case], sources: Sequence[Path]) -> list[Case]:
+    """Give the cases the columns beside them that may tell patients under another title, such as `Anon ID`."""
+    columns = _columns(cases, sources, lambda title: bool(_ID.fullmatch(plain(title))) and not _is_known(title))
+    return _with(cases, {title: ids for title, ids in columns.items() if _may_be_patients(title, ids.values())})
+
+
+def _is_known(title: str) -> bool:
+    return bool(PATIENT_TITLE.fullmatch(plain(title)) or PART_OF_A_PATIENT.fullmatch(plain(title)))
+
+
+def _may_be_patients(title: str, cells: Collection[str]) -> bool:
+    """A `Series number` or an `ICD code` is short, and a `Protocol ID` has few values."""
+    is_short = re.search("(no|nr|number|code)$", plain(title)) and not all(re.search(r"\d{5}", own) for own in cells)
+    return len(set(cells)) ** 2 >= len(cells) and (not is_short or plain(title).startswith("case"))
+
+
+def _with(cases: Sequence[Case], columns: Columns) -> list[Case]:
+    cells = [{title: ids.get(main_path(case.fields) or "", "") for title, ids in columns.items()} for case in cases]
+    return [
+        replace(case, fields={**own, **case.fields}) if own else case for case, own in zip(cases, cells, strict=True)
+    ]
+
+
+def _columns(cases: Sequence[Case], sources: Sequence[Path], is_wanted: Callable[[str], bool]) -> Columns:
+    columns: Columns = defaultdict(dict)
+    for source in sources:
+        for title, ids in _columns_beside(source, images_of(cases, source), is_wanted).items():
+            columns["_".join(words(title))] |= ids
+    return columns
+
+
+def images_of(cases: Sequence[Case], source: Path) -> set[str]:
+    """A list's images may lie anywhere."""
+    start, is_list = f"{source if source.is_dir() else source.parent}{os.sep}", not source.is_dir()
+    return {
+        image
+        for case in cases
+        if (image := main_path(case.fields))
+        and (image.startswith(start) or (is_list and (case.origin or source.name).startswith(source.name)))
+    }
+
+
+def _columns_beside(source: Path, images: Collection[str], is_wanted: Callable[[str], bool]) -> Columns:
+    """A table beside the source or its images names each image, its folder or its start. Most must have a cell."""
     if not images:
-        return {}, {}
+        return {}
     root = source if source.is_dir() else source.parent
-    files = _tables_in(root, also_above=source.is_dir())
+    files = _tables_in(root, also_above=source.is_dir()) + _tables_below(root, anywhere=source.is_dir())
     if not all(image.startswith(f"{root}{os.sep}") for image in images):
         root = Path(os.path.commonpath([image.rpartition(os.sep)[0] or os.sep for image in images]))
         files += _tables_in(root, also_above=True)
-    tables = [table for file in dict.fromkeys(files) if file != source and (table := read_side_table(file)).rows]
+    tables = [table for file in dict.fromkeys(files) if file != source for table in _tables_of(file, is_wanted)]
     keys = {image: _names_of(Path(os.path.relpath(image, root)).parts) for image in images} if tables else {}
-    found = []
-    for pattern in (PATIENT_TITLE, PART_OF_A_PATIENT):
-        columns = (
-            _ids_in(table, place, keys)
-            for table in tables
-            for place, title in enumerate(table.titles)
-            if pattern.fullmatch(plain(title))
-        )
-        ids = max(columns, key=len, default={})
-        found.append(ids if 2 * len(ids) > len(images) else {})
-    return found[0] or _patients_in_headers(images), found[1]
+    columns: Columns = {}
+    for table in tables:
+        for place, title in enumerate(table.titles):
+            if is_wanted(title) and len(ids := _ids_in(table, place, keys)) > len(columns.get(title, ())):
+                columns[title] = ids
+    return {title: ids for title, ids in columns.items() if 2 * len(ids) > len(images)}
+
+
+def _tables_of(file: Path, is_wanted: Callable[[str], bool]) -> list[SideTable]:
+    """Sheets with the same header, as for each site or side, are one table."""
+    rows = defaultdict[tuple[str, ...], list[Row]](list)
+    for table in read_side_tables(file):
+        rows[tuple(table.titles)] += table.rows
+    return [SideTable(titles, own) for titles, own in rows.items() if any(map(is_wanted, titles))]
+
+
+def _tables_below(root: Path, anywhere: bool) -> list[Path]:
+    """A folder with scans, or a run, has tables of its own. Beside a list, folders may be about anything."""
+    tables: list[Path] = []
+    with suppress(OSError):
+        for folder in sorted(path for path in root.iterdir() if not is_junk(path.name) and path.is_dir()):
+            with suppress(OSError):
+                is_named = anywhere or re.search("metadata|clinical", plain(folder.name))
+                if is_named and not any(scan_suffix(file) or file.name == "run.json" for file in folder.iterdir()):
+                    tables += [file for file in visible_files(folder) if file.suffix.lower() in TABLES]
+    return tables if len(tables) <= _MOST_TABLES else []
 
 
 def _tables_in(folder: Path, also_above: bool) -> list[Path]:

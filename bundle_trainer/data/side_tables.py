@@ -28,21 +28,32 @@ PART_OF_A_PATIENT = re.compile("(lesion|study|exam|slide|scan|mri|session)(id|ui
 
 @dataclass(frozen=True)
 class SideTable:
-    """The `rows` below a header, each with its number and as many cells as there are `titles`."""
+    """The `rows` below a header, each with its number and as many cells as there are `titles`.
+
+    A `sheet` of a workbook may be a bare list, which only `every_row` holds.
+    """
 
     titles: Sequence[str] = ()
     rows: Sequence[Row] = ()
+    sheet: str = ""
+    every_row: Sequence[Row] = ()
 
 
-def read_side_table(file: Path) -> SideTable:
-    """Return a table or a JSON list of records, if it may tell sides, folds or patients. Any other is empty."""
+def read_side_tables(file: Path) -> list[SideTable]:
+    """Return a table, a JSON list of records, or each sheet of a workbook."""
     try:
-        titles, rows = _below_header(_rows(file))
-        return SideTable(titles, [(number, (cells + [""] * len(titles))[: len(titles)]) for number, cells in rows])
+        sheets = excel_sheets(file) if file.suffix.lower() == ".xlsx" else {"": list(_rows(file))}
+        return [_as_table(name, rows) for name, rows in sheets.items()] or [SideTable()]
     except InputError as error:
         if isinstance(error, MissingExtra) or _has_telling_title(file):
             raise unreadable(file, error) from None
-        return SideTable()
+        return [SideTable()]
+
+
+def _as_table(sheet: str, every_row: Sequence[Row]) -> SideTable:
+    titles, rows = _below_header(iter(every_row))
+    padded = [(number, (cells + [""] * len(titles))[: len(titles)]) for number, cells in rows]
+    return SideTable(titles, padded, sheet, every_row)
 
 
 def unreadable(file: Path, error: InputError) -> InputError:
@@ -56,8 +67,6 @@ def read_any_json(file: Path) -> object:
 
 
 def _rows(file: Path) -> Iterator[Row]:
-    if file.suffix.lower() == ".xlsx":
-        return iter(next(iter(excel_sheets(file).values()), []))
     if file.suffix.lower() != ".json":
         text = read_text(file)
         return text_rows(text, guess_delimiter(text, file, lambda own: len(_below_header(own)[0])), file)
@@ -74,7 +83,7 @@ def _below_header(rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
     top = [row for row in islice(rows, limits.HEADER_ROWS) if sum(map(bool, row[1])) > 1]
     headers = [at for at, (_, cells) in enumerate(top) if any(map(_tells, cells))]
     if not headers or any(map(side_of, top[headers[0]][1])):  # Such a word may be a cell of any column.
-        end = next((at for at, (_, cells) in enumerate(top, 1) if any(map(side_of, cells))), 0)
+        end = next((at for at, (_, cells) in enumerate(top, 1) if any(map(side_of, cells))), len(top))
         headers = sorted(range(end), key=lambda at: -len(top[at][1]))
     return (top[headers[0]][1], chain(top[headers[0] + 1 :], rows)) if headers else ([], iter(()))
 
@@ -96,4 +105,5 @@ def _has_telling_title(file: Path) -> bool:
 @lru_cache(maxsize=4096)
 def key_of(name: str) -> Key:
     """Return what a scan's name shares with every way to write it in a cell."""
-    return tuple(word.lstrip("0") or "0" for word in words(stem(name.replace("\\", os.sep))) if word not in IDLE_WORDS)
+    own = re.sub(r"^(\d+)\.0$", r"\1", stem(name.replace("\\", os.sep)))  # As pandas writes a column with gaps.
+    return tuple(word.lstrip("0") or "0" for word in words(own) if word not in IDLE_WORDS)

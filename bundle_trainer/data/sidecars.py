@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -22,10 +22,18 @@ from bundle_trainer.data.side_tables import (
     SideTable,
     key_of,
     read_any_json,
-    read_side_table,
+    read_side_tables,
     unreadable,
 )
-from bundle_trainer.data.sides import SPLIT_TITLES, open_fold, parts_of, side_of, side_within, sides_in_fields
+from bundle_trainer.data.sides import (
+    SPLIT_TITLES,
+    flagged_side,
+    open_fold,
+    parts_of,
+    side_of,
+    side_within,
+    sides_in_fields,
+)
 from bundle_trainer.errors import InputError
 
 # A row's cells, of which one may name a scan, and its side.
@@ -34,6 +42,7 @@ Listed = tuple[list[str], str]
 Names = Sequence[Sequence[str]]
 
 _PLAIN, _MAPPINGS = (".txt", ".list", ".lst"), (".json", ".yaml", ".yml")
+_PICKLES = (".pkl", ".pickle")
 _LISTS = {"list", "id", "ids", "names", "patients", "subjects", "vol", "volumes", "slices"}
 _ONLY_DIVIDES = re.compile(r"(cv|k|data|traintest|trainval|trainvaltest)?(split|fold)s?(final)?")
 _ID_TITLE = re.compile(r"(id|no|nr)$|num|case|patient|subject|image|img|scan|name|file|study|exam")
@@ -57,6 +66,8 @@ def may_list_a_side(name: str) -> bool:
     """Any table may have a column for the split, and `busi_test.txt` may be a list or a note."""
     title = name.rpartition(".")[0]
     is_named = side_within(title) is not None or "split" in plain(title) or _ONLY_DIVIDES.fullmatch(plain(title))
+    if name.lower().endswith(_PICKLES):
+        return plain(title).removesuffix("s") in SPLIT_TITLES or plain(title) in ("testids", "testlist")
     return name.lower().endswith(TABLES) or bool(is_named and name.lower().endswith((*_PLAIN, *_MAPPINGS)))
 
 
@@ -75,7 +86,17 @@ def sides_in_lists(root: Path, lists: Sequence[str], names: Names, has_tests: bo
             f"{file} states a split, but names none of the scans beside it. Write their names, or move it away."
         )
     found = _sides_in_likely_lists(sorted(set(lists) - set(certain)), names)
-    return found if any(found) else _sides_near(root, names)
+    found = found if any(found) else _sides_near(root, names)
+    return found if has_tests else _unless_pickled(found, lists)
+
+
+def _unless_pickled(sides: list[str | None], lists: Sequence[str]) -> list[str | None]:
+    for file in (file for file in lists if not any(sides) and file.lower().endswith(_PICKLES)):
+        raise InputError(
+            f"{file} may state a split, but a pickle can run code and is never opened. "
+            'Save it as splits.json, as in {"train": [...], "test": [...]}, or move it away.'
+        )
+    return sides
 
 
 def sides_within_training(
@@ -116,7 +137,8 @@ def _files_near(root: Path) -> Iterator[Path]:
 
 def sides_beside(table: Path, cases: Sequence[Case]) -> list[str | None]:
     """Return the side of each of a table's cases, by the lists that lie beside it."""
-    return _sides_in_likely_lists(list(map(str, _lists_for(table))), _names_of(cases))
+    lists = list(map(str, _lists_for(table)))
+    return _unless_pickled(_sides_in_likely_lists(lists, _names_of(cases)), lists)
 
 
 def with_folds_beside(listing: Listing, source: Path) -> Listing:
@@ -167,14 +189,21 @@ def _sides_in_likely_lists(lists: Sequence[str], names: Names) -> list[str | Non
 def _sides_by(rows: Collection[Listed], names: Names) -> list[str | None]:
     if not any(cells for cells, _ in rows):
         return [None] * len(names)
-    rows = sorted(rows, key=lambda row: _ORDER.index(row[1]))
     keys = list(map(_keys_of, names))
-    known = {key for own in keys for key in own}
-    # The column that names most of them counts. One of numbers may only count the rows.
-    width = max(len(cells) for cells, _ in rows)
-    columns = ({key_of(cells[at]): side for cells, side in rows if len(cells) > at} for at in range(width))
-    sides = max(columns, key=lambda own: sum(2 - key[0].isdecimal() for key in own.keys() & known))
+    rows = sorted(_naming_column(rows, keys), key=lambda row: _ORDER.index(row[1]))
+    sides = {key_of(cell): side for (cell,), side in rows}
     return [next((sides[key] for key in own if key in sides), None) for own in keys]
+
+
+def _naming_column(rows: Collection[Listed], keys: Iterable[list[Key]]) -> list[Listed]:
+    """Keep the column that names most scans. One of numbers may only count the rows."""
+    known = {key for own in keys for key in own}
+
+    def worth(at: int) -> int:
+        return sum(2 - key[0].isdecimal() for key in known & {key_of(own[at]) for own, _ in rows if len(own) > at})
+
+    best = max(range(max((len(cells) for cells, _ in rows), default=0)), key=worth, default=0)
+    return [([cells[best]], side) for cells, side in rows if len(cells) > best]
 
 
 def _keys_of(parts: Sequence[str]) -> list[Key]:
@@ -187,8 +216,10 @@ def _listed_in(file: Path, names: Names) -> list[Listed]:
     """Return each row with its side, from a list of one side, a table of names and sides, or a mapping of lists."""
     is_certain, suffix = lists_a_side(file.name), file.suffix.lower()
     own = _side_of_list(file.name) if is_certain else side_within(file.stem)
+    if suffix in _PICKLES:
+        return []
     if suffix in TABLES and not is_certain:
-        return _in_table(read_side_table(file), file, names)
+        return _in_sheets(read_side_tables(file), file, names)
     try:
         text = read_text(file)
     except InputError as error:
@@ -196,7 +227,7 @@ def _listed_in(file: Path, names: Names) -> list[Listed]:
     listed = list(_in_mapping(file, text) if suffix in _MAPPINGS else _in_lines(file, text, own))
     if own or suffix not in (".csv", ".json"):
         return listed
-    table = read_side_table(file)
+    (table,) = read_side_tables(file)
     return _in_table(table, file, names) if any(map(_divides, table.titles)) or not listed else listed
 
 
@@ -223,6 +254,35 @@ def _in_lines(file: Path, text: str, own: str | None) -> Iterator[Listed]:
         cells = [*row, *row[0].split()]
         if side := own or next(filter(None, map(side_of, cells[1:])), None):
             yield cells, side
+
+
+def _in_sheets(tables: Sequence[SideTable], file: Path, names: Names) -> list[Listed]:
+    """A column for the split goes before the sheets' names. Sheets that divide the same scans again are folds."""
+    if len(tables) == 1:
+        return _in_table(tables[0], file, names)
+    listed: list[Listed] = []
+    for table in tables:
+        rows = _naming_column(_in_table(table, file, names), map(_keys_of, names))
+        if not any(map(all, zip(_sides_by(listed, names), _sides_by(rows, names), strict=True))):
+            listed += rows
+    return listed or _by_sheet_names(tables, file, names)
+
+
+def _by_sheet_names(tables: Sequence[SideTable], file: Path, names: Names) -> list[Listed]:
+    """Without a sheet for training, one called `Blood tests` or `Validation` is about something else."""
+    sides = [side_within(table.sheet) or flagged_side(table.sheet) for table in tables]
+    if "train" not in sides:
+        sides = ["test" if side_of(own.sheet) == "test" and plain(own.sheet) != "tests" else None for own in tables]
+    rows = [(cells, side) for table, side in zip(tables, sides, strict=True) if side for _, cells in table.every_row]
+    listed = _naming_column(rows, map(_keys_of, names))
+    found, trained = _sides_by(listed, names), _sides_by([row for row in listed if row[1] == "train"], names)
+    texts = [([cell * any(map(str.isalpha, cell)) for cell in cells], side) for cells, side in rows if side == "test"]
+    if ("train", "test") in zip(trained, found, strict=True) or ("test" not in found and any(_sides_by(texts, names))):
+        raise InputError(
+            f"The sheets of {file} leave open which scans are test cases. "
+            "Name each scan on one sheet, in the same column on all, or move the file away."
+        )
+    return listed
 
 
 def _in_table(table: SideTable, file: Path, names: Names) -> list[Listed]:
@@ -275,7 +335,8 @@ def _folds_in(file: Path) -> dict[int, list[Listed]]:
         folds = {number: list(_in_sections(each)) for number, each in enumerate(content)}
         if all(folds.values()):
             return folds
-    return _folds_of(read_side_table(file)) if file.suffix.lower() in (*TABLES, ".json") else {}
+    tables = read_side_tables(file) if file.suffix.lower() in (*TABLES, ".json") else []
+    return next(filter(None, map(_folds_of, tables)), {})
 
 
 def _folds_of(table: SideTable) -> dict[int, list[Listed]]:

@@ -26,7 +26,7 @@ _SHORT = dict.fromkeys(("tr", "trn", "development", "derivation"), "train") | {
 _FILLERS = {"set", "sets", "data", "dataset", "folder", "dir", "split", "subset", "cases", "files", "samples", "daten"}
 IDLE_WORDS = {*_FILLERS, *IMAGE_WORDS, *MASK_WORDS}
 _GLUED = re.compile(rf"\b({'|'.join(_SIDES)})({'|'.join(sorted(IDLE_WORDS))})\b")
-SPLIT_TITLES = ("split", "partition", "datasplit", "traintest", "traintestsplit")
+SPLIT_TITLES = ("split", "partition", "datasplit", "traintest", "traintestsplit", "trainvaltest", "trainvaltestsplit")
 _MAYBE_TITLES = ("set", "subset", "cohort", "fold", "dataset")
 # What the rest is called in a column that has test cases.
 _NOT_TESTED = ("cv", "crossval", "crossvalidation", "internal", "discovery")
