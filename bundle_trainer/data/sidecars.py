@@ -47,6 +47,7 @@ _LISTS = {"list", "id", "ids", "names", "patients", "subjects", "vol", "volumes"
 _ONLY_DIVIDES = re.compile(r"(cv|k|data|traintest|trainval|trainvaltest)?(split|fold)s?(final)?")
 _ID_TITLE = re.compile(r"(id|no|nr)$|num|case|patient|subject|image|img|scan|name|file|study|exam")
 _FOLD = re.compile(r"(?i)(?:fold[ _-]?)?(\d\d?)(?:\.0*)?")
+_CASE = re.compile(r"(?i)(?:case|patient|subject)[ _-]?(\d+)")
 _ORDER = ("train", "val", "test")
 # More files than this, with a side among other words in their names, each belong to a scan.
 _MOST_LISTS = 12
@@ -78,8 +79,8 @@ def sides_in_lists(root: Path, lists: Sequence[str], names: Names, has_tests: bo
     """
     certain = sorted(file for file in lists if lists_a_side(Path(file).name))
     listed = {file: _listed_in(Path(file), names) for file in certain}
-    found = _sides_by([row for rows in listed.values() for row in rows], names)
-    if any(found):
+    rows = [row for own in listed.values() for row in own]
+    if any(found := _sides_by(rows, names)) or (not has_tests and any(found := _sides_by_number(rows, names))):
         return found
     for file in (file for file in certain if not has_tests and any(side == "test" for _, side in listed[file])):
         raise InputError(
@@ -193,6 +194,14 @@ def _sides_by(rows: Collection[Listed], names: Names) -> list[str | None]:
     rows = sorted(_naming_column(rows, keys), key=lambda row: _ORDER.index(row[1]))
     sides = {key_of(cell): side for (cell,), side in rows}
     return [next((sides[key] for key in own if key in sides), None) for own in keys]
+
+
+def _sides_by_number(rows: Collection[Listed], names: Names) -> list[str | None]:
+    """`case0001` and `case0001_slice7` name `img0001`, if the lists name just the scans that there are."""
+    numbered = [([found[1]], side) for cells, side in rows if (found := _CASE.match(cells[0]))]
+    listed = {key_of(cell) for (cell,), _ in numbered}
+    are_same = len(numbered) == len(rows) and listed == {key_of(parts[-1]) for parts in names}
+    return _sides_by(numbered if are_same else (), names)
 
 
 def _naming_column(rows: Collection[Listed], keys: Iterable[list[Key]]) -> list[Listed]:

@@ -142,3 +142,13 @@ def test_a_pickle_does_not_matter_beside_a_list():
     beside("splits.pkl")
     beside("test.txt", TESTED)
     assert set(used()) == set(SCANS[6:])
+
+
+def test_lists_of_cases_name_numbered_images_only_if_they_have_the_same_numbers():
+    scans = [f"img{at:04}" for at in range(8)]
+    beside("train.txt", [[f"case{at:04}_slice{z}"] for at in range(6) for z in range(2)], scans)
+    beside("test_vol.txt", [["case0006"], ["case0007"]], scans)
+    assert set(used()) == set(scans[:6])
+    beside("test_vol.txt", [["case0000"], ["case0001"]], scans)
+    with pytest.raises(InputError, match="names none of the scans"):
+        read()
