@@ -26,6 +26,7 @@ from bundle_trainer.data.side_tables import (
 Columns = dict[str, dict[str, str]]
 
 _ID = re.compile(r".*(id|mpi|no|nr|number|code)|case|record")
+_MEASURED = re.compile(r"-?\d+\.\d{3,}(e-?\d+)?")
 _MOST_TABLES = 100
 
 
@@ -138,7 +139,11 @@ def _tables_in(folder: Path, also_above: bool) -> list[Path]:
 
 
 def _ids_in(table: SideTable, place: int, keys: dict[str, list[Key]]) -> dict[str, str]:
-    ways = sorted((_ids_by(table, at, place, keys) for at in range(len(table.titles))), key=len)
+    # Measurements name no scans, and a table may have thousands of them.
+    texts = (
+        at for at in range(len(table.titles)) if not all(_MEASURED.fullmatch(row[at]) for _, row in table.rows[:9])
+    )
+    ways = sorted((_ids_by(table, at, place, keys) for at in sorted({place, *texts})), key=len)
     # A row may list a patient's scans in several columns.
     joined = {image: own for way in ways for image, own in way.items()}
     return joined if len(joined) == sum(map(len, ways)) else ways[-1]

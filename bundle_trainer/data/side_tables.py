@@ -20,6 +20,7 @@ from bundle_trainer.extras import MissingExtra
 
 Key = tuple[str, ...]
 
+_has_letter = re.compile("[A-Za-z]").search
 TABLES = (".csv", ".tsv", ".xlsx")
 SPLIT_COLUMNS = (*SPLIT_TITLES, "set", "subset")
 FOLD_TITLE = re.compile(r"(?:k|cv)?fold(?:id|no|number)?|(?:fold|split)(\d\d?)")
@@ -81,7 +82,7 @@ def _rows(file: Path) -> Iterator[Row]:
 def _below_header(rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
     """The header has a telling title, or else is the first of the longest rows up to the name of a side."""
     top = [row for row in islice(rows, limits.HEADER_ROWS) if sum(map(bool, row[1])) > 1]
-    headers = [at for at, (_, cells) in enumerate(top) if any(map(_tells, cells))]
+    headers = [at for at, (_, cells) in enumerate(top) if any(map(_tells, filter(_has_letter, cells)))]
     if not headers or any(map(side_of, top[headers[0]][1])):  # Such a word may be a cell of any column.
         end = next((at for at, (_, cells) in enumerate(top, 1) if any(map(side_of, cells))), len(top))
         headers = sorted(range(end), key=lambda at: -len(top[at][1]))

@@ -296,6 +296,8 @@ def _by_sheet_names(tables: Sequence[SideTable], file: Path, names: Names) -> li
 
 def _in_table(table: SideTable, file: Path, names: Names) -> list[Listed]:
     """Its columns count as those of a table of cases do. The sides of one fold among several are not the data's."""
+    if not _may_divide(table):
+        return []
     cells, folds = _naming_cells(table), _folds_of(table)
     if not any(_sides_by([(own, "train") for own in cells], names)):
         return []
@@ -310,6 +312,14 @@ def _in_table(table: SideTable, file: Path, names: Names) -> list[Listed]:
         if not side and (fold := row.fields.get("fold")) and not (_FOLD.fullmatch(fold) or side_within(fold)):
             raise open_fold(row)
     return [(own, side) for own, side in zip(cells, sides, strict=True) if side]
+
+
+def _may_divide(table: SideTable) -> bool:
+    """This spares matching each cell of a large table of measurements with the scans."""
+    cells = (cell for _, row in table.rows for cell in row if not cell.lstrip("-").replace(".", "").isdecimal())
+    return any(_divides(title) or flagged_side(title) for title in table.titles) or any(
+        side_within(cell) or plain(cell) == "external" for cell in set(cells)
+    )
 
 
 def _divides(title: str) -> bool:
@@ -350,6 +360,8 @@ def _folds_in(file: Path) -> dict[int, list[Listed]]:
 
 def _folds_of(table: SideTable) -> dict[int, list[Listed]]:
     columns = {at: found[1] for at, title in enumerate(table.titles) if (found := FOLD_TITLE.fullmatch(plain(title)))}
+    if not columns:
+        return {}
     split = next((at for at, title in enumerate(table.titles) if plain(title) in SPLIT_COLUMNS), None)
     is_by_fold, folds = _has_sides_by_fold(table), defaultdict(list)
     for cells, (_, row) in zip(_naming_cells(table), table.rows, strict=True):
