@@ -15,6 +15,7 @@ from bundle_trainer.autoconfig.effort import choose_length, divide
 from bundle_trainer.autoconfig.geometry import Geometry, choose_geometry, context_held, thick_axis, thicknesses
 from bundle_trainer.autoconfig.intensities import choose_scaling
 from bundle_trainer.autoconfig.recipe import Budget, Choice, Recipe, choose_precision
+from bundle_trainer.data.undrawn import LATE_SPAN
 from bundle_trainer.wording import duration, first_few, plural, times
 
 _EPOCHS = 50
@@ -120,9 +121,10 @@ def _teacher(cohort: Cohort, repeats: float) -> Iterator[Choice]:
     if cohort.unlabelled:
         cases = len(cohort.extents)
         passes = repeats * cases / (cases - cohort.unlabelled)
-        first = 0.6 if cohort.is_scribbled else round(min(max(_PASSES_TO_TEACH / passes, 0.15), 0.4), 2)
-        reason = f"From {first:.0%} to {_TAUGHT_UNTIL:.0%} of the epochs, it labels the scans without a mask."
-        yield Choice("Teacher", reason, {"teacher_span": [first, _TAUGHT_UNTIL]})
+        early = round(max(_PASSES_TO_TEACH / passes, 0.15), 2), _TAUGHT_UNTIL
+        first, last = (0.6, _TAUGHT_UNTIL) if cohort.is_scribbled else min(early, LATE_SPAN)
+        reason = f"From {first:.0%} to {last:.0%} of the epochs, it labels the scans without a mask."
+        yield Choice("Teacher", reason, {"teacher_span": [first, last]})
 
 
 def _across_slices(cohort: Cohort, geometry: Geometry) -> int | None:

@@ -19,13 +19,13 @@ from bundle_trainer.components.averaging import floating_weights
 from bundle_trainer.components.ignoring import ignored_in
 from bundle_trainer.components.parts import place
 from bundle_trainer.data.labels import IGNORED
-from bundle_trainer.data.undrawn import UNDRAWN
+from bundle_trainer.data.undrawn import LATE_SPAN, UNDRAWN
 
 # The field of a batch with the labels by which its intensities may vary.
 SHOWN = "bt_shown"
 # A box's sides, as shares of the patch.
 _BOX = (0.3, 0.75)
-# Boxes rob a structure of its surroundings, so the later epochs have none.
+# Boxes rob a structure of its surroundings, so the later epochs have none, and nor has a teacher that joins late.
 _BOXES_UNTIL = 0.55
 
 
@@ -82,8 +82,9 @@ class Teacher:
     def teach(self, batch: dict[str, torch.Tensor], trainer: Any) -> None:
         self._follow(min(self.decay, 1 - 1 / trainer.state.iteration))
         if self._sampler.mixes:
+            is_early = self.teaches[0] < LATE_SPAN[0] and trainer.state.epoch <= _BOXES_UNTIL * trainer.state.max_epochs
             with torch.autocast(trainer.state.device.type, enabled=bool(trainer.amp)):
-                if self._fill_in(batch) and trainer.state.epoch <= _BOXES_UNTIL * trainer.state.max_epochs:
+                if self._fill_in(batch) and is_early:
                     _exchange_boxes(batch)
 
     def _follow(self, decay: float) -> None:

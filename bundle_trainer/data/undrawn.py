@@ -20,6 +20,8 @@ UNDRAWN = "bt_undrawn"
 SEEN_EMPTY = 2
 # The id in a run's config of what augments patches with unknown voxels.
 PATCHES = "bt_patches"
+# The shares of the epochs between which a teacher labels scans, where the masks alone take long to learn.
+LATE_SPAN = (0.4, 0.8)
 
 
 def drawn_slices(drawn: np.ndarray) -> list[np.ndarray]:

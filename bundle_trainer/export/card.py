@@ -31,7 +31,7 @@ def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> s
         _ignoring(usage.ignore_label),
         _partial_masks(metadata["provenance"]),
         "## Use",
-        *_prediction(metadata, usage),
+        *_prediction(metadata, labels, usage),
         _packages(metadata),
         *_script(usage),
         _field_of_view(metadata),
@@ -39,6 +39,7 @@ def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> s
         "To fine-tune it with `bundle_trainer`:",
         _command(usage.train_command),
         _placeholders(usage),
+        "If your masks leave slices or classes undrawn, add `--undrawn`." if labels.are_masks else "",
         "It does not know which cases it was trained on, so validate on others. Its author can go on from the run.",
         "## Files",
         _table({"File": (f"`{file}`" for file in metadata[FILES]), "Holds": metadata[FILES].values()}),
@@ -129,13 +130,15 @@ def _ignoring(value: int | None) -> str:
     )
 
 
-def _prediction(metadata: dict[str, Any], usage: Usage) -> list[str]:
+def _prediction(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> list[str]:
     if not usage.configs:
         return []
     command = ["From this folder, with MONAI:", _command(usage.predict_command)]
     if not usage.layout:
         return [*command, "The config says which files it reads and writes.", _reading(usage)]
     results = f"The results go into the folder `{RESULTS}`."
+    if usage.layout.ending in PICTURES and labels.are_masks:
+        results += " Where a mask is written as NIfTI, its array has the columns first: transpose it for an overlay."
     if len(usage.configs) > 1:
         results += " Without the second config, the first finds images as the parent bundle did."
     return [*command, _images(metadata, usage.layout), _reading(usage), results]

@@ -12,7 +12,7 @@ from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
 from bundle_trainer.data.identities import only_suggests
 from bundle_trainer.data.labels import LabelMap
-from bundle_trainer.data.undrawn import PATCHES, leave_classes_open
+from bundle_trainer.data.undrawn import LATE_SPAN, PATCHES, leave_classes_open
 from bundle_trainer.model import stored_model
 from bundle_trainer.report.parts import Part, TrainedParts, parts_of
 from bundle_trainer.runs import Run
@@ -107,7 +107,9 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
     if has_edges:
         yield f"A gated CRF loss of weight {config['edge_weight']} spread the scribbles to the edges in the images."
     if counts:
-        yield "A mean teacher gave pseudo-labels to the unknown voxels, and the patches exchanged boxes (CutMix)."
+        boxes = ", and at first the patches exchanged boxes (CutMix)"
+        is_early = config.get("teacher_span", LATE_SPAN)[0] < LATE_SPAN[0]
+        yield f"A mean teacher gave pseudo-labels to the unknown voxels{boxes * is_early}."
     if any(finding.kind == SEEN_BY_WEIGHTS for run in runs for finding in run.split.findings):
         yield "The starting weights had been trained on some of the validation cases."
     if is_grouped and val:

@@ -8,7 +8,7 @@ from bundle_trainer.bundle import code
 from bundle_trainer.bundle.statement import role_of
 from bundle_trainer.bundle.transforms import MOVING, Step, carrying, chain, loader_steps
 from bundle_trainer.data.labels import IGNORED, LabelMap
-from bundle_trainer.data.undrawn import PATCHES, require_drawn_classes
+from bundle_trainer.data.undrawn import LATE_SPAN, PATCHES, require_drawn_classes
 from bundle_trainer.errors import InputError
 from bundle_trainer.rewriting.draft import Change, Draft
 from bundle_trainer.rewriting.statements import before_trainer
@@ -20,8 +20,6 @@ _LAYS_OUT = re.compile(
 )
 _TEACHING, _PATCHES = "bundle_trainer.components.teacher", "bundle_trainer.components.partial_patches"
 _TEACHER = "bt_teacher"
-# For a bundle that was planned without scans that lack a mask.
-_LATE_SPAN = [0.4, 0.85]
 _LOADS = ("LoadImaged", "LoadScansd")
 
 
@@ -71,7 +69,7 @@ def add_teacher(draft: Draft) -> Iterator[Change]:
             "_target_": f"{_TEACHING}.Teacher",
             "network": code.reference(draft.ids.network),
             "sampler": code.reference(sampler),
-            "teaches": code.reference("teacher_span") if "teacher_span" in config else _LATE_SPAN,
+            "teaches": code.reference("teacher_span") if "teacher_span" in config else list(LATE_SPAN),
             "organs": code.reference("single_piece_classes") if "single_piece_classes" in config else [],
             "overlap": overlap,
             "scribbles": has_scribbles,

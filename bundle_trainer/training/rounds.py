@@ -79,7 +79,7 @@ def _taken_over(run: Run, settings: Settings) -> Settings:
     kept = {
         name: value
         for name, value in saved.model_dump(include=set(names), exclude_defaults=True).items()
-        if name not in settings.model_fields_set
+        if name not in given
     }
     also = f", and its {', '.join(map(flag, kept))}" if kept else ""
     emit("notice", f"Going on from {run.folder.name}, with its bundle and weights{also}.")

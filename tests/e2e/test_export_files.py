@@ -161,12 +161,15 @@ def test_each_file_takes_a_scan_to_its_mask(sliced, heard):
     image = sliced.split.val[0].fields["image"]
     twofold = nib.load(image)
     twofold.set_qform(None, 0)
-    twofold.header["pixdim"][1:4] = 2
+    twofold.header.set_sform(np.diag([-1.0, -1, 1, 1]))
     nib.save(nib.Nifti1Image(twofold.dataobj, None, twofold.header), "twofold.nii")
+    subprocess.run([sys.executable, bundle / "predict.py", "twofold.nii", "twofold_mask.nii"], check=True)
+    (own,) = api.predict(sliced, "twofold.nii", out="own").folder.glob("*.nii*")
+    assert np.allclose(nib.load(own).affine, nib.load("twofold_mask.nii").affine)
+    assert np.mean(nib.load(own).get_fdata() == nib.load("twofold_mask.nii").get_fdata()) > 0.999
     for arguments, reason in (
         ([image, image], "new file"),
         ([image, image, "mask.nii"], "takes 1 channel"),
-        (["twofold.nii", "mask.nii"], "another in its pixdim"),
     ):
         done = subprocess.run([sys.executable, bundle / "predict.py", *arguments], capture_output=True, text=True)
         assert done.returncode and reason in done.stderr

@@ -17,14 +17,17 @@ from partial_masks import AFFINE, X, Y, Z, every_third_slice, names, scan, witho
 from scan_files import save
 from studies import Spelling, number_of, write_study
 from support import last_weights, nested_config, network, rows, weights, write_bundle
+from typer.testing import CliRunner
 from whole_image_files import save_rows
 
 import bundle_trainer
 from bundle_trainer import api
+from bundle_trainer.cli import app
 from bundle_trainer.components.ignoring import KeptVoxelsLoss
 from bundle_trainer.components.teacher import HalfLabelled, Teacher
 from bundle_trainer.data.labels import IGNORED
 from bundle_trainer.errors import InputError, Interrupted
+from bundle_trainer.runs import Run
 
 
 def train(bundle=None, steps=30, epochs=4, **options):
@@ -102,9 +105,8 @@ def test_a_draft_with_named_segments_is_read_as_it_was_written_under_a_label_map
     shutil.copy("drafts/case04.seg.nrrd", "scans/labels")
     scores = {row["case"]: row["dice"] for row in api.evaluate(run, data="scans").scores["cases"]}
     assert scores["case04"] == {"spleen": 1, "liver": 1} and min(scores["case00"].values()) > 0.9
-    following = api.prepare(run.folder, out="next")
-    assert len(following.split.train) == 5 and following.record.settings.label_map == {1: 2, 2: 1}
-    assert not api.prepare(run.folder, label_map="", out="unmapped").record.settings.label_map
+    assert CliRunner().invoke(app, ["train", "run", "--data", "scans", "--plan-only", "--out", "next"]).exit_code == 0
+    assert len(Run(Path("next")).split.train) == 5 and Run(Path("next")).record.settings.label_map == {1: 2, 2: 1}
 
 
 def test_a_classifier_goes_on_with_a_further_class_only_if_asked():

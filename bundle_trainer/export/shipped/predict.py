@@ -33,10 +33,10 @@ def read(file: str, file_type: str, rank: int) -> tuple[Array, Array]:
         if scan.header.get_xyzt_units()[0] not in ("mm", "unknown"):
             sys.exit(f"{file} does not give its sizes in mm.")
         voxels, sizes = scan.get_fdata(dtype=np.float32), scan.header.get_zooms()[:rank]
-        forms = [scan.affine, *([scan.get_qform()] if scan.header["qform_code"] else [])]
-        if not (fitting := [one for one in forms if np.allclose(spacing_of(one)[: len(sizes)], sizes, rtol=1e-3)]):
-            sys.exit(f"{file} gives its voxels one size in its sform and another in its pixdim. Correct the header.")
-        affine = fitting[0]
+        affine, own = scan.affine.copy(), spacing_of(scan.affine)[: len(sizes)]
+        if not np.allclose(own, sizes, rtol=1e-3):  # The pixdim counts, as in training.
+            affine[:3, : len(sizes)] *= sizes / own
+            affine = scan.get_qform() if scan.header["qform_code"] else affine
     else:
         from PIL import Image
 
@@ -49,14 +49,16 @@ def read(file: str, file_type: str, rank: int) -> tuple[Array, Array]:
     return np.moveaxis(voxels.reshape(*voxels.shape[:rank], -1), -1, 0), affine
 
 
-def write(mask: Array, affine: Array, file: str) -> None:
+def write(mask: Array, image: str, file: str) -> None:
+    """The mask gets its image's header, so that every viewer lays the two alike."""
     mask = mask.astype(np.result_type(*(np.min_scalar_type(int(end)) for end in (mask.min(), mask.max()))))
     if file.lower().endswith(".png"):
         from PIL import Image
 
         Image.fromarray(mask.T).save(file)
     else:
-        nibabel.save(nibabel.Nifti1Image(mask, affine), file)
+        header: Any = nibabel.load(image).header if image.lower().endswith(NIFTI) else None
+        nibabel.save(nibabel.Nifti1Image(mask, None, header, dtype=mask.dtype), file)
 
 
 def spacing_of(affine: Array) -> Array:
@@ -218,8 +220,8 @@ def arguments_of(step: dict[str, Any]) -> dict[str, Any]:
     return {name: step[name] for name in step.keys() - {"name", "sw_batch_size", *STEPS[step["name"]][1]}}
 
 
-def predict(bundle: Path, files: list[str]) -> tuple[Array, Array]:
-    """Return the mask, on the grid of the files, and its affine."""
+def predict(bundle: Path, files: list[str]) -> Array:
+    """Return the mask, on the grid of the files."""
     metadata = json.loads((bundle / "configs" / "metadata.json").read_bytes())
     steps, network = metadata["processing"], onnxruntime.InferenceSession(bundle / "models" / "model.onnx")
     (_, channels, *sides), (_, classes, *_) = network.get_inputs()[0].shape, network.get_outputs()[0].shape
@@ -242,10 +244,10 @@ def predict(bundle: Path, files: list[str]) -> tuple[Array, Array]:
     for step in steps["after"]:
         for function in reversed(ways_back) if step["name"] == "Invertd" else [STEPS[step["name"]][0]]:
             outputs = function(outputs, **arguments_of(step))
-    return outputs[0], affines[0]
+    return outputs[0]
 
 
 if __name__ == "__main__":
     if len(sys.argv) < 3 or Path(sys.argv[-1]).exists() or not sys.argv[-1].endswith((*NIFTI, ".png")):
         sys.exit(f"{__doc__}\nMASK must be a new file that ends in .nii, .nii.gz or .png.")
-    write(*predict(Path(__file__).resolve().parent, sys.argv[1:-1]), sys.argv[-1])
+    write(predict(Path(__file__).resolve().parent, sys.argv[1:-1]), sys.argv[1], sys.argv[-1])
