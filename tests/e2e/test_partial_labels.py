@@ -109,6 +109,17 @@ def test_a_draft_with_named_segments_is_read_as_it_was_written_under_a_label_map
     assert len(Run(Path("next")).split.train) == 5 and Run(Path("next")).record.settings.label_map == {1: 2, 2: 1}
 
 
+def test_a_draft_keeps_a_background_that_the_masks_do_not_have_at_zero():
+    write("scans", range(3), lambda mask: np.where((X + Y) % 3 == 0, np.take([4, 1, 2], mask), 0))
+    write("scans", [3], None)
+    run = train(steps=2, epochs=1, data="scans", label_map="0=255,4=0", ignore_label=255, out="run")
+    with pytest.raises(InputError, match=r"have 4 for the background.*--format nifti"):
+        api.predict(run, split="unlabelled", format="seg.nrrd", out="drafts")
+    api.predict(run, split="unlabelled", format="nifti", out="drafts")
+    values = np.unique(nib.load("drafts/case03.nii.gz").dataobj)
+    assert 4 in values and 0 not in values
+
+
 def test_a_classifier_goes_on_with_a_further_class_only_if_asked():
     def save_classes(root, *classes):
         for name in classes:
