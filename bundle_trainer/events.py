@@ -18,7 +18,8 @@ class Event:
     """One piece of news.
 
     `run`: `text` is the run folder. `notice`, `warning`, `failure`: `text` is for the user.
-    The one that ends an export's trial has its outcome in `values["trial"]`.
+    The one that ends an export's trial has its outcome in `values["trial"]`, and the planner's has its choices in
+    `values["table"]`.
     `progress`: `values` has `done` and `total` of the work named in `text`.
     `step`: `values` has `epoch`, `epochs`, `step`, `steps`, `loss` and `seconds_left`.
     `epoch`: `values` has the `row` of `metrics.jsonl`, `epochs`, the key `metric`, `best` and `seconds_left`.

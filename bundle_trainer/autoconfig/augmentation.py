@@ -46,7 +46,7 @@ def choose_augmentation(cohort: Cohort, geometry: Geometry, repeats: float) -> C
         "zoom": 0.2,
         "contrast": 0.2,
     }
-    return Choice("Augmentation", reason, values)
+    return Choice("Augmentation", reason, values, f"{warped:.0%} rotated and scaled, contrast varied")
 
 
 def choose_other_scanners(cohort: Cohort, geometry: Geometry, repeats: float, work: float) -> Choice:
@@ -74,7 +74,8 @@ def choose_other_scanners(cohort: Cohort, geometry: Geometry, repeats: float, wo
     values = {id: round(share * strength, 2) for id, (share, _) in shares.items()}
     told = [f"{values[id]:.0%} {what}" for id, (_, what) in shares.items() if values[id]]
     reason = f"Of the patches, {', '.join(told)}." if told else "No patch is changed to look like another scanner's."
-    return Choice("Other scanners", reason, {**values, "unitless": unitless})
+    summary = f"{plural(len(told), 'kind')} of augmentation" if told else "not simulated"
+    return Choice("Other scanners", reason, {**values, "unitless": unitless}, summary)
 
 
 def choose_mirroring(cohort: Cohort, geometry: Geometry) -> Choice:
@@ -84,10 +85,10 @@ def choose_mirroring(cohort: Cohort, geometry: Geometry) -> Choice:
     axes = [axis for axis in wanted if axis not in objections]
     names = {axis: "from left to right" if cohort.is_oriented else f"along axis {axis}" for axis in wanted}
     reasons = [f"Not {names[axis]}: {objections[axis]}." for axis in wanted if axis in objections]
-    if axes:
-        allowed = " and ".join(names[axis] for axis in axes)
+    if allowed := " and ".join(names[axis] for axis in axes):
         reasons.insert(0, f"{allowed.capitalize()}, where no class is unilateral or mirrors another.")
-    return Choice("Mirroring", " ".join(reasons) or "None: the slices run from left to right.", {"mirror_axes": axes})
+    reason = " ".join(reasons) or "None: the slices run from left to right."
+    return Choice("Mirroring", reason, {"mirror_axes": axes}, allowed or "none")
 
 
 def unmirrorable(cohort: Cohort) -> dict[int, str]:

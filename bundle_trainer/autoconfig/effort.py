@@ -82,6 +82,10 @@ class Length:
     def values(self) -> dict[str, int]:
         return {"epochs": self.epochs, "steps_per_epoch": self.steps_per_epoch, "useful_samples": self.useful_samples}
 
+    def summary(self, optimizer: str) -> str:
+        early = ", by when training should have levelled off" * self.stops_early
+        return f"{self.steps:,} steps of {optimizer}, about {duration(math.ceil(self.seconds))}{early}"
+
     def reason(self, budget: Budget, optimizer: str) -> str:
         steps, time = f"{self.steps:,} steps of {optimizer}", duration(math.ceil(self.seconds))
         if not budget.seconds:

@@ -1,5 +1,6 @@
 """Choose how each channel's intensities are scaled."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bundle_trainer.autoconfig.cohort import Channel, Cohort
@@ -30,7 +31,12 @@ def choose_scaling(cohort: Cohort) -> Choice:
     values: dict[str, Any] = {"channel_rules": list(rules)}
     if all(rule == rules[0] for rule in rules) and (window := window_of(cohort.channels[0])):
         values = {"window": window}
-    return Choice("Intensities", reason, {"in_channels": len(rules), **values})
+    return Choice("Intensities", reason, {"in_channels": len(rules), **values}, scaling_in_short(rules))
+
+
+def scaling_in_short(rules: Sequence[Mapping[str, Any]]) -> str:
+    told = [f"window [{rule['low']:g}, {rule['high']:g}]" if "low" in rule else "z-score per image" for rule in rules]
+    return told[0] if len(set(told)) == 1 else "; ".join(told)
 
 
 def _rule(channel: Channel, is_cropped: bool) -> tuple[dict[str, Any], str]:

@@ -71,7 +71,9 @@ def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
         choose_mirroring(cohort, geometry),
         *_teacher(cohort, length.steps * passes_in_step),
         _postprocessing(cohort),
-        Choice("Length", length.reason(budget, "Muon"), length.values | {"learning_rate": 0.004}),
+        Choice(
+            "Length", length.reason(budget, "Muon"), length.values | {"learning_rate": 0.004}, length.summary("Muon")
+        ),
         _validation(cohort, geometry, length.steps * geometry.step_work),
     )
     largest = max(map(math.prod, np.divide(cohort.extents, cohort.spacings)))
@@ -105,7 +107,7 @@ def _classes(cohort: Cohort) -> Choice:
     if cohort.overlap:
         reason = f"The regions {listed} may overlap, so each has a sigmoid, under Dice and binary cross-entropy."
     reason += f" {_NEAR_CLASS:.0%} of the patches lie near one, each as often as another, so that small ones are seen."
-    return Choice("Classes", reason, {"num_classes": cohort.outputs, "near_class": _NEAR_CLASS})
+    return Choice("Classes", reason, {"num_classes": cohort.outputs, "near_class": _NEAR_CLASS}, listed)
 
 
 def _scribbles(cohort: Cohort) -> Iterator[Choice]:
@@ -113,7 +115,7 @@ def _scribbles(cohort: Cohort) -> Iterator[Choice]:
         reason = (
             "Most voxels are not drawn, so a further loss spreads each class to the edges in the image (gated CRF)."
         )
-        yield Choice("Scribbles", reason, {"edge_weight": 7})
+        yield Choice("Scribbles", reason, {"edge_weight": 7}, "gated CRF loss")
 
 
 def _teacher(cohort: Cohort, repeats: float) -> Iterator[Choice]:
@@ -124,7 +126,9 @@ def _teacher(cohort: Cohort, repeats: float) -> Iterator[Choice]:
         early = round(max(_PASSES_TO_TEACH / passes, 0.15), 2), _TAUGHT_UNTIL
         first, last = (0.6, _TAUGHT_UNTIL) if cohort.is_scribbled else min(early, LATE_SPAN)
         reason = f"From {first:.0%} to {last:.0%} of the epochs, it labels the scans without a mask."
-        yield Choice("Teacher", reason, {"teacher_span": [first, last]})
+        yield Choice(
+            "Teacher", reason, {"teacher_span": [first, last]}, f"from {first:.0%} to {last:.0%} of the epochs"
+        )
 
 
 def _across_slices(cohort: Cohort, geometry: Geometry) -> int | None:
@@ -140,17 +144,20 @@ def choose_frame(cohort: Cohort, across: int | None = None) -> Iterator[Choice]:
         yield Choice("Pictures", reason, {})
     if across is not None:
         reason = "Each scan is reoriented to RAS, but keeps its own slices, however those lie."
-        yield Choice("Orientation", reason, {"orientation": "RAS", "thick_axis": across})
+        yield Choice(
+            "Orientation", reason, {"orientation": "RAS", "thick_axis": across}, "RAS, in each scan's own slices"
+        )
     elif cohort.is_oriented:
-        yield Choice("Orientation", "Each scan is reoriented to RAS.", {"orientation": "RAS"})
+        yield Choice("Orientation", "Each scan is reoriented to RAS.", {"orientation": "RAS"}, "RAS")
     elif cohort.rank == 3 and cohort.has_spacing:
         reason = "The slices are oblique, at varying angles, so the axes stay as saved. Save new scans like these."
         yield Choice("Orientation", reason, {})
     if cohort.filled:
         reason = f"Scans are cropped to nonzero voxels. That keeps about {cohort.filled:.0%} of it, and every label."
-        yield Choice("Cropping", reason, {"crop_margin": 4})
+        yield Choice("Cropping", reason, {"crop_margin": 4}, "to nonzero voxels")
     elif cohort.can_trim:
-        yield Choice("Cropping", "A border of zeros is cut off, so that padding changes nothing.", {"crop_margin": 0})
+        reason = "A border of zeros is cut off, so that padding changes nothing."
+        yield Choice("Cropping", reason, {"crop_margin": 0}, "to nonzero voxels")
 
 
 def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
@@ -161,9 +168,11 @@ def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
         if not cohort.has_spacing and _shows_one_view(cohort):
             side = round(max(cohort.extent))
             reason = f"The pictures show the same view at {side} pixels, so one of another size is resized to that."
-            return Choice("Spacing", reason, {"longest_side": side})
+            return Choice("Spacing", reason, {"longest_side": side}, f"longest side {side} pixels")
         if not cohort.has_spacing:
-            return Choice("Spacing", "The images are not resampled, since downsampling gains nothing.", {})
+            return Choice(
+                "Spacing", "The images are not resampled, since downsampling gains nothing.", {}, "not resampled"
+            )
         reason = f"{shown} mm, as fine as the typical scan."
     else:
         reason = f"{shown} {unit}, coarser than the typical {times(cohort.spacing)}, {_WHY_COARSER[geometry.held_by]}"
@@ -172,11 +181,14 @@ def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
         reason += " Validation scores on that grid, and `bt evaluate` on each scan's own."
     if not cohort.has_spacing and _holds_scans(cohort, geometry):
         # Pixels have no size, so a picture with more of them most likely shows the same in more detail.
-        return Choice("Spacing", reason, {"longest_side": round(max(cohort.extent) / min(spacing))})
+        side = round(max(cohort.extent) / min(spacing))
+        return Choice("Spacing", reason, {"longest_side": side}, f"longest side {side} pixels")
+    summary = f"{shown} {unit}" + f", coarser than the typical {times(cohort.spacing)}" * (geometry.held_by != "scans")
     if geometry.slice_axis is not None and not geometry.neighbours:
         spacing[geometry.slice_axis] = -1
         reason += " Slices are not resampled."
-    return Choice("Spacing", reason, {"spacing": spacing})
+        summary += ", slices not resampled"
+    return Choice("Spacing", reason, {"spacing": spacing}, summary)
 
 
 def _shows_one_view(cohort: Cohort) -> bool:
@@ -192,10 +204,8 @@ def _layout(cohort: Cohort, geometry: Geometry) -> Choice:
     values: dict[str, Any] = {"patch_size": list(geometry.patch), "batch_size": geometry.batch}
     limit = "fits the memory" if geometry.is_held_by_memory else "leaves time for enough steps"
     held = min(1, context_held(cohort, geometry.patch, geometry.spacing, geometry.axes))
-    reason = (
-        f"{geometry.batch} of {times(geometry.patch[axis] for axis in geometry.axes)} in a step, which {limit}. "
-        f"One spans {held:.0%} of the structures with their surroundings."
-    )
+    summary = f"{geometry.batch} of {times(geometry.patch[axis] for axis in geometry.axes)} in a step"
+    reason = f"{summary}, which {limit}. One spans {held:.0%} of the structures with their surroundings."
     if geometry.slice_axis is not None:
         values |= {"slice_axis": geometry.slice_axis, "neighbours": geometry.neighbours}
         ratio = geometry.spacing[geometry.slice_axis] / min(geometry.spacing)
@@ -204,7 +214,7 @@ def _layout(cohort: Cohort, geometry: Geometry) -> Choice:
         else:
             reason += f" Each is one slice (2D), since the next lies {ratio:.0f} voxels' widths away."
         reason += " Scores and predictions are of whole volumes."
-    return Choice("Patches", reason, values)
+    return Choice("Patches", reason, values, summary)
 
 
 def _network(geometry: Geometry) -> Choice:
@@ -222,7 +232,8 @@ def _network(geometry: Geometry) -> Choice:
         "convolutions_up": network.convolutions_up,
         "norm": "instance" if is_large else "batch",
     }
-    return Choice("Network", reason, values)
+    rank = "2.5" if geometry.neighbours else len(geometry.axes)
+    return Choice("Network", reason, values, f"{rank}D U-Net, {network.widths[0]} to {network.widths[-1]} channels")
 
 
 def _postprocessing(cohort: Cohort) -> Choice:
@@ -233,12 +244,13 @@ def _postprocessing(cohort: Cohort) -> Choice:
         if is_organ(name, cases) and _is_one_solid_piece(list(cases.values()), cohort)
     }
     if cohort.overlap:
-        return Choice("Postprocessing", "None, since each region is thresholded separately.", {})
+        return Choice("Postprocessing", "None, since each region is thresholded separately.", {}, "none")
     if not single:
-        return Choice("Postprocessing", f"None: no class is an organ in one piece in {_WITNESSES} or more masks.", {})
+        reason = f"None: no class is an organ in one piece in {_WITNESSES} or more masks."
+        return Choice("Postprocessing", reason, {}, "none")
     names = first_few(list(single.values()))
     reason = f"What is small beside the largest connected component of {names} is dropped: the masks show one organ."
-    return Choice("Postprocessing", reason, {"single_piece_classes": list(single)})
+    return Choice("Postprocessing", reason, {"single_piece_classes": list(single)}, "small components are dropped")
 
 
 def _is_one_solid_piece(cases: list[ClassExtent], cohort: Cohort) -> bool:
@@ -270,6 +282,5 @@ def _validation(cohort: Cohort, geometry: Geometry, work: float) -> Choice:
         window = [depth if axis == geometry.slice_axis else side for axis in range(cohort.rank)]
         at_once = max(1, min(int(2**18 / pixels / depth), 32))
         values |= {"roi_size": window, "overlap": 0.25, "windows_at_once": at_once}
-    return Choice(
-        "Validation", f"About {count} times, since each should take {max(share, 0.001):.1%} of the time.", values
-    )
+    reason = f"About {count} times, since each should take {max(share, 0.001):.1%} of the time."
+    return Choice("Validation", reason, values, f"about {count} times")

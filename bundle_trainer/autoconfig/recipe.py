@@ -37,20 +37,23 @@ class Budget:
 
 @dataclass(frozen=True)
 class Choice:
-    """One decision: its reason in a few sentences, and the values that it gives to ids of the config."""
+    """One decision: its reason in a few sentences, and the values that it gives to ids of the config.
+
+    The terminal shows its `summary`, which is the outcome in a few words, or else the whole reason.
+    """
 
     topic: str
     reason: str
     values: Mapping[str, Any]
+    summary: str = ""
 
 
 def choose_precision(budget: Budget) -> Choice:
-    reason = "Training is in float32."
-    if budget.bfloat16 or budget.in_float16:
-        reason = f"Training is in {'bfloat16' if budget.bfloat16 else 'float16'}, which the device computes natively."
+    kind = "bfloat16" if budget.bfloat16 else "float16" if budget.in_float16 else "float32"
+    reason = f"Training is in {kind}{', which the device computes natively' * (kind != 'float32')}."
     if budget.amp and budget.device == "cuda":
         reason += " Validation and prediction are in float16 on a GPU."
-    return Choice("Precision", reason, {"amp": budget.amp, "bfloat16_on": budget.bfloat16_on})
+    return Choice("Precision", reason, {"amp": budget.amp, "bfloat16_on": budget.bfloat16_on}, kind)
 
 
 @dataclass(frozen=True)

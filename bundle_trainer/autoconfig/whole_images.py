@@ -9,6 +9,7 @@ import numpy as np
 
 from bundle_trainer.autoconfig.cohort import THICK, Cohort
 from bundle_trainer.autoconfig.effort import STEPPING, UNIT, Length, choose_length
+from bundle_trainer.autoconfig.intensities import scaling_in_short
 from bundle_trainer.autoconfig.planner import choose_frame
 from bundle_trainer.autoconfig.recipe import Budget, Choice, choose_precision
 from bundle_trainer.data.case import ColumnProfile
@@ -109,22 +110,23 @@ def plan_whole_images(
 def _targets(targets: Targets) -> Choice:
     names, values = first_few(targets.names), dict[str, Any](num_outputs=len(targets.names))
     if targets.kind == "findings":
-        return Choice("Findings", f"{names}, each by itself. Blank cells stay out of the loss and the AUC.", values)
+        reason = f"{names}, each by itself. Blank cells stay out of the loss and the AUC."
+        return Choice("Findings", reason, values, names)
     if targets.kind == "measurements":
         values["offset"] = [float(f"{column.mean:.4g}") for column in targets.columns]
         values["scale"] = [float(f"{column.deviation or 1:.4g}") for column in targets.columns]
         reason = f"{names}, in the units of the labels. If those numbers stand for classes, pass --task classification."
         return Choice("Measurements", reason, values)
-    reason = f"One of {names}, under cross-entropy."
-    if all(re.fullmatch(r"class_\d+", name) for name in targets.names):
-        reason += " If the labels are measurements, pass --task measurement."
+    are_numbers = all(re.fullmatch(r"class_\d+", name) for name in targets.names)
+    hint = ". If the labels are measurements, pass --task measurement" * are_numbers
+    reason = f"One of {names}, under cross-entropy{hint}."
     present = list(filter(None, targets.counts))
     if is_uneven := max(present) > _RARE * min(present):
         reason += (
             f" The rarest has {plural(min(present), 'case')} and the commonest {max(present):,}, so each class is "
             "drawn as often as another. The probabilities are corrected to the classes' true shares."
         )
-    return Choice("Classes", reason, values | {"balanced": is_uneven})
+    return Choice("Classes", reason, values | {"balanced": is_uneven}, names + hint)
 
 
 def _scaling(cohort: Cohort, images: Collection[ImageFacts]) -> Choice:
@@ -132,18 +134,20 @@ def _scaling(cohort: Cohort, images: Collection[ImageFacts]) -> Choice:
     count = {"in_channels": len(cohort.channels)}
     low, high = min(image.low for image in images), max(image.high for image in images)
     if 0 <= low < high <= 1:
-        return Choice("Intensities", "Values lie between 0 and 1, so all keep one scale.", count | {"window": [0, 1]})
+        reason = "Values lie between 0 and 1, so all keep one scale."
+        return Choice("Intensities", reason, count | {"window": [0, 1]}, "window [0, 1]")
     if low >= 0 and (high == 255 or (high < 255 and all(image.picture for image in images))):
-        return Choice("Intensities", "Values have 8 bits, so all keep one scale.", count | {"window": [0, 255]})
+        reason = "Values have 8 bits, so all keep one scale."
+        return Choice("Intensities", reason, count | {"window": [0, 255]}, "window [0, 255]")
     rules = [{"low": -1000, "high": 1000} if channel.kind == "ct" else {} for channel in cohort.channels]
     if not any(rules):
         reason = "Values are not CT's and so have no fixed scale: each image is standardised by its own body."
-        return Choice("Intensities", reason, count | {"channel_rules": rules})
+        return Choice("Intensities", reason, count | {"channel_rules": rules}, scaling_in_short(rules))
     if all(rules):
         reason = "Values look like CT's, so they get the window [-1000, 1000]. A narrower one may show more."
-        return Choice("Intensities", reason, count | {"window": [-1000, 1000]})
+        return Choice("Intensities", reason, count | {"window": [-1000, 1000]}, scaling_in_short(rules))
     reason = "CT gets the window [-1000, 1000], and each other channel is standardised by itself."
-    return Choice("Intensities", reason, count | {"channel_rules": rules})
+    return Choice("Intensities", reason, count | {"channel_rules": rules}, scaling_in_short(rules))
 
 
 def _size(cohort: Cohort, side: int, largest: Sequence[float], least_side: int) -> tuple[list[int], Choice]:
@@ -155,13 +159,15 @@ def _size(cohort: Cohort, side: int, largest: Sequence[float], least_side: int) 
     values: dict[str, Any] = {"image_size": size}
     if not largest or (not cohort.has_spacing and len(set(cohort.extents) | {tuple(largest)}) == 1):
         alike = " No header or column tells the size of a pixel, so all count as equal." if largest else ""
-        return size, Choice("Size", f"Each image is resized to {times(size)}.{alike}", values)
+        return size, Choice(
+            "Size", f"Each image is resized to {times(size)}.{alike}", values, f"{times(size)}{alike and '.'}{alike}"
+        )
     values["spacing"] = spacing = [float(f"{each:.4g}") for each in extent / size]
     reason = (
         f"Images are resampled to {times(spacing)} {'mm' if cohort.has_spacing else 'pixels'}, so that sizes stay "
         f"true, and padded to {times(size)}, which holds the largest."
     )
-    return size, Choice("Size", reason, values)
+    return size, Choice("Size", reason, values, f"{times(size)}, at a spacing of {times(spacing)}")
 
 
 def _layout(size: Sequence[int], units: float) -> ResNetLayout:
@@ -181,7 +187,7 @@ def _network(layout: ResNetLayout, from_imagenet: bool, has_window: bool) -> Cho
     if from_imagenet:
         reason = "MONAI's ResNet, laid out as the one of --weights. It gets upright pictures in three channels."
         values |= {"like_imagenet": True} | (_IMAGENET if has_window else {})
-    return Choice("Network", reason, values)
+    return Choice("Network", reason, values, f"ResNet of {sum(layout.layers)} blocks")
 
 
 def _augmentation(cohort: Cohort, size: Sequence[int], measures: bool) -> Choice:
@@ -202,10 +208,10 @@ def _augmentation(cohort: Cohort, size: Sequence[int], measures: bool) -> Choice
         "shift": 0.08,
         "contrast": 0.05 if measures else 0.2,
     }
-    return Choice("Augmentation", reason, values)
+    return Choice("Augmentation", reason, values, f"rotated, shifted{', scaled' * (not measures)}; not mirrored")
 
 
 def _length(budget: Budget, length: Length, batch: int, fine_tunes: bool) -> Choice:
-    reason = length.reason(budget, f"{'AdamW' if fine_tunes else 'Muon'}, each on {batch} images,")
+    step = f"{'AdamW' if fine_tunes else 'Muon'}, each on {batch} images"
     values = {"batch_size": batch, "learning_rate": 0.004, "val_interval": "$max(1, round(@epochs / 4.6))"}
-    return Choice("Length", reason, length.values | values)
+    return Choice("Length", length.reason(budget, f"{step},"), length.values | values, length.summary(step))

@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 from bundle_trainer.cli.help import NOTICES
-from bundle_trainer.cli.progress import Display
+from bundle_trainer.cli.progress import Display, print_facts
 from bundle_trainer.errors import BtError, Bug, Interrupted, MetricMissed, OutOfMemory, TrainingError
 from bundle_trainer.events import Event, listening, noting_warnings
 from bundle_trainer.runs import Run
@@ -146,15 +146,8 @@ class Output:
         self.results.print(table, soft_wrap=False)
 
     def facts(self, rows: Mapping[str, Any], title: str | None = None) -> None:
-        """Print named values as a result. A list takes a line for each item."""
+        """Print named values as a result."""
         self._display.close()
         if title:
             self.results.print(f"\n{title}", style="bold")
-        table = Table.grid(padding=(0, 2))
-        table.add_column(style="cyan", no_wrap=True)
-        table.add_column(overflow="fold")
-        for name, value in rows.items():
-            items = value if isinstance(value, list | tuple) else [value]
-            text = "\n".join(str(item) for item in items if item is not None)
-            table.add_row(name, text or "none")
-        self.results.print(table, soft_wrap=False, width=None if self.results.is_terminal else 200)
+        print_facts(self.results, rows)

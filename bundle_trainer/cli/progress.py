@@ -1,10 +1,12 @@
 """Show a run's events: bars on a terminal, plain lines in a log."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.table import Table
 
 from bundle_trainer.events import Event
 from bundle_trainer.wording import duration
@@ -22,6 +24,18 @@ def _number(name: str | None, value: Any) -> str:
     return f"{name} {value:.4f}" if isinstance(value, int | float) else ""
 
 
+def print_facts(console: Console, rows: Mapping[str, Any]) -> None:
+    """Print named values in two columns. A list takes a line for each item."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="cyan", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        items = value if isinstance(value, list | tuple) else [value]
+        text = "\n".join(str(item) for item in items if item is not None)
+        table.add_row(name, text or "none")
+    console.print(table, soft_wrap=False, width=None if console.is_terminal else 200)
+
+
 class Display:
     def __init__(self, console: Console) -> None:
         self.console = console
@@ -33,6 +47,8 @@ class Display:
     def show(self, event: Event) -> None:
         values = event.values
         match event.kind:
+            case "notice" if "table" in values:
+                print_facts(self.console, values["table"])
             case "notice":
                 self._line(event.text)
             case "warning":

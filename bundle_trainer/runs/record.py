@@ -16,6 +16,8 @@ from bundle_trainer.settings import Settings
 FORMAT = 2
 # The folder in which a run keeps a bundle that was planned for it.
 OWN_BUNDLE = "auto"
+# The file of such a bundle that lists the planner's choices.
+PLAN = "docs/plan.json"
 _OF_SCHEMA = ("names", "values", "overlap", "regions", "painted_in_order")
 Status = Literal["planned", "running", "finished", "interrupted", "failed"]
 

@@ -5,7 +5,7 @@ import math
 import shlex
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from bundle_trainer.autoconfig.adapting import fit_bundle
 from bundle_trainer.autoconfig.cohort import Cohort, best_orientation, summarise_cohort
+from bundle_trainer.autoconfig.recipe import Choice
 from bundle_trainer.autoconfig.whole_images import ResNetLayout, Targets, imagenet_layout, plan_whole_images
 from bundle_trainer.autoconfig.writing import write_bundle, write_whole_image_bundle
 from bundle_trainer.bundle import Bundle
@@ -31,10 +32,10 @@ from bundle_trainer.devices import choose_compute
 from bundle_trainer.devices.child import in_child
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit, listening
-from bundle_trainer.files import require_empty, staged_folder
+from bundle_trainer.files import require_empty, staged_folder, write_json
 from bundle_trainer.model.published import with_local_weights
 from bundle_trainer.rewriting.classes import classes_of_images, classes_of_masks
-from bundle_trainer.runs.record import OWN_BUNDLE, Compute
+from bundle_trainer.runs.record import OWN_BUNDLE, PLAN, Compute
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks.guess import task_of_run
 from bundle_trainer.tasks.spec import as_described
@@ -43,6 +44,8 @@ from bundle_trainer.training.checking import surveyed
 from bundle_trainer.training.run_folder import refuse_taken
 
 Result = TypeVar("Result")
+# The options that take the place of a planned value.
+_OVERRULING = {"epochs": "epochs", "batch_size": "batch_size", "lr": "learning_rate"}
 
 
 def write_planned_bundle(target: Path, settings: Settings) -> Path:
@@ -97,9 +100,22 @@ def _configure(folder: Path, settings: Settings, data: Dataset) -> Settings:
         recipe = _on_device(settings, partial(device.fitting_recipe, cohort, cache=cache))
         choices = recipe.choices
         write_bundle(folder, recipe, cohort, classes, channels)
-    for choice in choices:
-        emit("notice", f"{choice.topic}: {choice.reason}")
+    _tell_plan(folder, choices, settings)
     return settings
+
+
+def _tell_plan(folder: Path, choices: Sequence[Choice], settings: Settings) -> None:
+    """Show each choice in short, and keep it with its reason for the report."""
+    given = {id: f"--set {id}" for id in settings.set}
+    given |= {id: flag(name) for name, id in _OVERRULING.items() if getattr(settings, name)}
+    rows = []
+    for choice in choices:
+        options = ", ".join(given[id] for id in choice.values if id in given)
+        value = (choice.summary or choice.reason) + f" (before {options})" * bool(options)
+        rows.append({"topic": choice.topic, "value": value, "reason": choice.reason})
+    write_json(folder / PLAN, rows)
+    table = {row["topic"]: row["value"] for row in rows}
+    emit("notice", "\n".join(f"{topic}: {value}" for topic, value in table.items()), table=table)
 
 
 def _whole_image_targets(split: Split, kind: LabelKind, settings: Settings) -> tuple[LabelSchema, Targets]:
