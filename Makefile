@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test test-long test-invariance bytecode lint docs wheel-check versions-check clients-check demo bench bench-predict gpu-check
+.PHONY: install test test-long test-invariance bytecode lint docs wheel-check versions-check clients-check demo accuracy bench bench-predict gpu-check
 
 install: .venv/.installed
 
@@ -51,6 +51,11 @@ clients-check: install
 demo: install
 	test -d demo/scans || $(BIN)/python scripts/phantoms.py demo/scans
 	cd demo && ../$(BIN)/bt train --data scans --time-limit 1m
+
+# make accuracy CHECKOUTS=checkouts CHECK='bonbid kvasir'
+accuracy: install
+	$(if $(CHECKOUTS),,$(error Give the folder with the clones that docs/accuracy.md lists, as in CHECKOUTS=checkouts))
+	$(BIN)/python scripts/accuracy.py '$(CHECKOUTS)' "$${BT_TEST_DATA:-../shared/data}" $(CHECK)
 
 # make bench SPLEEN=model-zoo/models/spleen_ct_segmentation
 bench: install

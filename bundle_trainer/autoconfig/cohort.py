@@ -13,12 +13,14 @@ from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
 from bundle_trainer.data.checks.undrawn_checks import FINDING, ORGAN_VARIES
 
 Vector = tuple[float, ...]
+Kind = Literal["ct", "pet", "colour", "scores", "map", "other"]
 # A voxel that is this many times as long as it is wide belongs to a thick slice.
 THICK = 3
 # In Hounsfield units. Fat lies below the first and tissue above the second.
 _FAT, _TISSUE, _FAR_BELOW_AIR = -80, 30, -3100
 _AIR = (-1150, -900)
 _MOSTLY = 0.75
+_MOST_SCORE = 20
 # A piece of up to so many voxels is a slip of the pen.
 _SPECK = 3
 # The standard deviation of an organ's centre, as a share of the image.
@@ -28,10 +30,14 @@ _BODY_AXES = {"R": 0, "L": 0, "A": 1, "P": 1, "S": 2, "I": 2}
 
 @dataclass(frozen=True)
 class Channel:
-    """`foreground` has the 0.5th and the 99.5th percentile of the labelled voxels."""
+    """`foreground` has the 0.5th and the 99.5th percentile of the labelled voxels.
+
+    `scores` are signed numbers of a fixed meaning, as in a z-score map. A `map`, such as an ADC's, is computed too, but
+    comes in several units.
+    """
 
     name: str
-    kind: Literal["ct", "pet", "colour", "other"]
+    kind: Kind
     foreground: tuple[float, float] | None = None
 
 
@@ -200,14 +206,26 @@ def _channels(images: Sequence[ImageFacts], names: Sequence[str], drawn: Sequenc
     channels = []
     for place in range(count):
         name = names[place] if len(names) == count else "image" if count == 1 else f"channel {place}"
-        named = modality(tokens(name))
-        samples = [each for image in images for each in image.sampled[place : place + 1]]
-        is_ct = named == "ct" or (not named and sum(map(_looks_like_ct, samples)) > _MOSTLY * len(samples))
-        kind: Literal["ct", "pet", "other"] = "ct" if is_ct else "pet" if named == "pet" else "other"
+        kind = _kind(modality(tokens(name)), [each for image in images for each in image.sampled[place : place + 1]])
         channels.append(
             Channel(name, kind, _percentiles([one for one in drawn if len(one.intensities) == count], place))
         )
     return tuple(channels)
+
+
+def _kind(named: str | None, samples: Sequence[ChannelFacts]) -> Kind:
+    if named == "ct" or (not named and sum(map(_looks_like_ct, samples)) > _MOSTLY * len(samples)):
+        return "ct"
+    if named in (None, "adc") and _look_like_scores(samples):
+        return "scores"
+    return "pet" if named == "pet" else "map" if named == "adc" else "other"
+
+
+def _look_like_scores(samples: Sequence[ChannelFacts]) -> bool:
+    """MR that was standardised is as small and signed, but has its zero at the same place in every scan's range."""
+    below_zero = [each.low / (each.low - each.high) for each in samples if each.low < each.high]
+    is_small = all(-_MOST_SCORE < each.low <= each.high < _MOST_SCORE for each in samples)
+    return bool(is_small and below_zero and np.median(below_zero) > 0.25 and np.std(below_zero) > 0.12)
 
 
 def _looks_like_ct(sample: ChannelFacts) -> bool:

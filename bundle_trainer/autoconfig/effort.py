@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from bundle_trainer.autoconfig.cohort import Cohort
 from bundle_trainer.autoconfig.recipe import Budget
+from bundle_trainer.autoconfig.resnets import ResNetLayout
 from bundle_trainer.wording import duration
 
 UNIT = 3.3e13
@@ -25,6 +26,9 @@ _WIDTHS = {
     81: (32, 64, 128, 256, 320, 320),
 }
 _SYMMETRIC_FROM = 81
+# A pretrained encoder needs fewer steps, and patches of some size, since it shrinks them 32 times.
+_FINE_TUNING_STEP = 2.5
+_PYRAMIDS = (8, 16, 48, 48, 48), (16, 32, 64, 128, 128)
 # Without a time limit: the units for each voxel of the cohort, and the least and most units.
 _UNLIMITED = {"cpu": (7e-8, 0.3, 6), "mps": (2e-7, 1, 30), "cuda": (1.5e-6, 9, 2000)}
 # Training has levelled off once it has seen so many scans, and each case so often. docs/auto.md has the evidence.
@@ -36,7 +40,8 @@ _STEPS_PER_EPOCH = (10, 250)
 class TrainingCost:
     """`work` is that of the whole training, and `step` that of one step. Both are for one device, however many train.
 
-    `detail` is how many voxels should lie across a typical structure.
+    `detail` is how many voxels should lie across a typical structure. With a pretrained `encoder`, the `widths` are
+    those of its decoder.
     """
 
     work: float
@@ -44,9 +49,10 @@ class TrainingCost:
     widths: tuple[int, ...]
     convolutions_up: int
     detail: float
+    encoder: ResNetLayout | None = None
 
 
-def divide(cohort: Cohort, budget: Budget) -> TrainingCost:
+def divide(cohort: Cohort, budget: Budget, encoder: ResNetLayout | None = None) -> TrainingCost:
     if budget.seconds:
         work = STEPPING * budget.seconds * budget.pace
     else:
@@ -55,12 +61,15 @@ def divide(cohort: Cohort, budget: Budget) -> TrainingCost:
         work = UNIT * min(max(for_each * voxels, least), most)
     # In powers of three, so that a pace that is measured a little otherwise seldom gives another network.
     units = 3.0 ** max(-2, round(math.log(work / UNIT, 3)))
+    step, detail = _STEP_OF_UNIT * units**0.6, 8 * units**0.15
+    if encoder:
+        return TrainingCost(work, _FINE_TUNING_STEP * step, _PYRAMIDS[units >= _SYMMETRIC_FROM], 1, detail, encoder)
     return TrainingCost(
         work=work,
-        step=_STEP_OF_UNIT * units**0.6,
+        step=step,
         widths=_WIDTHS[max(least for least in _WIDTHS if least <= units)],
         convolutions_up=2 if units >= _SYMMETRIC_FROM else 1,
-        detail=8 * units**0.15,
+        detail=detail,
     )
 
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from bundle_trainer.autoconfig.cohort import THICK, Cohort, Vector
 from bundle_trainer.autoconfig.effort import TrainingCost
-from bundle_trainer.autoconfig.networks import RESERVED_BYTES, Network, lay_out
+from bundle_trainer.autoconfig.networks import RESERVED_BYTES, Architecture, lay_out
 from bundle_trainer.autoconfig.recipe import Budget
+from bundle_trainer.autoconfig.resnets import Pyramid
 from bundle_trainer.machine import MOST_CACHING_JOBS
 
 _BATCH = {2: 8, 3: 2}
@@ -42,7 +43,7 @@ class Geometry:
     spacing: Vector
     patch: tuple[int, ...]
     batch: int
-    network: Network
+    network: Architecture
     slice_axis: int | None = None
     neighbours: int = 0
     held_by: str = "scans"
@@ -82,14 +83,15 @@ class Geometry:
 
 
 def choose_geometry(cohort: Cohort, effort: TrainingCost, budget: Budget) -> Geometry:
-    whole = _resolve(cohort, effort, budget, slice_axis=None, neighbours=0)
     if cohort.rank == 2:
-        return whole
+        return _resolve(cohort, effort, budget, slice_axis=None, neighbours=0)
     across = thick_axis(cohort)
-    is_thick = cohort.spacing[across] >= THICK * min(whole.spacing)
-    is_enough = not is_thick and context_held(cohort, whole.patch, whole.spacing, whole.axes) >= _ENOUGH_CONTEXT
-    if whole.patch[across] >= 8 and (is_enough or math.prod(whole.patch) >= _LARGE_PATCH):
-        return whole
+    if not effort.encoder:
+        whole = _resolve(cohort, effort, budget, slice_axis=None, neighbours=0)
+        is_thick = cohort.spacing[across] >= THICK * min(whole.spacing)
+        is_enough = not is_thick and context_held(cohort, whole.patch, whole.spacing, whole.axes) >= _ENOUGH_CONTEXT
+        if whole.patch[across] >= 8 and (is_enough or math.prod(whole.patch) >= _LARGE_PATCH):
+            return whole
     slices = _resolve(cohort, effort, budget, across, neighbours=0)
     if slices.spacing[across] >= _NEAR_SLICES * min(slices.spacing):
         return slices
@@ -193,7 +195,11 @@ def _at_spacing(
     voxels = effort.step / 50_000
     for _ in range(3):  # The patch decides the network, whose cost decides the patch.
         sides = sides_for(voxels / batch, sizes, extent)
-        network = lay_out(sides, sizes, effort.widths, inputs, cohort.outputs, effort.convolutions_up)
+        network = (
+            Pyramid(inputs, cohort.outputs, effort.encoder, effort.widths)
+            if effort.encoder
+            else lay_out(sides, sizes, effort.widths, inputs, cohort.outputs, effort.convolutions_up)
+        )
         affordable = effort.step / network.work
         fitting = room / network.bytes_per_voxel(budget.bfloat16 or budget.in_float16)
         voxels = min(affordable, fitting)

@@ -13,10 +13,12 @@ from bundle_trainer.autoconfig.augmentation import choose_augmentation, choose_m
 from bundle_trainer.autoconfig.cohort import ClassExtent, Cohort, is_organ
 from bundle_trainer.autoconfig.effort import choose_length, divide
 from bundle_trainer.autoconfig.geometry import Geometry, choose_geometry, context_held, thick_axis, thicknesses
-from bundle_trainer.autoconfig.intensities import choose_scaling
+from bundle_trainer.autoconfig.intensities import choose_scaling, window_of
+from bundle_trainer.autoconfig.networks import Network
 from bundle_trainer.autoconfig.recipe import Budget, Choice, Recipe, choose_precision
+from bundle_trainer.autoconfig.resnets import IMAGENET, ResNetLayout
 from bundle_trainer.data.undrawn import LATE_SPAN
-from bundle_trainer.wording import duration, first_few, plural, times
+from bundle_trainer.wording import duration, first_few, times
 
 _EPOCHS = 50
 # The share of a time limit that is planned for, even if filling the cache may leave less.
@@ -44,11 +46,12 @@ _SLAB = 8
 _PASSES_TO_TEACH, _TAUGHT_UNTIL = 20, 0.85
 
 
-def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
+def plan_recipe(cohort: Cohort, budget: Budget, encoder: ResNetLayout | None = None) -> Recipe:
     """The geometry and the network are chosen for one device. Further devices only change the length."""
-    budget = _after_caching(cohort, budget)
-    effort = divide(cohort, budget)
+    budget = _after_caching(cohort, budget, encoder)
+    effort = divide(cohort, budget, encoder)
     geometry = choose_geometry(cohort, effort, budget)
+    optimizer, rate = geometry.network.optimizer, {"learning_rate": geometry.network.rate}
     cases = len(cohort.extents)
     passes_in_step = geometry.batch * math.prod(geometry.patch) / geometry.voxels(cohort)
     # Small scans make cheap steps, but gain nothing from ever more of them.
@@ -64,16 +67,14 @@ def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
         _spacing(cohort, geometry),
         *_cache(cohort, geometry, budget),
         _layout(cohort, geometry),
-        _network(geometry),
+        _network(cohort, geometry),
         choose_precision(budget),
         choose_augmentation(cohort, geometry, length.steps * passes_in_step),
         choose_other_scanners(cohort, geometry, length.steps * passes_in_step, effort.work),
         choose_mirroring(cohort, geometry),
         *_teacher(cohort, length.steps * passes_in_step),
         _postprocessing(cohort),
-        Choice(
-            "Length", length.reason(budget, "Muon"), length.values | {"learning_rate": 0.004}, length.summary("Muon")
-        ),
+        Choice("Length", length.reason(budget, optimizer), length.values | rate, length.summary(optimizer)),
         _validation(cohort, geometry, length.steps * geometry.step_work),
     )
     largest = max(map(math.prod, np.divide(cohort.extents, cohort.spacings)))
@@ -81,11 +82,11 @@ def plan_recipe(cohort: Cohort, budget: Budget) -> Recipe:
     return Recipe(choices, geometry.network, length.seconds, smooths_labels)
 
 
-def _after_caching(cohort: Cohort, budget: Budget) -> Budget:
+def _after_caching(cohort: Cohort, budget: Budget, encoder: ResNetLayout | None) -> Budget:
     """Take the filling of an empty cache from a time limit. A warm one must not give another plan."""
     if not budget.seconds:
         return budget
-    caching = choose_geometry(cohort, divide(cohort, budget), budget).caching_seconds(cohort, budget.cores)
+    caching = choose_geometry(cohort, divide(cohort, budget, encoder), budget).caching_seconds(cohort, budget.cores)
     return replace(budget, seconds=max(budget.seconds - caching, _LEAST_FOR_TRAINING * budget.seconds))
 
 
@@ -217,22 +218,19 @@ def _layout(cohort: Cohort, geometry: Geometry) -> Choice:
     return Choice("Patches", reason, values, summary)
 
 
-def _network(geometry: Geometry) -> Choice:
-    network = geometry.network
+def _network(cohort: Cohort, geometry: Geometry) -> Choice:
+    network, rank = geometry.network, "2.5" if geometry.neighbours else len(geometry.axes)
+    if not isinstance(network, Network):
+        reason = f"A {network.name}, whose encoder is laid out as the network of --weights."
+        scale = IMAGENET if all(map(window_of, cohort.channels)) else {}
+        return Choice("Network", reason, network.values | scale, f"{rank}D {network.name}")
     is_large = geometry.batch < 4 and math.prod(geometry.patch) >= _INSTANCE_NORM_FROM
-    reason = f"A U-Net of {plural(len(network.widths), 'level')}, as deep as the patch allows and as wide as the time."
+    reason = f"A {network.name}, as deep as the patch allows and as wide as the time."
     if any(1 in kernel for kernel in network.kernels):
         reason += " Its first levels use in-plane kernels."
     if is_large:
         reason += " Instance norm, since a batch has few patches."
-    values = {
-        "widths": list(network.widths),
-        "kernels": [list(kernel) for kernel in network.kernels],
-        "strides": [list(stride) for stride in network.strides],
-        "convolutions_up": network.convolutions_up,
-        "norm": "instance" if is_large else "batch",
-    }
-    rank = "2.5" if geometry.neighbours else len(geometry.axes)
+    values = network.values | {"norm": "instance" if is_large else "batch"}
     return Choice("Network", reason, values, f"{rank}D U-Net, {network.widths[0]} to {network.widths[-1]} channels")
 
 

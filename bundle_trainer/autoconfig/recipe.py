@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bundle_trainer.autoconfig.networks import Network
+from bundle_trainer.autoconfig.networks import Architecture
 
 
 @dataclass(frozen=True)
 class Budget:
-    """`pace` is the work that one device does in a second, as `Network.work` counts it. `memory` is in bytes.
+    """`pace` is the work that one device does in a second, as `Architecture.work` counts it. `memory` is in bytes.
 
     Without `seconds`, the cohort decides how long to train, and the pace only tells how long that will take.
     `amp` allows float16 on a GPU. `cores` fill the cache, which has room for `cache` bytes.
@@ -61,7 +61,7 @@ class Recipe:
     """`seconds` is how long its training should take. `smooths_labels`: masks are resampled class by class."""
 
     choices: tuple[Choice, ...]
-    network: Network
+    network: Architecture
     seconds: float
     smooths_labels: bool
 

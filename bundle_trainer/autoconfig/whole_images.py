@@ -1,7 +1,7 @@
 """The planner for a class, findings or measurements of whole images: a ResNet that sees each image at one size."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from bundle_trainer.autoconfig.effort import STEPPING, UNIT, Length, choose_leng
 from bundle_trainer.autoconfig.intensities import scaling_in_short
 from bundle_trainer.autoconfig.planner import choose_frame
 from bundle_trainer.autoconfig.recipe import Budget, Choice, choose_precision
+from bundle_trainer.autoconfig.resnets import IMAGENET, ResNetLayout
 from bundle_trainer.data.case import ColumnProfile
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.labels import LabelKind
@@ -25,9 +26,6 @@ _SIDES, _ENOUGH_PASSES = {2: (320, 224, 160, 128, 96, 64), 3: (128, 96, 64, 48, 
 # The first layers bring an image down to about this side, and a network from ImageNet needs at least that one.
 _AFTER_STEM, _LEAST_FOR_IMAGENET = {2: 40, 3: 20}, 128
 _WIDTHS = {0: (24, 48, 96, 128), 3: (32, 64, 128, 256), 27: (64, 128, 256, 512)}
-# Norms and activations take about as long again as a third of the convolutions.
-_OVERHEAD = 1.3
-_IMAGENET = {"centre": [1.94, 1.824, 1.624], "spread": [0.916, 0.896, 0.9]}  # Its mean and deviation, on 0 to 4.
 _RARE = 3
 
 
@@ -43,40 +41,6 @@ class Targets:
     counts: tuple[int, ...] = ()
     columns: tuple[ColumnProfile, ...] = ()
     largest: tuple[float, ...] = ()
-
-
-@dataclass(frozen=True)
-class ResNetLayout:
-    """The arguments of MONAI's ResNet."""
-
-    layers: tuple[int, ...]
-    block_inplanes: tuple[int, ...] = (64, 128, 256, 512)
-    block: str = "basic"
-    conv1_t_size: int = 7
-    conv1_t_stride: int | tuple[int, ...] = 2
-    no_max_pool: bool = False
-
-    def work(self, size: Sequence[int], channels: int) -> float:
-        """Return about the multiplications of one image's forward pass."""
-        rank, sides = len(size), np.ceil(np.divide(size, self.conv1_t_stride))
-        total = sides.prod() * self.conv1_t_size**rank * channels * self.block_inplanes[0]
-        for stage, (count, width) in enumerate(zip(self.layers, self.block_inplanes, strict=True)):
-            sides = sides if self.no_max_pool and not stage else np.ceil(sides / 2)
-            total += sides.prod() * count * 2 * 3**rank * width**2
-        return _OVERHEAD * float(total)
-
-
-def imagenet_layout(state: Mapping[str, Any]) -> ResNetLayout | None:
-    """Return the layout of a plain ResNet for colour pictures, if these are the weights of one."""
-    if getattr(state.get("conv1.weight"), "shape", None) != (64, 3, 7, 7):
-        return None
-    blocks = [match for name in state if (match := re.fullmatch(r"layer([1-4])\.\d+\.conv1\.weight", name))]
-    layers = tuple(sum(match[1] == stage for match in blocks) for stage in "1234")
-    return (
-        ResNetLayout(layers, block="bottleneck" if "layer1.0.conv3.weight" in state else "basic")
-        if all(layers)
-        else None
-    )
 
 
 def plan_whole_images(
@@ -186,7 +150,7 @@ def _network(layout: ResNetLayout, from_imagenet: bool, has_window: bool) -> Cho
     reason = f"MONAI's ResNet with {sum(layout.layers)} blocks, as wide as the time allows."
     if from_imagenet:
         reason = "MONAI's ResNet, laid out as the one of --weights. It gets upright pictures in three channels."
-        values |= {"like_imagenet": True} | (_IMAGENET if has_window else {})
+        values |= {"like_imagenet": True} | (IMAGENET if has_window else {})
     return Choice("Network", reason, values, f"ResNet of {sum(layout.layers)} blocks")
 
 

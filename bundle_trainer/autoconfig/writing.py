@@ -31,6 +31,7 @@ _ONLY_IN_TRAINING = ("Scribbles", "Augmentation", "Other scanners", "Mirroring",
 _UNSHARED = ("near_class", "batch_size", "val_interval", "balanced")
 _ROLES: Roles = {
     "scripts.network.UNet": "network",
+    "scripts.pyramid.ResNetPyramid": "network",
     "scripts.resnet.ResNet": "network",
     "scripts.transforms.ScaleChannelIntensityd": "intensity",
     ORIENTING: "orientation",
@@ -46,6 +47,8 @@ def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: LabelSch
     task, patch = Segmentation(classes.overlap), recipe.values["patch_size"]
     given = {
         "task": task.name,
+        "network": recipe.network,
+        "network_ids": next(choice.values for choice in recipe.choices if choice.topic == "Network"),
         "smooths_labels": recipe.smooths_labels,
         "regions": classes.regions,
         "lent_background": code.LENT_BACKGROUND,
@@ -53,9 +56,9 @@ def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: LabelSch
         "decoder": classes.decoder,
         "saver": SAVER | wide_enough(classes.values),
     }
-    _render(folder, "configs", ("network", "sampling"), recipe.choices, cohort, given)
-    network = f"A U-Net of {len(recipe.network.widths)} levels"
-    metadata = _metadata("seg3d", task, network, cohort, classes, channels, patch)
+    scripts = ("network", recipe.network.script.partition(".")[0], "sampling")
+    _render(folder, "configs", scripts, recipe.choices, cohort, given)
+    metadata = _metadata("seg3d", task, f"A {recipe.network.name}", cohort, classes, channels, patch)
     head.described(metadata, "outputs")["spatial_shape"] = patch
     _write_metadata(folder, metadata)
 

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 from bundle_trainer.autoconfig.adapting import fit_bundle
 from bundle_trainer.autoconfig.cohort import Cohort, best_orientation, summarise_cohort
 from bundle_trainer.autoconfig.recipe import Choice
-from bundle_trainer.autoconfig.whole_images import ResNetLayout, Targets, imagenet_layout, plan_whole_images
+from bundle_trainer.autoconfig.resnets import ResNetLayout, imagenet_layout
+from bundle_trainer.autoconfig.whole_images import Targets, plan_whole_images
 from bundle_trainer.autoconfig.writing import write_bundle, write_whole_image_bundle
 from bundle_trainer.bundle import Bundle
 from bundle_trainer.data.case import Split
@@ -90,14 +91,16 @@ def _configure(folder: Path, settings: Settings, data: Dataset) -> Settings:
         if kind == "measurements":
             extents = summarise_cohort(check.images, {}, channels, {}, orientation=orientation).extents
             targets = replace(targets, largest=tuple(map(max, zip(*extents, strict=True))))
-        budget, imagenet = _on_device(settings, device.measure_budget), _imagenet_layout(settings, cohort)
+        budget = _on_device(settings, device.measure_budget)
+        imagenet = _imagenet_layout(settings) if cohort.rank == 2 and len(cohort.channels) in (1, 3) else None
         choices = plan_whole_images(cohort, _training_images(check).values(), targets, budget, imagenet)
         write_whole_image_bundle(folder, choices, cohort, outputs, channels)
     else:
         classes = classes_of_masks(check.split, settings)
         cohort = _cohort(check, classes, settings, orientation)
         cache = math.inf if settings.speed == "off" else Store.default().capacity() or math.inf
-        recipe = _on_device(settings, partial(device.fitting_recipe, cohort, cache=cache))
+        planning = partial(device.fitting_recipe, cohort, cache=cache, encoder=_imagenet_layout(settings))
+        recipe = _on_device(settings, planning)
         choices = recipe.choices
         write_bundle(folder, recipe, cohort, classes, channels)
     _tell_plan(folder, choices, settings)
@@ -129,11 +132,11 @@ def _whole_image_targets(split: Split, kind: LabelKind, settings: Settings) -> t
     return LabelSchema(kind, names, tuple(range(len(names)))), Targets(kind, names, columns=columns)
 
 
-def _imagenet_layout(settings: Settings, cohort: Cohort) -> ResNetLayout | None:
+def _imagenet_layout(settings: Settings) -> ResNetLayout | None:
     """Any other weights must fit the planned network as it is."""
     from bundle_trainer.model.weights import read_weights
 
-    if not settings.weights or settings.allow_pickle or cohort.rank != 2 or len(cohort.channels) not in (1, 3):
+    if not settings.weights or settings.allow_pickle:
         return None
     return imagenet_layout(read_weights(settings.weights))
 

@@ -36,7 +36,7 @@ def cache_use(clear: bool) -> CacheUse:
     store = Store.default()
     if clear:
         store.clear()
-        for file in cache_dir().glob("checks/facts.sqlite*"):
+        for file in (*cache_dir().glob("checks/facts.sqlite*"), *cache_dir().glob("paces/*.json")):
             file.unlink(missing_ok=True)
     sizes = [stat.st_size for stat in store.entries().values()]
     return CacheUse(cache_dir(), len(sizes), sum(sizes), store.limit)

@@ -184,8 +184,12 @@ class Start:
         fit = transfer(context.record, context.config, context.network, source)
         match = load_weights(source, context.network, settings.min_weights_match, fit, key, settings.allow_pickle)
         self._weights = Weights(source=source, loaded=len(match.tensors), total=match.total)
-        self._kind = "warning" if match.skipped else "notice"
-        details = match.describe_gaps() + (fit.describe() if fit else "")
+        # A planned network names the parts that it adds to a pretrained encoder.
+        added = getattr(context.network, "added_parts", ())
+        has_gaps = not all(name.partition(".")[0] in added for name in match.skipped)
+        self._kind = "warning" if has_gaps else "notice"
+        gaps = ": the whole encoder" if match.skipped and not has_gaps else match.describe_gaps()
+        details = gaps + (fit.describe() if fit else "")
         self._summary = f"loaded {len(match.tensors)} of {match.total} tensors from {source}{details}"
 
     def _weigh(self, own: LoadedWeights) -> None:

@@ -4,6 +4,7 @@ from monai.data import MetaTensor
 
 from bundle_trainer.autoconfig.template.scripts.augmentation import Augmentation
 from bundle_trainer.autoconfig.template.scripts.network import UNet
+from bundle_trainer.autoconfig.template.scripts.pyramid import ResNetPyramid
 from bundle_trainer.autoconfig.template.scripts.sampling import Crops
 from bundle_trainer.autoconfig.template.scripts.transforms import KeepLargestConnectedComponentd, ScaleChannelIntensityd
 
@@ -108,3 +109,21 @@ def test_a_small_bright_lesion_survives_the_scaling_and_a_single_extreme_voxel_d
     image[0, 5:7, 5:7, 3], image[0, 20, 20, 5], image[0, 0, 39, 9] = 250, 1e6, 1e6
     scaled = ScaleChannelIntensityd("image", [{}])({"image": MetaTensor(image)})["image"]
     assert (scaled > 6).nonzero().tolist() == [[0, x, y, 3] for x in (5, 6) for y in (5, 6)]
+
+
+def test_spots_lie_within_a_class_and_leave_most_of_it():
+    crops, label = torch.rand(16, 2, 48, 48), torch.zeros(16, 1, 48, 48)
+    label[:, :, 4:44, 4:24] = 1
+    patches = augmentation([48, 48], unitless=[1], spotted=1).augment({"image": crops, "label": label}, CPU)
+    moved = (patches["image"] - crops).abs() > 0.01
+    assert (
+        not moved[:, 0].any() and not moved[:, 1, :, 26:].any() and 0.05 < moved[:, 1, 4:44, 4:24].float().mean() < 0.5
+    )
+
+
+@pytest.mark.parametrize(("block", "channels", "neighbours"), [("basic", 1, 0), ("basic", 1, 1), ("bottleneck", 2, 1)])
+def test_a_pyramid_takes_slices_of_any_size_also_as_torchscript(block, channels, neighbours):
+    network = ResNetPyramid(3, channels, 3, block, [1] * 4, [8] * 5, slice_axis=1, neighbours=neighbours).eval()
+    volume = torch.rand(1, channels, 37, 2, 50)
+    assert network(volume).shape == (1, 3, 37, 2, 50)
+    assert torch.allclose(torch.jit.script(network)(volume), network(volume), atol=1e-5)

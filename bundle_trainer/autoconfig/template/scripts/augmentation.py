@@ -44,6 +44,7 @@ class Augmentation:
         dimmed: float = 0.0,
         noised: float = 0.0,
         relevelled: float = 0.0,
+        spotted: float = 0.0,
         recontrasted: float = 0.0,
         unitless: Sequence[int] = (),
     ) -> None:
@@ -53,6 +54,7 @@ class Augmentation:
         self.slice_axis, self.neighbours, self.shift = slice_axis, neighbours, shift
         self.spun, self.coarsened, self.biased, self.recontrasted = spun, coarsened, biased, recontrasted
         self.dimmed, self.noised, self.relevelled, self.unitless = dimmed, noised, relevelled, list(unitless)
+        self.spotted = spotted
 
     def attach(self, trainer: Engine) -> None:
         trainer.add_event_handler(Events.ITERATION_STARTED, self)
@@ -77,9 +79,10 @@ class Augmentation:
         return batch | patches
 
     def vary(self, image: torch.Tensor, label: Any) -> torch.Tensor:
-        for place in _some(len(image), self.relevelled):
-            for channel in self.unitless:
-                image[place, channel] += _other_levels(image[place, channel], label[place])
+        for share, change in ((self.relevelled, _other_levels), (self.spotted, _spots)):
+            for place in _some(len(image), share):
+                for channel in self.unitless:
+                    image[place, channel] += change(image[place, channel], _classes(label[place], image.shape[2:]))
         return self._vary_intensities(self._from_other_scanners(image))
 
     @property
@@ -227,19 +230,31 @@ def _each(image: torch.Tensor) -> torch.Tensor:
     return torch.rand(*image.shape[:2], *[1] * (image.ndim - 2), device=image.device)
 
 
-def _other_levels(image: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
-    """Return what moves each class of one patch unevenly towards a random brightness, with a soft edge.
+def _classes(label: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A label has one map of classes, or a channel for each region. That of one slice also serves its neighbours."""
+    weights = torch.arange(1, len(label) + 1, device=label.device).reshape(-1, *[1] * len(shape))
+    return ((label * weights).sum(0).long() % _MOST_CLASSES).expand(shape)
 
-    A label has one map of classes, or a channel for each region. That of one slice also serves its neighbours.
-    """
-    weights = torch.arange(1, len(label) + 1, device=label.device).reshape(-1, *[1] * image.ndim)
-    classes = ((label * weights).sum(0).long() % _MOST_CLASSES).expand(image.shape).flatten()
+
+def _other_levels(image: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
+    """Return what moves each class of one patch unevenly towards a random brightness."""
     sums, counts = (
-        image.new_zeros(_MOST_CLASSES).index_add_(0, classes, each.flatten())
+        image.new_zeros(_MOST_CLASSES).index_add_(0, classes.flatten(), each.flatten())
         for each in (image, torch.ones_like(image))
     )
     moves = image.mean() + 0.7 * torch.randn_like(sums) - sums / counts.clamp(min=1)
-    moved = (moves[classes] * (classes > 0)).reshape(1, 1, *image.shape)
-    for axis in (2 + axis for axis, side in enumerate(image.shape) if side > 8):
-        moved = (moved + moved.roll(1, axis) + moved.roll(-1, axis)) / 3
-    return (moved * (0.75 + 0.5 * _field(moved, 6)))[0, 0]
+    return _softened(moves[classes] * (classes > 0)) * (0.75 + 0.5 * _field(image[None, None], 6)[0, 0])
+
+
+def _spots(image: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
+    """Return what makes parts of every other class of one patch brighter or darker, each up to its border."""
+    draws = torch.rand(2, _MOST_CLASSES, device=image.device)
+    moves = (3 * draws[0] - 0.75) * (draws[1] < 0.5)
+    spots = (6 * _field(image[None, None], 10)[0, 0] - 1).clamp(0, 1)
+    return _softened(moves[classes] * (classes > 0) * spots) * (1 + 0.4 * _field(image[None, None], 48)[0, 0])
+
+
+def _softened(values: torch.Tensor) -> torch.Tensor:
+    for axis in (axis for axis, side in enumerate(values.shape) if side > 8):
+        values = (values + values.roll(1, axis) + values.roll(-1, axis)) / 3
+    return values

@@ -43,13 +43,59 @@ def _enlarge(features: torch.Tensor, stride: list[int]) -> torch.Tensor:
         return functional.interpolate(features, scale_factor=factors)
 
 
-class UNet(nn.Module):
-    """Each level has a width, a kernel and a stride. Skips are added, which is quicker than joining their channels.
+def joined(features: torch.Tensor, stride: list[int], skip: torch.Tensor) -> torch.Tensor:
+    """Enlarge the features of a lower level, and add those from the way down."""
+    enlarged = _enlarge(features, stride)
+    if _is_recorded() or enlarged.shape != skip.shape:  # An odd side was rounded up on the way down.
+        for axis in range(2, skip.dim()):
+            enlarged = enlarged.narrow(axis, 0, skip.shape[axis])
+    return enlarged + skip
 
-    With `slice_axis`, a 2D network takes each slice of a volume, together with `neighbours` slices on either side.
+
+def start_at_background(head: nn.Module, has_background: bool) -> None:
+    bias = head.get_parameter("bias").data
+    bias.fill_(0 if has_background else -_BACKGROUND_BIAS)
+    if has_background:
+        bias[0] = _BACKGROUND_BIAS + math.log(max(1, (len(bias) - 1) / 3))
+
+
+class Segmenter(nn.Module):
+    """With `slice_axis`, a 2D network takes each slice of a volume, together with `neighbours` slices on either side.
+
     Training then segments only the slices that come with all their neighbours.
     `bfloat16_on` is "cpu" or "gpu": where training computes in that type. The outputs are always float32.
     """
+
+    def __init__(self, slice_axis: int | None, neighbours: int, bfloat16_on: str | None) -> None:
+        super().__init__()
+        self.slice_axis, self.neighbours, self.bfloat16_on = slice_axis, neighbours, bfloat16_on
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        if torch.jit.is_scripting():
+            return self._segment(image).contiguous()
+        return compute(self._segment, image, self.training, self._takes_bfloat16(image)).contiguous().float()
+
+    def _takes_bfloat16(self, image: torch.Tensor) -> bool:
+        return self.training and has_bfloat16(image.device, self.bfloat16_on)
+
+    def _segment(self, image: torch.Tensor) -> torch.Tensor:
+        if self.slice_axis is None:
+            return self._through_levels(image)
+        slices = image.movedim(2 + self.slice_axis, 1)
+        if self.neighbours:
+            if not self.training:
+                slices = functional.pad(slices, [0] * 6 + [self.neighbours] * 2)
+            count = slices.shape[1] - 2 * self.neighbours
+            slices = torch.cat([slices[:, first : first + count] for first in range(1 + 2 * self.neighbours)], 2)
+        outputs = self._through_levels(slices.flatten(0, 1))
+        return outputs.reshape(slices.shape[:2] + outputs.shape[1:]).movedim(1, 2 + self.slice_axis)
+
+    def _through_levels(self, features: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class UNet(Segmenter):
+    """Each level has a width, a kernel and a stride. Skips are added, which is quicker than joining their channels."""
 
     def __init__(
         self,
@@ -66,8 +112,7 @@ class UNet(nn.Module):
         has_background: bool = True,
         bfloat16_on: str | None = None,
     ) -> None:
-        super().__init__()
-        self.slice_axis, self.neighbours, self.bfloat16_on = slice_axis, neighbours, bfloat16_on
+        super().__init__(slice_axis, neighbours, bfloat16_on)
         self.strides = [list(stride) for stride in strides]
         rank = spatial_dims - (slice_axis is not None)
         convolution = getattr(nn, f"Conv{rank}d")
@@ -93,36 +138,14 @@ class UNet(nn.Module):
             self.up.append(nn.Sequential(*(unit(width, width, kernel) for _ in range(convolutions_up))))
             inputs = width
         self.head = convolution(inputs, out_channels, 1)
-        with torch.no_grad():
-            self.head.bias.fill_(0 if has_background else -_BACKGROUND_BIAS)
-            if has_background:
-                self.head.bias[0] = _BACKGROUND_BIAS + math.log(max(1, (out_channels - 1) / 3))
+        start_at_background(self.head, has_background)
         self.to(memory_format=torch.channels_last if rank == 2 else torch.channels_last_3d)  # type: ignore[call-overload]
 
-    def forward(self, image: torch.Tensor) -> torch.Tensor:
-        if torch.jit.is_scripting():
-            return self._segment(image).contiguous()
-        in_bfloat16 = self.training and has_bfloat16(image.device, self.bfloat16_on) and not self._is_too_thin(image)
-        return compute(self._segment, image, self.training, in_bfloat16).contiguous().float()
-
-    def _is_too_thin(self, image: torch.Tensor) -> bool:
+    def _takes_bfloat16(self, image: torch.Tensor) -> bool:
         """On the CPU, torch 2.13 gives a wrong gradient for a 3D convolution in bfloat16 with a side of 2 or less."""
-        if not image.is_cpu or len(self.strides[0]) < 3:
-            return False
         shrinking = map(math.prod, zip(*self.strides, strict=True))
-        return any(side <= 2 * factor for side, factor in zip(image.shape[2:], shrinking, strict=True))
-
-    def _segment(self, image: torch.Tensor) -> torch.Tensor:
-        if self.slice_axis is None:
-            return self._through_levels(image)
-        slices = image.movedim(2 + self.slice_axis, 1)
-        if self.neighbours:
-            if not self.training:
-                slices = functional.pad(slices, [0] * 6 + [self.neighbours] * 2)
-            count = slices.shape[1] - 2 * self.neighbours
-            slices = torch.cat([slices[:, first : first + count] for first in range(1 + 2 * self.neighbours)], 2)
-        outputs = self._through_levels(slices.flatten(0, 1))
-        return outputs.reshape(slices.shape[:2] + outputs.shape[1:]).movedim(1, 2 + self.slice_axis)
+        is_thin = (side <= 2 * factor for side, factor in zip(image.shape[2:], shrinking, strict=True))
+        return super()._takes_bfloat16(image) and not (image.is_cpu and len(self.strides[0]) == 3 and any(is_thin))
 
     def _through_levels(self, features: torch.Tensor) -> torch.Tensor:
         skips = []
@@ -131,10 +154,6 @@ class UNet(nn.Module):
             skips.append(features)
         skips.pop()
         for narrow, level in zip(self.narrow, self.up):  # noqa: B905 (TorchScript has no `strict`.)
-            enlarged = _enlarge(narrow(features), self.strides[len(skips)])
-            skip = skips.pop()
-            if _is_recorded() or enlarged.shape != skip.shape:  # An odd side was rounded up on the way down.
-                for axis in range(2, skip.dim()):
-                    enlarged = enlarged.narrow(axis, 0, skip.shape[axis])
-            features = level(enlarged + skip)
+            stride = self.strides[len(skips)]
+            features = level(joined(narrow(features), stride, skips.pop()))
         return self.head(features)

@@ -19,6 +19,8 @@ class ResNet(nets.ResNet):
     With `has_prior`, its weights include the logarithm of each class's prior, which it adds outside training.
     """
 
+    added_parts = ("head", "prior")
+
     def __init__(
         self,
         in_channels: int,
