@@ -10,7 +10,7 @@ import numpy as np
 
 from bundle_trainer.autoconfig.cohort import THICK, ClassExtent, Cohort
 from bundle_trainer.autoconfig.effort import UNIT
-from bundle_trainer.autoconfig.geometry import Geometry
+from bundle_trainer.autoconfig.geometry import Geometry, is_thin
 from bundle_trainer.autoconfig.recipe import Choice
 from bundle_trainer.data.channels.clues import tokens
 from bundle_trainer.wording import plural
@@ -45,6 +45,7 @@ def choose_augmentation(cohort: Cohort, geometry: Geometry, repeats: float) -> C
         "rotation": 0.5 if len(axes) == 2 else 0.25,
         "zoom": 0.2,
         "contrast": 0.2,
+        "fixed": [at for at, each in enumerate(cohort.channels) if each.kind in ("scores", "map")],
     }
     return Choice("Augmentation", reason, values, f"{warped:.0%} rotated and scaled, contrast varied")
 
@@ -60,7 +61,7 @@ def choose_other_scanners(cohort: Cohort, geometry: Geometry, repeats: float, wo
     is_free = cohort.rank == 3 and geometry.slice_axis is not None and not (cohort.is_oriented and cohort.is_placed)
     has_sides = any(_SIDE.fullmatch(token) for name in cohort.names for token in tokens(name))
     shares = {
-        "coarsened": (0.15 * (cohort.rank == 3), "lose resolution"),
+        "coarsened": (0.15 * (cohort.rank == 3 and not is_thin(cohort)), "lose resolution"),
         "biased": (0.3 * bool(unitless), "get a bias field"),
         "dimmed": (0.3 * bool(unitless), "are dimmed"),
         "noised": (0.4 * bool(unitless), "get noise"),

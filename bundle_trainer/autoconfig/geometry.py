@@ -21,6 +21,8 @@ _SURROUNDINGS = 1.6
 _ENOUGH_CONTEXT, _LARGE_PATCH = 0.6, 300_000
 # Beyond this many voxels' widths, the next slice shows too little of the same.
 _NEAR_SLICES = 4.5
+# Interpolation wipes out parts of a class that is under so many voxels thick.
+_FINE = 2.5
 # The spacing is made coarser in steps of this factor.
 _COARSER = 1.1
 # One validation, on a quarter as many cases as train, may take this share of the work.
@@ -86,6 +88,8 @@ def choose_geometry(cohort: Cohort, effort: TrainingCost, budget: Budget) -> Geo
     if cohort.rank == 2:
         return _resolve(cohort, effort, budget, slice_axis=None, neighbours=0)
     across = thick_axis(cohort)
+    if is_blurred_by_resampling(cohort, across):
+        return _resolve(cohort, effort, budget, across, neighbours=0)
     if not effort.encoder:
         whole = _resolve(cohort, effort, budget, slice_axis=None, neighbours=0)
         is_thick = cohort.spacing[across] >= THICK * min(whole.spacing)
@@ -109,6 +113,19 @@ def thick_axis(cohort: Cohort) -> int:
 def thicknesses(cohort: Cohort) -> list[float]:
     """Return the typical thickness of each class that some case shows."""
     return [median(one.thickness for one in cases.values()) for cases in cohort.sightings if cases]
+
+
+def is_thin(cohort: Cohort) -> bool:
+    """Tell whether all classes are findings of hardly two voxels across. Scribbles are thinner than their classes."""
+    found = thicknesses(cohort)
+    return bool(found) and max(found) < _FINE * min(cohort.spacing) and not (cohort.is_scribbled or cohort.shows_organs)
+
+
+def is_blurred_by_resampling(cohort: Cohort, axis: int) -> bool:
+    """Tell whether the classes are thin, and most cases have another spacing along this axis than the typical one."""
+    typical = cohort.spacing[axis]
+    others = sum(not math.isclose(each[axis], typical, rel_tol=0.01) for each in cohort.spacings)
+    return is_thin(cohort) and others > len(cohort.spacings) / 2
 
 
 def coarsest(cohort: Cohort, detail: float) -> float:

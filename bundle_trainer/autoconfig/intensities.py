@@ -35,8 +35,14 @@ def choose_scaling(cohort: Cohort) -> Choice:
 
 
 def scaling_in_short(rules: Sequence[Mapping[str, Any]]) -> str:
-    told = [f"window [{rule['low']:g}, {rule['high']:g}]" if "low" in rule else "z-score per image" for rule in rules]
+    told = list(map(_in_short, rules))
     return told[0] if len(set(told)) == 1 else "; ".join(told)
+
+
+def _in_short(rule: Mapping[str, Any]) -> str:
+    if "low" in rule:
+        return f"window [{rule['low']:g}, {rule['high']:g}]"
+    return "as they are" if "fixed" in rule else "z-score per image"
 
 
 def _rule(channel: Channel, is_cropped: bool) -> tuple[dict[str, Any], str]:
@@ -48,6 +54,8 @@ def _rule(channel: Channel, is_cropped: bool) -> tuple[dict[str, Any], str]:
         if channel.kind == "colour":
             reason = "colours keep one scale for all pictures, since a stain's or a tissue's colour tells what it is."
         return {"low": low, "high": high}, reason
+    if channel.kind == "scores":
+        return {"fixed": True}, "values are small and signed, as in a z-score map, so they stay as they are."
     rule = {"nonzero": True} if is_cropped else {}
     zeros = ", without its zeros" if is_cropped else ""
     if channel.kind == "pet":

@@ -12,7 +12,14 @@ from pydantic import ByteSize
 from bundle_trainer.autoconfig.augmentation import choose_augmentation, choose_mirroring, choose_other_scanners
 from bundle_trainer.autoconfig.cohort import ClassExtent, Cohort, is_organ
 from bundle_trainer.autoconfig.effort import choose_length, divide
-from bundle_trainer.autoconfig.geometry import Geometry, choose_geometry, context_held, thick_axis, thicknesses
+from bundle_trainer.autoconfig.geometry import (
+    Geometry,
+    choose_geometry,
+    context_held,
+    is_blurred_by_resampling,
+    thick_axis,
+    thicknesses,
+)
 from bundle_trainer.autoconfig.intensities import choose_scaling, window_of
 from bundle_trainer.autoconfig.networks import Network
 from bundle_trainer.autoconfig.recipe import Budget, Choice, Recipe, choose_precision
@@ -31,6 +38,8 @@ _WHY_COARSER = {
 }
 _VALIDATION_SHARE, _VALIDATIONS = 0.03, (2, 10)
 _NEAR_CLASS = 0.6
+# About as far as augmentation zooms.
+_KEPT = 1.25
 # Pieces are dropped only from a class that so many masks show, all but this share of them in one piece.
 _WITNESSES, _EXCEPTIONS = 20, 0.02
 # The most that such a class may be longer than it is thick.
@@ -189,7 +198,13 @@ def _spacing(cohort: Cohort, geometry: Geometry) -> Choice:
         spacing[geometry.slice_axis] = -1
         reason += " Slices are not resampled."
         summary += ", slices not resampled"
-    return Choice("Spacing", reason, {"spacing": spacing}, summary)
+    values = {"spacing": spacing}
+    if geometry.held_by == "scans" and any(is_blurred_by_resampling(cohort, axis) for axis in geometry.axes):
+        reason += " A class is so thin that a scan within a quarter of that spacing is not resampled either."
+        for id, factor in (("finest_kept", 1 / _KEPT), ("coarsest_kept", _KEPT)):
+            values[id] = [float(f"{abs(size) * factor:.3g}") for size in spacing]
+        summary = f"as in each scan, if near {shown} {unit}"
+    return Choice("Spacing", reason, values, summary)
 
 
 def _shows_one_view(cohort: Cohort) -> bool:
@@ -212,6 +227,8 @@ def _layout(cohort: Cohort, geometry: Geometry) -> Choice:
         ratio = geometry.spacing[geometry.slice_axis] / min(geometry.spacing)
         if geometry.neighbours:
             reason += " Each is a slice with its two neighbours (2.5D): a 3D patch of that cost would show too little."
+        elif is_blurred_by_resampling(cohort, geometry.slice_axis):
+            reason += " Each is one slice (2D), since resampling slices of other thicknesses would blur a thin class."
         else:
             reason += f" Each is one slice (2D), since the next lies {ratio:.0f} voxels' widths away."
         reason += " Scores and predictions are of whole volumes."

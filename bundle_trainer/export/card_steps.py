@@ -15,10 +15,10 @@ _MEANINGS = {
     "ScaleIntensityRanged": "Map the intensity window `a` onto the range `b`",
     "NormalizeIntensityd": "Standardise the intensities",
     "scripts.transforms.ScaleChannelIntensityd": (
-        "Scale each channel by its rule: map a window from `low` to `high` onto 0 to 4, "
+        "Scale each channel by its rule: map a window from `low` to `high` onto 0 to 4, keep what is `fixed`, "
         "or else standardise by the body's mean and standard deviation"
     ),
-    "Spacingd": "Resample to this spacing in mm, where -1 keeps the image's own",
+    "Spacingd": "Resample to this spacing in mm, where -1 keeps the image's own, as does any range that is given",
     "Resized": "Resize",
     "ResizeWithPadOrCropd": "Pad or crop around the centre",
     "SimpleInferer": "Give the network the whole image",

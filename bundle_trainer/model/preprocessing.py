@@ -27,7 +27,10 @@ from bundle_trainer.model import Model
 
 # Takes the place of the label among a transform's keys, where taking it out might shift the other arguments.
 UNUSED = "unused"
-_NEVER_PER_KEY = ("keys", "spatial_size", "roi_size", "roi_start", "roi_end", "pixdim", "spatial_axis", "spatial_axes")
+_NEVER_PER_KEY = (
+    *("keys", "spatial_size", "roi_size", "roi_start", "roi_end", "spatial_axis", "spatial_axes"),
+    *("pixdim", "min_pixdim", "max_pixdim"),
+)
 # `bt`'s own steps that derive a field from the label, each with that field's usual name.
 _MAPS = {"SignedDistanceMapd": "distance", "BorderWeightsd": "weight", "BackgroundLabeld": "label"}
 _CONVERSIONS = re.compile(r"EnsureType|CastToType|To(Tensor|Numpy|Device)|(Select|Delete)Items|Identity")

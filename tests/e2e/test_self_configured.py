@@ -254,3 +254,17 @@ def test_a_planned_bundle_caches_bytes_for_labels_and_lets_cudnn_tune_unless_it_
     seen.clear()
     api.train(**options, deterministic=True)
     assert seen == {(False, True, torch.uint8)}
+
+
+@pytest.mark.long
+def test_a_resnet_from_imagenet_becomes_the_encoder_up_to_the_export(heard):
+    from monai.networks import nets
+
+    resnet = nets.ResNet("basic", [1] * 4, [64, 128, 256, 512], 2, conv1_t_stride=2, bias_downsample=False)
+    torch.save(resnet.state_dict(), "imagenet.pt")
+    scans = write_cohort("scans", spacing=(1.0, 1.0, 2.0))
+    run = api.train(data=scans, weights="imagenet.pt", epochs=2, set={"steps_per_epoch": 40}, on_event=heard)
+    assert run.record.weights.loaded == len(resnet.state_dict()) - 2 and "the whole encoder" in heard.text
+    assert api.evaluate(run.folder).scores["mean"]["dice"] > 0.8
+    api.export(run.folder, "shipped", onnx=True, torchscript=True)
+    assert Path("shipped/predict.py").is_file()

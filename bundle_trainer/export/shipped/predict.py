@@ -95,10 +95,14 @@ def scale_channels(image: Array, affine: Array, rules: list[dict[str, Any]]) -> 
     return np.stack([scaled(channel, **rule) for channel, rule in zip(image, rules, strict=True)]), affine, None
 
 
-def scaled(values: Array, low: Any = None, high: Any = None, root: bool = False, nonzero: bool = False) -> Array:
+def scaled(
+    values: Array, low: Any = None, high: Any = None, root: bool = False, nonzero: bool = False, fixed: bool = False
+) -> Array:
     """Apply a window, or else standardise by the body. A voxel far beyond all its neighbours takes their value."""
     if low is not None and high is not None:
         return 4 * (values.clip(low, high) - low) / (high - low)
+    if fixed:
+        return values.clip(-_FARTHEST, _FARTHEST)
     values = np.sqrt(values.clip(min=0)) if root else values
     mean, deviation = _of_body(values, has_air=not (nonzero or root))
     scores, beside = (values - mean) / deviation, ndimage.generate_binary_structure(values.ndim, 1)
@@ -109,12 +113,13 @@ def scaled(values: Array, low: Any = None, high: Any = None, root: bool = False,
     return np.where(is_spike, nearest, scores).clip(-_FARTHEST, _FARTHEST) * (values != 0 if nonzero else 1)
 
 
-def resample(image: Array, affine: Array, pixdim: list[float]) -> Moved:
+def resample(image: Array, affine: Array, pixdim: list[float], min_pixdim: Any = None, max_pixdim: Any = None) -> Moved:
     """The new grid has right angles, and starts at the old one's first corner, or else shares its centre."""
     shape = np.array(image.shape[1:])
     axes = affine[: len(shape), : len(shape)]
     own, wanted = np.linalg.norm(axes, axis=0), np.resize(pixdim, len(shape))
-    spacing = np.where((wanted <= 0) | (abs(own - wanted) <= 1e-3), own, wanted)
+    least, most = np.minimum(wanted, min_pixdim or wanted), np.maximum(wanted, max_pixdim or wanted)
+    spacing = np.where((wanted <= 0) | (abs(own - own.clip(least, most)) <= 1e-3), own, wanted)
     forth = np.linalg.cholesky(axes.T @ axes).T / spacing[:, None]  # From old indices to new ones.
     corners = np.array(list(itertools.product(*((0, side - 1) for side in shape)))) @ forth.T
     size = np.round(np.ptp(corners, axis=0) + 1).astype(int)

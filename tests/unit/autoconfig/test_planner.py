@@ -6,16 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bundle_trainer.autoconfig import device
 from bundle_trainer.autoconfig.augmentation import unmirrorable
 from bundle_trainer.autoconfig.cohort import Channel, ClassExtent, Cohort, best_orientation, summarise_cohort
 from bundle_trainer.autoconfig.planner import plan_recipe
 from bundle_trainer.autoconfig.recipe import Budget
+from bundle_trainer.autoconfig.resnets import ResNetLayout
 from bundle_trainer.data.checks.anatomy import measure_anatomy
 from bundle_trainer.data.checks.facts import image_facts
 from bundle_trainer.data.grid import Scan
+from bundle_trainer.runs.record import Compute
+from bundle_trainer.settings import Settings
 
 LAPTOP = Budget("cpu", 6e10, 2**33, seconds=600)
 CLUSTER = Budget("cuda", 3e12, 80 * 2**30, seconds=86400, bfloat16=True)
@@ -230,3 +235,37 @@ def test_a_small_cache_coarsens_what_can_bear_it_and_filling_it_takes_from_the_t
     assert plan_recipe(organ, replace(CLUSTER, cache=2**20)).values["spacing"] == [0.8, 0.8, 1]
     quick, slow = (plan_recipe(vessels, replace(CLUSTER, seconds=3600, cores=cores)).seconds for cores in (8, 1))
     assert slow + 600 < quick < 3600 - 60
+
+
+def test_a_z_score_map_keeps_its_values_but_standardised_mr_does_not():
+    image, mask = boxes((1, (17, 15, 12)))
+    mr = (image - image.mean()) / image.std()
+    cases = [(np.concatenate([mr + shift, mr, image]), mask) for shift in (-1.2, -0.8, 0, 0.5, 0.9)]
+    values = plan_recipe(measured(cases, {"a": [1]}, ["z", "x", "adc"]), LAPTOP).values
+    assert values["channel_rules"] == [{"fixed": True}, {}, {}]
+    assert values["fixed"] == [0, 2] and values["unitless"] == [1]
+
+
+@pytest.mark.parametrize(("thickness", "varies"), [(3, True), (3, False), (12, True)])
+def test_thin_lesions_keep_each_scans_own_voxels(thickness, varies):
+    spacings = [(2, 2, 2), (1.6, 1.6, 4), (1.8, 1.8, 3), (1.4, 1.4, 5), (1.9, 1.9, 2.5)] if varies else [(2, 2, 2)] * 5
+    lesions = cohort((64, 64, 30), (2, 2, 2), thickness, labelled=(40, 40, 40), cases=5)
+    values = plan_recipe(replace(lesions, spacings=tuple(spacings), names=("lesion",)), LAPTOP).values
+    assert (values["spacing"][2] == -1) == ("finest_kept" in values) == (thickness == 3 and varies)
+    assert bool(values["coarsened"]) == (thickness == 12)
+
+
+@pytest.mark.parametrize("shape", [(400, 300), (200, 200, 200)])
+def test_a_pretrained_encoder_takes_pictures_or_slices(shape):
+    recipe = plan_recipe(cohort(shape, (1,) * len(shape)), CLUSTER, ResNetLayout((3, 4, 6, 3), block="bottleneck"))
+    assert recipe.network.name.startswith("ResNet-50") and ("slice_axis" in recipe.values) == (len(shape) == 3)
+    assert all(side % 32 == 0 for side in recipe.values["patch_size"][:2])
+    network, batch = device.network_and_batch(recipe)
+    assert network(torch.zeros(2, 1, 64, 64, *batch[4:])).shape[:4] == (2, 2, 64, 64)
+
+
+def test_a_device_keeps_its_pace_until_it_proves_much_quicker(monkeypatch):
+    timed = iter([1e10, 1.2e10, 0.5e10, 2e10, 1.9e10])
+    monkeypatch.setattr(device, "_pace", lambda *arguments: next(timed))
+    paces = [device.measure_budget(Settings(), Compute(device="cpu")).pace for _ in range(5)]
+    assert paces == [1e10, 1e10, 1e10, 2e10, 2e10]

@@ -24,6 +24,11 @@ MOVES = {
     "thick slices": (predict.orient, planned.OrientScansd, {"axcodes": "RAS", "slice_axis": 2}),
     "spacing": (predict.resample, monai.Spacingd, {"pixdim": [1.3, 0.9, 2]}),
     "own slices": (predict.resample, monai.Spacingd, {"pixdim": [1.3, 1.1005, -1]}),
+    "kept spacings": (
+        predict.resample,
+        monai.Spacingd,
+        {"pixdim": [0.9, 2, -1], "min_pixdim": [0.7, 1.6, 0.8], "max_pixdim": [1.1, 2.5, 1.25]},
+    ),
     "crop": (predict.crop_foreground, monai.CropForegroundd, {"margin": 2}),
     "longest side": (predict.resize, monai.Resized, {"spatial_size": 13}),
     "window": (
@@ -32,6 +37,7 @@ MOVES = {
         {"a_min": 20, "a_max": 70, "b_min": 0, "b_max": 4},
     ),
     "rules": (predict.scale_channels, planned.ScaleChannelIntensityd, {"rules": RULES}),
+    "scores": (predict.scale_channels, planned.ScaleChannelIntensityd, {"rules": [{"fixed": True}, {}, {}]}),
 }
 
 

@@ -17,12 +17,14 @@ class Augmentation:
     within which patches turn and zoom. Along any other they keep their voxels, and so along `slice_axis`, where the
     label also loses the `neighbours` on either side. A share `warped` of the patches turns by up to `rotation` radians
     and zooms by up to `zoom`, and moves by up to a share `shift` of the crop. The rest is not interpolated.
-    A share `spun` turns by any angle. `contrast` is the strength of the changes of gamma, brightness and noise.
+    A share `spun` turns by any angle. `contrast` is the strength of the changes of gamma, brightness and noise,
+    which spare the channels that are `fixed`.
 
     As if from another scanner, a share `coarsened` loses resolution. In the channels that are `unitless`, a share
     `biased` gets a bias field, a share `dimmed` loses signal, and a share `noised` gets coarse noise. In a share
-    `relevelled`, each class gets another brightness. A share `recontrasted` gets another contrast by a random network
-    (GIN: Ouyang et al., "Causality-inspired single-source domain generalization for medical image segmentation", 2022).
+    `relevelled`, each class gets another brightness, and in a share `spotted`, parts of it do. A share `recontrasted`
+    gets another contrast by a random network (GIN: Ouyang et al., "Causality-inspired single-source domain
+    generalization for medical image segmentation", 2022).
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Augmentation:
         spotted: float = 0.0,
         recontrasted: float = 0.0,
         unitless: Sequence[int] = (),
+        fixed: Sequence[int] = (),
     ) -> None:
         self.patch_size, self.spacing = list(patch_size), list(spacing)
         self.turning_axes, self.mirror_axes = list(turning_axes), list(mirror_axes)
@@ -54,7 +57,7 @@ class Augmentation:
         self.slice_axis, self.neighbours, self.shift = slice_axis, neighbours, shift
         self.spun, self.coarsened, self.biased, self.recontrasted = spun, coarsened, biased, recontrasted
         self.dimmed, self.noised, self.relevelled, self.unitless = dimmed, noised, relevelled, list(unitless)
-        self.spotted = spotted
+        self.spotted, self.fixed = spotted, list(fixed)
 
     def attach(self, trainer: Engine) -> None:
         trainer.add_event_handler(Events.ITERATION_STARTED, self)
@@ -176,8 +179,9 @@ class Augmentation:
     def _vary_intensities(self, image: torch.Tensor) -> torch.Tensor:
         """Change the gamma, contrast and brightness of each channel of each patch, and add noise to some."""
         axes = list(range(2, image.ndim))
-        draws = _uniform(4, *image.shape[:2], *[1] * len(axes)).to(image.device, non_blocking=True)
-        gamma, gain, offset, noise = draws * self.contrast
+        draws = _uniform(4, *image.shape[:2], *[1] * len(axes))
+        draws[:, :, self.fixed] = 0
+        gamma, gain, offset, noise = draws.to(image.device, non_blocking=True) * self.contrast
         low, high = image.amin(axes, keepdim=True), image.amax(axes, keepdim=True)
         span = (high - low).clamp(min=1e-6)
         bent = low + span * ((image - low) / span) ** gamma.exp()

@@ -74,7 +74,8 @@ class ScaleChannelIntensityd(MapTransform):
 
     `{low: A, high: B}` is a window, as for CT. `{}` standardises each scan by its body, so that neither the air around
     it nor a few extreme voxels count, and `{root: true}` does so after a square root, as for PET. With
-    `{nonzero: true}`, the body is all that is not zero, and zeros stay zero.
+    `{nonzero: true}`, the body is all that is not zero, and zeros stay zero. `{fixed: true}` leaves the values as they
+    are, as for a z-score map.
     """
 
     def __init__(self, keys: Sequence[str] | str, rules: Sequence[Mapping[str, Any]]) -> None:
@@ -91,10 +92,17 @@ class ScaleChannelIntensityd(MapTransform):
 
 
 def _scaled(
-    values: torch.Tensor, low: float | None = None, high: float | None = None, root: bool = False, nonzero: bool = False
+    values: torch.Tensor,
+    low: float | None = None,
+    high: float | None = None,
+    root: bool = False,
+    nonzero: bool = False,
+    fixed: bool = False,
 ) -> torch.Tensor:
     if low is not None and high is not None:
         return 4 * (values.clamp(low, high) - low) / (high - low)
+    if fixed:
+        return values.clamp(-_FARTHEST, _FARTHEST)
     if root:
         values = values.clamp(min=0).sqrt()
     mean, deviation = _of_body(values.cpu().numpy(), has_air=not (nonzero or root))
