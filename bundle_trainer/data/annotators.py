@@ -34,15 +34,20 @@ def by_two_annotators(names: Collection[str]) -> tuple[str, str] | None:
 
 
 def outlined_twice(masks: Mapping[str, np.ndarray]) -> list[tuple[str, str]]:
-    """Return the pairs of masks that mostly agree. One structure within another is no such pair."""
-    pairs = []
-    for one, other in combinations(sorted(masks), 2):
-        smaller, larger = sorted(np.count_nonzero(masks[name]) for name in (one, other))
-        if shared := np.count_nonzero(masks[one] & masks[other]):
-            dice, inside = 2 * shared / (smaller + larger), shared / smaller
-            if dice == 1 or (dice > 0.85 and inside < 1) or (dice > 0.5 and inside < 0.95):
-                pairs.append((one, other))
-    return pairs
+    sizes = {name: np.count_nonzero(mask) for name, mask in masks.items()}
+    return [
+        (one, other)
+        for one, other in combinations(sorted(masks), 2)
+        if mostly_agree(sizes[one], sizes[other], np.count_nonzero(masks[one] & masks[other]))
+    ]
+
+
+def mostly_agree(size: int, other_size: int, shared: int) -> bool:
+    """One structure within another is no second outline of it."""
+    if not shared:
+        return False
+    dice, inside = 2 * shared / (size + other_size), shared / min(size, other_size)
+    return dice == 1 or (dice > 0.85 and inside < 1) or (dice > 0.5 and inside < 0.95)
 
 
 def two_annotators(pair: tuple[str, str]) -> str:

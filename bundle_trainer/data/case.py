@@ -256,3 +256,8 @@ def finding_lines(findings: Iterable[Finding], severity: str) -> list[str]:
             verb = "has" if len(rest) == 1 else "have"
             texts.append(f"{plural(len(rest), 'more case')} {verb} the same problem: {first_few(rest, 5 * shown)}")
     return texts
+
+
+def marks_of(content: str | None) -> list[str]:
+    """Return the parts of an image's content. Two images that share one are the same scan."""
+    return content.split("|") if content else []

@@ -20,6 +20,7 @@ from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.layouts.tables import UnclearImageColumn
 from bundle_trainer.data.names import main_path, paths
+from bundle_trainer.data.side_tables import forget_side_tables
 from bundle_trainer.data.sidecars import with_folds_beside
 from bundle_trainer.data.sides import side_within, sides_of_sources
 from bundle_trainer.data.splits import sample
@@ -168,6 +169,7 @@ class Dataset:
             earlier=self.earlier,
             needs_score=self.needs_score,
         )
+        forget_side_tables()
         split = with_only(split, self._unlike(split.unlabelled, tested), "with the voxels of a test case")
         told = [Finding("warning", one.case, f"Left out. {one.message}", f"skipped {one.kind}") for one in faults]
         rest = [finding for finding in split.findings if finding.case not in faulty]

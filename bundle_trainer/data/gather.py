@@ -1,9 +1,10 @@
 """Give listed cases their labels and groups, and divide them into training and validation."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from bundle_trainer.data import splits
@@ -25,9 +26,15 @@ from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.finding_lists import in_columns, lists_findings
 from bundle_trainer.data.formats.segments import number_segments
 from bundle_trainer.data.groups import assign_groups, name_apart, patient_field
-from bundle_trainer.data.identities import PatientIds, identify
+from bundle_trainer.data.identities import BY_NAMES, PatientIds, identify
 from bundle_trainer.data.labels import LabelMap
-from bundle_trainer.data.leaks import ask_of_columns, ask_of_names, groups_on_both_sides, patients_in_test
+from bundle_trainer.data.leaks import (
+    ask_of_columns,
+    ask_of_largest_group,
+    ask_of_names,
+    groups_on_both_sides,
+    patients_in_test,
+)
 from bundle_trainer.data.names import main_path, paths, stem
 from bundle_trainer.data.patient_names import with_found_patients, with_wider_patients
 from bundle_trainer.data.patient_tables import with_column, with_other_ids
@@ -57,21 +64,34 @@ def modality_in(parts: Tokens) -> str | None:
     return known_modality(parts) or next((_OTHERS[part] for part in reversed(parts) if part in _OTHERS), None)
 
 
+def _without_modality(parts: Iterable[str]) -> Tokens:
+    return tuple(part for part in parts if not modality_in((part,)))
+
+
+def _named_modalities(names: Collection[Tokens]) -> dict[Tokens, str]:
+    """`pt_16` is a patient, unless there is a `ct_16` too."""
+    named = {name: own for name in names if (own := modality_in(name))}
+    numbered = {name for name in named if any(one == "pt" and other.isdecimal() for one, other in pairwise(name))}
+    others = {_without_modality(name) for name in named.keys() - numbered}
+    patients = {name for name in numbered if _without_modality(name) not in others}
+    own = {name: modality_in(tuple(part for part in name if part != "pt")) for name in patients}
+    return {name: found for name, found in (named | own).items() if found}
+
+
 def check_pooling(
     cases: Sequence[Case], patients: Mapping[str, str], headers: Mapping[str, DicomFacts], asked: bool
 ) -> Iterator[Finding]:
     """Refuse it, or warn if a list or `--images` has `asked` for these scans. `patients` go by the image's path."""
     by_patient: dict[object, dict[str, str]] = defaultdict(dict)
-    for case in cases:
-        if len(files := paths(case.fields.get("image"))) != 1:
-            continue
-        image = files[0]
-        names = [stem(image), *reversed(image.split("/")[-4:-1])]
-        named = next(filter(None, (modality_in(tokens(name)) for name in names)), None)
+    images = [files[0] for case in cases if len(files := paths(case.fields.get("image"))) == 1]
+    parts = {image: list(map(tokens, (stem(image), *reversed(image.split("/")[-4:-1])))) for image in images}
+    modalities = _named_modalities({name for names in parts.values() for name in names})
+    for image, names in parts.items():
+        named = next(filter(None, map(modalities.get, names)), None)
         declared = headers[image].modality.lower() if image in headers else ""
         own = _OTHERS.get(declared, declared) if declared not in ("", "mr") else named or declared
         if own:
-            rest = tuple(part for name in names for part in tokens(name) if not modality_in((part,)))
+            rest = _without_modality(part for name in names for part in name)
             by_patient[patients.get(image, rest)].setdefault(own, image)
     mixed = max(by_patient.values(), key=len, default={})
     if len(mixed) < 2:
@@ -186,6 +206,7 @@ def gather_split(
         asked_of = partial(ask_of_columns, every[:start], only_wider=identities.is_certain)
         findings += [*asked_of(every[start:end], "validation")] or asked_of(every[end:], "test")
         findings += ask_of_names(train, val, identities, freely and not grouped_by)
+        findings += ask_of_largest_group((*train, *val)) if val and freely and grouped_by == BY_NAMES else []
     if settings.limit:
         seed, kept = seed_of(settings), min(settings.limit / max(len(train), 1), 1)
         val = splits.sample(val, min(settings.limit, max(1, round(len(val) * kept))), seed)

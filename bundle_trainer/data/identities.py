@@ -12,7 +12,7 @@ from bundle_trainer.data.case import Case, DicomFacts
 from bundle_trainer.data.channels.clues import modality, tokens
 from bundle_trainer.data.formats.dicom import is_dicom, is_image, read_header
 from bundle_trainer.data.layouts.pairing import names_role
-from bundle_trainer.data.names import main_path, scan_suffix, visible_files, words
+from bundle_trainer.data.names import main_path, plain, scan_suffix, visible_files, words
 from bundle_trainer.data.occasions import are_times, names_occasion
 from bundle_trainer.data.patient_tables import ids_in_tables, images_of
 from bundle_trainer.data.sides import side_of
@@ -135,7 +135,7 @@ def _patient_folders(images: Sequence[str], classes: int) -> dict[str, str]:
     parents = {image: image.rpartition(os.sep)[0] or os.sep for image in images}
     shared = len(Path(os.path.commonpath(list(set(parents.values())))).parts)
     below = {
-        parent: [name for name in Path(parent).parts[shared:] if not names_role(name) and not side_of(name)]
+        parent: [name for name in Path(parent).parts[shared:] if not _names_a_set(name)]
         for parent in set(parents.values())
     }
     for level in range(max(map(len, below.values()))):
@@ -150,8 +150,18 @@ def _patient_folders(images: Sequence[str], classes: int) -> dict[str, str]:
     return {}
 
 
+def _names_a_set(folder: str) -> bool:
+    return names_role(folder) or bool(side_of(folder)) or plain(folder) in ("labelled", "labeled", "annotated")
+
+
 def _hold_patients(names: Collection[str], pairs: Collection[tuple[str, ...]]) -> bool:
-    """Tell `tp1/P007` from `P007/tp1`. `pairs` has each of these folders with each one below it."""
+    """Tell `tp1/P007` and `p10/p10000032` from `P007/tp1`. `pairs` has each of these folders with each one below it."""
+    if (
+        pairs
+        and all(re.fullmatch(rf"{re.escape(outer)}\d{{3,}}", inner) for outer, inner in pairs)
+        and all(map(says_patient, names))
+    ):
+        return True
     below = Counter(inner for _, inner in pairs)
     if len(below) <= len(names) or all(map(says_patient, names)) or not are_patients(below):
         return False

@@ -1,5 +1,6 @@
 """Find the patients that are, or may be, on two sides of a split."""
 
+import math
 import os
 import re
 import shlex
@@ -7,7 +8,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.groups import NO_GROUPS, assign_groups, cells_of, patient_field
@@ -21,7 +24,7 @@ from bundle_trainer.data.identities import (
     is_source,
     says_patient,
 )
-from bundle_trainer.data.names import main_path, plain, stem, words
+from bundle_trainer.data.names import main_path, plain, scan_suffix, stem, words
 from bundle_trainer.data.patient_names import (
     fields_in_names,
     grouped_by_ids,
@@ -35,6 +38,7 @@ from bundle_trainer.settings import Settings
 from bundle_trainer.wording import plural
 
 _IDENTIFIER = re.compile(r".*(id|uid|no|nr|number|code|key|name|ref|accession)|case|study|exam|record|lesion|volume")
+_VOLUMES = (".nii.gz", ".nii", ".nrrd", ".nhdr", ".mha", ".mhd")
 _ORIGINS = ("slide", "video", "image", "file", "volume", "scan")
 # What else a column's values repeat for.
 _ATTRIBUTES = re.compile(
@@ -162,11 +166,12 @@ def ask_of_columns(train: Sequence[Case], other: Sequence[Case], side: str, only
 
 def ask_of_names(train: Sequence[Case], val: Sequence[Case], known: PatientIds, any_words: bool) -> list[Finding]:
     """Stop at a field of the names that may tell the patients, but cuts across the groups or has too few values."""
-    for field, cells in fields_in_names((*train, *val), known) if val else ():
-        pairs = {(cell, case.group) for case, cell in zip((*train, *val), cells, strict=True) if cell}
-        is_open = len(pairs) > len({cell for cell, _ in pairs}) if field.kind == "id" else any_words
+    cases = (*train, *val)
+    for field, cells in fields_in_names(cases, known) if val else ():
+        pairs = {(cell, case.group) for case, cell in zip(cases, cells, strict=True) if cell}
+        is_open = any_words if field.kind == "words" else len(pairs) > len({cell for cell, _ in pairs})
         shared = sorted(set(cells[: len(train)]).intersection(cells[len(train) :]) - {""})
-        if shared and is_open and field.kind != "numbers":
+        if shared and is_open and (field.kind != "numbers" or _outnumber_groups(cells, cases)):
             regex = "with a regex for it" if known.sign == BY_FOLDERS else shlex.quote(field.regex)
             message = (
                 f"A part of the names repeats as patients do, and {shared[0]} is in both training and validation. "
@@ -175,6 +180,35 @@ def ask_of_names(train: Sequence[Case], val: Sequence[Case], known: PatientIds, 
             )
             return [Finding("error", None, message, "patients")]
     return []
+
+
+def _outnumber_groups(cells: Sequence[str], cases: Sequence[Case]) -> bool:
+    """Tell whether the 638 in `005-638` is more like a patient than the 5, which only counts.
+
+    Slices, tiles and frames follow each other at a steady step, and are no volumes.
+    """
+    groups = {case.group or "" for case in cases}
+    if not all(map(str.isdecimal, (*groups, *cells))) or max(map(int, groups)) > len(groups):
+        return False
+    numbers = sorted(set(map(int, cells)))
+    if numbers[0] < 100 or not len(groups) < len(numbers) <= len(cells) / 1.5:
+        return False
+    steps = [later - earlier for earlier, later in pairwise(numbers)]
+    are_volumes = all(scan_suffix(main_path(case.fields) or "") in _VOLUMES for case in cases)
+    return are_volumes or median(steps) > math.gcd(*steps)
+
+
+def ask_of_largest_group(cases: Sequence[Case]) -> list[Finding]:
+    """Stop at a start of the names that so many share that it may be a site's, and would decide the split."""
+    sizes = Counter(case.group or case.name for case in cases)
+    ((group, size),) = sizes.most_common(1)
+    if size <= max(len(cases) / 4, 10 * median(sizes.values())) or _is_stated(group):
+        return []
+    message = (
+        f"The names of {size:,} of the {len(cases):,} cases share {group}, which may be a patient or a site. "
+        "Pass --group-by with a regex that captures the patient, or --group-by none if no patient has two cases."
+    )
+    return [Finding("error", None, message, "patients")]
 
 
 def _repeats_like_patients(key: str, counts: Counter[str]) -> bool:

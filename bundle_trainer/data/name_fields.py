@@ -9,13 +9,13 @@ from statistics import median
 from typing import Literal
 
 from bundle_trainer.data.identities import FEWEST_NAMED, FEWEST_SUGGESTED, are_patients, is_source, numbers_others
-from bundle_trainer.data.occasions import names_occasion
+from bundle_trainer.data.names import form_of
+from bundle_trainer.data.occasions import DATE, names_occasion
 
 # An `id` is a code or a surname. A few `words` may as well be organs or sites, and `numbers` may count anything.
 Kind = Literal["id", "words", "numbers"]
 _FIELD, _GAP = r"[^\W_]+", r"[\W_]+"
 _MOST_FIELDS = 16
-_DATE = re.compile(r"(?<![^\W_])(\d\d([-.])\d\d\2(19|20)\d\d|(19|20)\d\d([-.])\d\d\5\d\d)(?![^\W_])")
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,14 @@ class NameField:
 def repeating_fields(names: Mapping[str, str], classes: int) -> list[NameField]:
     """Return them from the left, then from the right. One with no more values than there are classes names those."""
     # The parts of a date all become one word, so that the other fields keep their places.
-    cut = {unit: re.findall(_FIELD, _DATE.sub("date-date-date", name)) for unit, name in names.items()}
+    undated = (re.sub(f"(?i){DATE}", lambda date: re.sub(r"\d+", "date", date[0]), name) for name in names.values())
+    cut = {unit: re.findall(_FIELD, name) for unit, name in zip(names, undated, strict=True)}
     lengths = set(map(len, cut.values()))
     most = min(max(lengths, default=0), _MOST_FIELDS)
     fields = []
     for place in (*range(most), *(range(-1, -most - 1, -1) if len(lengths) > 1 else ())):
         values = {unit: own[place].casefold() for unit, own in cut.items() if -len(own) <= place < len(own)}
+        values = _without_set_words(values)
         spelled = {values[unit]: cut[unit][place] for unit in sorted(values)}
         if max(classes, FEWEST_SUGGESTED - 1) < len(spelled) < len(values) and (kind := _kind(values, cut, place)):
             fields.append(NameField(place, kind, {unit: spelled[value] for unit, value in values.items()}))
@@ -57,6 +59,16 @@ def repeating_fields(names: Mapping[str, str], classes: int) -> list[NameField]:
         for one in fields
         if not any(strays(other) < strays(one) and _is_seen_twice(one, other, cut) for other in fields)
     ]
+
+
+def _without_set_words(values: dict[str, str]) -> dict[str, str]:
+    """A word that is far more frequent than any number or code in its place belongs to another naming scheme."""
+    counts = Counter(values.values())
+    codes = [count for value, count in counts.items() if not value.isalpha()]
+    if not len(counts) - len(codes) < FEWEST_SUGGESTED <= len(codes):
+        return values
+    most = 2 * max(codes)
+    return {unit: value for unit, value in values.items() if counts[value] <= most}
 
 
 def is_one_word_mostly(values: Collection[str]) -> bool:
@@ -77,8 +89,7 @@ def _kind(values: Mapping[str, str], cut: Mapping[str, list[str]], place: int) -
     distinct = set(values.values())
     if 2 * sum(map(names_occasion, distinct)) > len(distinct) or is_one_word_mostly(values.values()):
         return None
-    forms = {re.sub(r"\d+", "0", value) for value in distinct}
-    is_numbered = 2 * len(forms) <= len(distinct)
+    is_numbered = 2 * len(set(map(form_of, distinct))) <= len(distinct)
     codes = sum(len(value) > 5 and bool(re.search(r"\d\D+\d|\d{3}", value)) for value in distinct)
     # Equal names in different folders show only that each folder counts anew, unless nobody would count so.
     counts = Counter(value for value, _ in {(value, tuple(cut[unit])) for unit, value in values.items()})

@@ -19,16 +19,30 @@ BARE_DICOM = "DICOM picture without a pixel spacing"
 WITHOUT_POSITION = (*PICTURES, ".npy", BARE_STACK, BARE_DICOM)
 IMAGE_WORDS = {"image", "images", "img", "imgs", "imaging", "volume", "volumes", "vol", "scan", "scans", "jpegimages"}
 MASK_WORDS = {
-    *("label", "labels", "labelmap", "labelmaps", "lbl", "mask", "masks", "gt", "ground", "truth", "groundtruth"),
+    *(
+        "label",
+        "labels",
+        "labelmap",
+        "labelmaps",
+        "lbl",
+        "mask",
+        "masks",
+        "msk",
+        "gt",
+        "ground",
+        "truth",
+        "groundtruth",
+    ),
     *("seg", "segs", "dseg", "segmentation", "segmentations", "annotation", "annotations", "labelcol"),
 }
+_WORD, _CAMEL = re.compile(r"[^\W\d_]+|\d+"), re.compile(r"(?<=[a-z])(?=[A-Z])")
 _JUNK = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir"}
 
 
 def scan_suffix(path: str | Path) -> str:
     """Return the ending that tells a scan's format, in lower case, or nothing for another kind of file."""
     text = os.fspath(path).lower()
-    return next((suffix for suffix in SUFFIXES if text.endswith(suffix)), "")
+    return next(filter(text.endswith, SUFFIXES)) if text.endswith(SUFFIXES) else ""
 
 
 def file_format(path: str | Path) -> str:
@@ -60,12 +74,17 @@ def stem(path: str | Path) -> str:
 
 def words(text: str) -> list[str]:
     """Return the lower-case words and numbers of a name such as `labelsTr` or `CT_mask01`."""
-    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
+    return _WORD.findall(_CAMEL.sub(" ", text).lower())
 
 
 def plain(text: str) -> str:
     """Return a name without case, spaces and punctuation, so that `Patient ID` equals `patient_id`."""
     return "".join(words(text))
+
+
+def form_of(text: str) -> str:
+    """Return what names share that differ only in their numbers."""
+    return re.sub(r"\d+", "0", text)
 
 
 def with_signs(text: str) -> str:

@@ -9,12 +9,13 @@ _WORD = re.compile(
     r"|delayed|insp|exp|rest|stress|retest|rescan|(?:low|full)[-_ ]?dose|aug|bl|diastole|systole|inspiration|expiration"
     r"|basal|apical|inhale|exhale|supine|prone|a[2-5]ch?|(?<!\d)[2-5]ch)(?![a-z\d])|_\w+\.rf\.\w+$"
 )
+_YEAR = r"(?:19|20)\d\d"
+DATE = rf"(?<![a-z\d])(?:{_YEAR}(?P<gap>[-_.]?)[01]\d(?P=gap)[0-3]\d|[0-3]\d(?P<end>[-_.])[0-3]\d(?P=end){_YEAR})(?!\d)"
 _TIME = (
     r"(?<![a-z])(?:frame|week|wk|day|month|visit|tp|timepoint|ses|session|phase)[-_ ]?\d++(?![a-z])"
-    r"|(?<=\d)v\d(?![a-z\d])"
+    r"|(?<=\d)(?<![a-z]\d[a-z]\d)v\d(?![a-z\d])"
     r"|(?<![a-z\d])\d{1,3}(?:h|hr|m|mo|min|d|w|wk|dpi|[-_ ]?(?:hour|day|week|month|year)s?)(?![a-z\d])"
-    r"|(?<![a-z\d])(?:19|20)\d\d([-_.]?)[01]\d\1[0-3]\d(?:[-_t ][0-2]\d[0-5]\d[0-5]\d(?=[-_ ]\D*\d{4}))?(?!\d)"
-    r"|(?<![a-z\d])[0-3]\d([-_.])[0-3]\d\2(?:19|20)\d\d(?!\d)"
+    rf"|{DATE}(?:[-_t ][0-2]\d[0-5]\d[0-5]\d(?=[-_ ]\D*\d{{4}}))?"
     # A field strength, a thickness, a magnification or a field of view.
     r"|(?<![a-z\d])(?:(?:1[.p]5|3(?:\.0)?|7)t|\d(?:[.p]\d+)?mm|(?:[45]|[124]0|[124]00)x|\dx\d(?:mm)?)(?![a-z\d])"
 )
@@ -23,7 +24,7 @@ _COUNTED = re.compile(rf"(?i){_TIME}|(?<![a-z])(?:slice|patch|tile|crop|aug|[xyz
 # These number the patients themselves, unless another number does.
 _MAYBE_COUNTED = re.compile(r"(?i)(?<![a-z])(?:img|image|scan|[dtv])[-_ ]?\d++(?![a-z])")
 _ANOTHER_ID = re.compile(r"(?<![A-Za-z])(?:(?i:id|vol|volume|m|mouse|rat|animal)|[A-Z]{2,})[-_ ]?\d")
-YEAR_FIRST = re.compile(r"^(?:19|20)\d\d[-_. ]")
+YEAR_FIRST = re.compile(rf"^{_YEAR}[-_. ]")
 
 
 def without_occasions(name: str, is_dated: bool = False) -> str:
@@ -44,9 +45,7 @@ def occasions_in(name: str) -> list[str]:
 
 def names_occasion(folder: str) -> bool:
     """Tell whether a name says nothing else, as `pre`, `month6` or `2021` do."""
-    return not re.search(
-        r"\w", re.sub(r"(?i)^(?:[tv]\d|(?:19|20)\d\d)$|_", "", _COUNTED.sub("", _WORD.sub("", folder)))
-    )
+    return not re.search(r"\w", re.sub(rf"(?i)^(?:[tv]\d|{_YEAR})$|_", "", _COUNTED.sub("", _WORD.sub("", folder))))
 
 
 def are_times(folders: Collection[str]) -> bool:

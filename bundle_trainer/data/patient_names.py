@@ -22,12 +22,12 @@ from bundle_trainer.data.identities import (
     says_patient,
 )
 from bundle_trainer.data.name_fields import NameField, is_one_word_mostly, joined_by_fields, repeating_fields
-from bundle_trainer.data.names import main_path, naming_path, plain, stem, words
+from bundle_trainer.data.names import form_of, main_path, naming_path, plain, stem, words
 from bundle_trainer.data.occasions import YEAR_FIRST, are_times, names_occasion, without_occasions
 
 _COUNTING = {"im", "img", "image", "dsc", "scan", "ct", "mr", "mri", "us", "cxr", "normal", "covid", "train", "test"}
 _NAMED = re.compile(
-    r"(?i)TCGA-\w\w-\w{4}|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant|mrn)[-_ ]?\d+"
+    r"(?i)TCGA-\w\w-\w{4}|\d{3}_S_\d{4}|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant|mrn)[-_ ]?\d+"
     r"|(?<![a-z\d])(?:pat|pt|p|subj|sub|case)[-_ ]?\d++(?![a-z]+\d+[a-z]+\d)"
 )
 _ID_TITLE = re.compile(r"(scan|mri?|ct|image|study|session|exam|case|series|visit|sample|record)?(id|name|code)")
@@ -112,8 +112,8 @@ def _starts_by_scheme(names: Mapping[str, str], classes: int) -> dict[str, str]:
     ways: list[Callable[[str], object]] = [
         lambda unit: tuple(filter(is_source, unit.split(os.sep)[:-1])),  # noqa: PTH206
         lambda unit: re.split(r"[\W\d_]", names[unit])[0].lower(),
-        lambda unit: re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", names[unit])),
-        lambda unit: re.sub(r"\d+", "0", names[unit]),
+        lambda unit: form_of(re.sub(r"[^\W\d_]+", "a", names[unit])),
+        lambda unit: form_of(names[unit]),
     ]
     for scheme_of in ways:
         schemes: dict[object, dict[str, str]] = defaultdict(dict)
@@ -180,7 +180,7 @@ def _by_form(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
 
 
 def _by_surname(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    counts = Counter((starts := _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*\d")).values())
+    counts = Counter((starts := _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*\d++(?![A-Za-z]\d)")).values())
     if len(counts) >= FEWEST_NAMED and are_patients(counts):
         yield starts
 
@@ -205,14 +205,26 @@ def _by_start(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
     yield from _if_fewer(_cut(names, r"[^_]*_([\da-f]{8,}(?=_)|(?i:id)\d+)"), names)  # An id in second place.
     yield from _if_fewer(_cut(names, r"((?:[A-Za-z]+\d+){2}[A-Za-z]{3,})_"), names)
     for count in (1, 2, 3):
-        starts = _cut(names, rf"((?:\D*\d++){{{count}}})[A-Za-z]{{0,2}}(?:$|[_\-. ])")
+        starts = _past_cohorts(_cut(names, rf"((?:\D*\d++){{{count}}})[A-Za-z]{{0,2}}(?:$|[_\-. ])"), names)
         distinct = set(starts.values())
         if len(distinct) >= FEWEST_SUGGESTED and not all(map(numbers_others, distinct)):
             # Equal names in different folders show only that each folder counts anew.
             yield starts if len(distinct) < len({names[unit] for unit in starts}) else {}
             break
-    yield from _if_fewer(_cut(names, r"([A-Za-z]+\d[^_]*)_"), names)
-    yield from _if_fewer(_cut(names, r"(?=.*\d.*[_\-. ])(.+)[_\-. ][A-Za-z]*\d+$"), names)  # Any id before a number.
+    for pattern in (r"([A-Za-z]+\d[^_]*)_", r"(?=.*\d.*[_\-. ])(.+)[_\-. ][A-Za-z]*\d+$"):  # Any id before a number.
+        yield from _if_fewer(_past_cohorts(_cut(names, pattern), names), names)
+
+
+def _past_cohorts(starts: dict[str, str], names: Mapping[str, str]) -> dict[str, str]:
+    """The number in `ISPY2_100899` or `SOB_B-14-2523` is a cohort's: it hardly varies, and a record's follows."""
+    forms = Counter(map(form_of, set(starts.values())))
+    rare = {unit: start for unit, start in starts.items() if forms[form_of(start)] < FEWEST_SUGGESTED}
+    records = {unit: found for unit in rare if (found := re.match(r"\D+(\d{4,})", names[unit][len(rare[unit]) :]))}
+    numbers = {re.sub(r"\D", "", rare[unit]) for unit in records}
+    pairs = {(rare[unit], found[1]) for unit, found in records.items()}
+    if len(numbers) >= FEWEST_SUGGESTED or len({record for _, record in pairs}) < 0.9 * len(pairs):
+        return starts  # They count patients, or each counts its scans anew.
+    return starts | {unit: rare[unit] + found[0] for unit, found in records.items()}
 
 
 def _if_fewer(starts: dict[str, str], names: Mapping[str, str]) -> Iterator[dict[str, str]]:
@@ -234,8 +246,9 @@ def _copies(names: Collection[str]) -> dict[str, str]:
 
 
 def stated_patient(name: str) -> str | None:
-    """Return `patient001` for `patient001_frame01`."""
-    return found[0] if (found := _NAMED.search(name)) else None
+    """Return `patient001` for `patient001_frame01`, and the whole number for `p10/p10000032`."""
+    found = _NAMED.findall(name)
+    return max((own for own in found if own.startswith(found[0])), key=len, default=None)
 
 
 def unpadded(name: str) -> str:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.formats.sheets import Row
 from bundle_trainer.data.groups import NO_GROUPS, PATIENT_TITLE
 from bundle_trainer.data.names import is_junk, main_path, plain, scan_suffix, stem, visible_files, words
 from bundle_trainer.data.side_tables import (
@@ -26,7 +25,6 @@ from bundle_trainer.data.side_tables import (
 Columns = dict[str, dict[str, str]]
 
 _ID = re.compile(r".*(id|mpi|no|nr|number|code)|case|record")
-_MEASURED = re.compile(r"-?\d+\.\d{3,}(e-?\d+)?")
 _MOST_TABLES = 100
 
 
@@ -111,10 +109,14 @@ def _columns_beside(source: Path, images: Collection[str], is_wanted: Callable[[
 
 def _tables_of(file: Path, is_wanted: Callable[[str], bool]) -> list[SideTable]:
     """Sheets with the same header, as for each site or side, are one table."""
-    rows = defaultdict[tuple[str, ...], list[Row]](list)
+    alike = defaultdict(list)
     for table in read_side_tables(file):
-        rows[tuple(table.titles)] += table.rows
-    return [SideTable(titles, own) for titles, own in rows.items() if any(map(is_wanted, titles))]
+        alike[tuple(table.titles)].append(table)
+    return [
+        SideTable(titles, [row for table in own for row in table.rows]) if len(own) > 1 else own[0]
+        for titles, own in alike.items()
+        if any(map(is_wanted, titles))
+    ]
 
 
 def _tables_below(root: Path, anywhere: bool) -> list[Path]:
@@ -139,24 +141,21 @@ def _tables_in(folder: Path, also_above: bool) -> list[Path]:
 
 
 def _ids_in(table: SideTable, place: int, keys: dict[str, list[Key]]) -> dict[str, str]:
-    # Measurements name no scans, and a table may have thousands of them.
-    texts = (
-        at for at in range(len(table.titles)) if not all(_MEASURED.fullmatch(row[at]) for _, row in table.rows[:9])
-    )
-    ways = sorted((_ids_by(table, at, place, keys) for at in sorted({place, *texts})), key=len)
+    known = {key for own in keys.values() for key in own}
+    naming = (at for at, own in enumerate(table.keys) if at != place and not known.isdisjoint(own.values()))
+    ways = sorted((_ids_by(table, at, place, keys) for at in naming), key=len)
     # A row may list a patient's scans in several columns.
     joined = {image: own for way in ways for image, own in way.items()}
     return joined if len(joined) == sum(map(len, ways)) else ways[-1]
 
 
 def _ids_by(table: SideTable, name: int, place: int, keys: dict[str, list[Key]]) -> dict[str, str]:
-    ids = defaultdict(set)
-    for row in (row for _, row in table.rows if row[place] and key_of(row[name])):
-        ids[key_of(row[name])].add(row[place])
-    if name == place or any(len(own) > 1 for own in ids.values()):
-        return {}
+    ids: dict[Key, str] = {}
+    for _, row in table.rows:
+        if row[place] and (own := table.keys[name][row[name]]) and ids.setdefault(own, row[place]) != row[place]:
+            return {}
     named = {image: next((key for key in own if key in ids), None) for image, own in keys.items()}
-    return {image: min(ids[key]) for image, key in named.items() if key}
+    return {image: ids[key] for image, key in named.items() if key}
 
 
 def _names_of(parts: Sequence[str]) -> list[Key]:

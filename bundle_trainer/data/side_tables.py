@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
 from bundle_trainer.data import limits
+from bundle_trainer.data.fingerprints import Stamp, stamp
 from bundle_trainer.data.formats.sheets import Row, excel_sheets, guess_delimiter, read_text, text_rows
 from bundle_trainer.data.groups import PATIENT_TITLE
 from bundle_trainer.data.names import plain, stem, words
@@ -21,6 +22,7 @@ from bundle_trainer.extras import MissingExtra
 Key = tuple[str, ...]
 
 _has_letter = re.compile("[A-Za-z]").search
+_MEASURED = re.compile(r"-?\d+\.\d{3,}(e-?\d+)?")
 TABLES = (".csv", ".tsv", ".xlsx")
 SPLIT_COLUMNS = (*SPLIT_TITLES, "set", "subset")
 FOLD_TITLE = re.compile(r"(?:k|cv)?fold(?:id|no|number)?|(?:fold|split)(\d\d?)")
@@ -39,9 +41,31 @@ class SideTable:
     sheet: str = ""
     every_row: Sequence[Row] = ()
 
+    @cached_property
+    def keys(self) -> list[dict[str, Key]]:
+        """The key of each cell, by column. Measurements name no scans, and a table may have thousands of them."""
+        return [
+            {}
+            if all(_MEASURED.fullmatch(row[at]) for _, row in self.rows[:9])
+            else {cell: key_of(cell) for cell in {row[at] for _, row in self.rows}}
+            for at in range(len(self.titles))
+        ]
+
 
 def read_side_tables(file: Path) -> list[SideTable]:
     """Return a table, a JSON list of records, or each sheet of a workbook."""
+    with suppress(OSError):
+        return _read(file, stamp(file))
+    return _read(file, None)
+
+
+def forget_side_tables() -> None:
+    """They serve for the split, the patients and further columns, and then only take memory."""
+    _read.cache_clear()
+
+
+@lru_cache(maxsize=16)
+def _read(file: Path, version: Stamp | None) -> list[SideTable]:
     try:
         sheets = excel_sheets(file) if file.suffix.lower() == ".xlsx" else {"": list(_rows(file))}
         return [_as_table(name, rows) for name, rows in sheets.items()] or [SideTable()]
@@ -106,5 +130,6 @@ def _has_telling_title(file: Path) -> bool:
 @lru_cache(maxsize=4096)
 def key_of(name: str) -> Key:
     """Return what a scan's name shares with every way to write it in a cell."""
-    own = re.sub(r"^(\d+)\.0$", r"\1", stem(name.replace("\\", os.sep)))  # As pandas writes a column with gaps.
+    own = stem(name.replace("\\", os.sep))
+    own = own[:-2] if own.endswith(".0") and own[:-2].isdecimal() else own  # As pandas writes a column with gaps.
     return tuple(word.lstrip("0") or "0" for word in words(own) if word not in IDLE_WORDS)

@@ -9,11 +9,12 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import yaml
 
 from bundle_trainer.data.case import Case, Listing, PredefinedSplit
 from bundle_trainer.data.formats.sheets import guess_delimiter, read_text, text_rows
-from bundle_trainer.data.names import is_junk, naming_path, plain, scan_suffix, visible_files
+from bundle_trainer.data.names import form_of, is_junk, naming_path, plain, scan_suffix, visible_files
 from bundle_trainer.data.side_tables import (
     FOLD_TITLE,
     SPLIT_COLUMNS,
@@ -43,7 +44,8 @@ Names = Sequence[Sequence[str]]
 
 _PLAIN, _MAPPINGS = (".txt", ".list", ".lst"), (".json", ".yaml", ".yml")
 _PICKLES = (".pkl", ".pickle")
-_LISTS = {"list", "id", "ids", "names", "patients", "subjects", "vol", "volumes", "slices"}
+_NAME_LISTS = {"list", "ids", "names", "patients", "subjects"}
+_LISTS = {*_NAME_LISTS, "id", "vol", "volumes", "slices"}
 _ONLY_DIVIDES = re.compile(r"(cv|k|data|traintest|trainval|trainvaltest)?(split|fold)s?(final)?")
 _ID_TITLE = re.compile(r"(id|no|nr)$|num|case|patient|subject|image|img|scan|name|file|study|exam")
 _FOLD = re.compile(r"(?i)(?:fold[ _-]?)?(\d\d?)(?:\.0*)?")
@@ -57,10 +59,11 @@ _MOST_NEAR = 64
 
 def lists_a_side(name: str) -> bool:
     """Tell whether a file's name says nothing else, as `test_ids.txt` and `splits.json` do."""
-    is_split = plain(name.rpartition(".")[0]).removesuffix("s") in SPLIT_TITLES and name.lower().endswith(
-        (".csv", ".json")
-    )
-    return is_split or (name.lower().endswith((*_PLAIN, ".csv")) and _side_of_list(name) is not None)
+    title, _, suffix = name.lower().rpartition(".")
+    if suffix in ("csv", "json") and plain(title).removesuffix("s") in SPLIT_TITLES:
+        return True
+    is_array = suffix == "npy" and any(word in title for word in _NAME_LISTS)  # `test.npy` may hold the images.
+    return (is_array or f".{suffix}" in (*_PLAIN, ".csv")) and _side_of_list(name) is not None
 
 
 def may_list_a_side(name: str) -> bool:
@@ -69,7 +72,8 @@ def may_list_a_side(name: str) -> bool:
     is_named = side_within(title) is not None or "split" in plain(title) or _ONLY_DIVIDES.fullmatch(plain(title))
     if name.lower().endswith(_PICKLES):
         return plain(title).removesuffix("s") in SPLIT_TITLES or plain(title) in ("testids", "testlist")
-    return name.lower().endswith(TABLES) or bool(is_named and name.lower().endswith((*_PLAIN, *_MAPPINGS)))
+    is_list = bool(is_named and name.lower().endswith((*_PLAIN, *_MAPPINGS)))
+    return is_list or name.lower().endswith(TABLES) or lists_a_side(name)
 
 
 def sides_in_lists(root: Path, lists: Sequence[str], names: Names, has_tests: bool = False) -> list[str | None]:
@@ -132,7 +136,8 @@ def _files_near(root: Path) -> Iterator[Path]:
         beside = list(islice(root.parent.iterdir(), _MOST_NEAR + 1))
         for path in sorted(beside) if len(beside) <= _MOST_NEAR else ():
             below = list(islice(path.rglob("*"), _MOST_NEAR + 1)) if path != root and not is_junk(path.name) else []
-            if len(below) <= _MOST_NEAR and not any(scan_suffix(file) or file.name == "run.json" for file in below):
+            others = (file for file in below if not lists_a_side(file.name))
+            if len(below) <= _MOST_NEAR and not any(scan_suffix(file) or file.name == "run.json" for file in others):
                 yield from filter(Path.is_file, [path, *sorted(below)])
 
 
@@ -171,7 +176,7 @@ def _lists_for(source: Path) -> list[Path]:
 
 
 def _is_only_a_list(file: Path) -> bool:
-    return file.suffix.lower() in _PLAIN or bool(_ONLY_DIVIDES.fullmatch(plain(file.stem)))
+    return file.suffix.lower() in (*_PLAIN, ".npy") or bool(_ONLY_DIVIDES.fullmatch(plain(file.stem)))
 
 
 def _names_of(cases: Sequence[Case]) -> Names:
@@ -227,6 +232,8 @@ def _listed_in(file: Path, names: Names) -> list[Listed]:
     own = _side_of_list(file.name) if is_certain else side_within(file.stem)
     if suffix in _PICKLES:
         return []
+    if suffix == ".npy":
+        return [([name], str(own)) for name in _in_array(file)]
     if suffix in TABLES and not is_certain:
         return _in_sheets(read_side_tables(file), file, names)
     try:
@@ -238,6 +245,14 @@ def _listed_in(file: Path, names: Names) -> list[Listed]:
         return listed
     (table,) = read_side_tables(file)
     return _in_table(table, file, names) if any(map(_divides, table.titles)) or not listed else listed
+
+
+def _in_array(file: Path) -> list[str]:
+    """A memory map takes no more than the file holds, and unpickles nothing."""
+    with suppress(OSError, ValueError):
+        if (array := np.lib.format.open_memmap(file, "r")).squeeze().ndim < 2:
+            return list(array.ravel().astype(str).tolist())
+    raise unreadable(file, InputError(f"{file} is no plain array of names. Save them as text, one on each line."))
 
 
 def _in_mapping(file: Path, text: str) -> Iterator[Listed]:
@@ -316,7 +331,7 @@ def _in_table(table: SideTable, file: Path, names: Names) -> list[Listed]:
 
 def _may_divide(table: SideTable) -> bool:
     """This spares matching each cell of a large table of measurements with the scans."""
-    cells = (cell for _, row in table.rows for cell in row if not cell.lstrip("-").replace(".", "").isdecimal())
+    cells = form_of("\0".join(cell for _, row in table.rows for cell in row)).split("\0")
     return any(_divides(title) or flagged_side(title) for title in table.titles) or any(
         side_within(cell) or plain(cell) == "external" for cell in set(cells)
     )

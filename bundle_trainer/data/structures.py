@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.formats.nifti import nifti_channels
 from bundle_trainer.data.formats.one_hot import background_channel, with_channels_first
 from bundle_trainer.data.formats.scans import NeedsImage, read_image, read_mask
-from bundle_trainer.data.formats.segments import merge_segments, segment_key
+from bundle_trainer.data.formats.segments import merge_segments, segment_file, segment_key, segment_names, segments_in
 from bundle_trainer.data.grid import Scan, mismatch
 from bundle_trainer.data.names import file_format, paths, scan_suffix, structures
 from bundle_trainer.data.undrawn import states_drawn
@@ -37,11 +38,16 @@ def read_label(label: Any, image: Scan | None, segments: Mapping[str, int], alig
     return merge_segments(drawn, image, values, {})
 
 
-def structures_drawn_twice(label: Any, image: Scan, align: bool) -> list[tuple[str, str]]:
-    """Return the pairs of a case's few structure files that outline the same thing."""
-    files = structures(label) if len(structures(label)) <= _MOST_ANNOTATORS else {}
+def structures_drawn_twice(label: Any, image: Scan, segments: Mapping[str, int], align: bool) -> list[tuple[str, str]]:
+    """Return the pairs of a case's few structure files or segments that outline the same thing."""
+    files, spelled = structures(label), {segment_key(name): name for name, value in segments.items() if value}
     with suppress(InputError):  # A structure that is no class may be faulty.
-        return outlined_twice({name: _voxels(file, image, align) for name, file in files.items()})
+        if 0 < len(files) <= _MOST_ANNOTATORS:
+            return outlined_twice({name: _voxels(file, image, align) for name, file in files.items()})
+        file = segment_file(Path(paths(label)[0])) if not files and len(spelled) <= _MOST_ANNOTATORS else None
+        if file and segment_names(file):
+            drawn = ((spelled.get(segment_key(name)), voxels) for name, voxels, _ in segments_in(file, image, {}))
+            return outlined_twice({name: voxels for name, voxels in drawn if name})
     return []
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from bundle_trainer.data import splits
-from bundle_trainer.data.case import Case, Finding, Listing, Split
+from bundle_trainer.data.case import Case, Finding, Listing, Split, marks_of
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.leaks import shared_patients
 from bundle_trainer.data.names import main_path, paths
@@ -68,8 +68,8 @@ def count_patients(cases: Sequence[Case]) -> int:
 
 def unlike(scans: Sequence[Case], others: Sequence[Case], content: Callable[[Case], str | None]) -> tuple[Case, ...]:
     """Return the scans whose voxels are those of none of the others. A `content` of None equals no other."""
-    known = set(map(content, others)) - {None}
-    return tuple(case for case in scans if content(case) not in known)
+    known = {mark for case in others for mark in marks_of(content(case))}
+    return tuple(case for case in scans if known.isdisjoint(marks_of(content(case))))
 
 
 def with_only(split: Split, kept: tuple[Case, ...], reason: str) -> Split:

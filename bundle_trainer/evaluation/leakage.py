@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case, Finding, Split
+from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case, Finding, Split, marks_of
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.leaks import shared_patients
@@ -110,13 +110,15 @@ def _seen(
     contents: Mapping[str, str | None],
     runs: Sequence[Run],
     settings: Settings,
-    marks: Collection[str | None] = (),
+    trained: Collection[str | None] = (),
 ) -> list[str]:
-    """Name the cases that these runs have trained on, or their patients. `marks` are further contents."""
-    known, places = set(marks), set[int]()
+    """Name the cases that these runs have trained on, or their patients. `trained` are further contents."""
+    known: set[str | None] = {mark for content in trained for mark in marks_of(content)}
+    places = set[int]()
     for run in runs:
         split, own = run.split, run.record.settings
-        known |= {*map(main_path, run.read("split.json")["train"]), *split.trained_contents}
+        known |= set(map(main_path, run.read("split.json")["train"]))
+        known |= {mark for content in split.trained_contents for mark in marks_of(content)}
         known |= {case.group for case in split.train}
         both = settings.replace(data=tuple(dict.fromkeys((*own.data, *settings.data))))
         places.update(shared_patients(split.train, cases, both, split.grouped_by))
@@ -124,7 +126,7 @@ def _seen(
     return [
         case.name
         for place, case in enumerate(cases)
-        if place in places or {main_path(case.fields), contents.get(case.name), case.group} & known
+        if place in places or {main_path(case.fields), *marks_of(contents.get(case.name)), case.group} & known
     ]
 
 

@@ -13,6 +13,7 @@ from bundle_trainer.data.groups import assign_groups
 from bundle_trainer.data.layouts.medmnist import unpack_again
 from bundle_trainer.data.legends import is_reordered
 from bundle_trainer.data.names import new_case, paths
+from bundle_trainer.data.patient_tables import with_column
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.extras import extra
@@ -201,7 +202,8 @@ def _validation_cases(model: Model, settings: Settings) -> Split:
         raise InputError("The run has no validation cases. Name cases to score with --data PATH.")
     cases = split.val or tuple(map(new_case, fields["val"]))
     if settings.group_by not in (None, run.record.settings.group_by):
-        cases = tuple(assign_groups(cases, settings.group_by)[0])
+        sources = (*run.record.settings.data, *run.record.settings.val_data)
+        cases = tuple(assign_groups(with_column(cases, sources, settings.group_by), settings.group_by)[0])
     is_new = settings.ignore_label != run.record.settings.ignore_label
     ignored = ignored_cases(list(cases), settings.ignore_label if is_new else None)
     return replace(split, train=(), val=tuple(case for case in cases if case.name not in ignored))

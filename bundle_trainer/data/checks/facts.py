@@ -1,5 +1,6 @@
 """Read one case, and keep only the few numbers that the checks need."""
 
+import hashlib
 import math
 import zlib
 from collections.abc import Collection, Mapping, Sequence
@@ -68,13 +69,18 @@ class ImageFacts(_Frozen):
     sampled: tuple[ChannelFacts, ...]
     file_notes: dict[str, str] = {}
     unplaced: bool = False
+    unoriented_checksum: int = 0
 
     @property
     def content(self) -> str | None:
-        """Identify the voxels, whatever their file, format or number type. Runs store it. A blank image has none."""
+        """Identify the voxels, whatever their file, format or number type. Runs store it. A blank image has none.
+
+        The part after the bar stays the same when axes are flipped or reordered. Earlier runs have stored none.
+        """
         if self.low == self.high:
             return None
-        return f"{'x'.join(map(str, self.shape))} {self.low + 0.0!r} {self.high + 0.0!r} {self.checksum:08x}"
+        exact = f"{'x'.join(map(str, self.shape))} {self.low + 0.0!r} {self.high + 0.0!r} {self.checksum:08x}"
+        return f"{exact}|{self.unoriented_checksum:016x}"
 
 
 class MaskFacts(_Frozen):
@@ -132,7 +138,8 @@ def measure(
             if arrays and first and not outline.mismatch and _hides_channels(scan, first):
                 outline = outline.model_copy(update={"hides_channels": True})
             if first and notes:  # Structures that overlap are noted.
-                outline = outline.model_copy(update={"drawn_twice": tuple(structures_drawn_twice(mask, first, align))})
+                twice = tuple(structures_drawn_twice(mask, first, segments, align))
+                outline = outline.model_copy(update={"drawn_twice": twice})
             if with_anatomy and first:
                 whole = with_slices_between(scan, outline.layout.lone_axis) if outline.layout.lone_slices else scan
                 anatomy = measure_anatomy(first, whole, list(outline.counts))
@@ -167,12 +174,14 @@ def _mismatch(mask: Scan, image: Scan, arrays: bool) -> str | None:
 
 def image_facts(scan: Scan, files: Sequence[str], order: Literal["F", "K"] = "F") -> ImageFacts:
     """The `order` F gives equal scans equal checksums, and needs no copy in nearly any format. K never needs one."""
-    low, high, not_finite, checksum = np.inf, -np.inf, 0, 0
+    low, high, not_finite, checksum, unoriented = np.inf, -np.inf, 0, 0, 0
     picture = len(files) == 1 and file_format(files[0]) in PICTURES and not scan.bands
     grey = picture and is_grey(scan)
     sampled: list[ChannelFacts] = []
     for channel in scan.array[:1] if grey else scan.array:
         flat = channel.ravel(order=order)
+        if order == "F" and flat.size:
+            unoriented = (31 * unoriented + _unoriented_checksum(channel)) % 2**64
         if len(sampled) < _MOST_CHANNELS_SAMPLED:
             sampled.append(_sample(flat).model_copy(update={"roughness": _roughness(channel)}))
         for start in range(0, flat.size, _CHUNK):
@@ -197,10 +206,25 @@ def image_facts(scan: Scan, files: Sequence[str], order: Literal["F", "K"] = "F"
         high=high if low <= high else 0,
         not_finite=not_finite,
         checksum=checksum,
+        unoriented_checksum=unoriented,
         sampled=tuple(sampled),
         file_notes=dict(scan.notes),
         unplaced=scan.affine is not None and np.allclose(scan.spacing or 0, 1) and has_no_position(scan),
     )
+
+
+def _unoriented_checksum(channel: np.ndarray) -> int:
+    """Hash the sums of the slices along each axis. Sums of the voxels' bits are exact in any order."""
+    channel = channel.transpose(np.argsort(np.abs(channel.strides))[::-1])
+    sums = [np.zeros(side, np.uint64) for side in channel.shape]
+    step = max(1, _CHUNK // channel[0].size)
+    for start in range(0, len(channel), step):
+        with np.errstate(over="ignore"):
+            bits = channel[start : start + step].astype(np.float32, copy=False).view(np.uint32)
+        for axis, own in enumerate((sums[0][start : start + step], *sums[1:])):
+            own += bits.sum(tuple(other for other in range(bits.ndim) if other != axis), np.uint64)
+    either_way = sorted(min(own.tobytes(), own[::-1].tobytes()) for own in sums)
+    return int.from_bytes(hashlib.blake2b(b"".join(either_way), digest_size=8).digest())
 
 
 def _sample(flat: np.ndarray) -> ChannelFacts:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 from pydantic import BaseModel
@@ -15,6 +16,7 @@ _SAMPLED = 2**15
 # Below this, values that lie in thin layers are more likely classes.
 _LEAST_WHITE = 16
 _LEAST_AREA = 20
+_MOST_NESTED = 16
 
 
 class MaskLayout(BaseModel, frozen=True):
@@ -22,13 +24,14 @@ class MaskLayout(BaseModel, frozen=True):
 
     `surround` is the value that fills the border, if one does. `edges` are the values that only blend others, and in
     a `compact` mask nearly every value is one blob. Where a volume is drawn in `lone_slices`, so many of them lie
-    along `lone_axis`, perhaps at a steady `lone_step`.
+    along `lone_axis`, perhaps at a steady `lone_step`. `nested` has each value with each that lies all around it.
     """
 
     centres: dict[int, tuple[float, ...]] = {}
     surround: int | None = None
     edges: tuple[int, ...] = ()
     compact: bool = False
+    nested: tuple[tuple[int, int], ...] = ()
     lone_slices: int = 0
     lone_axis: int = 0
     lone_step: int = 0
@@ -60,6 +63,7 @@ def measure_layout(mask: Scan, values: list[int]) -> MaskLayout:
         )
         plane = plane.astype(np.intp)
         layout |= {"edges": _edges(plane) if max(values) >= _LEAST_WHITE else (), "compact": _is_compact(plane)}
+        layout |= {"nested": _nested(plane) if len(values) <= _MOST_NESTED else ()}
     return MaskLayout.model_validate(layout)
 
 
@@ -106,6 +110,20 @@ def _edges(plane: np.ndarray) -> tuple[int, ...]:
         marks[1:-1] |= (rows[:-2] != rows[1:-1]) & (rows[1:-1] != rows[2:]) & (rows[:-2] != rows[2:])
     counts = np.bincount(plane.ravel())
     return tuple(np.flatnonzero(2 * np.bincount(plane[between], minlength=len(counts)) > counts).tolist())
+
+
+def _nested(plane: np.ndarray) -> list[tuple[int, int]]:
+    from scipy.ndimage import find_objects
+
+    boxes = {value: box for value, box in enumerate(find_objects(plane), 1) if box}
+    return [
+        (inner, outer)
+        for inner, outer in permutations(boxes, 2)
+        if all(
+            around.start < own.start and own.stop < around.stop
+            for own, around in zip(boxes[inner], boxes[outer], strict=True)
+        )
+    ]
 
 
 def _is_compact(plane: np.ndarray) -> bool:

@@ -8,7 +8,7 @@ from statistics import median
 
 import numpy as np
 
-from bundle_trainer.data.case import Case, Finding, Split
+from bundle_trainer.data.case import Case, Finding, Split, marks_of
 from bundle_trainer.data.checks.case_checks import far, finding
 from bundle_trainer.data.checks.class_checks import Drawn
 from bundle_trainer.data.checks.facts import ImageFacts
@@ -30,24 +30,27 @@ _Seen = list[tuple[Case, ImageFacts]]
 def check_repeats(
     split: Split, images: Mapping[str, ImageFacts], counts: Mapping[str, Counter[int]]
 ) -> Iterator[Finding]:
-    """Find the same scan twice, by its voxels, whatever its name, format or number type."""
+    """Find the same scan twice, by its voxels, whatever its name, format, number type, flips or order of axes."""
     first: dict[str, Case] = {}
     trained = {case.name for case in split.train}
-    contents = [(case, image.content) for case in (*split.train, *split.val) if (image := images.get(case.name))]
-    pairs = [
-        (earlier, case)
-        for case, content in contents
-        if content and (earlier := first.setdefault(content, case)) is not case
-    ]
-    clashing = {case.name for earlier, case in pairs if _contradict(earlier, case, counts)}
+    pairs, flipped = [], set()
+    for case in (case for case in (*split.train, *split.val) if case.name in images):
+        same, unoriented = [first.setdefault(mark, case) for mark in marks_of(images[case.name].content)] or [case] * 2
+        if same is not case:
+            pairs.append((same, case))
+        elif unoriented is not case and (case.group is None or case.group != unoriented.group):
+            pairs.append((unoriented, case))
+            flipped.add(case.name)
+    clashing = {case.name for earlier, case in pairs if case.name not in flipped and _contradict(earlier, case, counts)}
     # Where a patient's slices were drawn twice, the two versions differ at the ends of a structure.
     if 2 * len(clashing) < len(pairs) and paths(pairs[0][0].fields.get("label")):
         clashing = set()
     for earlier, case in pairs:
-        same = f"its image has the same voxels as that of {earlier.name}"
+        found = f"its image has the same voxels as that of {earlier.name}"
+        found += ", flipped or rotated" * (case.name in flipped)
         if earlier.name in trained and case.name not in trained:
             remedy = "Remove one, or keep them together with --group-by."
-            message = f"{same}, but that is a training and this a validation case (data leakage). {remedy}"
+            message = f"{found}, but that is a training and this a validation case (data leakage). {remedy}"
             yield finding(case, "leak", message, error=True)
         elif case.name in clashing:
             for one, other in ((earlier, case), (case, earlier)):
@@ -58,7 +61,7 @@ def check_repeats(
                 )
                 yield finding(one, "contradiction", f"{message} {remedy}", error=True)
         elif not _share_a_file(earlier, case):
-            yield finding(case, "repeat", f"{same}, so it counts twice. Remove one.", error=False)
+            yield finding(case, "repeat", f"{found}, so it counts twice. Remove one.", error=False)
 
 
 def without_copies(split: Split, images: Mapping[str, ImageFacts]) -> Split:

@@ -92,6 +92,19 @@ def _placed_otherwise(masks: Sequence[Drawn], mapped: LabelMap, settings: Settin
                 f"In the {len(own):,} masks of {source_name(kind, source)}, the value {moved[0]} has the place and "
                 f"the size that {moved[1]} has in those of {source_name(kind, first)}."
             )
+        around = {(inner, outer) for outer, inner in _usually_nested(others)}
+        for inner, outer in sorted(_usually_nested(own) & around):
+            if mapped(inner) != mapped(outer) and mapped(inner) and mapped(outer):
+                yield (
+                    f"In the {len(own):,} masks of {source_name(kind, source)}, the value {inner} lies within {outer}, "
+                    f"but around it in those of {source_name(kind, first)}."
+                )
+
+
+def _usually_nested(masks: Sequence[Drawn]) -> set[tuple[int, int]]:
+    """A ring and its core have one centre, and may have one size."""
+    counts = Counter(pair for mask in masks for pair in mask.facts.layout.nested)
+    return {pair for pair, count in counts.items() if count >= 0.6 * len(masks)}
 
 
 def _moved_value(own: Sequence[Drawn], others: Sequence[Drawn], mapped: LabelMap) -> tuple[int, int] | None:

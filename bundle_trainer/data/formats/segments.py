@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bundle_trainer.data.annotators import mostly_agree
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.formats import dicom, pictures
 from bundle_trainer.data.formats.dicom_masks import Segment, rtstruct_segments, seg_segments
@@ -121,13 +122,16 @@ def paint(file: Path, image: Scan, values: Mapping[str, int]) -> tuple[Scan, lis
     doubts: dict[str, str] = {}
     if colours := _listed_colours(file):
         return _by_colour(file, colours, values)
+    return merge_segments(segments_in(file, image, doubts), image, values, doubts)
+
+
+def segments_in(file: Path, image: Scan, doubts: dict[str, str]) -> Iterator[Segment]:
+    """Yield those of a `.seg.nrrd`, SEG or RTSTRUCT, which may overlap."""
     if scan_suffix(file).endswith(".nrrd"):
-        segments = _slicer(file, image)
-    elif dicom.read_header(file, ["Modality"]).Modality == "SEG":
-        segments = seg_segments(file, image)
-    else:
-        segments = rtstruct_segments(file, image, doubts)
-    return merge_segments(segments, image, values, doubts)
+        return _slicer(file, image)
+    if dicom.read_header(file, ["Modality"]).Modality == "SEG":
+        return seg_segments(file, image)
+    return rtstruct_segments(file, image, doubts)
 
 
 def merge_segments(
@@ -144,6 +148,7 @@ def merge_segments(
             notes += [doubts[name]] if name in doubts else []
             if drawn and not len(places[-1][2]):
                 raise InputError(f"its segment {name!r} lies wholly outside the image. Pair it with its own scan.")
+    _refuse_two_annotators(places)
     mask = np.zeros(image.shape, np.min_scalar_type(max(numbers.values(), default=0)))
     flat, named = mask.reshape(-1), {value: name for name, value, _ in places}
     for name, value, indices in sorted(places, key=lambda place: (-len(place[2]), place[1])):
@@ -156,6 +161,18 @@ def merge_segments(
         ]
         flat[indices] = value
     return Scan(mask[None], image.affine), notes
+
+
+def _refuse_two_annotators(places: Sequence[tuple[str, int, np.ndarray]]) -> None:
+    """Segments of one name are joined, which is right for several lesions but not for two outlines of one."""
+    for (name, _, one), (other_name, _, other) in itertools.combinations(places, 2):
+        if name == other_name and not np.array_equal(one, other):
+            shared = len(np.intersect1d(one, other, assume_unique=True))
+            if mostly_agree(len(one), len(other), shared):
+                raise InputError(
+                    f"its two segments named {name!r} look like two annotators' masks of one structure. "
+                    "Remove one, or give each its own name."
+                )
 
 
 def _listed_colours(mask: Path) -> dict[int, str]:

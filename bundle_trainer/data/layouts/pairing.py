@@ -27,8 +27,13 @@ def find_masks(entries: Sequence[Entry]) -> set[Entry]:
     }
     if masks:
         return masks
-    # A challenge's folder may have a number in it, as `ISBI2016_Part1_GroundTruth` has.
-    numbered = {entry for entry in entries if any(MASK_WORDS.intersection(words(name)[-1:]) for name in entry.folders)}
+    folders = {name for entry in entries for name in entry.folders}
+    of_images = {bare(name) for name in folders if not IMAGE_WORDS.isdisjoint(words(name))}
+    # A challenge's folder may have a number in it: `ISBI2016_Part1_GroundTruth`, or `masks_C1` beside `images_C1`.
+    of_masks = {
+        name for name in folders if MASK_WORDS.intersection(words(name)[0 if bare(name) in of_images else -1 :])
+    }
+    numbered = {entry for entry in entries if not of_masks.isdisjoint(entry.folders)}
     return numbered if len(numbered) < len(entries) else set()
 
 

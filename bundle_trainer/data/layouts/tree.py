@@ -68,14 +68,14 @@ def find_scans(root: Path, others: list[str] | None = None, with_sides: bool = T
             suffix = scan_suffix(item.name)
             if item.is_dir():
                 waiting.append((Path(item.path), (*parts, stem(item.name)), above | {identity}))
+            elif lists_a_side(item.name):
+                lists.append(item.path)
             elif suffix in HDF5:
                 entries += _hdf5_entries(item.path, parts, others)
             elif suffix not in ("", ".dcm"):
                 entries.append(Entry(item.path, parts, stem(item.name), segments=suffix == ".seg.nrrd"))
             elif dicom.is_dicom(Path(item.path)):
                 slices.append(Path(item.path))
-            elif lists_a_side(item.name):
-                lists.append(item.path)
             else:
                 lists += [item.path] if len(parts) < 2 and may_list_a_side(item.name) else []
                 if others is not None:

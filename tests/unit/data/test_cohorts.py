@@ -60,6 +60,9 @@ COHORTS = {
         ["Image_{0}L_2ndHO.png"],
         {"images": ("*.jpg",), "labels": "*_1stHO.png"},
     ),
+    "PolypGen": (["data_C{0}/images_C{0}/C{0}_1.jpg", "data_C{0}/masks_C{0}/C{0}_1_mask.jpg"], [], {}),
+    "PolypGen by its folders alone": (["data_C{0}/images_C{0}/C{0}_1.png", "data_C{0}/labels_C{0}/C{0}_1.png"], [], {}),
+    "ISLES 2022": ([f"{BIDS}dwi.nii.gz", f"derivatives/{BIDS}msk.nii.gz"], [], {}),
     "HC18": (["{0}_HC.png", "{0}_HC_Annotation.png"], [], {}),
     "slices": (["p{0}/images/1.png", "p{0}/masks/1.png"], [], {}),
 }

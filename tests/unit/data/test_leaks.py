@@ -217,6 +217,23 @@ def test_an_unknown_folder_beside_a_split_stops():
     assert not api.check(data="d").errors and "external/images" in api.check(data="e").errors[0].message
 
 
+@pytest.mark.parametrize(
+    ("change", "leaks"),
+    [
+        (lambda image: image[::-1], True),
+        (lambda image: image.transpose(2, 0, 1)[:, ::-1, ::-1].astype(np.float32), True),
+        (lambda image: np.roll(image, 1, 0), False),
+    ],
+)
+def test_a_flipped_and_renamed_scan_is_the_same_scan(change, leaks):
+    save_pairs("train", 3)
+    image, mask = phantom(1)
+    save("val/images/new.nii.gz", change(image))
+    save("val/labels/new.nii.gz", change(mask))
+    found = [error.message for error in api.check(data="train", val_data="val").errors]
+    assert ["as that of c1, flipped or rotated" in message for message in found] == [True] * leaks
+
+
 def test_a_patient_of_the_test_cases_is_not_trained_on():
     data = table(patient=lambda at: at // 4, split=lambda at: ("train", "test")[at > 25])
     assert "1 patient of the test cases" in api.check(data=data, val_split=0).errors[0].message

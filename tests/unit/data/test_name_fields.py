@@ -3,9 +3,11 @@
 import random
 import shlex
 import string
+from collections import Counter
 from pathlib import Path
 
 import pytest
+from naming_schemes import ASKED, BY_SITE, SCHEMES, patients_of
 from scan_files import touch
 
 from bundle_trainer.data.dataset import Dataset
@@ -29,6 +31,55 @@ def lay(names):
 
 def read(**options):
     return Dataset(Settings(data="d", **options)).split()
+
+
+def lay_scheme(scheme, side_of=lambda patient: ""):
+    """Return the patient of each file."""
+    patients = {
+        f"{side_of(patient)}{path.replace('*', kind)}.png": patient
+        for path, patient in patients_of(scheme, 40).items()
+        for kind in ("images", "masks")
+    }
+    root = touch("d", *patients)
+    return {str(root / path): patient for path, patient in patients.items()}
+
+
+def errors(split):
+    return [finding.message for finding in split.findings if finding.severity == "error"]
+
+
+@pytest.mark.parametrize("scheme", sorted(SCHEMES.keys() - ASKED))
+def test_public_names_keep_each_patient_in_one_small_group(scheme):
+    patients, split = lay_scheme(scheme), read()
+    pairs = {(patients[case.fields["image"]], case.group or case.name) for case in split.cases}
+    assert not errors(split) and len(pairs) == len({patient for patient, _ in pairs})
+    assert max(Counter(group for _, group in pairs).values()) <= (12 if scheme in BY_SITE else 4)
+
+
+@pytest.mark.parametrize("scheme", sorted(SCHEMES.keys() - ASKED - BY_SITE))
+def test_public_names_raise_no_alarm_in_a_split_by_patient(scheme):
+    lay_scheme(scheme, lambda patient: {0: "val/", 1: "test/"}.get(patient % 5, "train/"))
+    assert not errors(read())
+
+
+@pytest.mark.parametrize("scheme", sorted(ASKED))
+def test_names_with_two_readings_stop_until_an_option_says(scheme):
+    lay_scheme(scheme)
+    assert "--group-by" in errors(read())[0] and not errors(read(group_by=r"-(\d+)"))
+
+
+@pytest.mark.parametrize(("suffix", "stops"), [("nii.gz", True), ("png", False)])
+def test_a_run_of_numbers_after_a_count_may_be_patients_unless_they_are_slices(suffix, stops):
+    names = [f"{visit:03}-{number}.{suffix}" for visit in range(1, 6) for number in range(630, 642)]
+    touch("d", *(f"{folder}/{name}" for name in names for folder in ("images", "masks")))
+    assert bool(errors(read())) == stops
+
+
+@pytest.mark.parametrize("start", ["AB{}_", "{1}{0}_IMG_", "{1}1_"])
+def test_a_patient_before_a_long_count_is_no_cohort(start):
+    initials = ("AB", "CD", "EF", "GH", "JK", "MN")
+    lay(f"{start.format(at, own)}{scan:04}" for at, own in enumerate(initials) for scan in range(1, 5))
+    assert len({case.group for case in read().cases}) == 6
 
 
 def drawn_names(draw):

@@ -120,6 +120,14 @@ def test_modalities_are_pooled_only_when_asked_and_the_advice_works():
     assert "all reach the network as one channel" in said(pooled)
 
 
+def test_pt_before_a_number_is_a_patient_unless_another_modality_has_that_number():
+    lay("ct/{s}/pt_{p}.nii", "ct/{s}/{p}.nii", scans=("images", "labels"))
+    assert len(read(val_split=0).train) == 20
+    lay("ct/{s}/ct_{p}.nii", scans=("images", "labels"))
+    with pytest.raises(InputError, match="different modalities"):
+        read()
+
+
 def test_split_seed_holds_the_split_while_the_seed_varies():
     lay("{p}/{s}.nii", "{p}/{s}_seg.nii")
     assert read(seed=1).val != read(seed=3).val

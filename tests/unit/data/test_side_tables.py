@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pytest
 from scan_files import touch
@@ -136,6 +137,18 @@ def test_a_split_that_cannot_be_read_stops(name, content, message):
     beside(name, **content)
     with pytest.raises(InputError, match=message):
         read()
+
+
+@pytest.mark.parametrize("kind", [str, bytes, int])
+@pytest.mark.parametrize("listed", [False, True])
+def test_an_array_of_names_is_a_list_unless_it_is_pickled(kind, listed):
+    beside("all.txt", [["image", "label"], *([f"images/{scan}.png", at % 2] for at, scan in enumerate(SCANS))])
+    settings = Settings.gather(data="d/all.txt" if listed else "d", val_split=0)
+    np.save("d/test_ids.npy", np.array(SCANS[:6]).astype(kind))
+    assert {case.name for case in Dataset(settings).split().train} == set(SCANS[6:])
+    np.save("d/test_ids.npy", np.array(SCANS[:6], object))
+    with pytest.raises(InputError, match="no plain array of names"):
+        Dataset(settings).split()
 
 
 def test_a_pickle_does_not_matter_beside_a_list():

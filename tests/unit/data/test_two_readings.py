@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pydicom
 import pytest
-from dicom_files import save_slices
+from dicom_files import item, save_seg, save_slices
 from scan_files import AFFINE, phantom, save, save_pairs, save_slicer, touch
 from whole_image_files import save_rows
 
@@ -72,6 +73,16 @@ def sites(mask_of, path="site{site}/{kind}/c{at}.png", count=12):
 def test_sites_that_number_their_classes_differently_stop(path, mask_of, values):
     sites(lambda at: np.take(values, mask_of(at)) if at % 2 else mask_of(at), path)
     assert "has the place and the size that" in said()
+
+
+def test_sites_that_swap_a_ring_and_its_core_of_the_same_size_stop():
+    def rings(at):
+        return disc(24, 24 + at % 3, 14) + disc(24, 24 + at % 3, 10)
+
+    sites(rings)
+    assert not said()
+    sites(lambda at: np.take([0, 2, 1], rings(at)) if at % 2 else rings(at))
+    assert "but around it in those of" in said()
 
 
 def test_half_of_the_masks_swapped_stop_without_a_site_to_tell_them():
@@ -156,6 +167,23 @@ def test_annotators_segments_are_no_classes_and_their_masks_no_channels():
         touch("e", *(f"p{at}/{name}.nii" for name in ("ct", "seg", "rater2")))
     assert "annotators" in said() and not said(label_map="2=0")
     assert any(one.severity == "error" and "rater2" in one.message for one in read("e").findings)
+
+
+@pytest.mark.parametrize(("second", "message"), [("Segment 2", "--label-map 2=0"), ("Segment 1", "its own name")])
+@pytest.mark.parametrize(
+    ("other", "stops"), [(disc(22, 20, 9), True), (disc(20, 20, 6), False), (disc(40, 40, 4), False)]
+)
+def test_unnamed_annotators_in_one_seg_stop(second, message, other, stops):
+    for at in range(4):
+        noise(f"d/p{at}/ct.png", at)
+        seg = pydicom.dcmread(save_seg(f"d/p{at}/seg.dcm", np.stack([disc(20, 20, 9), other], -1)))
+        seg.SegmentSequence = [
+            item(SegmentNumber=1, SegmentLabel="Segment 1"),
+            item(SegmentNumber=2, SegmentLabel=second),
+        ]
+        seg.PerFrameFunctionalGroupsSequence[1].SegmentIdentificationSequence[0].ReferencedSegmentNumber = 2
+        seg.save_as(seg.filename)
+    assert ("two annotators" in said() and message in said()) if stops else not said()
 
 
 FOLDS = {
