@@ -24,10 +24,10 @@ SCHEMES = {
     "BraTS 2018": (1, "*/Brats18_[2013_{p}|CBICA_A@@|CBICA_B@@|TCIA0#_{p:03}|TCIA1[0|2|3]_{p:03}|TCIA0#_{p:03}]_1"),
     "BraTS 2021": (1, "*/BraTS2021_{p:05}"),
     "BraTS 2023": (2, "*/BraTS-GLI-{p:05}-{s:03}"),
-    "BreakHis": (8, "<[B|M]>/SOB_<[B|M]>_<[A|F|DC|LC]>-14-<[1|2]####[|AB|CD]>-[40|100|200|400]-{s:03}"),
+    "BreakHis": (8, "<[B|M]>/SOB_<[B|M]>_<[A|F|PT|TA|DC|LC|MC|PC]>-14-<[1|2]####[|AB|CD]>-[40|100|200|400]-{s:03}"),
     "BreakHis in folders": (
         8,
-        "<[B|M]>/SOB/SOB_<[A|F|DC|LC]>_14-<[1|2]####[|AB]>/[40|100]X/SOB_<[A|F|DC|LC]>-14-<[1|2]####[|AB]>-{s:03}",
+        "<[B|M]>/SOB/SOB_<[A|F|PT|TA|DC|LC|MC|PC]>_14-<[1|2]####[|AB]>/[40|100]X/SOB_<[A|F|PT|TA|DC|LC|MC|PC]>-14-<[1|2]####[|AB]>-{s:03}",
     ),
     "BTCV": (1, "*/img{p:04}"),
     "BUS-BRA": (2, "*/bus_{p:04}-[l|r|s]"),

@@ -107,7 +107,9 @@ def _ways_to_tell(cases: list[Case], trained: int, settings: Settings, grouped_b
             yield [case.group or "" for case in assign_groups(cases, settings.group_by)[0]]
         return
     start = len(os.path.commonpath(images)) if all(images) else 0
-    yield [unpadded(stated_patient(image[start:]) or "") for image in images]
+    stated = [unpadded(stated_patient(image[start:]) or "") for image in images]
+    if all(stated) or len(set(stated) - {""}) > 1:  # A lone `PT-14` among other names is a class or a cohort.
+        yield stated
     yield [_id_in(image[start:]) for image in images]
     identities = identify(cases, (*settings.data, *settings.val_data), dicom_facts(cases))
     if grouped_by == identities.sign or identities.sign != BY_FOLDERS:
@@ -202,7 +204,7 @@ def ask_of_largest_group(cases: Sequence[Case]) -> list[Finding]:
     """Stop at a start of the names that so many share that it may be a site's, and would decide the split."""
     sizes = Counter(case.group or case.name for case in cases)
     ((group, size),) = sizes.most_common(1)
-    if size <= max(len(cases) / 4, 10 * median(sizes.values())) or _is_stated(group):
+    if size <= max(len(cases) / 4, 5 * median(sizes.values()), 10) or _is_stated(group):
         return []
     message = (
         f"The names of {size:,} of the {len(cases):,} cases share {group}, which may be a patient or a site. "

@@ -27,7 +27,8 @@ from bundle_trainer.data.occasions import YEAR_FIRST, are_times, names_occasion,
 
 _COUNTING = {"im", "img", "image", "dsc", "scan", "ct", "mr", "mri", "us", "cxr", "normal", "covid", "train", "test"}
 _NAMED = re.compile(
-    r"(?i)TCGA-\w\w-\w{4}|\d{3}_S_\d{4}|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant|mrn)[-_ ]?\d+"
+    r"(?i)TCGA[-_][^\W_]{2}[-_][^\W_]{4}|\d{3}_S_\d{4}"
+    r"|(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:patient|subject|participant|mrn)[-_ ]?\d+"
     r"|(?<![a-z\d])(?:pat|pt|p|subj|sub|case)[-_ ]?\d++(?![a-z]+\d+[a-z]+\d)"
 )
 _ID_TITLE = re.compile(r"(scan|mri?|ct|image|study|session|exam|case|series|visit|sample|record)?(id|name|code)")
@@ -180,7 +181,9 @@ def _by_form(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
 
 
 def _by_surname(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    counts = Counter((starts := _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*\d++(?![A-Za-z]\d)")).values())
+    # The letters in `A0S9V9` or `SOB_B-14-2523` only start a code.
+    starts = _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*(?!\d[A-Za-z]\d|\d\d-\d{4})\d")
+    counts = Counter(starts.values())
     if len(counts) >= FEWEST_NAMED and are_patients(counts):
         yield starts
 

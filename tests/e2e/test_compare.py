@@ -8,7 +8,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 from PIL import Image
-from scan_files import phantom, save, save_slicer
+from scan_files import phantom, save, save_pairs, save_slicer
 from studies import Spelling, case, write_study
 from support import nested_config, write_bundle
 from whole_image_files import read_rows, save_rows, write_table
@@ -246,6 +246,23 @@ def test_weights_that_have_seen_a_copy_of_the_validation_cases_are_warned_of(run
         run.record.bundle, data="copy/dataset.json", weights=run.model, split_seed=5, epochs=1, out="tuned"
     )
     assert any("starting weights were trained on" in finding.message for finding in tuned.split.findings)
+
+
+def test_flipped_and_renamed_training_scans_are_warned_of(run, scans):
+    for at, fields in enumerate(run.read("split.json")["train"][:2]):
+        for key in ("image", "label"):
+            save(
+                f"turned/{key}s/x{at}.nii.gz", np.asarray(nib.load(fields[key]).dataobj)[::-1].swapaxes(0, 1), np.eye(4)
+            )
+    assert "trained on 2 cases among these" in api.evaluate(run, data="turned").scores["trained_on"][0]
+
+
+def test_a_column_beside_the_scans_groups_a_runs_own_cases(nested):
+    save_pairs("d", 8)
+    save_rows(Path("d/notes.csv"), [{"scan": f"c{at}", "Ward": f"w{at // 4}"} for at in range(8)])
+    run = api.train(nested, data="d", val_split=0.5, epochs=1, out="run")
+    rows = api.evaluate(run, group_by="ward").scores["cases"]
+    assert len(rows) == 4 and all(row["group"] == f"w{int(row['case'][1]) // 4}" for row in rows)
 
 
 def test_a_follow_up_scan_of_a_patient_who_was_trained_on_is_warned_of(nested):

@@ -165,8 +165,8 @@ def merge_segments(
 
 def _refuse_two_annotators(places: Sequence[tuple[str, int, np.ndarray]]) -> None:
     """Segments of one name are joined, which is right for several lesions but not for two outlines of one."""
-    for (name, _, one), (other_name, _, other) in itertools.combinations(places, 2):
-        if name == other_name and not np.array_equal(one, other):
+    for (name, _, one), (other_name, _, other) in itertools.combinations((own for own in places if len(own[2])), 2):
+        if name == other_name and one[0] <= other[-1] and other[0] <= one[-1] and not np.array_equal(one, other):
             shared = len(np.intersect1d(one, other, assume_unique=True))
             if mostly_agree(len(one), len(other), shared):
                 raise InputError(
