@@ -34,11 +34,11 @@ def by_two_annotators(names: Collection[str]) -> tuple[str, str] | None:
 
 
 def outlined_twice(masks: Mapping[str, np.ndarray]) -> list[tuple[str, str]]:
-    sizes = {name: np.count_nonzero(mask) for name, mask in masks.items()}
+    sizes = {name: int(np.count_nonzero(mask)) for name, mask in masks.items()}
     return [
         (one, other)
         for one, other in combinations(sorted(masks), 2)
-        if mostly_agree(sizes[one], sizes[other], np.count_nonzero(masks[one] & masks[other]))
+        if mostly_agree(sizes[one], sizes[other], int(np.count_nonzero(masks[one] & masks[other])))
     ]
 
 

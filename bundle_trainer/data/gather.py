@@ -74,8 +74,8 @@ def _named_modalities(names: Collection[Tokens]) -> dict[Tokens, str]:
     numbered = {name for name in named if any(one == "pt" and other.isdecimal() for one, other in pairwise(name))}
     others = {_without_modality(name) for name in named.keys() - numbered}
     patients = {name for name in numbered if _without_modality(name) not in others}
-    own = {name: modality_in(tuple(part for part in name if part != "pt")) for name in patients}
-    return {name: found for name, found in (named | own).items() if found}
+    rest = {name: modality_in(tuple(part for part in name if part != "pt")) for name in patients}
+    return {name: found for name, found in (named | rest).items() if found}
 
 
 def check_pooling(

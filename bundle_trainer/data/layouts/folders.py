@@ -310,6 +310,8 @@ def _pair(root: Path, images: _Images, masks: Sequence[Entry], outlines: Matches
     pairs |= _pair_by_later_channels(images, masks, pairs)
     if not pairs and images.chosen:  # A folder for each channel, and one for the masks.
         pairs = _pair_sets(images, masks, lambda found: partial(_case_key, found))
+    if not pairs and outlines and len(images.sets) > 1:
+        pairs = _pair_sets(images, masks, lambda found: partial(_wildcard_name, outlines | found))
     if not pairs and outlines and len(images.sets) == 1:  # A folder of any name, beside that of the images.
         in_folders = [entry for entry in images.sets[0] if names_role("".join(entry.folders[-1:]))]
         pairs = pair(in_folders, masks, [_across_folders])

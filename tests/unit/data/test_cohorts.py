@@ -86,6 +86,14 @@ def test_each_cohort_trains_and_predicts_as_it_lies(used, beside, options):
     assert relative(found.cases) == {(used[0].format(id),) for id in IDS}
 
 
+def test_patterns_pair_several_channels_across_folders_of_any_name():
+    files = ("1ADC/c{0}-ADC.mha", "2Z/Zmap_c{0}-ADC_smooth.mha", "3LABEL/c{0}_lesion.mha")
+    touch("d", *(name.format(id) for name in files for id in IDS))
+    options = {"images": ("*-ADC.mha", "Zmap_*-ADC_smooth.mha"), "labels": "*_lesion.mha"}
+    split = Dataset(Settings(data="d", val_split=0, **options)).split()
+    assert relative(split.train) == {tuple(name.format(id) for name in files) for id in IDS} and not errors(split)
+
+
 def save_structures(count=4):
     for number in range(count):
         image, liver = phantom(number)
