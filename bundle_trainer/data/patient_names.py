@@ -182,7 +182,7 @@ def _by_form(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
 
 def _by_surname(names: Mapping[str, str]) -> Iterator[dict[str, str]]:
     # The letters in `A0S9V9` or `SOB_B-14-2523` only start a code.
-    starts = _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*(?!\d[A-Za-z]\d|\d\d-\d{4})\d")
+    starts = _cut(names, r"([^\W\d_]+(?:[_\- ][^\W\d_]+)*)[_\- (]*(?!\d+[A-Za-z]+\d|\d\d-\d{4})\d")
     counts = Counter(starts.values())
     if len(counts) >= FEWEST_NAMED and are_patients(counts):
         yield starts
