@@ -60,6 +60,9 @@ COHORTS = {
         ["Image_{0}L_2ndHO.png"],
         {"images": ("*.jpg",), "labels": "*_1stHO.png"},
     ),
+    "PolypGen": (["data_C{0}/images_C{0}/C{0}_1.jpg", "data_C{0}/masks_C{0}/C{0}_1_mask.jpg"], [], {}),
+    "PolypGen by its folders alone": (["data_C{0}/images_C{0}/C{0}_1.png", "data_C{0}/labels_C{0}/C{0}_1.png"], [], {}),
+    "ISLES 2022": ([f"{BIDS}dwi.nii.gz", f"derivatives/{BIDS}msk.nii.gz"], [], {}),
     "HC18": (["{0}_HC.png", "{0}_HC_Annotation.png"], [], {}),
     "slices": (["p{0}/images/1.png", "p{0}/masks/1.png"], [], {}),
 }
@@ -81,6 +84,14 @@ def test_each_cohort_trains_and_predicts_as_it_lies(used, beside, options):
     assert not errors(split)
     found = find_images(Settings(data="d"), Channels(1, **options))
     assert relative(found.cases) == {(used[0].format(id),) for id in IDS}
+
+
+def test_patterns_pair_several_channels_across_folders_of_any_name():
+    files = ("1ADC/c{0}-ADC.mha", "2Z/Zmap_c{0}-ADC_smooth.mha", "3LABEL/c{0}_lesion.mha")
+    touch("d", *(name.format(id) for name in files for id in IDS))
+    options = {"images": ("*-ADC.mha", "Zmap_*-ADC_smooth.mha"), "labels": "*_lesion.mha"}
+    split = Dataset(Settings(data="d", val_split=0, **options)).split()
+    assert relative(split.train) == {tuple(name.format(id) for name in files) for id in IDS} and not errors(split)
 
 
 def save_structures(count=4):
