@@ -135,6 +135,23 @@ def copied_id(value: Any) -> str | None:
     return normal_id(value[1:]) if is_macro(value) and not (names_file or is_relative) else None
 
 
+def with_whole_ids(text: str, place: Sequence[str]) -> str:
+    """Spell a string as MONAI does on reading it: with `::`, and with each relative id counted from its `place`."""
+
+    def whole(match: re.Match[str]) -> str:
+        if (up := len(match[2]) // 2) > len(place):
+            raise ValueError(f"the relative id in `{text}` leads out of the config")
+        return match[1] + "".join(f"{key}::" for key in place[:-up])
+
+    return re.sub("([@%])(:{2,})", whole, text.replace("#", "::"))
+
+
+def macro_source(macro: str) -> tuple[str, str]:
+    """Return the file that a macro copies from, which is empty for its own config, and the id there."""
+    in_file = re.fullmatch(rf"(?is)%(.*\.(?:json|ya?ml))(?:{_SEPARATOR}(.*))?", macro)
+    return (in_file[1], in_file[2] or "") if in_file else ("", macro[1:])
+
+
 def refers_by_position(value: Any, list_id: str) -> bool:
     """Tell whether `value` picks from a list by number, as `@steps#2` and `$@steps[:-1]` do."""
     return _found(rf"{_reference_pattern(list_id)}(?:{_SEPARATOR}|\[)", value)

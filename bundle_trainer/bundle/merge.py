@@ -1,9 +1,9 @@
 """Merge a bundle's config files and `--set` into one config, and rewrite what it names and MONAI has since removed."""
 
+import copy
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import chdir
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,15 +93,18 @@ def _redirect(config: Config, old: str, new: str) -> bool:
 def read_mapping(path: Path) -> dict[str, Any]:
     """Read a JSON or YAML file of a bundle. Keys become text, as they will be in `config.json`."""
     try:
-        raw = path.read_bytes()
-        content = json.loads(raw) if path.suffix.lower() == ".json" else yaml.safe_load(raw)
-        if not isinstance(content, dict):
+        if not isinstance(content := _parse(path), dict):
             raise InputError(f"{path} must hold a mapping of ids to values, as a MONAI config does.")
         return _plain(content, path, iter(range(MAX_CONFIG_VALUES)))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} cannot be parsed. Correct it and save it as UTF-8: {error}") from None
+
+
+def _parse(path: Path) -> Any:
+    raw = path.read_bytes()
+    return json.loads(raw) if path.suffix.lower() == ".json" else yaml.safe_load(raw)
 
 
 def _plain(node: Any, path: Path, allowance: Iterator[int]) -> Any:
@@ -148,32 +151,61 @@ def merge(files: Iterable[Path], overrides: Mapping[str, Any], root: Path) -> Me
 
 
 def merge_as_written(files: Iterable[Path], overrides: Mapping[str, Any], root: Path) -> tuple[Config, list[str]]:
-    """Return the files merged in order with `overrides` last and macros expanded, and the ids overridden."""
-    from monai.bundle import ConfigParser
-    from monai.bundle.utils import merge_kv
+    """Return the files merged in order with `overrides` last and macros expanded, and the ids overridden.
 
-    parser = ConfigParser(config={}, globals=False)
+    The result is that of MONAI's `ConfigParser`, whose import would take seconds.
+    """
+    config = Config({})
     for file in files:
         for id, value in read_mapping(file).items():
             try:
-                merge_kv(parser, id, value)
-            except (LookupError, ValueError):
+                _merge_entry(config.content, id, value)
+            except (LookupError, ValueError, TypeError):
                 raise InputError(f"{file} sets {id}, which the files before it lack. Check --config.") from None
-    config = Config(parser.get())
     changed = [_override(config, code.normal_id(id), value) for id, value in overrides.items()]
 
-    parser = ConfigParser(config=config.content, globals=False)
     for _ in range(_MACRO_DEPTH):
         try:
-            with chdir(root):  # A macro may name another file, relative to the bundle.
-                parser.resolve_macro_and_relative_ids()
-        except (LookupError, ValueError, OSError) as error:
+            _expand(config.content, (), config.content, root)
+        except (LookupError, ValueError, OSError, yaml.YAMLError) as error:
             raise BrokenMacro(config, f"A %macro in the config of {root} leads nowhere: {error}. Correct it.") from None
-        config = Config(parser.get())
         macros = [id for id, node in config.walk() if code.is_macro(node)]
         if not macros:
             return config, changed
     raise InputError(f"The %macro at {macros[0]} leads back to itself. Correct the config.")
+
+
+def _merge_entry(content: dict[str, Any], id: str, value: Any) -> None:
+    """An id that starts with `+` adds to the list or the mapping that is there."""
+    parent, _, last = code.normal_id(id.removeprefix("+")).rpartition("#")
+    holder = _look_up(content, parent)
+    key = last if isinstance(holder, dict) else int(last)
+    if not id.startswith("+") or (isinstance(holder, dict) and key not in holder):
+        holder[key] = value
+    elif isinstance(value, list | dict):
+        holder[key] = holder[key] + value if isinstance(value, list) else holder[key] | value
+    else:
+        raise ValueError
+
+
+def _expand(node: Any, place: tuple[str, ...], content: dict[str, Any], root: Path) -> Any:
+    """Replace each macro below `node` by a copy of what it names. A file is relative to the bundle."""
+    if isinstance(node, dict | list):
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+            node[key] = _expand(item, (*place, str(key)), content, root)
+    elif isinstance(node, str) and code.is_macro(node := code.with_whole_ids(node, place)):
+        file, id = code.macro_source(node)
+        return copy.deepcopy(_look_up(_parse(root / file) if file else content, id))
+    return node
+
+
+def _look_up(node: Any, id: str) -> Any:
+    """Unlike in a `Config`, a place in a list may count from its end."""
+    for key in code.normal_id(id).split("#") if id else ():
+        if not isinstance(node, dict | list) or (isinstance(node, dict) and key.strip() not in node):
+            raise LookupError(f"there is no {code.normal_id(id)}")
+        node = node[key.strip() if isinstance(node, dict) else int(key)]  # type: ignore[index]
+    return node
 
 
 def _override(config: Config, wanted: str, value: Any) -> str:

@@ -10,6 +10,7 @@ from bundle_trainer.bundle import Bundle
 from bundle_trainer.bundle.code import literal
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import discover
+from bundle_trainer.bundle.merge import merge_as_written
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
 
@@ -20,6 +21,30 @@ def test_any_text_comes_back_from_monai_unchanged(text):
     content = {"a": literal(text), "b": "$@a + '!'", "x": 1}
     assert Config(content).value("b") == text + "!"
     assert ConfigParser(content).get_parsed_content("b") == text + "!"
+
+
+def test_files_are_merged_and_macros_expanded_as_by_monai(tmp_path, monkeypatch):
+    base = {
+        "sizes": [1, 2, 3],
+        "last": "%sizes#-1",
+        "train": {"lr": 1, "rate": "@#lr", "steps": [{"a": "$@###lr + @train#lr", "b": "%#a"}, "%###chained"]},
+        "chained": "%other.yaml#inner::copy",
+        "whole": "%list.json",
+        "text": "a#b 5%",
+    }
+    overlay = {"+sizes": [4], "+train": {"more": "%##sizes"}, "train::steps#0#c": 2, "sizes#-2": 7, "+fresh": [0]}
+    contents = {"a.json": base, "b.json": overlay, "other.yaml": {"inner": {"copy": "%sizes"}}, "list.json": ["@x#y"]}
+    for name, content in contents.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    files = [tmp_path / "a.json", tmp_path / "b.json"]
+    monkeypatch.chdir(tmp_path.parent)
+    merged = merge_as_written(files, {}, tmp_path)[0].content
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(UserWarning, match="fresh"):
+        parser = ConfigParser(ConfigParser.load_config_files(files))
+    for _ in range(3):
+        parser.resolve_macro_and_relative_ids()
+    assert merged == parser.get() and merged["train"]["steps"][1] == [1, 2, 7, 4]
 
 
 def test_both_layouts_are_found_by_their_references():
