@@ -61,7 +61,7 @@ class _Uses:
         best = self.run.record.best
         data = {} if best else {"data": self.run.record.settings.data}
         scores = api.evaluate(self.run, on_event=self._hear, **data).scores
-        self.said += scores["notes"]
+        self.said += filter(None, dict.fromkeys([scores.get("versus_training"), *scores["notes"]]))
         self._row = next(row for row in scores["cases"] if row["case"] == self._case.name)
         value = scores["mean"][self.model.task.main_metric]
         if not best:

@@ -55,19 +55,22 @@ def evaluate(
         result = api.evaluate(target, split=split, by=by, mirror=mirror, tolerance=tolerance, **options)
         output.document(result.scores)
         _show(output, result.scores)
-        each = f"Scores of each case: {result.folder / 'scores.csv'} and scores.json"
-        output.say(each if result.scores["classes"] else f"Scores: {result.folder / 'scores.json'}")
+        output.say(f"Scores: {result.folder / ('scores.csv' if result.scores['classes'] else 'scores.json')}")
 
 
 def _show(output: "Output", scores: dict[str, Any]) -> None:
-    from bundle_trainer.report.tables import number, remarks, tables
+    from bundle_trainer.report.cases import worst_cases
+    from bundle_trainer.report.tables import fitted, headline, remarks, tables
 
-    for header, *rows in tables(scores):
+    for table in tables(scores):
+        header, *rows = fitted(table, output.results.width) if output.results.is_terminal else table
         output.table([cell.text for cell in header], rows)
+        output.results.print()
     if matrix := scores.get("confusion"):
         names = list(scores["classes"])
         output.table(["True \\ predicted", *names], [[name, *row] for name, row in zip(names, matrix, strict=True)])
-    lines = ["Means, with 95% bootstrap intervals."] if scores["interval"] else []
-    if "loss" in scores["mean"]:
-        lines.append(f"Mean loss: {number(scores['mean']['loss'])}")
-    output.results.print("\n".join([*lines, *remarks(scores), *scores["notes"]]))
+        output.results.print()
+    if result := headline(scores):
+        output.prose(result, style="bold")
+    for line in (*worst_cases(scores), *remarks(scores), *scores["notes"]):
+        output.prose(line)

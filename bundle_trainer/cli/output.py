@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 from bundle_trainer.cli.help import NOTICES
-from bundle_trainer.cli.progress import Display, print_facts
+from bundle_trainer.cli.progress import Display, print_facts, print_prose
 from bundle_trainer.errors import BtError, Bug, Interrupted, MetricMissed, OutOfMemory, TrainingError
 from bundle_trainer.events import Event, listening, noting_warnings
 from bundle_trainer.runs import Run
@@ -133,6 +133,11 @@ class Output:
         """Print a line of progress."""
         self._display.close()
         self._display.console.print(text, style=style)
+
+    def prose(self, text: str, style: str | None = None) -> None:
+        """Print sentences as a result."""
+        self._display.close()
+        print_prose(self.results, text, style)
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[Any]], texts: int = 1) -> None:
         """Print a table as a result. The columns after the first `texts` are numbers."""

@@ -1,5 +1,6 @@
 """Show a run's events: bars on a terminal, plain lines in a log."""
 
+import re
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from bundle_trainer.wording import duration
 
 # In a log, a long epoch shows a sign of life this often.
 _HEARTBEAT = 60
+_TO_COPY = re.compile(r"(?:: |^ +)(?:bt|pip|hf|sbatch|--set) |\S{60}")
 
 
 def _details(values: dict[str, Any], *parts: str) -> str:
@@ -22,6 +24,12 @@ def _details(values: dict[str, Any], *parts: str) -> str:
 
 def _number(name: str | None, value: Any) -> str:
     return f"{name} {value:.4f}" if isinstance(value, int | float) else ""
+
+
+def print_prose(console: Console, text: str, style: str | None = None) -> None:
+    """On a terminal, break lines between words. One that may hold a command or a path stays whole, to be copied."""
+    for line in text.split("\n"):
+        console.print(line, style=style, soft_wrap=not console.is_terminal or bool(_TO_COPY.search(line)))
 
 
 def print_facts(console: Console, rows: Mapping[str, Any]) -> None:
@@ -68,7 +76,7 @@ class Display:
                 self._line(f"Epoch {row['epoch']}/{values['epochs']}  {_details(values, *parts)}")
 
     def _line(self, text: str, style: str | None = None) -> None:
-        self.console.print(text, style=style)
+        print_prose(self.console, text, style)
         self._last_line = time.monotonic()
 
     def _bar(self, label: str, done: int, total: int | None, details: str) -> None:

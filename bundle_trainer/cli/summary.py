@@ -76,12 +76,19 @@ def show_run(output: Output, run: Run) -> None:
     if run.report.exists():
         output.results.print(f"Report: {run.report}")
     if spent := advice.shares(record):
-        where = ", ".join(f"{activity} {share:.0%}" for activity, share in spent.items())
-        output.say(f"Time: {where}.\nThe setting most worth changing: {advice.advice(record, _interval_id(run))}")
+        where = ", ".join(f"{activity} {share:.0%}" for activity, share in spent.items() if share >= 0.05)
+        output.say(f"Time: {where}.")
+        if remedy := advice.advice(record, _interval_id(run)):
+            output.say(f"To save time: {remedy}")
+    if best and run.read("split.json")["val"]:
+        output.say(f"To score each case: {run.command('evaluate')}")
     if "unlabelled" in run.read("split.json"):
         output.say(f"To draft the missing masks: {run.command('predict')} --split unlabelled --out drafts")
     longer = record.epochs if record.stopped_by == PRUNING else 2 * record.epochs_done
-    output.say(f"Next, to train longer: {run.command('resume')} --epochs {longer}")
+    if since := advice.level_since(record, run.metrics):
+        output.say(f"The score has hardly improved since epoch {since}.")
+    else:
+        output.say(f"To train longer: {run.command('resume')} --epochs {longer}")
 
 
 def _interval_id(run: Run) -> str | None:

@@ -19,7 +19,7 @@ from bundle_trainer.components.averaging import floating_weights
 from bundle_trainer.components.ignoring import ignored_in
 from bundle_trainer.components.parts import place
 from bundle_trainer.data.labels import IGNORED
-from bundle_trainer.data.undrawn import LATE_SPAN, UNDRAWN
+from bundle_trainer.data.undrawn import UNDRAWN, exchanges_boxes
 
 # The field of a batch with the labels by which its intensities may vary.
 SHOWN = "bt_shown"
@@ -82,7 +82,7 @@ class Teacher:
     def teach(self, batch: dict[str, torch.Tensor], trainer: Any) -> None:
         self._follow(min(self.decay, 1 - 1 / trainer.state.iteration))
         if self._sampler.mixes:
-            is_early = self.teaches[0] < LATE_SPAN[0] and trainer.state.epoch <= _BOXES_UNTIL * trainer.state.max_epochs
+            is_early = exchanges_boxes(self.teaches) and trainer.state.epoch <= _BOXES_UNTIL * trainer.state.max_epochs
             with torch.autocast(trainer.state.device.type, enabled=bool(trainer.amp)):
                 if self._fill_in(batch) and is_early:
                     _exchange_boxes(batch)

@@ -24,6 +24,11 @@ PATCHES = "bt_patches"
 LATE_SPAN = (0.4, 0.8)
 
 
+def exchanges_boxes(span: Sequence[float]) -> bool:
+    """Tell whether a teacher with this span starts early enough for its patches to exchange boxes."""
+    return span[0] < LATE_SPAN[0]
+
+
 def drawn_slices(drawn: np.ndarray) -> list[np.ndarray]:
     """Return the places of the slices that hold anything, along each axis of a volume."""
     plane = np.asarray(drawn.any(2))

@@ -77,8 +77,8 @@ def _local(settings: Settings) -> Compute:
             emit("notice", "The CPU is used. To use this Mac's GPU, pass --device mps.")
         elif may_have_gpu() and not torch.backends.cuda.is_built():
             emit("notice", "This machine has a GPU driver, but this build of torch has no CUDA, so the CPU is used.")
-        else:
-            emit("notice", "No GPU was found, so the CPU is used.")
+        elif may_have_gpu():
+            emit("notice", "This machine has a GPU driver, but torch finds no GPU, so the CPU is used. See `bt env`.")
         return Compute(nodes=settings.nodes)
     gpus = choose_gpus(settings.gpus, present, torch.backends.cuda.is_built(), torch.backends.mps.is_available())
     return Compute(device="cuda", gpus=gpus, procs=len(gpus), nodes=settings.nodes)

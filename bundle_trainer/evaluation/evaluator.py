@@ -8,6 +8,7 @@ import numpy as np
 
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.scans import read_image
+from bundle_trainer.data.names import main_path
 from bundle_trainer.data.undrawn import lists_drawn
 from bundle_trainer.events import emit
 from bundle_trainer.scores.rows import column_named, own_columns
@@ -39,6 +40,8 @@ class Evaluator:
         self.scorer = scorer(self._total)
         self._cells = {name: row for each in sets for name, row in own_columns(each.split.val, each.patients).items()}
         self._column = column_named(by, self._cells) if by else None
+        self._patients = {image: patient for each in sets for image, patient in each.patients.items()}
+        self._flags: dict[str, list[str]] = {}
         self._assumptions: list[str] = []
         if any(cases.patients for cases in sets):
             self._assumptions.append("Each case is a patient, whose slices are scored as one volume.")
@@ -55,6 +58,10 @@ class Evaluator:
 
     def add(self, scored: Scored) -> None:
         self.scorer.add(scored)
+        name = scored.case.name
+        patient = self._patients.get(main_path(scored.case.fields) or name)
+        for flag in scored.prediction.flags:
+            self._flags.setdefault(patient or name, []).append(f"{name}: {flag}" if patient else flag)
         emit("progress", "Evaluating", done=len(self.scorer.table.rows), total=self._total)
 
     def result(self) -> ScoresAndPictures:
@@ -65,7 +72,7 @@ class Evaluator:
         if self._column:
             scores |= {"by": self._column, "subgroups": table.subgroups(self._column)}
         notes = [*self._assumptions, *dict.fromkeys(self.scorer.notes)]
-        return scores | {"units": self.scorer.units, "notes": notes}, table.gallery.draw()
+        return scores | {"units": self.scorer.units, "flags": self._flags, "notes": notes}, table.gallery.draw()
 
 
 def voxels_of(file: str) -> np.ndarray:

@@ -38,6 +38,9 @@ from bundle_trainer.tasks.values import AGREEMENT, Scored, Scorer, Validated
 from bundle_trainer.tensors import bare
 from bundle_trainer.wording import plural
 
+# A score that lies this far from the run's best is explained unasked. For a value above 1, it is a share of that.
+_LARGE_DIFFERENCE = 0.02
+
 
 class _Unscorable(InputError):
     """A case that cannot be scored, whatever the bundle's own validation does."""
@@ -78,7 +81,8 @@ class _ModelScoring:
     def _add(self, case: Case, validated: Validated | None) -> None:
         try:
             loaded = self._predictor.pipeline.load(case.fields)
-            prediction = self._predictor.decode(self._logits(loaded.image, validated), loaded)
+            prediction = self._predictor.decode(logits := self._logits(loaded.image, validated), loaded)
+            prediction = self._predictor.flagged(case, prediction, logits)
             image, painted = read_grid(loaded.files[0]), self._predictor.model.labels.painted
             given, ignored = self._labels.given_and_ignored(case, image)
             label, traced = self._labels.converted(case, given), validated if self._traces else None
@@ -176,7 +180,7 @@ class Scoring:
 
     def scores(self, evaluator: Evaluator) -> ScoresAndPictures:
         model, settings, compared = self.model, self.settings, self.compared
-        device, best, own, notes = choose_device(settings), compared and compared.record.best, [], []
+        device, best, own = choose_device(settings), compared and compared.record.best, []
         with inside(model):
             for members, cases in self.jobs:
                 predictor = Predictor(members, device, self.mirror, quick=settings.speed != "off")
@@ -186,15 +190,20 @@ class Scoring:
         scores, examples = evaluator.result()
         pooled = {name: _pooled(own, name) for name in own[0][1]}
         scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
+        versus, is_notable = None, False
         if compared and best:
             by_patient = _validates_by_patient(compared)
             validated = patients_of(model, compared.split) if by_patient else {}
+            value = scores["mean"][model.task.main_metric_in(scores["mean"])]
+            is_notable = value is None or abs(value - best.value) >= _LARGE_DIFFERENCE * max(1, abs(best.value))
             if cases.patients == validated and (self.stacks_all or settings.per_slice):
                 changed = compared.changed_validation_files()
-                notes.append(scoring.compare(best, pooled.get(best.metric), scores["mean"], changed))
+                versus = scoring.compare(best, pooled.get(best.metric), scores["mean"], changed)
+                is_notable |= bool(changed) and not _agree(pooled.get(best.metric), best.value)
             elif cases.patients and not by_patient:
-                notes.append(f"The run's best {best.metric} is a mean over slices, so it is not comparable.")
-        return scores | {"bundle_metrics": pooled, "notes": [*notes, *scores["notes"]]}, examples
+                versus = f"The run's best {best.metric} is a mean over slices, so it is not comparable."
+        notes = [versus, *scores["notes"]] if versus and is_notable else scores["notes"]
+        return scores | {"bundle_metrics": pooled, "versus_training": versus, "notes": notes}, examples
 
 
 def _refuse_swapped(swaps: Mapping[tuple[int, int], float], model: Model) -> None:

@@ -177,6 +177,14 @@ class Predictor:
         probabilities = self.model.task.probability_maps(logits, loaded) if maps else None
         return replace(self.pipeline.decode(logits, loaded), maps=probabilities)
 
+    def flagged(self, case: Case, prediction: Prediction, logits: torch.Tensor) -> Prediction:
+        """Return what `decode` has made of these logits, with the flags that `bt predict` would give it."""
+        if meter := self.model.task.meter():
+            meter.add(logits)
+            prediction = replace(prediction, confidence=meter.confidence)
+        facts = self._facts(case.fields)
+        return self._judged(prediction, list(self._noticed(case, facts)) if facts else [], facts)
+
     def _predict(self, loaded: Loaded, extras: Extras) -> Prediction:
         with self._turn:
             prediction = None

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from statistics import quantiles
+from typing import Any, TypeVar
 
 from bundle_trainer.runs.record import Record
 
@@ -16,6 +17,10 @@ SIDE, MARGIN = 250, 58
 _MOST_SERIES = 8
 # Of a group's runs, this many get a colour and a name, and this many are drawn at all.
 MOST_NAMED, _MOST_DRAWN = 7, 50
+# A box plot: where its rows begin, and the height of each.
+ROW_LEFT, ROW_HEIGHT = 110, 34
+_MOST_DOTS = 300
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,10 @@ def curves(rows: Sequence[dict[str, Any]], record: Record) -> list[Chart]:
 
 
 def overlaid(runs: Mapping[str, History]) -> list[Chart]:
-    """Return the same charts, with a curve in each for every run. One that has nothing to show there has no points."""
+    """Return the same charts, with a curve in each for every run. One that has nothing to show there has no points.
+
+    A value that was measured only once gets no chart.
+    """
     runs = dict(list(runs.items())[:_MOST_DRAWN])
     keys = [record.best.metric for _, record in runs.values() if record.best]
     others = [name for rows, _ in runs.values() for row in rows for name in row if name not in _NOT_CURVES]
@@ -61,7 +69,7 @@ def overlaid(runs: Mapping[str, History]) -> list[Chart]:
     for metric in dict.fromkeys([*keys, "train_loss", *others]):
         series = {name: _series(metric, *history) for name, history in runs.items()}
         bests = {name: best.epoch for name, (_, own) in runs.items() if (best := own.best) and best.metric == metric}
-        if any(series.values()):
+        if any(len(each) > 1 for each in series.values()):
             charts.append(_chart(metric, series, bests))
     return charts[:MOST_CHARTS]
 
@@ -107,6 +115,31 @@ def square_plot(plot: dict[str, Any]) -> dict[str, Any]:
 
     placed = {name: [(along(x), round(SIDE - along(y), 1)) for x, y in points] for name, points in series.items()}
     return plot | {"series": placed, "ticks": [(along(level), f"{level:.4g}") for level in levels]}
+
+
+def box_plot(title: str, series: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
+    """Return a row for each series of values by case, with its quartiles and a dot for each case."""
+    values = [value for each in series.values() for value in each.values()]
+    levels = _ticks(min(values), max(values))
+
+    def x(value: float) -> float:
+        return round(ROW_LEFT + (RIGHT - ROW_LEFT) * (value - levels[0]) / (levels[-1] - levels[0]), 1)
+
+    rows = {}
+    for name, own in series.items():
+        ranked = sorted(own.items(), key=lambda item: item[1])
+        quartiles = quantiles(own.values(), method="inclusive") if len(own) > 1 else [*own.values()] * 3
+        # Dots are scattered across their row by the golden ratio, so that equal values do not hide each other.
+        dots = [(x(value), round(at * 0.618 % 1, 2), case, value) for at, (case, value) in enumerate(thinned(ranked))]
+        rows[name] = {"box": list(map(x, quartiles)), "quartiles": quartiles, "dots": dots}
+    return {"title": title, "rows": rows, "ticks": [(x(level), f"{level:.4g}") for level in levels]}
+
+
+def thinned(items: Sequence[Item]) -> Sequence[Item]:
+    """Return as many as are worth drawing, evenly spaced from the first to the last."""
+    if len(items) <= _MOST_DOTS:
+        return items
+    return [items[round(at * (len(items) - 1) / (_MOST_DOTS - 1))] for at in range(_MOST_DOTS)]
 
 
 def _ticks(low: float, high: float) -> list[float]:

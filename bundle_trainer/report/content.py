@@ -3,11 +3,13 @@
 from typing import Any
 
 from bundle_trainer.data.case import Finding, finding_lines
-from bundle_trainer.report import charts, tables
+from bundle_trainer.report import cases, charts, tables
 from bundle_trainer.report.command import command_of, cross_validation_of, sweep_command
 from bundle_trainer.report.tables import Table
 from bundle_trainer.runs import BEFORE, EVALUATIONS, VALIDATION, Run
+from bundle_trainer.runs.folder import Folder
 from bundle_trainer.runs.folds import CrossValidation
+from bundle_trainer.runs.record import PLAN
 from bundle_trainer.runs.sweep import Sweep
 
 Content = dict[str, Any]
@@ -17,6 +19,7 @@ _ACTIVITIES = {"data": "Waiting for data", "compute": "Training steps"}
 def of_run(run: Run) -> Content:
     record, rows, described = run.record, run.metrics, run.read("findings.json")
     findings = [Finding(**finding) for finding in described["findings"]]
+    sections = _sections(run, run.scores(VALIDATION), "Validation cases")
     return {
         "record": record,
         "status": run.status,
@@ -24,7 +27,10 @@ def of_run(run: Run) -> Content:
         "cases": {side: len(cases) for side, cases in run.read("split.json").items()},
         "seconds": run.training_seconds,
         "charts": charts.curves(rows, record),
-        "sections": _sections(run, run.scores(VALIDATION), "Validation cases"),
+        "sections": sections,
+        "evaluated": next(
+            (each["figure"] for each in sections if each["is_validation"] and "notes" in each["scores"]), None
+        ),
         "profile": described["profile"],
         "findings": [
             (severity, line) for severity in ("error", "warning") for line in finding_lines(findings, severity)
@@ -35,6 +41,7 @@ def of_run(run: Run) -> Content:
             if seconds > 0
         },
         "command": command_of(record),
+        "plan": _plan(run),
     }
 
 
@@ -84,9 +91,16 @@ def _of_group(runs: list[Run], drawn: dict[str, Run]) -> Content:
     return {
         "record": runs[0].record,
         "count": len(runs),
+        "plan": _plan(runs[0]),
         "seconds": sum(run.training_seconds for run in runs),
         "charts": charts.overlaid({name: (run.metrics, run.record) for name, run in drawn.items()}),
     }
+
+
+def _plan(run: Run) -> list[dict[str, str]]:
+    """A bundle outside the run may have been edited since it was planned."""
+    record = run.record
+    return (Folder(record.bundle).read_if_sound(PLAN) if record.has_own_bundle else None) or []
 
 
 def _sections(trained: Run | CrossValidation, validation: dict[str, Any] | None, title: str) -> list[Content]:
@@ -103,7 +117,14 @@ def _sections(trained: Run | CrossValidation, validation: dict[str, Any] | None,
             "scores": scores,
             "tables": tables.tables(scores, before if name == "validation" else None),
             "note": " ".join([*tables.explanations(scores), *tables.remarks(scores)]),
-            "plots": list(map(charts.square_plot, scores.get("plots", [])[: charts.MOST_CHARTS])),
+            "is_validation": name == "validation",
+            "figure": tables.main_figure(scores),
+            "headline": tables.headline(scores),
+            "distribution": cases.distribution(scores),
+            "plots": list(
+                map(charts.square_plot, [*scores.get("plots", []), *cases.sizes(scores)][: charts.MOST_CHARTS])
+            ),
+            "cases": cases.case_table(scores),
             "rows": {row["case"]: row for row in scores["cases"]},
         }
         for name, scores in sorted(found.items(), key=lambda item: item[0] != "validation")

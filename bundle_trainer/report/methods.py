@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,12 @@ from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case
 from bundle_trainer.data.identities import only_suggests
 from bundle_trainer.data.labels import LabelMap
-from bundle_trainer.data.undrawn import LATE_SPAN, PATCHES, leave_classes_open
+from bundle_trainer.data.undrawn import LATE_SPAN, PATCHES, exchanges_boxes, leave_classes_open
 from bundle_trainer.model import stored_model
+from bundle_trainer.report import phrases
 from bundle_trainer.report.parts import Part, TrainedParts, parts_of
+from bundle_trainer.report.phrases import listed
+from bundle_trainer.report.references import Work, references_in
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.record import Observed, ObservedOptimiser, Record
@@ -23,14 +27,13 @@ from bundle_trainer.runs.upgrade import stated
 from bundle_trainer.settings.varying import spelled
 from bundle_trainer.wording import plural, times
 
-_LIBRARIES = {"monai": "MONAI", "torch": "PyTorch", "pytorch-ignite": "PyTorch-Ignite"}
-_CITATIONS = (
-    "Cardoso et al. MONAI: An open-source framework for deep learning in healthcare. arXiv:2211.02701, 2022.",
-    "Paszke et al. PyTorch: An imperative style, high-performance deep learning library. NeurIPS, 2019.",
-)
+_LIBRARIES = {
+    "monai": f"MONAI {{}} {Work.MONAI}",
+    "torch": f"PyTorch {{}} {Work.PYTORCH}",
+    "pytorch-ignite": "PyTorch-Ignite {}",
+}
 _CLEANING = re.compile("KeepLargest|FillHoles|RemoveSmall|LabelFilter")
 _PLANNED_AUGMENTATION = {"warped", "rotation", "zoom", "mirror_axes", "contrast"}
-_OPTUNA = "Akiba et al. Optuna: A next-generation hyperparameter optimization framework. KDD, 2019."
 
 
 @dataclass(frozen=True)
@@ -60,17 +63,22 @@ def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
     parts = parts_of(config, ids, inference, Statement.of(stated(metadata, first.record)).roles)
     if (seen := first.record.observed) and len(seen.optimisers) == len(parts.optimiser):
         parts = replace(parts, optimiser=list(map(_as_observed, parts.optimiser, seen.optimisers)))
+    profile = first.split.profile
     paragraphs = [
-        [*_data(runs), *_preparation(parts, config.value("train#prevalence#balanced") is True)],
-        [*_network(first.record, parts), *_training(runs, parts), *_validation(runs, parts)],
+        list(_data(runs)),
+        [
+            *_preprocessing(parts, "pixels" if profile and not profile.spacing else "mm"),
+            *_sampling(parts, config.value("train#prevalence#balanced") is True),
+        ],
+        [*_network(first.record, parts), *_objective(first, parts), *_training(runs), *_validation(runs, parts)],
         group,
         list(_credit(first.record, metadata)),
     ]
     details = {name.capitalize(): "; ".join(map(str, each)) for name, each in vars(parts).items() if each}
     cited = metadata.get("references")
-    references = [*_CITATIONS, *map(str, cited if isinstance(cited, list) else filter(None, [cited]))]
-    references += [_OPTUNA] if isinstance(target, Sweep) and target.is_search else []
-    return Methods([" ".join(sentences) for sentences in paragraphs if sentences], details, references)
+    texts = [" ".join(sentences) for sentences in paragraphs if sentences]
+    own = map(str, cited if isinstance(cited, list) else filter(None, [cited]))
+    return Methods(texts, details, [*references_in(" ".join(texts)), *own])
 
 
 def _data(runs: Sequence[Run]) -> Iterator[str]:
@@ -85,31 +93,26 @@ def _data(runs: Sequence[Run]) -> Iterator[str]:
     patients = f", in {plural(count, 'group')} by {split.grouped_by}" if by_names else f" of {plural(count, 'patient')}"
     one = "group" if by_names else "patient"
     is_grouped = all(case.group for case in cases)
-    yield f"The data were {plural(train + val, 'case')}{patients if is_grouped else ''}."
+    yield f"The data set comprised {plural(train + val, 'case')}{patients if is_grouped else ''}."
     if (profile := split.profile) and profile.shape:
         spacing = f", at a median spacing of {times(profile.spacing.median)} mm" if profile.spacing else ""
         yield f"Their median size was {times(profile.shape.median)}{spacing}."
-    if skipped := len({fault.case for fault in split.skipped}):
-        yield f"A check of the files had left out {plural(skipped, 'more case')}."
     if len(runs) > 1:
         yield f"They were divided into {len(runs)} folds."
     else:
-        yield f"The training used {train:,} of them, and the validation {f'{val:,}' if val else 'none'}."
+        yield f"Of the cases, {train:,} were used for training and {f'{val:,}' if val else 'none'} for validation."
+    if skipped := len({fault.case for fault in split.skipped}):
+        yield f"A check of the files had left out {plural(skipped, 'more case')}."
     if counts := sorted({len(run.split.unlabelled) for run in runs} - {0}):
         span = f"{counts[0]:,} to " * (len(counts) > 1) + plural(counts[-1], "scan")
         yield f"The training also used {span} without masks, none of a validation patient."
     if "slices" in runs[0].record.settings.undrawn:
         yield "Slices that were empty in a mask counted as not drawn, and were left out of the scores."
     if leave_classes_open(cases, runs[0].record.settings.undrawn):
-        yield "A class not drawn in a case counted with its background (marginal loss), and was not scored there."
-    config = runs[0].read("config.json")
-    has_edges = "edge_weight" in config.get(PATCHES, ()) and config["edge_weight"]
-    if has_edges:
-        yield f"A gated CRF loss of weight {config['edge_weight']} spread the scribbles to the edges in the images."
-    if counts:
-        boxes = ", and at first the patches exchanged boxes (CutMix)"
-        is_early = config.get("teacher_span", LATE_SPAN)[0] < LATE_SPAN[0]
-        yield f"A mean teacher gave pseudo-labels to the unknown voxels{boxes * is_early}."
+        yield (
+            "A class that was not drawn in a case counted with its background, by the marginal loss "
+            f"{Work.MARGINAL_LOSS}, and was not scored there."
+        )
     if any(finding.kind == SEEN_BY_WEIGHTS for run in runs for finding in run.split.findings):
         yield "The starting weights had been trained on some of the validation cases."
     if is_grouped and val:
@@ -121,22 +124,21 @@ def _groups(cases: Sequence[Case]) -> set[str]:
     return {case.group for case in cases if case.group}
 
 
-def _preparation(parts: TrainedParts, is_balanced: bool) -> Iterator[str]:
-    of_images = [part for part in parts.preprocessing if "keys" not in part.arguments]
-    if of_images:
-        yield f"The images were preprocessed by {_names(of_images)}."
-    for part in of_images:
-        pixdim = part.arguments.get("pixdim")
-        if part.name.startswith("Spacing") and isinstance(pixdim, list):
-            kept = ", where a size of 0 or less keeps the image's own" if min(pixdim) <= 0 else ""
-            yield f"They were resampled to a spacing of {times(pixdim)} mm{kept}."
+def _preprocessing(parts: TrainedParts, unit: str) -> Iterator[str]:
+    if told := list(
+        phrases.preprocessing([part for part in parts.preprocessing if "keys" not in part.arguments], unit)
+    ):
+        yield f"The images were {listed(told)}."
+
+
+def _sampling(parts: TrainedParts, is_balanced: bool) -> Iterator[str]:
     if is_balanced:
         yield "Each class was drawn equally often, and the probabilities are corrected to the classes' shares."
     by_role = {part.role: part.arguments for part in parts.augmentation}
     if None not in by_role and by_role.get("augmentation", {}).keys() >= _PLANNED_AUGMENTATION:
         yield from _planned_augmentation(by_role.get("crops", {}).get("near_class"), by_role["augmentation"])
     elif parts.augmentation:
-        yield f"Training samples were drawn and augmented by {_names(parts.augmentation)}."
+        yield f"Training data were augmented with random {listed(map(phrases.augmentation, parts.augmentation))}."
 
 
 def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> Iterator[str]:
@@ -149,11 +151,11 @@ def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> It
         f"scaled by a factor of up to {1 + given['zoom']:g}": given["zoom"],
     }
     if given["warped"] and (used := [warp for warp, strength in warps.items() if strength]):
-        yield f"{given['warped']:.0%} of the samples were {_listed(used)}."
+        yield f"For augmentation, {given['warped']:.0%} of the samples were {listed(used)}."
     if axes := given["mirror_axes"]:
         yield f"Samples were mirrored at random along {len(axes)} of their axes."
     if given["contrast"]:
-        yield "Their gamma, contrast and brightness were varied, and noise was added to some."
+        yield "Gamma, contrast and brightness were varied at random, and noise was added to some samples."
     others = {
         "spun": "rotated by any angle",
         "coarsened": "reduced in resolution",
@@ -164,16 +166,19 @@ def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> It
             "dimmed": "dimmed",
             "noised": "given correlated noise",
             "relevelled": "given another brightness for each class",
-            "recontrasted": "given a random contrast (GIN)",
+            "recontrasted": f"given a random contrast by GIN {Work.GIN}",
         }
     if used := [f"{given[id]:.0%} were {what}" for id, what in others.items() if given.get(id)]:
-        yield f"To mimic other scanners, {_listed(used)}."
+        yield f"To mimic other scanners, {listed(used)}."
 
 
 def _network(record: Record, parts: TrainedParts) -> Iterator[str]:
     seen, weights, settings = record.observed, record.weights, record.settings
-    name = seen.network if seen else _names(parts.network)
-    yield f"The network was {name}" + (f", with {plural(seen.parameters, 'parameter')}." if seen else ".")
+    described = phrases.network(parts.network[0]) if parts.network else None
+    name = described or (seen.network if seen else listed(part.title for part in parts.network))
+    yield f"The network was {name}."
+    if seen:
+        yield f"It had {plural(seen.parameters, 'parameter')}."
     if weights.source or weights.loaded:
         origin = f"the weights in {_short(settings.weights)}" if settings.weights else "the bundle's weights"
         share = f", which gave {weights.loaded:,} of its {weights.total:,} tensors" if weights.total else ""
@@ -187,16 +192,44 @@ def _network(record: Record, parts: TrainedParts) -> Iterator[str]:
         yield f"The layers {', '.join(settings.freeze)} were frozen{until}."
 
 
-def _training(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
+def _objective(run: Run, parts: TrainedParts) -> Iterator[str]:
+    config, seen = run.read("config.json"), run.record.observed
+    if parts.loss:
+        yield f"The loss was {phrases.loss(parts.loss)}."
+    if weight := "edge_weight" in config.get(PATCHES, ()) and config["edge_weight"]:
+        yield f"A gated CRF loss {Work.GATED_CRF} of weight {weight} spread the scribbles to the edges in the images."
+    if run.split.unlabelled:
+        boxes = f", and at first the patches exchanged boxes, as in bidirectional copy-paste {Work.COPY_PASTE}"
+        boxes *= exchanges_boxes(config.get("teacher_span", LATE_SPAN))
+        yield f"A mean teacher {Work.MEAN_TEACHER} gave pseudo-labels to the unknown voxels{boxes}."
+    observed = seen.optimisers if seen and len(seen.optimisers) == len(parts.optimiser) else ()
+    for part, own in zip_longest(parts.optimiser, observed):
+        yield _optimiser(part, own, run.record)
+    if parts.schedule:
+        yield f"The learning rate followed {listed(map(phrases.schedule, parts.schedule))}."
+
+
+def _optimiser(part: Part, seen: ObservedOptimiser | None, record: Record) -> str:
+    """Only its config tells of an older run's rate, and not even that if the config has been edited."""
+    is_as_written = not (record.forced or part.name == "Muon" or (record.observed and record.observed.optimisers))
+    written = part.arguments.get("lr") if is_as_written else None
+    rates = seen.rates if seen else [written] if isinstance(written, int | float) else []
+
+    def at(factor: float = 1) -> str:
+        return f"at a learning rate of {listed(f'{rate * factor:g}' for rate in rates)}"
+
+    if seen and seen.kernel_factor and rates:
+        decay = f" and a weight decay of {value:g}" if (value := seen.arguments.get("weight_decay")) else ""
+        return (
+            f"The convolution kernels were optimised with Muon {Work.MUON}, {at(seen.kernel_factor)}{decay}, "
+            f"and the other parameters with Adam {Work.ADAM}, {at()}."
+        )
+    return f"The optimiser was {phrases.optimiser(part, seen.arguments if seen else {})}{f', {at()}' if rates else ''}."
+
+
+def _training(runs: Sequence[Run]) -> Iterator[str]:
     records = [run.record for run in runs]
     record, settings = records[0], records[0].settings
-    if parts.loss:
-        yield f"The loss was {_names(parts.loss)}."
-    if parts.optimiser:
-        rates = dict.fromkeys(_rates(record, parts))
-        rate = f", at a learning rate of {' and '.join(rates)}" if rates else ""
-        schedule = f", under the schedule {_names(parts.schedule)}" if parts.schedule else ""
-        yield f"The optimiser was {_names(parts.optimiser)}{rate}{schedule}."
     length = _span([each.epochs_done for each in records], "epoch")
     if all(each.observed for each in records):
         length += f" ({_span([each.observed.steps for each in records if each.observed], 'iteration')})"
@@ -204,14 +237,12 @@ def _training(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
         place for each in records for place in (each.observed and each.observed.computes) or [str(each.compute)]
     )
     seed = f"on {' and '.join(places)}, with the seed {record.seed}"
-    yield f"{'Each fold' if len(runs) > 1 else 'It'} was trained for {length} {seed}."
+    yield f"{'Each fold' if len(runs) > 1 else 'The network'} was trained for {length} {seed}."
     if stops := sorted({each.stopped_by for each in records if each.stopped_by}):
         yield f"Training was ended by {' or '.join(stops)}."
     if (seen := record.observed) and seen.batch:
-        size = f" of {times(seen.size)}" if seen.size else ", whose size varied"
-        each = " on each device" if record.world_size > 1 else ""
-        held = "one image or patch" if seen.batch == 1 else f"{seen.batch} images or patches"
-        yield f"A batch held {held}{size}{each}."
+        size = f"inputs of {times(seen.size)}" if seen.size else "inputs of varying size"
+        yield f"The batch size was {seen.batch}{' on each device' * (record.world_size > 1)}, with {size}."
     mapped = str(LabelMap(settings.label_map)).replace("=", " to ").replace(",", ", ")
     facts = {
         f"Mixed precision was used{_precisions(seen)}.": seen and (seen.mixed_precision or len(seen.precisions) > 1),
@@ -242,18 +273,6 @@ def _as_observed(part: Part, seen: ObservedOptimiser) -> Part:
     )
 
 
-def _rates(record: Record, parts: TrainedParts) -> Iterator[str]:
-    for seen in record.observed.optimisers if record.observed else ():
-        for rate in seen.rates:
-            kernels = f"{rate * seen.kernel_factor:g} for the convolution kernels and " if seen.kernel_factor else ""
-            yield f"{kernels}{rate:g}{' for the other parameters, which got Adam' * bool(kernels)}"
-    if not (
-        record.forced or (record.observed and record.observed.optimisers)
-    ):  # Only its config tells of an older run.
-        written = (part.arguments.get("lr") for part in parts.optimiser if part.name != "Muon")
-        yield from (f"{rate:g}" for rate in written if isinstance(rate, int | float))
-
-
 def _precisions(seen: Observed | None) -> str:
     halves = [name for name in (seen.precisions if seen else ()) if name != "float32"]
     in_part = " for a part of the training" if seen and len(halves) < len(seen.precisions) else ""
@@ -268,10 +287,10 @@ def _validation(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
         if isinstance(window := part.arguments.get("roi_size"), list) and min(window) > 0:
             yield f"Validation used a sliding window of {times(window)} over each image."
     if cleaning := [part for part in parts.prediction if _CLEANING.match(part.name)]:
-        yield f"Predicted masks are postprocessed by {_names(cleaning)}."
-    epoch = f", epoch {best.epoch}," if len(runs) == 1 else ""
+        yield f"Predicted masks were postprocessed by {listed(map(phrases.postprocessing, cleaning))}."
+    epoch = f" (epoch {best.epoch})" if len(runs) == 1 else ""
     yield (
-        f"The weights of the epoch with the best {best.metric} in validation{epoch} were kept, "
+        f"The weights with the best {phrases.metric(best.metric)} in validation{epoch} were kept, "
         "so scores on the validation cases are optimistic."
     )
 
@@ -295,7 +314,7 @@ def _sweep(sweep: Sweep) -> Iterator[str]:
         f"{name} from {each.replace('..', ' to ')}" if isinstance(each, str) else f"{name} among {', '.join(each)}"
         for name, each in varied.items()
     )
-    how = "A search with Optuna" if sweep.is_search else "A grid"
+    how = f"A search with Optuna {Work.OPTUNA}" if sweep.is_search else "A grid"
     yield f"{how} of {plural(len(trials), 'trial')} on the same validation cases varied {space}."
     for status, verb in (("pruned", "were pruned by the median rule"), ("failed", "failed")):
         if count := sum(trial.status == status for trial in trials):
@@ -311,7 +330,7 @@ def _sweep(sweep: Sweep) -> Iterator[str]:
 
 def _credit(record: Record, metadata: dict[str, Any]) -> Iterator[str]:
     versions = record.versions
-    libraries = ", ".join(f"{title} {versions[name]}" for name, title in _LIBRARIES.items() if versions.get(name))
+    libraries = ", ".join(title.format(versions[name]) for name, title in _LIBRARIES.items() if versions.get(name))
     yield f"Training used bundle_trainer {versions['bundle_trainer']}, {libraries} and Python {versions['python']}."
     if record.has_own_bundle or metadata.get("name") == "auto":
         cases = "the training cases" if record.has_own_bundle else "scans beforehand, which may have been these"
@@ -324,15 +343,6 @@ def _credit(record: Record, metadata: dict[str, Any]) -> Iterator[str]:
     yield f"The configuration is from the MONAI bundle {name}{by.rstrip('.')}."
     if (record.weights.source or record.weights.loaded) and not record.settings.weights and metadata.get("data_source"):
         yield f"The bundle gives this as the source of its own data: {str(metadata['data_source']).rstrip('.')}."
-
-
-def _names(parts: Sequence[Part]) -> str:
-    return _listed(list(dict.fromkeys(part.title for part in parts)))
-
-
-def _listed(texts: Sequence[str]) -> str:
-    *most, last = texts
-    return f"{', '.join(most)} and {last}" if most else last
 
 
 def _short(weights: Path) -> Path:

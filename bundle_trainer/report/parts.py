@@ -9,7 +9,7 @@ from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.discovery import Ids
 from bundle_trainer.bundle.inference import unwrapped
-from bundle_trainer.bundle.statement import Role, Roles, role_of
+from bundle_trainer.bundle.statement import Role, Roles
 from bundle_trainer.bundle.transforms import CHOOSERS, Step, chain, loader_transforms, step_at, steps_of
 from bundle_trainer.model import Inference
 
@@ -29,7 +29,15 @@ class Part:
     arguments: dict[str, Any]
     # A MONAI transform's name without the `d` of its dictionary form, or else the name itself.
     title: str
+    target: str = ""
     role: Role | None = None
+    # What a schedule's steps are, if that is known: epochs or iterations.
+    unit: str | None = None
+
+    @property
+    def is_stock(self) -> bool:
+        """Tell whether it is MONAI's or torch's, which MONAI also assumes of a bare name."""
+        return bool(self.target) and self.target.rpartition(".")[0].partition(".")[0] in ("", "monai", "torch")
 
     def __str__(self) -> str:
         spelled = [f"{name}={_spelled(value)}" for name, value in self.arguments.items()]
@@ -64,16 +72,18 @@ def parts_of(config: Config, ids: Ids, inference: Inference | None, roles: Roles
         and config.source(f"{id}#optimizer") in ids.optimizers
         and "Handler" not in str(config.kind(id))
     ]
-    return TrainedParts(
+    units = {
+        config.source(f"{id}#lr_scheduler"): "iterations" if config.value(f"{id}#epoch_level") is False else "epochs"
+        for id in handlers
+        if config.kind(id) == "LrScheduleHandler"
+    }
+    parts = TrainedParts(
         network=_at(config, unwrapped(config, ids.network)),
         preprocessing=[part for part in transforms if not _is_random(part)],
-        augmentation=[
-            *filter(_is_random, transforms),
-            *(replace(_part(step_at(config, id)), role=role_of(config[id], roles)) for id in elsewhere),
-        ],
+        augmentation=[*filter(_is_random, transforms), *(_part(step_at(config, id)) for id in elsewhere)],
         loss=_at(config, f"{trainer}#loss_function", nested=True),
         optimiser=[part for id in ids.optimizers for part in _at(config, id)],
-        schedule=[part for id in schedules for part in _at(config, id)],
+        schedule=[replace(part, unit=units.get(id)) for id in schedules for part in _at(config, id)],
         validation=_deciding(config, f"{ids.evaluator}#inferer", f"{ids.evaluator}#postprocessing"),
         prediction=(
             _deciding(Config(inference.config), inference.parts.inferer, inference.parts.postprocessing)
@@ -81,6 +91,7 @@ def parts_of(config: Config, ids: Ids, inference: Inference | None, roles: Roles
             else []
         ),
     )
+    return TrainedParts(*([replace(part, role=roles.get(part.target)) for part in own] for own in vars(parts).values()))
 
 
 def _deciding(config: Config, inferer: str, postprocessing: str) -> list[Part]:
@@ -128,7 +139,7 @@ def _part(step: Step) -> Part:
             arguments[name] = value
     if step.keys and not {"image", "pred"}.intersection(step.keys):
         arguments["keys"] = list(step.keys)
-    return Part(step.name, arguments, step.kind or step.name)
+    return Part(step.name, arguments, step.kind or step.name, str(step.node["_target_"]))
 
 
 def _own_code(node: Any) -> Part:

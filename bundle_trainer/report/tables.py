@@ -1,5 +1,6 @@
 """Lay out scores per class, and the runs of a cross-validation or a sweep, for the terminal and the page alike."""
 
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ _TITLES = {
 }
 # A mean of these over different structures says nothing.
 _SIZES = ("volume", "true_volume")
+# The space between two columns on a terminal.
+_GAP = 3
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,35 @@ def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list
     return found
 
 
+def fitted(table: Table, width: int) -> Table:
+    """Break the titles between their words, and leave out intervals from the last column on, until the table fits."""
+
+    def widths(rows: Table) -> list[int]:
+        return [
+            max(map(len, [*title.text.split(), *map(str, cells)]), default=0)
+            for title, *cells in zip(*rows, strict=True)
+        ]
+
+    for kept in reversed(range(len(table[0]))):
+        if sum(widths(table)) + _GAP * (len(table[0]) - 1) > width:
+            table = [[*row[:kept], *(Cell(cell.text) for cell in row[kept:])] for row in table]
+    titles = [Cell(textwrap.fill(title.text, own or 1)) for title, own in zip(table[0], widths(table), strict=True)]
+    return [titles, *table[1:]]
+
+
+def main_figure(scores: dict[str, Any]) -> tuple[str, Cell] | None:
+    """Return the one score that stands for all cases, after its title."""
+    metric = task_of_scores(scores).main_metric_in(scores["mean"])
+    return (metric_title(metric), _score(scores, metric, 3)) if metric in scores["mean"] else None
+
+
+def headline(scores: dict[str, Any]) -> str | None:
+    if not (figure := main_figure(scores)):
+        return None
+    title, cell = figure
+    return f"{title} {str(cell).replace('(', '(95% CI ')} on {plural(len(scores['cases']), 'case')}."
+
+
 def explanations(scores: dict[str, Any]) -> list[str]:
     """Say where the scores come from, and what their intervals are."""
     masks = task_of_scores(scores).labels.are_masks
@@ -88,10 +120,12 @@ def explanations(scores: dict[str, Any]) -> list[str]:
     if "notes" not in scores:
         grid = ", on the network's grid" if masks else ""
         return [f"Means from the best epoch's validation{grid}{intervals}."]
+    # How the scores relate to training's own is nothing for a caption.
+    notes = [note for note in scores["notes"] if note != scores.get("versus_training")]
     if not masks:
-        return [f"Means{intervals}.", *scores["notes"]]
+        return [f"Means{intervals}.", *notes]
     tolerance = f"The surface Dice allows {scores['tolerance']:g} {scores['units']['hd95']}."
-    return [f"Means on each image's own grid{intervals}.", tolerance, *scores["notes"]]
+    return [f"Means on each image's own grid{intervals}.", tolerance, *notes]
 
 
 def remarks(scores: dict[str, Any]) -> list[str]:

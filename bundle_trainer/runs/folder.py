@@ -61,6 +61,12 @@ class _Row(BaseModel):
     seconds: StrictFloat
 
 
+class _Choice(BaseModel):
+    topic: str
+    value: str
+    reason: str
+
+
 class _Request(BaseModel):
     options: dict[str, Any]
     force: bool
@@ -98,6 +104,7 @@ _SHAPES: dict[str, Any] = {
     "scores.json": _Evaluation,
     "examples.json": list[dict[str, Any]],
     "metrics.jsonl": _Row,
+    "plan.json": list[_Choice],
     "folds.json": _Group,
     "sweep.json": _Sweep,
     "postprocessing.json": _Postprocessing,

@@ -27,6 +27,7 @@ class ScoreTable(ABC):
     task: ClassVar[str]
     # What `case_scores` gives, as a column's title.
     case_metric: ClassVar[str]
+    lower_is_better: ClassVar[bool] = False
 
     def __init__(self, names: Sequence[str], total: int) -> None:
         self.names = list(names)

@@ -217,6 +217,7 @@ class MeasurementTable(ImageTable):
 
     task = "measurement"
     case_metric = "Absolute error"
+    lower_is_better = True
 
     def add(self, case: str, image: Image, predicted: Sequence[float], truth: Sequence[float]) -> None:
         row = self._row(predicted, dict(zip(self.names, truth, strict=True)))

@@ -114,7 +114,7 @@ def _tell_plan(folder: Path, choices: Sequence[Choice], settings: Settings) -> N
     rows = []
     for choice in choices:
         options = ", ".join(given[id] for id in choice.values if id in given)
-        value = (choice.summary or choice.reason) + f" (before {options})" * bool(options)
+        value = (choice.summary or choice.reason) + f" (overruled by {options})" * bool(options)
         rows.append({"topic": choice.topic, "value": value, "reason": choice.reason})
     write_json(folder / PLAN, rows)
     table = {row["topic"]: row["value"] for row in rows}

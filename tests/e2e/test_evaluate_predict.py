@@ -42,7 +42,7 @@ def test_the_validation_cases_repeat_the_best_value(nested, scans):
     run = api.train(nested, data=scans, epochs=3)
     result = api.evaluate(run)
     assert result.scores["mean"]["dice"] == pytest.approx(run.record.best.value, abs=1e-6)
-    assert "agrees with the run's best" in result.scores["notes"][0]
+    assert "agrees with the run's best" in result.scores["versus_training"] and not result.scores["notes"]
     assert [float(row["dice_box"]) for row in table(result.folder / "scores.csv")] == [
         row["dice"]["box"] for row in result.scores["cases"]
     ]
@@ -52,7 +52,7 @@ def test_scores_are_those_of_the_written_masks_and_a_difference_is_explained(tun
     run, data = tuned
     scores = api.evaluate(run).scores
     assert scores["bundle_metrics"]["val_mean_dice"] == pytest.approx(run.record.best.value, abs=1e-6)
-    assert "scored on each image's own grid" in scores["notes"][0]
+    assert "scored on each image's own grid" in scores["versus_training"]
     row = scores["cases"][0]
     image = data / f"{row['case']}.nii.gz"
     found = voxels(api.predict(run, image, out="masks").files[0]) == 9

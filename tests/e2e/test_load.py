@@ -356,7 +356,7 @@ def test_a_run_is_scored_against_other_labels_only_beside_its_own_scores(liver):
         api.evaluate(run, labels="rater2")
     own, swapped = api.evaluate(run), api.evaluate(run, label_map="3=7,7=3")
     assert json.loads((own.folder / "scores.json").read_text())["mean"]["dice"] > 0.5 > swapped.scores["mean"]["dice"]
-    assert "best" not in " ".join(swapped.scores["notes"])
+    assert swapped.scores["versus_training"] is None
 
 
 def test_load_refuses_what_it_cannot_serve(liver, nested):

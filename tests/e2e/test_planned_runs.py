@@ -83,7 +83,7 @@ def test_the_unit_of_a_measurement_chooses_no_epoch_and_no_winner():
         options = {"data": save_rows(Path(f"scans/{factor}.csv"), own), "labels": ["a", "b"], "set": SMALL}
         runs = [api.train(**options, epochs=epochs, out=f"run{factor}_{epochs}") for epochs in (1, 3)]
         pair = api.compare(*runs)["pairs"][0]
-        assert pair["metric"] == "scaled_mae" and "agrees" in api.evaluate(runs[1]).scores["notes"][0]
+        assert pair["metric"] == "scaled_mae" and "agrees" in api.evaluate(runs[1]).scores["versus_training"]
         found.append([runs[1].record.best.epoch, runs[1].record.best.value, pair["difference"]])
     assert found[0] == pytest.approx(found[1], rel=0.05)
 
@@ -108,7 +108,8 @@ def test_the_methods_give_the_rates_and_the_precision_that_ran():
     config.write_text(config.read_text().replace("learning_rate: 0.004", "learning_rate: 0.777"))
     methods = methods_of(api.resume(run, epochs=2, force=True))
     text = " ".join([*methods.paragraphs, *methods.details.values()])
-    assert "0.02 for the convolution kernels and 0.004" in text and "in bfloat16" in text and "0.777" not in text
+    assert "Muon (Jordan et al., 2024), at a learning rate of 0.02 " in text and "a learning rate of 0.004." in text
+    assert "a 2D ResNet (He et al., 2015)" in text and "in bfloat16" in text and "0.777" not in text
 
 
 def test_a_blank_scan_is_refused_by_its_cause_where_the_model_crops():

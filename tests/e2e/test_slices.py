@@ -113,7 +113,7 @@ def test_validation_and_evaluation_score_each_patient_as_a_volume(tmp_path, slic
         )
     assert scores["mean"]["dice"] == pytest.approx(run.record.best.value) != by_slice["mean"]["dice"]
     assert run.record.best.value > 0.6
-    assert "agrees with" in scores["notes"][0]
+    assert "agrees with" in scores["versus_training"]
     assert scores["bundle_metrics"]["val_mean_dice"] == pytest.approx(run.record.best.value)
     assert scores["units"]["hd95"] == by_slice["units"]["hd95"] == "mm"
 
@@ -153,7 +153,7 @@ def test_per_slice_keeps_the_mean_over_slices_and_prediction_needs_no_further_fi
     scores = api.evaluate(run).scores
     assert "PatientDice" not in run.config_file.read_text() and len(scores["cases"]) == 3
     assert len(run.read("validation.json")["cases"]) == 3
-    assert "agrees with" in scores["notes"][0]
+    assert "agrees with" in scores["versus_training"]
     assert api.predict(run, slices / "img" / "p0_1.png", out="masks").done
 
 

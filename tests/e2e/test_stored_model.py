@@ -202,7 +202,7 @@ def test_the_bundles_inference_config_keeps_what_only_it_knows_under_any_ids(nes
     }
     assert "FillHolesd" in str(engine["postprocessing"])
     assert stored_model(run).proof.faults == ()
-    note = api.evaluate(run).scores["notes"][0]
+    note = api.evaluate(run).scores["versus_training"]
     assert "inferer gives other outputs in 2 cases" in note
     assert "grid" not in note
 
@@ -262,7 +262,7 @@ def test_a_crop_by_the_label_is_no_alarm_and_is_named_by_evaluate(scans, tmp_pat
     config["validate"]["preprocessing"]["transforms"] = [*LOAD, crop]
     run = api.train(write_bundle(tmp_path / "b", config), data=scans, epochs=2, on_event=heard)
     assert AGREES in heard.text
-    assert "another input in 2 cases, without CropForegroundd" in api.evaluate(run).scores["notes"][0]
+    assert "another input in 2 cases, without CropForegroundd" in api.evaluate(run).scores["versus_training"]
 
 
 def test_a_step_that_cannot_be_mended_is_named_and_the_run_trains(scans, tmp_path, heard):
@@ -349,8 +349,8 @@ def test_a_mask_is_turned_back_although_the_affine_does_not_tell_of_the_turn(sca
     config = nested_config()
     config["train"]["load"] = [*LOAD, *steps]
     run = api.train(write_bundle(tmp_path / "b", config), data=off_centre(scans, tmp_path / "d"), epochs=8)
-    notes = " ".join(assert_scores_as_validated(run, tolerance=0.2)["notes"])
-    assert told in notes and "own grid" not in notes
+    versus = assert_scores_as_validated(run, tolerance=0.2)["versus_training"]
+    assert told in versus and "own grid" not in versus
     case = run.split.val[0].fields
     mask, truth = voxels(api.predict(run, case["image"], out="out").files[0]), voxels(case["label"])
     assert 2 * (mask * truth).sum() / (mask.sum() + truth.sum()) > 0.6
@@ -502,4 +502,6 @@ def test_a_difference_is_put_down_to_the_grid_only_where_that_was_measured(scans
         write_bundle(tmp_path / "b", config), data=relabel(scans, tmp_path / "d", values={9: 1}, affine=OBLIQUE)
     )
     scores = api.evaluate(run).scores
+    assert scores["notes"] == [scores["versus_training"]]
     assert scores["notes"][0].endswith(f"It counts the background. Without that, it is {scores['mean']['dice']:.4f}.")
+    assert "counts the background" not in run.report.with_suffix(".md").read_text()

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 
@@ -7,8 +8,9 @@ from support import nested_config, write_bundle
 
 from bundle_trainer import api
 from bundle_trainer.model.weights import read_weights
-from bundle_trainer.report import refresh_report
+from bundle_trainer.report import phrases, refresh_report
 from bundle_trainer.report.methods import Methods, methods_of
+from bundle_trainer.report.parts import Part
 from bundle_trainer.report.tables import Cell
 from bundle_trainer.report.write_up import WriteUp
 
@@ -27,21 +29,25 @@ def test_the_methods_tell_what_ran_and_not_what_the_bundle_has(tmp_path, scans):
     text = " ".join(methods_of(run).paragraphs)
     learnt = [each for name, each in read_weights(run.model).items() if name.endswith(("weight", "bias"))]
     for fact in (
-        "The training used 8 of them, and the validation 2.",
+        "8 were used for training and 2 for validation.",
         "spacing of 1×1×1.25 mm",
-        "augmented by RandSpatialCrop and RandGaussianNoise.",
-        f"UNet, with {sum(each.numel() for each in learnt):,} parameters",
+        "augmented with random crops of 8×6×4 and Gaussian noise.",
+        "a 3D U-Net (Ronneberger et al., 2015)",
+        f"It had {sum(each.numel() for each in learnt):,} parameters",
         "from scratch",
-        "The loss was DiceCELoss.",
-        "AdamW, at a learning rate of 0.003, under the schedule CosineAnnealingLR",
+        "The loss was the sum of cross-entropy and the soft Dice loss (Milletari et al., 2016)",
+        "AdamW (Loshchilov and Hutter, 2019) with a weight decay of 0.01, at a learning rate of 0.003.",
+        "followed cosine annealing (Loshchilov and Hutter, 2016) over 9 epochs",
         "2 epochs (5 iterations)",
         "ended by --max-iterations",
-        "3 images or patches of 8×6×4",
+        "The batch size was 3, with inputs of 8×6×4",
         "clipped to a norm of 2",
         f"MONAI {run.record.versions['monai']}",
         "the MONAI bundle Tiny 1.0",
     ):
         assert fact in text
+    cited = [entry.split()[0] for entry in methods_of(run).references]
+    assert cited == ["Cardoso", "Loshchilov", "Loshchilov", "Milletari", "Paszke", "Ronneberger"]
     assert "DiceCELoss" in run.report.read_text()
     for suffix in (".md", ".tex"):
         assert f"{run.record.best.value:.3f}" in run.report.with_suffix(suffix).read_text()
@@ -62,11 +68,44 @@ def test_a_damaged_config_costs_the_methods_only_when_a_report_is_asked_for(nest
     assert "DiceCELoss" not in page and f"{run.record.best.value:.3f}" in page
 
 
-def test_the_augmentation_of_a_planned_bundle_is_put_into_words(scans):
+def test_a_planned_bundle_is_put_into_words(scans, heard):
     changes = {"warped": 0.4, "rotation": 0.5236, "zoom": 0.25, "mirror_axes": [0, 2], "contrast": 0}
-    text = " ".join(methods_of(api.train(data=scans, max_iterations=1, set=changes)).paragraphs)
+    run = api.train(data=scans, max_iterations=1, set=changes, on_event=heard)
+    text = " ".join(methods_of(run).paragraphs)
+    assert not re.search("DiceCE|LambdaLR|UNet|passed through|Scale[A-Z]", text)
+    assert all(words in text for words in ("U-Net (Ronneberger", "Muon (Jordan", "iterations and a linear decay"))
+    reason = "as deep as the patch allows"
+    assert "Network: 3D U-Net" in heard.text and reason not in heard.text and reason in run.report.read_text()
+    assert "(overruled by --set mirror_axes)" in heard.text
     assert "40% of the samples were rotated by up to 30 degrees and scaled by a factor of up to 1.25." in text
     assert "along 2 of their axes" in text and "brightness" not in text
+
+
+def stock(name, **arguments):
+    return Part(name, arguments, name, name)
+
+
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        ([stock("DiceCELoss", lambda_dice=0)], "cross-entropy"),
+        ([stock("DiceFocalLoss", lambda_dice=0, gamma=0.0, sigmoid=True)], "binary cross-entropy"),
+        (
+            [stock("DiceLoss", jaccard=True, include_background=False)],
+            "the soft Jaccard loss over the foreground classes",
+        ),
+        ([stock("CrossEntropyLoss", weight="torch.tensor(@weights)")], "cross-entropy"),
+        ([stock("DeepSupervisionLoss"), stock("L1Loss")], "the mean absolute error, under deep supervision"),
+        ([Part("DiceLoss", {}, "DiceLoss", "scripts.losses.DiceLoss")], "DiceLoss"),
+    ],
+)
+def test_a_loss_is_told_by_its_arguments_and_a_namesake_only_by_its_name(parts, words):
+    assert phrases.loss(parts) == words
+
+
+def test_a_spacing_that_keeps_the_slices_is_told_as_in_plane():
+    told = phrases.preprocessing([stock("Spacing", pixdim=[1.5, 1.5, -1])], "mm")
+    assert list(told) == ["resampled to an in-plane spacing of 1.5×1.5 mm"]
 
 
 def test_text_stays_text_in_markdown():
