@@ -17,6 +17,7 @@ _UNKNOWN = object()
 # These only read, convert or check, and are no part of a method.
 _PLUMBING = re.compile(r"Load|Save|Ensure|To(Tensor|Device)|(Select|Delete|Copy)Items|Check|Identity|\w+ToIndices")
 _NOT_ARGUMENTS = ("keys", "allow_missing_keys", "device", "sw_device", "progress", "verbose")
+_WRAPPERS = "bundle_trainer.components.partial_patches."
 _LONGEST_VALUE = 160
 _OWN_CODE = "the bundle's own code"
 
@@ -65,6 +66,8 @@ def parts_of(config: Config, ids: Ids, inference: Inference | None, roles: Roles
     idle = [id for id, _ in config.walk() if config.is_disabled(id)]
     handlers = config.components(f"{trainer}#train_handlers", stop=[*idle, str(ids.evaluator), str(ids.train_loader)])
     elsewhere += [id for id in handlers if "augment" in str(config.kind(id)).lower()]
+    # What `bt` wraps these in for unknown voxels is no augmentation of its own.
+    elsewhere = [id for id in elsewhere if not str(config[id]["_target_"]).startswith(_WRAPPERS)]
     schedules = [
         id
         for id in config.components(trainer, stop=idle)

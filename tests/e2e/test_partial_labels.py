@@ -54,7 +54,8 @@ def first_round(tmp_path_factory):
 
 def test_scans_without_masks_are_learnt_from_and_the_export_has_one_network(first_round):
     assert len(first_round.split.unlabelled) == 6 and dice(first_round) > 0.9
-    assert "6 scans without masks" in (first_round.folder / "report.html").read_text()
+    page = first_round.report.read_text()
+    assert all(words in page for words in ("6 scans without masks", "mean teacher (Tarvainen", "Patches were sampled"))
     exported = api.export(first_round, "exported")
     assert weights(exported / "models" / "model.pt").keys() == weights(first_round.model).keys()
     assert "6 scans without a mask" in (exported / "docs" / "README.md").read_text()

@@ -62,7 +62,8 @@ def stock(bundle, config, *options):
 def test_thick_slices_train_in_2d_and_come_back_as_volumes_of_the_users_values(forked):
     scans = write_cohort("scans", spacing=(1.0, 1.0, 8.0), shape=(24, 20, 6), values=(7, 300))
     done = forked("train", "--data", scans, "--epochs", 2, "--set", "steps_per_epoch=30", "--out", "run", code=0)
-    assert "Each is one slice (2D)" in done.output and "should take about" in done.output
+    assert "2D U-Net" in done.output and " steps of Muon, about " in done.output
+    assert "Each is one slice (2D)" in Path("run/report.html").read_text()
     assert "Prediction agrees with validation" in done.output and "Warning" not in done.output
     assert "# Patches: " in Path("run/auto/configs/train.yaml").read_text()
     assert api.evaluate("run").scores["mean"]["dice"] == pytest.approx(record("run")["best"]["value"], abs=0.01)
@@ -163,7 +164,7 @@ def test_class_names_stay_text():
 
 def test_a_dry_run_writes_nothing_and_a_plan_for_another_gpu_says_that_it_is_untried(forked):
     scans = write_cohort("scans")
-    assert "Network:" in forked("train", "--data", scans, "--dry-run", code=0).output
+    assert "3D U-Net" in forked("train", "--data", scans, "--dry-run", code=0).output
     assert not Path("runs").exists()
     done = forked("new", "auto", "b", "--data", scans, "--gpu-memory", "24G", "--time-limit", "8h", code=0)
     assert "no step has been tried" in done.output and planned("b")["widths"][0] == 32
