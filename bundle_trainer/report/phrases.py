@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from string import Formatter
-from typing import Any
+from typing import Any, TypeGuard
 
 from bundle_trainer.report.parts import Part
 from bundle_trainer.report.references import Work
@@ -286,5 +286,5 @@ def _filled(detail: str, given: Mapping[str, Any]) -> str:
     return text
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
