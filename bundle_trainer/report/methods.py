@@ -166,6 +166,7 @@ def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> It
             "dimmed": "dimmed",
             "noised": "given correlated noise",
             "relevelled": "given another brightness for each class",
+            "spotted": "given spots within a class",
             "recontrasted": f"given a random contrast by GIN {Work.GIN}",
         }
     if used := [f"{given[id]:.0%} were {what}" for id, what in others.items() if given.get(id)]:

@@ -123,6 +123,9 @@ def network(part: Part) -> str | None:
     given = part.arguments
     if part.role == "network" and part.name == "UNet":
         return _planned_unet(given)
+    if part.role == "network" and part.name == "ResNetPyramid":
+        decoder = f"a feature pyramid{_filled(' of {widths:,} channels', given)}"
+        return f"a 2D ResNet encoder {Work.RESNET} with {decoder} as its decoder{_by_slices(given)}"
     if not (phrase := _phrase(part, _NETWORKS, trusted=part.role == "network")):
         return None
     if given.get("spatial_dims") in (1, 2, 3):
@@ -136,8 +139,12 @@ def _planned_unet(given: Mapping[str, Any]) -> str:
     )
     if given.get("slice_axis") is None:
         return f"a{_filled(' {spatial_dims}D', given)} U-Net {Work.UNET}{layout}"
+    return f"a 2D U-Net {Work.UNET}{layout}{_by_slices(given)}"
+
+
+def _by_slices(given: Mapping[str, Any]) -> str:
     beside = _filled(" together with {neighbours} on either side", given)
-    return f"a 2D U-Net {Work.UNET}{layout}, applied to each slice{beside}"
+    return "" if given.get("slice_axis") is None else f", applied to each slice{beside}"
 
 
 def loss(parts: Sequence[Part]) -> str:

@@ -103,6 +103,16 @@ def test_a_loss_is_told_by_its_arguments_and_a_namesake_only_by_its_name(parts, 
     assert phrases.loss(parts) == words
 
 
+def test_a_planned_encoder_is_told_with_its_slices():
+    given = {"widths": [16, 48], "slice_axis": 0, "neighbours": 1}
+    assert phrases.network(
+        Part("ResNetPyramid", given, "ResNetPyramid", "scripts.pyramid.ResNetPyramid", "network")
+    ) == (
+        "a 2D ResNet encoder (He et al., 2015) with a feature pyramid of 16, 48 channels as its decoder, "
+        "applied to each slice together with 1 on either side"
+    )
+
+
 def test_a_spacing_that_keeps_the_slices_is_told_as_in_plane():
     told = phrases.preprocessing([stock("Spacing", pixdim=[1.5, 1.5, -1])], "mm")
     assert list(told) == ["resampled to an in-plane spacing of 1.5×1.5 mm"]
