@@ -9,6 +9,7 @@ from bundle_trainer.bundle import code, contents, dangling, forms
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.contents import class_names, data_format, read_metadata
 from bundle_trainer.bundle.discovery import USUAL_RUN_IDS, Ids, PartNotFound, discover
+from bundle_trainer.bundle.label_reading import skip_stop_at_zero
 from bundle_trainer.bundle.merge import BrokenMacro, merge
 from bundle_trainer.bundle.requirements import missing_packages
 from bundle_trainer.errors import InputError
@@ -47,6 +48,7 @@ class Bundle:
             raise
         if "bundle_root" not in overridden:
             config["bundle_root"] = code.literal(str(root))
+        skip_stop_at_zero(config)
         metadata = read_metadata(root)
         try:
             ids = discover(config, settings.id)
@@ -77,6 +79,9 @@ class Bundle:
             names = [self.config.value(f"{id}#{kind}_filename") for id in savers for kind in ("key_metric", "final")]
         paths = (self.root / "models" / name for name in (*names, "model.pt") if isinstance(name, str))
         return next((path for path in paths if path.exists() or path.is_symlink()), None)
+
+    def start_weights(self, settings: Settings) -> Path | None:
+        return settings.weights or (self.weights if settings.pretrained else None)
 
     def data_format(self, side: str) -> dict[str, dict[str, Any]]:
         return data_format(self.metadata, side)

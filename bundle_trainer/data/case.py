@@ -154,7 +154,7 @@ class Split:
     `classes` holds the name of each label value, where the data describes them. `segments` holds the value of
     each name in masks that name their segments. `fits_patch` tells that a check found no image below the patch size.
     `trained_contents` identifies each training image by its voxels, where a check has read them, and
-    `validated_contents` each other by its case, until the split is stored.
+    so do `unlabelled_contents`, and `validated_contents` by its case.
     `grouped_by` says what told the patients where no option did. `skipped` are the faults that `--skip-bad` left out.
     `columns` names the findings or the measurements in each label, where the data does. `notes` say how the data was
     read, where there was only one right way. With `has_named_labels`, the numbers of the classes are `bt`'s own.
@@ -178,6 +178,7 @@ class Split:
     has_named_labels: bool = False
     validated_contents: Mapping[str, str | None] = field(default_factory=dict, compare=False)
     unlabelled: tuple[Case, ...] = ()
+    unlabelled_contents: tuple[str, ...] = ()
     slice_step: int = 0
 
     @property

@@ -21,12 +21,14 @@ from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.layouts.tables import UnclearImageColumn
 from bundle_trainer.data.names import main_path, paths
 from bundle_trainer.data.side_tables import forget_side_tables
+from bundle_trainer.data.seen_scans import SeenScans
 from bundle_trainer.data.sidecars import with_folds_beside
 from bundle_trainer.data.sides import side_within, sides_of_sources
 from bundle_trainer.data.splits import sample
 from bundle_trainer.data.unlabelled import of_other_patients, unlike, with_more, with_only, without_label
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
+from bundle_trainer.extras import MissingExtra
 from bundle_trainer.settings import Settings
 from bundle_trainer.settings.groups import GROUP_OF, CaseSettings
 from bundle_trainer.wording import plural
@@ -37,6 +39,10 @@ _DIVIDING = ("val_data", "val_split", "fold", "folds", "split_seed", "limit")
 # The settings that tell what the cases are, whichever side they are on.
 _READING = {"task", *(name for name, group in GROUP_OF.items() if group is CaseSettings and name not in _DIVIDING)}
 _NO_BUNDLE = Expectations()
+
+
+def _images(case: Case) -> tuple[str, ...]:
+    return tuple(paths(case.fields.get("image")))
 
 
 class DataError(InputError):
@@ -61,8 +67,8 @@ class Dataset:
 
     `channels` are those of a trained model that the cases are for, and `section` is `--split`.
     `declared` names the channels of a bundle that is to train on them. Unless the sources are taken `as_given`,
-    one that is named for validation or testing is that. The cases of an `earlier` run keep their sides, and a command
-    that `needs_score` validates however few the masks are.
+    one that is named for validation or testing is that. The cases of an `earlier` run keep their sides, as do the
+    scans that the starting weights have `seen`. A command that `needs_score` validates however few the masks are.
     """
 
     settings: Settings
@@ -71,6 +77,7 @@ class Dataset:
     declared: Naming = ()
     as_given: bool = False
     earlier: Split | None = None
+    seen: SeenScans = field(default_factory=SeenScans)
     needs_score: bool = False
     _listings: dict[object, Listing] = field(default_factory=dict, repr=False)
     _survey: Survey = field(default_factory=Survey, repr=False)
@@ -166,7 +173,7 @@ class Dataset:
             scored=bool(self.channels),
             more=more,
             tested=tested,
-            earlier=self.earlier,
+            earlier=self._earlier_among([*given.cases, *apart.cases]) if validate else self.earlier,
             needs_score=self.needs_score,
         )
         forget_side_tables()
@@ -191,11 +198,25 @@ class Dataset:
     def _unlike(self, scans: Sequence[Case], others: Sequence[Case]) -> tuple[Case, ...]:
         if not (scans and others):
             return tuple(scans)
-        files = list(dict.fromkeys(tuple(paths(case.fields.get("image"))) for case in (*scans, *others)))
+        contents = self._contents([*scans, *others])
+        return unlike(scans, others, lambda case: contents.get(_images(case)))
+
+    def _earlier_among(self, cases: Sequence[Case]) -> Split | None:
+        """Return the sides that are to be kept. Weights that have seen none of these cases prescribe none."""
+        if not self.seen:
+            return self.earlier
+        contents = {}
+        with suppress(MissingExtra):  # The bundle may read such files itself.
+            contents = self._contents(cases)
+        named = name_apart(cases)
+        found = self.seen.found_again(self.earlier or Split(), named, [contents.get(_images(case)) for case in named])
+        return found if self.earlier or found.train or found.val else None
+
+    def _contents(self, cases: Sequence[Case]) -> dict[tuple[str, ...], str | None]:
+        files = list(filter(None, dict.fromkeys(map(_images, cases))))
         requests = [SurveyRequest({"image": list(own)}, [], self.settings.align_images) for own in files]
         images = (facts.images.get("image") for facts in self._survey.facts_of(requests, {}, False))
-        contents = {own: image.content for own, image in zip(files, images, strict=True) if image}
-        return unlike(scans, others, lambda case: contents.get(tuple(paths(case.fields.get("image")))))
+        return {own: image.content for own, image in zip(files, images, strict=True) if image}
 
     def _unlabelled(self, given: Listing) -> tuple[Case, ...]:
         """Return the scans of `--unlabelled`, with the channels of the labelled cases."""

@@ -24,7 +24,7 @@ from bundle_trainer.data.channels.clues import modality as known_modality
 from bundle_trainer.data.columns import guess_kind, read_columns
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.finding_lists import in_columns, lists_findings
-from bundle_trainer.data.formats.segments import number_segments
+from bundle_trainer.data.formats.segments import match_segments, number_segments
 from bundle_trainer.data.groups import assign_groups, name_apart, patient_field
 from bundle_trainer.data.identities import BY_NAMES, PatientIds, identify
 from bundle_trainer.data.labels import LabelMap
@@ -182,6 +182,7 @@ def gather_split(
     notes = [f"Left out: {plural(given.tests, 'test image')}, for `bt evaluate --split test`."] if given.tests else []
     notes += [*given.notes, *apart.notes]
     segments = number_segments(cases, classes, expected.labels.names, earlier.classes if earlier else {})
+    segments = match_segments(segments, {}, settings.label_map)
     segments = segments or (number_channels(cases) if expected.takes_label_map else {})
     classes = {value: name for name, value in segments.items() if value} | (categories or classes)
     classes = {value: name for value, name in classes.items() if not _is_ignored(value, settings)}

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # What a label is, where it is no file but stands in the list of cases.
 LabelKind = Literal["classes", "findings", "measurements"]
+BACKGROUND = "background"
 # The field of a loaded case that marks the voxels of which nothing is known, such as those of `--ignore-label`.
 IGNORED = "bt_ignored"
 # For each label value, after `--label-map`: the classes that the bundle's transforms make of it.
@@ -189,6 +190,11 @@ class LabelSchema:
         """The value in the user's files for each that a prediction may hold."""
         painted = [value for value, row in self.table.items() if row and self.overlap]
         return self.label_map.undo(dict.fromkeys((0, *self.values, *painted)), self.in_files)
+
+    @property
+    def written_background(self) -> int:
+        """The value of a predicted mask's background."""
+        return self.restored[0 if self.overlap or not self.values else self.values[0]]
 
     @property
     def painted(self) -> LabelTable | None:

@@ -44,7 +44,7 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
         given := [name for name in FOR_MASKS if getattr(options.settings, name)]
     ):
         raise InputError(f"{flag(given[0])} is for a folder of masks. A model has its own classes, so drop it.")
-    evaluations = [_scored(name, folder, options) for name, folder in zip(names, folders, strict=True)]
+    evaluations = _all_scored(dict(zip(names, folders, strict=True)), options)
     scored = {name: _named_as(evaluations[0], each) for name, each in zip(names, evaluations, strict=True)}
     for name in names[1:]:
         _require_alike(names[0], scored[names[0]], name, scored[name])
@@ -110,6 +110,20 @@ def _on_choice(members: Sequence[Sequence[str]], options: EvaluationOptions) -> 
         for own in members
         if len(own) > 1
     ]
+
+
+def _all_scored(folders: Mapping[str, Path], options: EvaluationOptions) -> list[Evaluation]:
+    """A folder of masks is scored against the true ones as the first model reads those."""
+    scored = {name: _scored(name, folder, options) for name, folder in folders.items() if not is_mask_folder(folder)}
+    for (first, one), (second, other) in itertools.pairwise(scored.items()):
+        if apart := {*one.reading["undrawn"]} - {"none"} ^ {*other.reading["undrawn"]} - {"none"}:
+            raise InputError(
+                f"Only one of {first} and {second} was trained with --undrawn {min(apart)}, and its scores would leave "
+                f"out what the other's count. Score both alike, with --undrawn {min(apart)} or --undrawn none."
+            )
+    if scored:
+        options = replace(options, settings=options.settings.replace(**next(iter(scored.values())).reading))
+    return [scored.get(name) or _scored(name, folder, options) for name, folder in folders.items()]
 
 
 def _scored(name: str, folder: Path, options: EvaluationOptions) -> Evaluation:

@@ -35,7 +35,7 @@ from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.opening import open_trained
 from bundle_trainer.scores.rows import as_csv, as_text, flatten
 from bundle_trainer.settings import Settings, flag
-from bundle_trainer.tasks.spec import as_described
+from bundle_trainer.tasks.spec import as_described, as_exported
 
 # How a run's cases were read, which holds for other cases of its kind too.
 _INHERITED = ("label_map", "ignore_label", "group_by", "align_labels", "align_images", "per_slice")
@@ -112,11 +112,11 @@ def _evaluate(target: Target, options: EvaluationOptions, warnings: list[str]) -
     _write(folder, scores, examples)
     if trained:
         refresh_report(trained)
-    return Evaluation(folder, scores, _case_files([cases for _, cases in jobs]))
+    return Evaluation(folder, scores, _case_files([cases for _, cases in jobs]), _labels_of(settings))
 
 
-def _labels_of(settings: Settings) -> tuple[object, ...]:
-    return settings.label_map, settings.ignore_label, settings.undrawn
+def _labels_of(settings: Settings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in ("label_map", "ignore_label", "undrawn")}
 
 
 def _require_scorable(models: Sequence[Model], options: EvaluationOptions) -> None:
@@ -150,7 +150,8 @@ def _as_trained(options: EvaluationOptions, run: Run | None, model: Model) -> Se
         idle := [flag(name) for name in ("images", "labels", "skip_bad") if getattr(settings, name)]
     ):
         raise InputError(f"{idle[0]} works on the cases of --data. Add --data, or drop {idle[0]}.")
-    return _with_ignored_label(settings, model, options.settings.ignore_label)
+    settings = _with_ignored_label(settings, model, options.settings.ignore_label)
+    return settings if run else as_exported(settings, model.metadata)
 
 
 def _case_files(splits: Sequence[Split]) -> dict[str, str]:
@@ -205,7 +206,7 @@ def _of_masks(masks: Path, options: EvaluationOptions, warnings: list[str]) -> E
     }
     make_folder(folder := settings.out or _dated(masks.name))
     _write(folder, scores, examples)
-    return Evaluation(folder, scores, _case_files([cases]))
+    return Evaluation(folder, scores, _case_files([cases]), _labels_of(settings))
 
 
 def _with_ignored_label(settings: Settings, model: Model, asked: int | None) -> Settings:

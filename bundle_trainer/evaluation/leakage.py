@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case, Finding, Split, marks_of
+from bundle_trainer.data.case import SEEN_BY_WEIGHTS, Case, Finding, Split
 from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.leaks import shared_patients
 from bundle_trainer.data.names import main_path
+from bundle_trainer.data.seen_scans import SeenScans, marks_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.extras import MissingExtra
@@ -24,9 +25,35 @@ from bundle_trainer.wording import plural
 def warn_of_overlap(models: Sequence[Model], checked: Check, settings: Settings) -> list[str]:
     """Warn of cases that share their file, their voxels or their patient with a training case. Return the warnings."""
     runs = [Run(model.run) for model in models if model.run]
-    seen = {each for model in models if model.run for each in _trained_on(Run(model.run), model)}
+    seen = seen_by(models)
     contents = {name: image.content for name, image in checked.images.items()}
-    return _warn_of(_overlap(checked.split.val, contents, runs, settings, seen))
+    return _warn_of(_overlap(checked.split.val, contents, runs, settings, [seen]))
+
+
+def seen_by(models: Sequence[Model]) -> SeenScans:
+    """Return the scans of a model or an ensemble, with those of the runs and the export that it started from."""
+    first, *others = (_seen_by_one(model) for model in models)
+    more = first.other_folds.union(*(each.train for each in others)) - first.train if others else frozenset()
+    unlabelled = first.unlabelled.union(*(each.unlabelled for each in others))
+    return SeenScans(train=first.train, val=first.val - first.train, unlabelled=unlabelled, other_folds=more)
+
+
+def _seen_by_one(model: Model) -> SeenScans:
+    if not model.run:
+        return SeenScans.beside(model.weights)
+    run = Run(model.run)
+    own, before = SeenScans.of(run.split), _seen_before(run.record.weights.source)
+    train = marks_of(_trained_on(run, model)) | before.train
+    return SeenScans(train=train, val=own.val, unlabelled=own.unlabelled | before.unlabelled)
+
+
+def _seen_before(weights: Path | None) -> SeenScans:
+    """Return what these weights have learnt from, in the runs behind them and in the export behind those."""
+    runs = _behind(weights)
+    every = [SeenScans.of(run.split) for run in runs]
+    every += map(SeenScans.beside, (weights, *(run.record.weights.source for run in runs)))
+    sides = {side: frozenset().union(*(getattr(each, side) for each in every)) for side in ("train", "unlabelled")}
+    return SeenScans(**sides)
 
 
 def warn_of_overlap_in(folder: Path, files: Mapping[str, str], cases: Split, settings: Settings) -> list[str]:
@@ -38,7 +65,9 @@ def warn_of_overlap_in(folder: Path, files: Mapping[str, str], cases: Split, set
     for folders, own in alike.items():
         with suppress(InputError):  # A run that is gone or damaged by now can tell no more.
             runs = [Run(each) for each in folders if (each / "run.json").exists()]
-            trained, unlabelled = _overlap(own, cases.validated_contents, runs, settings)
+            trained, unlabelled = _overlap(
+                own, cases.validated_contents, runs, settings, [_seen_before(run.model) for run in runs]
+            )
             found = [*found[0], *trained], [*found[1], *unlabelled]
     return _warn_of(found)
 
@@ -48,13 +77,17 @@ def _overlap(
     contents: Mapping[str, str | None],
     runs: Sequence[Run],
     settings: Settings,
-    marks: Collection[str | None] = (),
+    seen: Sequence[SeenScans],
 ) -> tuple[list[str], list[str]]:
     """Name the cases that were trained on, and the others that were learnt from without their masks."""
     runs = [*runs, *(earlier for run in runs for earlier in _behind(run.record.settings.weights))]
     unlabelled = {main_path(case.fields) for run in runs for case in run.split.unlabelled}
-    trained = _seen(cases, contents, runs, settings, marks)
-    return trained, [case.name for case in cases if case.name not in trained and main_path(case.fields) in unlabelled]
+    trained = _seen(cases, contents, runs, settings, {mark for each in seen for mark in each.train | each.other_folds})
+    marks = {mark for each in seen for mark in each.unlabelled}
+    learnt = (
+        case for case in cases if main_path(case.fields) in unlabelled or marks & marks_of([contents.get(case.name)])
+    )
+    return trained, [case.name for case in learnt if case.name not in trained]
 
 
 def _warn_of(overlap: tuple[list[str], list[str]]) -> list[str]:
@@ -75,9 +108,11 @@ def _warn_of(overlap: tuple[list[str], list[str]]) -> list[str]:
     return texts
 
 
-def with_seen_by_weights(split: Split, settings: Settings) -> Split:
-    """Add a warning to a new run's findings if it starts from another run that has trained on its validation cases."""
-    if not (cases := _seen(split.val, split.validated_contents, _behind(settings.weights), settings)):
+def with_seen_by_weights(split: Split, settings: Settings, weights: Path | None) -> Split:
+    """Add a warning to a new run's findings if the weights that it starts from were trained on its validation cases."""
+    if not (
+        cases := _seen(split.val, split.validated_contents, _behind(weights), settings, _seen_before(weights).train)
+    ):
         return split
     text = (
         f"The starting weights were trained on {plural(len(cases), 'case')} of the validation, such as {cases[0]}, "
@@ -110,15 +145,13 @@ def _seen(
     contents: Mapping[str, str | None],
     runs: Sequence[Run],
     settings: Settings,
-    trained: Collection[str | None] = (),
+    marks: Collection[str],
 ) -> list[str]:
-    """Name the cases that these runs have trained on, or their patients. `trained` are further contents."""
-    known: set[str | None] = {mark for content in trained for mark in marks_of(content)}
-    places = set[int]()
+    """Name the cases that these runs have trained on, or their patients. `marks` are those of their scans."""
+    known, places = set[str | None](), set[int]()
     for run in runs:
         split, own = run.split, run.record.settings
-        known |= set(map(main_path, run.read("split.json")["train"]))
-        known |= {mark for content in split.trained_contents for mark in marks_of(content)}
+        known.update(map(main_path, run.read("split.json")["train"]))
         known |= {case.group for case in split.train}
         both = settings.replace(data=tuple(dict.fromkeys((*own.data, *settings.data))))
         places.update(shared_patients(split.train, cases, both, split.grouped_by))
@@ -126,7 +159,9 @@ def _seen(
     return [
         case.name
         for place, case in enumerate(cases)
-        if place in places or {main_path(case.fields), *marks_of(contents.get(case.name)), case.group} & known
+        if place in places
+        or {main_path(case.fields), case.group} & known
+        or not marks_of([contents.get(case.name)]).isdisjoint(marks)
     ]
 
 

@@ -12,7 +12,7 @@ from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.descriptions import described_by_region
 from bundle_trainer.data.formats.scans import read_grid
-from bundle_trainer.data.formats.segments import segment_key, segment_names
+from bundle_trainer.data.formats.segments import is_background, segment_key, segment_names
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.labels import LabelMap, LabelSchema
 from bundle_trainer.data.layouts.datalist import class_names, read_json
@@ -71,7 +71,8 @@ def score_masks(
     scorer = partial(MaskScorer, labels.names, labels.overlap, tolerance=tolerance)
     evaluator = Evaluator(scorer, [cases], by, settings)
     regions = {name: [labels.restored.get(value, value) for value in own] for name, own in labels.by_region.items()}
-    moved, overlaps = _renumbered(folder, legend, Legend(split.classes or labels.by_value, regions)), ClassOverlaps()
+    named = split.classes or {labels.restored[value]: name for value, name in labels.by_value.items()}
+    moved, overlaps = _renumbered(folder, legend, Legend(named, regions)), ClassOverlaps()
     for case in evaluator.expect(cases):
         try:
             image = read_grid(file := str(main_path(case.fields))).with_rank(2)  # One slice has no volume.
@@ -135,7 +136,7 @@ def _given(file: str, image: Scan, split: Split, labels: LabelSchema, align: boo
         labels.as_read(values)
         _refuse_other_values(values, split, labels)
         return labels.encode(values)
-    outputs = _outputs_by_name(list(names), split, labels)
+    outputs = _outputs_by_name([name for name in names if not is_background(name)], split, labels)
     if not labels.regions:
         return _values(file, image, {name: outputs.get(name, 0) for name in names}, align)
     each_alone = ({name: int(outputs.get(name) == at) for name in names} for at in range(len(labels.names)))

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from bundle_trainer.bundle import head
+from bundle_trainer.bundle.label_reading import LabelReading
 from bundle_trainer.data.case import FieldOfView
-from bundle_trainer.data.labels import LabelSchema
+from bundle_trainer.data.labels import LabelMap, LabelSchema
 from bundle_trainer.data.names import PICTURES
 from bundle_trainer.export.card_steps import step_list
 from bundle_trainer.export.contents import FILES, PACKAGES
@@ -28,7 +29,7 @@ def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> s
         _class_table(metadata, labels),
         "## Training",
         _folds(metadata) if "folds" in metadata["provenance"] else _training(metadata),
-        _ignoring(usage.ignore_label),
+        _label_reading(LabelReading.of(metadata), labels),
         _partial_masks(metadata["provenance"]),
         "## Use",
         *_prediction(metadata, labels, usage),
@@ -40,7 +41,6 @@ def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> s
         _command(usage.train_command),
         _placeholders(usage),
         "If your masks leave slices or classes undrawn, add `--undrawn`." if labels.are_masks else "",
-        "It does not know which cases it was trained on, so validate on others. Its author can go on from the run.",
         "## Files",
         _table({"File": (f"`{file}`" for file in metadata[FILES]), "Holds": metadata[FILES].values()}),
         _programs(metadata, usage),
@@ -121,13 +121,16 @@ def _partial_masks(provenance: dict[str, Any]) -> str:
     return " ".join(sentences)
 
 
-def _ignoring(value: int | None) -> str:
-    if value is None:
-        return ""
-    return (
-        f"Voxels with the label {value} were left out of the loss and the scores. "
-        "The training config does not do that by itself, so under stock MONAI give it masks without that value."
-    )
+def _label_reading(reading: LabelReading, labels: LabelSchema) -> str:
+    lines = []
+    if pairs := str(LabelMap(reading.label_map)).replace("=", " as ").replace(",", ", "):
+        lines.append(f"Training read the label {pairs}. `bt` does the same by itself, to fine-tune and to evaluate.")
+    if reading.ignore_label is not None:
+        lines.append(
+            f"{'Voxels' if labels.are_masks else 'Cases'} with the label {reading.ignore_label} were left out of the "
+            "loss and the scores. `bt` leaves them out too. Stock MONAI cannot, so give it none of those."
+        )
+    return "\n".join(lines)
 
 
 def _prediction(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> list[str]:

@@ -21,22 +21,22 @@ from bundle_trainer.bundle.inference import (
     path_at,
 )
 from bundle_trainer.bundle.merge import merge_as_written, migrate, read_mapping
-from bundle_trainer.bundle.transforms import Step, inserted, loader_steps
 from bundle_trainer.compat.old_bundles import with_current_names
-from bundle_trainer.data.labels import mapping
+from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.data.names import texts
 from bundle_trainer.errors import InputError
+from bundle_trainer.export.labels import convert_labels
 from bundle_trainer.export.monai_label import fit_to_monai_label
 from bundle_trainer.export.privacy import lists_cases, names_scans, scrub
 from bundle_trainer.model import Model
-from bundle_trainer.rewriting import labels
 from bundle_trainer.rewriting.adapt import adapt_config
+from bundle_trainer.rewriting.labels import repaint
 
 # The overlay that makes an inference config read a plain folder. Each export writes its own.
 FOLDER_OVERLAY = "inference_folder.json"
 
 
-def write_configs(model: Model, inference: Config | None, folds: int, root: Path) -> Path:
+def write_configs(model: Model, labels: LabelSchema, inference: Config | None, folds: int, root: Path) -> Path:
     """Return the training config's file. `inference` is edited, so that it equals what is written."""
     bundle = model.bundle
     assert bundle
@@ -48,6 +48,7 @@ def write_configs(model: Model, inference: Config | None, folds: int, root: Path
             _write_other(model, bundle, file, root / "configs" / file.name)
 
     training = _training(model, bundle)
+    convert_labels(training, bundle, labels)
     _make_portable(training, model, leads_to(training, bundle.ids.network))
     fit_to_monai_label(training)
     _write(training, model.root, training_file, bundle.files)
@@ -91,13 +92,6 @@ def _training(model: Model, bundle: Bundle) -> Config:
         is_private = names_scans(value) or any(map(code.holds_absolute_path, texts(value)))
         if is_private and id != "bundle_root" and "_target_" not in repr(value):
             config[id] = default
-    # Its masks get the files' own values back, so its training must map them as `--label-map` did.
-    if maps_labels(model):
-        step = mapping("label", model.label_map)
-        for loader in (bundle.ids.train_loader, bundle.ids.val_loader):
-            steps = loader_steps(config, loader)
-            if (load := _loading_labels(steps)) and all(each.node != step for each in steps):
-                config.update(inserted(config, load.id, step, after=True))
     return config
 
 
@@ -113,17 +107,6 @@ def _with_macros(expanded: Config, files: Sequence[Path]) -> Config:
     return config
 
 
-def maps_labels(model: Model) -> bool:
-    """Tell whether the exported training config does the run's `--label-map` by itself."""
-    if not (model.labels.are_masks and model.label_map and (bundle := model.bundle)):
-        return False
-    return _loading_labels(loader_steps(bundle.config, bundle.ids.train_loader)) is not None
-
-
-def _loading_labels(steps: list[Step]) -> Step | None:
-    return next((each for each in steps if each.kind == "LoadImage" and each.changes("label")), None)
-
-
 def _write_other(model: Model, bundle: Bundle, source: Path, file: Path) -> None:
     """Write a config that the run did not use. Most are overlays of the training config."""
     original = read_mapping(source)
@@ -132,7 +115,7 @@ def _write_other(model: Model, bundle: Bundle, source: Path, file: Path) -> None
     migrate(config)
     if model.adaptation:
         adapt_config(config, model.adaptation, "network_def", [])
-        labels.repaint(config, model.adaptation.labels)
+        repaint(config, model.adaptation.labels)
     is_other_stage = source.stem.startswith("train")
     is_network = (lambda id: False) if is_other_stage else leads_to(bundle.config, bundle.ids.network)
     _make_portable(config, model, is_network, overlay=True)

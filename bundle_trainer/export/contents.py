@@ -9,6 +9,7 @@ from bundle_trainer.bundle.ensemble import fold_files
 from bundle_trainer.bundle.inference import WEIGHTS
 from bundle_trainer.bundle.requirements import distribution_of, outside_modules
 from bundle_trainer.data.names import PICTURES
+from bundle_trainer.data.seen_scans import SEEN_SCANS
 from bundle_trainer.export.programs import FORMATS
 from bundle_trainer.export.script import SCRIPT
 from bundle_trainer.export.usage import Usage
@@ -19,13 +20,15 @@ FILES, PACKAGES = "shipped_files", "required_packages_version"
 _ALWAYS = {"monai", "torch", "numpy"}
 
 
-def shipped_files(folds: int, sizes: Mapping[str, str], has_script: bool) -> dict[str, str]:
+def shipped_files(folds: int, sizes: Mapping[str, str], has_script: bool, knows_scans: bool) -> dict[str, str]:
     """Return what each file holds. `sizes` has those that the network takes in each of the formats."""
     files = {WEIGHTS: "The weights" if folds == 1 else "The first fold's weights"}
     if folds > 1:
         files |= {file: f"The weights of fold {fold}" for fold, file in enumerate(fold_files(folds))}
     network = "The network alone" if folds == 1 else "The mean of the folds' networks"
     files |= {FORMATS[name].file: f"{network}, as {name}, for {size}" for name, size in sizes.items()}
+    if knows_scans:
+        files[f"models/{SEEN_SCANS}"] = "A hash of each training and validation scan, by which `bt` finds data leakage"
     return files | ({SCRIPT: "All steps from an image to its mask, without MONAI"} if has_script else {})
 
 

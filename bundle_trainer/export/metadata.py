@@ -10,9 +10,11 @@ from typing import Any
 
 from bundle_trainer.bundle import code, head
 from bundle_trainer.bundle.ensemble import weight_files
+from bundle_trainer.bundle.label_reading import LABEL_READING
 from bundle_trainer.data.case import Profile
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.export.contents import FILES
+from bundle_trainer.export.labels import reading_of
 from bundle_trainer.export.processing import PROCESSING, window_of
 from bundle_trainer.model import TRAINING_PROFILE, Model
 from bundle_trainer.rewriting.adapt import adapt_metadata
@@ -38,7 +40,9 @@ class BundleIdentity:
     authors: str | None = None
 
 
-def new_metadata(model: Model, trained: Run | CrossValidation, identity: BundleIdentity) -> dict[str, Any]:
+def new_metadata(
+    model: Model, labels: LabelSchema, trained: Run | CrossValidation, identity: BundleIdentity
+) -> dict[str, Any]:
     run = trained.runs[0]
     record, parent, provenance = run.record, model.metadata, _provenance(model, run)
     if isinstance(trained, CrossValidation):
@@ -49,6 +53,7 @@ def new_metadata(model: Model, trained: Run | CrossValidation, identity: BundleI
     if model.task.known and model.classes:
         metadata = adapt_metadata(metadata, Adaptation())  # It adds the entries that the metadata lacks.
         _describe_outputs(head.described(metadata, "outputs"), model)
+        _describe_reading(head.described(metadata, "outputs"), labels)
         _describe_size(metadata, model)
         inputs = head.described(metadata, "inputs")
         if not model.needs_position:  # A fine-tuning may have had no pixel sizes.
@@ -161,6 +166,12 @@ def _describe_outputs(outputs: dict[str, Any], model: Model) -> None:
         ]
         if named := model.labels.named:
             outputs["label_names"] = {str(old): named[mapped(old)] for old in sorted(in_files) if mapped(old) in named}
+
+
+def _describe_reading(outputs: dict[str, Any], labels: LabelSchema) -> None:
+    outputs.pop(LABEL_READING, None)
+    if stated := reading_of(labels).model_dump(mode="json", exclude_defaults=True):
+        outputs[LABEL_READING] = stated
 
 
 def _shareable(profile: Profile, labels: LabelSchema) -> Profile:

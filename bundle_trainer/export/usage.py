@@ -9,14 +9,16 @@ from bundle_trainer.bundle import code
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain, loader_transforms
 from bundle_trainer.data.channels.naming import each_label, is_name
+from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.names import PICTURES
-from bundle_trainer.export.configs import FOLDER_OVERLAY, dump, inference_name, maps_labels
+from bundle_trainer.export.configs import FOLDER_OVERLAY, dump, inference_name
 from bundle_trainer.export.inference import mask_savers
 from bundle_trainer.export.inputs import InputLayout, layout_of, load_step, misread_files
 from bundle_trainer.export.script import SCRIPT
 from bundle_trainer.model import Model
 from bundle_trainer.model.preprocessing import UNUSED
 from bundle_trainer.runs import Run
+from bundle_trainer.settings import Settings
 
 IMAGES, RESULTS, CHANNEL = "DATA", "RESULTS", "CHANNEL_"
 
@@ -26,8 +28,9 @@ class Usage:
     """`configs` are the files that predict. Without a `layout`, only the parent's config knows what they read.
 
     `stage` is the training config where it is not the default one, and `ids` are the run's `--id`. `misread` has
-    the run's files that MONAI's own readers would take otherwise, each with how `bt` reads it. `images` and
-    `label_map` are what a fine-tuning must be told again. `formats` are those of the network's further files.
+    the run's files that MONAI's own readers would take otherwise, each with how `bt` reads it. `images`,
+    `label_columns` and the `cell_options` are what a fine-tuning must be told again. `formats` are those of the
+    network's further files.
     """
 
     configs: tuple[str, ...]
@@ -36,10 +39,9 @@ class Usage:
     ids: Mapping[str, str]
     misread: Mapping[str, str]
     align_images: bool
-    ignore_label: int | None
     label_columns: tuple[str, ...]
     images: tuple[str, ...]
-    label_map: str
+    cell_options: tuple[str, ...]
     formats: tuple[str, ...] = ()
     has_script: bool = False
 
@@ -63,12 +65,10 @@ class Usage:
     def train_command(self) -> list[str]:
         stage = ["--config", self.stage] if self.stage else []
         ids = [word for part, id in self.ids.items() for word in ("--id", f"{part}={id}")]
-        ignoring = [] if self.ignore_label is None else ["--ignore-label", str(self.ignore_label)]
         columns = [word for name in self.label_columns for word in ("--labels", name)]
         aligning = ["--align-images"] * self.align_images
         images = [word for each in self.images for word in ("--images", each)]
-        mapping = ["--label-map", self.label_map] if self.label_map else []
-        return ["bt", "train", ".", *stage, *ids, *ignoring, *images, *columns, *mapping, *aligning, "--data", "CASES"]
+        return ["bt", "train", ".", *stage, *ids, *images, *columns, *self.cell_options, *aligning, "--data", "CASES"]
 
 
 def write_usage(model: Model, run: Run, inference: Config | None, training_file: Path) -> Usage:
@@ -85,28 +85,25 @@ def write_usage(model: Model, run: Run, inference: Config | None, training_file:
             configs.append(FOLDER_OVERLAY)
     stage = None if training_file.stem == "train" else training_file.name
     misread = misread_files(model, [case.fields for case in (*run.split.train, *run.split.val)]) if inference else {}
-    ids, ignored = run.record.settings.id, ignored_in_files(model, run)
+    settings = run.record.settings
     # A pattern or a path may tell of the user's files, and would fit nobody else's.
     named = each_label(model.chosen_labels)
     columns = named if all(map(is_name, named)) else ()
     columns = model.classes if model.labels.are_columns and named else columns
     images = tuple(each if _tells_nothing(each) else f"{CHANNEL}{at}" for at, each in enumerate(model.chosen_images))
-    # The check knows only the values that the export writes, so it needs the map too, unless that would map twice.
-    maps_twice = maps_labels(model) and any(model.label_map.get(new, new) != new for new in model.label_map.values())
-    label_map = "" if maps_twice else str(model.labels.label_map)
-    return Usage(tuple(configs), layout, stage, ids, misread, model.align_images, ignored, columns, images, label_map)
+    cells = () if model.labels.are_masks or model.labels.are_classes else _cell_options(settings)
+    return Usage(tuple(configs), layout, stage, settings.id, misread, model.align_images, columns, images, cells)
+
+
+def _cell_options(settings: Settings) -> tuple[str, ...]:
+    """Findings and measurements have no label values, in terms of which the metadata could state these."""
+    mapping = [f"--label-map={LabelMap(settings.label_map)}"] if settings.label_map else []
+    return (*mapping, *([] if settings.ignore_label is None else [f"--ignore-label={settings.ignore_label}"]))
 
 
 def _tells_nothing(selector: str) -> bool:
     """Tell a column, or a pattern such as `*_t2.nii.gz`, from one that names the user's folders or cases."""
     return is_name(selector) or (selector.startswith("*") and "/" not in selector.removeprefix("*/"))
-
-
-def ignored_in_files(model: Model, run: Run) -> int | None:
-    """Return the run's ignored value as its masks have it, before `--label-map`."""
-    if (value := run.record.settings.ignore_label) is None or not model.labels.are_masks:
-        return None
-    return model.labels.label_map.undo([value], model.labels.in_files)[value]
 
 
 def _folder_overlay(config: Config, model: Model, layout: InputLayout) -> dict[str, Any]:

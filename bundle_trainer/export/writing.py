@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from bundle_trainer.bundle import ensemble
+from bundle_trainer.bundle.inference import WEIGHTS
+from bundle_trainer.evaluation.leakage import seen_by
 from bundle_trainer.events import emit
 from bundle_trainer.export.bundle_files import copy_bundle_files
 from bundle_trainer.export.card import model_card
@@ -40,19 +42,22 @@ def write_bundle(
     The folds of a cross-validation share all but their weights, so the first stands for them.
     """
     run, model = trained.runs[0], joint_model(models)
+    labels = replace(model.labels, ignored=run.record.settings.ignore_label)
     for name in ("configs", "docs", "models"):
         (root / name).mkdir()
     for each, file in zip(models, ensemble.weight_files(len(models)), strict=True):
         shutil.copyfile(each.weights, root / file)
+    if seen := seen_by(models):
+        seen.write_beside(root / WEIGHTS)
     inference = inference_config(model, run.split)
-    training_file = write_configs(model, inference, len(models), root)
+    training_file = write_configs(model, labels, inference, len(models), root)
     usage = write_usage(model, run, inference, training_file)
     copy_bundle_files(model, root)
     if len(models) > 1:
         _ship_ensemble(root)
     # Even without a format this builds the networks, which refuses weights that do not fit.
     sizes = write_programs(formats, models, root) if inference or formats else {}
-    metadata = new_metadata(model, trained, identity)
+    metadata = new_metadata(model, labels, trained, identity)
     if inference:
         packages = [*(metadata.get(PACKAGES) or {}).items(), *needed_packages(root, inference, usage).items()]
         metadata[PACKAGES] = dict({name.lower(): (name, version) for name, version in packages}.values())
@@ -62,9 +67,9 @@ def write_bundle(
         metadata[PROCESSING] |= {HOUNSFIELD: own} if (own := model.distribution.channels_with_air) else {}
     has_script = "ONNX" in formats and PROCESSING in metadata and write_script(model, metadata[PROCESSING], root)
     usage = replace(usage, formats=tuple(formats), has_script=has_script)
-    metadata[FILES] = shipped_files(len(models), sizes, has_script)
+    metadata[FILES] = shipped_files(len(models), sizes, has_script, bool(seen))
     write_json(root / "configs" / "metadata.json", metadata)
-    (root / "docs" / "README.md").write_text(model_card(metadata, model.labels, usage), encoding="utf-8")
+    (root / "docs" / "README.md").write_text(model_card(metadata, labels, usage), encoding="utf-8")
     if "TorchScript" in formats:
         embed(root, {"metadata.json": metadata} | ({"inference.json": inference.content} if inference else {}))
     refuse_private(run, root)
@@ -97,9 +102,9 @@ def _warn_of_reading(usage: Usage) -> None:
 
 
 def _warn_of_gaps(run: Run, model: Model, root: Path, usage: Usage) -> None:
-    if usage.ignore_label is not None:
+    if run.record.settings.ignore_label is not None and model.labels.are_masks:
         text = "The export predicts as the run does, but its training config cannot ignore a label under stock MONAI."
-        emit("warning", f"{text} To train it on such masks, use `bt train` with --ignore-label {usage.ignore_label}.")
+        emit("warning", f"{text} To train it on such masks, use `bt train`.")
     if routes := [flag(name) for name in ("inputs", "outputs", "truth") if getattr(run.record.settings, name)]:
         text = f"The export's configs do not hold the run's {' and '.join(routes)}, so give that again to train it."
         if model.routes.inputs != ("image",):

@@ -99,12 +99,6 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
     else:
         jobs = [(models, _cases(settings, model.distribution.channels, options, result))]
     cases = [case for _, own in jobs for case in own]
-    background = model.labels.restored.get(0) if model.labels.are_masks else 0
-    if options.split in UNLABELLED and options.format not in (None, "nifti") and background:
-        raise InputError(
-            f"The run's masks have {background} for the background, which a draft as {options.format} cannot hold: "
-            "--label-map would read it as something else. Use --format nifti."
-        )
     cases = named_after_patients(cases) if options.format else cases
     extras = Extras(maps=options.probabilities, disagreement=len(jobs[0][0]) > 1)
     writer = model.task.writer(

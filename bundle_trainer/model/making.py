@@ -15,6 +15,7 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.contents import config_file, how_to_get, read_metadata
 from bundle_trainer.bundle.ensemble import undo_ensemble
 from bundle_trainer.bundle.inference import find_parts
+from bundle_trainer.bundle.label_reading import LabelReading
 from bundle_trainer.bundle.merge import SUFFIXES, merge
 from bundle_trainer.bundle.transforms import loader_steps
 from bundle_trainer.data import fingerprints
@@ -156,7 +157,10 @@ def model_of_bundle(root: Path, settings: Settings) -> Model:
     if config_file(root, "train") or settings.config:
         bundle = Bundle.read(root, settings)
         # The bundle's own configs turn its outputs into label values, whatever the cases at hand may need.
-        model = make_model(bundle, decide_task(bundle, settings.task), Split(), settings.replace(label_map={}), None)
+        # Only the background of overlapping classes has no output, and gets its value from the export's map.
+        task = decide_task(bundle, settings.task)
+        own = LabelReading.of(bundle.metadata).label_map if task.labels.overlap else {}
+        model = make_model(bundle, task, Split(), settings.replace(label_map=own, ignore_label=None), None)
     elif file:
         model = _inference_only(root, file, settings)
     else:

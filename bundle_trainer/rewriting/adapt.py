@@ -8,6 +8,7 @@ from typing import Any
 
 from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.label_reading import LABEL_READING
 from bundle_trainer.bundle.transforms import channel_axis, inserted, loader_transforms, steps_of
 from bundle_trainer.data.formats.segments import segment_key
 from bundle_trainer.rewriting import labels, regions
@@ -62,7 +63,7 @@ def adapt_metadata(metadata: dict[str, Any], adaptation: Adaptation) -> dict[str
         metadata.pop("image_classes", None)
     if count := len(adaptation.names):
         outputs.update(num_channels=count, channel_def=head.channel_def(adaptation.names))
-        for key in ("label_values", "label_regions", "label_names", "painted_in_order"):
+        for key in ("label_values", "label_regions", "label_names", "painted_in_order", LABEL_READING):
             outputs.pop(key, None)
         if adaptation.regions:
             listed = [list(region) for region in adaptation.regions]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.formats.segments import segment_key
-from bundle_trainer.data.labels import LabelMap, LabelSchema, table_of
+from bundle_trainer.data.labels import BACKGROUND, LabelMap, LabelSchema, table_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings
@@ -18,7 +18,6 @@ from bundle_trainer.tasks import Task
 from bundle_trainer.tasks.spec import spec_of
 from bundle_trainer.wording import listed
 
-BACKGROUND = "background"
 # More values than this are intensities or instances, not classes.
 _MOST_MASK_CLASSES = 256
 

@@ -37,6 +37,8 @@ class _Findings(BaseModel):
     segments: dict[str, int]
     fits_patch: bool
     trained_contents: list[str] = []
+    validated_contents: dict[str, str | None] = {}
+    unlabelled_contents: list[str] = []
     train: list[_Case]
     val: list[_Case]
 

@@ -9,12 +9,13 @@ from typing import Any
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.inference import Parts
+from bundle_trainer.bundle.label_reading import LabelReading
 from bundle_trainer.bundle.statement import Roles, Statement, role_of
 from bundle_trainer.bundle.transforms import Step, channel_axis, numbers, patch_of, steps_and_functions, steps_of
 from bundle_trainer.data.columns import UNKNOWN
 from bundle_trainer.data.descriptions import described_ignore, described_regions
 from bundle_trainer.data.expectations import Expectations
-from bundle_trainer.data.labels import LabelSchema
+from bundle_trainer.data.labels import LabelMap, LabelSchema
 from bundle_trainer.events import emit
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks import Task
@@ -239,16 +240,31 @@ def _whole(value: Any) -> int | None:
     return value if isinstance(value, int) and not isinstance(value, bool) and value > 0 else None
 
 
-def as_described(settings: Settings, bundle: Bundle | None) -> Settings:
-    """Return the settings with the `--ignore-label` and `--regions` that the data's description asks for."""
+def as_described(settings: Settings, bundle: Bundle | None, is_first: bool = True) -> Settings:
+    """Return the settings with what the data's description asks for, and what an export says of its labels.
+
+    The latter is only for the run that `is_first`. One that goes on from it takes that run's settings over.
+    """
     task = decide_task(bundle, settings.task) if bundle else None
     segments = not task or task.labels.are_masks
-    loads_mask = segments or (bundle and task and "label" in (spec_of(bundle, task).expected.loaded or ()))
-    found = {
-        "ignore_label": described_ignore(settings) if loads_mask else None,
-        "regions": described_regions(settings) if segments else None,
-    }
-    new = {name: value for name, value in found.items() if value not in (None, getattr(settings, name))}
-    for name, value in new.items():
-        emit("notice", f"The data's description asks for {flag(name)} {shlex.quote(str(value))}, so that applies.")
-    return settings.replace(**new) if new else settings
+    if segments or (bundle and task and "label" in (spec_of(bundle, task).expected.loaded or ())):
+        settings = _with_described(settings, "ignore_label", described_ignore(settings))
+    if bundle and is_first and not (settings.classes or settings.regions) and (segments or settings.data):
+        settings = as_exported(settings, bundle.metadata)
+    return _with_described(settings, "regions", described_regions(settings)) if segments else settings
+
+
+def _with_described(settings: Settings, name: str, value: object) -> Settings:
+    if value in (None, getattr(settings, name)):
+        return settings
+    emit("notice", f"The data's description asks for {flag(name)} {shlex.quote(str(value))}, so that applies.")
+    return settings.replace(**{name: value})
+
+
+def as_exported(settings: Settings, metadata: Mapping[str, Any]) -> Settings:
+    """Return the settings that read labels as the run behind an export did."""
+    new = LabelReading.of(metadata).after(settings)
+    told = [f"--label-map {LabelMap(new.label_map)}"] * (new.label_map != settings.label_map)
+    if told := told + [f"--ignore-label {new.ignore_label}"] * (new.ignore_label != settings.ignore_label):
+        emit("notice", f"The labels are read as in the bundle's own training, with {' '.join(told)}.")
+    return new

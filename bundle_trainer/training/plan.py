@@ -64,7 +64,7 @@ def make_plan(
         created=datetime.now().astimezone().isoformat(timespec="seconds"),
         epochs=epochs if isinstance(epochs, int) else None,
         world_size=compute.world_size,
-        weights=Weights(source=settings.weights or (bundle.weights if settings.pretrained else None)),
+        weights=Weights(source=bundle.start_weights(settings)),
         adaptation=adaptation,
         seed=_seed_of(bundle, settings),
         compute=compute,

@@ -64,11 +64,13 @@ def plan_from(
         from bundle_trainer.model.weights import read_weights
 
         read_weights(settings.weights)
-    settings = as_described(settings, found)
+    settings = as_described(settings, found, is_first=earlier is None)
     task = task_of_run(found, settings)
     data = data.under(settings, declared_channels(found.metadata))
     adaptation = earlier.record.adaptation if earlier else adaptation_for(found, task, data)
-    split = with_seen_by_weights(_cases(adapt(found, adaptation)[0], task, data), settings)
+    split = with_seen_by_weights(
+        _cases(adapt(found, adaptation)[0], task, data), settings, found.start_weights(settings)
+    )
     if split.train and not split.val and found.ids.evaluator and settings.val_split is None:
         settings = settings.replace(val_split=0, val_data=())
     planned = make_plan(found, task, split, settings, compute, folder, adaptation)

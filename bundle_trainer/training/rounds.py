@@ -5,8 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bundle_trainer.bundle.inference import WEIGHTS
 from bundle_trainer.data.dataset import Dataset
 from bundle_trainer.data.names import main_path, paths
+from bundle_trainer.data.seen_scans import SeenScans
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit, listening
 from bundle_trainer.model.making import model_of_run
@@ -43,7 +45,7 @@ class Origin:
 def origin_of(given: Path | str | None, settings: Settings) -> Origin:
     """`given` is a bundle, a run or nothing."""
     if given is None or not (Path(given, "run.json").exists() or find_group(Path(given))):
-        return Origin(given, settings, Dataset(settings), is_own=given is None)
+        return Origin(given, settings, Dataset(settings, seen=_seen_by_start(given, settings)), is_own=given is None)
     if group := find_group(Path(given)):
         raise InputError(f"{given} holds several runs. Go on from one of them, such as {group.place(0)}.")
     run = Run(Path(given).resolve())
@@ -56,8 +58,18 @@ def origin_of(given: Path | str | None, settings: Settings) -> Origin:
         not keeps_classes and (labels := model_of_run(run).labels).are_masks
     ):  # Its names keep their values in the files.
         earlier = replace(earlier, classes={labels.restored.get(at, at): name for at, name in labels.by_value.items()})
-    data = Dataset(settings, earlier=earlier if earlier.train else None)
+    data = Dataset(settings, earlier=earlier if earlier.train else None, seen=SeenScans.of(earlier))
     return Origin(run.record.bundle, settings, data, run.record.has_own_bundle, run if keeps_classes else None)
+
+
+def _seen_by_start(bundle: Path | str | None, settings: Settings) -> SeenScans:
+    """An export's cases keep their sides as a run's do, unless an option divides them."""
+    is_divided = settings.val_data or any(
+        each is not None for each in (settings.val_split, settings.fold, settings.folds)
+    )
+    if bundle is None or is_divided or not settings.pretrained:
+        return SeenScans()
+    return SeenScans.beside(settings.weights or Path(bundle).expanduser() / WEIGHTS)
 
 
 def refuse_run(given: Path | str | None, what: str) -> None:

@@ -244,15 +244,6 @@ def test_a_changed_transform_of_an_export_reaches_validation_as_in_its_parent(sc
     assert changed[f"validate#dataset#transform#transforms#{place}#maxv"] == 5
 
 
-def test_the_cards_command_takes_the_masks_whose_values_the_run_has_merged(sliced):
-    data = sliced.record.settings.data
-    run = api.train(data=data, label_map="7=3", max_iterations=1, set=SMALL)
-    bundle = api.export(run, "b", check=False)
-    assert "--label-map 7=3" in card_of(bundle)
-    tuned = api.train(bundle, data=data, label_map="7=3", max_iterations=1)
-    assert tuned.record.before == pytest.approx(run.record.best.value, abs=1e-4)
-
-
 def test_the_cards_fine_tuning_command_keeps_the_images_and_a_map_of_classes(monkeypatch):
     table = write_table("scans", count=16)
     header, *rows = table.read_text().splitlines()
@@ -262,7 +253,7 @@ def test_the_cards_fine_tuning_command_keeps_the_images_and_a_map_of_classes(mon
     run = api.train(data=table, set={"block_inplanes": [8] * 4}, **options)
     bundle = api.export(run, "b", torchscript=True, check=False)
     _, *words = shlex.split(next(line for line in card_of(bundle).splitlines() if "bt train" in line))
-    assert words == shlex.split("train . --images film --labels grade --label-map 2=1,4=1 --data CASES")
+    assert words == shlex.split("train . --images film --labels grade --data CASES")
     cases, out = str(table.absolute()), str(bundle.with_name("tuned"))
     monkeypatch.chdir(bundle)
     result = CliRunner().invoke(app, [*words[:-1], cases, "--max-iterations", "1", "--workers", "0", "--out", out])

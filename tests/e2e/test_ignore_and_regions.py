@@ -91,7 +91,7 @@ def test_an_ignored_label_counts_in_no_score_from_validation_to_the_export(neste
     export = api.export(run, tmp_path / "export", on_event=heard)
     assert [event.values["trial"]["outcome"] for event in heard if "trial" in event.values] == ["agrees"]
     assert "cannot ignore a label under stock MONAI" in heard.text
-    assert "--ignore-label 255" in (export / "docs" / "README.md").read_text()
+    assert "label 255 were left out" in (export / "docs" / "README.md").read_text()
     assert not any("bundle_trainer" in file.read_text() for file in export.glob("configs/[!m]*"))
 
 

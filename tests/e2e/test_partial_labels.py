@@ -114,11 +114,20 @@ def test_a_draft_keeps_a_background_that_the_masks_do_not_have_at_zero():
     write("scans", range(3), lambda mask: np.where((X + Y) % 3 == 0, np.take([4, 1, 2], mask), 0))
     write("scans", [3], None)
     run = train(steps=2, epochs=1, data="scans", label_map="0=255,4=0", ignore_label=255, out="run")
-    with pytest.raises(InputError, match=r"have 4 for the background.*--format nifti"):
-        api.predict(run, split="unlabelled", format="seg.nrrd", out="drafts")
     api.predict(run, split="unlabelled", format="nifti", out="drafts")
-    values = np.unique(nib.load("drafts/case03.nii.gz").dataobj)
+    values = np.asarray(nib.load("drafts/case03.nii.gz").dataobj)
     assert 4 in values and 0 not in values
+    api.predict(run, split="unlabelled", format="seg.nrrd", out="drafts")
+    shutil.copy("drafts/case03.seg.nrrd", "scans/labels")
+    export, options = api.export(run, "export", check=False), {"label_map": "0=255,4=0", "ignore_label": 255}
+    plans = [api.plan(run.folder, data="scans"), api.plan(data="scans", **options), api.plan(export, data="scans")]
+    scribbles = np.concatenate([np.ravel(nib.load(file).dataobj) for file in Path("scans/labels").glob("*.nii.gz")])
+    known = [int((values == value).sum() + (scribbles == value).sum()) for value in (4, 1, 2)]
+    for plan in plans:
+        assert sorted(share.voxels for share in plan.split.profile.classes) == sorted(known)
+    for target in (run, export):
+        scores = {row["case"]: row["dice"] for row in api.evaluate(target, data="scans").scores["cases"]}
+        assert set(scores["case03"].values()) <= {1, None}
 
 
 def test_a_classifier_goes_on_with_a_further_class_only_if_asked():

@@ -213,9 +213,12 @@ def check_split(
     extent = _spread([case_checks.extent_of(image, expected) for image in images.values()])
     palette = {colour: value for mask in masks for value, colour in mask.facts.palette.items()}
     summary = replace(summary, raw_values=tuple(sorted(seen)), extent=extent, palette=tuple(sorted(palette.items())))
-    contents = tuple(filter(None, (images[case.name].content for case in split.train if case.name in images)))
+    contents, of_unlabelled = (
+        tuple(filter(None, (images[case.name].content for case in side if case.name in images)))
+        for side in (split.train, split.unlabelled)
+    )
     checked = replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents)
-    checked = replace(checked, slice_step=usual_step(masks))
+    checked = replace(checked, slice_step=usual_step(masks), unlabelled_contents=of_unlabelled)
     validated = {case.name: images[case.name].content for case in split.val if case.name in images}
     return Check(replace(checked, notes=(*split.notes, *notes), validated_contents=validated), images, anatomies)
 

@@ -15,6 +15,7 @@ from bundle_trainer.data.formats.dicom_masks import Segment, rtstruct_segments, 
 from bundle_trainer.data.formats.readers import nrrd_header, read_nrrd
 from bundle_trainer.data.formats.sheets import read_text
 from bundle_trainer.data.grid import Scan, resample
+from bundle_trainer.data.labels import BACKGROUND
 from bundle_trainer.data.names import colour_list, paths, plain, scan_suffix, structures, visible_files, with_signs
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
@@ -24,6 +25,10 @@ from bundle_trainer.wording import first_few
 def segment_key(name: str) -> str:
     """Return what two spellings of one name share."""
     return with_signs(name)
+
+
+def is_background(name: str) -> bool:
+    return segment_key(name) == BACKGROUND
 
 
 def segment_file(path: Path) -> Path | None:
@@ -104,16 +109,19 @@ def match_segments(
     """Give segments the values of the classes with their names, or those that `label_map` will turn into them.
 
     Once every class has its segment, the others are background. Until then they get values past the classes, so
-    that a misspelt name is reported and not lost, and so they do where the caller `adds` classes.
+    that a misspelt name is reported and not lost, and so they do where the caller `adds` classes. A segment for the
+    background gets the value that `label_map` turns into 0, if there is one.
     """
-    moved = label_map or {}
-    before = {new: old for old, new in moved.items() if old and moved.get(new, new) != new}
+    moved, keys = label_map or {}, {name: segment_key(name) for name in segments}
+    has_background = BACKGROUND in keys.values()  # Only then may a class be what no segment covers.
+    before = {new: old for old, new in moved.items() if (old or has_background) and moved.get(new, new) != new}
     values = {segment_key(name): before.get(value, value) for value, name in classes.items() if value}
-    keys = {name: segment_key(name) for name in segments}
+    origins = [old for old, new in moved.items() if old and not new]
+    background = {BACKGROUND: min(origins)} if origins and BACKGROUND not in values else {}
     if values.keys().isdisjoint(keys.values()):
-        return dict(segments)
+        return {name: background.get(key, segments[name]) for name, key in keys.items()}
     complete = not adds and values.keys() <= set(keys.values())
-    spare = itertools.count(max([*classes, *before.values()]) + 1)
+    spare, values = itertools.count(max([*classes, *before.values(), *background.values()]) + 1), values | background
     return {name: values[key] if key in values else 0 if complete else next(spare) for name, key in keys.items()}
 
 

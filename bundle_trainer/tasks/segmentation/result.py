@@ -61,7 +61,10 @@ def regions_of(prediction: Prediction, labels: LabelSchema) -> Iterator[np.ndarr
     """Yield the voxels of each structure as the mask has them. If its values tell no class, the outputs do."""
     assert prediction.mask and prediction.outputs is not None
     mask, outputs, values = prediction.mask.array[0], prediction.outputs, labels.written_values
-    is_told = bool(values) and np.isin(mask[mask != 0], [each for own in values for each in own]).all()
+    is_told = (
+        bool(values)
+        and np.isin(mask[mask != labels.written_background], [each for own in values for each in own]).all()
+    )
     for output in labels.structures:
         if is_told:
             yield mask == values[output][0] if len(values[output]) == 1 else np.isin(mask, values[output])

@@ -3,6 +3,7 @@
 import gzip
 import io
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +19,7 @@ from bundle_trainer.data.formats.results import MADE_BY, Segments, write_seg_nrr
 from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.formats.stacks import write_stack
 from bundle_trainer.data.grid import Scan, resample, unsheared
+from bundle_trainer.data.labels import BACKGROUND
 from bundle_trainer.data.legends import Legend
 from bundle_trainer.data.names import PICTURES, STACKS, file_format, main_path, scan_suffix
 from bundle_trainer.errors import InputError, suggest
@@ -36,7 +38,7 @@ _GEOMETRY = (
 
 
 class MaskWriter:
-    """The background has no segment and no volume."""
+    """The background has no volume, and a segment only where its value in the masks is not 0."""
 
     table, first_columns = "volumes.csv", ("case", "unit")
 
@@ -96,15 +98,21 @@ class MaskWriter:
         assert mask
         affine = mask.affine if len(mask.shape) == 3 else None  # The transforms saw a 2D image in its own plane.
 
+        background = self._labels.written_background
+
         def voxels() -> Iterator[np.ndarray]:
-            for region in regions_of(prediction, self._labels):
+            for region in chain(
+                regions_of(prediction, self._labels), [mask.array[0] == background] if background else ()
+            ):
                 yield resample(Scan(region[None].view(np.uint8), affine), grid).with_rank(3).array[0] > 0
 
-        colours = [ImageColor.getrgb(COLOURS[place % len(COLOURS)]) for place in range(len(self._names))]
+        names = [*self._names, BACKGROUND] if background else self._names
+        colours = [ImageColor.getrgb(COLOURS[place % len(COLOURS)]) for place in range(len(names))]
         written = self._labels.written_values
         values = [min(written[output], default=0) if written else 0 for output in self._labels.structures]
+        values += [background] if background else []
         overlap = self._labels.overlap and len(self._names) > 1
-        return Segments(writing.model, self._names, colours, values, overlap, grid.with_rank(3), voxels)
+        return Segments(writing.model, names, colours, values, overlap, grid.with_rank(3), voxels)
 
 
 def _write_dicom(format: str, segments: Segments, source: str, file: BinaryIO) -> None:
