@@ -285,7 +285,7 @@ def _validation(cohort: Cohort, geometry: Geometry, work: float) -> Choice:
     """At least two, since a time limit must know how long the last will take."""
     share = geometry.validation_work(cohort) / work
     count = min(max(math.floor(_VALIDATION_SHARE / share), _VALIDATIONS[0]), _VALIDATIONS[1])
-    values: dict[str, Any] = {"val_interval": f"$max(1, round(@epochs / {count - 0.4:g}))"}
+    values: dict[str, Any] = {"val_interval": f"$max(1, round(@train#trainer#max_epochs / {count - 0.4:g}))"}
     if len(geometry.axes) == 3:
         overlap = 0.5 if share < _VALIDATION_SHARE / 10 else 0.25
         values |= {"roi_size": "@patch_size", "overlap": overlap, "windows_at_once": geometry.batch}

@@ -177,5 +177,9 @@ def _augmentation(cohort: Cohort, size: Sequence[int], measures: bool) -> Choice
 
 def _length(budget: Budget, length: Length, batch: int, fine_tunes: bool) -> Choice:
     step = f"{'AdamW' if fine_tunes else 'Muon'}, each on {batch} images"
-    values = {"batch_size": batch, "learning_rate": 0.004, "val_interval": "$max(1, round(@epochs / 4.6))"}
+    values = {
+        "batch_size": batch,
+        "learning_rate": 0.004,
+        "val_interval": "$max(1, round(@train#trainer#max_epochs / 4.6))",
+    }
     return Choice("Length", length.reason(budget, f"{step},"), length.values | values, length.summary(step))

@@ -14,15 +14,24 @@ from typing import Any
 
 import torch
 
+from bundle_trainer.compat import removed_transforms
 from bundle_trainer.compat.monai import BUILT_TABLE
 from bundle_trainer.compat.patching import replaced_attribute, replaced_item
 from bundle_trainer.compat.unpickling import plain_data, refused_class
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import current_listener, emit, listening
 
-# Each removed name was a mere alias of the one beside it, or has moved there.
+# Where an export has its copy of `removed_transforms`.
+SHIPPED_TRANSFORMS = "scripts.removed_transforms"
+_REMOVED = {
+    name: f"{removed_transforms.__name__}.{name}"
+    for name in vars(removed_transforms)
+    if re.match("(Add|As|Split)Channel", name)
+}
+# Each other removed name was a mere alias of the one beside it, or has moved there.
 # MONAI's come from its releases since 1.0, without those whose successor behaves otherwise.
 ALIASES = {
+    **{f"monai.transforms{part}": _REMOVED for part in ("", ".utility.array", ".utility.dictionary")},
     "numpy": {
         "product": "numpy.prod",
         "cumproduct": "numpy.cumprod",
@@ -89,7 +98,8 @@ def _lookup(module: str, stock: Callable[[str], Any] | None, is_own: IsOwn, anno
 
     def lookup(name: str) -> Any:
         if (successor := ALIASES[module].get(name)) and is_own(sys._getframe(1)):
-            announce(f"{module}.{name} has been removed, so {successor.removeprefix('builtins.')} takes its place.")
+            shown = "a stand-in" if name in _REMOVED else successor.removeprefix("builtins.")
+            announce(f"{module}.{name} has been removed, so {shown} takes its place.")
             return pkgutil.resolve_name(successor)
         if stock:
             return stock(name)
@@ -169,8 +179,11 @@ def with_current_names(python: str) -> str:
         for old, successor in successors.items():
             if old not in python or old in dir(import_module(module)):
                 continue
+            successor = successor.replace(removed_transforms.__name__, SHIPPED_TRANSFORMS)
             home, _, new = successor.rpartition(".")
             spelled = new if home == "builtins" else rf"\1.{new}" if home == module else successor
+            if home == SHIPPED_TRANSFORMS:  # Nothing has imported that.
+                spelled = f"__import__({home!r}, fromlist=[{new!r}]).{new}"
             python = re.sub(rf"(?<![\w.@])({spellings})\.{old}\b", spelled, python)
             imports = rf"from {re.escape(module)} import (\([^)]*\)|[^\n(;#]*[^\s(;#])"
             python = re.sub(imports, partial(_reimported, module, old, successor), python)

@@ -49,12 +49,17 @@ def _described(step: Step) -> dict[str, Any]:
         return _code(step.node)
     if layers := code.painted_layers(step.node.get("func")):
         return {"name": PAINTING, "values": layers[0], "channels": layers[1]}
+    used = [id for id in code.references_within(step.node.get("func")) if id in step.config]
+    if len(used) == 1 and step.node["func"] == code.untraced(used[0]):
+        inner = _described(step_at(step.config, used[0]))
+        return inner | {"name": f"{inner['name']}d"}
     names = [name for name in step.node if not name.startswith(_WIRING) or name == "transforms"]
     arguments = {name: _value(step.config, f"{step.id}#{name}") for name in names if name != "name"}
     for name in arguments.keys() & PER_KEY:
         if isinstance(arguments[name], list) and len(arguments[name]) == 1:
             arguments[name] = arguments[name][0]
-    return {"name": step.node["_target_"], **arguments}
+    where = {"where": {id: _value(step.config, id) for id in sorted(used)}} if step.kind == "Lambda" and used else {}
+    return {"name": step.node["_target_"], **arguments, **where}
 
 
 def _code(node: Any) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from bundle_trainer.bundle import ensemble
 from bundle_trainer.bundle.inference import WEIGHTS
+from bundle_trainer.compat import removed_transforms
+from bundle_trainer.compat.old_bundles import SHIPPED_TRANSFORMS
 from bundle_trainer.evaluation.leakage import seen_by
 from bundle_trainer.events import emit
 from bundle_trainer.export.bundle_files import copy_bundle_files
@@ -53,6 +55,7 @@ def write_bundle(
     training_file = write_configs(model, labels, inference, len(models), root)
     usage = write_usage(model, run, inference, training_file)
     copy_bundle_files(model, root)
+    _ship_removed_transforms(root)
     if len(models) > 1:
         _ship_ensemble(root)
     # Even without a format this builds the networks, which refuses weights that do not fit.
@@ -83,10 +86,20 @@ def write_bundle(
 def _ship_ensemble(root: Path) -> None:
     """The first fold's weights are there twice, so that the ensemble can tell when others have taken their place."""
     shutil.copyfile(root / ensemble.weight_files(1)[0], root / ensemble.fold_files(1)[0])
-    if not (scripts := (root / ensemble.SCRIPT).parent).exists():
-        scripts.mkdir()
-        (scripts / "__init__.py").touch()
-    shutil.copyfile(fold_ensemble.__file__, root / ensemble.SCRIPT)
+    _ship_script(fold_ensemble.__file__, root / ensemble.SCRIPT)
+
+
+def _ship_removed_transforms(root: Path) -> None:
+    sources = (file for pattern in ("configs/*", "**/*.py") for file in root.glob(pattern) if file.is_file())
+    if any(SHIPPED_TRANSFORMS.encode() in file.read_bytes() for file in sources):
+        _ship_script(removed_transforms.__file__, root / f"{SHIPPED_TRANSFORMS.replace('.', '/')}.py")
+
+
+def _ship_script(source: str, file: Path) -> None:
+    if not file.parent.exists():
+        file.parent.mkdir()
+        (file.parent / "__init__.py").touch()
+    shutil.copyfile(source, file)
 
 
 def _warn_of_reading(usage: Usage) -> None:

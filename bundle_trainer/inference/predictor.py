@@ -264,6 +264,8 @@ class Predictor:
         if facts.not_finite:
             return wrong or "the image has NaN or infinite voxels. Replace them."
         is_blank = facts.low == facts.high
+        if facts.high <= 0 and not (wrong or is_blank) and self.pipeline.crops_to_positive:
+            return "it has no value above 0, and the model crops an image to those. Check its modality and scale."
         return wrong or (f"every voxel is {facts.low:g}, so it shows nothing. Export it again." if is_blank else None)
 
 

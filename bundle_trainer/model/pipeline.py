@@ -18,6 +18,7 @@ from monai.transforms import Compose, LoadImaged, MapTransform
 
 from bundle_trainer.bundle import head
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.statement import role_of
 from bundle_trainer.bundle.transforms import Step, channel_axis, steps_of
 from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.grid import InMemory, Scan
@@ -97,6 +98,15 @@ class Pipeline:
         """Tell whether only MONAI's and `bt`'s code takes part in loading, so that a second thread may do it."""
         unsure = (step.is_foreign or step.kind.startswith(("Rand", "Lambda", "Torch")) for step in self._steps)
         return bool(self._steps) and not any(unsure)
+
+    @property
+    def crops_to_positive(self) -> bool:
+        """Tell whether an image is cropped to what is above 0 in its file, before any step can change its values."""
+        kinds = ("LoadImage", "EnsureChannelFirst", "EnsureType", "Orientation", "Spacing")
+        roles = self.model.spec.roles
+        others = (step for step in self._steps if step.kind not in kinds and role_of(step.node, roles) != "orientation")
+        first = next(others, None)
+        return bool(first and first.kind == "CropForeground" and "select_fn" not in first.node)
 
     def steps(self, fields: Fields) -> list[Any]:
         """Return the preprocessing, with the readers that training would use for these files."""

@@ -22,6 +22,13 @@ class Settings(BaseModel, AllGroups):
     """Every option of `bt train`, named as its flag is."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    # The options that were given as '', which their values do not tell from those that were left out.
+    _emptied: frozenset[str] = frozenset()
+
+    @property
+    def given(self) -> set[str]:
+        """The options that differ from their defaults, or that were emptied on purpose."""
+        return {*self.model_dump(exclude_defaults=True), *self._emptied}
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
@@ -51,15 +58,17 @@ class Settings(BaseModel, AllGroups):
 
     def replace(self, **changes: Any) -> Self:
         """Return validated settings that differ by `changes`."""
-        return self._checked(self.model_dump() | changes, {})
+        return self._checked(self.model_dump() | dict.fromkeys(self._emptied, "") | changes, {})
 
     @classmethod
     def _checked(cls, values: dict[str, Any], origins: dict[str, str]) -> Self:
         """Validate `values`. `origins` names the file or variable of each one that did not come from a flag."""
         try:
-            return cls.model_validate(values)
+            settings: Self = cls.model_validate(values)
         except ValidationError as error:
             raise InputError("\n".join(_explain(fault, origins) for fault in error.errors())) from None
+        settings._emptied = frozenset(name for name, value in values.items() if isinstance(value, str) and not value)
+        return settings
 
 
 def _explain(fault: Mapping[str, Any], origins: dict[str, str]) -> str:

@@ -78,16 +78,16 @@ def refuse_run(given: Path | str | None, what: str) -> None:
 
 
 def _taken_over(run: Run, settings: Settings) -> Settings:
-    saved, given = run.record.settings, settings.model_dump(exclude_defaults=True)
+    saved, given = run.record.settings, settings.given
     refused = ("weights", "pretrained", "adapt", "fold", "folds")
-    for name in given:
+    for name in sorted(given):
         if name in refused or (name in _FIXED and getattr(settings, name) != getattr(saved, name)):
             raise InputError(
                 f"A run that goes on from {run.folder.name} keeps its bundle, weights and validation cases. "
                 f"Drop {flag(name)}, or train a bundle."
             )
-    names = [*_TAKEN_OVER, *(() if given.keys() & {"epochs", "time_limit"} else ("epochs", "time_limit"))]
-    names += [] if given.keys() & {"val_data", "val_split"} else ["val_data"]
+    names = [*_TAKEN_OVER, *(() if given & {"epochs", "time_limit"} else ("epochs", "time_limit"))]
+    names += [] if given & {"val_data", "val_split"} else ["val_data"]
     kept = {
         name: value
         for name, value in saved.model_dump(include=set(names), exclude_defaults=True).items()

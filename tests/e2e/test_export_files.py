@@ -15,6 +15,7 @@ import pytest
 import torch
 from monai.bundle import ConfigParser, ckpt_export
 from monai.bundle import run as run_bundle
+from partial_masks import AFFINE, Y, scan
 from released_runs import write_boxes
 from scan_files import save
 from stored_runs import unpack
@@ -105,7 +106,7 @@ def test_card_and_metadata_state_the_steps_files_and_packages(sliced, shipped):
     steps = {step["name"].rpartition(".")[2]: step for step in (*stated["before"], *stated["after"])}
     assert (steps["Spacingd"]["pixdim"], steps["OrientScansd"]["axcodes"]) == (config["spacing"], "RAS")
     assert (steps["MapLabelValued"]["target_labels"], stated["inferer"]["roi_size"]) == ([3, 7], [-1, -1, 8])
-    assert list(metadata["shipped_files"]) == ["models/model.pt", "models/model.ts"]
+    assert list(metadata["shipped_files"]) == ["models/model.pt", "models/model.ts", "models/seen_scans.json"]
     for told in (f"pixdim={config['spacing']}", 'axcodes="RAS"', "| `models/model.ts` |", "scipy", "PyYAML", "fire"):
         assert told in card_of(shipped)
 
@@ -137,6 +138,19 @@ def test_a_planned_bundle_learns_to_its_last_epoch_as_monai_label_runs_it(sliced
         )
     assert np.loadtxt("told").tolist() == [epochs, 2 * epochs, 0]
     assert (bundle / "models/model.pt").exists()
+
+
+def test_a_planned_bundle_that_was_never_exported_learns_as_monai_label_runs_it(sliced):
+    bundle = shutil.copytree(sliced.record.bundle, Path("b").absolute())
+    handlers = ConfigParser.load_config_file(bundle / "configs/train.yaml")["train"]["handlers"]
+    assert all(isinstance(each, dict) for each in handlers)
+    cases = [{key: case.fields[key] for key in ("image", "label")} for case in sliced.split.train]
+    given = {"train#trainer#max_epochs": 3, "train#dataset#data": cases, "validate#dataset#data": cases[:1]}
+    given |= SMALL | {"epochs": 500, "steps_per_epoch": 2, "amp": False, "bundle_root": str(bundle), "device": "cpu"}
+    told = ["$np.savetxt('told', (@validate#evaluator.state.epoch, @total_steps))"]
+    with one_bundle(bundle):
+        run_bundle(config_file=str(bundle / "configs/train.yaml"), logging_file=False, finalize=told, **given)
+    assert np.loadtxt("told").tolist() == [3, 6] and (bundle / "models/model.pt").exists()
 
 
 def test_a_fine_tuning_of_the_export_still_follows_its_epochs(shipped, sliced):
@@ -232,6 +246,50 @@ def test_card_and_script_hold_a_picture_to_the_scale_of_training():
     done = subprocess.run([sys.executable, bundle / "predict.py", "large.png", "m.png"], capture_output=True, text=True)
     assert "scale is unknown" in api.predict(run, "large.png", out="masks").failed["large"]
     assert "Resize it" in done.stderr and "shorter side is over 224" in card_of(bundle)
+
+
+@pytest.mark.long
+def test_the_script_refuses_a_ct_that_is_not_in_hounsfield_units():
+    for number in range(4):
+        image, mask = scan(number)
+        save(Path(f"scans/images/p{number}.nii.gz"), np.where(Y < 4, -1000, image - 150).astype(np.int16), AFFINE)
+        save(Path(f"scans/labels/p{number}.nii.gz"), mask, AFFINE)
+    run = api.train(data="scans", max_iterations=1, workers=0)
+    script = [sys.executable, api.export(run, "b", onnx=True, check=False) / "predict.py"]
+    save(Path("shifted.nii.gz"), nib.load("scans/images/p0.nii.gz").get_fdata() + 1024, AFFINE)
+    assert subprocess.run([*script, "scans/images/p0.nii.gz", "right.nii.gz"]).returncode == 0
+    done = subprocess.run([*script, "shifted.nii.gz", "wrong.nii.gz"], capture_output=True, text=True)
+    assert "Hounsfield" in done.stderr and done.returncode and not Path("wrong.nii.gz").exists()
+
+
+def test_the_card_explains_each_step_that_is_a_function(scans):
+    config = nested_config() | {"gain": 2}
+    scaling = {"_target_": "Lambdad", "keys": "image", "func": "$lambda image: image * @gain"}
+    config["train"]["load"] = [
+        *config["train"]["load"],
+        scaling,
+        {"_target_": "NormalizeIntensityd", "keys": "image", "nonzero": True},
+    ]
+    run = api.train(write_bundle(Path("parent"), config), data=scans, max_iterations=1)
+    card = card_of(api.export(run, "b", check=False))
+    assert 'where={"gain": 2}' in card and "Standardise the intensities: `NormalizeIntensityd(nonzero=true)`" in card
+
+
+def test_an_export_carries_the_removed_transforms_that_its_scripts_import(scans):
+    config = nested_config()
+    config["train"]["load"] = [config["train"]["load"][0], {"_target_": "scripts.own.with_channel"}]
+    parent = write_bundle(Path("parent"), config)
+    (parent / "scripts").mkdir(exist_ok=True)
+    (parent / "scripts/own.py").write_text(
+        "import monai.transforms\nfrom monai.transforms import (\n    AddChanneld,\n    Compose,\n)\n\n\n"
+        "class with_channel(Compose):\n    def __init__(self):\n"
+        "        super().__init__([AddChanneld('image'), monai.transforms.AddChannelD('label', True)])\n"
+    )
+    bundle = api.export(api.train(parent, data=scans, max_iterations=1), "b", check=False)
+    use = "from scripts.own import *; import numpy; print(with_channel()({'image': numpy.ones((2, 3))})['image'].shape)"
+    done = subprocess.run([sys.executable, "-c", use], cwd=bundle, capture_output=True, text=True)
+    assert "[1, 2, 3]" in done.stdout, done.stderr
+    assert not any("bundle_trainer" in file.read_text() for file in bundle.glob("scripts/*.py"))
 
 
 def test_a_changed_transform_of_an_export_reaches_validation_as_in_its_parent(scans):

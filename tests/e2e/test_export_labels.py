@@ -9,10 +9,12 @@ import nibabel as nib
 import numpy as np
 import pytest
 from monai.bundle import ConfigParser
-from partial_masks import X, Y, names, scan, write
-from support import nested_config, write_bundle
+from partial_masks import AFFINE, X, Y, names, scan, write
+from scan_files import save
+from support import LOAD, nested_config, write_bundle
 
 from bundle_trainer import api
+from bundle_trainer.errors import InputError
 
 QUICK = {"max_iterations": 2, "workers": 0, "seed": 0}
 
@@ -118,3 +120,27 @@ def test_a_run_and_its_export_know_their_scans_under_other_names(heard):
     for target in (tuned, api.export(tuned, "again", check=False)):
         assert "trained on 8 cases" in api.evaluate(target, data=moved).scores["trained_on"][0]
     assert not re.sub(r"\W|train|val|[0-9a-f]{16}", "", (export / "models" / "seen_scans.json").read_text())
+
+
+def test_runs_that_leave_other_things_undrawn_are_compared_only_by_one_rule():
+    data, bundle = write("scans", range(5)), parent()
+    runs = [
+        api.train(bundle, data=data, classes="auto", undrawn=kind, out=kind, **QUICK) for kind in ("classes", "none")
+    ]
+    with pytest.raises(InputError, match="--undrawn classes or --undrawn none"):
+        api.compare(*runs)
+    assert api.compare(*runs, undrawn="none")["cases"] == 1
+
+
+def test_an_image_that_the_crop_would_leave_empty_is_refused_with_the_reason():
+    config = nested_config()
+    config["train"]["load"] = [
+        *LOAD[:2],
+        {"_target_": "CropForegroundd", "keys": ["image", "label"], "source_key": "image"},
+    ]
+    config["train"]["load"] += [
+        {"_target_": "Spacingd", "keys": ["image", "label"], "pixdim": [1.5, 1.5, 3], "mode": "nearest"}
+    ]
+    run = api.train(write_bundle(Path("b"), config), data=write("scans", range(3), lambda mask: mask == 1), **QUICK)
+    save(Path("negative.nii.gz"), -scan(0)[0], AFFINE)
+    assert "no value above 0" in api.predict(run, "negative.nii.gz", out="masks").failed["negative"]

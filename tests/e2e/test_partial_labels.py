@@ -108,6 +108,9 @@ def test_a_draft_with_named_segments_is_read_as_it_was_written_under_a_label_map
     assert scores["case04"] == {"spleen": 1, "liver": 1} and min(scores["case00"].values()) > 0.9
     assert CliRunner().invoke(app, ["train", "run", "--data", "scans", "--plan-only", "--out", "next"]).exit_code == 0
     assert len(Run(Path("next")).split.train) == 5 and Run(Path("next")).record.settings.label_map == {1: 2, 2: 1}
+    write("plain", range(6, 9))
+    words = ["train", "run", "--data", "plain", "--label-map", "", "--plan-only", "--out", "unmapped"]
+    assert CliRunner().invoke(app, words).exit_code == 0 and not Run(Path("unmapped")).record.settings.label_map
 
 
 def test_a_draft_keeps_a_background_that_the_masks_do_not_have_at_zero():
