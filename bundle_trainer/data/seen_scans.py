@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from bundle_trainer.data.case import Case, Split
+from bundle_trainer.data.case import Case, Split, marks_of
 from bundle_trainer.data.names import main_path
 from bundle_trainer.errors import InputError
 from bundle_trainer.files import write_json
@@ -16,13 +16,14 @@ from bundle_trainer.files import write_json
 SEEN_SCANS = "seen_scans.json"
 
 
-def marks_of(contents: Iterable[str | None]) -> frozenset[str]:
-    """A content tells an image's size and range. Its mark tells nothing, and only the image itself gives it again."""
-    return frozenset(hashlib.sha256(content.encode()).hexdigest()[:16] for content in contents if content)
+def hashes_of(contents: Iterable[str | None]) -> frozenset[str]:
+    """A content tells an image's size and range. Its hashes tell nothing, and only the image gives them again."""
+    marks = (mark for content in contents for mark in marks_of(content))
+    return frozenset(hashlib.sha256(mark.encode()).hexdigest()[:16] for mark in marks)
 
 
 class SeenScans(BaseModel, frozen=True):
-    """The marks on each side. An ensemble has its first fold's, and what the `other_folds` trained on."""
+    """The hashes on each side. An ensemble has its first fold's, and what the `other_folds` trained on."""
 
     train: frozenset[str] = frozenset()
     val: frozenset[str] = frozenset()
@@ -31,8 +32,8 @@ class SeenScans(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, split: Split) -> "SeenScans":
-        train, val = marks_of(split.trained_contents), marks_of(split.validated_contents.values())
-        return cls(train=train, val=val, unlabelled=marks_of(split.unlabelled_contents))
+        train, val = hashes_of(split.trained_contents), hashes_of(split.validated_contents.values())
+        return cls(train=train, val=val, unlabelled=hashes_of(split.unlabelled_contents))
 
     @classmethod
     def beside(cls, weights: Path | None) -> "SeenScans":
@@ -54,7 +55,7 @@ class SeenScans(BaseModel, frozen=True):
         sides: dict[str, list[Case]] = {"train": [], "val": [], "unlabelled": []}
         files = {side: {main_path(case.fields) for case in getattr(earlier, side)} for side in sides}
         for case, content in zip(cases, contents, strict=True):
-            side = next((side for side in sides if marks_of([content]) & getattr(self, side)), None)
+            side = next((side for side in sides if hashes_of([content]) & getattr(self, side)), None)
             if side and main_path(case.fields) not in files[side]:
                 sides[side].append(case)
         # The name or the file of a case that has moved may have been another's.

@@ -118,8 +118,8 @@ def _all_scored(folders: Mapping[str, Path], options: EvaluationOptions) -> list
     for (first, one), (second, other) in itertools.pairwise(scored.items()):
         if apart := {*one.reading["undrawn"]} - {"none"} ^ {*other.reading["undrawn"]} - {"none"}:
             raise InputError(
-                f"Only one of {first} and {second} was trained with --undrawn {min(apart)}, and its scores would leave "
-                f"out what the other's count. Score both alike, with --undrawn {min(apart)} or --undrawn none."
+                f"Only one of {first} and {second} goes by --undrawn {min(apart)}, so its scores would leave out "
+                f"what the other's count. Score both alike, with --undrawn {min(apart)} or --undrawn none."
             )
     if scored:
         options = replace(options, settings=options.settings.replace(**next(iter(scored.values())).reading))

@@ -11,7 +11,7 @@ from bundle_trainer.data.checks.check import Check, check_split
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.leaks import shared_patients
 from bundle_trainer.data.names import main_path
-from bundle_trainer.data.seen_scans import SeenScans, marks_of
+from bundle_trainer.data.seen_scans import SeenScans, hashes_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.extras import MissingExtra
@@ -43,8 +43,8 @@ def _seen_by_one(model: Model) -> SeenScans:
         return SeenScans.beside(model.weights)
     run = Run(model.run)
     own, before = SeenScans.of(run.split), _seen_before(run.record.weights.source)
-    train = marks_of(_trained_on(run, model)) | before.train
-    return SeenScans(train=train, val=own.val, unlabelled=own.unlabelled | before.unlabelled)
+    train, val = _marks(run, model, "train", own.train) | before.train, _marks(run, model, "val", own.val)
+    return SeenScans(train=train, val=val, unlabelled=own.unlabelled | before.unlabelled)
 
 
 def _seen_before(weights: Path | None) -> SeenScans:
@@ -85,7 +85,7 @@ def _overlap(
     trained = _seen(cases, contents, runs, settings, {mark for each in seen for mark in each.train | each.other_folds})
     marks = {mark for each in seen for mark in each.unlabelled}
     learnt = (
-        case for case in cases if main_path(case.fields) in unlabelled or marks & marks_of([contents.get(case.name)])
+        case for case in cases if main_path(case.fields) in unlabelled or marks & hashes_of([contents.get(case.name)])
     )
     return trained, [case.name for case in learnt if case.name not in trained]
 
@@ -161,19 +161,17 @@ def _seen(
         for place, case in enumerate(cases)
         if place in places
         or {main_path(case.fields), case.group} & known
-        or not marks_of([contents.get(case.name)]).isdisjoint(marks)
+        or not hashes_of([contents.get(case.name)]).isdisjoint(marks)
     ]
 
 
-def _trained_on(run: Run, model: Model) -> set[str | None]:
-    """Return the contents of a run's training cases."""
+def _marks(run: Run, model: Model, side: str, stored: frozenset[str]) -> frozenset[str]:
+    """Return the marks of a run's cases on one side, also where no check has read the files as they are now."""
     split, record = run.split, run.record
-    cases = split.train or tuple(Case(str(place), own) for place, own in enumerate(run.read("split.json")["train"]))
-    contents = split.trained_contents
-    if cases and (record.forced or not contents):  # No check has read the files as they are now.
+    cases = split.sides[side] or tuple(Case(str(place), own) for place, own in enumerate(run.read("split.json")[side]))
+    if cases and (record.forced or not stored):
         expected = model.spec.expected if model.bundle else Expectations()
         with suppress(MissingExtra):
-            contents += check_split(
-                replace(split, train=cases, val=()), record.settings, expected
-            ).split.trained_contents
-    return {*contents}
+            checked = check_split(replace(split, train=cases, val=(), unlabelled=()), record.settings, expected)
+            return stored | hashes_of(checked.split.trained_contents)
+    return stored

@@ -240,16 +240,16 @@ def _whole(value: Any) -> int | None:
     return value if isinstance(value, int) and not isinstance(value, bool) and value > 0 else None
 
 
-def as_described(settings: Settings, bundle: Bundle | None, is_first: bool = True) -> Settings:
+def as_described(settings: Settings, bundle: Bundle | None, goes_on: bool = False) -> Settings:
     """Return the settings with what the data's description asks for, and what an export says of its labels.
 
-    The latter is only for the run that `is_first`. One that goes on from it takes that run's settings over.
+    A run that `goes_on` from another has taken the latter over, or has other classes by now.
     """
     task = decide_task(bundle, settings.task) if bundle else None
     segments = not task or task.labels.are_masks
     if segments or (bundle and task and "label" in (spec_of(bundle, task).expected.loaded or ())):
         settings = _with_described(settings, "ignore_label", described_ignore(settings))
-    if bundle and is_first and not (settings.classes or settings.regions) and (segments or settings.data):
+    if bundle and not (goes_on or settings.classes or settings.regions) and (segments or settings.data):
         settings = as_exported(settings, bundle.metadata)
     return _with_described(settings, "regions", described_regions(settings)) if segments else settings
 

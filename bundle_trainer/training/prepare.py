@@ -64,7 +64,7 @@ def plan_from(
         from bundle_trainer.model.weights import read_weights
 
         read_weights(settings.weights)
-    settings = as_described(settings, found, is_first=earlier is None)
+    settings = as_described(settings, found, goes_on=earlier is not None)
     task = task_of_run(found, settings)
     data = data.under(settings, declared_channels(found.metadata))
     adaptation = earlier.record.adaptation if earlier else adaptation_for(found, task, data)

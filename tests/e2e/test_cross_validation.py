@@ -160,7 +160,7 @@ def test_the_export_averages_the_folds_under_stock_monai_and_under_bt(folds, ima
 
     tuned = api.train(root, data=folds.runs[0].record.settings.data, epochs=1)
     again = api.export(tuned, "again")
-    assert [file.name for file in (again / "models").iterdir()] == ["model.pt"]
+    assert {file.name for file in (again / "models").iterdir()} == {"model.pt", "seen_scans.json"}
     config = (again / "configs" / "inference.json").read_text()
     assert "fold_" not in config and "KeepLargest" not in config
     assert not (again / "scripts" / "fold_ensemble.py").exists()

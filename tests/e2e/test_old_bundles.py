@@ -1,6 +1,7 @@
 """Bundles that were written for an older MONAI, NumPy or torch, or for another machine."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,10 @@ from support import BOTH, LOAD, nested_config, network, rows, weights, write_bun
 
 from bundle_trainer import api
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.bundle.importing import import_from, one_bundle
 from bundle_trainer.bundle.inference import frame
 from bundle_trainer.bundle.merge import migrate
+from bundle_trainer.compat import removed_transforms
 from bundle_trainer.compat.old_bundles import ALIASES, migrated, with_current_names
 from bundle_trainer.errors import InputError
 
@@ -91,10 +94,15 @@ def test_each_alias_is_lent_to_the_bundle_alone_and_only_for_the_run(tmp_path):
 @pytest.mark.parametrize(
     "form", ["import {0}; {0}.{1}", "from {0} import {1}; {1}", "from {0} import (\n{1} as x,\n__name__ as y); x, y"]
 )
-def test_an_export_spells_each_removed_name_so_that_it_runs_without_bt(form):
-    for module, names in ALIASES.items():
-        for name in names:
-            exec(with_current_names(form.format(module, name)), {})
+def test_an_export_spells_each_removed_name_so_that_it_runs_without_bt(form, tmp_path):
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts" / "__init__.py").touch()
+    shutil.copy(removed_transforms.__file__, tmp_path / "scripts")
+    with one_bundle(tmp_path):
+        import_from(tmp_path)
+        for module, names in ALIASES.items():
+            for name in names:
+                exec(with_current_names(form.format(module, name)), {})
 
 
 def test_set_defines_an_id_that_the_bundle_leaves_open_and_reaches_its_inference_config(tmp_path, scans):

@@ -314,7 +314,7 @@ def test_an_export_is_fine_tuned_from_its_own_weights_though_its_parent_restored
     )
     run = api.train(bundle, data=scans)
     export = api.export(run, "shipped", check=False)
-    assert [file.name for file in (export / "models").iterdir()] == ["model.pt"]
+    assert {file.name for file in (export / "models").iterdir()} == {"model.pt", "seen_scans.json"}
     assert api.train(export, data=scans, epochs=1).record.before == pytest.approx(run.record.best.value, abs=1e-5)
 
 
