@@ -12,6 +12,7 @@ from monai.bundle import ConfigParser
 from partial_masks import AFFINE, X, Y, names, scan, write
 from scan_files import save
 from support import LOAD, nested_config, write_bundle
+from whole_image_files import write_table
 
 from bundle_trainer import api
 from bundle_trainer.errors import InputError
@@ -144,3 +145,16 @@ def test_an_image_that_the_crop_would_leave_empty_is_refused_with_the_reason():
     run = api.train(write_bundle(Path("b"), config), data=write("scans", range(3), lambda mask: mask == 1), **QUICK)
     save(Path("negative.nii.gz"), -scan(0)[0], AFFINE)
     assert "no value above 0" in api.predict(run, "negative.nii.gz", out="masks").failed["negative"]
+
+
+@pytest.mark.long
+def test_an_export_reads_classes_as_its_run_did():
+    table = write_table("scans", count=20)
+    header, *rows = table.read_text().splitlines()
+    table.write_text("\n".join([f"{header},grade", *(f"{row},{(1, 2, 3, 9)[at % 4]}" for at, row in enumerate(rows))]))
+    cases = {"data": table, "labels": "grade"}
+    run = api.train(label_map="1=0,2=1,3=2", ignore_label=9, set={"block_inplanes": [8] * 4}, **cases, **QUICK)
+    export = api.export(run, "export", check=False)
+    own, exported = (api.evaluate(target, **cases).scores for target in (run, export))
+    assert len(own["cases"]) == 15 and exported["mean"] == pytest.approx(own["mean"])
+    assert api.train(export, **cases, **QUICK).record.before == pytest.approx(run.record.best.value)

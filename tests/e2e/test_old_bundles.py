@@ -99,7 +99,7 @@ def test_an_export_spells_each_removed_name_so_that_it_runs_without_bt(form, tmp
     (tmp_path / "scripts" / "__init__.py").touch()
     shutil.copy(removed_transforms.__file__, tmp_path / "scripts")
     with one_bundle(tmp_path):
-        import_from(tmp_path)
+        import_from(str(tmp_path))
         for module, names in ALIASES.items():
             for name in names:
                 exec(with_current_names(form.format(module, name)), {})
