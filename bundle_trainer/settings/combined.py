@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, model_validator
 
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.events import emit
@@ -23,7 +23,7 @@ class Settings(BaseModel, AllGroups):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
     # The options that were given as '', which their values do not tell from those that were left out.
-    _emptied: frozenset[str] = frozenset()
+    _emptied: frozenset[str] = PrivateAttr(frozenset())
 
     @property
     def given(self) -> set[str]:
