@@ -27,7 +27,7 @@ _WIDTHS = {
 }
 _SYMMETRIC_FROM = 81
 # A pretrained encoder needs fewer steps, and patches of some size, since it shrinks them 32 times.
-_FINE_TUNING_STEP = 2.5
+_FINE_TUNING_STEP = 3
 _PYRAMIDS = (8, 16, 48, 48, 48), (16, 32, 64, 128, 128)
 # Without a time limit: the units for each voxel of the cohort, and the least and most units.
 _UNLIMITED = {"cpu": (7e-8, 0.3, 6), "mps": (2e-7, 1, 30), "cuda": (1.5e-6, 9, 2000)}

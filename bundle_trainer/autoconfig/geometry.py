@@ -182,7 +182,10 @@ def _resolve(cohort: Cohort, effort: TrainingCost, budget: Budget, slice_axis: i
         found = _at_spacing(cohort, effort, budget, spacing, slice_axis, neighbours)
         spacing = coarser(spacing, kept=None if neighbours else slice_axis)
         holds_scans = all(found.patch[axis] * found.spacing[axis] >= 0.9 * cohort.extent[axis] for axis in found.axes)
-        if context_held(cohort, found.patch, found.spacing, found.axes) < 0.9 and min(spacing) <= limit:
+        shows_too_little = context_held(cohort, found.patch, found.spacing, found.axes) < 0.9
+        if effort.encoder and cohort.rank == 2:  # It was trained on whole pictures.
+            shows_too_little = not holds_scans
+        if shows_too_little and min(spacing) <= limit:
             held_by = "context"
         elif found.validation_work(cohort) > _MOST_VALIDATION * effort.work and not holds_scans:
             held_by = "context" if min(spacing) <= limit else "time"

@@ -58,7 +58,7 @@ class Pyramid(Architecture):
 
     script: ClassVar[str] = "pyramid.ResNetPyramid"
     optimizer: ClassVar[str] = "AdamW"
-    rate: ClassVar[float] = 0.002
+    rate: ClassVar[float] = 0.001
 
     @property
     def name(self) -> str:
