@@ -23,7 +23,7 @@ from bundle_trainer.evaluation.swaps import ClassOverlaps
 from bundle_trainer.evaluation.validation import can_validate, has_same_inferer, validate
 from bundle_trainer.events import emit
 from bundle_trainer.inference.opening import with_largest_components
-from bundle_trainer.inference.predictor import Predictor
+from bundle_trainer.inference.predictor import Extras, Predictor
 from bundle_trainer.model import Model
 from bundle_trainer.model.building import inside
 from bundle_trainer.model.ground_truth import GroundTruth
@@ -81,7 +81,8 @@ class _ModelScoring:
     def _add(self, case: Case, validated: Validated | None) -> None:
         try:
             loaded = self._predictor.pipeline.load(case.fields)
-            prediction = self._predictor.decode(logits := self._logits(loaded.image, validated), loaded)
+            logits = self._logits(loaded.image, validated)
+            prediction = self._predictor.decode(logits, loaded, Extras(chances=True))
             prediction = self._predictor.flagged(case, prediction, logits)
             image, painted = read_grid(loaded.files[0]), self._predictor.model.labels.painted
             given, ignored = self._labels.given_and_ignored(case, image)

@@ -42,6 +42,7 @@ class Extras:
     maps: bool = False
     disagreement: bool = False
     confidence: bool = True
+    chances: bool = False
 
 
 @dataclass(frozen=True)
@@ -170,12 +171,14 @@ class Predictor:
         """
         self._watch, self.backend.quick = listener, False
 
-    def decode(self, logits: torch.Tensor, loaded: Loaded, maps: bool = False) -> Prediction:
+    def decode(self, logits: torch.Tensor, loaded: Loaded, extras: Extras = _PLAIN) -> Prediction:
         logits = logits.cpu()
         if self._watch:
             self._watch(loaded.data, logits[None])
-        probabilities = self.model.task.probability_maps(logits, loaded) if maps else None
-        return replace(self.pipeline.decode(logits, loaded), maps=probabilities)
+        task = self.model.task
+        maps = task.probability_maps(logits, loaded) if extras.maps else None
+        prediction = replace(self.pipeline.decode(logits, loaded), maps=maps)
+        return replace(prediction, chances=task.chances(logits, loaded)) if extras.chances else prediction
 
     def flagged(self, case: Case, prediction: Prediction, logits: torch.Tensor) -> Prediction:
         """Return what `decode` has made of these logits, with the flags that `bt predict` would give it."""
@@ -188,7 +191,7 @@ class Predictor:
     def _predict(self, loaded: Loaded, extras: Extras) -> Prediction:
         with self._turn:
             prediction = None
-            if not (extras.maps or self._watch) and self.backend.can_stream(loaded.image):
+            if not (extras.maps or extras.chances or self._watch) and self.backend.can_stream(loaded.image):
                 tally, meter = self._gauges(extras)
                 with suppress(OtherShape, torch.OutOfMemoryError):  # The plain way explains both, or copes.
                     prediction = self.pipeline.decode_slabs(partial(self._slabs, loaded, tally, meter), loaded)
@@ -197,7 +200,7 @@ class Predictor:
                 logits = self.backend.logits(loaded.image[None], tally=tally)[0]
                 if meter:
                     meter.add(logits)
-                prediction = self.decode(logits, loaded, extras.maps)
+                prediction = self.decode(logits, loaded, extras)
         prediction = replace(prediction, confidence=meter.confidence) if meter else prediction
         return replace(prediction, disagreement=tally.disagreement) if tally else prediction
 

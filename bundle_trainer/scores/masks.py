@@ -1,22 +1,25 @@
-"""Score masks one at a time, by MONAI's definitions."""
+"""Score masks one at a time: by their voxels as MONAI does, and by their objects."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from bundle_trainer.data.grid import voxel_size
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
+from bundle_trainer.scores.objects import UNSCORED, Chances, Matching, Objects, pooled
 from bundle_trainer.scores.overlays import Slice, plane_of
 from bundle_trainer.scores.table import Metric, Row, ScoreTable, by_class, empty_means_allowed, weighted_mean
 
 if TYPE_CHECKING:
     import torch
 
-_METRICS = ("dice", "hd95", "surface_dice", "volume", "true_volume")
+_METRICS = ("dice", "hd95", "surface_dice", "volume", "true_volume", "object_f1", "pq", "count_error")
+# A case's are the sum over its classes.
+_COUNTS = ("missed_objects", "false_objects")
 
 
 class MaskTable(ScoreTable):
@@ -29,6 +32,8 @@ class MaskTable(ScoreTable):
         super().__init__(names, total)
         self.overlap = overlap or len(names) == 1
         self.outputs = {name: output for output, name in enumerate(self.names) if output or self.overlap}
+        # By class and case.
+        self.matchings: dict[str, dict[str, Matching]] = {name: {} for name in self.outputs}
 
     def add(
         self,
@@ -40,10 +45,13 @@ class MaskTable(ScoreTable):
         tolerance: float | None = None,
         ignored: torch.Tensor | None = None,
         has_depth: bool = True,
+        chances: Callable[[int, tuple[np.ndarray, ...]], np.ndarray] | None = None,
     ) -> None:
-        """Score two masks, each of output numbers or with a channel for each output. `tolerance` adds distances.
+        """Score two masks, each of output numbers or with a channel for each output.
 
-        The `ignored` voxels count in no score and no volume, and the pictures show nothing there.
+        `tolerance` adds distances and objects, and the `chances` of each output rank those.
+        The `ignored` voxels count in no score and no volume, and the pictures show nothing there. They may hide or
+        join objects, so such a case has no scores for those.
         Unless a stack of slices `has_depth`, it is measured within them, and its size is their summed area.
         """
         ignored = ignored if ignored is not None and ignored.any() else None
@@ -52,16 +60,52 @@ class MaskTable(ScoreTable):
         rank = truth.ndim - 1
         spacing = [1.0] * rank if affine is None else np.linalg.norm(affine[:-1, :rank], axis=0).tolist()
         row: Row = {"case": case}
-        voxel, in_planes = voxel_size(affine, rank if has_depth else 2)[0], rank == 3 and not has_depth
+        (voxel, unit), in_planes = voxel_size(affine, rank if has_depth else 2), rank == 3 and not has_depth
         for name, output in self.outputs.items():
-            regions = (self._region(mask, output, ignored) for mask in (predicted, truth))
-            for metric, value in _measure(regions, spacing, tolerance, voxel, ignored, in_planes).items():
+            found, true = (self._region(mask, output, ignored) for mask in (predicted, truth))
+            scores = _measure(found, true, spacing, tolerance, voxel, ignored, in_planes)
+            if self._counts_objects(tolerance) and ignored is None:
+                objects = self._objects(predicted, truth, found, true, in_planes)
+                own: Chances | None = partial(chances, output) if chances else None
+                size = voxel * (1000 if unit == "ml" else 1)
+                self.matchings[name][case] = matching = Matching.of(*objects, size, rank - in_planes, own)
+                scores |= matching.scores()
+            elif self._counts_objects(tolerance):
+                scores |= UNSCORED
+            for metric, value in scores.items():
                 row.setdefault(metric, {})[name] = value
         self.rows.append(row)
         if (dice := mean_of(row["dice"].values())) is not None:
             flip = affine is not None and rank == 3 and bool(affine[1, 1] > 0)  # Anterior up
             aspect = spacing[1] / spacing[0]
             self.gallery.offer(case, dice, lambda: self._cut(image, predicted, truth, ignored, flip, aspect))
+
+    def leave_out(self, names: Sequence[str]) -> None:
+        """Take back the sizes and counts of classes that the latest case leaves undrawn."""
+        row = self.rows[-1]
+        for name in names:
+            self.matchings[name].pop(row["case"], None)
+            for metric in ("volume", "true_volume", *UNSCORED):
+                row[metric][name] = None
+
+    def absorb(self, other: Self) -> None:
+        super().absorb(other)
+        for name, cases in other.matchings.items():
+            self.matchings[name] |= cases
+
+    def summary(self, intervals: bool) -> dict[str, Any]:
+        objects = {name: pooled(list(cases.values())) for name, cases in self.matchings.items() if cases}
+        return super().summary(intervals) | ({"objects": objects} if objects else {})
+
+    def _counts_objects(self, tolerance: float | None) -> bool:
+        return tolerance is not None
+
+    def _objects(
+        self, predicted: torch.Tensor, truth: torch.Tensor, found: torch.Tensor, true: torch.Tensor, in_planes: bool
+    ) -> tuple[Objects, Objects]:
+        """`found` and `true` are one class's regions in the two masks."""
+        ours, theirs = Objects.connected(found.cpu().numpy(), true.cpu().numpy(), in_planes=in_planes)
+        return ours, theirs
 
     def _region(self, mask: torch.Tensor, output: int, ignored: torch.Tensor | None) -> torch.Tensor:
         return region(mask, output, len(self.names), self.overlap, ignored)
@@ -99,12 +143,13 @@ class MaskTable(ScoreTable):
 
     def metrics(self, rows: Sequence[Row]) -> dict[str, Metric]:
         """As in MONAI, the overall mean is over cases, of each case's mean over the classes that apply to it."""
-        tables = {name: by_class(rows, name, self.outputs) for name in _METRICS if name in rows[0]}
+        tables = {name: by_class(rows, name, self.outputs) for name in (*_METRICS, *_COUNTS) if name in rows[0]}
+        metrics: dict[str, Metric] = {}
         with empty_means_allowed():
-            return {
-                name: partial(weighted_mean, values=np.column_stack([table, np.nanmean(table, 1)]))
-                for name, table in tables.items()
-            }
+            for name, table in tables.items():
+                overall = np.nanmean(table, 1) * (np.isfinite(table).sum(1) if name in _COUNTS else 1)
+                metrics[name] = partial(weighted_mean, values=np.column_stack([table, overall]))
+        return metrics
 
 
 class PatientTable(MaskTable):
@@ -157,7 +202,8 @@ def _areas(present: torch.Tensor) -> np.ndarray:
 
 
 def _measure(
-    regions: Iterable[torch.Tensor],
+    found: torch.Tensor,
+    true: torch.Tensor,
     spacing: list[float],
     tolerance: float | None,
     voxel: float,
@@ -166,7 +212,6 @@ def _measure(
 ) -> dict[str, float | None]:
     from bundle_trainer.scores.surfaces import missed, surface_scores
 
-    found, true = regions
     sizes = int(found.count_nonzero()), int(true.count_nonzero())
     both = int((found & true).count_nonzero())
     scores: dict[str, float | None] = {"dice": 2 * both / sum(sizes) if any(sizes) else None}

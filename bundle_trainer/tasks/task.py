@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from bundle_trainer.data.labels import LabelSchema, LabelTable
 from bundle_trainer.tasks.values import (
+    ChancesOf,
     ConfidenceMeter,
     Decoder,
     EnsembleDisagreement,
@@ -129,6 +130,10 @@ class Task:
 
     def probability_maps(self, logits: torch.Tensor, loaded: Loaded) -> Scan | None:
         """Return the probability of each class on the image's own grid, if the outputs are maps."""
+        return None
+
+    def chances(self, logits: torch.Tensor, loaded: Loaded) -> ChancesOf | None:
+        """Return a way to read those at a few voxels, which costs nothing until it is used."""
         return None
 
     def tally(self, count: int) -> EnsembleDisagreement:

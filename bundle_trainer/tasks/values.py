@@ -26,6 +26,8 @@ BETWEEN_FLAGS = " | "
 TruthDifference = Literal["turned", "other"]
 # Computes the outputs for one case, in pieces along the first axis after the channels.
 Slabs = Callable[[], Iterable["torch.Tensor"]]
+# Gives the probability of an output at some voxels of a mask, by their indices along each axis.
+ChancesOf = Callable[[int, tuple["np.ndarray", ...]], "np.ndarray"]
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,9 @@ class Loaded:
 class Prediction:
     """On the image's own grid: `mask` holds the user's label values, and `outputs` the network's classes.
 
-    `maps` has the probability of each class there, if that was asked for. For a whole image: the one class that is
-    `chosen`, all that are `affirmed` where each reaches its own of the `thresholds`, or the `measured` values.
+    `maps` has the probability of each class there, and `chances` looks up some, if that was asked for.
+    For a whole image: the one class that is `chosen`, all that are `affirmed` where each reaches its own of the
+    `thresholds`, or the `measured` values.
     An ensemble's `disagreement` is 0 where all its members predict the same. `flags` are the reasons for doubt.
     """
 
@@ -80,6 +83,7 @@ class Prediction:
     thresholds: tuple[float, ...] = ()
     measured: list[float] | None = None
     maps: Scan | None = None
+    chances: ChancesOf | None = None
     disagreement: float | None = None
     confidence: float | None = None
     flags: tuple[str, ...] = ()

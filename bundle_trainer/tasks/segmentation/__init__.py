@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.tasks.task import Task
 from bundle_trainer.tasks.values import (
+    ChancesOf,
     ConfidenceMeter,
     Decoder,
     EnsembleDisagreement,
@@ -83,6 +84,11 @@ class Segmentation(Task):
         from bundle_trainer.tasks.segmentation.decoding import probability_maps
 
         return probability_maps(logits, loaded, self.overlap, self.activated)
+
+    def chances(self, logits: torch.Tensor, loaded: Loaded) -> ChancesOf | None:
+        from bundle_trainer.tasks.segmentation.chances import chances_of
+
+        return chances_of(logits, loaded, self.overlap, self.activated)
 
     def tally(self, count: int) -> EnsembleDisagreement:
         from bundle_trainer.tasks.segmentation.trust import MaskDisagreement

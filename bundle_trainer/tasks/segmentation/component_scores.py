@@ -12,6 +12,7 @@ from bundle_trainer.data.grid import Scan
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
 from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
 from bundle_trainer.tasks.segmentation.scoring import MaskScorer
+from bundle_trainer.tasks.values import ChancesOf
 
 # A smaller gain in a mean Dice is not worth a step that could also remove a true piece.
 LEAST_GAIN = 1e-4
@@ -32,6 +33,7 @@ class ComponentScorer(MaskScorer):
         predicted: torch.Tensor,
         truth: torch.Tensor,
         ignored: torch.Tensor,
+        chances: ChancesOf | None = None,
     ) -> None:
         count, overlap = len(self.table.names), self.table.overlap
         foreground = _largest_component((predicted[self._outputs] if len(predicted) > 1 else predicted).amax(0) > 0)
@@ -44,7 +46,7 @@ class ComponentScorer(MaskScorer):
 
         for way, counts in self._counts.items():
             counts.add(self._patient(case) or case.name, (regions(output, *way) for output in self._outputs))
-        super().add_masks(case, image, voxels, predicted, truth, ignored)
+        super().add_masks(case, image, voxels, predicted, truth, ignored, chances)
 
     def best_components(self) -> KeepLargestComponents:
         """All classes are taken together only if that helps some and harms none."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from bundle_trainer.scores.dice import DiceCounts, region, without_outputs
 from bundle_trainer.scores.masks import MaskTable, PatientTable
 from bundle_trainer.tasks.segmentation.grid import Grid
 from bundle_trainer.tasks.segmentation.truths import is_misoriented
-from bundle_trainer.tasks.values import AGREEMENT, Scored, Validated
+from bundle_trainer.tasks.values import AGREEMENT, ChancesOf, Scored, Validated
 from bundle_trainer.tensors import bare
 
 _NO_DEPTH = "Nothing tells how far apart the slices are, so distances lie within them, and sizes are summed areas."
@@ -79,10 +80,9 @@ class MaskScorer:
             self._as_written.add(patient or case.name, self._regions(written.byte(), truth, ignored[0]))
         if scored.validated:
             self._count(patient or case.name, scored.validated, grid, truth, ignored[0])
-        self.add_masks(case, scored.image, voxels, predicted, truth, ignored)
-        for name, is_undrawn in zip(self.table.names, () if patient else scored.undrawn, strict=False):
-            for metric in ("volume", "true_volume") if is_undrawn else ():
-                self.table.rows[-1][metric][name] = None
+        self.add_masks(case, scored.image, voxels, predicted, truth, ignored, scored.prediction.chances)
+        if not patient:
+            self.table.leave_out(list(compress(self.table.names, scored.undrawn)))
 
     def add_masks(
         self,
@@ -92,12 +92,13 @@ class MaskScorer:
         predicted: torch.Tensor,
         truth: torch.Tensor,
         ignored: torch.Tensor,
+        chances: ChancesOf | None = None,
     ) -> None:
         """All lie on the grid of `image`, with their channels first."""
         listed, patient = spacing_of(case.fields), self._patient(case)
         affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else image.affine
         if not patient:
-            self._add_row(case.name, voxels, predicted, truth, ignored[0], affine)
+            self._add_row(case.name, voxels, predicted, truth, ignored[0], affine, chances=chances)
             if case.group:
                 self.table.rows[-1]["group"] = case.group
             return
@@ -146,10 +147,11 @@ class MaskScorer:
         ignored: torch.Tensor,
         affine: np.ndarray | None,
         has_depth: bool = True,
+        chances: ChancesOf | None = None,
     ) -> None:
         length, size = "px" if affine is None else "mm", voxel_size(affine, truth.ndim - 1 if has_depth else 2)[1]
         self.units = {"hd95": length, "volume": size, "true_volume": size}
-        self.table.add(name, image, predicted, truth, affine, self._tolerance, ignored, has_depth)
+        self.table.add(name, image, predicted, truth, affine, self._tolerance, ignored, has_depth, chances)
 
     def _count(self, name: str, validated: Validated, grid: Grid, truth: torch.Tensor, ignored: torch.Tensor) -> None:
         predicted, label = _tensor(validated.predicted), _tensor(validated.truth)
