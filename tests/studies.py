@@ -11,7 +11,7 @@ import numpy as np
 import openpyxl
 from scan_files import save
 
-TASKS = ("volumes", "pictures", "classes", "findings", "measurements")
+TASKS = ("volumes", "pictures", "classes", "findings", "measurements", "instances")
 COUNT = 16
 AFFINE = np.array([[1.5, 0, 0, -9], [0, 2, 0, 4], [0, 0, 2.5, 30], [0, 0, 0, 1]])
 COLUMNS = {"classes": ["kind"], "findings": ["spot", "band"], "measurements": ["width", "depth"]}
@@ -21,6 +21,11 @@ COLUMNS = {"classes": ["kind"], "findings": ["spot", "band"], "measurements": ["
 def case(task, number):
     """Return the image of each channel, and the mask or the cells. A patient has two cases."""
     random = np.random.default_rng(number)
+    if task == "instances":
+        mask = np.zeros((16, 14, 10), np.uint8)
+        mask[1:7, 2:8, 1:7], mask[7:14, 2 : 8 + number % 2, 1:7] = 1, 2
+        mask[3:9, 10:14, 4:9] = 3 * (number % 3 > 0)
+        return {"image": np.take((0, 90, 180, 130), mask) + random.integers(5, 40, mask.shape)}, mask
     if task in ("volumes", "pictures"):
         shape = (16, 14, 10) if task == "volumes" else (20, 16)
         mask = np.zeros(shape, np.uint8)
@@ -65,7 +70,7 @@ class Spelling:
         def any_of(*choices):
             return choices[random.integers(len(choices))]
 
-        is_3d, has_masks = task == "volumes", task in ("volumes", "pictures")
+        is_3d, has_masks = task in ("volumes", "instances"), task in ("volumes", "pictures", "instances")
         one_hot = is_3d and any_of(False, False, True)
         return cls(
             root=any_of("my scans (2)", "Größe #1", "test/study", "labels/2021", "a$b@c%d", "train_set/masks"),
@@ -100,6 +105,8 @@ def write_study(task, spelling, below):
             row[channel] = _save(root, f"images/{name}" + f"_{channel}" * (len(images) > 1), image, spelling)
         if isinstance(label, dict):
             row |= {column: _cell(label[column], column, spelling) for column in COLUMNS[task]}
+        elif task == "instances":
+            row["label"] = _save_objects(root, f"labels/{name}", label, spelling)
         else:
             mask = np.stack([label == 1, label == 2], -1) if spelling.one_hot else np.take((0, *spelling.values), label)
             row["label"] = _save(root, f"labels/{name}", mask, spelling)
@@ -107,6 +114,8 @@ def write_study(task, spelling, below):
     options = {"data": root if spelling.listed_in == "folders" else _listed(root, rows, spelling)}
     options |= {"images": ["t2", "flair"]} if task == "volumes" else {}
     options |= {"labels": COLUMNS[task]} if task in COLUMNS else {}
+    if task == "instances":
+        return options | {"task": task}
     changed = {own: value for value, own in enumerate(spelling.values, 1) if own != value}
     return options | ({"label_map": changed} if changed else {})
 
@@ -126,6 +135,15 @@ def _save(root, name, array, spelling):
             root / (file := name + (spelling.ending or ".nii.gz")), np.ascontiguousarray(turned.dataobj), turned.affine
         )
     return file
+
+
+def _save_objects(root, name, mask, spelling):
+    """What is `one_hot` for classes is a file for each object here."""
+    if not spelling.one_hot:
+        return _save(root, name, np.take((0, *spelling.values, 40), mask), spelling)
+    for place, value in enumerate(spelling.shuffled(range(1, mask.max() + 1))):
+        _save(root, f"{name}/object{place}", 255 * (mask == value), spelling)
+    return name
 
 
 def _listed(root, rows, spelling):

@@ -57,6 +57,7 @@ def predict(
     mirror: bool = False,
     format: str | None = None,
     probabilities: bool = False,
+    objects: bool = False,
     overwrite: bool = False,
     force: bool = False,
     on_event: Listener | None = None,
@@ -70,6 +71,7 @@ def predict(
     not know, the bundle's own inference config writes what it will.
 
     With `out_of_fold` and no images, each fold predicts its own validation cases, as a single run would.
+    With `objects`, `objects.csv` lists each connected component of each class.
     With `force`, a model or an image is taken although the result would be wrong.
     """
     from bundle_trainer.compat.process_state import as_found
@@ -78,9 +80,9 @@ def predict(
     refuse_others("predict", options)
     if not all(isinstance(each, str | PathLike) for each in (images if isinstance(images, list | tuple) else [images])):
         raise InputError("predict takes paths. For an image in memory, use bundle_trainer.load(run).predict(image).")
-    options, objects = set_objects_apart(options)
+    options, callbacks = set_objects_apart(options)
     settings = Settings.gather(data=images, images=modalities, out=out, **options)
-    asked = PredictionOptions(split, out_of_fold, mirror, format, probabilities, overwrite, objects, force)
+    asked = PredictionOptions(split, out_of_fold, mirror, format, probabilities, overwrite, callbacks, force, objects)
     with listening(on_event), as_found():
         return write_predictions(target, settings, asked)
 
@@ -105,8 +107,8 @@ def evaluate(
     `test` section of `data`, or the test section of the run's own data. `by` names a column of the cases, whose
     subgroups are also scored by themselves. A folder of masks may stand in the place of a model.
 
-    `choose_postprocessing` first finds, on a cross-validation's out-of-fold masks, the classes of which only the
-    largest piece should be kept. The choice is stored, and its later predictions, scores and exports follow it.
+    `choose_postprocessing` first finds, on the validation cases, the classes of which only the largest piece, or no
+    small one, should be kept. The choice is stored, and later predictions, scores and exports follow it.
     """
     from bundle_trainer.compat.process_state import as_found
     from bundle_trainer.evaluation.evaluate import EvaluationOptions, evaluate_target

@@ -20,6 +20,7 @@ from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.rewriting.adapt import adapt_metadata
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.tasks import Classification, Measurement, MultiLabel, Segmentation, Task
+from bundle_trainer.tasks.instances import SEPARATING
 from bundle_trainer.tasks.segmentation.postprocessing import SAVER, wide_enough
 from bundle_trainer.tasks.values import PostprocessingContext
 from bundle_trainer.wording import plural
@@ -38,13 +39,26 @@ _ROLES: Roles = {
     "scripts.sampling.Crops": "crops",
     "scripts.augmentation.Augmentation": "augmentation",
     "scripts.transforms.KeepLargestConnectedComponentd": "postprocessing",
+    SEPARATING: "postprocessing",
 }
 _WHOLE_IMAGE_TASKS = {"classes": Classification(), "findings": MultiLabel(), "measurements": Measurement()}
 
 
-def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: LabelSchema, channels: Sequence[str]) -> None:
-    """Fill an empty folder. `classes` has the outputs' names and label values, and `channels` the inputs' names."""
-    task, patch = Segmentation(classes.overlap), recipe.values["patch_size"]
+def write_bundle(
+    folder: Path,
+    recipe: Recipe,
+    cohort: Cohort,
+    classes: LabelSchema,
+    channels: Sequence[str],
+    task: Task | None = None,
+    largest_value: int = 0,
+) -> None:
+    """Fill an empty folder. `classes` has the outputs' names and label values, and `channels` the inputs' names.
+
+    A `task` that builds on segmentation has configs and a script of its name, and may write a `largest_value`.
+    """
+    configs, own = (task.name, [task.name]) if task else ("configs", [])
+    task, patch = task or Segmentation(classes.overlap), recipe.values["patch_size"]
     given = {
         "task": task.name,
         "network": recipe.network,
@@ -54,10 +68,10 @@ def write_bundle(folder: Path, recipe: Recipe, cohort: Cohort, classes: LabelSch
         "lent_background": code.LENT_BACKGROUND,
         "encoder": classes.encoder,
         "decoder": classes.decoder,
-        "saver": SAVER | wide_enough(classes.values),
+        "saver": SAVER | wide_enough([*classes.values, largest_value]),
     }
-    scripts = ("network", recipe.network.script.partition(".")[0], "sampling")
-    _render(folder, "configs", scripts, recipe.choices, cohort, given)
+    scripts = ("network", recipe.network.script.partition(".")[0], "sampling", *own)
+    _render(folder, configs, scripts, recipe.choices, cohort, given)
     metadata = _metadata("seg3d", task, f"A {recipe.network.name}", cohort, classes, channels, patch)
     head.described(metadata, "outputs")["spatial_shape"] = patch
     _write_metadata(folder, metadata)
@@ -148,7 +162,9 @@ def _metadata(
         "changelog": {"0.1.0": "Planned, and untrained"},
         "task": f"{cohort.rank}D {task.name}",
         "description": f"{network} that was planned from its training scans.",
-        KEY: Statement(task=task.name, roles=_ROLES, takes_teacher=outputs.are_masks).model_dump(),
+        KEY: Statement(
+            task=task.name, roles=_ROLES, takes_teacher=outputs.are_masks and not outputs.numbered
+        ).model_dump(),
     }
     metadata["required_packages_version"]["scipy"] = "1.12"
     metadata = adapt_metadata(metadata, Adaptation.to(outputs, channels=len(cohort.channels)))

@@ -491,6 +491,17 @@ def paint_layers(values: Sequence[int], channels: Sequence[Sequence[int]]) -> st
     return f"$lambda x: x.new_tensor({[0, *values]})[{top}][None]"
 
 
+def large_components(output: int, least: float, overlap: bool) -> str:
+    """Return a function that marks all of a mask but the components of one class that are smaller than `least`."""
+    region = f"x[{output}] > 0" if overlap else f"x[0] == {output}"
+    label = "monai.utils.optional_import('scipy.ndimage')[0].label"
+    components = f"{label}(({region}).cpu().numpy(), numpy.ones((3,) * (x.ndim - 1)))[0]"
+    voxel = "numpy.linalg.norm(x.affine.cpu().numpy()[:-1, : x.ndim - 1], axis=0).prod()"
+    kept = f"torch.from_numpy((n == 0) | (numpy.bincount(n.ravel()) * {voxel} >= {least * (1 - 1e-6):.9g})[n])[None]"
+    others = f" | (torch.arange(len(x)) != {output}).reshape(-1, *[1] * n.ndim)" if overlap else ""
+    return f"$lambda x: (lambda n: {kept}{others})({components}).to(x.device)"
+
+
 def painted_layers(value: Any) -> tuple[list[int], list[list[int]]] | None:
     """Return the arguments of `paint_layers`, if that wrote `value`."""
     if not (match := re.search(r"new_tensor\((\[[-\d, ]+\])\).*enumerate\((\[[\d, \[\]]+\]), 1\)", str(value))):

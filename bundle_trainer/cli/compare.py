@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         "group_by": "The patient. Default: as in the runs.",
         "classes": "For a folder of masks: the names of the true masks' values, in order.",
         "regions": "For a folder of masks: score these overlapping classes.",
+        "task": "For folders of masks: instances, if they number their objects.",
         "speed": o.PLAIN_SPEED,
     },
 )

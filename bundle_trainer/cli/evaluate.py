@@ -30,9 +30,7 @@ def evaluate(
     tolerance: o.Tolerance = 1.0,
     choose_postprocessing: Annotated[
         bool,
-        o.switch(
-            "--choose-postprocessing", "For a cross-validation: keep the largest connected components where that helps."
-        ),
+        o.switch("--choose-postprocessing", "Drop small or stray components, where that helps on validation."),
     ] = False,
     force: o.Force = False,
     json: o.Json = False,

@@ -21,6 +21,7 @@ def predict(
         str | None, o.option("NAME", "Of masks: nifti, seg.nrrd, dicom-seg or rtstruct. Default: as the image.")
     ] = None,
     probabilities: Annotated[bool, o.switch("--probabilities", "Also save each class's, beside the mask.")] = False,
+    objects: Annotated[bool, o.switch("--objects", "Also list each lesion or object, in objects.csv.")] = False,
     split: Annotated[
         str | None, o.option("train|val|test|unlabelled", "Only this part of the data, or its scans without a mask.")
     ] = None,
@@ -52,7 +53,7 @@ def predict(
 
         modalities = options.pop("images", ())
         written: dict[str, Any] = {"format": format, "probabilities": probabilities, "overwrite": overwrite}
-        options |= {"out_of_fold": out_of_fold, "force": force}
+        options |= {"out_of_fold": out_of_fold, "force": force, "objects": objects}
         result = api.predict(
             target, paths or (), out=out, modalities=modalities, split=split, mirror=mirror, **written, **options
         )

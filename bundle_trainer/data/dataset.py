@@ -22,6 +22,7 @@ from bundle_trainer.data.layouts.tables import UnclearImageColumn
 from bundle_trainer.data.names import main_path, paths
 from bundle_trainer.data.seen_scans import SeenScans
 from bundle_trainer.data.side_tables import forget_side_tables
+from bundle_trainer.data.numbered import as_numbered, refuse_classes
 from bundle_trainer.data.sidecars import with_folds_beside
 from bundle_trainer.data.sides import side_within, sides_of_sources
 from bundle_trainer.data.splits import sample
@@ -112,7 +113,7 @@ class Dataset:
     def check(self, split: Split, expected: Expectations, studies: bool = False) -> Check:
         """Judge a split of these cases. One that `studies` also measures the anatomy, for a planner."""
         studied = {case.name for case in sample(split.train, _MOST_STUDIED, seed=0)} if studies else set()
-        return check_split(split, self.settings, expected, self._survey, studied)
+        return check_split(split, self.settings, as_numbered(expected, self.settings), self._survey, studied)
 
     def whole(
         self,
@@ -159,6 +160,7 @@ class Dataset:
     ) -> Split:
         """Return the split of the cases without these faults, with a warning for each that is left out."""
         settings, faulty = self.settings, {str(fault.case) for fault in faults}
+        expected = as_numbered(expected, settings)
         given, apart = self._divided(settings.data), self._listed(settings.val_data)
         more = self._unlabelled(given)
         tested = self._tested(given, more)
@@ -177,6 +179,8 @@ class Dataset:
             needs_score=self.needs_score,
         )
         forget_side_tables()
+        if expected.labels.numbered:
+            refuse_classes(split)
         split = with_only(split, self._unlike(split.unlabelled, tested), "with the voxels of a test case")
         told = [Finding("warning", one.case, f"Left out. {one.message}", f"skipped {one.kind}") for one in faults]
         rest = [finding for finding in split.findings if finding.case not in faulty]

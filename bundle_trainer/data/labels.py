@@ -128,6 +128,7 @@ class LabelSchema:
     `conversion` is what the bundle's own transforms were seen to make of each value, and `in_files` are the values
     that the masks hold before `label_map`. Voxels of the value `ignored` count for no class.
     Where the classes are regions, the label values may still be `named`. `undrawn` is `--undrawn`.
+    In a mask that is `numbered`, each value but 0 is another object of the one class.
     """
 
     kind: LabelKind | Literal["masks"] | None = None
@@ -142,10 +143,16 @@ class LabelSchema:
     ignored: int | None = None
     named: Mapping[int, str] = field(default_factory=dict)
     undrawn: tuple[str, ...] = ()
+    numbered: bool = False
 
     @property
     def are_masks(self) -> bool:
         return self.kind == "masks"
+
+    @property
+    def can_be_stacked(self) -> bool:
+        """Tell whether a patient's slices make one volume. An object's number holds only within its own slice."""
+        return self.are_masks and not self.numbered
 
     @property
     def are_classes(self) -> bool:
@@ -223,6 +230,8 @@ class LabelSchema:
 
     def encode(self, mask: np.ndarray) -> np.ndarray:
         """Return a mask of label values as a network gives it: with a channel for each class if they overlap."""
+        if self.numbered:
+            return mask
         if self.overlap:
             return np.concatenate([np.isin(mask, own) for own in self.regions or self.values]).view(np.uint8)
         outputs = np.zeros(mask.shape, np.int16)
@@ -269,3 +278,6 @@ class LabelSchema:
         # Where regions are nested, the innermost is enough to tell the value.
         needed = [[output for output in row if not any(lies_within(other, output) for other in row)] for row in layers]
         return code.paint_layers([rows[row] for row in layers], needed)
+
+
+NUMBERED = LabelSchema("masks", ("background", "object"), (0, 1), numbered=True)

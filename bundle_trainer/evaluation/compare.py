@@ -123,12 +123,15 @@ def _all_scored(folders: Mapping[str, Path], options: EvaluationOptions) -> list
             )
     if scored:
         options = replace(options, settings=options.settings.replace(**next(iter(scored.values())).reading))
+    for task in (task_of_scores(each.scores) for each in scored.values()):
+        if task.labels.numbered:
+            options = replace(options, settings=options.settings.replace(task=task.name))
     return [scored.get(name) or _scored(name, folder, options) for name, folder in folders.items()]
 
 
 def _scored(name: str, folder: Path, options: EvaluationOptions) -> Evaluation:
     emit("notice", f"Scoring {name}")
-    own = {} if is_mask_folder(folder) else dict.fromkeys(FOR_MASKS)
+    own = {} if is_mask_folder(folder) else dict.fromkeys((*FOR_MASKS, "task"))
     with TemporaryDirectory(prefix="bt-") as scratch:
         settings = options.settings.replace(out=scratch, **own)
         evaluation = evaluate_target(folder, replace(options, settings=settings))

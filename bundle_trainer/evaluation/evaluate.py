@@ -25,7 +25,14 @@ from bundle_trainer.evaluation.scoring import Scoring, choose_components, patien
 from bundle_trainer.events import noting_warnings
 from bundle_trainer.extras import extra
 from bundle_trainer.files import atomic_write, write_json
-from bundle_trainer.inference.opening import caveats, make_folder, open_models, own_cases, refuse_for_unknown_task
+from bundle_trainer.inference.opening import (
+    caveats,
+    holds_runs,
+    make_folder,
+    open_models,
+    own_cases,
+    refuse_for_unknown_task,
+)
 from bundle_trainer.model import Model
 from bundle_trainer.model.pipeline import require_usable
 from bundle_trainer.report import refresh_report
@@ -35,6 +42,7 @@ from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.opening import open_trained
 from bundle_trainer.scores.rows import as_csv, as_text, flatten
 from bundle_trainer.settings import Settings, flag
+from bundle_trainer.tasks import Instances
 from bundle_trainer.tasks.spec import as_described, as_exported
 
 # How a run's cases were read, which holds for other cases of its kind too.
@@ -102,6 +110,7 @@ def _evaluate(target: Target, options: EvaluationOptions, warnings: list[str]) -
     else:
         scores, examples = own_scores(model, jobs[0][1], settings, choose_device(settings)), []
     scores |= _origin(settings, options, jobs[0][1]) | {
+        **({"postprocessing": kept.to_json()} if trained and (kept := trained.kept_components) else {}),
         **(trained.scores_mark if trained else {"epoch": None}),
         "mirror": options.mirror,
         "models": len(models),
@@ -169,18 +178,18 @@ def _origin(settings: Settings, options: EvaluationOptions, cases: Split) -> dic
     }
 
 
-def _to_choose_for(target: Target, settings: Settings) -> CrossValidation:
-    folds = CrossValidation.find(folder_of(target))
-    if folds is None or settings.data:
+def _to_choose_for(target: Target, settings: Settings) -> Run | CrossValidation:
+    if settings.data or not holds_runs(folder_of(target)):
         raise InputError(
-            "--choose-postprocessing works on the out-of-fold masks of a cross-validation. Name one, without --data."
+            "--choose-postprocessing works on the validation cases of a run or of a cross-validation. "
+            "Name one, without --data."
         )
     extra("skimage", "the largest connected component of a mask", "Keeping")
-    return folds
+    return open_trained(folder_of(target))
 
 
 def _postprocessing_notes(trained: Run | CrossValidation | None, settings: Settings) -> list[str]:
-    if not (isinstance(trained, CrossValidation) and (components := trained.kept_components)):
+    if not (trained and (components := trained.kept_components)):
         return []
     caveat = "" if settings.data else " That was chosen on these cases, so the scores are optimistic."
     return [f"A mask keeps only {components}.{caveat}"]
@@ -193,7 +202,8 @@ def _of_masks(masks: Path, options: EvaluationOptions, warnings: list[str]) -> E
     settings = as_described(options.settings, None)
     cases = labelled_cases(settings, options.split)
     are_slices = cases.profile and cases.profile.shape and cases.profile.shape.most[2:] in ((), (1,))
-    patients = {} if options.per_slice else patients_by_image(cases.val, 2 if are_slices else None)
+    is_apart = options.per_slice or settings.task == Instances.name
+    patients = {} if is_apart else patients_by_image(cases.val, 2 if are_slices else None)
     files = masks_for(cases.val, masks)
     trained_on = warn_of_overlap_in(masks, files, cases, settings)
     scores, examples = score_masks(

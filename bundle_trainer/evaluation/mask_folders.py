@@ -28,7 +28,7 @@ from bundle_trainer.inference.opening import holds_runs
 from bundle_trainer.inference.results_folder import legend_of
 from bundle_trainer.rewriting.classes import classes_of_masks
 from bundle_trainer.settings import Settings, flag
-from bundle_trainer.tasks.segmentation.scoring import MaskScorer
+from bundle_trainer.tasks import Instances, Segmentation
 from bundle_trainer.tasks.values import Prediction, Scored
 from bundle_trainer.wording import first_few
 
@@ -44,7 +44,7 @@ def refuse_unfit_for_masks(folder: Path, settings: Settings) -> None:
     if not settings.data:
         raise InputError(f"{folder} is no run and no bundle. If it holds masks, name the true ones with --data PATH.")
     for name in ("weights", "set", "config", "task"):
-        if getattr(settings, name):
+        if getattr(settings, name) and (name, settings.task) != ("task", Instances.name):
             raise InputError(f"{flag(name)} is for a bundle, but {folder} is taken for a folder of masks. Drop it.")
 
 
@@ -68,7 +68,8 @@ def score_masks(
     labels = classes_of_masks(split, settings)
     if same := [case.name for case in split.val if files[case.name] in paths(case.fields["label"])]:
         emit("warning", f"The mask of {same[0]} in {folder} is the very file that it is scored against.")
-    scorer = partial(MaskScorer, labels.names, labels.overlap, tolerance=tolerance)
+    task = Instances() if labels.numbered else Segmentation(labels.overlap)
+    scorer = partial(task.scorer, labels.names, tolerance=tolerance)
     evaluator = Evaluator(scorer, [cases], by, settings)
     regions = {name: [labels.restored.get(value, value) for value in own] for name, own in labels.by_region.items()}
     named = split.classes or {labels.restored[value]: name for value, name in labels.by_value.items()}
@@ -81,8 +82,9 @@ def score_masks(
             undrawn = undrawn_in_mask(case, truth, labels)
             outputs = _given(files[case.name], image, split, labels, settings.align_labels, moved)
             prediction, truth = Prediction(outputs=outputs), labels.encode(truth)
-            drawn = outputs.any(0) | truth.any(0)
-            overlaps.add(*(_as_values(each[:, drawn], labels) for each in (outputs, truth)))
+            if not labels.numbered:
+                drawn = outputs.any(0) | truth.any(0)
+                overlaps.add(*(_as_values(each[:, drawn], labels) for each in (outputs, truth)))
             voxels = partial(voxels_of, file)
             evaluator.add(Scored(case, None, image, voxels, prediction, truth, ignored=ignored, undrawn=undrawn))
         except InputError as error:
@@ -131,6 +133,8 @@ def _as_values(outputs: np.ndarray, labels: LabelSchema) -> np.ndarray:
 
 def _given(file: str, image: Scan, split: Split, labels: LabelSchema, align: bool, moved: LabelMap) -> np.ndarray:
     """A file that names its segments is read by those names alone, since each file may number them otherwise."""
+    if labels.numbered:
+        return _values(file, image, {}, align)
     if (names := segment_names(Path(file))) is None:
         moved.apply(values := _values(file, image, {}, align))
         labels.as_read(values)

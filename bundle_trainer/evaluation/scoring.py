@@ -16,30 +16,36 @@ from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.groups import patients_by_image
 from bundle_trainer.data.labels import LabelMap
+from bundle_trainer.data.spacing import spacing_of
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation.evaluator import CaseSet, Evaluator, ScoresAndPictures, voxels_of
 from bundle_trainer.evaluation.swaps import ClassOverlaps
 from bundle_trainer.evaluation.validation import can_validate, has_same_inferer, validate
 from bundle_trainer.events import emit
-from bundle_trainer.inference.opening import with_largest_components
+from bundle_trainer.inference.opening import with_kept_components
 from bundle_trainer.inference.predictor import Extras, Predictor
 from bundle_trainer.model import Model
 from bundle_trainer.model.building import inside
 from bundle_trainer.model.ground_truth import GroundTruth
 from bundle_trainer.rewriting.metrics import case_dimensions
 from bundle_trainer.runs import Run
-from bundle_trainer.runs.folds import CrossValidation
+from bundle_trainer.runs.postprocessing import Postprocessed
 from bundle_trainer.runs.record import Best
+from bundle_trainer.scores.masks import MaskTable
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.segmentation.component_scores import ComponentScorer
-from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
+from bundle_trainer.tasks.segmentation.kept_components import KeptComponents
+from bundle_trainer.tasks.segmentation.least_sizes import choose_least_sizes
 from bundle_trainer.tasks.values import AGREEMENT, Scored, Scorer, Validated
 from bundle_trainer.tensors import bare
 from bundle_trainer.wording import plural
 
 # A score that lies this far from the run's best is explained unasked. For a value above 1, it is a share of that.
 _LARGE_DIFFERENCE = 0.02
+_GAINS = {"dice": "Dice", "object_f1": "object F1"}
+# What dropping small objects may cost.
+_DICE_FOR_OBJECTS = 0.005
 
 
 class _Unscorable(InputError):
@@ -88,7 +94,8 @@ class _ModelScoring:
             given, ignored = self._labels.given_and_ignored(case, image)
             label, traced = self._labels.converted(case, given), validated if self._traces else None
             undrawn = self._labels.undrawn(case, given)
-            if self._settings.data and prediction.mask and prediction.mask.array.shape == np.shape(given):
+            has_classes = self._settings.data and not self._predictor.model.labels.numbered
+            if has_classes and prediction.mask and prediction.mask.array.shape == np.shape(given):
                 self._predictor.model.labels.label_map.apply(own := prediction.mask.array[:, ::2, ::2].astype(np.int32))
                 self.overlaps.add(own, given[:, ::2, ::2])
             voxels = partial(voxels_of, loaded.files[0])
@@ -223,30 +230,42 @@ def _refuse_swapped(swaps: Mapping[tuple[int, int], float], model: Model) -> Non
         )
 
 
-def choose_components(folds: CrossValidation, scoring: Scoring) -> ScoresAndPictures:
-    """Store the best choice, and return the scores with it. It stands only if the model itself scores better by it."""
+def choose_components(trained: Postprocessed, scoring: Scoring) -> ScoresAndPictures:
+    """Store the best choice, and return the scores with it. A step stands only if the model scores better by it."""
     model = scoring.model
-    if not model.labels.are_masks:
-        raise InputError(f"--choose-postprocessing is for masks, but the task is {model.task}. Drop it.")
+    if not model.labels.are_masks or model.labels.numbered:
+        raise InputError(f"--choose-postprocessing is for masks of classes, but the task is {model.task}. Drop it.")
     evaluator = scoring.evaluator(
         partial(ComponentScorer, model.classes, model.labels.overlap, tolerance=scoring.tolerance)
     )
     scores, examples = scoring.scores(evaluator)
     assert isinstance(evaluator.scorer, ComponentScorer)
-    chosen = KeepLargestComponents()
-    note = "No step is added: after the bundle's postprocessing, keeping the largest components raises no Dice."
-    if components := evaluator.scorer.best_components():
+    chosen, table, notes = KeptComponents(), evaluator.scorer.table, []
+
+    def confirm(components: KeptComponents, metric: str) -> None:
+        nonlocal chosen, table, scores, examples
         emit("notice", f"Scoring again, with only {components}.")
-        jobs = [
-            ([with_largest_components(each, components) for each in members], cases) for members, cases in scoring.jobs
-        ]
-        cleaned = replace(scoring, jobs=jobs).scores(scoring.evaluator())
-        before, after = scores["mean"]["dice"], cleaned[0]["mean"]["dice"]
-        if after > before:
-            chosen, note = components, f"The chosen postprocessing raises the Dice from {before:.4f} to {after:.4f}."
-            scores, examples = cleaned
-    folds.store_components(chosen)
-    return scores | {"notes": [*scores["notes"], note]}, examples
+        jobs = [([with_kept_components(each, components) for each in models], cases) for models, cases in scoring.jobs]
+        cleaned = replace(scoring, jobs=jobs).scores(again := scoring.evaluator())
+        before, after = scores["mean"], cleaned[0]["mean"]
+        if (after[metric] or 0) > before[metric] and after["dice"] > before["dice"] - _DICE_FOR_OBJECTS:
+            assert isinstance(again.scorer.table, MaskTable)
+            chosen, table, (scores, examples) = components, again.scorer.table, cleaned
+            gain = f"{_GAINS[metric]} from {before[metric]:.4f} to {after[metric]:.4f}"
+            notes.append(f"The chosen postprocessing raises the {gain}.")
+
+    if components := evaluator.scorer.best_components():
+        confirm(components, "dice")
+    # The step knows neither a patient's other slices nor a spacing that only a list has.
+    is_as_scored = not any(
+        cases.patients or any(spacing_of(case.fields) for case in cases.split.val) for _, cases in scoring.jobs
+    )
+    if is_as_scored and (sizes := choose_least_sizes(table)):
+        unit = evaluator.scorer.units["volume"].replace("ml", "mm³")
+        confirm(replace(chosen, least_sizes=sizes, unit=unit), "object_f1")
+    trained.store_components(chosen)
+    idle = "No step is added: keeping the largest components raises no Dice, and dropping small ones no object F1."
+    return scores | {"notes": [*scores["notes"], *(notes or [idle])]}, examples
 
 
 def _validates_by_patient(run: Run) -> bool:
@@ -257,7 +276,7 @@ def _validates_by_patient(run: Run) -> bool:
 def patients_of(model: Model, split: Split) -> dict[str, str]:
     shape = head.described(model.metadata, "inputs").get("spatial_shape")
     dimensions = case_dimensions(model.bundle, model.spec) if model.bundle else len(shape or ())
-    return patients_by_image(split.val, dimensions) if model.labels.are_masks else {}
+    return patients_by_image(split.val, dimensions) if model.labels.can_be_stacked else {}
 
 
 def _pooled(results: Sequence[tuple[int, dict[str, Any]]], name: str) -> float | None:

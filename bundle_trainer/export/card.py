@@ -15,7 +15,7 @@ from bundle_trainer.export.inputs import InputLayout
 from bundle_trainer.export.processing import HOUNSFIELD, PICTURE_SIDES, PROCESSING
 from bundle_trainer.export.programs import FORMATS
 from bundle_trainer.export.usage import CHANNEL, IMAGES, RESULTS, Usage
-from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
+from bundle_trainer.tasks.segmentation.kept_components import KeptComponents
 from bundle_trainer.wording import as_markdown, plural
 
 _METRIC_NAMES = {"dice": "Dice", "f1": "F1", "auc": "AUC", "mae": "MAE"}
@@ -29,6 +29,7 @@ def model_card(metadata: dict[str, Any], labels: LabelSchema, usage: Usage) -> s
         _class_table(metadata, labels),
         "## Training",
         _folds(metadata) if "folds" in metadata["provenance"] else _training(metadata),
+        _postprocessing(metadata),
         _label_reading(LabelReading.of(metadata), labels),
         _partial_masks(metadata["provenance"]),
         "## Use",
@@ -61,6 +62,8 @@ def _class_table(metadata: dict[str, Any], labels: LabelSchema) -> str:
     names, made = head.output_names(metadata, None), metadata["provenance"]
     if not names:
         return ""
+    if labels.numbered:
+        return f"The network's outputs are {', '.join(names)}. The postprocessing numbers the objects, from 1."
     values = head.described(metadata, "outputs").get("label_values") or range(len(names))
     if regions := head.regions(metadata):
         values = [" + ".join(map(str, region)) for region in regions]
@@ -103,13 +106,17 @@ def _folds(metadata: dict[str, Any]) -> str:
             f"Their mean {as_markdown(metric)} is {value:.4f}, each on those of the {cases} that it has not seen.",
             "Those cases also chose the epochs. The average itself has no score here, as it has seen every case.",
         ]
-    if components := KeepLargestComponents.of_export(made["postprocessing"], head.output_names(metadata, None)):
-        lines.append(f"A mask keeps only {as_markdown(components)}. That step needs scikit-image.")
     lines += [
         "`models/model.pt` holds the first fold alone, and a fine-tuning starts from that.",
         "Once other weights take its place, as after training in MONAI Label, they predict alone.",
     ]
     return "\n".join(lines)
+
+
+def _postprocessing(metadata: dict[str, Any]) -> str:
+    kept = KeptComponents.of_export(metadata["provenance"].get("postprocessing"), head.output_names(metadata, None))
+    needed = "scikit-image" if kept.keeps_largest else "SciPy"
+    return f"A mask keeps only {as_markdown(kept)}. That step needs {needed}." if kept else ""
 
 
 def _partial_masks(provenance: dict[str, Any]) -> str:

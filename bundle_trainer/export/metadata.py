@@ -110,6 +110,7 @@ def _provenance(model: Model, run: Run) -> dict[str, Any]:
         "seed": record.seed,
         "before": record.before,
         **_class_scores(model, run.scores(VALIDATION)),
+        **({"postprocessing": chosen.for_export(model.classes)} if (chosen := run.kept_components) else {}),
         "versions": record.versions,
     } | (
         {"proof_faults": list(map(code.metadata_text, model.proof.faults))}
@@ -132,11 +133,7 @@ def _provenance_of_folds(model: Model, folds: CrossValidation) -> dict[str, Any]
             {"weights": file, **_weights_of(run), "score": (best := run.record.best) and best.value}
             for run, file in zip(runs, weight_files(len(runs)), strict=True)
         ],
-        "postprocessing": (
-            {"together": components.together, "outputs": list(map(model.classes.index, components.classes))}
-            if components
-            else None
-        ),
+        "postprocessing": components.for_export(model.classes) if components else None,
     }
 
 

@@ -25,7 +25,7 @@ from bundle_trainer.runs.folder import Folder, Target, folder_of
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.opening import find_group, open_trained
 from bundle_trainer.settings import Settings, flag
-from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
+from bundle_trainer.tasks.segmentation.kept_components import KeptComponents
 from bundle_trainer.wording import first_few
 
 _LEARNT_NOTHING = "The model scored 0 in every validation, so expect its results to be empty or wrong."
@@ -34,7 +34,7 @@ _LEARNT_NOTHING = "The model scored 0 in every validation, so expect its results
 def open_models(target: Target, settings: Settings, force: bool, as_trained: bool = False) -> list[Model]:
     """Return the model of a run or a bundle, or those of an ensemble's folds, and say what is amiss in them.
 
-    `as_trained` leaves out the postprocessing that a cross-validation has chosen.
+    `as_trained` leaves out the postprocessing that was chosen on validation.
     """
     folder = folder_of(target)
     if holds_runs(folder):
@@ -78,21 +78,22 @@ def _require_same_order(model: Model, weights: Path) -> None:
 
 def trained_models(found: Run | CrossValidation, as_trained: bool = False) -> list[Model]:
     models = [open_run(run, found) for run in found.runs]
-    if as_trained or isinstance(found, Run):
+    if as_trained:
         return models
     if found.has_outdated_components:
         again = f"{found.command('evaluate')} --choose-postprocessing"
-        emit(
-            "warning", f"The folds have changed since their postprocessing was chosen, so it is left out. Run: {again}"
-        )
-    components = found.kept_components or KeepLargestComponents()
-    return [with_largest_components(model, components) for model in models]
+        whose = "weights" if isinstance(found, Run) else "folds"
+        changed = f"The {whose} have changed since their postprocessing was chosen, so it is left out."
+        emit("warning", f"{changed} Run: {again}")
+    components = found.kept_components or KeptComponents()
+    return [with_kept_components(model, components) for model in models]
 
 
-def with_largest_components(model: Model, components: KeepLargestComponents) -> Model:
+def with_kept_components(model: Model, components: KeptComponents) -> Model:
     if not components:
         return model
-    extra("skimage", "the largest connected component of a mask", "Keeping")
+    if components.keeps_largest:
+        extra("skimage", "the largest connected component of a mask", "Keeping")
     config, id = Config(model.inference.config), model.inference.parts.postprocessing
     steps = components.added_to(chain(config, id), model.classes, model.labels.overlap)
     config[id] = {"_target_": "Compose", "transforms": steps}
@@ -100,11 +101,12 @@ def with_largest_components(model: Model, components: KeepLargestComponents) -> 
 
 
 def _with_further_folds(model: Model) -> list[Model]:
-    """An exported cross-validation is an ensemble here too."""
+    """An export keeps its chosen postprocessing, and that of a cross-validation is an ensemble here too."""
+    chosen = stated.get("postprocessing") if isinstance(stated := model.metadata.get("provenance"), dict) else None
+    model = with_kept_components(model, KeptComponents.of_export(chosen, model.classes))
     if not (made := ensemble.provenance_of(model.metadata)):
         return [model]
     files = [model.root / file for file in ensemble.weight_files(len(made["folds"]))]
-    model = with_largest_components(model, KeepLargestComponents.of_export(made.get("postprocessing"), model.classes))
     if ensemble.was_trained_further(model.root):
         emit("notice", f"{files[0]} is no longer the ensemble's first fold, so it predicts alone.")
         return [model]

@@ -48,7 +48,7 @@ from bundle_trainer.model.pipeline import require_usable
 from bundle_trainer.runs import Run, weights
 from bundle_trainer.runs.folder import Target
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks.values import BETWEEN_FLAGS, OutputOptions
+from bundle_trainer.tasks.values import BETWEEN_FLAGS, OBJECT_PARTS, OutputOptions
 from bundle_trainer.wording import first_few, plural
 
 UNLABELLED = ("unlabelled", "unlabeled")
@@ -66,6 +66,7 @@ class PredictionOptions:
     overwrite: bool
     callbacks: Sequence[Any]
     force: bool = False
+    objects: bool = False
 
 
 def write_predictions(target: Target, settings: Settings, options: PredictionOptions) -> Predictions:
@@ -87,11 +88,15 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
     model = models[0]
     doubts = [*caveats(target), *proof_faults(models)]
     if not model.task.known:
-        asked = {name: getattr(options, name) for name in ("mirror", "format", "probabilities", "out_of_fold")}
+        asked = {
+            name: getattr(options, name) for name in ("mirror", "format", "probabilities", "objects", "out_of_fold")
+        }
         refuse_for_unknown_task(models, asked | {"callback": settings.callback, "align_images": settings.align_images})
         _by_own_config(model, settings, options, result)
         return
     require_usable(model)
+    if options.objects and not model.labels.are_masks:
+        raise InputError(f"--objects lists those of a mask, but the task is {model.task}. Drop it.")
     if options.out_of_fold:
         jobs = _out_of_fold(target, models, settings, options.split)
     elif options.split in UNLABELLED:
@@ -100,9 +105,9 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
         jobs = [(models, _cases(settings, model.distribution.channels, options, result))]
     cases = [case for _, own in jobs for case in own]
     cases = named_after_patients(cases) if options.format else cases
-    extras = Extras(maps=options.probabilities, disagreement=len(jobs[0][0]) > 1)
+    extras = Extras(maps=options.probabilities, disagreement=len(jobs[0][0]) > 1, chances=options.objects)
     writer = model.task.writer(
-        OutputOptions(model.name, model.labels, model.one_class_each, options.format, extras.maps)
+        OutputOptions(model.name, model.labels, model.one_class_each, options.format, extras.maps, options.objects)
     )
     writer.require_writable(cases)
     if missing := [key for key in model.inference.fields if key not in cases[0].fields]:
@@ -135,8 +140,10 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
                 _write_all(chain(first, outcomes), len(due), folder, result, doubts)
     result.done.extend(case.name for case in folder.done)
     ready = {*result.done, *result.kept}
-    files = [result.folder / name for case in cases if case.name in ready for name in writer.files(case)]
+    names = [name for case in cases if case.name in ready for name in writer.files(case)]
+    files = [result.folder / name for name in names if not name.startswith(OBJECT_PARTS)]
     result.files.extend(files or [folder.table] * bool(ready))
+    result.files.extend(folder.join_objects())
     rows = folder.rows_of(ready)
     if options.split in UNLABELLED:
         result.to_correct.extend(to_correct(rows, _patients_to_learn_from(cases, models)))

@@ -30,7 +30,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.files import atomic_write, durable_rename, write_json
 from bundle_trainer.scores.rows import as_csv, as_text
-from bundle_trainer.tasks.values import Prediction, Writer
+from bundle_trainer.tasks.values import OBJECT_PARTS, Prediction, Writer
 from bundle_trainer.wording import first_few, plural
 
 # A large table is written again only for several cases at once, so that this takes no more of the time.
@@ -104,6 +104,24 @@ class ResultsFolder:
     @property
     def table(self) -> Path:
         return self._folder / self._writer.table
+
+    @property
+    def _objects(self) -> Path:
+        return self._folder / "objects.csv"
+
+    def join_objects(self) -> list[Path]:
+        """Write `objects.csv` from the part that each case has, if any has one, and return it."""
+        if not (self._folder / OBJECT_PARTS).is_dir():
+            return []
+        with FileLock(self._own / "lock"):
+            state = self._read()
+            names = (name for case, own in sorted(state.records.items()) if state.row_of(case) for name in own["files"])
+            files = (self._folder / name for name in names if name.startswith(OBJECT_PARTS))
+            parts = [file.read_bytes().partition(b"\n") for file in files if file.is_file()]
+            if parts:
+                with atomic_write(self._objects) as table:
+                    table.write(b"".join([*parts[0][:2], *(rows for _, _, rows in parts)]))
+        return [self._objects] * bool(parts)
 
     def named(self, cases: Sequence[Case]) -> list[Case]:
         """An image keeps the name that it has here already, and `P02/CT` does not take that of `P01/CT`."""
@@ -214,6 +232,12 @@ class ResultsFolder:
             is_replaceable = name in known and (not state.row_of(case.name) or fingerprint(file) == known[name])
             if name != self._writer.table and not (self._overwrite or is_replaceable):
                 raise InputError(f"{file} exists already. Choose another --out, or pass --overwrite.")
+        lists_objects = any(name.startswith(OBJECT_PARTS) for name in self._writer.files(case))
+        is_foreign = lists_objects and self._objects.exists() and not (self._folder / OBJECT_PARTS).is_dir()
+        if is_foreign and (not self._overwrite or self._objects.resolve() in self._inputs):
+            raise InputError(
+                f"{self._objects} exists, and `bt` has not written it. Choose another --out, or --overwrite."
+            )
         if state.row_of(case.name) and not (is_ours or self._overwrite):
             raise InputError(
                 f"{self.table} has a row for {case.name} already, from another model or image. "
@@ -257,7 +281,7 @@ class ResultsFolder:
                 write_json(self._own / _LEGEND, asdict(self._writer.legend))
             for file in tables:
                 durable_rename(file, self.table)
-            for file in stale:
+            for file in [*stale, *[self._objects] * (self._folder / OBJECT_PARTS).is_dir()]:
                 file.unlink(missing_ok=True)
             durable_rename(records, self._record_file)
             for name in (name for case, row in staged if row for name in self._writer.files(case)):

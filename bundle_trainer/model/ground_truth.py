@@ -80,7 +80,8 @@ class GroundTruth:
         self._rows_first = False
         if bundle := model.bundle:
             loader = bundle.ids.train_loader if training else bundle.ids.val_loader or bundle.ids.train_loader
-            if value_steps(bundle, loader) or not model.labels.kind:
+            # Objects are scored as they are numbered, whatever the loss gets of them.
+            if (value_steps(bundle, loader) and not model.labels.numbered) or not model.labels.kind:
                 loads = [step for step in loader_steps(bundle.config, loader) if step.kind == "LoadImage"]
                 self._rows_first = any(step.argument("reverse_indexing") is False for step in loads)
                 both_sides = Split(split.val, split.val, segments=split.segments)

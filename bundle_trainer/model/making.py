@@ -207,7 +207,7 @@ def _with_classes(model: Model, outputs: int | None) -> Model:
     task, table = model.task, model.evidence.labels
     outputs = model.evidence.outputs or outputs or len(head.output_names(model.metadata, None))
     count = task.class_count(outputs) if outputs else 0
-    names = head.output_names(model.metadata, count)
+    names = task.own_classes or head.output_names(model.metadata, count)
     if outputs == 1 < count and len(described := head.output_names(model.metadata, None)) == 1:
         names = (f"not {described[0]}", described[0])
     listed = head.described(model.metadata, "outputs").get("label_values")

@@ -9,12 +9,12 @@ from dataclasses import replace
 from bundle_trainer.bundle import Bundle, head
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.formats.segments import segment_key
-from bundle_trainer.data.labels import BACKGROUND, LabelMap, LabelSchema, table_of
+from bundle_trainer.data.labels import BACKGROUND, NUMBERED, LabelMap, LabelSchema, table_of
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings
 from bundle_trainer.settings.values import read_regions
-from bundle_trainer.tasks import Task
+from bundle_trainer.tasks import Instances, Task
 from bundle_trainer.tasks.spec import spec_of
 from bundle_trainer.wording import listed
 
@@ -61,7 +61,9 @@ def choose_adaptation(bundle: Bundle, task: Task, split: Split, settings: Settin
 
 def classes_of_masks(split: Split, settings: Settings) -> LabelSchema:
     """Return the outputs that checked cases call for, where there is no bundle to begin from."""
-    if settings.regions:
+    if settings.task == Instances.name:
+        labels = NUMBERED
+    elif settings.regions:
         _refuse_other_choice(settings)
         labels = regions_of(settings.regions)
     else:

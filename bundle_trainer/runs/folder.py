@@ -89,6 +89,7 @@ class _Sweep(_Group):
 
 
 class _Postprocessing(BaseModel):
+    least_sizes: dict[str, float] = {}
     together: bool
     classes: list[str]
     folds: list[dict[str, int]]

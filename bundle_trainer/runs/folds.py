@@ -5,24 +5,23 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from bundle_trainer.errors import InputError
-from bundle_trainer.files import write_json
 from bundle_trainer.runs.group import LEAST_ADVANCED_FIRST, RunGroup
+from bundle_trainer.runs.postprocessing import Postprocessed
 from bundle_trainer.runs.record import FORMAT, Status
 from bundle_trainer.runs.run import VALIDATION, Run
 from bundle_trainer.settings import flag
 from bundle_trainer.settings.groups import FLAGS, RESUMABLE
 from bundle_trainer.tasks import table_of_scores
-from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
+from bundle_trainer.tasks.segmentation.kept_components import KeptComponents
 from bundle_trainer.wording import plural
 
-POSTPROCESSING = "postprocessing.json"
 _SHARED = [
     name for name in FLAGS if name not in (*RESUMABLE, "fold", "out", "nodes", "node_rank", "rendezvous", "slurm")
 ]
 
 
 @dataclass(frozen=True)
-class CrossValidation(RunGroup):
+class CrossValidation(RunGroup, Postprocessed):
     """A folder with the runs `fold_0`, `fold_1` and so on."""
 
     member: ClassVar[str] = "fold"
@@ -133,35 +132,16 @@ class CrossValidation(RunGroup):
         return table_of_scores(found[0]).summary_of(rows, intervals=True)
 
     @property
-    def kept_components(self) -> KeepLargestComponents | None:
-        """The postprocessing that was chosen on the out-of-fold masks, unless a fold has changed since."""
-        if not (self.folder / POSTPROCESSING).exists():
-            return None
-        stored = self.read(POSTPROCESSING)
-        return (
-            KeepLargestComponents(stored["together"], tuple(stored["classes"]))
-            if stored["folds"] == self._marks
-            else None
-        )
-
-    @property
-    def has_outdated_components(self) -> bool:
-        return (self.folder / POSTPROCESSING).exists() and self.kept_components is None
-
-    def store_components(self, components: KeepLargestComponents) -> None:
-        write_json(self.folder / POSTPROCESSING, components.to_json() | {"folds": self._marks})
-
-    @property
-    def _marks(self) -> list[dict[str, int]]:
+    def marks(self) -> list[dict[str, int]]:
         return [run.scores_mark for run in self.runs]
 
     @property
     def scores_mark(self) -> dict[str, Any]:
         """What a file of scores holds to tell which weights it scored, and with which postprocessing."""
-        marks = self._marks
+        marks = self.marks
         return marks[0] | {
             "folds": marks,
-            "postprocessing": (self.kept_components or KeepLargestComponents()).to_json(),
+            "postprocessing": (self.kept_components or KeptComponents()).to_json(),
         }
 
     def scores(self, name: str) -> dict[str, Any] | None:

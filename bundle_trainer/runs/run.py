@@ -16,7 +16,8 @@ from bundle_trainer.data.saved import restore
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.files import atomic_write, write_json
-from bundle_trainer.runs.folder import Folder, require_shape
+from bundle_trainer.runs.folder import require_shape
+from bundle_trainer.runs.postprocessing import Postprocessed
 from bundle_trainer.runs.record import OWN_BUNDLE, Record, Status
 from bundle_trainer.runs.upgrade import Key, later_version, put_back, read_record, unknown_values, upgrade
 
@@ -28,7 +29,7 @@ _CHECKPOINT = re.compile(r"\d{8}-epoch-\d+\.pt")
 
 
 @dataclass(frozen=True)
-class Run(Folder):
+class Run(Postprocessed):
     """A run folder. Every property reads the disk, so it shows a live run as it is now."""
 
     @classmethod
@@ -197,9 +198,16 @@ class Run(Folder):
         """What a file of scores holds to tell which weights it scored, and on which files."""
         return {"epoch": self.weights_epoch, "revision": self.record.revision}
 
+    @property
+    def marks(self) -> list[dict[str, int]]:
+        return [self.scores_mark]
+
     def scores(self, name: str) -> dict[str, Any] | None:
-        """Return a file of scores, unless it is absent or damaged, or the weights or the cases have changed since."""
+        """Return a file of scores, unless it is absent or damaged, or the model or the cases have changed since."""
         if content := self.read_if_sound(name):
+            chosen = components.to_json() if (components := self.kept_components) else None
+            if name not in (VALIDATION, BEFORE) and content.get("postprocessing") != chosen:
+                return None
             mark = {"epoch": content["epoch"], "revision": content.get("revision", 0)}
             return content if mark == self.scores_mark else None
         return None

@@ -27,6 +27,7 @@ class MaskTable(ScoreTable):
 
     task = "segmentation"
     case_metric = "Dice"
+    ranked_by = "dice"
 
     def __init__(self, names: Sequence[str], overlap: bool, total: int) -> None:
         super().__init__(names, total)
@@ -75,10 +76,10 @@ class MaskTable(ScoreTable):
             for metric, value in scores.items():
                 row.setdefault(metric, {})[name] = value
         self.rows.append(row)
-        if (dice := mean_of(row["dice"].values())) is not None:
+        if (score := self.case_scores([row])[0]) is not None:
             flip = affine is not None and rank == 3 and bool(affine[1, 1] > 0)  # Anterior up
             aspect = spacing[1] / spacing[0]
-            self.gallery.offer(case, dice, lambda: self._cut(image, predicted, truth, ignored, flip, aspect))
+            self.gallery.offer(case, score, lambda: self._cut(image, predicted, truth, ignored, flip, aspect))
 
     def leave_out(self, names: Sequence[str]) -> None:
         """Take back the sizes and counts of classes that the latest case leaves undrawn."""
@@ -139,7 +140,7 @@ class MaskTable(ScoreTable):
         return {name: sum(row["dice"][name] is not None for row in self.rows) for name in self.outputs}
 
     def case_scores(self, rows: Sequence[Row]) -> list[float | None]:
-        return [mean_of(row["dice"].values()) for row in rows]
+        return [mean_of(row[self.ranked_by].values()) for row in rows]
 
     def metrics(self, rows: Sequence[Row]) -> dict[str, Metric]:
         """As in MONAI, the overall mean is over cases, of each case's mean over the classes that apply to it."""

@@ -26,7 +26,7 @@ SETTINGS_OF: dict[str, tuple[str, ...]] = {
         *("data", "out", *_CASES, "check", "skip_bad"),
         *("classes", "regions", "config", "set", "task", "weights", "device", "speed"),
     ),
-    "compare": ("data", *_CASES, "skip_bad", "classes", "regions", "device", "speed"),
+    "compare": ("data", *_CASES, "skip_bad", "classes", "regions", "task", "device", "speed"),
     "load": ("weights", "config", "set", "task", "align_images"),
     "export": (),
     "inspect": ("config", "set", "task", "id"),

@@ -24,6 +24,7 @@ TaskName = Literal[
     "segmentation",
     "exclusive-segmentation",
     "overlapping-segmentation",
+    "instances",
     "classification",
     "findings",
     "measurement",

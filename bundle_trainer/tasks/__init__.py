@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from bundle_trainer.tasks.classification import Classification
+from bundle_trainer.tasks.instances import Instances
 from bundle_trainer.tasks.measurement import Measurement
 from bundle_trainer.tasks.multi_label import MultiLabel
 from bundle_trainer.tasks.segmentation import Segmentation
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from bundle_trainer.scores.table import ScoreTable
 
 TASKS: Mapping[str, type[Task]] = {
-    kind.name: kind for kind in (Segmentation, Classification, MultiLabel, Measurement, Task)
+    kind.name: kind for kind in (Segmentation, Instances, Classification, MultiLabel, Measurement, Task)
 }
 
 

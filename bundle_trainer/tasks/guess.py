@@ -12,7 +12,7 @@ from bundle_trainer.bundle.statement import Statement
 from bundle_trainer.bundle.transforms import Step, array_loader, chain, loader_steps
 from bundle_trainer.errors import InputError
 from bundle_trainer.settings import Settings
-from bundle_trainer.tasks import Classification, Measurement, MultiLabel, Segmentation, Task
+from bundle_trainer.tasks import Classification, Instances, Measurement, MultiLabel, Segmentation, Task
 from bundle_trainer.tasks.segmentation.postprocessing import activates, threshold_of
 
 _CLASS_LOSSES = re.compile(r"Dice|CrossEntropy|cross_entropy|Focal|Tversky|NLL|nll_loss|BCE")
@@ -33,7 +33,13 @@ def decide_task(bundle: Bundle, chosen: str | None = None) -> Task:
     config, ids = bundle.config, bundle.ids
     steps = loader_steps(config, ids.train_loader)
     loss = _text_of(config, f"{ids.trainer}#loss_function")
-    chosen = chosen or Statement.of(bundle.metadata).task
+    stated = Statement.of(bundle.metadata).task
+    if chosen and (chosen == Instances.name) != (stated == Instances.name):
+        raise InputError(
+            f"--task {chosen} does not fit this bundle: only one that `bt` has planned for instances finds those, "
+            "and it does nothing else. Drop --task, or leave out the bundle."
+        )
+    chosen = chosen or stated
     task = _task(chosen or _guess(bundle, steps, loss), config, ids.network, steps, loss)
     task = _with_described_thresholds(task, bundle.metadata)
     if isinstance(task, Classification) and task.overlap:
@@ -62,6 +68,7 @@ def decide_inference_task(config: Config, network: str, metadata: Mapping[str, A
     described = head.described(metadata, "outputs").get("format")
     guess = "segmentation" if described in _MASK_FORMATS else "classification" if described in _CLASS_FORMATS else None
     guess = described if described in _OWN_FORMATS else guess
+    guess = Instances.name if Statement.of(metadata).task == Instances.name else guess
     return _with_described_thresholds(_task(chosen or guess, config, network, [], loss=""), metadata)
 
 
@@ -121,6 +128,8 @@ def _task(name: str | None, config: Config, network: str, steps: list[Step], los
             return Segmentation(overlap=False)
         case "overlapping-segmentation":
             return Segmentation(overlap=True, activated=activated)
+        case "instances":
+            return Instances()
         case "classification":
             return Classification(overlap, activated, pointed="label" in _loaded(steps) and _label_reaches_image(steps))
         case "findings":

@@ -44,6 +44,8 @@ class Task:
     # What stands for all cases, and what stands for one class on a model card.
     main_metric: ClassVar[str] = ""
     class_metric: ClassVar[str] = ""
+    # The names of its classes, where those are not the network's outputs.
+    own_classes: ClassVar[tuple[str, ...]] = ()
     # What the rows of a table of scores are.
     row_title: ClassVar[str] = "Class"
     # Whether a result may depend on the size of the field of view, which must then be one that training has seen.

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # Scores that differ by less are the same but for rounding.
 AGREEMENT = 1e-3
 BETWEEN_FLAGS = " | "
+# The hidden folder in which each case has its part of `objects.csv`.
+OBJECT_PARTS = ".bt/objects"
 # How validation's label differs from the case's: it is mirrored or turned, or differs in another way.
 TruthDifference = Literal["turned", "other"]
 # Computes the outputs for one case, in pieces along the first axis after the channels.
@@ -150,6 +152,7 @@ class OutputOptions:
     one_class_each: bool = False
     format: str | None = None
     probabilities: bool = False
+    objects: bool = False
 
 
 class EnsembleDisagreement(Protocol):

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from bundle_trainer.autoconfig import instances
 from bundle_trainer.autoconfig.adapting import fit_bundle
 from bundle_trainer.autoconfig.cohort import Cohort, best_orientation, summarise_cohort
 from bundle_trainer.autoconfig.recipe import Choice
@@ -98,11 +99,15 @@ def _configure(folder: Path, settings: Settings, data: Dataset) -> Settings:
     else:
         classes = classes_of_masks(check.split, settings)
         cohort = _cohort(check, classes, settings, orientation)
+        cohort = instances.of_typical_object(cohort) if classes.numbered else cohort
         cache = math.inf if settings.speed == "off" else Store.default().capacity() or math.inf
         planning = partial(device.fitting_recipe, cohort, cache=cache, encoder=_imagenet_layout(settings))
         recipe = _on_device(settings, planning)
+        if classes.numbered:
+            recipe = instances.write_instance_bundle(folder, recipe, cohort, channels)
+        else:
+            write_bundle(folder, recipe, cohort, classes, channels)
         choices = recipe.choices
-        write_bundle(folder, recipe, cohort, classes, channels)
     _tell_plan(folder, choices, settings)
     return settings
 

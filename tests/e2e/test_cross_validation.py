@@ -102,7 +102,7 @@ def test_chosen_postprocessing_reaches_predictions_and_lapses_with_the_weights(f
     assert any(run.record.best.epoch > 6 for run in api.resume(folds, epochs=16).runs)
     assert pieces("later") > 1 and "have changed since their postprocessing was chosen" in heard.text
     with pytest.raises(InputError, match="of a cross-validation"):
-        api.evaluate(folds.runs[0], choose_postprocessing=True)
+        api.evaluate(folds, data=images, choose_postprocessing=True)
 
 
 def test_a_fold_of_another_split_gives_no_out_of_fold_scores(folds):

@@ -25,6 +25,8 @@ pytestmark = pytest.mark.parametrize(("task", "seed"), [(task, seed) for task in
 
 
 def train(task, options, out, steps=12):
+    if task == "instances":  # It must find some objects, for their scores to tell anything.
+        return api.train(**options, epochs=1, set={"steps_per_epoch": 3 * steps}, lr=0.02, workers=0, out=out)
     small = {} if task in ("volumes", "pictures") else {"block_inplanes": [8, 8, 8, 8]}
     return api.train(**options, epochs=1, set={"steps_per_epoch": steps, **small}, workers=0, out=out)
 
@@ -109,20 +111,20 @@ def scored(scores):
 def test_scores_and_comparisons_are_the_same(plain, options, spelling):
     if "labels" in options:
         options["labels"] = spelling.shuffled(options["labels"])
-    found, expected = (
-        api.evaluate(plain.run, **each, per_slice=True, out="scores") for each in (options, plain.options)
-    )
+    both = [each | {"task": None} for each in (options, plain.options)]
+    found, expected = (api.evaluate(plain.run, **each, per_slice=True, out="scores") for each in both)
     same(scored(found.scores), scored(expected.scores))
-    found, expected = (api.compare(plain.run, plain.rival, **each, per_slice=True) for each in (options, plain.options))
+    assert expected.scores["task"] != "instances" or expected.scores["mean"]["object_f1"] > 0.5
+    found, expected = (api.compare(plain.run, plain.rival, **each, per_slice=True) for each in both)
     same(*([pair[key] for pair in each["pairs"] for key in ("difference", "interval")] for each in (found, expected)))
 
 
 def predicted(task, folder):
     """Return each case's row, and its mask as it lies in the plain study."""
-    table = read_rows(next(Path(folder).glob("*.csv")))
+    table = read_rows(max(Path(folder).glob("*.csv")))
     cells = {number_of(row["case"]): [float(row[key]) for key in row if "_" in key] for row in table}
     masks = {number_of(file.name): read_image(file) for file in Path(folder).glob("*scan*")}
-    if task == "volumes":
+    if task in ("volumes", "instances"):
         masks = {number: resample(mask, Scan(case(task, 0)[1][None], AFFINE)) for number, mask in masks.items()}
     assert len(cells) == len(table) == COUNT and len(masks) in (0, COUNT)
     return cells, {number: mask.array[0] for number, mask in masks.items()}
@@ -140,7 +142,7 @@ def test_predictions_are_the_same_from_one_command_or_several_from_an_array_and_
     if not (shipped := plain.folder / "shipped").exists():
         api.export(plain.run, shipped, check=False)
     result = api.predict(shipped, root, out="exported")
-    scans = {str(file) for file in root.glob("*/*")}
+    scans = {str(file) for file in root.glob("*/**/*") if file.is_file()}
     assert not result.failed and len(result.done) == COUNT and scans - set(map(str, files)) == result.skipped.keys()
     for folder in ("in_parts", "exported"):
         found = predicted(task, folder)
@@ -151,6 +153,8 @@ def test_predictions_are_the_same_from_one_command_or_several_from_an_array_and_
     given = (
         {name: nib.Nifti1Image(images[name].astype(spelling.dtype), AFFINE) for name in spelling.shuffled(images)}
         if task == "volumes"
+        else nib.Nifti1Image(images["image"].astype(spelling.dtype), AFFINE)
+        if task == "instances"
         else images["image"].T.astype(np.uint8)
     )
     result = bundle_trainer.load(plain.run).predict(given)

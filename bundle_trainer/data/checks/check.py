@@ -25,10 +25,12 @@ from bundle_trainer.data.checks.undrawn_checks import check_undrawn, usual_step
 from bundle_trainer.data.columns import check_columns, column_profiles
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.dicom import is_dicom
+from bundle_trainer.data.formats.object_files import object_files
 from bundle_trainer.data.formats.segments import match_segments
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.legends import Legend, named_by_files
 from bundle_trainer.data.names import paths, scan_suffix, structures
+from bundle_trainer.data.numbered import check_objects, describe_objects
 from bundle_trainer.data.unlabelled import count_patients
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import listed
@@ -179,11 +181,17 @@ def check_split(
     empty, notes = set_checks.check_empty(split, masks, images, expected)
     if settings.ignore_label in (expected.values or ()):  # Planning refuses that, and says why.
         empty = []
-    findings += [*empty, *_check_mask_values(masks, names, settings, expected)]
-    if settings.classes in (None, "auto") and not settings.regions:
-        findings += check_annotators(masks, segments, LabelMap(settings.label_map))
-    if expected.no_bundle or expected.any_classes or expected.labels.are_masks:
-        findings += check_undrawn(masks, {**expected.labels.by_value, **names}, settings)
+    findings += empty
+    if expected.labels.numbered:
+        objects = {mask.case.name: mask.facts.objects for mask in masks}
+        findings += check_objects(objects)
+        notes.append(describe_objects(objects))
+    else:
+        findings += _check_object_folders(masks) or _check_mask_values(masks, names, settings, expected)
+        if settings.classes in (None, "auto") and not settings.regions:
+            findings += check_annotators(masks, segments, LabelMap(settings.label_map))
+        if expected.no_bundle or expected.any_classes or expected.labels.are_masks:
+            findings += check_undrawn(masks, {**expected.labels.by_value, **names}, settings)
     findings += set_checks.check_uncertain(cases, expected)
     findings += check_columns(split)
     findings += set_checks.check_regions(counts, expected)
@@ -223,6 +231,17 @@ def check_split(
     return Check(replace(checked, notes=(*split.notes, *notes), validated_contents=validated), images, anatomies)
 
 
+def _check_object_folders(masks: Sequence[Drawn]) -> list[Finding]:
+    """The place of a file in its folder is no class."""
+    values = set[int]().union(*(mask.values for mask in masks))
+    labels = (file for mask in masks for file in paths(mask.case.fields["label"]))
+    if len(values) < 2 or not (folder := next((file for file in labels if object_files(Path(file))), None)):
+        return []
+    most = max(max(mask.facts.counts, default=0) for mask in masks)
+    remedy = f"To tell objects apart, pass --task instances. To learn all as one class, pass --label-map 1..{most}=1."
+    return [Finding("error", None, f"{folder} is read as a mask for each object. {remedy}", IMPLAUSIBLE)]
+
+
 def _check_mask_values(
     masks: Sequence[Drawn], names: Mapping[int, str], settings: Settings, expected: Expectations
 ) -> list[Finding]:
@@ -249,7 +268,8 @@ def _request(case: Case, expected: Expectations, align_images: bool, with_anatom
         if files and all(scan_suffix(file) or (named and _is_series(Path(file))) for file in files):
             fields[key] = files
     mask = fields.pop("label", []) if expected.label_is_mask else []
-    return SurveyRequest(fields, mask and (dict(structures(case.fields["label"])) or mask), align_images, with_anatomy)
+    label = mask and (dict(structures(case.fields["label"])) or mask)
+    return SurveyRequest(fields, label, align_images, with_anatomy, expected.labels.numbered)
 
 
 def _is_series(path: Path) -> bool:

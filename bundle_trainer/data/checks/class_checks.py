@@ -98,6 +98,7 @@ def _numbered(masks: Sequence[Drawn], values: set[int]) -> str | None:
             return None
     return (
         f"The masks hold {len(values):,} values that look like the numbers of objects, as in {masks[0].case.name}. "
+        "To tell them apart, pass --task instances. "
         f"To learn all objects as one class, pass --label-map 1..{max(values)}=1."
     )
 

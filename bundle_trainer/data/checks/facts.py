@@ -18,6 +18,7 @@ from bundle_trainer.data.formats.scans import NeedsImage
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import PICTURES, file_format
+from bundle_trainer.data.numbered import as_one_class
 from bundle_trainer.data.structures import read_label, structures_drawn_twice
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
@@ -98,6 +99,8 @@ class MaskFacts(_Frozen):
     # An array of the case seems to hold channels along one of its three axes.
     hides_channels: bool = False
     drawn_twice: tuple[tuple[str, str], ...] = ()
+    # Where it numbers its objects: how many there are, and in how many pieces they lie.
+    objects: tuple[int, int] = (0, 0)
 
 
 class Facts(_Frozen):
@@ -114,6 +117,7 @@ def measure(
     align: bool,
     align_images: bool = False,
     with_anatomy: bool = False,
+    numbered: bool = False,
 ) -> Facts:
     """Read the image fields and the mask of a case. The mask is compared with the first image."""
     found, faults = {}, []
@@ -133,15 +137,17 @@ def measure(
     try:
         if mask:
             scan, notes = read_label(mask, first, segments, align)
+            scan, apart, objects = as_one_class(scan) if numbered else (scan, scan, (0, 0))
             arrays = any(file_format(file) == ".npy" for files in (mask, *images.values()) for file in files)
             outline = _mask_facts(scan, _mismatch(scan, first, arrays) if first else None, notes)
+            outline = outline.model_copy(update={"objects": objects})
             if arrays and first and not outline.mismatch and _hides_channels(scan, first):
                 outline = outline.model_copy(update={"hides_channels": True})
             if first and notes:  # Structures that overlap are noted.
                 twice = tuple(structures_drawn_twice(mask, first, segments, align))
                 outline = outline.model_copy(update={"drawn_twice": twice})
             if with_anatomy and first:
-                whole = with_slices_between(scan, outline.layout.lone_axis) if outline.layout.lone_slices else scan
+                whole = with_slices_between(scan, outline.layout.lone_axis) if outline.layout.lone_slices else apart
                 anatomy = measure_anatomy(first, whole, list(outline.counts))
     except MissingExtra:
         raise

@@ -33,6 +33,7 @@ class SurveyRequest:
     mask: list[str] | dict[str, str]
     align_images: bool = False
     with_anatomy: bool = False
+    numbered: bool = False
 
     def is_met_by(self, facts: Facts | None) -> bool:
         return facts is not None and (facts.anatomy is not None or not self.with_anatomy)
@@ -45,7 +46,7 @@ class Survey:
         self._facts: dict[bytes, Facts] = {}
 
     def facts_of(self, requests: Sequence[SurveyRequest], segments: Mapping[str, int], align: bool) -> list[Facts]:
-        keys = [_digest([request.images, request.mask, segments, align, request.align_images]) for request in requests]
+        keys = [_digest([one.images, one.mask, segments, align, one.align_images, one.numbered]) for one in requests]
         # Two cases may have the same files. Then the one that asks for more comes last.
         asked = sorted(zip(keys, requests, strict=True), key=lambda pair: pair[1].with_anatomy)
         new = {key: request for key, request in asked if not request.is_met_by(self._facts.get(key))}
@@ -63,7 +64,9 @@ def _measured(requests: Mapping[bytes, SurveyRequest], segments: Mapping[str, in
     drawn = 0.0
 
     def read_one(request: SurveyRequest) -> Facts:
-        return measure(request.images, request.mask, segments, align, request.align_images, request.with_anatomy)
+        return measure(
+            request.images, request.mask, segments, align, request.align_images, request.with_anatomy, request.numbered
+        )
 
     def read(batch: list[bytes]) -> dict[bytes, Facts]:
         return {key: read_one(requests[key]) for key in batch}

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from bundle_trainer.data.alignment import aligned
 from bundle_trainer.data.formats import hdf5, nifti, pictures, readers
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.dicom_series import read_dicom
+from bundle_trainer.data.formats.object_files import object_files, read_objects
 from bundle_trainer.data.formats.one_hot import are_channels, merge_channels
 from bundle_trainer.data.formats.segments import paint, segment_file, segment_names
 from bundle_trainer.data.grid import Scan, is_usable, mismatch
@@ -53,7 +55,8 @@ def read_mask(
                 masks.append(aligned(mask, image, str(path)) if align else mask)
                 notes += noticed
                 continue
-        mask = _read(path, as_mask=True)
+        read = partial(_read, as_mask=True)
+        mask = read_objects(objects, read) if (objects := object_files(path)) else read(path)
         if segments and are_channels(segments):
             mask, noticed = merge_channels(mask, image, segments)
             notes += noticed

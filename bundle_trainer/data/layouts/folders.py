@@ -30,6 +30,7 @@ from bundle_trainer.data.layouts.joining import (
     require_matches,
     without_roles,
 )
+from bundle_trainer.data.layouts.object_folders import pair_object_folders
 from bundle_trainer.data.layouts.pairing import (
     SETTLE,
     Key,
@@ -204,15 +205,17 @@ def _read(
         listing = _without_masks(root, images)
         return replace(listing, findings=(*findings, *(() if channels else listing.findings)))
 
+    by_object: Pairs = {}
     if len(outlines) > 1:
         pairs, unpaired = _pair_structures(root, images, outlines)
     else:
         if images.chosen and not outlines:
             masks = extra_files.masks_for(masks, images.modalities)
         masks = fold_structures(masks, list(images.sets[0]))
-        pairs = _pair(root, images, masks, next(iter(outlines.values()), {}))
-        unpaired = [mask for mask in masks if mask not in pairs]
-    further = {} if images.chosen else _further_fields(pairs, entries)
+        by_object = pair_object_folders(masks, images.sets[0]) if len(images.sets) == 1 else {}
+        pairs = by_object or _pair(root, images, masks, next(iter(outlines.values()), {}))
+        unpaired = [] if by_object else [mask for mask in masks if mask not in pairs]
+    further = {} if images.chosen or by_object else _further_fields(pairs, entries)
     if not (image_patterns or channels):
         refuse_masks_as_channels(pairs)
     if not outlines:

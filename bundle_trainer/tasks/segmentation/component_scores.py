@@ -10,7 +10,7 @@ from scipy import ndimage
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
-from bundle_trainer.tasks.segmentation.largest_components import KeepLargestComponents
+from bundle_trainer.tasks.segmentation.kept_components import KeptComponents
 from bundle_trainer.tasks.segmentation.scoring import MaskScorer
 from bundle_trainer.tasks.values import ChancesOf
 
@@ -48,12 +48,12 @@ class ComponentScorer(MaskScorer):
             counts.add(self._patient(case) or case.name, (regions(output, *way) for output in self._outputs))
         super().add_masks(case, image, voxels, predicted, truth, ignored, chances)
 
-    def best_components(self) -> KeepLargestComponents:
+    def best_components(self) -> KeptComponents:
         """All classes are taken together only if that helps some and harms none."""
         gains = self._dice(True, False) - self._dice(False, False)
         together = len(gains) > 1 and bool(gains.mean() > LEAST_GAIN and gains.min() >= 0)
         gains = self._dice(together, True) - self._dice(together, False)
-        return KeepLargestComponents(together, tuple(itertools.compress(self.table.outputs, gains > LEAST_GAIN)))
+        return KeptComponents(together, tuple(itertools.compress(self.table.outputs, gains > LEAST_GAIN)))
 
     def _dice(self, together: bool, each: bool) -> np.ndarray:
         """Return the mean of each class. One that a case lacks, and that is not predicted, counts as found."""

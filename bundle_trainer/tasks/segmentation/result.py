@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bundle_trainer.data.grid import lps_affine, voxel_size
+from bundle_trainer.data.grid import Scan, lps_affine, voxel_size
 from bundle_trainer.data.labels import LabelSchema
 from bundle_trainer.data.spacing import spacing_of
 from bundle_trainer.errors import InputError
@@ -23,7 +23,8 @@ class SegmentationResult(Result):
     _maps: Callable[[], np.ndarray] = field(repr=False)
 
     @classmethod
-    def of(cls, prediction: Prediction, context: ResultContext) -> Self:
+    def of(cls, prediction: Prediction, context: ResultContext, **own: Any) -> Self:
+        """`own` are the fields of a subclass, or those that it fills otherwise."""
         assert prediction.mask
         known, compute, in_own_axes = prediction.maps, context.maps, context.in_own_axes
 
@@ -33,9 +34,8 @@ class SegmentationResult(Result):
             return in_own_axes(scan.array)
 
         volumes, unit = volumes_of(prediction, context.labels, context.fields)
-        mask = np.ascontiguousarray(in_own_axes(compact(prediction.mask.array))[0])
-        classes = context.labels.names
-        result = cls(mask=mask, volumes=volumes, unit=unit, classes=classes, _maps=maps, **context.common(prediction))
+        own = {"mask": mask_for(prediction, context), **context.common(prediction)} | own
+        result = cls(volumes=volumes, unit=unit, classes=context.labels.names, _maps=maps, **own)
         if known:
             _ = result.probabilities
         return result
@@ -47,6 +47,11 @@ class SegmentationResult(Result):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_maps": _left_behind}
+
+
+def mask_for(prediction: Prediction, context: ResultContext) -> np.ndarray:
+    assert prediction.mask
+    return np.ascontiguousarray(context.in_own_axes(compact(prediction.mask.array))[0])
 
 
 def _left_behind() -> np.ndarray:
@@ -74,11 +79,15 @@ def regions_of(prediction: Prediction, labels: LabelSchema) -> Iterator[np.ndarr
             yield outputs[0] == output + labels.overlap
 
 
-def volumes_of(prediction: Prediction, labels: LabelSchema, fields: Mapping[str, Any]) -> tuple[dict[str, float], str]:
-    """Return each structure's volume, and the unit. A case's own `spacing` serves an image that has none."""
-    assert prediction.mask
+def sizing_affine(scan: Scan, fields: Mapping[str, Any]) -> np.ndarray | None:
+    """A case's own `spacing` serves an image that has none."""
     listed = spacing_of(fields)
-    affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else prediction.mask.affine
-    size, unit = voxel_size(affine, len(prediction.mask.shape))
+    return lps_affine(np.diag(listed), [0] * len(listed)) if listed else scan.affine
+
+
+def volumes_of(prediction: Prediction, labels: LabelSchema, fields: Mapping[str, Any]) -> tuple[dict[str, float], str]:
+    """Return each structure's volume, and the unit."""
+    assert prediction.mask
+    size, unit = voxel_size(sizing_affine(prediction.mask, fields), len(prediction.mask.shape))
     sizes = (size * int(np.count_nonzero(voxels)) for voxels in regions_of(prediction, labels))
     return dict(zip(labels.structures.values(), sizes, strict=True)), unit

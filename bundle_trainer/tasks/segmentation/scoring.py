@@ -11,7 +11,7 @@ from monai.data import MetaTensor
 from monai.transforms import SpatialPad
 
 from bundle_trainer.data.case import Case
-from bundle_trainer.data.grid import Scan, lps_affine, voxel_size
+from bundle_trainer.data.grid import Scan, voxel_size
 from bundle_trainer.data.groups import place_in_stack, slice_order
 from bundle_trainer.data.names import main_path
 from bundle_trainer.data.spacing import spacing_of
@@ -19,6 +19,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.scores.dice import DiceCounts, region, without_outputs
 from bundle_trainer.scores.masks import MaskTable, PatientTable
 from bundle_trainer.tasks.segmentation.grid import Grid
+from bundle_trainer.tasks.segmentation.result import sizing_affine
 from bundle_trainer.tasks.segmentation.truths import is_misoriented
 from bundle_trainer.tasks.values import AGREEMENT, ChancesOf, Scored, Validated
 from bundle_trainer.tensors import bare
@@ -96,7 +97,7 @@ class MaskScorer:
     ) -> None:
         """All lie on the grid of `image`, with their channels first."""
         listed, patient = spacing_of(case.fields), self._patient(case)
-        affine = lps_affine(np.diag(listed), [0] * len(listed)) if listed else image.affine
+        affine = sizing_affine(image, case.fields)
         if not patient:
             self._add_row(case.name, voxels, predicted, truth, ignored[0], affine, chances=chances)
             if case.group:

@@ -25,9 +25,11 @@ from bundle_trainer.data.names import PICTURES, STACKS, file_format, main_path, 
 from bundle_trainer.errors import InputError, suggest
 from bundle_trainer.extras import extra
 from bundle_trainer.files import atomic_write
+from bundle_trainer.scores.objects import Objects
 from bundle_trainer.scores.overlays import COLOURS
+from bundle_trainer.tasks.segmentation.object_table import PredictedObject, measured, table_of
 from bundle_trainer.tasks.segmentation.result import compact, regions_of, volumes_of
-from bundle_trainer.tasks.values import OutputOptions, Prediction
+from bundle_trainer.tasks.values import OBJECT_PARTS, OutputOptions, Prediction
 
 _ENDINGS = {"nifti": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
 _DICOM_WRITERS = {"dicom-seg": write_seg, "rtstruct": write_rtstruct}
@@ -57,7 +59,8 @@ class MaskWriter:
         writing = self._writing
         ending = _ENDINGS[writing.format] if writing.format else mask_suffix(str(main_path(case.fields)))
         maps = "_probabilities" + (".npy" if ending in (".png", ".npy") else ending if ending == ".tif" else ".nii.gz")
-        return [case.name + each for each in ([ending, maps] if writing.probabilities else [ending])]
+        files = [case.name + each for each in ([ending, maps] if writing.probabilities else [ending])]
+        return [*files, f"{OBJECT_PARTS}/{case.name}.csv"] if writing.objects else files
 
     def companions(self, case: Case) -> list[str]:
         return [f"{case.name}_probabilities{ending}" for ending in (".npy", ".nii.gz")]
@@ -88,9 +91,21 @@ class MaskWriter:
                     write_seg_nrrd(segments, file)
         if prediction.maps:
             _write_array(np.moveaxis(prediction.maps.array, 0, -1), prediction.maps, source, further[0])
-        volumes, unit = volumes_of(prediction, self._labels, case.fields)
+        volumes, unit = self._volumes(case, prediction)
+        if self._writing.objects:
+            further[-1].parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(further[-1]) as file:
+                file.write(table_of(case.name, unit, self._objects(case, prediction)))
         row = {"case": case.name, "unit": unit} | {f"volume_{name}": f"{size:.9g}" for name, size in volumes.items()}
         return row | prediction.trust
+
+    def _volumes(self, case: Case, prediction: Prediction) -> tuple[dict[str, float], str]:
+        return volumes_of(prediction, self._labels, case.fields)
+
+    def _objects(self, case: Case, prediction: Prediction) -> Iterator[PredictedObject]:
+        regions = regions_of(prediction, self._labels)
+        for (output, name), region in zip(self._labels.structures.items(), regions, strict=True):
+            yield from measured(Objects.connected(region)[0], name, output, prediction, case.fields)
 
     def _segments(self, prediction: Prediction, grid: Scan) -> Segments:
         """A bundle's own reader may have given the image's axes in another order than `grid` has them."""

@@ -53,7 +53,7 @@ class Examples:
     def _add(self, evaluator: Engine) -> None:
         task, files, batch = self._model.task, evaluator.data_loader.current_cases(), self._following.take()
         if self._table is None:
-            self._by_patient = bool(self._patients) and task.labels.are_masks and batch[0].truth.ndim == 3
+            self._by_patient = bool(self._patients) and task.labels.can_be_stacked and batch[0].truth.ndim == 3
             total = len(evaluator.data_loader) * len(files)
             self._table = task.score_table(self._model.classes, total, self._by_patient)
         for file, validated in zip(files, batch, strict=True):

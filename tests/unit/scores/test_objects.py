@@ -1,11 +1,15 @@
 import numpy as np
 import pytest
 import torch
+from monai.bundle import ConfigParser
+from monai.data import MetaTensor
 from scipy import ndimage
 from skimage.measure import label
 
 from bundle_trainer.scores.masks import MaskTable
 from bundle_trainer.scores.objects import Matching, Objects
+from bundle_trainer.tasks.segmentation.kept_components import KeptComponents
+from bundle_trainer.tasks.segmentation.least_sizes import choose_least_sizes
 
 
 def table_of(*pairs, names=("background", "lesion"), affine=None, **options):
@@ -84,3 +88,25 @@ def test_matching_equals_a_comparison_of_all_pairs(shape, level):
     assert (predicted.count, true.count) == (len(ours), len(theirs))
     assert sorted(matching.ious[matching.ious > 0]) == sorted(iou for iou in ious if iou >= 0.5)
     assert all(np.array_equal(own, np.nonzero(each)) for own, each in zip(predicted.voxels(), ours, strict=True))
+
+
+@pytest.mark.parametrize(("true_specks", "chosen"), [(0, {"lesion": 2}), (2, {}), (4, {})])
+def test_a_least_size_is_chosen_only_where_it_helps_patients_that_did_not_choose_it(true_specks, chosen):
+    large, with_speck = np.zeros((2, 20, 20), np.int16)
+    large[2:8, 2:8] = with_speck[2:8, 2:8] = with_speck[15, 15] = 1
+    table = table_of(*[(with_speck, with_speck if case < true_specks else large) for case in range(4)])
+    assert choose_least_sizes(table) == chosen
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_step_drops_small_components_of_its_own_class_alone(overlap):
+    mask = torch.zeros(1, 9, 9)
+    mask[0, :3, :3], mask[0, 1, 1], mask[0, 5:7, 5], mask[0, 8, 8] = 1, 2, 2, 1
+    expected = torch.where((mask == 2) & (torch.arange(9) == 1), 0, mask)
+    mask, expected = (torch.cat([each == 1, each == 2]).float() if overlap else each for each in (mask, expected))
+    names = ["organ", "lesion"] if overlap else ["background", "organ", "lesion"]
+    (step,) = KeptComponents(least_sizes={"lesion": 12}, unit="mm²").added_to([], names, overlap)
+    built = ConfigParser({"step": step}).get_parsed_content("step")
+    assert torch.equal(
+        built({"pred": MetaTensor(mask, affine=torch.diag(torch.tensor([2, 3, 7, 1.0])))})["pred"], expected
+    )

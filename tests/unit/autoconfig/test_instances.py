@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+from monai.data import MetaTensor
+from object_files import cells
+from scipy import ndimage
+
+from bundle_trainer.autoconfig.template.scripts.instances import CORE, CoresAndRimsd, ObjectF1, SeparateObjectsd
+from bundle_trainer.scores.objects import Matching, Objects
+
+
+def there_and_back(mask, least_voxels=0):
+    classes = CoresAndRimsd("label", 0.4)({"label": MetaTensor(torch.tensor(mask).float()[None])})["label"]
+    logits = 10.0 * torch.cat([classes == output for output in range(3)])
+    found = SeparateObjectsd("pred", 0.5, least_voxels)({"pred": logits, "image": classes})["pred"]
+    return classes[0].numpy(), found[0].numpy()
+
+
+def scores(found, mask):
+    return Matching.of(Objects.numbered(found), Objects.numbered(mask), 1, mask.ndim).scores()
+
+
+@pytest.mark.parametrize("shape", [(48, 40), (48, 40, 12)])
+def test_objects_that_touch_come_back_apart(shape):
+    mask = 700 * cells(2, shape)[1]
+    found = there_and_back(mask)[1]
+    assert ndimage.label(mask)[1] == 4 and np.unique(found).tolist() == [0, 1, 2, 3, 4, 5]
+    assert scores(found, mask)["pq"] > 0.97
+
+
+def test_a_waist_parts_no_core_and_a_speck_is_an_object_unless_it_is_too_small():
+    mask = np.zeros((40, 20), int)
+    mask[2:14, 2:14] = mask[14:24, 7:9] = mask[24:36, 2:14] = 1
+    mask[38, 18] = 2
+    classes, found = there_and_back(mask)
+    assert ndimage.label(classes == CORE)[1] == 2 and np.array_equal(found, mask)
+    assert np.array_equal(there_and_back(mask, least_voxels=2)[1], mask == 1)
+
+
+@pytest.mark.parametrize("value", [0, 3])
+def test_a_mask_of_one_value_comes_back(value):
+    assert np.array_equal(there_and_back(np.full((6, 5), value))[1], np.full((6, 5), bool(value)))
+
+
+def test_validations_f1_is_that_of_bt_evaluate_and_leaves_out_empty_cases():
+    truth, metric = cells(2)[1], ObjectF1()
+    predictions = [np.roll(truth, shift, 0) for shift in (0, 3, 4)] + [np.maximum(truth, 2) * (truth > 0), 0 * truth]
+    for predicted, true in [*((each, truth) for each in predictions), (0 * truth, 0 * truth)]:
+        metric(*(torch.tensor(each)[None, None] for each in (predicted, true)))
+    assert metric.aggregate() == pytest.approx(np.mean([scores(each, truth)["object_f1"] for each in predictions]))
