@@ -20,9 +20,9 @@ from bundle_trainer.data.layouts.images import find_images
 from bundle_trainer.data.layouts.recognise import read_source
 from bundle_trainer.data.layouts.tables import UnclearImageColumn
 from bundle_trainer.data.names import main_path, paths
+from bundle_trainer.data.numbered import as_numbered, refuse_classes
 from bundle_trainer.data.seen_scans import SeenScans
 from bundle_trainer.data.side_tables import forget_side_tables
-from bundle_trainer.data.numbered import as_numbered, refuse_classes
 from bundle_trainer.data.sidecars import with_folds_beside
 from bundle_trainer.data.sides import side_within, sides_of_sources
 from bundle_trainer.data.splits import sample

@@ -280,4 +280,4 @@ class LabelSchema:
         return code.paint_layers([rows[row] for row in layers], needed)
 
 
-NUMBERED = LabelSchema("masks", ("background", "object"), (0, 1), numbered=True)
+NUMBERED = LabelSchema("masks", (BACKGROUND, "object"), (0, 1), numbered=True)
