@@ -30,7 +30,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.files import atomic_write, durable_rename, write_json
 from bundle_trainer.scores.rows import as_csv, as_text
-from bundle_trainer.tasks.values import OBJECT_PARTS, Prediction, Writer
+from bundle_trainer.tasks.values import OBJECT_PARTS, Prediction, Writer, object_part
 from bundle_trainer.wording import first_few, plural
 
 # A large table is written again only for several cases at once, so that this takes no more of the time.
@@ -115,9 +115,12 @@ class ResultsFolder:
             return []
         with FileLock(self._own / "lock"):
             state = self._read()
-            names = (name for case, own in sorted(state.records.items()) if state.row_of(case) for name in own["files"])
-            files = (self._folder / name for name in names if name.startswith(OBJECT_PARTS))
-            parts = [file.read_bytes().partition(b"\n") for file in files if file.is_file()]
+            files = {case: self._folder / object_part(case) for case in sorted(state.records) if state.row_of(case)}
+            listed = {case for case in files if object_part(case) in state.records[case]["files"]}
+            lacking = [case for case, file in files.items() if case not in listed or not file.is_file()]
+            parts = [file.read_bytes().partition(b"\n") for case, file in files.items() if case not in lacking]
+            if parts and lacking:
+                emit("warning", f"objects.csv leaves out {first_few(lacking)}. Predict those again with --objects.")
             if parts:
                 with atomic_write(self._objects) as table:
                     table.write(b"".join([*parts[0][:2], *(rows for _, _, rows in parts)]))
@@ -232,7 +235,7 @@ class ResultsFolder:
             is_replaceable = name in known and (not state.row_of(case.name) or fingerprint(file) == known[name])
             if name != self._writer.table and not (self._overwrite or is_replaceable):
                 raise InputError(f"{file} exists already. Choose another --out, or pass --overwrite.")
-        lists_objects = any(name.startswith(OBJECT_PARTS) for name in self._writer.files(case))
+        lists_objects = object_part(case.name) in self._writer.files(case)
         is_foreign = lists_objects and self._objects.exists() and not (self._folder / OBJECT_PARTS).is_dir()
         if is_foreign and (not self._overwrite or self._objects.resolve() in self._inputs):
             raise InputError(

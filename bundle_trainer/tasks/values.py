@@ -32,6 +32,10 @@ Slabs = Callable[[], Iterable["torch.Tensor"]]
 ChancesOf = Callable[[int, tuple["np.ndarray", ...]], "np.ndarray"]
 
 
+def object_part(case: str) -> str:
+    return f"{OBJECT_PARTS}/{case}.csv"
+
+
 @dataclass(frozen=True)
 class PostprocessingContext:
     """All that decides the postprocessing of an inference config.

@@ -114,7 +114,7 @@ def test_only_a_bundle_that_was_planned_for_instances_finds_them(nested, scans, 
 
 
 def write_lesions(root, numbers):
-    """Each scan has two lesions and three specks as bright, which are none. Its voxels are not those of training."""
+    """Each scan has two lesions and three specks as bright, which are none."""
     for number in numbers:
         mask, specks = np.zeros((2, 24, 20, 12), np.uint8)
         mask[2:8, 2 : 8 + number % 3, 2:8] = mask[14:20, 10:16, 4:10] = 1
@@ -131,11 +131,18 @@ def test_a_least_size_is_chosen_where_specks_are_false_and_reaches_predictions_a
     run = api.train(data=write_lesions("marked", range(6)), out="run", **options)
     before = api.evaluate(run).scores
     assert before["mean"]["false_objects"] == 3 and before["objects"]["class_1"]["froc"][-1]["sensitivity"] == 1
-    api.predict(run, "val/images/c6.nii.gz", out="all", objects=True, probabilities=True)
-    rows, maps = read_rows("all/objects.csv"), nib.load("all/c6_probabilities.nii.gz").get_fdata()[..., 1]
-    pieces = ndimage.label(nib.load("all/c6.nii.gz").get_fdata())[0]
-    assert [float(row["confidence"]) for row in rows] == pytest.approx(ndimage.mean(maps, pieces, range(1, 6)), 1e-4)
+    scan = nib.load("val/images/c6.nii.gz").get_fdata()
+    save("finer.nii.gz", scan.repeat(2, 1).transpose(2, 0, 1), np.diag([-2, 1, 3, 1])[:, [2, 0, 1, 3]])
+    api.predict(run, ["finer.nii.gz", "val/images/c6.nii.gz"], out="all", objects=True, probabilities=True)
+    for name in ("finer", "c6"):
+        rows = [row for row in read_rows("all/objects.csv") if row["case"] == name]
+        maps = nib.load(f"all/{name}_probabilities.nii.gz").get_fdata()[..., 1]
+        pieces, count = ndimage.label(nib.load(f"all/{name}.nii.gz").get_fdata())
+        means = ndimage.mean(maps, pieces, range(1, count + 1))
+        assert count > 1 and [float(row["confidence"]) for row in rows] == pytest.approx(means, 1e-4)
     assert (float(rows[0]["volume"]), float(rows[0]["diameter"])) == pytest.approx((216 * 0.012, 425**0.5), 1e-4)
+    api.predict(run, "val/images/c7.nii.gz", out="all", on_event=heard)
+    assert "objects.csv leaves out c7" in heard.text
 
     after = api.evaluate(run, choose_postprocessing=True).scores
     assert after["mean"]["object_f1"] == 1 and run.kept_components.least_sizes == {"class_1": 20}

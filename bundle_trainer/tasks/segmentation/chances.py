@@ -1,6 +1,7 @@
 """Look up the network's probabilities at some voxels of a mask, without carrying all of them to its grid."""
 
-from collections.abc import Callable
+import itertools
+import math
 from contextlib import suppress
 from functools import cache
 
@@ -22,13 +23,18 @@ _Voxels = tuple[np.ndarray, ...]
 
 def chances_of(logits: torch.Tensor, loaded: Loaded, overlap: bool, activated: bool) -> ChancesOf | None:
     """Return None where that would take maps that are too large."""
-    if nearest := _nearest(logits, loaded):
+    if way := _way_back(logits, loaded):
+        taps = [_taps(matrix) for matrix in way.matrices]
 
         def looked_up(output: int, voxels: _Voxels) -> np.ndarray:
-            places, is_seen = nearest(voxels)
-            values = bare(logits)[(slice(None), *map(torch.from_numpy, places))].float()
+            values, seen = torch.zeros(()), np.zeros(())
+            for corner in itertools.product(*taps):
+                places = (corner[axis][0][voxels[axis]] for axis in np.argsort(way.sources))
+                share = math.prod(shares[along] for (_, shares), along in zip(corner, voxels, strict=True))
+                values = values + bare(logits)[(slice(None), *map(torch.from_numpy, places))] * torch.as_tensor(share)
+                seen = seen + share
             values = values if activated else values.sigmoid() if overlap else values.softmax(0)
-            return np.asarray(values[output].numpy() * is_seen)
+            return np.asarray(values[output].numpy() * (seen > 0))
 
         return looked_up
     if len(logits) * Grid.of(loaded).scan.array.size > _MOST_VALUES:
@@ -37,8 +43,7 @@ def chances_of(logits: torch.Tensor, loaded: Loaded, overlap: bool, activated: b
     return lambda output, voxels: maps()[output][voxels]
 
 
-def _nearest(logits: torch.Tensor, loaded: Loaded) -> Callable[[_Voxels], tuple[_Voxels, np.ndarray]] | None:
-    """Return the way from the mask's voxels to the network's, which also tells those that the network has seen."""
+def _way_back(logits: torch.Tensor, loaded: Loaded) -> SeparableInverse | None:
     image, grid = loaded.image, Grid.of(loaded)
     if type(image) is not MetaTensor or logits.shape[1:] != image.shape[1:] or grid.rows_first:
         return None
@@ -47,9 +52,11 @@ def _nearest(logits: torch.Tensor, loaded: Loaded) -> Callable[[_Voxels], tuple[
     with suppress(NotSeparable):
         way = SeparableInverse.of(image)
         if way.shape == grid.scan.shape and np.allclose(to_affine_nd(3, way.affine), grid.scan.affine, atol=1e-3):
-            closest, seen = ([pick(each, 1) for each in way.matrices] for pick in (np.argmax, np.any))
-            return lambda voxels: (
-                tuple(closest[axis][voxels[axis]] for axis in np.argsort(way.sources)),
-                np.all([own[along] for own, along in zip(seen, voxels, strict=True)], 0),
-            )
+            return way
     return None
+
+
+def _taps(matrix: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return, along one axis, the network's voxels that have a share in each of the mask's, and those shares."""
+    places = np.argsort(-matrix, axis=1)[:, : np.count_nonzero(matrix, axis=1).max()]
+    return list(zip(places.T, np.take_along_axis(matrix, places, 1).T.astype(np.float32), strict=True))

@@ -29,7 +29,7 @@ from bundle_trainer.scores.objects import Objects
 from bundle_trainer.scores.overlays import COLOURS
 from bundle_trainer.tasks.segmentation.object_table import PredictedObject, measured, table_of
 from bundle_trainer.tasks.segmentation.result import compact, regions_of, volumes_of
-from bundle_trainer.tasks.values import OBJECT_PARTS, OutputOptions, Prediction
+from bundle_trainer.tasks.values import OutputOptions, Prediction, object_part
 
 _ENDINGS = {"nifti": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
 _DICOM_WRITERS = {"dicom-seg": write_seg, "rtstruct": write_rtstruct}
@@ -60,7 +60,7 @@ class MaskWriter:
         ending = _ENDINGS[writing.format] if writing.format else mask_suffix(str(main_path(case.fields)))
         maps = "_probabilities" + (".npy" if ending in (".png", ".npy") else ending if ending == ".tif" else ".nii.gz")
         files = [case.name + each for each in ([ending, maps] if writing.probabilities else [ending])]
-        return [*files, f"{OBJECT_PARTS}/{case.name}.csv"] if writing.objects else files
+        return [*files, object_part(case.name)] if writing.objects else files
 
     def companions(self, case: Case) -> list[str]:
         return [f"{case.name}_probabilities{ending}" for ending in (".npy", ".nii.gz")]
