@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bundle_trainer.report import charts
-from bundle_trainer.report.tables import Cell, Table, metric_title, number
+from bundle_trainer.report.tables import Cell, Table, many_objects, metric_title, number
 from bundle_trainer.tasks import table_of_scores, task_of_scores
 from bundle_trainer.wording import first_few, plural
 
@@ -47,11 +47,17 @@ def case_table(scores: dict[str, Any]) -> Table:
     ranked = ranking(scores)
     if not ranked.rows:
         return []
-    metric, names = _by_class(scores)
+    (metric, names), many = _by_class(scores), many_objects(scores)
 
     def cells(row: Row, value: float) -> dict[str, str]:
         own = {ranked.title: number(value)}
         own |= {f"{name} {metric_title(metric)}": number(row[metric].get(name)) for name in names if len(names) > 1}
+        if "true_objects" in row and many:
+            counts = {kind: [row[f"{kind}_objects"].get(name) for name in many] for kind in ("true", "missed", "false")}
+            own |= {
+                f"{kind.capitalize()} objects": "n/a" if set(each) == {None} else f"{sum(filter(None, each)):,}"
+                for kind, each in counts.items()
+            }
         if isinstance(row.get("truth"), str):
             own |= {"True": row["truth"], "Predicted": row["predicted"]}
         elif "truth" in row and len(row["truth"]) <= _MOST_CLASSES / 2:
@@ -93,6 +99,13 @@ def sizes(scores: dict[str, Any]) -> list[dict[str, Any]]:
             }
     shown = sorted(plots, key=lambda name: classes[name]["mean"]["dice"] or 0)[: charts.MOST_CHARTS]
     return [plot for name, plot in plots.items() if name in shown]
+
+
+def froc(scores: dict[str, Any]) -> list[dict[str, Any]]:
+    curves = {name: own["froc"] for name, own in many_objects(scores).items() if own["froc"]}
+    series = {name: [(0, 0), *((at["false_objects"], at["sensitivity"]) for at in own)] for name, own in curves.items()}
+    axes = {"x": "False objects per case", "y": "Sensitivity"}
+    return [{"title": "FROC", **axes, "series": series, "joined": True, "own_x": True}] if series else []
 
 
 def _by_class(scores: dict[str, Any]) -> tuple[str, list[str]]:

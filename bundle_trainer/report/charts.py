@@ -105,16 +105,25 @@ def _chart(title: str, series: Mapping[str, dict[int, float]], bests: Mapping[st
 
 
 def square_plot(plot: dict[str, Any]) -> dict[str, Any]:
-    """Return a plot of the scores with its `ticks`, and its points counted from the top left of its square."""
+    """Return a plot of the scores with its `ticks`, and its points counted from the top left of its square.
+
+    Its axes share a scale, unless it has its `own_x`.
+    """
     series = dict(list(plot["series"].items())[:_MOST_SERIES])
     values = [value for points in series.values() for point in points for value in point]
     levels = _ticks(0, 1) if plot["joined"] else _ticks(min(values), max(values))
 
-    def along(value: float) -> float:
-        return round(SIDE * (value - levels[0]) / (levels[-1] - levels[0]), 1)
+    across = _ticks(0, max(values[::2]) or 1) if plot.get("own_x") else levels
 
-    placed = {name: [(along(x), round(SIDE - along(y), 1)) for x, y in points] for name, points in series.items()}
-    return plot | {"series": placed, "ticks": [(along(level), f"{level:.4g}") for level in levels]}
+    def along(value: float, scale: list[float]) -> float:
+        return round(SIDE * (value - scale[0]) / (scale[-1] - scale[0]), 1)
+
+    placed = {
+        name: [(along(x, across), round(SIDE - along(y, levels), 1)) for x, y in points]
+        for name, points in series.items()
+    }
+    x_ticks, ticks = ([(along(level, scale), f"{level:.4g}") for level in scale] for scale in (across, levels))
+    return plot | {"series": placed, "ticks": ticks, "x_ticks": x_ticks}
 
 
 def box_plot(title: str, series: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:

@@ -119,10 +119,14 @@ def _sections(trained: Run | CrossValidation, validation: dict[str, Any] | None,
             "note": " ".join([*tables.explanations(scores), *tables.remarks(scores)]),
             "is_validation": name == "validation",
             "figure": tables.main_figure(scores),
+            "case_metric": cases.ranking(scores).title,
             "headline": tables.headline(scores),
             "distribution": cases.distribution(scores),
             "plots": list(
-                map(charts.square_plot, [*scores.get("plots", []), *cases.sizes(scores)][: charts.MOST_CHARTS])
+                map(
+                    charts.square_plot,
+                    [*scores.get("plots", []), *cases.froc(scores), *cases.sizes(scores)][: charts.MOST_CHARTS],
+                )
             ),
             "cases": cases.case_table(scores),
             "rows": {row["case"]: row for row in scores["cases"]},

@@ -71,7 +71,7 @@ def methods_of(target: Run | CrossValidation | Sweep) -> Methods | None:
             *_sampling(parts, config.value("train#prevalence#balanced") is True),
         ],
         [*_network(first.record, parts), *_objective(first, parts), *_training(runs), *_validation(runs, parts)],
-        group,
+        group or list(_chosen(first)),
         list(_credit(first.record, metadata)),
     ]
     details = {name.capitalize(): "; ".join(map(str, each)) for name, each in vars(parts).items() if each}
@@ -289,11 +289,21 @@ def _validation(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
             yield f"Validation used a sliding window of {times(window)} over each image."
     if cleaning := [part for part in parts.prediction if _CLEANING.match(part.name)]:
         yield f"Predicted masks were postprocessed by {listed(map(phrases.postprocessing, cleaning))}."
+    if any(part.name == "SeparateObjectsd" and part.role for part in parts.prediction):
+        yield (
+            "The network classified each voxel as background, or as the core or the rim of an object. Each connected "
+            "core became an object, and the remaining foreground was assigned to the nearest core."
+        )
     epoch = f" (epoch {best.epoch})" if len(runs) == 1 else ""
     yield (
         f"The weights with the best {phrases.metric(best.metric)} in validation{epoch} were kept, "
         "so scores on the validation cases are optimistic."
     )
+
+
+def _chosen(run: Run) -> Iterator[str]:
+    if components := run.kept_components:
+        yield f"A predicted mask keeps only {components}, which was chosen on the validation cases."
 
 
 def _folds(folds: CrossValidation) -> Iterator[str]:

@@ -259,6 +259,7 @@ def metric(name: str) -> str:
     known = {
         "mean_dice": "mean Dice",
         "dice": "Dice",
+        "object_f1": "F1 of objects at an IoU of 0.5",
         "auc": "AUC",
         "accuracy": "accuracy",
         "mae": "mean absolute error",

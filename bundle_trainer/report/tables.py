@@ -20,9 +20,12 @@ _TITLES = {
     "scaled_mae": "Scaled MAE",
     "rmse": "RMSE",
     "r2": "R²",
+    "object_f1": "Object F1",
+    "pq": "PQ",
 }
 # A mean of these over different structures says nothing.
 _SIZES = ("volume", "true_volume")
+_BY_OBJECT = ("object_f1", "pq", "count_error", "missed_objects", "false_objects")
 # The space between two columns on a terminal.
 _GAP = 3
 
@@ -46,10 +49,19 @@ def number(value: float | None, digits: int = 3) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{1 if abs(value) >= 10 else digits}f}"
 
 
-def class_table(scores: dict[str, Any], before: dict[str, Any] | None = None, counted: str = "Cases") -> Table:
+def _metric_groups(scores: dict[str, Any]) -> list[list[str]]:
+    """The scores by object have a table of their own. That with the first metric comes first."""
+    groups: dict[bool, list[str]] = {}
+    for metric in [metric for metric in scores["mean"] if metric != "loss"] or ["loss"]:
+        groups.setdefault(metric in _BY_OBJECT and "object_f1" in scores["mean"], []).append(metric)
+    return list(groups.values())
+
+
+def class_table(
+    scores: dict[str, Any], before: dict[str, Any] | None = None, counted: str = "Cases", group: int = 0
+) -> Table:
     """Return a header, a row for each class and one for all. `before` adds the starting weights' first metric."""
-    units = scores.get("units", {})
-    metrics = [metric for metric in scores["mean"] if metric != "loss"] or ["loss"]
+    units, metrics = scores.get("units", {}), _metric_groups(scores)[group]
     header = [Cell(task_of_scores(scores).row_title), Cell(counted)]
     header += [Cell(f"{metric_title(metrics[0])} before")] if before else []
     header += [Cell(metric_title(metric) + (f" ({units[metric]})" if metric in units else "")) for metric in metrics]
@@ -72,8 +84,10 @@ def class_table(scores: dict[str, Any], before: dict[str, Any] | None = None, co
 
 
 def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list[Table]:
-    """Return the table of the classes, and those by patient and by subgroup where the scores have them."""
+    """Return the table of the classes, and those by object, size, patient and subgroup where the scores have them."""
     found = [class_table(scores, before)]
+    if scores.get("objects"):
+        found += [class_table(scores, group=1), *filter(None, [_size_table(scores)])]
     if "by_patient" in scores:
         found.append(class_table(scores["by_patient"], counted="Patients"))
     if "subgroups" in scores:
@@ -82,6 +96,33 @@ def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list
             [[Cell(scores["by"]), *class_table(scores)[0][1:]], *([Cell(name), *row] for name, row in rows.items())]
         )
     return found
+
+
+def many_objects(scores: dict[str, Any]) -> dict[str, Any]:
+    """Return the pooled scores of the classes that have several objects in a case, unlike an organ."""
+    rows = scores["cases"]
+    return {
+        name: own
+        for name, own in scores.get("objects", {}).items()
+        if own["true"] > 1.5 * sum(bool(row["true_objects"].get(name)) for row in rows)
+    }
+
+
+def _size_table(scores: dict[str, Any]) -> Table:
+    if "units" not in scores:
+        return []
+    rows = [
+        [
+            name,
+            f"{size['from']:.3g} to {size['to']:.4g}",
+            *(f"{size[key]:,}" for key in ("true", "found", "touched")),
+            number(size["sensitivity"]),
+        ]
+        for name, own in many_objects(scores).items()
+        for size in own["by_size"]
+    ]
+    header = ["Class", f"Diameter ({scores['units']['hd95']})", "True objects", "Found", "Touched", "Sensitivity"]
+    return _cells([header, *rows]) if rows else []
 
 
 def fitted(table: Table, width: int) -> Table:
@@ -131,6 +172,8 @@ def explanations(scores: dict[str, Any]) -> list[str]:
 def remarks(scores: dict[str, Any]) -> list[str]:
     """Return a sentence on each thing that the tables rest on and do not show."""
     said = []
+    if scores.get("objects"):
+        said.append("Objects match at an IoU of 0.5 or more. Missed and false objects are counted per case.")
     if thresholds := scores.get("thresholds"):
         title = (
             "Each fold decides by its own thresholds. Their means" if scores.get("thresholds_vary") else "Thresholds"

@@ -65,10 +65,10 @@ class Objects:
 
 def _used_rows(mask: np.ndarray) -> list[np.ndarray]:
     """Only the first step reads the whole mask."""
-    rest = mask.any(0)
+    rest: Any = mask.any(0)
     later = [rest.any(tuple(set(range(rest.ndim)) - {axis})) for axis in range(rest.ndim)]
     box = [slice(used.argmax(), len(used) - used[::-1].argmax()) if used.any() else slice(0) for used in later]
-    return [mask[(slice(None), *box)].any(tuple(range(1, mask.ndim))), *later]
+    return [np.asarray(mask[(slice(None), *box)].any(tuple(range(1, mask.ndim)))), *later]
 
 
 def _with_gaps(used: np.ndarray) -> np.ndarray:

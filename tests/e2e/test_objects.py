@@ -31,7 +31,8 @@ def test_objects_that_touch_are_scored_apart(run):
     assert scores["task"] == "instances" and scores["mean"]["object_f1"] == 1 and scores["mean"]["pq"] > 0.8
     objects = scores["objects"]["object"]
     assert objects["true"] == objects["found"] == 55 and objects["froc"][-1]["sensitivity"] == 1
-    assert "Object F1" in api.report(run).read_text()
+    page = api.report(run).read_text()
+    assert all(text in page for text in ("Object F1 1.000", "False objects per case", "8 to 16", "the nearest core"))
 
 
 def test_a_prediction_numbers_and_lists_them_in_files_and_in_python(run):

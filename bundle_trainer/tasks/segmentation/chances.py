@@ -4,6 +4,7 @@ import itertools
 import math
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,9 +30,9 @@ def chances_of(logits: torch.Tensor, loaded: Loaded, overlap: bool, activated: b
         def looked_up(output: int, voxels: _Voxels) -> np.ndarray:
             values, seen = torch.zeros(()), np.zeros(())
             for corner in itertools.product(*taps):
-                places = (corner[axis][0][voxels[axis]] for axis in np.argsort(way.sources))
+                places: Any = (slice(None), *(corner[axis][0][voxels[axis]] for axis in np.argsort(way.sources)))
                 share = math.prod(shares[along] for (_, shares), along in zip(corner, voxels, strict=True))
-                values = values + bare(logits)[(slice(None), *map(torch.from_numpy, places))] * torch.as_tensor(share)
+                values = values + bare(logits)[places] * torch.as_tensor(share)
                 seen = seen + share
             values = values if activated else values.sigmoid() if overlap else values.softmax(0)
             return np.asarray(values[output].numpy() * (seen > 0))
@@ -44,14 +45,17 @@ def chances_of(logits: torch.Tensor, loaded: Loaded, overlap: bool, activated: b
 
 
 def _way_back(logits: torch.Tensor, loaded: Loaded) -> SeparableInverse | None:
-    image, grid = loaded.image, Grid.of(loaded)
+    image: Any = loaded.image
+    grid = Grid.of(loaded)
     if type(image) is not MetaTensor or logits.shape[1:] != image.shape[1:] or grid.rows_first:
         return None
     if image.applied_operations and not any(isinstance(step, Invertd) for step in loaded.postprocessing()):
         return None
     with suppress(NotSeparable):
         way = SeparableInverse.of(image)
-        if way.shape == grid.scan.shape and np.allclose(to_affine_nd(3, way.affine), grid.scan.affine, atol=1e-3):
+        if way.shape == grid.scan.shape and np.allclose(
+            to_affine_nd(3, way.affine), np.asarray(grid.scan.affine), atol=1e-3
+        ):
             return way
     return None
 
