@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,14 @@ TASK = "instances"
 _LARGEST = 2**24
 _FOR_CLASSES = ("classes", "regions", "label_map", "ignore_label", "undrawn", "unlabelled")
 _SEGMENT = "For masks of classes, train without --task: `bt evaluate` then counts their connected components."
+
+
+class ObjectFacts(NamedTuple):
+    """How many objects a mask numbers, in how many pieces they lie, and the voxels of the smallest."""
+
+    objects: int = 0
+    pieces: int = 0
+    smallest: int = 0
 
 
 def as_numbered(expected: Expectations, settings: Settings) -> Expectations:
@@ -41,14 +50,14 @@ def refuse_classes(split: Split) -> None:
         )
 
 
-def as_one_class(mask: Scan) -> tuple[Scan, Scan, tuple[int, int]]:
-    """Return a mask's foreground, that less the voxels where objects touch, and its counts of objects and pieces."""
+def as_one_class(mask: Scan) -> tuple[Scan, Scan, ObjectFacts]:
+    """Return a mask's foreground, that less the voxels where objects touch, and what its numbers told."""
     from scipy import ndimage
 
     values, inside = mask.array, mask.array != 0
     drawn, places = np.unique(values[inside], return_inverse=True)
     if len(mask.array) > 1 or not np.isfinite(drawn).all() or (drawn % 1).any():
-        return mask, mask, (0, 0)  # The check of any mask names those.
+        return mask, mask, ObjectFacts()  # The check of any mask names those.
     if len(drawn) and not 0 < drawn[0] <= drawn[-1] <= _LARGEST:
         odd = drawn[0] if drawn[0] < 0 else drawn[-1]
         raise InputError(f"The label has the value {odd:.0f}. Number its objects from 1 to at most {_LARGEST:,}.")
@@ -60,23 +69,23 @@ def as_one_class(mask: Scan) -> tuple[Scan, Scan, tuple[int, int]]:
     )
     apart = inside & (ndimage.maximum_filter(numbers, 3) == numbers)
     whole, parted = (replace(mask, array=each.view(np.uint8), palette={}) for each in (inside, apart))
-    return whole, parted, (len(drawn), pieces)
+    return whole, parted, ObjectFacts(len(drawn), pieces, int(min(np.bincount(places), default=0)))
 
 
-def check_objects(counts: Mapping[str, tuple[int, int]]) -> Iterator[Finding]:
-    """`counts` has each case's objects and pieces. A value that lies in many pieces is a class, not an object."""
-    objects, pieces = (sum(each[at] for each in counts.values()) for at in (0, 1))
+def check_objects(cases: Mapping[str, ObjectFacts]) -> Iterator[Finding]:
+    """A value that lies in many pieces is a class, not an object."""
+    objects, pieces = sum(one.objects for one in cases.values()), sum(one.pieces for one in cases.values())
     remedy = "Give each object a number of its own."
     if pieces > 1.3 * objects:
         found = f"The masks hold {plural(objects, 'numbered object')} in {pieces:,} separate pieces."
         yield Finding("error", None, f"{found} {remedy} {_SEGMENT}", "not numbered")
         return
-    for name, (objects, pieces) in counts.items():
+    for name, (objects, pieces, _) in cases.items():
         if pieces > 2 * objects + 1:
             found = f"Its label has {plural(objects, 'numbered object')} in {pieces:,} separate pieces."
             yield Finding("error", name, f"{found} {remedy}", "not numbered")
 
 
-def describe_objects(counts: Mapping[str, tuple[int, int]]) -> str:
-    objects = [count for count, _ in counts.values()] or [0]
+def describe_objects(cases: Mapping[str, ObjectFacts]) -> str:
+    objects = [one.objects for one in cases.values()] or [0]
     return f"The masks number {plural(sum(objects), 'object')}: {min(objects):,} to {max(objects):,} in each."

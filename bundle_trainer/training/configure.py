@@ -104,7 +104,7 @@ def _configure(folder: Path, settings: Settings, data: Dataset) -> Settings:
         planning = partial(device.fitting_recipe, cohort, cache=cache, encoder=_imagenet_layout(settings))
         recipe = _on_device(settings, planning)
         if classes.numbered:
-            recipe = instances.write_instance_bundle(folder, recipe, cohort, channels)
+            recipe = instances.write_instance_bundle(folder, recipe, cohort, channels, check)
         else:
             write_bundle(folder, recipe, cohort, classes, channels)
         choices = recipe.choices

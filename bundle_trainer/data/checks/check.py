@@ -30,7 +30,7 @@ from bundle_trainer.data.formats.segments import match_segments
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.legends import Legend, named_by_files
 from bundle_trainer.data.names import paths, scan_suffix, structures
-from bundle_trainer.data.numbered import check_objects, describe_objects
+from bundle_trainer.data.numbered import ObjectFacts, check_objects, describe_objects
 from bundle_trainer.data.unlabelled import count_patients
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import listed
@@ -93,11 +93,12 @@ def _spread(rows: Sequence[Sequence[float]]) -> Spread | None:
 
 @dataclass(frozen=True)
 class Check:
-    """The outcome of a check. The split carries all findings, errors first. `images` and `anatomies` go by case."""
+    """The outcome of a check. The split carries all findings, errors first. The other facts go by case."""
 
     split: Split
     images: Mapping[str, ImageFacts] = field(default_factory=dict)
     anatomies: Mapping[str, Anatomy] = field(default_factory=dict)
+    objects: Mapping[str, ObjectFacts] = field(default_factory=dict)
 
     @property
     def profile(self) -> Profile:
@@ -182,8 +183,8 @@ def check_split(
     if settings.ignore_label in (expected.values or ()):  # Planning refuses that, and says why.
         empty = []
     findings += empty
+    objects = {mask.case.name: mask.facts.objects for mask in masks}
     if expected.labels.numbered:
-        objects = {mask.case.name: mask.facts.objects for mask in masks}
         findings += check_objects(objects)
         notes.append(describe_objects(objects))
     else:
@@ -228,7 +229,8 @@ def check_split(
     checked = replace(split, findings=ordered, fits_patch=fits, profile=summary, trained_contents=contents)
     checked = replace(checked, slice_step=usual_step(masks), unlabelled_contents=of_unlabelled)
     validated = {case.name: images[case.name].content for case in split.val if case.name in images}
-    return Check(replace(checked, notes=(*split.notes, *notes), validated_contents=validated), images, anatomies)
+    checked = replace(checked, notes=(*split.notes, *notes), validated_contents=validated)
+    return Check(checked, images, anatomies, objects)
 
 
 def _check_object_folders(masks: Sequence[Drawn]) -> list[Finding]:

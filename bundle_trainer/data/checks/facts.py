@@ -18,7 +18,7 @@ from bundle_trainer.data.formats.scans import NeedsImage
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.modalities import read_modalities
 from bundle_trainer.data.names import PICTURES, file_format
-from bundle_trainer.data.numbered import as_one_class
+from bundle_trainer.data.numbered import ObjectFacts, as_one_class
 from bundle_trainer.data.structures import read_label, structures_drawn_twice
 from bundle_trainer.errors import InputError
 from bundle_trainer.extras import MissingExtra
@@ -99,8 +99,7 @@ class MaskFacts(_Frozen):
     # An array of the case seems to hold channels along one of its three axes.
     hides_channels: bool = False
     drawn_twice: tuple[tuple[str, str], ...] = ()
-    # Where it numbers its objects: how many there are, and in how many pieces they lie.
-    objects: tuple[int, int] = (0, 0)
+    objects: ObjectFacts = ObjectFacts()
 
 
 class Facts(_Frozen):
@@ -137,7 +136,7 @@ def measure(
     try:
         if mask:
             scan, notes = read_label(mask, first, segments, align)
-            scan, apart, objects = as_one_class(scan) if numbered else (scan, scan, (0, 0))
+            scan, apart, objects = as_one_class(scan) if numbered else (scan, scan, ObjectFacts())
             arrays = any(file_format(file) == ".npy" for files in (mask, *images.values()) for file in files)
             outline = _mask_facts(scan, _mismatch(scan, first, arrays) if first else None, notes)
             outline = outline.model_copy(update={"objects": objects})

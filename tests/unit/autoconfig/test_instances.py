@@ -9,10 +9,10 @@ from bundle_trainer.autoconfig.template.scripts.instances import CORE, CoresAndR
 from bundle_trainer.scores.objects import Matching, Objects
 
 
-def there_and_back(mask, least_voxels=0):
+def there_and_back(mask, least_voxels=0, sureness=10.0):
     classes = CoresAndRimsd("label", 0.4)({"label": MetaTensor(torch.tensor(mask).float()[None])})["label"]
-    logits = 10.0 * torch.cat([classes == output for output in range(3)])
-    found = SeparateObjectsd("pred", 0.5, least_voxels)({"pred": logits, "image": classes})["pred"]
+    logits = sureness * torch.cat([classes == output for output in range(3)])
+    found = SeparateObjectsd("pred", 0.6, least_voxels, 0.75)({"pred": logits, "image": classes})["pred"]
     return classes[0].numpy(), found[0].numpy()
 
 
@@ -35,6 +35,7 @@ def test_a_waist_parts_no_core_and_a_speck_is_an_object_unless_it_is_too_small()
     classes, found = there_and_back(mask)
     assert ndimage.label(classes == CORE)[1] == 2 and np.array_equal(found, mask)
     assert np.array_equal(there_and_back(mask, least_voxels=2)[1], mask == 1)
+    assert not there_and_back(mask, sureness=0.1)[1].any()
 
 
 @pytest.mark.parametrize("value", [0, 3])

@@ -52,23 +52,27 @@ class SeparateObjectsd(MapTransform):
     """Turn the logits for background, core and rim into a mask that numbers the objects from 1.
 
     Each connected region whose probability of being a core exceeds `core_from` is an object, and every other voxel of
-    the foreground joins the nearest one that it is connected with. Foreground without any core is an object by itself.
-    Objects of fewer than `least_voxels` are dropped.
+    the foreground joins the nearest one within its connected component. A component without any core is one object.
+    Objects are dropped that have fewer than `least_voxels`, or a mean probability below `least_confidence`. A core
+    counts from a quarter of those voxels.
     """
 
-    def __init__(self, keys: Sequence[str] | str, core_from: float, least_voxels: int) -> None:
+    def __init__(self, keys: Sequence[str] | str, core_from: float, least_voxels: int, least_confidence: float) -> None:
         super().__init__(keys)
-        self.core_from, self.least_voxels = core_from, least_voxels
+        self.core_from, self.least_voxels, self.least_confidence = core_from, least_voxels, least_confidence
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         case = dict(data)
         for key in self.key_iterator(case):
             chances = case[key].detach().as_subclass(torch.Tensor).float().softmax(0)
-            foreground, cores = ((chances[0] < 0.5).cpu().numpy(), (chances[CORE] > self.core_from).cpu().numpy())
-            case[key] = _like(case[key], self._separated(foreground, cores, _spacing(case["image"])))
+            foreground, cores = ((1 - chances[0]).cpu().numpy(), (chances[CORE] > self.core_from).cpu().numpy())
+            numbers = self._separated(foreground > 0.5, cores, _spacing(case["image"]))
+            case[key] = _like(case[key], self._kept(numbers, foreground))
         return case
 
     def _separated(self, foreground: np.ndarray, cores: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
+        pieces = ndimage.label(cores)[0]
+        cores = cores & (4 * np.bincount(pieces[cores], minlength=1) >= self.least_voxels)[pieces]
         numbers, count = ndimage.label(foreground)
         for number, box in enumerate(ndimage.find_objects(numbers), 1):
             inside = numbers[box] == number
@@ -79,7 +83,12 @@ class SeparateObjectsd(MapTransform):
                 )
                 numbers[box][inside] = count + seeds[tuple(nearest[:, inside])]
                 count += found
-        is_kept = np.bincount(numbers[foreground], minlength=1) >= max(1, self.least_voxels)
+        return np.asarray(numbers)
+
+    def _kept(self, numbers: np.ndarray, chances: np.ndarray) -> np.ndarray:
+        inside = numbers > 0
+        sizes, sums = (np.bincount(numbers[inside], weights, 1) for weights in (None, chances[inside]))
+        is_kept = (sizes >= max(1, self.least_voxels)) & (sums >= self.least_confidence * sizes)
         return np.asarray((is_kept.cumsum(dtype=np.int32) * is_kept)[numbers])
 
 
