@@ -65,11 +65,11 @@ def choose_other_scanners(cohort: Cohort, geometry: Geometry, repeats: float, wo
         "biased": (0.3 * bool(unitless), "get a bias field"),
         "dimmed": (0.3 * bool(unitless), "are dimmed"),
         "noised": (0.4 * bool(unitless), "get noise"),
-        "relevelled": (0.3 * by_shape, "get another brightness for each class"),
-        "spotted": (0.3 * by_shape, "get spots within a class, as of a scar or a cyst"),
+        "relevelled": (0.25 * by_shape, "get another brightness for each class"),
+        "spotted": (0.25 * by_shape, "get spots within a class, as of a scar or a cyst"),
         "recontrasted": (0.3 * (by_shape and affords_gin), "get a random contrast (GIN)"),
         "spun": (
-            0.2 * (is_free and not has_sides),
+            0.3 * (is_free and not has_sides),
             "are rotated by any angle, since the headers fix none",
         ),
     }
