@@ -166,12 +166,12 @@ def prediction(folder: Path, arguments: Arguments) -> Iterator[Row]:
     contest.run("bt cold", options=["--set", f"steps_per_epoch={arguments.steps}"])
     contest.python("-m", "bundle_trainer", "export", str(folder / "out"), str(folder / "export"))
     images = [case["image"] for case in (*contest.workload.val, *contest.workload.train)]
-    result = bench_predict.speed(folder / "export", images, folder / "of_planned", repeats=1)
+    (result,) = bench_predict.speed(folder / "export", images, folder / "of_planned", repeats=1)
     yield Row(f"Predicting {len(images)} scans, a planned bundle against its export under stock MONAI", result)
     if arguments.spleen:
         images = [case["image"] for case in workloads.generated_cts(folder, 3)]
         bundle = bench_predict.with_weights(arguments.spleen, folder / "spleen", classes=2)
-        yield Row("Predicting 3 CTs, the spleen bundle", bench_predict.speed(bundle, images, folder / "of_spleen", 1))
+        yield Row("Predicting 3 CTs, the spleen bundle", *bench_predict.speed(bundle, images, folder / "of_spleen", 1))
 
 
 PARTS: dict[str, Callable[[Path, Arguments], Iterator[Row]]] = {

@@ -32,8 +32,8 @@ def load(
 ) -> "Predictor":
     """Return the model of a run or a bundle, or the ensemble of a cross-validation, ready to predict.
 
-    `device` is `cpu`, `mps`, `cuda` or `cuda:1`, and by default the first GPU if there is one. For a bundle, `options`
-    may be `weights`, `config`, `set` and `task`.
+    `device` is `cpu`, `mps`, `cuda` or `cuda:1`, and by default the first GPU if there is one. `options` may be
+    `speed`, and for a bundle `weights`, `config`, `set` and `task`.
     """
     drawn = random.getstate()  # One of the libraries draws when it is first imported.
     from bundle_trainer.inference.loading import load_predictor

@@ -39,7 +39,7 @@ Section = Annotated[str | None, option("train|val|test", "Take only this section
 SettingsFile = Annotated[
     str | None, option("FILE", "The options of `bt train` as YAML. Flags win over it.", BundleSettings.panel)
 ]
-PLAIN_SPEED = "off takes MONAI's own steps, for the same masks up to ties."
+PLAIN_SPEED = "off takes MONAI's own steps, for the same masks up to ties. max may round to bfloat16."
 OTHER_WEIGHTS = "Other weights than the bundle's models/model.pt."
 
 

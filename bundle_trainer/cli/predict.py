@@ -42,7 +42,9 @@ def predict(
     from bundle_trainer.cli.startup import suit_process
     from bundle_trainer.settings import Settings
 
-    begin = suit_process(target, lambda: Settings.gather(device=options.get("device"), speed=options.get("speed")))
+    begin = suit_process(
+        target, lambda: Settings.gather(device=options.get("device"), speed=options.get("speed")), predicts=True
+    )
     with Output(json) as output:
         begin()
         from dataclasses import asdict

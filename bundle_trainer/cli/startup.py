@@ -10,7 +10,9 @@ from bundle_trainer.optimizations import process
 from bundle_trainer.settings import Settings
 
 
-def suit_process(folder: str | None, read_settings: Callable[[], Settings], plans: bool = True) -> Callable[[], None]:
+def suit_process(
+    folder: str | None, read_settings: Callable[[], Settings], plans: bool = True, predicts: bool = False
+) -> Callable[[], None]:
     """Restart under the CPU's environment where that applies, and return what the command should do first.
 
     Bad input is left for the command to report.
@@ -28,6 +30,8 @@ def suit_process(folder: str | None, read_settings: Callable[[], Settings], plan
         return _do_nothing
     if settings.device == "cpu" or settings.procs or (settings.device == "auto" and not process.may_have_gpu()):
         process.restart_for_cpu()
+        if predicts:
+            process.keep_freed_memory()
     only_ranks_need_monai = not plans and (settings.procs or 1) > 1
     return _do_nothing if only_ranks_need_monai else process.import_quickly
 

@@ -20,9 +20,39 @@ def cpu_has_bfloat16() -> bool:
     return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
 
 
+def packed_convolution(
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    geometry: Sequence[Any],
+    slope: float | None,
+    transposed: bool = False,
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return oneDNN's convolution, and with a `slope` the leaky ReLU after it. Its outputs have their channels last.
+
+    `geometry` is the padding, if `transposed` the output padding, the stride, the dilation and the groups.
+    """
+    onednn, packed = torch.ops.mkldnn, list[torch.Tensor]()
+    pack = onednn._reorder_convolution_transpose_weight if transposed else onednn._reorder_convolution_weight
+    run = onednn._convolution_transpose_pointwise if transposed else onednn._convolution_pointwise.default
+    activation = ("none", []) if slope is None else ("leaky_relu", [slope]) if slope else ("relu", [])
+
+    def convolve(x: torch.Tensor) -> torch.Tensor:
+        if not packed:  # Only an input's shape tells in which order oneDNN wants the weights.
+            packed.append(pack(weight, *geometry, list(x.shape)))
+        result: torch.Tensor = run(x, packed[0], bias, *geometry, *activation, "")
+        return result
+
+    return convolve
+
+
 def map_leaves(kind: type, convert: Callable[[Any], Any], nested: Any) -> Any:
     """Return nested dicts, lists and tuples with each value of `kind` converted."""
     return _pytree.tree_map_only(kind, convert, nested)
+
+
+def join_leaves(join: Callable[[Any], Any], alike: Sequence[Any]) -> Any:
+    """Return one nested value for several of the same form, with what `join` makes of the leaves in each place."""
+    return _pytree.tree_map(lambda *leaves: join(leaves), *alike)
 
 
 def leaves_of(nested: Any) -> list[Any]:

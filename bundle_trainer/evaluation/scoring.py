@@ -131,7 +131,9 @@ class _ModelScoring:
         if own is None:
             return f"The {name} is not comparable with {claim}: `bt` could not repeat the bundle's own validation."
         if not _agree(own, best.value):
-            how = "With --mirror, the" if self._predictor.backend.mirror else "The"
+            backend = self._predictor.backend
+            given = ["--mirror"] * backend.mirror + ["--speed max"] * backend.in_bfloat16
+            how = f"With {' and '.join(given)}, the" if given else "The"
             files = f"Since training, {'; '.join(changed[:3])}." if changed else "None of the run's cases has changed."
             return f"{how} bundle's own validation now gives {own:.4f}, not {claim}. {files}"
         sentences, reached = [f"The bundle's own validation repeats {claim}."], own
@@ -191,7 +193,7 @@ class Scoring:
         device, best, own = choose_device(settings), compared and compared.record.best, []
         with inside(model):
             for members, cases in self.jobs:
-                predictor = Predictor(members, device, self.mirror, quick=settings.speed != "off")
+                predictor = Predictor(members, device, self.mirror, settings.speed)
                 scoring = _ModelScoring(predictor, evaluator, settings, bool(best))
                 own.append((len(cases.split.val), scoring.score(cases)))
                 _refuse_swapped({} if self.force else scoring.overlaps.swaps(), model)

@@ -231,7 +231,7 @@ def _needs_further_fields(model: Model, split: Split, device: torch.device) -> b
     """Tell whether `bt predict` works once it has the fields that no image file holds, such as clicks."""
     try:
         with inside(model):
-            Predictor([model], device, quick=False).predict_fields(_cases_at_hand(model, split)[0].fields)
+            Predictor([model], device, speed="off").predict_fields(_cases_at_hand(model, split)[0].fields)
     except InputError:
         return False
     return True

@@ -2,23 +2,28 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from monai.inferers import SimpleInferer, SlidingWindowInferer
+from monai.utils import fall_back_tuple
 
 from bundle_trainer.bundle.config import Config
+from bundle_trainer.compat.torch import cpu_has_bfloat16
 from bundle_trainer.components.steps import RouteOutputs
 from bundle_trainer.errors import InputError
-from bundle_trainer.events import emit
+from bundle_trainer.events import emit, without_repeats
 from bundle_trainer.model import Model
 from bundle_trainer.model.building import build_inferer, build_network
-from bundle_trainer.optimizations.folding import for_inference
+from bundle_trainer.optimizations.proved_network import proved
 from bundle_trainer.optimizations.windows import OtherShape, can_stream, slabs
+from bundle_trainer.settings import Speed
 from bundle_trainer.tasks.values import EnsembleDisagreement
 from bundle_trainer.tensors import bare
 from bundle_trainer.wording import times
+
+_PLAIN_INFERERS = (SimpleInferer, SlidingWindowInferer)
 
 
 def _mean_of(outputs: Iterator[torch.Tensor]) -> torch.Tensor:
@@ -32,11 +37,15 @@ def _mean_of(outputs: Iterator[torch.Tensor]) -> torch.Tensor:
 class Backend:
     """Averages the logits of models that differ only in their weights, and with `mirror` those of training's flips.
 
-    A `quick` one gives the same outputs up to rounding, by `bt`'s own ways where it knows the networks.
+    Unless `speed` is off, the CPU takes `bt`'s own ways to them, which are proved on the first case.
     """
 
-    def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool, quick: bool) -> None:
-        self.model, self.device, self.quick = models[0], device, quick
+    def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool, speed: Speed) -> None:
+        self.model, self.device, self.quick = models[0], device, speed != "off"
+        self.in_bfloat16 = (
+            speed == "max" and device.type == "cpu" and self.model.labels.are_masks and cpu_has_bfloat16()
+        )
+        self._folded: Sequence[Callable[..., Any]] = ()
         self._mirror_axes = self.model.mirror_axes if mirror else ()
         self.mirror = bool(self._mirror_axes)
         if mirror and not self.mirror:
@@ -50,13 +59,18 @@ class Backend:
         self._amp = device.type == "cuda" and Config(inference.config).value(f"{inference.parts.evaluator}#amp") is True
         self.stitches_on_cpu = False
 
-    @cached_property
-    def _callable(self) -> Sequence[Callable[..., Any]]:
-        """The networks as they are called. They are folded on first use, when a callback has had its turn with them."""
-        folds = self.quick and self.device.type == "cpu" and torch.backends.mkldnn.is_available()
+    def _callable(self, inputs: torch.Tensor) -> Sequence[Callable[..., Any]]:
+        """Return the networks as they are called. They are folded on first use, after a callback's turn with them."""
         # Another inferer may want the module itself.
-        folds = folds and type(self.inferer) in (SimpleInferer, SlidingWindowInferer)
-        return [for_inference(each) if folds else each for each in self.networks]
+        if not self.quick or self.device.type != "cpu" or type(self.inferer) not in _PLAIN_INFERERS:
+            return self.networks
+        if not self._folded:
+            sides = inputs.shape[2:]
+            window = fall_back_tuple(self.inferer.roi_size, sides) if can_stream(self.inferer, inputs[0]) else sides
+            with without_repeats():
+                found = [proved(each, inputs, window, self.in_bfloat16) for each in self.networks]
+            self._folded = () if None in found else [each for each in found if each is not None]
+        return self._folded or self.networks
 
     def can_stream(self, image: torch.Tensor) -> bool:
         needs_whole = self.mirror or self.stitches_on_cpu or self.model.routes.outputs
@@ -65,19 +79,21 @@ class Backend:
     def slabs(self, image: torch.Tensor, tally: EnsembleDisagreement | None) -> Iterator[torch.Tensor]:
         """Yield the outputs for one image, each slab as soon as the windows have passed it."""
         count, outputs = len(self.networks), max(1, len(self.model.classes))
+        networks = self._callable(bare(image)[None])
         if not tally:
-            yield from slabs(self.inferer, bare(image), self._mean, self.device, outputs)
+            yield from slabs(self.inferer, bare(image), partial(self._mean, networks), self.device, outputs)
             return
-        for slab in slabs(self.inferer, bare(image), self._side_by_side, self.device, count * outputs):
+        side_by_side = partial(self._side_by_side, networks)
+        for slab in slabs(self.inferer, bare(image), side_by_side, self.device, count * outputs):
             members = slab.unflatten(0, (count, -1))
             tally.add(list(map(tally.vote, members)), tally.vote(mean := members.mean(0)))
             yield mean
 
-    def _side_by_side(self, windows: torch.Tensor) -> torch.Tensor:
-        return torch.cat(self._each(windows), 1)
+    def _side_by_side(self, networks: Sequence[Any], windows: torch.Tensor) -> torch.Tensor:
+        return torch.cat(self._each(networks, windows), 1)
 
-    def _each(self, windows: torch.Tensor) -> list[torch.Tensor]:
-        outputs = [self._computed(partial(network, windows)) for network in self._callable]
+    def _each(self, networks: Sequence[Any], windows: torch.Tensor) -> list[torch.Tensor]:
+        outputs = [self._computed(partial(network, windows)) for network in networks]
         if not all(isinstance(output, torch.Tensor) for output in outputs):
             raise OtherShape
         return list(map(bare, outputs))
@@ -93,8 +109,8 @@ class Backend:
         with torch.autocast("cuda", enabled=False):
             return call()
 
-    def _mean(self, windows: torch.Tensor) -> torch.Tensor:
-        outputs = self._each(windows)
+    def _mean(self, networks: Sequence[Any], windows: torch.Tensor) -> torch.Tensor:
+        outputs = self._each(networks, windows)
         return outputs[0] if len(outputs) == 1 else torch.stack(outputs).float().mean(0)
 
     def logits(
@@ -120,7 +136,7 @@ class Backend:
         infer = RouteOutputs(self.model.routes.outputs[:1] or None, inferer)
 
         def members() -> Iterator[torch.Tensor]:
-            for network in self._callable:
+            for network in self._callable(inputs):
                 output = _mean_of(self._over_flips(inputs, infer, network))
                 votes.extend([tally.vote(bare(output)[0])] if tally else [])
                 yield output

@@ -30,7 +30,7 @@ from bundle_trainer.model import Model
 from bundle_trainer.model.building import explaining, inside, require_root
 from bundle_trainer.model.pipeline import require_usable
 from bundle_trainer.runs.folder import Target
-from bundle_trainer.settings import Settings
+from bundle_trainer.settings import Settings, Speed
 
 _PROGRAM = "import sys; from bundle_trainer.inference.loading import serve; serve(int(sys.argv[1]))"
 # Building a network draws random numbers, and two loads at once would put back each other's seeds.
@@ -41,15 +41,15 @@ def load_predictor(target: Target, settings: Settings, mirror: bool, force: bool
     with _loading, torch.random.fork_rng(devices=[]):
         models, device = open_models(target, settings, force), choose_device(settings)
         models = [each.replace(align_images=each.align_images or settings.align_images) for each in models]
-        model, predictor = models[0], None
+        model, predictor, how = models[0], None, (device, mirror, settings.speed)
         require_root(model)
         require_usable(model)
         if (targets := _self_contained(model)) is not None:
             with explaining(model):
                 imported = import_apart(model.root, targets)
-                predictor = Predictor([each.replace(imported=imported) for each in models], device, mirror)
+                predictor = Predictor([each.replace(imported=imported) for each in models], *how)
                 predictor.pipeline.build()
-    predictor = predictor or _InOwnProcess(models, device, mirror)
+    predictor = predictor or _InOwnProcess(models, *how)
     predictor.force = force
     predictor.doubts = [*caveats(target), *proof_faults(models)]
     return predictor
@@ -83,9 +83,9 @@ def _leads_into_bundle(text: str, names_code: bool, model: Model) -> bool:
 class _InOwnProcess(Predictor):
     """Has a `Predictor` in a child, which works in the bundle's folder and ends when this object or process does."""
 
-    def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool) -> None:
+    def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool, speed: Speed) -> None:
         self._know(models, device)
-        self._recipe = (models, device, mirror)
+        self._recipe = (models, device, mirror, speed)
         self._start()
 
     def _start(self) -> None:
@@ -138,9 +138,9 @@ def serve(handle: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = Connection(handle)
     try:
-        models, device, mirror = parent.recv()
+        models, device, mirror, speed = parent.recv()
         with inside(models[0]), suppress(EOFError, ConnectionError):
-            predictor = Predictor(models, device, mirror)
+            predictor = Predictor(models, device, mirror, speed)
             predictor.pipeline.build()
             parent.send(None)
             while True:

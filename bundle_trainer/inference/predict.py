@@ -47,8 +47,8 @@ from bundle_trainer.model.building import inside
 from bundle_trainer.model.pipeline import require_usable
 from bundle_trainer.runs import Run, weights
 from bundle_trainer.runs.folder import Target
-from bundle_trainer.settings import Settings
-from bundle_trainer.tasks.values import BETWEEN_FLAGS, OBJECT_PARTS, OutputOptions
+from bundle_trainer.settings import Settings, Speed
+from bundle_trainer.tasks.values import BETWEEN_FLAGS, OBJECT_PARTS, Maps, OutputOptions
 from bundle_trainer.wording import first_few, plural
 
 UNLABELLED = ("unlabelled", "unlabeled")
@@ -105,15 +105,19 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
         jobs = [(models, _cases(settings, model.distribution.channels, options, result))]
     cases = [case for _, own in jobs for case in own]
     cases = named_after_patients(cases) if options.format else cases
-    extras = Extras(maps=options.probabilities, disagreement=len(jobs[0][0]) > 1, chances=options.objects)
     writer = model.task.writer(
-        OutputOptions(model.name, model.labels, model.one_class_each, options.format, extras.maps, options.objects)
+        OutputOptions(
+            model.name, model.labels, model.one_class_each, options.format, options.probabilities, options.objects
+        )
     )
     writer.require_writable(cases)
+    are_nifti = all(name.endswith(".nii.gz") for case in cases for name in writer.files(case)[1:2])
+    maps: Maps = "packed" if are_nifti else "exact"
+    extras = Extras(maps if options.probabilities else None, disagreement=len(jobs[0][0]) > 1, chances=options.objects)
     if missing := [key for key in model.inference.fields if key not in cases[0].fields]:
         raise InputError(f"The bundle needs the fields {', '.join(missing)}. Give a JSON list or table with them.")
     reuses = not (settings.callback or options.callbacks)  # A callback may change anything, and wants every case.
-    folder = ResultsFolder(result.folder, writer, _identity(models, options), options.overwrite, reuses)
+    folder = ResultsFolder(result.folder, writer, _identity(models, options, settings.speed), options.overwrite, reuses)
     cases = folder.named(cases)
     runs = ([str(each.run) for each in members if each.run] for members, own in jobs for _ in own)
     folder.runs = dict(zip((case.name for case in cases), runs, strict=True))
@@ -125,7 +129,7 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
         named = iter(cases)
         for members, own in jobs:
             if left := [case for case in islice(named, len(own)) if case.name in due]:
-                predictor = Predictor(members, device, options.mirror, quick=settings.speed != "off")
+                predictor = Predictor(members, device, options.mirror, settings.speed)
                 predictor.force = options.force
                 _call_back(predictor, callbacks, here)
                 yield from predictor.outcomes(left, extras)
@@ -153,7 +157,7 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
     folder.warn_of_others()
 
 
-def _identity(models: Sequence[Model], options: PredictionOptions) -> str:
+def _identity(models: Sequence[Model], options: PredictionOptions, speed: Speed) -> str:
     """Return what changes with anything that decides a prediction but its image."""
     parts = [
         (
@@ -166,9 +170,8 @@ def _identity(models: Sequence[Model], options: PredictionOptions) -> str:
         for each in models
     ]
     code = list(map(fingerprint, code_files(models[0].root)))
-    return digest(
-        parts, code, models[0].align_images, (options.mirror and models[0].mirror_axes) or (), options.out_of_fold
-    )
+    mirrored, rounded = (options.mirror and models[0].mirror_axes) or (), ["max"] * (speed == "max")
+    return digest(parts, code, models[0].align_images, mirrored, options.out_of_fold, *rounded)
 
 
 def _call_back(predictor: Predictor, callbacks: Callbacks, here: Path) -> None:

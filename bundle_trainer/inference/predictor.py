@@ -23,7 +23,16 @@ from bundle_trainer.inference.images import InputCase, as_case
 from bundle_trainer.model import Model
 from bundle_trainer.model.pipeline import Fields, Pipeline
 from bundle_trainer.optimizations.windows import OtherShape
-from bundle_trainer.tasks.values import ConfidenceMeter, EnsembleDisagreement, Loaded, Prediction, Result, ResultContext
+from bundle_trainer.settings import Speed
+from bundle_trainer.tasks.values import (
+    ConfidenceMeter,
+    EnsembleDisagreement,
+    Loaded,
+    Maps,
+    Prediction,
+    Result,
+    ResultContext,
+)
 
 # A larger case waits its turn. Reading it is the peak of the memory, to which the network would add.
 _MOST_BYTES_AHEAD = 100e6
@@ -39,7 +48,7 @@ def joint_model(models: Sequence[Model]) -> Model:
 class Extras:
     """The parts of a prediction that cost time, and that can be left out."""
 
-    maps: bool = False
+    maps: Maps = None
     disagreement: bool = False
     confidence: bool = True
     chances: bool = False
@@ -66,10 +75,12 @@ class Predictor:
     Each of them reads and preprocesses its own image, and they take turns at the network.
     """
 
-    def __init__(self, models: Sequence[Model], device: torch.device, mirror: bool = False, quick: bool = True) -> None:
+    def __init__(
+        self, models: Sequence[Model], device: torch.device, mirror: bool = False, speed: Speed = "safe"
+    ) -> None:
         self._know(models, device)
-        self.pipeline = Pipeline(self.model, device, quick)
-        self.backend = Backend(models, device, mirror, quick)
+        self.pipeline = Pipeline(self.model, device, speed != "off")
+        self.backend = Backend(models, device, mirror, speed)
         self._watch: Callable[[Any, torch.Tensor], None] | None = None
 
     def _know(self, models: Sequence[Model], device: torch.device) -> None:
@@ -107,14 +118,14 @@ class Predictor:
         A mask's `probabilities` are computed when they are first read, unless they are asked for here.
         """
         given = as_case(image, self.model, affine, spacing, self.force)
-        outcome = self._outcome_of(given, Extras(probabilities, self._is_ensemble))
+        outcome = self._outcome_of(given, Extras("exact" if probabilities else None, self._is_ensemble))
         assert outcome.prediction
         flags = [*self.doubts, *given.flags]
 
         def maps() -> Scan | None:
             given.require_unchanged()
-            prediction = self._outcome_of(given, Extras(maps=True, confidence=False)).prediction
-            return prediction.maps if prediction else None
+            prediction = self._outcome_of(given, Extras(maps="exact", confidence=False)).prediction
+            return prediction.maps if prediction and isinstance(prediction.maps, Scan) else None
 
         model = self.model
         context = ResultContext(model.labels, given.case.fields, flags, given.in_own_axes, maps, model.one_class_each)
@@ -175,10 +186,8 @@ class Predictor:
         logits = logits.cpu()
         if self._watch:
             self._watch(loaded.data, logits[None])
-        task = self.model.task
-        maps = task.probability_maps(logits, loaded) if extras.maps else None
-        prediction = replace(self.pipeline.decode(logits, loaded), maps=maps)
-        return replace(prediction, chances=task.chances(logits, loaded)) if extras.chances else prediction
+        prediction = self.pipeline.decode(logits, loaded, extras.maps)
+        return replace(prediction, chances=self.model.task.chances(logits, loaded)) if extras.chances else prediction
 
     def flagged(self, case: Case, prediction: Prediction, logits: torch.Tensor) -> Prediction:
         """Return what `decode` has made of these logits, with the flags that `bt predict` would give it."""
@@ -191,10 +200,11 @@ class Predictor:
     def _predict(self, loaded: Loaded, extras: Extras) -> Prediction:
         with self._turn:
             prediction = None
-            if not (extras.maps or extras.chances or self._watch) and self.backend.can_stream(loaded.image):
+            if not (extras.chances or self._watch) and self.backend.can_stream(loaded.image):
                 tally, meter = self._gauges(extras)
                 with suppress(OtherShape, torch.OutOfMemoryError):  # The plain way explains both, or copes.
-                    prediction = self.pipeline.decode_slabs(partial(self._slabs, loaded, tally, meter), loaded)
+                    slabs = partial(self._slabs, loaded, tally, meter)
+                    prediction = self.pipeline.decode_slabs(slabs, loaded, extras.maps)
             if prediction is None:
                 tally, meter = self._gauges(extras)
                 logits = self.backend.logits(loaded.image[None], tally=tally)[0]

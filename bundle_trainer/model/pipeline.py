@@ -38,7 +38,7 @@ from bundle_trainer.model import Model
 from bundle_trainer.model.building import build_part, built_steps, parser_for
 from bundle_trainer.optimizations.transforms import argmax_by_max, quick_gzip, read_in_order, resample_by_axis
 from bundle_trainer.rewriting.repairs import OUR_LOADER, READER_OPTIONS, why_read
-from bundle_trainer.tasks.values import Loaded, Prediction, Slabs
+from bundle_trainer.tasks.values import Loaded, Maps, Prediction, Slabs
 from bundle_trainer.tensors import bare
 
 Fields = Mapping[str, Any]
@@ -156,14 +156,17 @@ class Pipeline:
         weakref.finalize(loaded, idle.append, parser)
         return loaded
 
-    def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
-        is_map = logits.shape[1:] == loaded.image.shape[1:]
-        in_slabs = self.decode_slabs(lambda: [logits], loaded) if is_map else None
-        return in_slabs or self.model.task.decode(logits, loaded)
+    def decode(self, logits: torch.Tensor, loaded: Loaded, maps: Maps = None) -> Prediction:
+        if logits.shape[1:] == loaded.image.shape[1:] and (found := self.decode_slabs(lambda: [logits], loaded, maps)):
+            return found
+        if not maps:
+            return self.model.task.decode(logits, loaded)
+        whole = self.model.task.probability_maps(logits, loaded)  # A step of the postprocessing may work in place.
+        return replace(self.decode(logits, loaded), maps=whole)
 
-    def decode_slabs(self, slabs: Slabs, loaded: Loaded) -> Prediction | None:
+    def decode_slabs(self, slabs: Slabs, loaded: Loaded, maps: Maps = None) -> Prediction | None:
         """Return the same from outputs that come in pieces, or None if it takes them whole."""
-        return self.model.task.decode_slabs(slabs, loaded) if self.quick else None
+        return self.model.task.decode_slabs(slabs, loaded, maps) if self.quick else None
 
     def _require_position(self, files: list[str], fields: Fields) -> None:
         if files and (suffix := file_format(files[0])) in WITHOUT_POSITION and self.model.needs_position:

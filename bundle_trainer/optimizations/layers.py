@@ -119,6 +119,15 @@ class Conv3d(nn.Conv3d):
         return like(_Convolution.apply(bare(input), self.weight, self.bias), input)
 
 
+def doubling_kernel(weight: torch.Tensor) -> torch.Tensor:
+    """Turn a transposed convolution's 3×3×3 weights into ordinary 2×2×2 ones, for each output and its eight corners."""
+    # Along each axis an even output takes tap 1 of its own voxel; an odd one takes tap 2, and tap 0 of the next.
+    taps = functional.pad(weight, (0, 1) * 3)
+    for dim in (2, 3, 4):
+        taps = taps.index_select(dim, torch.tensor([1, 3, 2, 0]))
+    return taps.view(*weight.shape[:2], *[2] * 6).permute(1, 2, 4, 6, 0, 3, 5, 7)
+
+
 class _Doubling(torch.autograd.Function):
     """A transposed convolution to a few channels, as an ordinary one to eight times as many, interleaved.
 
@@ -128,12 +137,8 @@ class _Doubling(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(x, weight)
-        # Along each axis an even output takes tap 1 of its own voxel; an odd one takes tap 2, and tap 0 of the next.
-        taps = functional.pad(weight, (0, 1) * 3)
-        for dim in (2, 3, 4):
-            taps = taps.index_select(dim, torch.tensor([1, 3, 2, 0]))
-        (inputs, outputs), (depth, height, width) = weight.shape[:2], x.shape[2:]
-        kernel = taps.view(inputs, outputs, *[2] * 6).permute(1, 2, 4, 6, 0, 3, 5, 7).flatten(0, 3)
+        outputs, (depth, height, width) = weight.shape[1], x.shape[2:]
+        kernel = doubling_kernel(weight).flatten(0, 3)
         result = x.new_empty(len(x), outputs, 2 * depth, 2 * height, 2 * width)
         size, biases = _part_size(x, result), None if bias is None else bias.repeat_interleave(8)
         for volumes, target in zip(x.split(size), result.split(size), strict=True):

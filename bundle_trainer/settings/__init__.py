@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from bundle_trainer.settings.flags import flag
-from bundle_trainer.settings.groups import DEFAULT_VAL_SPLIT
+from bundle_trainer.settings.groups import DEFAULT_VAL_SPLIT, Speed
 
 if TYPE_CHECKING:
     from bundle_trainer.settings.combined import Settings
@@ -17,4 +17,4 @@ else:
         return getattr(import_module(f"{__name__}.combined"), name)
 
 
-__all__ = ["DEFAULT_VAL_SPLIT", "Settings", "flag"]
+__all__ = ["DEFAULT_VAL_SPLIT", "Settings", "Speed", "flag"]

@@ -27,7 +27,7 @@ SETTINGS_OF: dict[str, tuple[str, ...]] = {
         *("classes", "regions", "config", "set", "task", "weights", "device", "speed"),
     ),
     "compare": ("data", *_CASES, "skip_bad", "classes", "regions", "task", "device", "speed"),
-    "load": ("weights", "config", "set", "task", "align_images"),
+    "load": ("weights", "config", "set", "task", "align_images", "speed"),
     "export": (),
     "inspect": ("config", "set", "task", "id"),
 }

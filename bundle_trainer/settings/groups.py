@@ -22,6 +22,7 @@ from bundle_trainer.settings.values import (
 )
 
 DEFAULT_VAL_SPLIT = 0.2
+Speed = Literal["off", "safe", "max"]
 
 
 class Group:
@@ -178,7 +179,7 @@ class ComputeSettings(Group):
     ] = None
     procs: Annotated[Count | None, Flag("Train with N processes on the CPU.", "N", resumable=True)] = None
     speed: Annotated[
-        Literal["off", "safe", "max"],
+        Speed,
         Flag("Default: safe, the same mathematics up to rounding.", "off|safe|max", resumable=True),
     ] = "safe"
     workers: Annotated[

@@ -13,6 +13,7 @@ from bundle_trainer.tasks.values import (
     Decoder,
     EnsembleDisagreement,
     Loaded,
+    Maps,
     OutputOptions,
     PostprocessingContext,
     Prediction,
@@ -126,7 +127,7 @@ class Task:
     def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
         raise NotImplementedError
 
-    def decode_slabs(self, slabs: Slabs, loaded: Loaded) -> Prediction | None:
+    def decode_slabs(self, slabs: Slabs, loaded: Loaded, maps: Maps = None) -> Prediction | None:
         """Return what `decode` would, up to ties and in less memory. If it cannot, return None and compute no slab."""
         return None
 

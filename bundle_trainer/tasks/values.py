@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from bundle_trainer.data.grid import Scan
     from bundle_trainer.data.legends import Legend
     from bundle_trainer.scores.table import ScoreTable
+    from bundle_trainer.tasks.segmentation.packed_maps import PackedMaps
 
 # Scores that differ by less are the same but for rounding.
 AGREEMENT = 1e-3
@@ -26,6 +27,8 @@ BETWEEN_FLAGS = " | "
 OBJECT_PARTS = ".bt/objects"
 # How validation's label differs from the case's: it is mirrored or turned, or differs in another way.
 TruthDifference = Literal["turned", "other"]
+# Which probabilities are wanted beside a mask: exact ones, or ones that may be packed into 16 bits.
+Maps = Literal["exact", "packed"] | None
 # Computes the outputs for one case, in pieces along the first axis after the channels.
 Slabs = Callable[[], Iterable["torch.Tensor"]]
 # Gives the probability of an output at some voxels of a mask, by their indices along each axis.
@@ -88,7 +91,7 @@ class Prediction:
     affirmed: tuple[int, ...] = ()
     thresholds: tuple[float, ...] = ()
     measured: list[float] | None = None
-    maps: Scan | None = None
+    maps: Scan | PackedMaps | None = None
     chances: ChancesOf | None = None
     disagreement: float | None = None
     confidence: float | None = None

@@ -14,6 +14,7 @@ from bundle_trainer.tasks.values import (
     Decoder,
     EnsembleDisagreement,
     Loaded,
+    Maps,
     OutputOptions,
     PostprocessingContext,
     Prediction,
@@ -75,10 +76,10 @@ class Segmentation(Task):
 
         return decode(logits, loaded, self.overlap)
 
-    def decode_slabs(self, slabs: Slabs, loaded: Loaded) -> Prediction | None:
+    def decode_slabs(self, slabs: Slabs, loaded: Loaded, maps: Maps = None) -> Prediction | None:
         from bundle_trainer.tasks.segmentation.decoding import decode_slabs
 
-        return decode_slabs(slabs, loaded, self.overlap)
+        return decode_slabs(slabs, loaded, self.overlap, self.activated, maps)
 
     def probability_maps(self, logits: torch.Tensor, loaded: Loaded) -> Scan:
         from bundle_trainer.tasks.segmentation.decoding import probability_maps

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from monai.data import MetaTensor
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.errors import InputError
 from bundle_trainer.tasks.segmentation.grid import Grid
-from bundle_trainer.tasks.segmentation.slabs import SlabDecoder
-from bundle_trainer.tasks.values import Loaded, Prediction, Slabs
+from bundle_trainer.tasks.segmentation.packed_maps import PackedMaps
+from bundle_trainer.tasks.segmentation.slabs import SeparableInverse, SlabDecoder
+from bundle_trainer.tasks.values import Loaded, Maps, Prediction, Slabs
 from bundle_trainer.tensors import bare
 
 _CLEANERS, _MUCH_REMOVED = ("KeepLargest", "RemoveSmall"), 0.2
+# Resampling may give a voxel that was cropped away a rounding error's share of its neighbour.
+_NOTHING = 1e-12
 _RELABELLERS = (transforms.Lambdad, transforms.MapLabelValued)
 
 
@@ -35,30 +39,73 @@ def probability_maps(logits: torch.Tensor, loaded: Loaded, overlap: bool, activa
     steps = loaded.postprocessing()
     back = next((place for place, step in enumerate(steps) if isinstance(step, transforms.Invertd)), len(steps))
     activates_first = not activated and any(isinstance(step, transforms.Activationsd) for step in steps[:back])
+    values = _activated(logits, overlap) if activates_first else logits.clone()
+    data, grid = loaded.data | {"pred": _beside_image(values, loaded)}, Grid.of(loaded)
+    maps = torch.from_numpy(grid.place_maps(transforms.Compose(steps[back : back + 1])(data)["pred"]))
+    maps = _probabilities(maps, overlap, activated or activates_first)
+    return Scan(maps.numpy(), grid.scan.affine if grid.has_place else None)
 
-    def activate(values: torch.Tensor) -> torch.Tensor:
-        return values.sigmoid() if overlap else values.softmax(0)
 
-    data = loaded.data | {"pred": _beside_image(activate(logits) if activates_first else logits.clone(), loaded)}
-    grid = Grid.of(loaded)
-    maps = grid.place_maps(transforms.Compose(steps[back : back + 1])(data)["pred"])
-    unseen = ~maps.any(0)  # The transforms have cropped these voxels away.
-    maps = maps if activated or activates_first else activate(torch.from_numpy(maps)).numpy()
-    maps[:, unseen] = 0
+def _activated(values: torch.Tensor, overlap: bool) -> torch.Tensor:
+    return values.sigmoid() if overlap else values.softmax(0)
+
+
+def _probabilities(values: torch.Tensor, overlap: bool, activated: bool) -> torch.Tensor:
+    """Finish values on the image's grid, perhaps in place. All are 0 where the transforms have cropped it away."""
+    unseen = (values.amax(0) < _NOTHING) & (values.amin(0) > -_NOTHING)
+    values = values if activated else _activated(values, overlap)
+    if unseen.any():
+        values.masked_fill_(unseen, 0)
     if not overlap:
-        maps[0, unseen] = 1
-        maps /= maps.sum(0)
-    return Scan(maps, grid.scan.affine if grid.has_place else None)
+        values[0].masked_fill_(unseen, 1)
+        values /= values.sum(0)
+    return values
 
 
-def decode_slabs(slabs: Slabs, loaded: Loaded, overlap: bool) -> Prediction | None:
-    deciding = SlabDecoder.of(loaded.postprocessing(), loaded.data, loaded.image)
-    if deciding is None or deciding.way.shape != Grid.of(loaded).scan.shape:
+def decode_slabs(
+    slabs: Slabs, loaded: Loaded, overlap: bool, activated: bool = False, maps: Maps = None
+) -> Prediction | None:
+    deciding, grid = SlabDecoder.of(loaded.postprocessing(), loaded.data, loaded.image), Grid.of(loaded)
+    if deciding is None or deciding.way.shape != grid.scan.shape:
         return None
-    mask = deciding.mask(slabs())
+    if maps and not (grid.is_at(deciding.way.affine) and _leads_to_probabilities(deciding.before, overlap, activated)):
+        return None
+    way = deciding.way
+    packs = maps == "packed" and grid.has_place
+    kept = PackedMaps(grid.scan, way.sources, overlap) if packs else _WholeMaps(grid, way)
+
+    def keep(rows: torch.Tensor, values: torch.Tensor) -> None:
+        kept.add(rows, _probabilities(values, overlap, activated or bool(deciding.before)))
+
+    mask = deciding.mask(slabs(), keep if maps else None)
     mask = MetaTensor(mask.float() if deciding.rest else mask, meta=copy.deepcopy(loaded.image.meta))  # type: ignore[attr-defined]
-    mask.affine = torch.from_numpy(deciding.way.affine)
-    return _finish(mask, loaded, deciding.rest, overlap, decided=True)
+    mask.affine = torch.from_numpy(way.affine)
+    prediction = _finish(mask, loaded, deciding.rest, overlap, decided=True)
+    return replace(prediction, maps=kept.scan() if isinstance(kept, _WholeMaps) else kept) if maps else prediction
+
+
+def _leads_to_probabilities(steps: Sequence[Any], overlap: bool, activated: bool) -> bool:
+    """Tell whether the steps before the way back leave the outputs alone, or activate them as the task does."""
+    if len(steps) != 1 or activated:
+        return not steps
+    place = steps[0].keys.index("pred")
+    return (steps[0].sigmoid[place], steps[0].softmax[place]) == (overlap, not overlap)
+
+
+class _WholeMaps:
+    """Collects rows of the probabilities in one array, which has the axes of the image."""
+
+    def __init__(self, grid: Grid, way: SeparableInverse) -> None:
+        self._grid, self._order = grid, (0, *(1 + np.argsort(way.sources)).tolist())
+        self._values = torch.empty(0)
+
+    def add(self, rows: torch.Tensor, probabilities: torch.Tensor) -> None:
+        if not self._values.numel():
+            self._values = torch.empty(len(probabilities), *self._grid.scan.shape)
+        self._values.permute(self._order)[:, rows] = probabilities.cpu()
+
+    def scan(self) -> Scan:
+        return Scan(self._grid.place_maps(self._values), self._grid.scan.affine if self._grid.has_place else None)
 
 
 def _finish(pred: torch.Tensor, loaded: Loaded, steps: Sequence[Any], overlap: bool, decided: bool) -> Prediction:

@@ -9,7 +9,7 @@ from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 
 from bundle_trainer.data.formats.scans import read_image
-from bundle_trainer.data.grid import Scan, resample
+from bundle_trainer.data.grid import Scan, mismatch, resample
 from bundle_trainer.data.names import WITHOUT_POSITION, file_format
 from bundle_trainer.errors import InputError
 from bundle_trainer.tasks.values import Loaded
@@ -42,6 +42,10 @@ class Grid:
         scan = Scan(np.broadcast_to(0, (1, *shape)), np.eye(4) if affine is None else _whole(affine))
         has_place = not any(file_format(file) in WITHOUT_POSITION for file in loaded.files)
         return cls(scan, has_place, loaded.rows_first)
+
+    def is_at(self, affine: np.ndarray) -> bool:
+        """Tell whether voxels of this grid's shape, which `affine` places, are its own."""
+        return mismatch(Scan(self.scan.array, _whole(affine)), self.scan) is None
 
     def place(self, mask: Any) -> np.ndarray:
         """Return a mask of whole numbers on this grid, by nearest neighbour, with the axes of the file."""

@@ -30,7 +30,7 @@ class SegmentationResult(Result):
 
         def maps() -> np.ndarray:
             scan = known or compute()
-            assert scan
+            assert isinstance(scan, Scan)
             return in_own_axes(scan.array)
 
         volumes, unit = volumes_of(prediction, context.labels, context.fields)

@@ -1,7 +1,7 @@
 """Decide the classes a slab at a time, so that the outputs never exist whole on the image's own grid."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ _CROPS = ("SpatialCrop", "CenterSpatialCrop", "CenterScaleCrop", "CropForeground
 # How far, in voxels, an axis may stray from another over its whole length and still count as parallel to it.
 _STRAYING = 1e-4
 _SLAB_VALUES = 2**22
+Keeper = Callable[[torch.Tensor, torch.Tensor], None]
 
 
 class NotSeparable(Exception):
@@ -136,8 +137,11 @@ class SlabDecoder:
         except NotSeparable:
             return None
 
-    def mask(self, slabs: Iterable[torch.Tensor]) -> torch.Tensor:
-        """`slabs` are the network's outputs, in pieces along its first axis after the channels."""
+    def mask(self, slabs: Iterable[torch.Tensor], keep: Keeper | None = None) -> torch.Tensor:
+        """`slabs` are the network's outputs, in pieces along its first axis after the channels.
+
+        `keep` gets the values that the steps `after` decide on, with their rows along that axis.
+        """
         order = np.argsort(self.way.sources).tolist()
         matrices = [self.way.matrices[axis] for axis in order]
         mask = None
@@ -146,6 +150,8 @@ class SlabDecoder:
             if mask is None:
                 mask = torch.empty(len(decided), *map(len, matrices), dtype=torch.int16)
             mask[:, rows] = decided.to("cpu", torch.int16)
+            if keep:
+                keep(rows, values)
         assert mask is not None
         return mask.permute(0, *(1 + source for source in self.way.sources))
 
@@ -167,20 +173,36 @@ def _carried(slabs: Iterable[torch.Tensor], matrices: Sequence[np.ndarray]) -> I
     used, length = matrices[0] != 0, matrices[0].shape[1]
     firsts, lasts = used.argmax(1), np.where(used.any(1), length - 1 - used[:, ::-1].argmax(1), 0)
     waiting = np.argsort(lasts, kind="stable")
-    weights: list[torch.Tensor] = []
+    taps, last = list(map(_taps, matrices[:-1])), torch.from_numpy(matrices[-1]).float().T
+    keeps_last = np.array_equal(matrices[-1], np.eye(len(last)))
     held, start = None, 0
     for slab in slabs:
-        weights = weights or [torch.from_numpy(each).to(slab.dtype).to(slab.device) for each in matrices]
+        last = last.to(slab)
         held = slab if held is None else torch.cat([held, slab], 1)
         end = start + held.shape[1]
         ready, waiting = np.split(waiting, [np.count_nonzero(lasts[waiting] < end)])
         largest = max(held[:, 0].numel(), len(held) * math.prod(map(len, matrices[1:])))
         for rows in torch.from_numpy(ready).split(max(1, _SLAB_VALUES // largest)) if len(ready) else ():
-            values = (weights[0][rows, start:end] @ held.flatten(2)).unflatten(2, held.shape[2:])
-            values = values @ weights[-1].T
-            yield rows, weights[1] @ values if len(weights) == 3 else values
+            places, shares = (each[:, rows] for each in taps[0])
+            values = _mixed(held, 1, (places - start).clamp(0, end - start - 1), shares)
+            values = values if keeps_last else values @ last
+            yield rows, _mixed(values, 2, *taps[1]) if len(taps) == 2 else values
         needed = int(firsts[waiting].min(initial=end))
         held, start = held[:, needed - start :], needed
+
+
+def _taps(matrix: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the places and the shares of the few voxels that each row is made of, with the rows last."""
+    shares, places = torch.from_numpy(matrix).float().topk(max(1, int(np.count_nonzero(matrix, 1).max())))
+    return places.T, shares.T
+
+
+def _mixed(values: torch.Tensor, axis: int, places: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    places, shares = places.to(values.device), shares.to(values).reshape(*shares.shape, *[1] * (values.ndim - 1 - axis))
+    result = values.index_select(axis, places[0]).mul_(shares[0])
+    for place, share in zip(places[1:], shares[1:], strict=True):
+        result.addcmul_(values.index_select(axis, place), share)
+    return result
 
 
 def _is_voxelwise(step: Any) -> bool:

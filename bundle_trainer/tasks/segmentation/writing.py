@@ -1,14 +1,14 @@
 """Write a predicted mask so that it lies on its image in any viewer, with its volumes and its probabilities."""
 
-import gzip
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import nibabel
 import numpy as np
+from isal import igzip
 from PIL import Image, ImageColor
 
 from bundle_trainer.data.case import Case
@@ -18,7 +18,7 @@ from bundle_trainer.data.formats.dicom_series import frames_in_order
 from bundle_trainer.data.formats.results import MADE_BY, Segments, write_seg_nrrd
 from bundle_trainer.data.formats.scans import read_grid
 from bundle_trainer.data.formats.stacks import write_stack
-from bundle_trainer.data.grid import Scan, resample, unsheared
+from bundle_trainer.data.grid import Scan, in_c_order, resample, unsheared
 from bundle_trainer.data.labels import BACKGROUND
 from bundle_trainer.data.legends import Legend
 from bundle_trainer.data.names import PICTURES, STACKS, file_format, main_path, scan_suffix
@@ -28,6 +28,7 @@ from bundle_trainer.files import atomic_write
 from bundle_trainer.scores.objects import Objects
 from bundle_trainer.scores.overlays import COLOURS
 from bundle_trainer.tasks.segmentation.object_table import PredictedObject, measured, table_of
+from bundle_trainer.tasks.segmentation.packed_maps import CERTAIN, PackedMaps
 from bundle_trainer.tasks.segmentation.result import compact, regions_of, volumes_of
 from bundle_trainer.tasks.values import OutputOptions, Prediction, object_part
 
@@ -90,7 +91,7 @@ class MaskWriter:
                 else:
                     write_seg_nrrd(segments, file)
         if prediction.maps:
-            _write_array(np.moveaxis(prediction.maps.array, 0, -1), prediction.maps, source, further[0])
+            _write_maps(prediction.maps, self._labels.overlap, source, further[0])
         volumes, unit = self._volumes(case, prediction)
         if self._writing.objects:
             further[-1].parent.mkdir(parents=True, exist_ok=True)
@@ -144,7 +145,33 @@ def mask_suffix(image: str) -> str:
 
 
 def write_mask(mask: Scan, image: str, path: Path) -> None:
-    _write_array(compact(mask.array[0]), mask, image, path)
+    voxels = compact(mask.array[0])
+    if path.suffix == ".gz":
+        _write_nifti(_nifti(voxels, mask, image), [voxels], path)
+    else:
+        _write_array(voxels, mask, image, path)
+
+
+def _write_maps(maps: Scan | PackedMaps, overlap: bool, image: str, path: Path) -> None:
+    """NIfTI holds a factor for its values, so 16 bits do."""
+    if isinstance(maps, Scan) and path.suffix != ".gz":
+        _write_array(np.moveaxis(maps.array, 0, -1), maps, image, path)
+        return
+    packed = PackedMaps.of(maps, overlap) if isinstance(maps, Scan) else maps
+    outline = np.broadcast_to(np.uint16(0), (*packed.grid.with_rank(3).shape, packed.count))
+    _write_nifti(_nifti(outline, packed.grid, image), packed, path, factor=1 / CERTAIN)
+
+
+def _write_nifti(outline: Any, volumes: Iterable[np.ndarray], path: Path, factor: float = 1) -> None:
+    """Write the header of `outline`, and then its volumes one by one, since they may not fit into memory together."""
+    outline.update_header()
+    outline.header["descrip"] = MADE_BY
+    outline.header.set_slope_inter(factor, 0)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file, igzip.IGzipFile("", "wb", 1, file, mtime=0) as packed:
+        outline.header.write_to(packed)
+        for volume in volumes:
+            packed.write(in_c_order(np.atleast_3d(volume).T).data)
 
 
 def _write_array(voxels: np.ndarray, scan: Scan, image: str, path: Path) -> None:
@@ -154,16 +181,11 @@ def _write_array(voxels: np.ndarray, scan: Scan, image: str, path: Path) -> None
         Image.fromarray(voxels.T).save(content, "PNG")
     elif path.suffix == ".tif":
         write_stack(voxels, scan.spacing, content)
-    elif path.suffix == ".npy":
-        np.save(content, voxels.swapaxes(0, 1) if scan_suffix(image) in PICTURES else voxels)
     else:
-        has_classes = voxels.ndim > len(scan.shape)
-        volume = _nifti(voxels[:, :, None] if has_classes and voxels.ndim == 3 else voxels, scan, image)
-        volume.header["descrip"] = MADE_BY
-        content.write(gzip.compress(volume.to_bytes(), compresslevel=1))
+        np.save(content, voxels.swapaxes(0, 1) if scan_suffix(image) in PICTURES else voxels)
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
-        file.write(content.getvalue())
+        file.write(content.getbuffer())
 
 
 def _nifti(voxels: np.ndarray, mask: Scan, image: str) -> Any:

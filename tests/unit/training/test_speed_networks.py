@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from monai.data import MetaTensor
@@ -5,8 +7,9 @@ from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.inferers import SlidingWindowInferer
 from monai.losses import DiceCELoss
 from monai.networks.nets import DynUNet, SegResNet, UNet
+from torch.nn import functional
 
-from bundle_trainer.optimizations import folding, layers
+from bundle_trainer.optimizations import layers
 from bundle_trainer.training.speed import cpu
 
 NETWORKS = {
@@ -53,8 +56,9 @@ def test_a_folded_network_predicts_as_the_stock_one_and_follows_its_weights(name
         assert found.meta["name"] == expected.meta["name"] and found.is_contiguous()
         next(network.parameters()).data.mul_(2)
     assert network.training and list(network.state_dict()) == keys
-    left = [part for part in folding.folded(network).modules() if "BatchNorm" in type(part).__name__]
-    assert bool(left) == (name == "norm last")
+    with mock.patch.object(functional, "batch_norm", wraps=functional.batch_norm) as norm:
+        prediction(ours)
+    assert norm.called == (name == "norm last")
 
 
 def test_unknown_networks_and_watched_layers_are_not_folded():
