@@ -13,7 +13,7 @@ from statistics import median
 import torch
 from monai.bundle import ConfigParser
 from monai.engines import SupervisedTrainer
-from monai.networks.nets import DynUNet, SegResNet, UNet
+from monai.networks.nets import DynUNet, UNet
 
 from bundle_trainer import api
 from bundle_trainer.optimizations.layers import reroute_layers
@@ -29,7 +29,6 @@ def networks(data: Path) -> Iterator[tuple[str, torch.nn.Module, tuple[int, ...]
     residual = {"num_res_units": 2, "norm": "batch"}
     yield "A's UNet", UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), **residual), (8, 1, 96, 96, 96)
     yield "B's UNet", UNet(3, 1, 3, (16, 32, 64), (2, 2), **residual), (4, 1, 32, 32, 32)
-    yield "SegResNet of 16 filters", SegResNet(init_filters=16), (2, 1, 64, 64, 64)
     dynamic = DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, [32, 64, 128, 256])
     yield "DynUNet of 32 filters", dynamic, (2, 1, 48, 48, 48)
     with tempfile.TemporaryDirectory(prefix="bt-bench-") as scratch:

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from monai.data import MetaTensor
-from monai.networks import nets
 from torch import nn
 from torch.nn import functional
 
 from bundle_trainer.compat.patching import change_class
-from bundle_trainer.compat.torch import has_forward_hooks, writable_view
+from bundle_trainer.compat.torch import writable_view
 from bundle_trainer.tensors import bare
 
 FEW_CHANNELS = 4
@@ -202,18 +201,7 @@ class PReLU(nn.PReLU):
         return like(_OneSlope.apply(bare(input), self.weight), input)
 
 
-class SegResNet(nets.SegResNet):
-    """With the channels last, oneDNN reorders nothing between the layers. The weights keep their own layout."""
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not _applies(x) or len(x) == 1 or any(map(has_forward_hooks, self.modules())):
-            return super().forward(x)
-        return super().forward(x.to(memory_format=torch.channels_last_3d)).contiguous()
-
-
 def _replacement(layer: nn.Module) -> type[nn.Module] | None:
-    if type(layer) is nets.SegResNet:
-        return SegResNet if layer.spatial_dims == 3 else None
     if type(layer) is nn.PReLU:
         return PReLU if layer.num_parameters == 1 else None
     if type(layer) not in (nn.Conv3d, nn.ConvTranspose3d):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from monai.data import MetaTensor
 from monai.engines import SupervisedTrainer
 from monai.handlers import LrScheduleHandler, StatsHandler, from_engine
-from monai.networks.nets import SegResNet, UNet
+from monai.networks.nets import UNet
 
 from bundle_trainer.optimizations import layers, transforms
 from bundle_trainer.settings import Settings
@@ -203,19 +203,6 @@ def test_a_route_gives_the_stock_values_and_gradients_in_either_layout(layer, sh
     torch.testing.assert_close(ours(x), layer(x), rtol=1e-4, atol=1e-5)
     found, expected = (torch.autograd.grad(each(x).sin().mean(), [x, *each.parameters()]) for each in (ours, layer))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
-
-
-def test_a_segresnet_with_its_channels_last_gives_the_stock_values_draws_and_gradients():
-    torch.manual_seed(0)
-    stock, x = SegResNet(blocks_down=(1, 1), blocks_up=(1,), act="elu", dropout_prob=0.2), torch.randn(2, 1, 32, 32, 32)
-    ours, results = copy.deepcopy(stock), []
-    assert layers.reroute_layers(ours) and type(ours) is layers.SegResNet
-    for network in (ours, stock):
-        torch.manual_seed(1)
-        output = network(x)
-        results.append([output, *torch.autograd.grad(output.sin().mean(), list(network.parameters()))])
-    assert results[0][0].is_contiguous()
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [np.int16, np.float64])
