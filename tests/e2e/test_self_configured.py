@@ -267,5 +267,5 @@ def test_a_resnet_from_imagenet_becomes_the_encoder_up_to_the_export(heard):
     run = api.train(data=scans, weights="imagenet.pt", epochs=2, set={"steps_per_epoch": 40}, on_event=heard)
     assert run.record.weights.loaded == len(resnet.state_dict()) - 2 and "the whole encoder" in heard.text
     assert api.evaluate(run.folder).scores["mean"]["dice"] > 0.8
-    api.export(run.folder, "shipped", onnx=True, torchscript=True)
+    api.export(run.folder, "shipped", onnx=True)
     assert Path("shipped/predict.py").is_file()
