@@ -46,7 +46,8 @@ def test_the_better_rater_is_named_and_a_model_that_saw_the_cases_is_warned_of(r
     output = forked("compare", far, near, run.folder, "--data", scans, code=0).output
     assert "off1 has a better Dice than off2, by 0.2000" in output and "trained on 8 cases" in output
     pairs = api.compare(far, near, data=scans)["pairs"]
-    assert [pair["metric"] for pair in pairs] == ["dice", "hd95", "surface_dice"]
+    by_object = ["object_f1", "pq", "count_error", "missed_objects", "false_objects"]
+    assert [pair["metric"] for pair in pairs] == ["dice", "hd95", "surface_dice", *by_object]
     assert pairs[0]["p"] == 2 / 2**10 and pairs[0]["interval"] == pytest.approx([0.2, 0.2])
 
 

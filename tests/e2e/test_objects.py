@@ -9,12 +9,14 @@ import pytest
 from object_files import cells, write_cells, write_object_files
 from scan_files import save
 from scipy import ndimage
+from scipy.spatial.distance import pdist
 from support import last_weights
 from whole_image_files import read_rows
 
 from bundle_trainer import api
 from bundle_trainer.data.formats.scans import read_mask
 from bundle_trainer.errors import InputError
+from bundle_trainer.runs import Run
 
 QUICK = {"epochs": 2, "workers": 0, "lr": 0.02}
 
@@ -103,6 +105,7 @@ def test_volumes_resume_as_if_unbroken_and_fold_into_an_ensemble(heard):
     fold = folds.runs[0]
     shutil.copytree(fold.folder, "broken")
     max(Path("broken/checkpoints").iterdir()).unlink()
+    Run(Path("broken").absolute()).update(status="running")
     resumed = api.resume("broken")
     assert last_weights(resumed.folder) == last_weights(fold.folder)
 
@@ -141,7 +144,9 @@ def test_a_least_size_is_chosen_where_specks_are_false_and_reaches_predictions_a
         pieces, count = ndimage.label(nib.load(f"all/{name}.nii.gz").get_fdata())
         means = ndimage.mean(maps, pieces, range(1, count + 1))
         assert count > 1 and [float(row["confidence"]) for row in rows] == pytest.approx(means, 1e-4)
-    assert (float(rows[0]["volume"]), float(rows[0]["diameter"])) == pytest.approx((216 * 0.012, 425**0.5), 1e-4)
+        places = nib.affines.apply_affine(nib.load(f"all/{name}.nii.gz").affine, np.argwhere(pieces == 1))
+        sizes = len(places) * (0.006 if name == "finer" else 0.012), pdist(places).max()
+        assert (float(rows[0]["volume"]), float(rows[0]["diameter"])) == pytest.approx(sizes, 1e-4)
     api.predict(run, "val/images/c7.nii.gz", out="all", on_event=heard)
     assert "objects.csv leaves out c7" in heard.text
 
