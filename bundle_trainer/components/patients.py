@@ -12,8 +12,9 @@ from ignite.metrics import Metric
 
 # Configs may still name the sampler by this module.
 from bundle_trainer.components.sampling import PatientSampler as PatientSampler
-from bundle_trainer.data.groups import patients_by_image, with_patients
+from bundle_trainer.data.groups import with_patients
 from bundle_trainer.data.names import main_path
+from bundle_trainer.data.stacking import patients_by_image
 from bundle_trainer.errors import InputError
 from bundle_trainer.runs import Run
 from bundle_trainer.scores.dice import DiceCounts, region

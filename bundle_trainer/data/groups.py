@@ -1,7 +1,6 @@
-"""Give each case a name of its own, and the group that keeps a patient on one side of the split, or stacks slices."""
+"""Give each case a name of its own, and the group that keeps a patient on one side of the split."""
 
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,8 +11,6 @@ from typing import Any
 from bundle_trainer.data.case import Case, Finding
 from bundle_trainer.data.names import (
     IMAGE_WORDS,
-    PICTURES,
-    file_format,
     main_path,
     naming_path,
     new_case,
@@ -21,7 +18,6 @@ from bundle_trainer.data.names import (
     plain,
     words,
 )
-from bundle_trainer.data.occasions import occasions_in
 from bundle_trainer.errors import InputError
 
 PATIENT_TITLE = re.compile(
@@ -30,8 +26,6 @@ PATIENT_TITLE = re.compile(
     r"(id|ids|uid|no|nr|num|number|nummer|name|code|key|ref|identifier|index|idx|hash|mrn|pseudonym)?"
     r"|(pat|pt|sub)(id|no|nr|num|number|name|code)|mrn(no|number)?|pid|pseudonym|(medicalrecord|nhs|hospital)(no|number)"
 )
-_SLICE = re.compile(r"z|slice(no|nr|num|number|index|idx|id|location|position)?|instancenumber")
-_SERIES = {"phase", "timepoint", "visit", "session", "day", "eye", "laterality", "series", "seriesinstanceuid"}
 NO_GROUPS = "none"
 NO_PATIENT = "no patient"
 _SAY_NOTHING = {*IMAGE_WORDS, "dicom", "dcm", "series", "ct", "mr", "mri", "pet"}
@@ -157,39 +151,6 @@ def _by_regex(cases: Sequence[Case], pattern: str, keys: list[str]) -> list[Case
 def slice_order(name: str) -> list[Any]:
     """Return a sort key by which `s2` comes before `s10`."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]
-
-
-def patients_by_image(cases: Sequence[Case], dimensions: int | None = None) -> dict[str, str]:
-    """Return the patient behind each image, if the cases are slices and grouped. One without a group stands alone.
-
-    A patient's several volumes stay apart. Pictures are slices, and so is whatever a network of two `dimensions` takes.
-    """
-    images = [main_path(case.fields) or case.name for case in cases]
-    # The cases of one image form a group of that name, which is no patient.
-    stacks = [case.stack or case.group for case in cases]
-    groups = [None if stack == image else stack for stack, image in zip(stacks, images, strict=True)]
-    if not any(groups) or not (dimensions == 2 or all(file_format(image) in PICTURES for image in images)):
-        return {}
-    start = len(os.path.commonprefix(images).rpartition("/")[0])  # noqa: RUF071
-    occasions = [_occasion_of(case, image[start:]) for case, image in zip(cases, images, strict=True)]
-    several = Counter(group for group, _ in set(zip(groups, occasions, strict=True)))
-    return {
-        image: f"{group} {occasion}".strip() if group and several[group] > 1 else group or case.name
-        for case, image, group, occasion in zip(cases, images, groups, occasions, strict=True)
-    }
-
-
-def _occasion_of(case: Case, image: str) -> str:
-    """Return what tells a patient's volumes apart, such as the frames of a heartbeat, or the two eyes."""
-    titles = _SERIES | ({"frame"} if place_in_stack(case) else set())
-    cells = [str(cell) for key, cell in sorted(case.fields.items()) if plain(key) in titles]
-    return " ".join(cells or occasions_in(image.rpartition(".")[0]))
-
-
-def place_in_stack(case: Case) -> list[float]:
-    """Return the number of a slice, where a field tells it."""
-    cells = (str(cell) for key, cell in sorted(case.fields.items()) if _SLICE.fullmatch(plain(key)))
-    return [float(cell) for cell in cells if re.fullmatch(r"-?\d+(\.\d*)?", cell)]
 
 
 def with_patients(data: Sequence[Mapping[str, Any]], group_by: str | None) -> list[Case]:

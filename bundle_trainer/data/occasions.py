@@ -24,6 +24,8 @@ _COUNTED = re.compile(rf"(?i){_TIME}|(?<![a-z])(?:slice|patch|tile|crop|aug|[xyz
 # These number the patients themselves, unless another number does.
 _MAYBE_COUNTED = re.compile(r"(?i)(?<![a-z])(?:img|image|scan|[dtv])[-_ ]?\d++(?![a-z])")
 _ANOTHER_ID = re.compile(r"(?<![A-Za-z])(?:(?i:id|vol|volume|m|mouse|rat|animal)|[A-Z]{2,})[-_ ]?\d")
+# A UUID or a checksum, in which `ed`, `cc` and `339d` mean nothing.
+HASH = r"(?<![a-z\d])(?:[\da-f]{8}(?:[-_][\da-f]{4}){3}[-_][\da-f]{12}|(?=\d*[a-f])[\da-f]{8,})(?![a-z\d])"
 YEAR_FIRST = re.compile(rf"^{_YEAR}[-_. ]")
 
 
@@ -39,6 +41,7 @@ def without_occasions(name: str, is_dated: bool = False) -> str:
 
 def occasions_in(name: str) -> list[str]:
     """Return `frame12` for `p1_frame12_slice3`. The last number is that of the slice itself, whatever it is called."""
+    name = re.sub(f"(?i){HASH}", "0", name)
     counted = [found[0] for found in _OCCASION.finditer(name) if re.search(r"\d", name[found.end() :])]
     return [*counted, *(found[0] for found in _WORD.finditer(name) if ".rf." not in found[0])]
 

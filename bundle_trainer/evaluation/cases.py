@@ -10,7 +10,7 @@ from bundle_trainer.data.channels.ordering import ASSUMPTIONS, NO_ORDER, check_o
 from bundle_trainer.data.checks.check import Check
 from bundle_trainer.data.checks.likeness import TrainingDistribution
 from bundle_trainer.data.checks.set_checks import RENUMBERED
-from bundle_trainer.data.columns import OTHER_COLUMNS
+from bundle_trainer.data.columns import OTHER_COLUMNS, UNKNOWN
 from bundle_trainer.data.dataset import DataError, Dataset
 from bundle_trainer.data.descriptions import described_by_region
 from bundle_trainer.data.expectations import ANY_MASKS, Expectations
@@ -27,6 +27,7 @@ from bundle_trainer.events import emit
 from bundle_trainer.model import Model
 from bundle_trainer.runs import Run
 from bundle_trainer.settings import Settings
+from bundle_trainer.tasks.whole_images import numbers_of
 from bundle_trainer.wording import first_few
 
 
@@ -81,12 +82,65 @@ def given_cases(
         findings.append(
             Finding("warning", None, f"The labels have no names, and are taken for {first_few(model.classes)}.")
         )
+    if label_map and not (found.has_named_labels or found.segments):
+        in_files = _unmapped_values(data, checked, expected, known, model)
+        findings += (_merged_classes if map_is_given else _mapped_twice)(model, in_files, settings)
+    elif label_map and map_is_given:
+        findings += _merged_classes(model, found.classes, settings)
     findings += [*renumbered, *unmatched, *(() if map_is_given else _other_palette(checked, model))]
     if not force and (errors := finding_lines(findings, "error")):
         raise InputError("\n".join([*errors, "To score regardless, pass --force."]))
     for line in finding_lines((replace(finding, severity="warning") for finding in findings), "warning"):
         emit("warning", line)
     return checked, settings
+
+
+def _unmapped_values(
+    data: Dataset, checked: Check, expected: Expectations, known: dict[int, str], model: Model
+) -> Collection[int]:
+    """Return the values of the labels before `--label-map`, or none where the labels cannot be read without it."""
+    if model.labels.kind not in ("classes", "findings"):
+        return checked.profile.raw_values
+    try:
+        cases = data.under(data.settings.replace(label_map={})).split(expected, validate=False, known=known).train
+    except InputError:
+        return ()
+    values = {value for case in cases for value in numbers_of(case.fields["label"])}
+    return {int(value) for value in values - ({UNKNOWN} if model.labels.may_be_unknown else set())}
+
+
+def _mapped_twice(model: Model, in_files: Collection[int], settings: Settings) -> Iterator[Finding]:
+    """Labels that already have the model's values would lose classes to the map that the run was trained with."""
+    mapped, values = LabelMap(model.label_map), set(in_files) - {settings.ignore_label}
+    own = {0, 1} if model.labels.may_be_unknown else {*model.values, *model.labels.table}
+    own |= {0} if model.labels.are_masks else set()
+    is_as_trained = values >= mapped.pairs.keys() or values == set(model.labels.in_files)
+    if values <= own and not is_as_trained and len(set(map(mapped, values))) < len(values):
+        kept = next(value for value in sorted(values) if mapped(value) != value)
+        yield Finding(
+            "error",
+            None,
+            f"The labels hold {first_few([str(value) for value in sorted(values)], 12)}, as after training's "
+            f"--label-map {mapped}, which would turn {kept} into {mapped(kept)}. If they are mapped already, pass "
+            f"--label-map {kept}={kept}. If not, give that map again.",
+        )
+
+
+def _merged_classes(model: Model, in_files: Collection[int], settings: Settings) -> Iterator[Finding]:
+    """What `require_all_classes` is to masks."""
+    if model.labels.are_classes and (lost := _lost_classes(model, in_files, settings)):
+        message = f"--label-map leaves the labels no {first_few(lost)}, but the model still predicts that."
+        yield Finding("error", None, f"{message} Drop it and read the confusion matrix, or train with that map.")
+
+
+def _lost_classes(model: Model, in_files: Collection[int], settings: Settings) -> list[str]:
+    """Return the model's classes that `--label-map` merges into others, or drops."""
+    unscored = {settings.ignore_label, *([0] if model.labels.are_masks else [])}
+    before, after = (
+        set(map(mapped, in_files)) - unscored for mapped in (model.labels.label_map, LabelMap(settings.label_map))
+    )
+    lost = [name for value, name in model.labels.by_value.items() if value in before - after]
+    return lost if len(after) < len(before) else []
 
 
 def _numbered_by_order(trained: Split) -> bool:
@@ -96,13 +150,9 @@ def _numbered_by_order(trained: Split) -> bool:
 
 def require_all_classes(model: Model, in_files: Collection[int], settings: Settings, force: bool) -> None:
     """`--label-map` changes only the true masks, so it cannot merge or drop classes that the model tells apart."""
-    before, after = (
-        set(map(mapped, in_files)) - {0, settings.ignore_label}
-        for mapped in (model.labels.label_map, LabelMap(settings.label_map))
-    )
+    after = set(map(LabelMap(settings.label_map), in_files)) - {settings.ignore_label}
     absent = {value: name for value, name in model.labels.by_value.items() if value and value not in after}
-    lost = [name for value, name in absent.items() if value in before]
-    if lost and len(after) < len(before) and not force:
+    if not force and (lost := _lost_classes(model, in_files, settings)):
         raise InputError(
             f"--label-map leaves the true masks no {first_few(lost)}, but the model still predicts that. To map both, "
             "write its masks with `bt predict`, and score that folder. To score regardless, pass --force."

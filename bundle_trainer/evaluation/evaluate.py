@@ -9,9 +9,9 @@ from typing import Any
 
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.descriptions import described_ignore
-from bundle_trainer.data.groups import patients_by_image
 from bundle_trainer.data.names import paths
 from bundle_trainer.data.sides import side_within
+from bundle_trainer.data.stacking import patients_by_image
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation import Evaluation
@@ -159,6 +159,8 @@ def _as_trained(options: EvaluationOptions, run: Run | None, model: Model) -> Se
         idle := [flag(name) for name in ("images", "labels", "skip_bad") if getattr(settings, name)]
     ):
         raise InputError(f"{idle[0]} works on the cases of --data. Add --data, or drop {idle[0]}.")
+    if run and model.labels.listed_kind and not settings.data and settings.label_map != saved.label_map:
+        raise InputError("The run has stored its own cases with their labels mapped. Add --data, or drop --label-map.")
     settings = _with_ignored_label(settings, model, options.settings.ignore_label)
     return settings if run else as_exported(settings, model.metadata)
 

@@ -11,7 +11,7 @@ from bundle_trainer.data.formats.scans import read_image
 from bundle_trainer.data.names import main_path
 from bundle_trainer.data.undrawn import lists_drawn
 from bundle_trainer.events import emit
-from bundle_trainer.scores.rows import column_named, own_columns
+from bundle_trainer.scores.rows import column_named, own_columns, require_one_value
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.values import Scored, Scorer
 
@@ -39,6 +39,8 @@ class Evaluator:
         self._total = sum(cases.rows for cases in sets)
         self.scorer = scorer(self._total)
         self._cells = {name: row for each in sets for name, row in own_columns(each.split.val, each.patients).items()}
+        for each in sets if by else ():
+            require_one_value(str(by), each.split.val, each.patients)
         self._column = column_named(by, self._cells) if by else None
         self._patients = {image: patient for each in sets for image, patient in each.patients.items()}
         self._flags: dict[str, list[str]] = {}

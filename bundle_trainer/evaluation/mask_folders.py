@@ -84,11 +84,16 @@ def score_masks(
             prediction, truth = Prediction(outputs=outputs), labels.encode(truth)
             if not labels.numbered:
                 drawn = outputs.any(0) | truth.any(0)
-                overlaps.add(*(_as_values(each[:, drawn], labels) for each in (outputs, truth)))
+                overlaps.add(*(_as_values(each[:, drawn], labels) for each in (outputs, truth)), int((~drawn).sum()))
             voxels = partial(voxels_of, file)
             evaluator.add(Scored(case, None, image, voxels, prediction, truth, ignored=ignored, undrawn=undrawn))
         except InputError as error:
             raise InputError(f"Cannot score {files[case.name]} as {case.name}: {error}") from None
+    if not force and overlaps.inversion():
+        raise InputError(
+            f"The masks in {folder} are the inverse of the true ones: each has its background where the other has a "
+            "class. Write them again, with 0 for the background. To score them as they are, pass --force."
+        )
     if not force and (swaps := overlaps.swaps()):
         (one, other), dice = next(iter(swaps.items()))
         own, meant = (labels.restored.get(value, value) for value in (one, other))

@@ -14,13 +14,14 @@ from bundle_trainer.bundle.config import Config
 from bundle_trainer.bundle.transforms import chain
 from bundle_trainer.data.case import Case, Split
 from bundle_trainer.data.formats.scans import read_grid
-from bundle_trainer.data.groups import patients_by_image
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.spacing import spacing_of
+from bundle_trainer.data.stacking import patients_by_image
 from bundle_trainer.devices import choose_device
 from bundle_trainer.errors import InputError
 from bundle_trainer.evaluation.evaluator import CaseSet, Evaluator, ScoresAndPictures, voxels_of
 from bundle_trainer.evaluation.swaps import ClassOverlaps
+from bundle_trainer.evaluation.units import check_units
 from bundle_trainer.evaluation.validation import can_validate, has_same_inferer, validate
 from bundle_trainer.events import emit
 from bundle_trainer.inference.opening import with_kept_components
@@ -196,8 +197,12 @@ class Scoring:
                 predictor = Predictor(members, device, self.mirror, settings.speed)
                 scoring = _ModelScoring(predictor, evaluator, settings, bool(best))
                 own.append((len(cases.split.val), scoring.score(cases)))
-                _refuse_swapped({} if self.force else scoring.overlaps.swaps(), model)
+                if not self.force:
+                    is_told = bool(cases.split.classes) or settings.label_map != model.label_map
+                    _refuse_swapped(scoring.overlaps, model, LabelMap(settings.label_map), is_told)
         scores, examples = evaluator.result()
+        if settings.data and model.labels.kind == "measurements" and model.profile:
+            check_units(scores["cases"], dict(zip(model.classes, model.profile.columns, strict=False)), self.force)
         pooled = {name: _pooled(own, name) for name in own[0][1]}
         scores["mean"] |= {"loss": pooled.pop("loss")} if "loss" in pooled else {}
         versus, is_notable = None, False
@@ -216,20 +221,29 @@ class Scoring:
         return scores | {"bundle_metrics": pooled, "versus_training": versus, "notes": notes}, examples
 
 
-def _refuse_swapped(swaps: Mapping[tuple[int, int], float], model: Model) -> None:
-    """A weak model may take one class for another, but hardly each of two for another."""
-    moved = {true: own for own, true in swaps}
-    if len(moved) > 1:
+def _refuse_swapped(overlaps: ClassOverlaps, model: Model, mapped: LabelMap, is_told: bool) -> None:
+    """A weak model may take one class for another, but hardly each of two, or for one that no true mask has.
+
+    The last is left to the model where names or an option have `told` what the masks' values mean.
+    """
+    moved = {true: own for own, true in overlaps.swaps()}
+    inverted = overlaps.inversion()
+    if inverted and overlaps.true_voxels(inverted[1]) > overlaps.true_voxels(0):
+        own, true = inverted
+        found = f"The true masks' {true} fills most of them, and lies on the model's background."
+        moved, remedy = {true: 0, 0: own}, "If it is their background, say so"
+    elif len(moved) > 1 or (moved and not is_told and not overlaps.true_voxels(*moved.values())):
         true, own = next(iter(moved.items()))
-        # Where a class is learnt too poorly to show, it takes the value that is left.
-        moved |= dict(
-            zip(sorted(set(moved.values()) - set(moved)), sorted(set(moved) - set(moved.values())), strict=False)
-        )
-        raise InputError(
-            f"The model's {model.labels.by_value.get(own, own)} lies on the true masks' {true}, and others likewise. "
-            f"If the data numbers its classes otherwise, say how, as in --label-map {LabelMap(moved)}. "
-            "To score regardless, pass --force."
-        )
+        rest = "and others likewise" if len(moved) > 1 else f"and no true mask has {own}"
+        found = f"The model's {model.labels.by_value.get(own, own)} lies on the true masks' {true}, {rest}."
+        remedy = "If the data numbers its classes otherwise, say how"
+        if len(moved) > 1:  # Where a class is learnt too poorly to show, it takes the value that is left.
+            spare = sorted(set(moved.values()) - set(moved)), sorted(set(moved) - set(moved.values()))
+            moved |= dict(zip(*spare, strict=False))
+    else:
+        return
+    pairs = {old: moved.get(mapped(old), mapped(old)) for old in (*moved, *mapped.pairs)}
+    raise InputError(f"{found} {remedy}, as in --label-map {LabelMap(pairs)}. To score regardless, pass --force.")
 
 
 def choose_components(trained: Postprocessed, scoring: Scoring) -> ScoresAndPictures:

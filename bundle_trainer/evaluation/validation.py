@@ -19,7 +19,7 @@ from bundle_trainer.compat.torch import map_leaves
 from bundle_trainer.components.ignoring import KeptVoxelsLoss, ignored_in, score_kept_voxels, undrawn_in
 from bundle_trainer.components.losses import LossSum
 from bundle_trainer.data.case import Case, Split
-from bundle_trainer.data.groups import patients_by_image
+from bundle_trainer.data.stacking import patients_by_image
 from bundle_trainer.errors import InputError
 from bundle_trainer.inference.predictor import Predictor
 from bundle_trainer.model import Model

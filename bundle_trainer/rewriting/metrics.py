@@ -8,7 +8,7 @@ from bundle_trainer.bundle import Bundle, code, head
 from bundle_trainer.bundle.transforms import inserted, loader_steps
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.columns import UNKNOWN
-from bundle_trainer.data.groups import patients_by_image
+from bundle_trainer.data.stacking import patients_by_image
 from bundle_trainer.rewriting.draft import RUN_FOLDER, Change, Draft, warning
 from bundle_trainer.tasks.spec import BundleSpec, changing_values
 

@@ -24,6 +24,19 @@ def own_columns(cases: Sequence[Case], patients: Mapping[str, str]) -> dict[str,
     }
 
 
+def require_one_value(wanted: str, cases: Sequence[Case], patients: Mapping[str, str]) -> None:
+    """A volume whose slices differ in the column of `--by` belongs to no subgroup."""
+    first: dict[tuple[str, str], Any] = {}
+    for case in cases if patients else ():
+        patient = patients[main_path(case.fields) or case.name]
+        for name, cell in _cells(case).items():
+            if plain(name) == plain(wanted) and (other := first.setdefault((patient, name), cell)) != cell:
+                raise InputError(
+                    f"--by: {name} is both {other!r} and {cell!r} in {patient}, whose images are scored as one volume. "
+                    "To score each image by itself, pass --per-slice."
+                )
+
+
 def _cells(case: Case) -> dict[str, Any]:
     plain_cells = ((name, cell) for name, cell in case.fields.items() if isinstance(cell, str | int | float))
     return {

@@ -12,9 +12,10 @@ from monai.transforms import SpatialPad
 
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.grid import Scan, voxel_size
-from bundle_trainer.data.groups import place_in_stack, slice_order
+from bundle_trainer.data.groups import slice_order
 from bundle_trainer.data.names import main_path
 from bundle_trainer.data.spacing import spacing_of
+from bundle_trainer.data.stacking import place_in_stack, slice_indices
 from bundle_trainer.errors import InputError
 from bundle_trainer.scores.dice import DiceCounts, region, without_outputs
 from bundle_trainer.scores.masks import MaskTable, PatientTable
@@ -25,6 +26,7 @@ from bundle_trainer.tasks.values import AGREEMENT, ChancesOf, Scored, Validated
 from bundle_trainer.tensors import bare
 
 _NO_DEPTH = "Nothing tells how far apart the slices are, so distances lie within them, and sizes are summed areas."
+_GAPS = "Slices that are missing from a patient's numbering count as empty, so that the others keep their distances."
 
 
 class MaskScorer:
@@ -37,6 +39,7 @@ class MaskScorer:
         self._tolerance = tolerance
         self._patients: Mapping[str, str] = {}
         self._due: Counter[str | None] = Counter()
+        self._indices: Mapping[str, Sequence[int]] = {}
         self._slices: list[tuple[torch.Tensor, ...]] = []
         # Validation's own masks: as it scores them, and carried to each image's own grid.
         self._as_validated, self._carried = DiceCounts(), DiceCounts()
@@ -60,6 +63,7 @@ class MaskScorer:
         self._due = Counter(map(self._patient, cases))
         if not patients:
             return cases
+        self._indices = slice_indices(cases, patients)
         return sorted(cases, key=lambda case: (self._patient(case), place_in_stack(case), slice_order(case.name)))
 
     def add(self, scored: Scored) -> None:
@@ -107,8 +111,11 @@ class MaskScorer:
             raise InputError("it is a volume, which cannot be stacked with its patient's others. Pass --per-slice.")
         self._slices.append((voxels(), predicted, truth, ignored.byte()))
         if len(self._slices) == self._due[patient]:
-            volume, found, true, left_out = map(_stacked, zip(*self._slices, strict=True))
             has_depth = len(listed) == 3 or (not listed and _states_thickness(image))
+            indices = (has_depth and self._indices.get(patient)) or range(len(self._slices))
+            volume, found, true, left_out = (_stacked(each, indices) for each in zip(*self._slices, strict=True))
+            if indices[-1] >= len(indices) and _GAPS not in self._notes:
+                self._notes.append(_GAPS)
             self._add_row(patient, lambda: volume, found, true, left_out[0] > 0, affine, has_depth)
             self.table.rows[-1]["slices"], self._slices = len(self._slices), []
             if case.group not in (None, patient):  # One of several volumes.
@@ -214,8 +221,10 @@ def _first_channel(array: np.ndarray, shape: Sequence[int]) -> torch.Tensor:
     return torch.from_numpy(np.require(array[:1], dtype, ["W", "C" if min(array.strides) < 0 else "A"]))
 
 
-def _stacked(slices: Sequence[torch.Tensor]) -> torch.Tensor:
+def _stacked(slices: Sequence[torch.Tensor], indices: Sequence[int]) -> torch.Tensor:
     """Return slices, with their channels first, as one volume. Smaller ones are padded around their centre."""
     pad = SpatialPad(np.max([each.shape[1:] for each in slices], 0).tolist())
     padded = [each if list(each.shape[1:]) == pad.spatial_size else pad(each) for each in slices]
-    return torch.stack([_tensor(each) for each in padded], -1)
+    placed = dict(zip(indices, map(_tensor, padded), strict=True))
+    empty = torch.zeros_like(placed[0])
+    return torch.stack([placed.get(index, empty) for index in range(indices[-1] + 1)], -1)

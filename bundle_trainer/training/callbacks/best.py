@@ -10,8 +10,8 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import SupervisedEvaluator
 
-from bundle_trainer.data.groups import patients_by_image
 from bundle_trainer.data.names import main_path, stem
+from bundle_trainer.data.stacking import patients_by_image
 from bundle_trainer.evaluation.validation import EvaluatorOutputs
 from bundle_trainer.events import emit
 from bundle_trainer.files import write_json
