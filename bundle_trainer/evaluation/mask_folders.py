@@ -84,7 +84,8 @@ def score_masks(
             prediction, truth = Prediction(outputs=outputs), labels.encode(truth)
             if not labels.numbered:
                 drawn = outputs.any(0) | truth.any(0)
-                overlaps.add(*(_as_values(each[:, drawn], labels) for each in (outputs, truth)), int((~drawn).sum()))
+                given, true = (_as_values(each[:, drawn], labels) for each in (outputs, truth))
+                overlaps.add(given, true, blank=int((~drawn).sum()))
             voxels = partial(voxels_of, file)
             evaluator.add(Scored(case, None, image, voxels, prediction, truth, ignored=ignored, undrawn=undrawn))
         except InputError as error:

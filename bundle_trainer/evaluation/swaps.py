@@ -1,4 +1,4 @@
-"""Notice masks that show the right structures under each other's values."""
+"""Notice masks that show the right structures under each other's values, or under the background's."""
 
 from collections import Counter
 
@@ -16,7 +16,7 @@ class ClassOverlaps:
     def add(self, given: np.ndarray, truth: np.ndarray, blank: int = 0) -> None:
         """`blank` counts further voxels, which are background in both."""
         drawn = (given > 0) | (truth > 0)
-        self._voxels[0, 0] += blank + drawn.size - np.count_nonzero(drawn)
+        self._voxels[0, 0] += blank + int((~drawn).sum())
         given, truth = (each[drawn].astype(np.int64).clip(0) for each in (given, truth))
         pairs, counts = np.unique(given << 32 | truth, return_counts=True)
         self._voxels.update({divmod(pair, 2**32): n for pair, n in zip(pairs.tolist(), counts.tolist(), strict=True)})
