@@ -105,7 +105,8 @@ def _unmapped_values(
         cases = data.under(data.settings.replace(label_map={})).split(expected, validate=False, known=known).train
     except InputError:
         return ()
-    values = {value for case in cases for value in numbers_of(case.fields["label"])}
+    labels = (case.fields.get("label") for case in cases)
+    values = {value for label in labels if isinstance(label, int | float | list) for value in numbers_of(label)}
     return {int(value) for value in values - ({UNKNOWN} if model.labels.may_be_unknown else set())}
 
 
