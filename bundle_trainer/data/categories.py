@@ -18,7 +18,11 @@ from bundle_trainer.wording import plural
 
 TWO_NAMES = "two names"
 DOUBTFUL_FOLDERS = "doubtful folders"
-_NO_CLASS = {"?", "??", "???", "tbd", "todo", "missing", "unlabelled", "unlabeled", "n.a", "--", "#value!", "#ref!"}
+_NO_CLASS = re.compile(
+    r"[\[(<']?(\?+|--+|tbd|todo|pending|missing|unlabell?ed|unavailable|n\.a|#value!|#ref!|#div/0!"
+    r"|no (data|label|value)|not[ -]?(available|reported|recorded|assessed|evaluated|done|known|labell?ed|provided))"
+    r"[\])>]?"
+)
 _ANSWERS = ({"yes", "y", "true", "1"}, {"no", "n", "false", "0"}, {"pos", "positive"}, {"neg", "negative"})
 
 
@@ -141,7 +145,7 @@ def _odd_name(names: Counter[str]) -> str | None:
     units = {found and found[1] for key in counts for found in [re.fullmatch(r"[\d.,]+ ?([^\d\s]{1,6})", key)]}
     if len(counts) >= 10 and len(units) == 1 and None not in units:
         return f"The labels have a unit, as in {min(names)!r}. To learn a measurement, write the bare numbers."
-    for key in sorted(counts.keys() & _NO_CLASS):
+    for key in sorted(filter(_NO_CLASS.fullmatch, counts)):
         return f"The label is {spelled[key]!r} in {plural(counts[key], 'case')}, which names no class. Leave those out."
     alike = [(one, other) for answers in _ANSWERS for one, other in combinations(sorted(answers & counts.keys()), 2)]
     rare = [key for key, count in counts.items() if count <= max(2, counts.total() // 100) or len(key) == 1]

@@ -173,7 +173,8 @@ def gather_split(
 
     count = len(given.cases)
     given, apart = _kept(given, cases[:count], without), _kept(apart, cases[count:], without)
-    findings += check_spacing([*given.cases, *apart.cases])
+    if not categories and label_kind not in ("classes", "findings"):  # Those go by no distance.
+        findings += check_spacing([*given.cases, *apart.cases])
     given, scans, reserved = set_apart(given, unlabelled_places(given.cases, expected), own_fold(given, settings))
     apart, unscored, _ = set_apart(apart, unlabelled_places(apart.cases, expected), None)
     cases = [*given.cases, *apart.cases]

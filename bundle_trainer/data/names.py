@@ -13,6 +13,7 @@ PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff")
 HDF5 = (".h5", ".hdf5")
 SUFFIXES = (".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd", ".npy", *HDF5, ".dcm", *PICTURES)
 DESCRIPTION = "dataset.json"
+LABEL_NAMES = "label_names.txt"
 # A TIFF of several pages is a volume, with or without the size of its voxels.
 STACKS = (STACK, BARE_STACK) = ("TIFF stack", "TIFF stack without calibration")
 BARE_DICOM = "DICOM picture without a pixel spacing"
@@ -64,6 +65,15 @@ def colour_list(mask: str | Path) -> Path | None:
     if scan_suffix(mask) != ".png":
         return None
     return next((file for folder in Path(mask).parents[:3] if (file := folder / "labelmap.txt").is_file()), None)
+
+
+def legend_file(mask: str | Path) -> Path | None:
+    """Return the file in which 3D Slicer or labelme has named the values of this one mask."""
+    text, suffix = os.fspath(mask), scan_suffix(mask)
+    start = text[: len(text) - len(suffix)]
+    files = [f"{start}{end}" for end in ("_ColorTable.ctbl", "_ColorTable.txt", "_ColorTable.csv", ".ctbl") if suffix]
+    files += [start.removesuffix("label") + LABEL_NAMES] if text.endswith(f"{os.sep}label.png") else []
+    return next(map(Path, filter(os.path.isfile, files)), None)
 
 
 def stem(path: str | Path) -> str:
@@ -131,7 +141,7 @@ def case_files(fields: Mapping[str, Any]) -> list[Path]:
             files += visible_files(path) if os.access(text, os.R_OK | os.X_OK) else []
         elif os.path.isfile(text):  # noqa: PTH113
             files += [path, *(_detached(path) if scan_suffix(text) in (".mhd", ".nhdr") else ())]
-    files += filter(None, map(colour_list, paths(fields.get("label"))))
+    files += filter(None, (find(mask) for mask in paths(fields.get("label")) for find in (colour_list, legend_file)))
     return list(dict.fromkeys(files))
 
 

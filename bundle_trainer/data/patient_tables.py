@@ -93,11 +93,20 @@ def _columns_beside(source: Path, images: Collection[str], is_wanted: Callable[[
     if not images:
         return {}
     root = source if source.is_dir() else source.parent
-    files = _tables_in(root, also_above=source.is_dir()) + _tables_below(root, anywhere=source.is_dir())
+    files = tables_beside(source)
     if not all(image.startswith(f"{root}{os.sep}") for image in images):
         root = Path(os.path.commonpath([image.rpartition(os.sep)[0] or os.sep for image in images]))
         files += _tables_in(root, also_above=True)
-    tables = [table for file in dict.fromkeys(files) if file != source for table in _tables_of(file, is_wanted)]
+    return columns_in([file for file in dict.fromkeys(files) if file != source], root, images, is_wanted)
+
+
+def tables_beside(source: Path) -> list[Path]:
+    root = source if source.is_dir() else source.parent
+    return _tables_in(root, also_above=source.is_dir()) + _tables_below(root, anywhere=source.is_dir())
+
+
+def columns_in(files: Sequence[Path], root: Path, images: Collection[str], is_wanted: Callable[[str], bool]) -> Columns:
+    tables = [table for file in files for table in _tables_of(file, is_wanted)]
     keys = {image: _names_of(Path(os.path.relpath(image, root)).parts) for image in images} if tables else {}
     columns: Columns = {}
     for table in tables:

@@ -26,19 +26,21 @@ _SHORT = dict.fromkeys(("tr", "trn", "development", "derivation"), "train") | {
 _FILLERS = {"set", "sets", "data", "dataset", "folder", "dir", "split", "subset", "cases", "files", "samples", "daten"}
 IDLE_WORDS = {*_FILLERS, *IMAGE_WORDS, *MASK_WORDS}
 _GLUED = re.compile(rf"\b({'|'.join(_SIDES)})({'|'.join(sorted(IDLE_WORDS))})\b")
+# What papers call external validation must not choose the epoch.
+_EXTERNAL = re.compile(r"\b((external|ext|independent) ?val(id|idation)?|val(id|idation)? (external|ext))\b")
 SPLIT_TITLES = ("split", "partition", "datasplit", "traintest", "traintestsplit", "trainvaltest", "trainvaltestsplit")
 _MAYBE_TITLES = ("set", "subset", "cohort", "fold", "dataset")
 # What the rest is called in a column that has test cases.
 _NOT_TESTED = ("cv", "crossval", "crossvalidation", "internal", "discovery")
-_YES = {"1", "1.0", "true", "yes", "y", "x", "wahr", "vrai"}
-_NO = {"0", "0.0", "false", "no", "n", "", "falsch", "faux"}
+YES = {"1", "1.0", "true", "yes", "y", "x", "wahr", "vrai"}
+NO = {"0", "0.0", "false", "no", "n", "", "falsch", "faux"}
 
 
 @lru_cache(maxsize=4096)
 def parts_of(name: str) -> tuple[str, ...]:
     spaced = " ".join(words(re.sub(r"(?<=[A-Z])(?=[A-Z][a-z])", " ", name)))
     spaced = re.sub(r"\b(train (?=val\b)|h[oe]ld (?=out\b))", lambda match: match[0].strip(), spaced)
-    return tuple(_GLUED.sub(r"\1 \2", spaced).split())
+    return tuple(_EXTERNAL.sub("test", _GLUED.sub(r"\1 \2", spaced)).split())
 
 
 def side_of(name: str) -> str | None:
@@ -127,11 +129,11 @@ def flagged_side(title: str) -> str | None:
 def _marks(key: str, cases: Sequence[Case]) -> list[bool] | None:
     """Read a column such as `is_test`. If most cases are `valid`, that speaks of their quality."""
     cells = ["" if (cell := case.fields.get(key)) is None else str(cell).strip().lower() for case in cases]
-    if odd := sorted(set(cells) - _YES - _NO):
+    if odd := sorted(set(cells) - YES - NO):
         if plain(key).startswith("is"):
             raise InputError(f"The column {key} holds {odd[0][:60]!r}, which is neither yes nor no. Write 1 or 0.")
         return None
-    marks = [cell in _YES for cell in cells]
+    marks = [cell in YES for cell in cells]
     return marks if any(marks) and not (plain(key).endswith("valid") and 2 * sum(marks) > len(marks)) else None
 
 

@@ -1,10 +1,9 @@
-"""Give pictures and arrays, which have no header, the size of their pixels from a column or a spacing file."""
+"""Give pictures and arrays, which have no header, the size of their pixels from a column, a file or a calibration."""
 
 import math
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -33,13 +32,12 @@ from bundle_trainer.data.names import (
     words,
 )
 from bundle_trainer.data.sides import side_of
+from bundle_trainer.data.spacing_columns import size_columns, sizes_in
 from bundle_trainer.errors import InputError
 
 SPACING_FILES = ("spacing.json", "spacing.csv", "spacing.pkl")
 _XYZ = ({"x", "dx"}, {"y", "dy"}, {"z", "dz", "thickness"})
 _ROWS_FIRST = ({"row", "rows"}, {"column", "columns"}, _XYZ[2])
-_COLUMN = re.compile(r"(pixelsize|pixelspacing|spacing|mmperpixel)([xyz])?(?:in)?(mm|cm|um|µm)?([xyz])?")
-_ACROSS = re.compile(r"(slice(thickness|spacing|distance)|spacingbetweenslices)(in)?(mm)?")
 _NAME_WORDS = {"name", "file", "filename", "image", "case", "slice", "patient", "subject", "id"}
 
 
@@ -59,7 +57,7 @@ def with_pixel_sizes(scan: Scan, fields: Mapping[Any, Any]) -> Scan:
 def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None, insist: bool = True) -> list[Case]:
     """Add the field `spacing` from `file`, or else from the spacing file nearest to each image below `root`.
 
-    A case's own columns come first. Unless it is to `insist`, a case that the file lacks goes without.
+    A case's own columns come first, and a TIFF's calibration last. Unless it is to `insist`, a case that the file lacks goes without.
     """
     nearest: dict[Path, Path | None] = {}
     tables: dict[Path, tuple[dict[str, list[float]], bool]] = {}
@@ -81,35 +79,27 @@ def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None, in
             if rows_first and file_format(image) in (*PICTURES, BARE_STACK, BARE_DICOM):
                 values[:2] = values[1::-1]  # MONAI loads a picture with its width first.
             case = replace(case, fields={**case.fields, "spacing": values}) if values else case
+        if "spacing" not in case.fields and (values := _calibration(image)):
+            case = replace(case, fields={**case.fields, "spacing": values})
         spaced.append(case)
     return spaced
 
 
-def names_pixel_size(column: str) -> bool:
-    return bool(_COLUMN.fullmatch(plain(column)) or _ACROSS.fullmatch(plain(column)))
-
-
 def _with_own_spacing(case: Case) -> Case:
-    """Read a column such as `pixel size (mm)`, or one for each of x and y, with that for the slices' distance."""
-    titled = {match[2] or match[4] or "": key for key in case.fields if (match := _COLUMN.fullmatch(plain(key)))}
-    keys = [titled["x"], titled["y"]] if {"x", "y"} <= titled.keys() else [titled[""]] * 2 if "" in titled else []
-    across = sorted(
-        (key for key in case.fields if _ACROSS.fullmatch(plain(key))), key=lambda key: "thick" in plain(key)
-    )
-    keys += [*filter(None, [titled.get("z")]), *across][:1] if keys else []
-    cells = [case.fields[key] for key in keys]
-    if not cells or not all(isinstance(cell, str | int | float) and cell != "" for cell in cells):
+    if not (keys := size_columns(case.fields)) or not _lacks_header(main_path(case.fields) or ""):
         return case
-    if not _lacks_header(main_path(case.fields) or ""):
-        return case
-    with suppress(ValueError):
-        if _is_spacing(sizes := [float(cell) * _unit(key) for key, cell in zip(keys, cells, strict=True)]):
-            return replace(case, fields={**case.fields, "spacing": sizes})
-    raise InputError(f"{case.origin or case.name}: its {keys[0]} is {cells[0]!r}. Give one size above 0, in mm.")
+    if _is_spacing(sizes := sizes_in(case.fields, keys)):
+        return replace(case, fields={**case.fields, "spacing": sizes})
+    cell = case.fields[keys[0]]
+    raise InputError(f"{case.origin or case.name}: its {keys[0]} is {cell!r}. Give one size above 0, in mm.")
 
 
-def _unit(title: str) -> float:
-    return MILLIMETRES[match[3] or "" if (match := _COLUMN.fullmatch(plain(title))) else ""]
+def _calibration(image: str) -> list[float]:
+    if file_format(image) not in (".tif", ".tiff"):
+        return []
+    from bundle_trainer.data.formats.stacks import pixel_sizes
+
+    return sizes if _is_spacing(sizes := pixel_sizes(image)) else []
 
 
 def check_spacing(cases: Sequence[Case]) -> Iterator[Finding]:

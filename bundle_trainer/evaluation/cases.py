@@ -62,6 +62,7 @@ def given_cases(
     ]
     findings += [finding for finding in checked.split.findings if finding.kind == "regions"]
     findings += check_order(cases, familiar.channels, settings.images)
+    findings += familiar.compare_scales(cases)
     for case in cases:
         findings += familiar.compare(case, checked.images[case.name]) if case.name in checked.images else ()
     if (

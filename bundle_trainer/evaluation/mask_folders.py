@@ -12,7 +12,7 @@ from bundle_trainer.data.alignment import misfit
 from bundle_trainer.data.case import Split
 from bundle_trainer.data.descriptions import described_by_region
 from bundle_trainer.data.formats.scans import read_grid
-from bundle_trainer.data.formats.segments import is_background, segment_key, segment_names
+from bundle_trainer.data.formats.segments import is_background, names_in_mask, segment_key
 from bundle_trainer.data.grid import Scan
 from bundle_trainer.data.labels import LabelMap, LabelSchema
 from bundle_trainer.data.layouts.datalist import class_names, read_json
@@ -141,7 +141,7 @@ def _given(file: str, image: Scan, split: Split, labels: LabelSchema, align: boo
     """A file that names its segments is read by those names alone, since each file may number them otherwise."""
     if labels.numbered:
         return _values(file, image, {}, align)
-    if (names := segment_names(Path(file))) is None:
+    if (names := names_in_mask(Path(file))) is None:
         moved.apply(values := _values(file, image, {}, align))
         labels.as_read(values)
         _refuse_other_values(values, split, labels)

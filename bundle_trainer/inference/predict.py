@@ -104,6 +104,8 @@ def _predict(target: Target, settings: Settings, options: PredictionOptions, res
     else:
         jobs = [(models, _cases(settings, model.distribution.channels, options, result))]
     cases = [case for _, own in jobs for case in own]
+    for wrong in () if options.force or options.out_of_fold else model.distribution.compare_scales(cases):
+        raise InputError(f"{wrong.message} To predict regardless, pass --force.")
     cases = named_after_patients(cases) if options.format else cases
     writer = model.task.writer(
         OutputOptions(

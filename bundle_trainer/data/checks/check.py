@@ -21,16 +21,19 @@ from bundle_trainer.data.checks.class_checks import (
 from bundle_trainer.data.checks.facts import ChannelFacts, ImageFacts
 from bundle_trainer.data.checks.source_checks import check_numbering
 from bundle_trainer.data.checks.survey import Survey, SurveyRequest
+from bundle_trainer.data.checks.synonym_checks import check_synonyms, check_unused_synonyms
 from bundle_trainer.data.checks.undrawn_checks import check_undrawn, usual_step
 from bundle_trainer.data.columns import check_columns, column_profiles
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.object_files import object_files
+from bundle_trainer.data.formats.one_hot import are_channels
 from bundle_trainer.data.formats.segments import match_segments
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.legends import Legend, named_by_files
 from bundle_trainer.data.names import paths, scan_suffix, structures
 from bundle_trainer.data.numbered import ObjectFacts, check_objects, describe_objects
+from bundle_trainer.data.undrawn import states_drawn
 from bundle_trainer.data.unlabelled import count_patients
 from bundle_trainer.settings import Settings
 from bundle_trainer.wording import listed
@@ -191,6 +194,10 @@ def check_split(
         findings += _check_object_folders(masks) or _check_mask_values(masks, names, settings, expected)
         if settings.classes in (None, "auto") and not settings.regions:
             findings += check_annotators(masks, segments, LabelMap(settings.label_map))
+            if (expected.no_bundle or expected.any_classes or settings.classes) and not are_channels(segments):
+                by_look = "classes" not in settings.undrawn and not any(states_drawn(case.fields) for case in cases)
+                findings += check_synonyms(masks, segments, LabelMap(settings.label_map), by_look)
+        findings += check_unused_synonyms(masks, segments)
         if expected.no_bundle or expected.any_classes or expected.labels.are_masks:
             findings += check_undrawn(masks, {**expected.labels.by_value, **names}, settings)
     findings += set_checks.check_uncertain(cases, expected)

@@ -1,6 +1,6 @@
 """Compare a new image with those that a model was trained on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from bundle_trainer.data.case import Case, FieldOfView, Finding, Profile, Spread
@@ -9,6 +9,7 @@ from bundle_trainer.data.checks.case_checks import as_taken, extent_of, finding,
 from bundle_trainer.data.checks.facts import ImageFacts
 from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.names import STACK, file_format, main_path
+from bundle_trainer.data.spacing import spacing_of
 from bundle_trainer.wording import plural, times
 
 # How many times beyond the most extreme training image a new one may lie.
@@ -66,6 +67,9 @@ class TrainingDistribution:
                 f"{difference}, so it would be measured wrongly. Crop or pad it to that.",
                 error=True,
             )
+        elif self._measures_in_pixels and (sizes := image.spacing or spacing_of(case.fields)):
+            message = f"its pixels are {times(sizes)} mm, but the model does not go by their size."
+            yield finding(case, "unknown scale", f"{message} A size holds only if training had the same.", error=False)
         if masks := self._masks(image):
             message = f"{masks} looks like a mask: it holds patches of a few whole numbers."
             yield finding(case, "like a mask", f"{message} Give the scan itself.", error=False)
@@ -90,6 +94,20 @@ class TrainingDistribution:
             message = "a TIFF stack does not tell how the patient lies, which the model goes by. Give NIfTI or DICOM."
             yield finding(case, "no orientation", message, error=True)
         yield from self._texture(case, image)
+
+    @property
+    def _measures_in_pixels(self) -> bool:
+        return bool(self.field_of_view and self.field_of_view.unit == "pixels")
+
+    def compare_scales(self, cases: Sequence[Case]) -> Iterator[Finding]:
+        """A model that was trained without pixel sizes can be right at one scale at most."""
+        sizes = [own[:2] for case in cases if self._measures_in_pixels and (own := spacing_of(case.fields))]
+        if sizes and max(sizes)[0] > _EXTENT * min(sizes)[0]:
+            message = (
+                f"The pixels measure from {times(min(sizes))} to {times(max(sizes))} mm, but the model does not go by "
+                "their size, and would measure all alike. Train it with pixel sizes and without a bundle."
+            )
+            yield Finding("error", None, message, "unknown scale")
 
     def compare_mask(self, voxels: Mapping[int, int], names: Mapping[int, str], image: ImageFacts) -> dict[int, str]:
         """Return how each class of a prediction is unlike the training masks', given its voxels by label value."""

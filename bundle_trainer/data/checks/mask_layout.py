@@ -51,7 +51,7 @@ def measure_layout(mask: Scan, values: list[int]) -> MaskLayout:
     sample = array[tuple(slice(step // 2, None, step) for step in steps)].astype(np.intp)
     layout: dict[str, object] = {
         "surround": _surround(array),
-        "centres": _centres(sample, steps, mask) if len(values) > 2 else {},
+        "centres": _centres(sample, steps, mask) if len(values) > 1 else {},
     }
     if array.ndim == 3 and min(array.shape) > 2:
         layout |= _lone_slices(array != 0, mask.spacing or (1, 1, 1))

@@ -20,7 +20,7 @@ from bundle_trainer.events import emit
 from bundle_trainer.machine import cache_dir, usable_cores
 
 _REDRAW_SECONDS = 0.1
-_FORMAT = 13  # Raise it when the same files would give other facts.
+_FORMAT = 14  # Raise it when the same files would give other facts.
 _MOST_WORKERS = 8
 _BATCH_BYTES = 2**20
 

@@ -63,6 +63,23 @@ def frames_in_order(path: Path, pixels: Pixels | None = None) -> tuple[list[Fram
     return frames, notes
 
 
+def places_in_series(files: Sequence[Path]) -> tuple[list[float], float | None]:
+    """Return where each file lies along the normal, if all are slices of one volume, and any even distance."""
+    try:
+        if len(files) < 2 or not all(file.is_file() and is_dicom(file) for file in files):
+            return [], None
+        frames = [frame for file in files for frame in _frames(file)]
+        _require_alike(frames)
+    except InputError:
+        return [], None
+    places = [float(frame.affine[:3, 3] @ frames[0].affine[:3, 2]) for frame in frames]
+    gaps = np.diff(sorted(places))
+    series = {frame.header.get("SeriesInstanceUID") for frame in frames}
+    if len(frames) > len(files) or len(series) > 1 or gaps.min() < _SAME_POSITION_MM:
+        return [], None
+    return places, float(gaps.mean()) if np.ptp(gaps) <= TOLERANCE * gaps.min() else None
+
+
 def _is_film(frames: Sequence[Frame]) -> bool:
     """Tell a film, or an older kind of volume: one file whose frames have no places of their own."""
     return frames[0].file == frames[-1].file and not _has_own_place(frames[0])

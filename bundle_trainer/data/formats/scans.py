@@ -15,6 +15,7 @@ from bundle_trainer.data.alignment import aligned
 from bundle_trainer.data.formats import hdf5, nifti, pictures, readers
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.dicom_series import read_dicom
+from bundle_trainer.data.formats.mask_legends import read_legend, renumbered
 from bundle_trainer.data.formats.object_files import object_files, read_objects
 from bundle_trainer.data.formats.one_hot import are_channels, merge_channels
 from bundle_trainer.data.formats.segments import paint, segment_file, segment_names
@@ -42,7 +43,7 @@ def read_mask(
     """Read a mask, and return it with what was noticed.
 
     Named segments get their values from `segments`, else from the file, and always land on the image's grid. Other
-    masks do so with `align`, or if they fit it voxel for voxel.
+    masks do so with `align`, or if they fit it voxel for voxel. The names in a legend get values from `segments` too.
     """
     files, masks, notes = _files(source), [], []
     for path in files:
@@ -60,6 +61,9 @@ def read_mask(
         if segments and are_channels(segments):
             mask, noticed = merge_channels(mask, image, segments)
             notes += noticed
+        elif segments:
+            with _reading(path):
+                mask = renumbered(mask, legend, segments) if (legend := read_legend(path)) else mask
         if image is not None:
             mask = aligned(mask, image, str(path)) if align else mask
             if mismatch(mask, image) is None:

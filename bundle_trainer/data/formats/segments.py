@@ -12,6 +12,7 @@ from bundle_trainer.data.annotators import mostly_agree
 from bundle_trainer.data.case import Case
 from bundle_trainer.data.formats import dicom, pictures
 from bundle_trainer.data.formats.dicom_masks import Segment, rtstruct_segments, seg_segments
+from bundle_trainer.data.formats.mask_legends import read_legend
 from bundle_trainer.data.formats.readers import nrrd_header, read_nrrd
 from bundle_trainer.data.formats.sheets import read_text
 from bundle_trainer.data.grid import Scan, resample
@@ -63,6 +64,13 @@ def segment_names(file: Path) -> dict[str, int] | None:
     return None
 
 
+def names_in_mask(path: Path) -> dict[str, int] | None:
+    """Return the number of each name, by the mask's header or by the legend beside it."""
+    if (file := segment_file(path)) and (names := segment_names(file)) is not None:
+        return names
+    return {name: value for value, name in reversed(read_legend(path).items())} or None
+
+
 def number_segments(
     cases: Sequence[Case], classes: Mapping[int, str], expected: Collection[str], earlier: Mapping[int, str]
 ) -> dict[str, int]:
@@ -77,7 +85,7 @@ def number_segments(
     found.update((name, value) for value, name in enumerate(names, 1))
     for text in {text for label in labels if not structures(label) for text in paths(label)}:
         try:
-            named = segment_names(file) if (file := segment_file(Path(text))) else None
+            named = names_in_mask(Path(text))
             found.update((named or {}).items())
             unnamed += [text] if named is None else []
         except MissingExtra:

@@ -1,8 +1,10 @@
-"""Read and write a TIFF of several pages as a volume, with the size of its voxels as ImageJ states it."""
+"""Read and write a TIFF of several pages as a volume, and the calibration of any TIFF."""
 
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
+from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
@@ -35,22 +37,35 @@ def _pages(file: Any) -> list[Any]:
 
 
 def _spacing(file: Any) -> list[float] | None:
-    """ImageJ leaves out a depth of 1. Time is no distance."""
+    """Time is no distance."""
+    return _imagej_sizes(file) or None if _depths(file.series[0]) == ["Z"] else None
+
+
+def _imagej_sizes(file: Any) -> list[float]:
+    """ImageJ leaves out a depth of 1."""
     said = file.imagej_metadata or {}
-    units = [
-        str(said.get(name, said.get("unit", ""))).lower().replace("\\u00b5", "u") for name in ("unit", "yunit", "zunit")
-    ]
-    units = [unit.removesuffix("s") for unit in units]
-    if _depths(file.series[0]) != ["Z"] or not set(units) <= MILLIMETRES.keys() - {
-        "",
-        "pixel",
-        "px",
-        "voxel",
-        "unknown",
-    }:
-        return None
+    units = [_millimetres(said.get(name, said.get("unit", ""))) for name in ("unit", "yunit", "zunit")]
+    if not all(units):
+        return []
     sizes = [*(1 / each for each in file.pages.first.resolution), abs(said.get("spacing", 1))]
-    return [size * MILLIMETRES[unit] for size, unit in zip(sizes, units, strict=True)]
+    return [size * unit for size, unit in zip(sizes, units, strict=True)]
+
+
+def _millimetres(unit: object) -> float:
+    """Return 0 for what is no unit of length."""
+    name = str(unit).lower().replace("\\u00b5", "u").removesuffix("s")
+    return 0 if name in ("", "pixel", "px", "voxel", "unknown") else MILLIMETRES.get(name, 0)
+
+
+def pixel_sizes(path: str) -> list[float]:
+    """Return the width and the height of a picture's pixels in mm, if ImageJ or OME states them."""
+    with suppress(Exception), tifffile.TiffFile(path) as file:  # Reading it says what is wrong.
+        if not file.ome_metadata:
+            return _imagej_sizes(file)[:2]
+        said = next(ElementTree.fromstring(file.ome_metadata).iterfind(".//{*}Pixels")).attrib
+        names = ("PhysicalSizeX", "PhysicalSizeY")
+        return [float(said[name]) * _millimetres(said.get(f"{name}Unit", "um")) for name in names]
+    return []
 
 
 def read_stack(path: Path, as_mask: bool) -> Scan:

@@ -12,9 +12,11 @@ from bundle_trainer.data.categories import merged_classes
 from bundle_trainer.data.channels.clues import channel_names
 from bundle_trainer.data.channels.naming import Channels, each_label
 from bundle_trainer.data.channels.ordering import in_order
+from bundle_trainer.data.discarded import without_excluded
 from bundle_trainer.data.groups import name_apart
 from bundle_trainer.data.layouts.datalist import class_names, lists_cases, read_datalist, read_json
 from bundle_trainer.data.layouts.folders import read_folder
+from bundle_trainer.data.layouts.label_tables import contradicting_tables
 from bundle_trainer.data.layouts.medmnist import only_archive, read_medmnist
 from bundle_trainer.data.layouts.tables import TABLES, NoHeader, read_table
 from bundle_trainer.data.names import (
@@ -137,7 +139,7 @@ def read_source(
         raise InputError(f"--split cannot be {section!r}. {suggest(str(section), SECTIONS)}")
     read = _read_directory if path.is_dir() else _read_file
     try:
-        listing = read(path, settings, channels, section == "test")
+        listing = without_excluded(read(path, settings, channels, section == "test"), warns=bool(channels))
         listing = replace(listing, cases=tuple(with_spacing(listing.cases, path if path.is_dir() else path.parent)))
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}. Correct --data.") from None
@@ -223,6 +225,7 @@ def _read_directory(root: Path, settings: Settings, channels: Channels | None, t
     listing = read_folder(root, settings.images, each_label(settings.labels), channels, test)
     classes = class_names(read_json(description)) if description.is_file() else {}
     faults += merged_classes([classes, *_described_below(root, listing)])[1]
+    faults += () if channels else contradicting_tables(root, listing.cases)
     return replace(listing, classes=classes, findings=(*faults, *listing.findings))
 
 
@@ -242,7 +245,7 @@ def _lists_within(root: Path, channels: Channels | None) -> tuple[dict[str, List
             if suffix == ".json" and lists_cases(read_json(file)):
                 lists[file.name] = read_datalist(file, channels=channels)
             elif suffix in TABLES and suffix != ".txt":
-                listing = read_table(file, channels=channels)
+                listing = read_table(file, channels=channels, searches=False)
                 if any("label" in case.fields and case_files({"": case.fields["image"]}) for case in listing.cases):
                     lists[file.name] = listing
         except NoHeader:

@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -14,10 +16,13 @@ from bundle_trainer.data.channels.naming import Channels
 from bundle_trainer.data.channels.ordering import choose_columns, label_columns
 from bundle_trainer.data.formats.sheets import Row, excel_sheets, guess_delimiter, read_text, text_rows
 from bundle_trainer.data.layouts.datalist import divided
+from bundle_trainer.data.layouts.pairing import find_masks
 from bundle_trainer.data.layouts.structure_files import label_field
+from bundle_trainer.data.layouts.tree import find_scans
 from bundle_trainer.data.names import (
     IMAGE_WORDS,
     MASK_WORDS,
+    locate,
     new_case,
     paths,
     plain,
@@ -25,7 +30,7 @@ from bundle_trainer.data.names import (
     scan_suffix,
     words,
 )
-from bundle_trainer.data.spacing import names_pixel_size
+from bundle_trainer.data.spacing_columns import names_pixel_size
 from bundle_trainer.errors import InputError, suggest
 
 TABLES = (".csv", ".tsv", ".xlsx", ".txt")
@@ -36,6 +41,7 @@ _WITH_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?([eE][-+]?\d{
 _DECIMAL_COMMA = re.compile(r"-?\d+,(\d\d?|\d{4,})")
 # Such as the grade 4a, or the findings 0|1.
 _CODE = re.compile(r"\d[A-Da-d]|\d+([|;+]\d+)+")
+_PER_YEAR = {"Y": 1, "M": 12, "W": 365.25 / 7, "D": 365.25}
 _NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 
 
@@ -58,10 +64,11 @@ def read_table(
     labels: Sequence[str] = (),
     channels: Channels | None = None,
     test: bool = False,
+    searches: bool = True,
 ) -> Listing:
     """Read a table. Unless the columns are named, a model's `channels` choose them, or else their headers do.
 
-    The test rows are read with `test`, and then only those.
+    The test rows are read with `test`, and then only those. If it `searches`, bare names are found in any folder below.
     """
     hints = (*channels.images, *channels.names) if channels else ()
     names, records, has_decimal_commas = _records(path, image_columns or hints)
@@ -81,6 +88,7 @@ def read_table(
             _with_decimal_points(records.values(), name, path)
 
     for name in labels:
+        _with_ages_in_years(records.values(), name)
         if "+" in (cells := {record[name] for record in records.values()}) and ("-" in cells or "++" not in cells):
             for record in records.values():
                 record[name] = {"+": "positive", "-": "negative"}.get(record[name], record[name])
@@ -88,6 +96,8 @@ def read_table(
     folder, named = path.parent, next(iter(records.values()))[images[0]][:1000]
     if named.startswith(f"{folder.name}/") and not os.path.exists(folder / named):  # noqa: PTH110
         folder = folder.parent  # As in CheXpert, whose paths start with the table's own folder.
+    if searches and len(images) == 1:
+        _with_found_images(records.values(), images[0], folder)
     cases, findings = [], []
     for number, record in records.items():
         origin = f"{path.name} row {number}"
@@ -147,6 +157,30 @@ def _with_decimal_points(records: Collection[dict[str, str]], name: str, path: P
         raise InputError(
             f"In {path}, the {name} {pointed[0]} may have a decimal point or mark thousands. Save it without marks."
         )
+
+
+def _with_ages_in_years(records: Collection[dict[str, str]], name: str) -> None:
+    """DICOM writes an age as 020Y or 006M."""
+    for record in records:
+        if age := re.fullmatch(r"(\d{3})([DWMY])", record[name]):
+            record[name] = f"{int(age[1]) / _PER_YEAR[age[2]]:g}"
+
+
+def _with_found_images(records: Collection[dict[str, str]], name: str, folder: Path) -> None:
+    """Where no cell is a path, each may be the name of one image below the table, with or without its ending."""
+    cells = {record[name] for record in records} - {""}
+    if any(re.search(r"[/\\]", cell) or os.path.exists(locate(cell, folder)) for cell in cells):  # noqa: PTH110
+        return
+    found = defaultdict(list)
+    with suppress(InputError):  # The folder holds too much to search, so the files are reported as missing.
+        entries = find_scans(folder)
+        for entry in set(entries) - find_masks(entries):
+            for spelling in cells & {entry.stem, Path(entry.path).name}:
+                found[spelling].append(entry.relative)
+    for record in records:
+        if len(own := sorted(found[record[name]])) > 1:
+            raise InputError(f"In {folder}, {record[name]} may be {own[0]} or {own[1]}. Write each path in the table.")
+        record[name] = own[0] if own else record[name]
 
 
 def _is_remark(record: dict[str, str], image: str, labels: Sequence[str], folder: Path) -> bool:
