@@ -57,7 +57,8 @@ def with_pixel_sizes(scan: Scan, fields: Mapping[Any, Any]) -> Scan:
 def with_spacing(cases: Sequence[Case], root: Path, file: Path | None = None, insist: bool = True) -> list[Case]:
     """Add the field `spacing` from `file`, or else from the spacing file nearest to each image below `root`.
 
-    A case's own columns come first, and a TIFF's calibration last. Unless it is to `insist`, a case that the file lacks goes without.
+    A case's own columns come first, and a TIFF's calibration last. Unless it is to `insist`, a case that the file
+    lacks goes without.
     """
     nearest: dict[Path, Path | None] = {}
     tables: dict[Path, tuple[dict[str, list[float]], bool]] = {}

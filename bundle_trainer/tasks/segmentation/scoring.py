@@ -11,6 +11,7 @@ from monai.data import MetaTensor
 from monai.transforms import SpatialPad
 
 from bundle_trainer.data.case import Case
+from bundle_trainer.data.dicom_stacks import placed_by_headers, with_depth
 from bundle_trainer.data.grid import Scan, voxel_size
 from bundle_trainer.data.groups import slice_order
 from bundle_trainer.data.names import main_path
@@ -37,6 +38,7 @@ class MaskScorer:
         self.units: dict[str, str] = {}
         self._notes: list[str] = []
         self._tolerance = tolerance
+        self._distances: Mapping[str, float] = {}
         self._patients: Mapping[str, str] = {}
         self._due: Counter[str | None] = Counter()
         self._indices: Mapping[str, Sequence[int]] = {}
@@ -60,6 +62,7 @@ class MaskScorer:
 
     def expect(self, cases: Sequence[Case], patients: Mapping[str, str]) -> Sequence[Case]:
         self._patients = patients
+        cases, self._distances = placed_by_headers(cases, patients)
         self._due = Counter(map(self._patient, cases))
         if not patients:
             return cases
@@ -101,6 +104,7 @@ class MaskScorer:
     ) -> None:
         """All lie on the grid of `image`, with their channels first."""
         listed, patient = spacing_of(case.fields), self._patient(case)
+        image = with_depth(image, self._distances.get(main_path(case.fields) or ""))
         affine = sizing_affine(image, case.fields)
         if not patient:
             self._add_row(case.name, voxels, predicted, truth, ignored[0], affine, chances=chances)
