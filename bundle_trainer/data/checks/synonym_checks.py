@@ -82,10 +82,11 @@ def _sides(name: str) -> set[str]:
 
 
 def _spelled_alike(one: str, other: str) -> bool:
-    """`Lt Parotid` is `Parotid_L`, and `tumour` is `tumor`, but `GTVn` is not `GTVp`."""
+    """`Lt Parotid` is `Parotid_L`, and `tumour` is `tumor`, but `GTVn` is not `GTVp`, nor `carotid` `parotid`."""
     first, second = (" ".join(sorted(word for word in words(name) if word not in _SIDES)) for name in (one, other))
     signs = {re.sub(r"\w", "", segment_key(name)) for name in (one, other)}
-    is_alike = first == second or (min(len(first), len(second)) > 4 and spelled_alike(first, second))
+    starts = [[word.removeprefix("o")[:1] for word in name.split()] for name in (first, second)]  # As in oedema.
+    is_alike = first == second or (starts[0] == starts[1] and len(first) > 4 and spelled_alike(first, second))
     return is_alike and len(signs) == 1 and _sides(one) == _sides(other)
 
 

@@ -9,7 +9,7 @@ import pytest
 import tifffile
 from dicom_files import save_slices
 from scan_files import AFFINE, SHAPE, phantom, save, save_slicer
-from whole_image_files import save_rows
+from whole_image_files import read_rows, save_rows
 
 from bundle_trainer import api
 from bundle_trainer.data.case import Case, FieldOfView
@@ -105,7 +105,7 @@ def test_names_that_may_be_one_structure_stop_and_both_remedies_work(names, shif
     "segments_of",
     [
         lambda at: {["kidney_L", "kidney_R"][at % 2]: (1, box())},
-        lambda at: {["cyst", "stone"][at % 2]: (1, box(1 + 6 * (at % 2)))},
+        lambda at: {["carotid", "parotid"][at % 2]: (1, box(1 + 6 * (at % 2)))},
         lambda at: {"GTV": (1, box() & bool(at % 2)), "GTVn": (2, box() & (not at % 2))},
     ],
 )
@@ -218,9 +218,10 @@ def test_single_dicom_slices_are_scored_as_their_volume():
     file = save_rows(
         Path("d/c.csv"), [{"image": f"images/{own}.dcm", "mask": f"masks/{own}.png"} for own in "qwertzuiop"]
     )
-    (row,) = api.evaluate("found", data=file, out="o").rows
-    assert row["true_volume_class_1"] == pytest.approx(mask.sum() * 0.8 * 0.9 * 2 / 1000)
-    assert row["hd95_class_1"] == pytest.approx(10)
+    api.evaluate("found", data=file, out="o")
+    (row,) = read_rows("o/scores.csv")
+    assert float(row["true_volume_class_1"]) == pytest.approx(mask.sum() * 0.8 * 0.9 * 2 / 1000)
+    assert float(row["hd95_class_1"]) == pytest.approx(10)
 
 
 def test_words_for_no_value_and_dicom_ages_are_no_classes():
