@@ -16,7 +16,7 @@ def placed_by_headers(cases: Sequence[Case], patients: Mapping[str, str]) -> tup
     volumes = defaultdict(list)
     for image, patient in patients.items():
         volumes[patient].append(image)
-    numbers: dict[str | None, int] = {}
+    numbers: dict[str, int] = {}
     distances: dict[str, float] = {}
     for images in volumes.values():
         if all(file_format(image) in ("", ".dcm") for image in images):
@@ -25,7 +25,7 @@ def placed_by_headers(cases: Sequence[Case], patients: Mapping[str, str]) -> tup
             distances |= dict.fromkeys(images, distance) if distance else {}
     placed = [
         replace(case, fields={**case.fields, "instance_number": numbers[image]})
-        if (image := main_path(case.fields)) in numbers
+        if (image := main_path(case.fields) or "") in numbers
         else case
         for case in cases
     ]

@@ -216,7 +216,8 @@ def test_single_dicom_slices_are_scored_as_their_volume():
         save(f"d/masks/{name}.png", mask[..., at])
         save(f"found/{name}.png", mask[..., 1] * (0 < at < 5 or at == 9))
     file = save_rows(
-        Path("d/c.csv"), [{"image": f"images/{own}.dcm", "mask": f"masks/{own}.png"} for own in "qwertzuiop"]
+        Path("d/c.csv"),
+        [{"image": f"images/{own}.dcm", "mask": f"masks/{own}.png", "patient": "p"} for own in "qwertzuiop"],
     )
     api.evaluate("found", data=file, out="o")
     (row,) = read_rows("o/scores.csv")
