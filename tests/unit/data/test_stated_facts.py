@@ -210,14 +210,14 @@ def test_single_dicom_slices_are_scored_as_their_volume():
     image, mask = phantom()
     save_slices("series", image, AFFINE, PatientID="p")
     for at in range(SHAPE[2]):
-        name = "qwertzuiop"[at]
+        name = "qwekgjuihn"[at]
         Path("d/images").mkdir(parents=True, exist_ok=True)
         Path(f"series/{at}.dcm").rename(f"d/images/{name}.dcm")
         save(f"d/masks/{name}.png", mask[..., at])
         save(f"found/{name}.png", mask[..., 1] * (0 < at < 5 or at == 9))
     file = save_rows(
         Path("d/c.csv"),
-        [{"image": f"images/{own}.dcm", "mask": f"masks/{own}.png", "patient": "p"} for own in "qwertzuiop"],
+        [{"image": f"images/{own}.dcm", "mask": f"masks/{own}.png", "patient": "p"} for own in "qwekgjuihn"],
     )
     api.evaluate("found", data=file, out="o")
     (row,) = read_rows("o/scores.csv")
