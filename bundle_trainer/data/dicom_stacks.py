@@ -21,7 +21,7 @@ def placed_by_headers(cases: Sequence[Case], patients: Mapping[str, str]) -> tup
     for images in volumes.values():
         if all(file_format(image) in ("", ".dcm") for image in images):
             places, distance = places_in_series(list(map(Path, images)))
-            numbers |= {image: at for at, (_, image) in enumerate(sorted(zip(places, images, strict=False)))}
+            numbers |= dict(zip(images, places, strict=False))
             distances |= dict.fromkeys(images, distance) if distance else {}
     placed = [
         replace(case, fields={**case.fields, "instance_number": numbers[image]})

@@ -63,8 +63,8 @@ def frames_in_order(path: Path, pixels: Pixels | None = None) -> tuple[list[Fram
     return frames, notes
 
 
-def places_in_series(files: Sequence[Path]) -> tuple[list[float], float | None]:
-    """Return where each file lies along the normal, if all are slices of one volume, and any even distance."""
+def places_in_series(files: Sequence[Path]) -> tuple[list[int], float | None]:
+    """Return each file's index, if all are slices of one volume, and their distance if only missing ones vary it."""
     try:
         if len(files) < 2 or not all(file.is_file() and is_dicom(file) for file in files):
             return [], None
@@ -72,12 +72,16 @@ def places_in_series(files: Sequence[Path]) -> tuple[list[float], float | None]:
         _require_alike(frames)
     except InputError:
         return [], None
-    places = [float(frame.affine[:3, 3] @ frames[0].affine[:3, 2]) for frame in frames]
-    gaps = np.diff(sorted(places))
+    places = np.array([frame.affine[:3, 3] @ frames[0].affine[:3, 2] for frame in frames])
+    gaps, ranks = np.diff(np.sort(places)), places.argsort().argsort()
     series = {frame.header.get("SeriesInstanceUID") for frame in frames}
     if len(frames) > len(files) or len(series) > 1 or gaps.min() < _SAME_POSITION_MM:
         return [], None
-    return places, float(gaps.mean()) if np.ptp(gaps) <= TOLERANCE * gaps.min() else None
+    steps = np.rint(gaps / gaps.min()).astype(int)
+    distance = float(gaps.sum() / steps.sum())
+    if np.mean(steps == 1) < 0.5 or np.abs(gaps - steps * distance).max() > TOLERANCE * distance:
+        return ranks.tolist(), None
+    return np.cumsum([0, *steps])[ranks].tolist(), distance
 
 
 def _is_film(frames: Sequence[Frame]) -> bool:

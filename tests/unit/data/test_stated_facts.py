@@ -206,7 +206,8 @@ def test_a_model_without_pixel_sizes_measures_at_one_scale_only():
     assert not refuses("pixels", 0.1, 0.101) and not refuses("mm", 0.1, 0.4)
 
 
-def test_single_dicom_slices_are_scored_as_their_volume():
+@pytest.mark.parametrize("listed", ["qwekgjuihn", "qwekgjn"])
+def test_single_dicom_slices_are_scored_as_their_volume(listed):
     image, mask = phantom()
     save_slices("series", image, AFFINE, PatientID="p")
     for at in range(SHAPE[2]):
@@ -217,7 +218,7 @@ def test_single_dicom_slices_are_scored_as_their_volume():
         save(f"found/{name}.png", mask[..., 1] * (0 < at < 5 or at == 9))
     file = save_rows(
         Path("d/c.csv"),
-        [{"image": f"images/{own}.dcm", "mask": f"masks/{own}.png", "patient": "p"} for own in "qwekgjuihn"],
+        [{"image": f"images/{own}.dcm", "mask": f"masks/{own}.png", "patient": "p"} for own in listed],
     )
     api.evaluate("found", data=file, out="o")
     (row,) = read_rows("o/scores.csv")
