@@ -126,7 +126,8 @@ class LabelSchema:
     each class, after `label_map`. Unless the classes `overlap`, the first one of a mask is its background.
     With `regions`, each class is a union of label values, and `values` has the one that is painted for it.
     `conversion` is what the bundle's own transforms were seen to make of each value, and `in_files` are the values
-    that the masks hold before `label_map`. Voxels of the value `ignored` count for no class.
+    that the masks hold before `label_map`, though `segment_values` only by `bt`'s numbering of named segments.
+    Voxels of the value `ignored` count for no class.
     Where the classes are regions, the label values may still be `named`. `undrawn` is `--undrawn`.
     In a mask that is `numbered`, each value but 0 is another object of the one class.
     """
@@ -140,6 +141,7 @@ class LabelSchema:
     conversion: LabelTable = field(default_factory=dict)
     label_map: LabelMap = field(default_factory=lambda: LabelMap({}))
     in_files: tuple[int, ...] = ()
+    segment_values: tuple[int, ...] = ()
     ignored: int | None = None
     named: Mapping[int, str] = field(default_factory=dict)
     undrawn: tuple[str, ...] = ()
@@ -196,7 +198,8 @@ class LabelSchema:
     def restored(self) -> dict[int, int]:
         """The value in the user's files for each that a prediction may hold."""
         painted = [value for value, row in self.table.items() if row and self.overlap]
-        return self.label_map.undo(dict.fromkeys((0, *self.values, *painted)), self.in_files)
+        own = set(self.in_files).difference(self.segment_values)
+        return self.label_map.undo(dict.fromkeys((0, *self.values, *painted)), own)
 
     @property
     def written_background(self) -> int:

@@ -178,7 +178,7 @@ def _shareable(profile: Profile, labels: LabelSchema) -> Profile:
         for share in profile.classes
         if share.value in labels.restored
     )
-    return replace(profile, classes=tuple(classes), raw_values=(), palette=())
+    return replace(profile, classes=tuple(classes), raw_values=(), segment_values=(), palette=())
 
 
 def _describe_size(metadata: dict[str, Any], model: Model) -> None:

@@ -155,6 +155,7 @@ class Model(_Frozen):
             conversion=self.evidence.labels,
             label_map=LabelMap(self.label_map),
             in_files=self.profile.raw_values if self.profile else (),
+            segment_values=self.profile.segment_values if self.profile else (),
         )
 
     @cached_property

@@ -73,6 +73,7 @@ def classes_of_masks(split: Split, settings: Settings) -> LabelSchema:
         labels,
         label_map=LabelMap(settings.label_map),
         in_files=in_files,
+        segment_values=split.profile.segment_values if split.profile else (),
         ignored=settings.ignore_label,
         undrawn=settings.undrawn,
     )

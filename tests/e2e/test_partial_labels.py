@@ -113,6 +113,17 @@ def test_a_draft_with_named_segments_is_read_as_it_was_written_under_a_label_map
     assert CliRunner().invoke(app, words).exit_code == 0 and not Run(Path("unmapped")).record.settings.label_map
 
 
+def test_a_round_with_named_drafts_still_writes_the_values_of_the_plain_masks():
+    write("scans", range(3), lambda mask: 10 * mask)
+    write("scans", [3], None)
+    first = train(data="scans", label_map="10=5,20=2", out="first")
+    api.predict(first, split="unlabelled", format="seg.nrrd", out="drafts")
+    shutil.copy("drafts/case03.seg.nrrd", "scans/labels")
+    second = train(first.folder, steps=1, epochs=1, data="scans", out="second")
+    image, truth = scan(99)
+    assert np.mean(bundle_trainer.load(second).predict(image, affine=AFFINE).mask == 10 * truth) > 0.97
+
+
 def test_a_draft_keeps_a_background_that_the_masks_do_not_have_at_zero():
     write("scans", range(3), lambda mask: np.where((X + Y) % 3 == 0, np.take([4, 1, 2], mask), 0))
     write("scans", [3], None)

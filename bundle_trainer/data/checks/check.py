@@ -28,7 +28,7 @@ from bundle_trainer.data.expectations import Expectations
 from bundle_trainer.data.formats.dicom import is_dicom
 from bundle_trainer.data.formats.object_files import object_files
 from bundle_trainer.data.formats.one_hot import are_channels
-from bundle_trainer.data.formats.segments import match_segments
+from bundle_trainer.data.formats.segments import match_segments, names_in_mask
 from bundle_trainer.data.labels import LabelMap
 from bundle_trainer.data.legends import Legend, named_by_files
 from bundle_trainer.data.names import paths, scan_suffix, structures
@@ -228,6 +228,8 @@ def check_split(
     summary = profile(split, images, counts, {**expected.labels.by_value, **names})
     extent = _spread([case_checks.extent_of(image, expected) for image in images.values()])
     palette = {colour: value for mask in masks for value, colour in mask.facts.palette.items()}
+    if segments and settings.label_map:
+        summary = replace(summary, segment_values=_only_in_segments(masks, seen))
     summary = replace(summary, raw_values=tuple(sorted(seen)), extent=extent, palette=tuple(sorted(palette.items())))
     contents, of_unlabelled = (
         tuple(filter(None, (images[case.name].content for case in side if case.name in images)))
@@ -263,6 +265,14 @@ def _check_mask_values(
         return []
     renumbered = list(check_numbering(masks, settings)) if settings.classes in (None, "auto") else []
     return renumbered or list(check_consistent(masks, mapped))
+
+
+def _only_in_segments(masks: Sequence[Drawn], seen: set[int]) -> tuple[int, ...]:
+    def is_plain(label: Any) -> bool:
+        return not structures(label) and all(names_in_mask(Path(file)) is None for file in paths(label))
+
+    plain = {value for mask in masks if is_plain(mask.case.fields["label"]) for value in mask.facts.counts}
+    return tuple(sorted(seen - plain)) if plain else ()
 
 
 def _request(case: Case, expected: Expectations, align_images: bool, with_anatomy: bool) -> SurveyRequest:

@@ -1,6 +1,6 @@
 """Read cases from how files lie: paired folders, a folder per patient or class, or the user's patterns."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -230,7 +230,11 @@ def _read(
             images.sets[0], pairs
         )
     taken = {*spare, *(entry for fields in further.values() for entry in fields.values())}
-    unlabelled = [] if len(images.sets) > 1 else extra_files.unlabelled(pairs, set(images.sets[0]) - taken)
+    unlabelled = (
+        _whole_without_mask(images.sets, pairs, taken)
+        if len(images.sets) > 1
+        else extra_files.unlabelled(pairs, set(images.sets[0]) - taken)
+    )
     unlabelled = [found for found in unlabelled if images.is_complete(found[0])]
     findings += _unpaired_findings(images, unpaired, pairs, further, spare.union(*unlabelled))
 
@@ -361,6 +365,20 @@ def _pair_by_later_channels(images: _Images, masks: Sequence[Entry], known: Pair
 def _wildcard_name(found: Matches, entry: Entry) -> tuple[str, ...]:
     """Return what the wildcards stood for, apart from the folders."""
     return tuple(part for part in found.get(entry, ()) if part not in entry.folders) or (entry.stem,)
+
+
+def _whole_without_mask(sets: Sequence[Matches], pairs: Pairs, taken: set[Entry]) -> list[list[Entry]]:
+    """Return the scans that have one file of each pattern and no mask, joined as the labelled ones are."""
+    used = taken.union(*pairs.values())
+    for name in (_case_key, _wildcard_name):
+        if all(len(set(map(name, sets, found))) == 1 for found in pairs.values()):
+            cases = defaultdict(list)
+            for place, found in enumerate(sets):
+                for entry in found:
+                    cases[name(found, entry)].append((place, entry))
+            whole = (own for own in cases.values() if [place for place, _ in own] == list(range(len(sets))))
+            return [entries for own in whole if used.isdisjoint(entries := [entry for _, entry in own])]
+    return []
 
 
 def _varying(entries: Collection[Entry]) -> dict[Entry, tuple[str, ...]]:

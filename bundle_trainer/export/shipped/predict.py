@@ -6,6 +6,7 @@ and Pillow for pictures. The steps and their values are those under `processing`
 
 import itertools
 import json
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -225,11 +226,21 @@ def arguments_of(step: dict[str, Any]) -> dict[str, Any]:
     return {name: step[name] for name in step.keys() - {"name", "sw_batch_size", *STEPS[step["name"]][1]}}
 
 
+def require_order(files: list[str], channels: list[str]) -> None:
+    """Files that are each named after one channel must come in the channels' order."""
+    words = [set(re.findall(r"[^\W_]+", Path(file).name.lower())) for file in files]
+    named = [[name for name in channels if name.lower() in own.difference(set.intersection(*words))] for own in words]
+    wanted = [[name] for name in channels]
+    if named != wanted and sorted(named) == sorted(wanted):
+        sys.exit(f"Give the files in the order {', '.join(channels)}.")
+
+
 def predict(bundle: Path, files: list[str]) -> Array:
     """Return the mask, on the grid of the files."""
     metadata = json.loads((bundle / "configs" / "metadata.json").read_bytes())
     steps, network = metadata["processing"], onnxruntime.InferenceSession(bundle / "models" / "model.onnx")
     (_, channels, *sides), (_, classes, *_) = network.get_inputs()[0].shape, network.get_outputs()[0].shape
+    require_order(files, list(metadata["network_data_format"]["inputs"]["image"].get("channel_def", {}).values()))
     images, affines = zip(*(read(file, steps["file_type"], len(sides)) for file in files), strict=True)
     if len({each.shape[1:] for each in images}) > 1 or not np.allclose(affines, affines[0], atol=1e-3):
         sys.exit("The files must lie on one grid.")

@@ -92,6 +92,11 @@ def test_patterns_pair_several_channels_across_folders_of_any_name():
     options = {"images": ("*-ADC.mha", "Zmap_*-ADC_smooth.mha"), "labels": "*_lesion.mha"}
     split = Dataset(Settings(data="d", val_split=0, **options)).split()
     assert relative(split.train) == {tuple(name.format(id) for name in files) for id in IDS} and not errors(split)
+    touch("d", *(name.format(99) for name in files[:2]))
+    split = Dataset(Settings(data="d", val_split=0, **options)).split()
+    assert relative(split.unlabelled) == {tuple(name.format(99) for name in files[:2])} and not errors(split)
+    touch("d", files[0].format(98))
+    assert errors(Dataset(Settings(data="d", val_split=0, **options)).split())
 
 
 def save_structures(count=4):

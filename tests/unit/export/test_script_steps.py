@@ -111,3 +111,10 @@ def test_files_that_it_would_misread_are_refused(image):
     for file, file_type, reason in [*faults, ("palette.png", ".nii", "another kind")]:
         with pytest.raises(SystemExit, match=reason):
             predict.read(file, file_type, 2)
+
+
+def test_files_that_are_named_after_each_others_channels_are_refused():
+    for files in (["a_Zmap.nii", "a_adc.nii"], ["adc_0.nii", "adc_1.nii"], ["a.nii"]):
+        predict.require_order(files, ["zmap", "ADC"])
+    with pytest.raises(SystemExit, match="order zmap, ADC"):
+        predict.require_order(["a_adc.nii.gz", "a_zmap.nii.gz"], ["zmap", "ADC"])
