@@ -123,6 +123,7 @@ class Profile:
     raw_values: tuple[int, ...] = ()
     # Those of them that `bt` has given to named segments, and that the masks of plain numbers beside those lack.
     segment_values: tuple[int, ...] = ()
+    empty_masks: int | None = None
     each_channel: tuple[ChannelProfile, ...] = ()
     columns: tuple[ColumnProfile, ...] = ()
     # The sides of the field of view along the network's axes, in mm or else in pixels.

@@ -332,3 +332,13 @@ def test_the_loss_takes_an_undrawn_class_for_background_where_no_other_is_drawn(
 
     assert of(truth, undrawn) < 0.01 < 0.3 < of(truth, None)
     assert of(label[0, 0], undrawn) < 0.01 < 0.3 < of(2 * (truth > 0), undrawn)
+
+
+@pytest.mark.parametrize("has_empty", [False, True])
+def test_an_empty_prediction_is_flagged_though_no_class_was_drawn_in_every_mask(has_empty):
+    write("scans", range(2), lambda mask: mask * (mask == 1))
+    write("scans", range(2, 4), lambda mask: mask * (mask == 2))
+    write("scans", [4], lambda mask: mask * (not has_empty) * (mask == 2))
+    run = train(steps=1, epochs=1, lr=1e-9, data="scans", undrawn="none", val_split=0)
+    result = bundle_trainer.load(run).predict(scan(99)[0], affine=AFFINE)
+    assert not result.mask.any() and ("The mask is empty." in result.flags) != has_empty

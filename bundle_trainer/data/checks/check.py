@@ -63,6 +63,7 @@ def profile(
         shape=_spread([image.shape for image in images]),
         spacing=_spread([image.spacing for image in images if image.spacing]),
         intensity=_spread([(image.low, image.high) for image in images]),
+        empty_masks=sum(set(counts.get(case.name, ())) == {0} for case in cases) if has_masks else None,
         classes=tuple(
             ClassShare(
                 value,

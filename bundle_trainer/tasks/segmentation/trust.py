@@ -43,8 +43,10 @@ def _comparable(labels: LabelSchema) -> dict[int, str]:
 
 
 def _may_be_empty(known: TrainingDistribution) -> bool:
-    """Tell whether no class was in all training masks."""
+    """Where a run has not counted its empty masks, there may have been some unless one class was in all."""
     profile = known.profile
+    if profile and profile.empty_masks is not None:
+        return profile.empty_masks > 0
     return bool(profile and all(each.cases < profile.train + profile.val for each in profile.classes if each.value))
 
 

@@ -127,3 +127,10 @@ def test_a_pyramid_takes_slices_of_any_size_also_as_torchscript(block, channels,
     volume = torch.rand(1, channels, 37, 2, 50)
     assert network(volume).shape == (1, 3, 37, 2, 50)
     assert torch.allclose(torch.jit.script(network)(volume), network(volume), atol=1e-5)
+
+
+def test_neighbouring_slices_blend_as_thicker_ones_would():
+    crops = torch.arange(3.0).expand(40, 1, 12, 12, 3)
+    patches = augmentation([12, 12, 1], slice_axis=2, neighbours=1, coarsened=1).augment({"image": crops}, CPU)
+    steps = patches["image"][:, 0, 6, 6].diff().mean(1)
+    assert steps.min() < 0.01 and steps.max() > 0.99

@@ -147,8 +147,10 @@ class Augmentation:
         return image
 
     def _coarser(self, patch: torch.Tensor) -> torch.Tensor:
-        """All axes get up to half the voxels. In a volume, one may get a third, as thick slices do."""
+        """All axes get up to half the voxels. Or one gets down to a third, or neighbours blend, as in thick slices."""
         sides, factor = patch.shape[2:], 2 ** float(torch.rand(()))
+        if self.slice_axis is not None and self.neighbours and torch.rand(()) < 0.5:
+            return patch.lerp(patch.mean(2 + self.slice_axis, keepdim=True), min(1, 2 * (factor - 1)))
         factors = [factor if axis in self.turning_axes else 1 for axis in range(len(sides))]
         if len(self._axes) == 3 and torch.rand(()) < 0.5:
             across = int(torch.randint(3, ()))
