@@ -1,5 +1,5 @@
 #!/bin/sh
-# The study of docs/study.md. Usage: scripts/study.sh ACDC_LIST NEW_FOLDER
+# The study in docs/walkthrough.md. Usage: scripts/study.sh ACDC_LIST NEW_FOLDER
 set -eu
 cases=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
 mkdir "$2"

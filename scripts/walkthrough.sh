@@ -1,5 +1,5 @@
 #!/bin/sh
-# The walk-through of docs/walkthrough.md. Usage: scripts/walkthrough.sh HIPPOCAMPUS_FOLDER NEW_FOLDER
+# The fine-tuning in docs/walkthrough.md. Usage: scripts/walkthrough.sh HIPPOCAMPUS_FOLDER NEW_FOLDER
 set -eu
 data=$(cd "$1" && pwd)
 mkdir "$2"

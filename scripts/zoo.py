@@ -5,7 +5,7 @@
 Each run on one rank is then evaluated, used to predict and exported.
 
 RESULTS keeps a file for each bundle and number of ranks, so the same command continues a sweep that was stopped.
-It ends by printing the outcomes for the tables in docs/bundles.md.
+It ends by printing the outcomes for the tables in docs/testing.md.
 """
 
 import argparse

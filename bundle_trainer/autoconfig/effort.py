@@ -31,7 +31,7 @@ _FINE_TUNING_STEP = 3
 _PYRAMIDS = (8, 16, 48, 48, 48), (16, 32, 64, 128, 128)
 # Without a time limit: the units for each voxel of the cohort, and the least and most units.
 _UNLIMITED = {"cpu": (7e-8, 0.3, 6), "mps": (2e-7, 1, 30), "cuda": (1.5e-6, 9, 2000)}
-# Training has levelled off once it has seen so many scans, and each case so often. docs/auto.md has the evidence.
+# Training has levelled off once it has seen so many scans, and each case so often. docs/architecture.md says why.
 _USEFUL_SCANS, _USEFUL_PASSES = 300_000, 1000
 _STEPS_PER_EPOCH = (10, 250)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from bundle_trainer.errors import InputError, suggest
 
-# In the order of a run. docs/callbacks.md says when each fires.
+# In the order of a run. docs/extending.md says when each fires.
 HOOKS = (
     "on_process_start",
     "on_train_begin",

@@ -1,4 +1,4 @@
-"""Every example of docs/callbacks.md and docs/steps.md, in the order of its page."""
+"""Every example of docs/extending.md, in the order of the page."""
 
 import re
 import shlex
@@ -14,7 +14,8 @@ from bundle_trainer import api  # With the API imported, `bt` does not restart i
 from bundle_trainer.cli import app
 from bundle_trainer.errors import InputError
 
-DOCS = Path(__file__).parents[2] / "docs"
+PAGE = Path(__file__).parents[2] / "docs" / "extending.md"
+CALLBACKS, STEPS = PAGE.read_text().split("\n## Several inputs and outputs\n")
 
 
 @pytest.fixture(autouse=True)
@@ -24,10 +25,10 @@ def _files(tmp_path, scans):
     write_two_heads(tmp_path / "two_heads")
 
 
-def follow(page):
+def follow(text):
     names = {"__name__": "example"}
     torch.manual_seed(0)
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if file := re.match(r"# (\w+\.\w+)\n", code):
             Path(file[1]).write_text(code)
         elif language == "sh":
@@ -36,8 +37,8 @@ def follow(page):
             exec(code, names)
 
 
-def test_the_callbacks_page(capfd):
-    follow("callbacks.md")
+def test_the_examples_of_callbacks(capfd):
+    follow(CALLBACKS)
     assert [row["epochs_below"] for row in rows("runs/flag")] == [1, 2]
     assert (record("runs/file")["epochs_done"], record("runs/file")["stopped_by"]) == (1, "a low loss")
     for name in ("bundle", "averaged"):
@@ -47,8 +48,8 @@ def test_the_callbacks_page(capfd):
     assert not list(Path().rglob("__pycache__"))
 
 
-def test_the_steps_page(heard):
-    follow("steps.md")
+def test_the_examples_of_steps(heard):
+    follow(STEPS)
     assert weights("runs/flags/models/model.pt") == weights("runs/config/models/model.pt")
     assert weights("runs/flags/models/model.pt")["had_prior"]
     for name in ("flags", "config"):

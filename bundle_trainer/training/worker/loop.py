@@ -96,7 +96,7 @@ class EpochStats:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TrainingLoop(NamingLoop, TrainerLoop):
-    """What a callback sees in a run. docs/callbacks.md says when each hook fires."""
+    """What a callback sees in a run. docs/extending.md says when each hook fires."""
 
     context: WorkerContext
     schedules: Schedules
