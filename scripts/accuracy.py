@@ -1,7 +1,7 @@
 """Train a planned bundle on each public set of the manual, and score it on cases that it has not seen.
 
-A rule of the planner is judged on all of them. CHECKOUTS holds a clone of each repository that SETS names, in a folder
-of the repository's name, and TEST_DATA is the folder of BT_TEST_DATA. A set whose files are absent is reported as such.
+A rule of the planner is judged on all of them. CHECKOUTS holds the clones that docs/accuracy.md lists, and TEST_DATA is
+the folder of BT_TEST_DATA. A set whose files are absent is reported as such.
 Nothing else should run meanwhile, since each training has a time limit.
 """
 

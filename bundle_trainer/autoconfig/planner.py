@@ -248,7 +248,11 @@ def _network(cohort: Cohort, geometry: Geometry) -> Choice:
     if is_large:
         reason += " Instance norm, since a batch has few patches."
     values = network.values | {"norm": "instance" if is_large else "batch"}
-    return Choice("Network", reason, values, f"{rank}D U-Net, {network.widths[0]} to {network.widths[-1]} channels")
+    summary = f"{rank}D U-Net, {network.widths[0]} to {network.widths[-1]} channels"
+    if cohort.channels[0].kind == "colour" and geometry.held_by == "context":
+        hint = "--weights hf:timm/resnet18.a1_in1k may do better"
+        reason, summary = f"{reason} On large structures in colour pictures, {hint}.", f"{summary}; {hint}"
+    return Choice("Network", reason, values, summary)
 
 
 def _postprocessing(cohort: Cohort) -> Choice:
