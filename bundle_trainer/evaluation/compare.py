@@ -23,6 +23,7 @@ from bundle_trainer.events import emit
 from bundle_trainer.report.tables import metric_title, number
 from bundle_trainer.runs.folder import Folder, Target, folder_of
 from bundle_trainer.runs.sweep import Sweep
+from bundle_trainer.scores.pairing import paired
 from bundle_trainer.scores.table import Row, ScoreTable, patients_in
 from bundle_trainer.settings import flag
 from bundle_trainer.tasks import table_of_scores, task_of_scores
@@ -62,7 +63,12 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
         *((own[0], each) for own in members for each in own[1:]),
     ]
     families = {metric: len(compared) * (1 if metric == main else len(metrics) - 1) for metric in metrics}
-    rows = _with_one_grouping({name: each["cases"] for name, each in scored.items()})
+    given = _with_one_grouping({name: each["cases"] for name, each in scored.items()})
+    rows = dict(zip(given, paired(list(given.values())), strict=True))
+    means = {
+        name: (each if rows[name] == given[name] else table.summary_of(rows[name], intervals=False))["mean"]
+        for name, each in scored.items()
+    }
     pairs: list[dict[str, Any]] = [
         {"a": a, "b": b, "metric": metric, "difference": found.value, "interval": found.interval, "p": found.p}
         for a, b in compared
@@ -81,12 +87,13 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
         }
     return {
         "pairs": pairs,
-        "means": {name: {metric: each["mean"][metric] for metric in metrics} for name, each in scored.items()},
+        "means": {name: {metric: own[metric] for metric in metrics} for name, own in means.items()},
         "case_metric": table.case_metric,
         "cases": len(first["cases"]),
         "patients": patients,
         "notes": [f"{name}: {note}" for name, each in scored.items() for note in each["trained_on"]]
         + _on_choice(members, options)
+        + _on_empty_cases(table, given, main)
         + [f"No true mask has {first_few(idle)}, and not all sides know it, so it counts for none."] * bool(idle),
     }
 
@@ -109,6 +116,19 @@ def _on_choice(members: Sequence[Sequence[str]], options: EvaluationOptions) -> 
         f"{own[0]} is its sweep's best, and is compared with each other trial. {chosen}".strip()
         for own in members
         if len(own) > 1
+    ]
+
+
+def _on_empty_cases(table: ScoreTable, given: Mapping[str, list[Row]], metric: str) -> list[str]:
+    credited, left_out = (paired(list(given.values()), credits_empty) for credits_empty in (True, False))
+    cases = {a["case"] for sides in zip(credited, left_out, strict=True) for a, b in zip(*sides, strict=True) if a != b}
+    if not cases:
+        return []
+    means = (table.summary_of(rows, intervals=False)["mean"][metric] for rows in left_out)
+    without = ", ".join(f"{number(mean, 4)} for {name}" for name, mean in zip(given, means, strict=True))
+    return [
+        f"In {plural(len(cases), 'case')}, only some sides predict a class that the truth lacks. Those score 0 there, "
+        f"and the others 1, with no distance or error. Without those scores, the {metric_title(metric)} is {without}."
     ]
 
 

@@ -33,11 +33,14 @@ from bundle_trainer.rewriting.metrics import case_dimensions
 from bundle_trainer.runs import Run
 from bundle_trainer.runs.postprocessing import Postprocessed
 from bundle_trainer.runs.record import Best
+from bundle_trainer.scores.dice import mean_of
 from bundle_trainer.scores.masks import MaskTable
+from bundle_trainer.scores.pairing import paired
+from bundle_trainer.scores.table import Row
 from bundle_trainer.settings import Settings
 from bundle_trainer.tasks.segmentation.component_scores import ComponentScorer
 from bundle_trainer.tasks.segmentation.kept_components import KeptComponents
-from bundle_trainer.tasks.segmentation.least_sizes import choose_least_sizes
+from bundle_trainer.tasks.segmentation.least_sizes import MOST_DICE_LOST, choose_least_sizes
 from bundle_trainer.tasks.values import AGREEMENT, Scored, Scorer, Validated
 from bundle_trainer.tensors import bare
 from bundle_trainer.wording import plural
@@ -45,8 +48,6 @@ from bundle_trainer.wording import plural
 # A score that lies this far from the run's best is explained unasked. For a value above 1, it is a share of that.
 _LARGE_DIFFERENCE = 0.02
 _GAINS = {"dice": "Dice", "object_f1": "object F1"}
-# What dropping small objects may cost.
-_DICE_FOR_OBJECTS = 0.005
 
 
 class _Unscorable(InputError):
@@ -263,12 +264,15 @@ def choose_components(trained: Postprocessed, scoring: Scoring) -> ScoresAndPict
         emit("notice", f"Scoring again, with only {components}.")
         jobs = [([with_kept_components(each, components) for each in models], cases) for models, cases in scoring.jobs]
         cleaned = replace(scoring, jobs=jobs).scores(again := scoring.evaluator())
-        before, after = scores["mean"], cleaned[0]["mean"]
-        if (after[metric] or 0) > before[metric] and after["dice"] > before["dice"] - _DICE_FOR_OBJECTS:
+        sides = paired([scores["cases"], cleaned[0]["cases"]])
+        before, after = (table.summary_of(rows, intervals=False)["mean"][metric] or 0 for rows in sides)
+        lost = (_dice_where_true(sides[0], name) - _dice_where_true(sides[1], name) for name in table.outputs)
+        if after > before and max(lost) < MOST_DICE_LOST:
+            emptied = ", if a class that it rightly empties scores 1" * (sides[1] != cleaned[0]["cases"])
             assert isinstance(again.scorer.table, MaskTable)
             chosen, table, (scores, examples) = components, again.scorer.table, cleaned
-            gain = f"{_GAINS[metric]} from {before[metric]:.4f} to {after[metric]:.4f}"
-            notes.append(f"The chosen postprocessing raises the {gain}.")
+            gain = f"{_GAINS[metric]} from {before:.4f} to {after:.4f}"
+            notes.append(f"The chosen postprocessing raises the {gain}{emptied}.")
 
     if components := evaluator.scorer.best_components():
         confirm(components, "dice")
@@ -280,8 +284,15 @@ def choose_components(trained: Postprocessed, scoring: Scoring) -> ScoresAndPict
         unit = evaluator.scorer.units["volume"].replace("ml", "mm³")
         confirm(replace(chosen, least_sizes=sizes, unit=unit), "object_f1")
     trained.store_components(chosen)
-    idle = "No step is added: keeping the largest components raises no Dice, and dropping small ones no object F1."
+    idle = (
+        "No step is added: keeping the largest components raises no Dice, and dropping small ones no object F1, "
+        "without a loss of Dice in the cases that have the class."
+    )
     return scores | {"notes": [*scores["notes"], *(notes or [idle])]}, examples
+
+
+def _dice_where_true(rows: Sequence[Row], name: str) -> float:
+    return mean_of(row["dice"][name] for row in rows if row["true_volume"][name]) or 0
 
 
 def _validates_by_patient(run: Run) -> bool:

@@ -88,7 +88,7 @@ class Matching:
     """One class in one case. Sizes are in mm³, mm² or pixels, of `rank` dimensions.
 
     Each true object `is_found` if it has a match, and `is_touched` if any of it was predicted.
-    Each predicted one has the IoU with its match, which is 0 if it has none.
+    Each predicted one has the IoU with its match, which is 0 if it has none, and the size of its part within true ones.
     """
 
     true_sizes: np.ndarray
@@ -96,6 +96,7 @@ class Matching:
     is_touched: np.ndarray
     sizes: np.ndarray
     ious: np.ndarray
+    sizes_within: np.ndarray
     rank: int
     confidences: np.ndarray | None = None
 
@@ -115,7 +116,8 @@ class Matching:
             if not (ious[ours[pair]] or is_found[theirs[pair]]):
                 ious[ours[pair]], is_found[theirs[pair]] = overlaps[pair], True
         is_touched = np.isin(np.arange(true.count), theirs)
-        matching = cls(true_sizes * voxel, is_found, is_touched, sizes * voxel, ious, rank)
+        within = np.bincount(ours, shared, predicted.count)
+        matching = cls(true_sizes * voxel, is_found, is_touched, sizes * voxel, ious, within * voxel, rank)
         return replace(matching, confidences=predicted.confidences(chances)) if chances else matching
 
     def scores(self) -> dict[str, float | None]:
@@ -134,7 +136,7 @@ class Matching:
 
 
 # The same cells, for a case whose objects are not known.
-UNSCORED = dict.fromkeys(Matching(*[np.zeros(0)] * 5, rank=0).scores())  # type: ignore[arg-type, misc]
+UNSCORED = dict.fromkeys(Matching(*[np.zeros(0)] * 6, rank=0).scores())  # type: ignore[arg-type, misc]
 
 
 def pooled(cases: Sequence[Matching]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from skimage.measure import label
 
 from bundle_trainer.scores.masks import MaskTable
 from bundle_trainer.scores.objects import Matching, Objects
+from bundle_trainer.scores.pairing import paired
 from bundle_trainer.tasks.segmentation.kept_components import KeptComponents
 from bundle_trainer.tasks.segmentation.least_sizes import choose_least_sizes
 
@@ -96,6 +97,26 @@ def test_a_least_size_is_chosen_only_where_it_helps_patients_that_did_not_choose
     large[2:8, 2:8] = with_speck[2:8, 2:8] = with_speck[15, 15] = 1
     table = table_of(*[(with_speck, with_speck if case < true_specks else large) for case in range(4)])
     assert choose_least_sizes(table) == chosen
+
+
+def test_a_least_size_spares_the_dice_of_the_cases_that_have_the_class():
+    empty, lesions, speck, blot = np.zeros((4, 30, 30), np.int16)
+    lesions[2:10, 2:10] = lesions[20:23, 20:23] = speck[15, 15] = blot[25:29, 2:6] = 1
+    # From 20 pixels, the object F1 would be best: it empties the healthy cases, and costs the others a lesion.
+    assert choose_least_sizes(table_of(*[(lesions + speck, lesions), (blot, empty)] * 3)) == {"lesion": 2}
+
+
+@pytest.mark.parametrize("name", ["lesion", "class_1"])
+def test_two_sides_are_scored_on_the_same_cases_although_one_is_rightly_empty(name):
+    truth = lesions()[1]
+    one = table_of((truth, truth), (truth, 0 * truth), (0 * truth, 0 * truth))
+    other = table_of((0 * truth, truth), *[(0 * truth, 0 * truth)] * 2, names=("background", name))
+    for credits_empty, expected in {
+        True: [[1, 0, None], [0, 1, None]],
+        False: [[1, None, None], [0, None, None]],
+    }.items():
+        sides = paired([one.rows, other.rows], credits_empty)
+        assert [table.case_scores(rows) for table, rows in zip((one, other), sides, strict=True)] == expected
 
 
 @pytest.mark.parametrize("overlap", [False, True])
