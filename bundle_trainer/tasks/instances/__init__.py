@@ -72,9 +72,11 @@ class Instances(Segmentation):
         return steps
 
     def decode(self, logits: torch.Tensor, loaded: Loaded) -> Prediction:
-        from bundle_trainer.tasks.instances.objects import with_chances
+        from bundle_trainer.tasks.instances.objects import noting_dropped, with_chances
 
-        return with_chances(super().decode(logits, loaded), self.chances(logits, loaded))
+        flags: list[str] = []
+        prediction = super().decode(logits, noting_dropped(loaded, flags))
+        return with_chances(replace(prediction, flags=(*flags, *prediction.flags)), self.chances(logits, loaded))
 
     def probability_maps(self, logits: torch.Tensor, loaded: Loaded) -> Scan:
         from bundle_trainer.tasks.instances.objects import of_foreground

@@ -12,11 +12,13 @@ import torch
 from bundle_trainer.data.case import Case
 from bundle_trainer.errors import InputError
 from bundle_trainer.scores.objects import Objects
+from bundle_trainer.tasks.segmentation.decoding import removal_flags
 from bundle_trainer.tasks.segmentation.object_table import PredictedObject, measured
 from bundle_trainer.tasks.segmentation.result import SegmentationResult, mask_for
 from bundle_trainer.tasks.segmentation.trust import ExpectedDice
 from bundle_trainer.tasks.segmentation.writing import MaskWriter
-from bundle_trainer.tasks.values import ChancesOf, OutputOptions, Prediction, ResultContext
+from bundle_trainer.tasks.values import ChancesOf, Loaded, OutputOptions, Prediction, ResultContext
+from bundle_trainer.tensors import bare
 
 
 def of_foreground(logits: torch.Tensor) -> torch.Tensor:
@@ -28,6 +30,20 @@ def as_one_class(prediction: Prediction) -> Prediction:
     assert prediction.mask
     foreground = (prediction.mask.array > 0).view(np.uint8)
     return replace(prediction, mask=replace(prediction.mask, array=foreground), outputs=foreground)
+
+
+def noting_dropped(loaded: Loaded, flags: list[str]) -> Loaded:
+    """Have the step that tells the objects apart add to `flags` if it drops much of the foreground."""
+
+    def separate(step: Any, data: dict[str, Any]) -> Any:
+        foreground = int(of_foreground(bare(data["pred"]).float()).argmax(0).count_nonzero())
+        data = step(data)
+        flags.extend(removal_flags(1 - int(data["pred"].count_nonzero()) / foreground if foreground else 0))
+        return data
+
+    steps = loaded.postprocessing()
+    watched = [partial(separate, step) if type(step).__name__ == "SeparateObjectsd" else step for step in steps]
+    return replace(loaded, postprocessing=lambda: watched)
 
 
 def with_chances(prediction: Prediction, chances: ChancesOf | None) -> Prediction:

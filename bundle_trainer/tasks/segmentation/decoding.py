@@ -19,7 +19,7 @@ from bundle_trainer.tasks.segmentation.slabs import SeparableInverse, SlabDecode
 from bundle_trainer.tasks.values import Loaded, Maps, Prediction, Slabs
 from bundle_trainer.tensors import bare
 
-_CLEANERS, _MUCH_REMOVED = ("KeepLargest", "RemoveSmall"), 0.2
+_CLEANERS, _MUCH_REMOVED = ("KeepLargest", "RemoveSmall", "MaskIntensity"), 0.2
 # Resampling may give a voxel that was cropped away a rounding error's share of its neighbour.
 _NOTHING = 1e-12
 _RELABELLERS = (transforms.Lambdad, transforms.MapLabelValued)
@@ -140,10 +140,13 @@ def _sizes(mask: torch.Tensor) -> Counter[int]:
 def _cleaned(before: Counter[int], data: dict[str, Any]) -> Iterator[str]:
     """A planned bundle's step also counts the pieces that it has kept."""
     removed = before - _sizes(data["pred"])
-    if (share := max(removed[each] / size for each, size in before.items())) > _MUCH_REMOVED:
-        yield f"Postprocessing removed {share:.0%} of a class."
+    yield from removal_flags(max(removed[each] / size for each, size in before.items()))
     if (pieces := data.get("pred_pieces", 1)) > 1:
         yield f"A class is in {pieces} large pieces, where the training masks had one."
+
+
+def removal_flags(share: float) -> list[str]:
+    return [f"Postprocessing removed {share:.0%} of a class."] if share > _MUCH_REMOVED else []
 
 
 def _relabels(step: Any, channels_before: int, channels_after: int, overlap: bool) -> bool:

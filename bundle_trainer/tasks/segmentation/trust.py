@@ -23,6 +23,8 @@ def judged(
     assert prediction.mask and prediction.confidence is not None
     mask, flags = prediction.mask.array, list(prediction.flags)
     confidence = min(prediction.confidence, 1 - (prediction.disagreement or 0))
+    if flags and not mask.any():  # Postprocessing has emptied it, and the network's confidence is in what was there.
+        confidence = min(confidence, 1 - prediction.confidence)
     if confidence < _UNSURE and mask.any():
         flags.append(f"The network is unsure of it, and expects a Dice of {confidence:.2f}.")
     values, counts = np.unique(mask[mask != 0], return_counts=True)

@@ -7,6 +7,8 @@ from scipy import ndimage
 
 from bundle_trainer.autoconfig.template.scripts.instances import CORE, CoresAndRimsd, ObjectF1, SeparateObjectsd
 from bundle_trainer.scores.objects import Matching, Objects
+from bundle_trainer.tasks.instances.objects import noting_dropped
+from bundle_trainer.tasks.values import Loaded
 
 
 def there_and_back(mask, least_voxels=0, sureness=10.0):
@@ -36,6 +38,16 @@ def test_a_waist_parts_no_core_and_a_speck_is_an_object_unless_it_is_too_small()
     assert ndimage.label(classes == CORE)[1] == 2 and np.array_equal(found, mask)
     assert np.array_equal(there_and_back(mask, least_voxels=2)[1], mask == 1)
     assert not there_and_back(mask, sureness=0.1)[1].any()
+
+
+@pytest.mark.parametrize(("least_voxels", "expected"), [(0, []), (5, ["Postprocessing removed 31% of a class."])])
+def test_a_mask_that_loses_much_with_its_small_objects_is_flagged(least_voxels, expected):
+    classes, flags = MetaTensor(torch.zeros(1, 9, 9)), []
+    classes[0, :3, :3] = classes[0, 6:8, 6:8] = CORE
+    data = {"pred": 10.0 * torch.cat([classes == output for output in range(3)]), "image": classes}
+    loaded = Loaded(data, classes, None, [], lambda: [SeparateObjectsd("pred", 0.6, least_voxels, 0.75)])
+    noting_dropped(loaded, flags).postprocessing()[0](data)
+    assert flags == expected
 
 
 @pytest.mark.parametrize("value", [0, 3])
