@@ -136,12 +136,14 @@ def _sampling(parts: TrainedParts, is_balanced: bool) -> Iterator[str]:
         yield "Each class was drawn equally often, and the probabilities are corrected to the classes' shares."
     by_role = {part.role: part.arguments for part in parts.augmentation}
     if None not in by_role and by_role.get("augmentation", {}).keys() >= _PLANNED_AUGMENTATION:
-        yield from _planned_augmentation(by_role.get("crops", {}).get("near_class"), by_role["augmentation"])
+        rules = next((part.arguments.get("rules") for part in parts.preprocessing if part.role == "intensity"), None)
+        inputs = len(rules) if isinstance(rules, list) else None
+        yield from _planned_augmentation(by_role.get("crops", {}).get("near_class"), by_role["augmentation"], inputs)
     elif parts.augmentation:
         yield f"Training data were augmented with random {listed(map(phrases.augmentation, parts.augmentation))}."
 
 
-def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> Iterator[str]:
+def _planned_augmentation(near_class: float | None, given: dict[str, Any], inputs: int | None) -> Iterator[str]:
     """The scripts of a bundle that `bt` has planned are known, so their arguments can be put into words."""
     if near_class:
         yield f"Patches were sampled at random, {near_class:.0%} of them near a labelled structure."
@@ -155,7 +157,9 @@ def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> It
     if axes := given["mirror_axes"]:
         yield f"Samples were mirrored at random along {len(axes)} of their axes."
     if given["contrast"]:
-        yield "Gamma, contrast and brightness were varied at random, and noise was added to some samples."
+        spared = f", except in {phrases.channels(fixed)}" if (fixed := given.get("fixed")) else ""
+        if not fixed or len(fixed) != inputs:
+            yield f"Gamma, contrast and brightness were varied at random, and noise was added to some samples{spared}."
     others = {
         "spun": "rotated by any angle",
         "coarsened": "reduced in resolution",
@@ -171,6 +175,8 @@ def _planned_augmentation(near_class: float | None, given: dict[str, Any]) -> It
         }
     if used := [f"{given[id]:.0%} were {what}" for id, what in others.items() if given.get(id)]:
         yield f"To mimic other scanners, {listed(used)}."
+        if (unitless := given.get("unitless")) and inputs and len(unitless) < inputs:
+            yield f"Those changes of intensity applied only to {phrases.channels(unitless)}."
 
 
 def _network(record: Record, parts: TrainedParts) -> Iterator[str]:
@@ -281,24 +287,32 @@ def _precisions(seen: Observed | None) -> str:
 
 
 def _validation(runs: Sequence[Run], parts: TrainedParts) -> Iterator[str]:
-    if not (best := runs[0].record.best):
-        yield "The weights of the last epoch were kept."
-        return
-    for part in parts.validation:
+    best = runs[0].record.best
+    for part in parts.validation if best else ():
         if isinstance(window := part.arguments.get("roi_size"), list) and min(window) > 0:
             yield f"Validation used a sliding window of {times(window)} over each image."
-    if cleaning := [part for part in parts.prediction if _CLEANING.match(part.name)]:
-        yield f"Predicted masks were postprocessed by {listed(map(phrases.postprocessing, cleaning))}."
-    if any(part.name == "SeparateObjectsd" and part.role for part in parts.prediction):
-        yield (
-            "The network classified each voxel as background, or as the core or the rim of an object. Each connected "
-            "core became an object, and the remaining foreground was assigned to the nearest core."
-        )
+    yield from _postprocessing(parts)
+    if not best:
+        yield "The weights of the last epoch were kept."
+        return
     epoch = f" (epoch {best.epoch})" if len(runs) == 1 else ""
     yield (
         f"The weights with the best {phrases.metric(best.metric)} in validation{epoch} were kept, "
         "so scores on the validation cases are optimistic."
     )
+
+
+def _postprocessing(parts: TrainedParts) -> Iterator[str]:
+    if cleaning := [part for part in parts.prediction if _CLEANING.match(part.name)]:
+        yield f"Predicted masks were postprocessed by {listed(map(phrases.postprocessing, cleaning))}."
+    for given in (part.arguments for part in parts.prediction if part.name == "SeparateObjectsd" and part.role):
+        yield (
+            "The network classified each voxel as background, or as the core or the rim of an object. Each connected "
+            "core became an object, and the remaining foreground was assigned to the nearest core."
+        )
+        limits = {"least_voxels": "fewer than {} voxels", "least_confidence": "a mean probability below {}"}
+        if dropped := [words.format(given[name]) for name, words in limits.items() if given.get(name)]:
+            yield f"Objects with {' or '.join(dropped)} were dropped."
 
 
 def _chosen(run: Run) -> Iterator[str]:

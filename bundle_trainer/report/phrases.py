@@ -204,12 +204,10 @@ def preprocessing(parts: Sequence[Part], unit: str) -> Iterator[str]:
 def _preprocessing_step(part: Part, unit: str) -> str | None:
     given = part.arguments
     if part.role == "intensity" and isinstance(rules := given.get("rules"), list):
-        return " or ".join(dict.fromkeys(map(_channel_rule, rules))) + ", by channel" * any(
-            r != rules[0] for r in rules
-        )
+        return _channel_rules(rules)
     own: Mapping[str, Callable[[], str]] = {
         "ScaleIntensity": lambda: "scaled in intensity" if "factor" in given else "min-max scaled",
-        "Spacing": lambda: _resampled(given.get("pixdim"), unit),
+        "Spacing": lambda: _resampled(given.get("pixdim"), unit) + _unless_kept(given, unit),
         "ScaleIntensityRange": lambda: _window(given.get("a_min"), given.get("a_max"), given.get("clip") is True),
         "NormalizeIntensity": lambda: _normalised(given),
     }
@@ -220,9 +218,23 @@ def _preprocessing_step(part: Part, unit: str) -> str | None:
     return _phrase(part, _PREPROCESSING, trusted=part.role == "orientation")
 
 
+def _channel_rules(rules: Sequence[Mapping[str, Any]]) -> str:
+    told = list(map(_channel_rule, rules))
+    if len(set(told)) == 1:
+        return told[0]
+    places = {words: [at for at, own in enumerate(told) if own == words] for words in told}
+    return ", ".join(f"{words} in {channels(own)}" for words, own in places.items())
+
+
+def channels(places: Sequence[int]) -> str:
+    return f"channel{'s' * (len(places) > 1)} {listed(str(place + 1) for place in places)}"
+
+
 def _channel_rule(rule: Mapping[str, Any]) -> str:
     if "low" in rule:
         return _window(rule["low"], rule.get("high"), clips=True)
+    if rule.get("fixed"):
+        return "left unscaled apart from clipping extreme values"
     within = "nonzero voxels" if rule.get("nonzero") or rule.get("root") else "foreground"
     return f"z-score normalised by each image's {within}{' after a square root' * bool(rule.get('root'))}"
 
@@ -243,6 +255,18 @@ def _resampled(spacing: Any, unit: str) -> str:
     if not (all(map(_is_number, sizes)) and (fixed := [size for size in sizes if size > 0])):
         return "resampled"
     return f"resampled to {'an in-plane' if len(fixed) == 2 < len(sizes) else 'a'} spacing of {times(fixed)} {unit}"
+
+
+def _unless_kept(given: Mapping[str, Any], unit: str) -> str:
+    """MONAI leaves an axis as it is if its spacing lies within the bounds. It takes one bound alone for none."""
+    sizes, low, high = (given.get(name) for name in ("pixdim", "min_pixdim", "max_pixdim"))
+    if low is None or high is None:
+        return ""
+    bounds = "near that"
+    if all(isinstance(each, list) and all(map(_is_number, each)) for each in (sizes, low, high)):
+        ends = ([end for end, size in zip(each, sizes, strict=False) if size > 0] for each in (low, high))
+        bounds = f"between {' and '.join(map(times, ends))} {unit}"
+    return f" (an axis kept its own spacing if that was {bounds})"
 
 
 def augmentation(part: Part) -> str:

@@ -9,8 +9,8 @@ from support import nested_config, write_bundle
 from bundle_trainer import api
 from bundle_trainer.model.weights import read_weights
 from bundle_trainer.report import phrases, refresh_report
-from bundle_trainer.report.methods import Methods, methods_of
-from bundle_trainer.report.parts import Part
+from bundle_trainer.report.methods import Methods, _postprocessing, _sampling, methods_of
+from bundle_trainer.report.parts import Part, TrainedParts
 from bundle_trainer.report.tables import Cell
 from bundle_trainer.report.write_up import WriteUp
 
@@ -138,3 +138,22 @@ def test_text_stays_text_in_latex(tmp_path):
 def test_latex_gets_no_command_from_a_name():
     assert r"\textbackslash{}input\{x\} 100\% a\_b \& \$c\textasciicircum{}2\$" in PAPER.latex()
     assert "\n{[}1{]} first &" in PAPER.latex()
+
+
+def test_the_methods_tell_what_spares_a_channel_or_a_scan_and_which_objects_are_dropped():
+    scaling = Part("Scale", {"rules": [{}, {"fixed": True}]}, "Scale", role="intensity")
+    sizes = {"pixdim": [2, 2, -1], "min_pixdim": [1.6, 1.6, 0.8], "max_pixdim": [2.5, 2.5, 1.25]}
+    scaled, resampled = phrases.preprocessing([scaling, Part("Spacingd", sizes, "Spacing", "Spacingd")], "mm")
+    assert "foreground in channel 1, left unscaled" in scaled and scaled.endswith("in channel 2")
+    assert "kept its own spacing if that was between 1.6×1.6 and 2.5×2.5 mm" in resampled
+
+    def told(fixed):
+        given = {"warped": 0, "rotation": 0, "zoom": 0, "mirror_axes": [], "contrast": 0.2, "fixed": fixed}
+        varying = Part("Augmentation", given, "Augmentation", role="augmentation")
+        limits = {"least_voxels": 9, "least_confidence": 0.75}
+        separating = Part("SeparateObjectsd", limits, "SeparateObjects", role="postprocessing")
+        parts = TrainedParts([], [scaling], [varying], [], [], [], [], [separating])
+        return " ".join([*_sampling(parts, False), *_postprocessing(parts)])
+
+    assert "some samples, except in channel 2." in told([1]) and "Gamma" not in told([0, 1])
+    assert "fewer than 9 voxels or a mean probability below 0.75 were dropped" in told([])
