@@ -67,7 +67,8 @@ def class_table(
     header += [Cell(metric_title(metric) + (f" ({units[metric]})" if metric in units else "")) for metric in metrics]
 
     def row(name: str, cases: int, own: dict[str, Any], earlier: dict[str, Any] | None) -> list[Cell]:
-        cells = [Cell(name), Cell(f"{cases:,}")]
+        scored, measured = _counts(scores, None if own is scores else name) or (cases, cases)
+        cells = [Cell(name), Cell(f"{scored:,} of {measured:,}" if scored < measured else f"{scored:,}")]
         if before:
             cells.append(Cell(number(earlier["mean"].get(metrics[0]) if earlier else None)))
         for metric in metrics:
@@ -83,6 +84,18 @@ def class_table(
     return [header, *rows]
 
 
+def _counts(scores: dict[str, Any], name: str | None = None) -> tuple[int, int] | None:
+    """Return in how many masks a class, or any, has a Dice, and in how many a volume, which may be 0."""
+    rows = scores["cases"]
+    if not (rows and isinstance(rows[0].get("dice"), dict)):
+        return None
+    scored, measured = (
+        sum(any(value is not None for own, value in row.get(key, {}).items() if name in (None, own)) for row in rows)
+        for key in ("dice", "volume")
+    )
+    return scored, measured
+
+
 def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list[Table]:
     """Return the table of the classes, and those by object, size, patient and subgroup where the scores have them."""
     found = [class_table(scores, before)]
@@ -91,7 +104,11 @@ def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list
     if "by_patient" in scores:
         found.append(class_table(scores["by_patient"], counted="Patients"))
     if "subgroups" in scores:
-        rows = {name or "(blank)": class_table(each)[-1][1:] for name, each in scores["subgroups"].items()}
+        by_name = {row["case"]: row for row in scores["cases"]}
+        rows = {
+            name or "(blank)": class_table(each | {"cases": [by_name[case] for case in each["cases"]]})[-1][1:]
+            for name, each in scores["subgroups"].items()
+        }
         found.append(
             [[Cell(scores["by"]), *class_table(scores)[0][1:]], *([Cell(name), *row] for name, row in rows.items())]
         )
@@ -151,7 +168,8 @@ def headline(scores: dict[str, Any]) -> str | None:
     if not (figure := main_figure(scores)):
         return None
     title, cell = figure
-    return f"{title} {str(cell).replace('(', '(95% CI ')} on {plural(len(scores['cases']), 'case')}."
+    cases = counts[0] if (counts := _counts(scores)) else len(scores["cases"])
+    return f"{title} {str(cell).replace('(', '(95% CI ')} on {plural(cases, 'case')}."
 
 
 def explanations(scores: dict[str, Any]) -> list[str]:
@@ -172,6 +190,8 @@ def explanations(scores: dict[str, Any]) -> list[str]:
 def remarks(scores: dict[str, Any]) -> list[str]:
     """Return a sentence on each thing that the tables rest on and do not show."""
     said = []
+    if any(counts[0] < counts[1] for name in scores["classes"] if (counts := _counts(scores, name))):
+        said.append("Where a class is in neither mask, a case counts only for volumes and missed and false objects.")
     if scores.get("objects"):
         said.append("Objects match at an IoU of 0.5 or more. Missed and false objects are counted per case.")
     if thresholds := scores.get("thresholds"):

@@ -6,6 +6,7 @@ from monai.data import MetaTensor
 from scipy import ndimage
 from skimage.measure import label
 
+from bundle_trainer.report import tables
 from bundle_trainer.scores.masks import MaskTable
 from bundle_trainer.scores.objects import Matching, Objects
 from bundle_trainer.scores.pairing import paired
@@ -131,3 +132,9 @@ def test_the_step_drops_small_components_of_its_own_class_alone(overlap):
     assert torch.equal(
         built({"pred": MetaTensor(mask, affine=torch.diag(torch.tensor([2, 3, 7, 1.0])))})["pred"], expected
     )
+
+
+def test_a_mean_is_shown_with_the_number_of_cases_that_it_is_over():
+    scores = table_of(lesions(), lesions(), np.zeros((2, 9, 9), np.int16)).summary(False)
+    assert tables.headline(scores).endswith("on 2 cases.") and tables.class_table(scores)[1][1].text == "2 of 3"
+    assert "in neither mask" in tables.remarks(scores)[0]
