@@ -91,7 +91,7 @@ def evaluate(
     target: Target,
     *,
     mirror: bool = False,
-    tolerance: float = 1.0,
+    tolerance: float | None = None,
     per_slice: bool = False,
     split: str | None = None,
     by: str | None = None,
@@ -123,7 +123,7 @@ def evaluate(
 def compare(
     *targets: Target,
     mirror: bool = False,
-    tolerance: float = 1.0,
+    tolerance: float | None = None,
     per_slice: bool = False,
     split: str | None = None,
     force: bool = False,

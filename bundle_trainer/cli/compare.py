@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def compare(
     targets: Annotated[list[str], o.argument("A B...", "Runs, cross-validations, sweeps, bundles or masks.")],
     split: o.Section = None,
-    tolerance: o.Tolerance = 1.0,
+    tolerance: o.Tolerance = None,
     force: o.Force = False,
     json: o.Json = False,
     **options: Any,

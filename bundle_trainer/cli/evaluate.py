@@ -27,7 +27,7 @@ def evaluate(
     split: o.Section = None,
     by: Annotated[str | None, o.option("COLUMN", "Also score each subgroup of this column, such as a site.")] = None,
     mirror: o.Mirror = False,
-    tolerance: o.Tolerance = 1.0,
+    tolerance: o.Tolerance = None,
     choose_postprocessing: Annotated[
         bool,
         o.switch("--choose-postprocessing", "Drop small or stray components, where that helps on validation."),

@@ -34,7 +34,9 @@ Target = Annotated[str, argument("RUN_OR_BUNDLE", "A run, a cross-validation or 
 Json = Annotated[bool, switch("--json", "Print one JSON document on standard output.", OutputSettings.panel)]
 Mirror = Annotated[bool, switch("--mirror", "Average over the flips that training has used.")]
 Force = Annotated[bool, switch("--force", "Go on where a result would be wrong, as after a failed proof.")]
-Tolerance = Annotated[float, option("MM", "The tolerance of the surface Dice, in mm. Default: 1.")]
+Tolerance = Annotated[
+    float | None, option("MM", "The tolerance of the surface Dice, in mm. Default: 1, or 0.001 for microscopy.")
+]
 Section = Annotated[str | None, option("train|val|test", "Take only this section, rows or folder of the data.")]
 SettingsFile = Annotated[
     str | None, option("FILE", "The options of `bt train` as YAML. Flags win over it.", BundleSettings.panel)

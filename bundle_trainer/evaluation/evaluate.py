@@ -40,6 +40,7 @@ from bundle_trainer.runs import EVALUATIONS, Run
 from bundle_trainer.runs.folder import Folder, Target, folder_of
 from bundle_trainer.runs.folds import CrossValidation
 from bundle_trainer.runs.opening import open_trained
+from bundle_trainer.scores.objects import MICROMETRE
 from bundle_trainer.scores.rows import as_csv, as_text, flatten
 from bundle_trainer.settings import Settings, flag
 from bundle_trainer.tasks import Instances
@@ -47,6 +48,8 @@ from bundle_trainer.tasks.spec import as_described, as_exported
 
 # How a run's cases were read, which holds for other cases of its kind too.
 _INHERITED = ("label_map", "ignore_label", "group_by", "align_labels", "align_images", "per_slice")
+# In mm. With finer voxels, a tolerance of 1 mm would take in whole cells, or the whole image.
+_MICROSCOPE_SPACING = 0.005
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class EvaluationOptions:
     settings: Settings
     given: Collection[str]
     mirror: bool = False
-    tolerance: float = 1.0
+    tolerance: float | None = None
     per_slice: bool = False
     split: str | None = None
     by: str | None = None
@@ -64,8 +67,14 @@ class EvaluationOptions:
     force: bool = False
 
     def __post_init__(self) -> None:
-        if not 0 <= self.tolerance < float("inf"):
+        if not 0 <= (self.tolerance or 0) < float("inf"):
             raise InputError(f"--tolerance cannot be {self.tolerance}: give a distance of 0 mm or more.")
+
+    def tolerance_for(self, cases: Split) -> float:
+        if self.tolerance is not None:
+            return self.tolerance
+        spacing = cases.profile and cases.profile.spacing
+        return MICROMETRE if spacing and min(spacing.median) < _MICROSCOPE_SPACING else 1.0
 
 
 def evaluate_target(target: Target, options: EvaluationOptions) -> Evaluation:
@@ -103,8 +112,9 @@ def _evaluate(target: Target, options: EvaluationOptions, warnings: list[str]) -
         # Only the validation cases of one run have a best value to be compared with.
         compared = run if is_own and len(models) == 1 else None
         sets = [(members, CaseSet(cases, each)) for (members, cases), each in zip(jobs, patients, strict=True)]
+        tolerance = options.tolerance_for(jobs[0][1])
         scoring = Scoring(
-            sets, grouped == patients, settings, compared, options.mirror, options.tolerance, options.by, options.force
+            sets, grouped == patients, settings, compared, options.mirror, tolerance, options.by, options.force
         )
         scores, examples = choose_components(choosing, scoring) if choosing else scoring.scores(scoring.evaluator())
     else:
@@ -131,7 +141,7 @@ def _labels_of(settings: Settings) -> dict[str, Any]:
 def _require_scorable(models: Sequence[Model], options: EvaluationOptions) -> None:
     for name in (name for name in FOR_MASKS if getattr(options.settings, name)):
         raise InputError(f"{flag(name)} is for a folder of masks. A model has its own classes, so drop it.")
-    if options.tolerance != EvaluationOptions.tolerance and not models[0].labels.are_masks:
+    if options.tolerance not in (None, 1) and not models[0].labels.are_masks:
         raise InputError("--tolerance is for the surfaces of masks, and this model makes none. Drop it.")
     if models[0].task.known:
         require_usable(models[0])
@@ -175,7 +185,7 @@ def _origin(settings: Settings, options: EvaluationOptions, cases: Split) -> dic
     return {
         "data": [str(path) for path in settings.data],
         "split": options.split,
-        "tolerance": options.tolerance,
+        "tolerance": options.tolerance_for(cases),
         "skipped": sorted({str(fault.case) for fault in cases.skipped if settings.data}),
     }
 
@@ -209,7 +219,7 @@ def _of_masks(masks: Path, options: EvaluationOptions, warnings: list[str]) -> E
     files = masks_for(cases.val, masks)
     trained_on = warn_of_overlap_in(masks, files, cases, settings)
     scores, examples = score_masks(
-        masks, files, CaseSet(cases, patients), settings, options.tolerance, options.by, options.force
+        masks, files, CaseSet(cases, patients), settings, options.tolerance_for(cases), options.by, options.force
     )
     scores |= _origin(settings, options, cases) | {
         "notes": [*trained_on, *scores["notes"]],

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bundle_trainer.report import charts
-from bundle_trainer.report.tables import Cell, Table, many_objects, metric_title, number
+from bundle_trainer.report.tables import Cell, Table, many_objects, metric_title, number, shown_units
 from bundle_trainer.tasks import table_of_scores, task_of_scores
 from bundle_trainer.wording import first_few, plural
 
@@ -86,10 +86,12 @@ def sizes(scores: dict[str, Any]) -> list[dict[str, Any]]:
     """Return a plot for each class. If there are too many, those with the lowest Dice have one."""
     if "true_volume" not in scores["mean"]:
         return []
-    unit, classes, plots = scores["units"]["volume"], scores["classes"], {}
+    (unit, factor), classes, plots = shown_units(scores)["volume"], scores["classes"], {}
     for name in classes:
         pairs = ((row["true_volume"].get(name), row["volume"].get(name)) for row in scores["cases"])
-        if len(points := sorted(pair for pair in pairs if None not in pair)) > 1 and any(map(any, points)):
+        if len(points := sorted((x * factor, y * factor) for x, y in pairs if None not in (x, y))) > 1 and any(
+            map(any, points)
+        ):
             axes = {"x": f"True ({unit})", "y": f"Predicted ({unit})"}
             plots[name] = {
                 "title": f"Size of {name}",

@@ -26,6 +26,8 @@ _TITLES = {
 # A mean of these over different structures says nothing.
 _SIZES = ("volume", "true_volume")
 _BY_OBJECT = ("object_f1", "pq", "count_error", "missed_objects", "false_objects")
+# For each stored unit: its counterpart under a microscope, how many of those it has, and the size below which to use it.
+_MICRO_UNITS = {"ml": ("µm³", 1e12, 1e-4), "mm²": ("µm²", 1e6, 0.25)}
 # The space between two columns on a terminal.
 _GAP = 3
 
@@ -49,6 +51,17 @@ def number(value: float | None, digits: int = 3) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{1 if abs(value) >= 10 else digits}f}"
 
 
+def shown_units(scores: dict[str, Any]) -> dict[str, tuple[str, float]]:
+    """Return the unit in which to show each metric that has one, and the factor from the stored values to that."""
+    units = scores.get("units", {})
+    if micro := _MICRO_UNITS.get(units.get("volume")):
+        unit, factor, limit = micro
+        largest = max((own["mean"]["true_volume"] or 0 for own in scores["classes"].values()), default=0)
+        if 0 < largest < limit:
+            return {"hd95": ("µm", 1000), "volume": (unit, factor), "true_volume": (unit, factor)}
+    return {metric: (unit, 1) for metric, unit in units.items()}
+
+
 def _metric_groups(scores: dict[str, Any]) -> list[list[str]]:
     """The scores by object have a table of their own. That with the first metric comes first."""
     groups: dict[bool, list[str]] = {}
@@ -58,13 +71,17 @@ def _metric_groups(scores: dict[str, Any]) -> list[list[str]]:
 
 
 def class_table(
-    scores: dict[str, Any], before: dict[str, Any] | None = None, counted: str = "Cases", group: int = 0
+    scores: dict[str, Any],
+    before: dict[str, Any] | None = None,
+    counted: str = "Cases",
+    group: int = 0,
+    units: dict[str, tuple[str, float]] | None = None,
 ) -> Table:
     """Return a header, a row for each class and one for all. `before` adds the starting weights' first metric."""
-    units, metrics = scores.get("units", {}), _metric_groups(scores)[group]
+    units, metrics = units or shown_units(scores), _metric_groups(scores)[group]
     header = [Cell(task_of_scores(scores).row_title), Cell(counted)]
     header += [Cell(f"{metric_title(metrics[0])} before")] if before else []
-    header += [Cell(metric_title(metric) + (f" ({units[metric]})" if metric in units else "")) for metric in metrics]
+    header += [Cell(metric_title(metric) + (f" ({units[metric][0]})" if metric in units else "")) for metric in metrics]
 
     def row(name: str, cases: int, own: dict[str, Any], earlier: dict[str, Any] | None) -> list[Cell]:
         scored, measured = _counts(scores, None if own is scores else name) or (cases, cases)
@@ -73,7 +90,8 @@ def class_table(
             cells.append(Cell(number(earlier["mean"].get(metrics[0]) if earlier else None)))
         for metric in metrics:
             is_mean_of_sizes = own is scores and metric in _SIZES
-            cells.append(Cell("") if is_mean_of_sizes else _score(own, metric, digits=2 if metric in units else 3))
+            digits, factor = (2, units[metric][1]) if metric in units else (3, 1)
+            cells.append(Cell("") if is_mean_of_sizes else _score(own, metric, digits, factor))
         return cells
 
     rows = [
@@ -105,10 +123,11 @@ def tables(scores: dict[str, Any], before: dict[str, Any] | None = None) -> list
         found.append(class_table(scores["by_patient"], counted="Patients"))
     if "subgroups" in scores:
         by_name = {row["case"]: row for row in scores["cases"]}
-        rows = {
-            name or "(blank)": class_table(each | {"cases": [by_name[case] for case in each["cases"]]})[-1][1:]
+        groups = {
+            name or "(blank)": each | {"cases": [by_name[case] for case in each["cases"]]}
             for name, each in scores["subgroups"].items()
         }
+        rows = {name: class_table(each, units=shown_units(scores))[-1][1:] for name, each in groups.items()}
         found.append(
             [[Cell(scores["by"]), *class_table(scores)[0][1:]], *([Cell(name), *row] for name, row in rows.items())]
         )
@@ -128,17 +147,18 @@ def many_objects(scores: dict[str, Any]) -> dict[str, Any]:
 def _size_table(scores: dict[str, Any]) -> Table:
     if "units" not in scores:
         return []
+    unit, factor = shown_units(scores).get("hd95", ("", 1))
     rows = [
         [
             name,
-            f"{size['from']:.3g} to {size['to']:.4g}",
+            f"{size['from'] * factor:.4g} to {size['to'] * factor:.4g}",
             *(f"{size[key]:,}" for key in ("true", "found", "touched")),
             number(size["sensitivity"]),
         ]
         for name, own in many_objects(scores).items()
         for size in own["by_size"]
     ]
-    header = ["Class", f"Diameter ({scores['units']['hd95']})", "True objects", "Found", "Touched", "Sensitivity"]
+    header = ["Class", f"Diameter ({unit})", "True objects", "Found", "Touched", "Sensitivity"]
     return _cells([header, *rows]) if rows else []
 
 
@@ -183,8 +203,7 @@ def explanations(scores: dict[str, Any]) -> list[str]:
     notes = [note for note in scores["notes"] if note != scores.get("versus_training")]
     if not masks:
         return [f"Means{intervals}.", *notes]
-    tolerance = f"The surface Dice allows {scores['tolerance']:g} {scores['units']['hd95']}."
-    return [f"Means on each image's own grid{intervals}.", tolerance, *notes]
+    return [f"Means on each image's own grid{intervals}.", *notes]
 
 
 def remarks(scores: dict[str, Any]) -> list[str]:
@@ -192,6 +211,8 @@ def remarks(scores: dict[str, Any]) -> list[str]:
     said = []
     if any(counts[0] < counts[1] for name in scores["classes"] if (counts := _counts(scores, name))):
         said.append("Where a class is in neither mask, a case counts only for volumes and missed and false objects.")
+    if "tolerance" in scores and (length := shown_units(scores).get("hd95")):
+        said.append(f"The surface Dice allows {scores['tolerance'] * length[1]:g} {length[0]}.")
     if scores.get("objects"):
         said.append("Objects match at an IoU of 0.5 or more. Missed and false objects are counted per case.")
     if thresholds := scores.get("thresholds"):
@@ -206,11 +227,12 @@ def remarks(scores: dict[str, Any]) -> list[str]:
     return said
 
 
-def _score(scores: dict[str, Any], metric: str, digits: int) -> Cell:
-    mean, interval = number(scores["mean"][metric], digits), scores["interval"].get(metric)
+def _score(scores: dict[str, Any], metric: str, digits: int, factor: float = 1) -> Cell:
+    value, interval = scores["mean"][metric], scores["interval"].get(metric)
+    mean = number(value and value * factor, digits)
     if not interval or metric in _SIZES:
         return Cell(mean)
-    return Cell(mean, f"({number(interval[0], digits)} to {number(interval[1], digits)})")
+    return Cell(mean, f"({number(interval[0] * factor, digits)} to {number(interval[1] * factor, digits)})")
 
 
 def metric_title(metric: str) -> str:

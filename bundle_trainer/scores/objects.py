@@ -9,6 +9,8 @@ import numpy as np
 from scipy import ndimage
 
 LEAST_IOU = 0.5
+# In mm. Objects that are all smaller than the second are measured in the first.
+MICROMETRE, _MICROSCOPIC = 0.001, 0.25
 # The probability of one class at some voxels, which are given by their indices along each axis.
 Chances = Callable[[tuple[np.ndarray, ...]], np.ndarray]
 _MOST_SAMPLED, _FROC_POINTS = 2**14, 100
@@ -163,12 +165,13 @@ def pooled(cases: Sequence[Matching]) -> dict[str, Any]:
 def _by_size(cases: Sequence[Matching]) -> list[dict[str, float]]:
     """An object's diameter is that of a ball, or a disc, of its size. Each range ends at twice its start."""
     diameters = [(case.true_sizes * 2 * case.rank / math.pi) ** (1 / case.rank) for case in cases]
-    octaves = np.floor(np.log2(np.concatenate(diameters)))
+    unit = MICROMETRE if np.concatenate(diameters).max(initial=0) < _MICROSCOPIC else 1
+    octaves = np.floor(np.log2(np.concatenate(diameters) / unit))
     found, touched = (np.concatenate([getattr(case, name) for case in cases]) for name in ("is_found", "is_touched"))
     return [
         {
-            "from": 2**octave,
-            "to": 2 ** (octave + 1),
+            "from": unit * 2**octave,
+            "to": unit * 2 ** (octave + 1),
             "true": int((within := octaves == octave).sum()),
             "found": int(found[within].sum()),
             "touched": int(touched[within].sum()),

@@ -138,3 +138,13 @@ def test_a_mean_is_shown_with_the_number_of_cases_that_it_is_over():
     scores = table_of(lesions(), lesions(), np.zeros((2, 9, 9), np.int16)).summary(False)
     assert tables.headline(scores).endswith("on 2 cases.") and tables.class_table(scores)[1][1].text == "2 of 3"
     assert "in neither mask" in tables.remarks(scores)[0]
+
+
+def test_objects_under_a_microscope_are_shown_in_micrometres():
+    scores = table_of(lesions(), affine=np.diag([0.001, 0.001, 1])).summary(False)
+    scores |= {"units": {"hd95": "mm", "volume": "mm²", "true_volume": "mm²"}, "tolerance": 0.001}
+    by_class, _, by_size = (
+        {title.text: cell.text for title, cell in zip(*each[:2], strict=True)} for each in tables.tables(scores)
+    )
+    assert by_class["True volume (µm²)"] == "120.0" and float(by_class["HD95 (µm)"]) > 1
+    assert by_size["Diameter (µm)"] == "2 to 4" and "The surface Dice allows 1 µm." in tables.remarks(scores)
