@@ -258,9 +258,10 @@ def _resampled(spacing: Any, unit: str) -> str:
 
 
 def _unless_kept(given: Mapping[str, Any], unit: str) -> str:
-    """MONAI leaves an axis as it is if its spacing lies within the bounds. It takes one bound alone for none."""
-    sizes, low, high = (given.get(name) for name in ("pixdim", "min_pixdim", "max_pixdim"))
-    if low is None or high is None:
+    """MONAI leaves an axis as it is if its spacing lies within the bounds. One that is not given is the target."""
+    sizes = given.get("pixdim")
+    low, high = (given.get(name) or sizes for name in ("min_pixdim", "max_pixdim"))
+    if low == sizes == high:
         return ""
     bounds = "near that"
     if all(isinstance(each, list) and all(map(_is_number, each)) for each in (sizes, low, high)):

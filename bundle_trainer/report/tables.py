@@ -26,7 +26,7 @@ _TITLES = {
 # A mean of these over different structures says nothing.
 _SIZES = ("volume", "true_volume")
 _BY_OBJECT = ("object_f1", "pq", "count_error", "missed_objects", "false_objects")
-# For each stored unit: its counterpart under a microscope, how many of those it has, and the size below which to use it.
+# For a stored unit: the one for a microscope, how many of those it has, and the size below which to use that.
 _MICRO_UNITS = {"ml": ("µm³", 1e12, 1e-4), "mm²": ("µm²", 1e6, 0.25)}
 # The space between two columns on a terminal.
 _GAP = 3
