@@ -34,7 +34,7 @@ def judged(
         confidence *= 1 - len(doubts) / len({*voxels, *doubts})
     elif not voxels and not _may_be_empty(known):
         flags, confidence = [*flags, "The mask is empty."], 0
-    return replace(prediction, confidence=confidence, flags=(*flags, *doubts.values()))
+    return replace(prediction, confidence=confidence, flags=(*doubts.values(), *flags))
 
 
 def _comparable(labels: LabelSchema) -> dict[int, str]:
