@@ -46,6 +46,13 @@ def refuse_unfit_for_masks(folder: Path, settings: Settings) -> None:
     for name in ("weights", "set", "config", "task"):
         if getattr(settings, name) and (name, settings.task) != ("task", Instances.name):
             raise InputError(f"{flag(name)} is for a bundle, but {folder} is taken for a folder of masks. Drop it.")
+    if not settings.task and _has_own_instances(folder):
+        raise InputError(f"The masks in {folder} number their objects, as its volumes.csv shows. Add --task instances.")
+
+
+def _has_own_instances(folder: Path) -> bool:
+    table = folder / "volumes.csv"
+    return table.is_file() and b"objects" in table.read_bytes().partition(b"\n")[0].split(b",")[:3]
 
 
 def score_masks(
