@@ -1,6 +1,7 @@
 """A model's way from a case's files to the network's input, and from its outputs to a prediction."""
 
 import json
+import warnings
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -204,6 +205,8 @@ class Pipeline:
 
     def _postprocessing(self, parser: ConfigParser) -> list[Any]:
         steps = built_steps(build_part(parser, self._parts.postprocessing, self.model))
+        # A picture may need no step undone. `catch_warnings` would not do, since cases are decoded in threads.
+        warnings.filterwarnings("ignore", "inverse has been called but no invertible", UserWarning, "monai")
         for step in steps:
             if isinstance(step, MapTransform) and "label" in step.keys:
                 step.allow_missing_keys = True
