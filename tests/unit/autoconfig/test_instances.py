@@ -61,3 +61,13 @@ def test_validations_f1_is_that_of_bt_evaluate_and_leaves_out_empty_cases():
     for predicted, true in [*((each, truth) for each in predictions), (0 * truth, 0 * truth)]:
         metric(*(torch.tensor(each)[None, None] for each in (predicted, true)))
     assert metric.aggregate() == pytest.approx(np.mean([scores(each, truth)["object_f1"] for each in predictions]))
+
+
+def test_an_object_is_in_one_piece_although_its_core_is_the_nearest_across_a_gap():
+    classes = MetaTensor(torch.zeros(1, 20, 9))
+    classes[0, :, :3] = classes[0, :, 4:7] = classes[0, 17:, :7] = 2
+    classes[0, 1:3, 1] = classes[0, 14:16, 5] = CORE
+    logits = 10.0 * torch.cat([classes == output for output in range(3)])
+    found = SeparateObjectsd("pred", 0.6, 0, 0.75)({"pred": logits, "image": classes})["pred"][0].numpy()
+    assert [ndimage.label(found == number)[1] for number in (1, 2)] == [1, 1]
+    assert np.array_equal(found > 0, classes[0] > 0)

@@ -81,7 +81,7 @@ class SeparateObjectsd(MapTransform):
                 nearest = ndimage.distance_transform_edt(
                     seeds == 0, spacing, return_distances=False, return_indices=True
                 )
-                numbers[box][inside] = count + seeds[tuple(nearest[:, inside])]
+                numbers[box][inside] = count + _in_one_piece(seeds[tuple(nearest)] * inside, seeds)[inside]
                 count += found
         return np.asarray(numbers)
 
@@ -90,6 +90,20 @@ class SeparateObjectsd(MapTransform):
         sizes, sums = (np.bincount(numbers[inside], weights, 1) for weights in (None, chances[inside]))
         is_kept = (sizes >= max(1, self.least_voxels)) & (sums >= self.least_confidence * sizes)
         return np.asarray((is_kept.cumsum(dtype=np.int32) * is_kept)[numbers])
+
+
+def _in_one_piece(numbers: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """The nearest core may lie across a gap. What is cut off from its core joins an object that it touches."""
+    stray = np.zeros(numbers.shape, bool)
+    for number, box in enumerate(ndimage.find_objects(numbers), 1):
+        pieces = ndimage.label(own := numbers[box] == number)[0]
+        stray[box] |= own & (pieces != pieces[seeds[box] == number][0])
+    numbers[stray] = 0
+    while stray.any():
+        grown = ndimage.grey_dilation(numbers, footprint=ndimage.generate_binary_structure(numbers.ndim, 1))
+        numbers[stray] = grown[stray]
+        stray &= grown == 0
+    return numbers
 
 
 class ObjectF1(CumulativeIterationMetric):
