@@ -55,6 +55,8 @@ def test_a_prediction_numbers_and_lists_them_in_files_and_in_python(run):
     with pytest.raises(InputError, match="not numbered objects"):
         api.predict(run, data / "images", out="other", format="seg.nrrd")
 
+    with pytest.raises(InputError, match="Add --task instances"):
+        api.evaluate("out", data=data)
     of_files = api.evaluate("out", data=data, task="instances").scores
     assert of_files["mean"]["pq"] == api.evaluate(run, data=data).scores["mean"]["pq"]
     pairs = api.compare(run, "out", data=data)["pairs"]
