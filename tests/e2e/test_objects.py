@@ -133,7 +133,7 @@ def write_lesions(root, numbers):
 
 def test_a_least_size_is_chosen_where_specks_are_false_and_reaches_predictions_and_the_export(heard):
     """Training marks the specks, so that the network finds them for certain."""
-    options = {"val_data": write_lesions("val", range(6, 10)), "set": {"steps_per_epoch": 25}} | QUICK
+    options = {"val_data": write_lesions("val", range(6, 10)), "set": {"steps_per_epoch": 50}} | QUICK
     run = api.train(data=write_lesions("marked", range(6)), out="run", **options)
     before = api.evaluate(run).scores
     assert before["mean"]["false_objects"] == 3 and before["objects"]["class_1"]["froc"][-1]["sensitivity"] == 1
