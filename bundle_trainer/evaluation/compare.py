@@ -63,10 +63,10 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
         *((own[0], each) for own in members for each in own[1:]),
     ]
     families = {metric: len(compared) * (1 if metric == main else len(metrics) - 1) for metric in metrics}
-    given = _with_one_grouping({name: each["cases"] for name, each in scored.items()})
-    rows = dict(zip(given, paired(list(given.values())), strict=True))
+    grouped = _with_one_grouping({name: each["cases"] for name, each in scored.items()})
+    rows = dict(zip(grouped, paired(list(grouped.values())), strict=True))
     means = {
-        name: (each if rows[name] == given[name] else table.summary_of(rows[name], intervals=False))["mean"]
+        name: (each if rows[name] == grouped[name] else table.summary_of(rows[name], intervals=False))["mean"]
         for name, each in scored.items()
     }
     pairs: list[dict[str, Any]] = [
@@ -93,7 +93,7 @@ def compare_targets(targets: Sequence[Target], options: EvaluationOptions) -> di
         "patients": patients,
         "notes": [f"{name}: {note}" for name, each in scored.items() for note in each["trained_on"]]
         + _on_choice(members, options)
-        + _on_empty_cases(table, given, main)
+        + _on_empty_cases(table, grouped, main)
         + [f"No true mask has {first_few(idle)}, and not all sides know it, so it counts for none."] * bool(idle),
     }
 

@@ -259,7 +259,7 @@ def _resampled(spacing: Any, unit: str) -> str:
 
 def _unless_kept(given: Mapping[str, Any], unit: str) -> str:
     """MONAI leaves an axis as it is if its spacing lies within the bounds. One that is not given is the target."""
-    sizes = given.get("pixdim")
+    sizes: Any = given.get("pixdim")
     low, high = (given.get(name) or sizes for name in ("min_pixdim", "max_pixdim"))
     if low == sizes == high:
         return ""

@@ -1,6 +1,7 @@
 """`--task instances` through every command, and the objects of an ordinary segmentation."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -158,7 +159,7 @@ def test_a_least_size_is_chosen_where_specks_are_false_and_reaches_predictions_a
     for model in (run, api.export(run, "shipped", check=False)):
         api.predict(model, "val/images/c6.nii.gz", out="kept", objects=True, overwrite=True)
         assert len(read_rows("kept/objects.csv")) == 2
-    save("tiny.nii.gz", scan, np.diag([0.2, 0.2, 0.2, 1]))
-    emptied = api.predict(run, "tiny.nii.gz", out="emptied", force=True)
-    assert "Postprocessing removed 100% of a class." in emptied.flags["tiny"] and emptied.confidence["tiny"] < 0.5
+    run.store_components(replace(run.kept_components, least_sizes={"class_1": 1e6}))
+    emptied = api.predict(run, "val/images/c6.nii.gz", out="emptied")
+    assert "Postprocessing removed 100% of a class." in emptied.flags["c6"] and emptied.confidence["c6"] < 0.5
     assert "class_1 of at least 20 mm³" in Path("shipped/docs/README.md").read_text()
