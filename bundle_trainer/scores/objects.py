@@ -9,6 +9,8 @@ import numpy as np
 from scipy import ndimage
 
 LEAST_IOU = 0.5
+# In mm. Objects that are all smaller than the second are measured in the first.
+MICROMETRE, _MICROSCOPIC = 0.001, 0.25
 # The probability of one class at some voxels, which are given by their indices along each axis.
 Chances = Callable[[tuple[np.ndarray, ...]], np.ndarray]
 _MOST_SAMPLED, _FROC_POINTS = 2**14, 100
@@ -88,7 +90,7 @@ class Matching:
     """One class in one case. Sizes are in mm³, mm² or pixels, of `rank` dimensions.
 
     Each true object `is_found` if it has a match, and `is_touched` if any of it was predicted.
-    Each predicted one has the IoU with its match, which is 0 if it has none.
+    Each predicted one has the IoU with its match, which is 0 if it has none, and the size of its part within true ones.
     """
 
     true_sizes: np.ndarray
@@ -96,6 +98,7 @@ class Matching:
     is_touched: np.ndarray
     sizes: np.ndarray
     ious: np.ndarray
+    sizes_within: np.ndarray
     rank: int
     confidences: np.ndarray | None = None
 
@@ -115,7 +118,8 @@ class Matching:
             if not (ious[ours[pair]] or is_found[theirs[pair]]):
                 ious[ours[pair]], is_found[theirs[pair]] = overlaps[pair], True
         is_touched = np.isin(np.arange(true.count), theirs)
-        matching = cls(true_sizes * voxel, is_found, is_touched, sizes * voxel, ious, rank)
+        within = np.bincount(ours, shared, predicted.count)
+        matching = cls(true_sizes * voxel, is_found, is_touched, sizes * voxel, ious, within * voxel, rank)
         return replace(matching, confidences=predicted.confidences(chances)) if chances else matching
 
     def scores(self) -> dict[str, float | None]:
@@ -134,7 +138,7 @@ class Matching:
 
 
 # The same cells, for a case whose objects are not known.
-UNSCORED = dict.fromkeys(Matching(*[np.zeros(0)] * 5, rank=0).scores())  # type: ignore[arg-type, misc]
+UNSCORED = dict.fromkeys(Matching(*[np.zeros(0)] * 6, rank=0).scores())  # type: ignore[arg-type, misc]
 
 
 def pooled(cases: Sequence[Matching]) -> dict[str, Any]:
@@ -161,12 +165,13 @@ def pooled(cases: Sequence[Matching]) -> dict[str, Any]:
 def _by_size(cases: Sequence[Matching]) -> list[dict[str, float]]:
     """An object's diameter is that of a ball, or a disc, of its size. Each range ends at twice its start."""
     diameters = [(case.true_sizes * 2 * case.rank / math.pi) ** (1 / case.rank) for case in cases]
-    octaves = np.floor(np.log2(np.concatenate(diameters)))
+    unit = MICROMETRE if np.concatenate(diameters).max(initial=0) < _MICROSCOPIC else 1
+    octaves = np.floor(np.log2(np.concatenate(diameters) / unit))
     found, touched = (np.concatenate([getattr(case, name) for case in cases]) for name in ("is_found", "is_touched"))
     return [
         {
-            "from": 2**octave,
-            "to": 2 ** (octave + 1),
+            "from": unit * 2**octave,
+            "to": unit * 2 ** (octave + 1),
             "true": int((within := octaves == octave).sum()),
             "found": int(found[within].sum()),
             "touched": int(touched[within].sum()),

@@ -1,6 +1,7 @@
 """`--task instances` through every command, and the objects of an ordinary segmentation."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -55,6 +56,8 @@ def test_a_prediction_numbers_and_lists_them_in_files_and_in_python(run):
     with pytest.raises(InputError, match="not numbered objects"):
         api.predict(run, data / "images", out="other", format="seg.nrrd")
 
+    with pytest.raises(InputError, match="Add --task instances"):
+        api.evaluate("out", data=data)
     of_files = api.evaluate("out", data=data, task="instances").scores
     assert of_files["mean"]["pq"] == api.evaluate(run, data=data).scores["mean"]["pq"]
     pairs = api.compare(run, "out", data=data)["pairs"]
@@ -131,7 +134,7 @@ def write_lesions(root, numbers):
 
 def test_a_least_size_is_chosen_where_specks_are_false_and_reaches_predictions_and_the_export(heard):
     """Training marks the specks, so that the network finds them for certain."""
-    options = {"val_data": write_lesions("val", range(6, 10)), "set": {"steps_per_epoch": 25}} | QUICK
+    options = {"val_data": write_lesions("val", range(6, 10)), "set": {"steps_per_epoch": 50}} | QUICK
     run = api.train(data=write_lesions("marked", range(6)), out="run", **options)
     before = api.evaluate(run).scores
     assert before["mean"]["false_objects"] == 3 and before["objects"]["class_1"]["froc"][-1]["sensitivity"] == 1
@@ -156,4 +159,7 @@ def test_a_least_size_is_chosen_where_specks_are_false_and_reaches_predictions_a
     for model in (run, api.export(run, "shipped", check=False)):
         api.predict(model, "val/images/c6.nii.gz", out="kept", objects=True, overwrite=True)
         assert len(read_rows("kept/objects.csv")) == 2
+    run.store_components(replace(run.kept_components, least_sizes={"class_1": 1e6}))
+    emptied = api.predict(run, "val/images/c6.nii.gz", out="emptied")
+    assert "Postprocessing removed 100% of a class." in emptied.flags["c6"] and emptied.confidence["c6"] < 0.5
     assert "class_1 of at least 20 mm³" in Path("shipped/docs/README.md").read_text()

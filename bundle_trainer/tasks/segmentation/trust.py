@@ -23,6 +23,8 @@ def judged(
     assert prediction.mask and prediction.confidence is not None
     mask, flags = prediction.mask.array, list(prediction.flags)
     confidence = min(prediction.confidence, 1 - (prediction.disagreement or 0))
+    if flags and not mask.any():  # Postprocessing has emptied it, and the network's confidence is in what was there.
+        confidence = min(confidence, 1 - prediction.confidence)
     if confidence < _UNSURE and mask.any():
         flags.append(f"The network is unsure of it, and expects a Dice of {confidence:.2f}.")
     values, counts = np.unique(mask[mask != 0], return_counts=True)
@@ -32,7 +34,7 @@ def judged(
         confidence *= 1 - len(doubts) / len({*voxels, *doubts})
     elif not voxels and not _may_be_empty(known):
         flags, confidence = [*flags, "The mask is empty."], 0
-    return replace(prediction, confidence=confidence, flags=(*flags, *doubts.values()))
+    return replace(prediction, confidence=confidence, flags=(*doubts.values(), *flags))
 
 
 def _comparable(labels: LabelSchema) -> dict[int, str]:

@@ -6,8 +6,10 @@ from monai.data import MetaTensor
 from scipy import ndimage
 from skimage.measure import label
 
+from bundle_trainer.report import tables
 from bundle_trainer.scores.masks import MaskTable
 from bundle_trainer.scores.objects import Matching, Objects
+from bundle_trainer.scores.pairing import paired
 from bundle_trainer.tasks.segmentation.kept_components import KeptComponents
 from bundle_trainer.tasks.segmentation.least_sizes import choose_least_sizes
 
@@ -98,6 +100,26 @@ def test_a_least_size_is_chosen_only_where_it_helps_patients_that_did_not_choose
     assert choose_least_sizes(table) == chosen
 
 
+def test_a_least_size_spares_the_dice_of_the_cases_that_have_the_class():
+    empty, lesions, speck, blot = np.zeros((4, 30, 30), np.int16)
+    lesions[2:10, 2:10] = lesions[20:23, 20:23] = speck[15, 15] = blot[25:29, 2:6] = 1
+    # From 20 pixels, the object F1 would be best: it empties the healthy cases, and costs the others a lesion.
+    assert choose_least_sizes(table_of(*[(lesions + speck, lesions), (blot, empty)] * 3)) == {"lesion": 2}
+
+
+@pytest.mark.parametrize("name", ["lesion", "class_1"])
+def test_two_sides_are_scored_on_the_same_cases_although_one_is_rightly_empty(name):
+    truth = lesions()[1]
+    one = table_of((truth, truth), (truth, 0 * truth), (0 * truth, 0 * truth))
+    other = table_of((0 * truth, truth), *[(0 * truth, 0 * truth)] * 2, names=("background", name))
+    for credits_empty, expected in {
+        True: [[1, 0, None], [0, 1, None]],
+        False: [[1, None, None], [0, None, None]],
+    }.items():
+        sides = paired([one.rows, other.rows], credits_empty)
+        assert [table.case_scores(rows) for table, rows in zip((one, other), sides, strict=True)] == expected
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_the_step_drops_small_components_of_its_own_class_alone(overlap):
     mask = torch.zeros(1, 9, 9)
@@ -110,3 +132,19 @@ def test_the_step_drops_small_components_of_its_own_class_alone(overlap):
     assert torch.equal(
         built({"pred": MetaTensor(mask, affine=torch.diag(torch.tensor([2, 3, 7, 1.0])))})["pred"], expected
     )
+
+
+def test_a_mean_is_shown_with_the_number_of_cases_that_it_is_over():
+    scores = table_of(lesions(), lesions(), np.zeros((2, 9, 9), np.int16)).summary(False)
+    assert tables.headline(scores).endswith("on 2 cases.") and tables.class_table(scores)[1][1].text == "2 of 3"
+    assert "in neither mask" in tables.remarks(scores)[0]
+
+
+def test_objects_under_a_microscope_are_shown_in_micrometres():
+    scores = table_of(lesions(), affine=np.diag([0.001, 0.001, 1])).summary(False)
+    scores |= {"units": {"hd95": "mm", "volume": "mm²", "true_volume": "mm²"}, "tolerance": 0.001}
+    by_class, _, by_size = (
+        {title.text: cell.text for title, cell in zip(*each[:2], strict=True)} for each in tables.tables(scores)
+    )
+    assert by_class["True volume (µm²)"] == "120.0" and float(by_class["HD95 (µm)"]) > 1
+    assert by_size["Diameter (µm)"] == "2 to 4" and "The surface Dice allows 1 µm." in tables.remarks(scores)
