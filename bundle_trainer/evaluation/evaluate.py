@@ -43,7 +43,7 @@ from bundle_trainer.runs.opening import open_trained
 from bundle_trainer.scores.objects import MICROMETRE
 from bundle_trainer.scores.rows import as_csv, as_text, flatten
 from bundle_trainer.settings import Settings, flag
-from bundle_trainer.tasks import Instances
+from bundle_trainer.tasks import task_of_masks
 from bundle_trainer.tasks.spec import as_described, as_exported
 
 # How a run's cases were read, which holds for other cases of its kind too.
@@ -214,7 +214,7 @@ def _of_masks(masks: Path, options: EvaluationOptions, warnings: list[str]) -> E
     settings = as_described(options.settings, None)
     cases = labelled_cases(settings, options.split)
     are_slices = cases.profile and cases.profile.shape and cases.profile.shape.most[2:] in ((), (1,))
-    is_apart = options.per_slice or settings.task == Instances.name
+    is_apart = options.per_slice or not task_of_masks(settings.task).labels.can_be_stacked
     patients = {} if is_apart else patients_by_image(cases.val, 2 if are_slices else None)
     files = masks_for(cases.val, masks)
     trained_on = warn_of_overlap_in(masks, files, cases, settings)

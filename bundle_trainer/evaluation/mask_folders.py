@@ -28,7 +28,7 @@ from bundle_trainer.inference.opening import holds_runs
 from bundle_trainer.inference.results_folder import legend_of
 from bundle_trainer.rewriting.classes import classes_of_masks
 from bundle_trainer.settings import Settings, flag
-from bundle_trainer.tasks import Instances, Segmentation
+from bundle_trainer.tasks import task_of_masks
 from bundle_trainer.tasks.values import Prediction, Scored
 from bundle_trainer.wording import first_few
 
@@ -44,7 +44,7 @@ def refuse_unfit_for_masks(folder: Path, settings: Settings) -> None:
     if not settings.data:
         raise InputError(f"{folder} is no run and no bundle. If it holds masks, name the true ones with --data PATH.")
     for name in ("weights", "set", "config", "task"):
-        if getattr(settings, name) and (name, settings.task) != ("task", Instances.name):
+        if getattr(settings, name) and not (name == "task" and task_of_masks(settings.task).labels.numbered):
             raise InputError(f"{flag(name)} is for a bundle, but {folder} is taken for a folder of masks. Drop it.")
     if not settings.task and _has_own_instances(folder):
         raise InputError(f"The masks in {folder} number their objects, as its volumes.csv shows. Add --task instances.")
@@ -75,7 +75,7 @@ def score_masks(
     labels = classes_of_masks(split, settings)
     if same := [case.name for case in split.val if files[case.name] in paths(case.fields["label"])]:
         emit("warning", f"The mask of {same[0]} in {folder} is the very file that it is scored against.")
-    task = Instances() if labels.numbered else Segmentation(labels.overlap)
+    task = task_of_masks(settings.task, labels.overlap)
     scorer = partial(task.scorer, labels.names, tolerance=tolerance)
     evaluator = Evaluator(scorer, [cases], by, settings)
     regions = {name: [labels.restored.get(value, value) for value in own] for name, own in labels.by_region.items()}

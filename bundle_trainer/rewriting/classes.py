@@ -14,7 +14,7 @@ from bundle_trainer.errors import InputError
 from bundle_trainer.runs.record import Adaptation
 from bundle_trainer.settings import Settings
 from bundle_trainer.settings.values import read_regions
-from bundle_trainer.tasks import Instances, Task
+from bundle_trainer.tasks import Task, task_of_masks
 from bundle_trainer.tasks.spec import spec_of
 from bundle_trainer.wording import listed
 
@@ -61,7 +61,7 @@ def choose_adaptation(bundle: Bundle, task: Task, split: Split, settings: Settin
 
 def classes_of_masks(split: Split, settings: Settings) -> LabelSchema:
     """Return the outputs that checked cases call for, where there is no bundle to begin from."""
-    if settings.task == Instances.name:
+    if task_of_masks(settings.task).labels.numbered:
         labels = NUMBERED
     elif settings.regions:
         _refuse_other_choice(settings)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from scipy import ndimage
 
 from bundle_trainer.data.grid import voxel_size
 from bundle_trainer.scores.dice import DiceCounts, mean_of, region
@@ -52,7 +53,7 @@ class MaskTable(ScoreTable):
 
         `tolerance` adds distances and objects, and the `chances` of each output rank those.
         The `ignored` voxels count in no score and no volume, and the pictures show nothing there. They may hide or
-        join objects, so such a case has no scores for those.
+        join objects, so a class that touches them has no scores for those.
         Unless a stack of slices `has_depth`, it is measured within them, and its size is their summed area.
         """
         ignored = ignored if ignored is not None and ignored.any() else None
@@ -61,11 +62,12 @@ class MaskTable(ScoreTable):
         rank = truth.ndim - 1
         spacing = [1.0] * rank if affine is None else np.linalg.norm(affine[:-1, :rank], axis=0).tolist()
         row: Row = {"case": case}
+        unknown = _with_neighbours(ignored) if ignored is not None and self._counts_objects(tolerance) else None
         (voxel, unit), in_planes = voxel_size(affine, rank if has_depth else 2), rank == 3 and not has_depth
         for name, output in self.outputs.items():
             found, true = (self._region(mask, output, ignored) for mask in (predicted, truth))
             scores = _measure(found, true, spacing, tolerance, voxel, ignored, in_planes)
-            if self._counts_objects(tolerance) and ignored is None:
+            if self._counts_objects(tolerance) and (unknown is None or not unknown[(found | true).cpu().numpy()].any()):
                 objects = self._objects(predicted, truth, found, true, in_planes)
                 own: Chances | None = partial(chances, output) if chances else None
                 size = voxel * (1000 if unit == "ml" else 1)
@@ -225,3 +227,7 @@ def _measure(
     else:
         scores |= {"hd95": None, "surface_dice": None}
     return scores | {"volume": sizes[0] * voxel, "true_volume": sizes[1] * voxel}
+
+
+def _with_neighbours(voxels: torch.Tensor) -> np.ndarray:
+    return np.asarray(ndimage.maximum_filter(voxels.cpu().numpy(), 3))

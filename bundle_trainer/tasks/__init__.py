@@ -19,6 +19,11 @@ TASKS: Mapping[str, type[Task]] = {
 }
 
 
+def task_of_masks(name: str | None, overlap: bool = False) -> Task:
+    """Return the task of masks that come without a bundle, given `--task`."""
+    return Instances() if name == Instances.name else Segmentation(overlap)
+
+
 def task_of_scores(scores: Mapping[str, Any]) -> Task:
     return TASKS[scores.get("task", Task.name)]()
 

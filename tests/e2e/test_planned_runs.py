@@ -94,7 +94,7 @@ def test_balanced_sampling_leaves_the_probabilities_at_the_classes_true_shares()
         save(
             f"d/{'rare' if number % 10 == 0 else 'common'}/{number}.png",
             np.full((8, 8), 100)
-            + np.eye(8)[:, :1] * 50
+            + np.eye(8)[:, :1] * (50 + 5 * np.arange(8))
             + (np.arange(64) == number % 64).reshape(8, 8) * (1 + number // 64),
         )
     run = api.train(data="d", epochs=1, set=SMALL | {"steps_per_epoch": 60}, out="run")

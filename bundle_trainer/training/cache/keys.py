@@ -48,6 +48,7 @@ _RELEASED_SCRIPTS = (
     "91e98a9bc4e00a740693dc6a9b510392",  # transforms.py
     "b8bb5d795f692a69262a0bc2d0a62c3a",  # transforms.py
     "5c99ecc9c627578061324cf11959c043",  # transforms.py
+    "75b4efe9a11d12710248a426a7021fa6",  # transforms.py
 )
 _RANDOM = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
 # These are called for what they do, not for what they return.

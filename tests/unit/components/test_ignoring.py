@@ -12,6 +12,7 @@ from bundle_trainer.components.ignoring import KeptVoxelsLoss, score_kept_voxels
 from bundle_trainer.data.labels import IGNORED
 from bundle_trainer.errors import InputError
 from bundle_trainer.scores.masks import MaskTable
+from bundle_trainer.scores.objects import UNSCORED
 
 EXCLUSIVE = {"to_onehot_y": True, "softmax": True}
 LOSSES = {
@@ -119,7 +120,7 @@ def test_the_cut_along_ignored_voxels_is_no_surface():
     truth, predicted, ignored = torch.zeros(1, 40, 40), torch.zeros(1, 40, 40), torch.ones(40, 40, dtype=torch.bool)
     truth[:, :20], predicted[:, :24], ignored[1:-1, 10:14] = 1, 1, False
     expected = {"dice": 2 * 19 / (19 + 23), "hd95": 4, "surface_dice": 0, "volume": 92, "true_volume": 76}
-    assert row(predicted, truth, ignored) == pytest.approx(expected)
+    assert row(predicted, truth, ignored) == pytest.approx(expected | UNSCORED)
     ignored[18:22] = True
     assert row(predicted, truth, ignored)["hd95"] is None
 
