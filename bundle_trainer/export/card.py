@@ -178,7 +178,7 @@ def _programs(metadata: dict[str, Any], usage: Usage) -> str:
     files = " and ".join(f"`{FORMATS[name].file}`" for name in usage.formats)
     lines = [f"The input of {files} is float32, with the batch first and then the channels."]
     if PROCESSING in metadata:
-        lines.append("They do none of the steps below, and give wrong results without them.")
+        lines.append("The steps below are not included, and the results are wrong without them.")
     if "ONNX" in usage.formats:
         lines.append("In ONNX, the input is named `image` and the output `pred`.")
     if "TorchScript" in usage.formats and usage.configs:

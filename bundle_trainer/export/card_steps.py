@@ -18,7 +18,7 @@ _MEANINGS = {
         "Scale each channel by its rule: map a window from `low` to `high` onto 0 to 4, keep what is `fixed`, "
         "or else standardise by the body's mean and standard deviation"
     ),
-    "Spacingd": "Resample to this spacing in mm, where -1 keeps the image's own, as does any range that is given",
+    "Spacingd": "Resample to this spacing in mm, unless it is -1 or the image's own lies within any bounds given",
     "Resized": "Resize",
     "ResizeWithPadOrCropd": "Pad or crop around the centre",
     "SimpleInferer": "Give the network the whole image",

@@ -53,6 +53,7 @@ def read(file: str, file_type: str, rank: int) -> tuple[Array, Array]:
 def write(mask: Array, image: str, file: str) -> None:
     """The mask gets its image's header, so that every viewer lays the two alike."""
     mask = mask.astype(np.result_type(*(np.min_scalar_type(int(end)) for end in (mask.min(), mask.max()))))
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
     if file.lower().endswith(".png"):
         from PIL import Image
 
@@ -227,12 +228,15 @@ def arguments_of(step: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_order(files: list[str], channels: list[str]) -> None:
-    """Files that are each named after one channel must come in the channels' order."""
-    words = [set(re.findall(r"[^\W_]+", Path(file).name.lower())) for file in files]
-    named = [[name for name in channels if name.lower() in own.difference(set.intersection(*words))] for own in words]
-    wanted = [[name] for name in channels]
-    if named != wanted and sorted(named) == sorted(wanted):
-        sys.exit(f"Give the files in the order {', '.join(channels)}.")
+    """Files that are each named after one channel must come in the channels' order, and else by their numbers."""
+    names = [re.sub(r"[\W_]", "", Path(file).name.lower()) for file in files]
+    parts = [re.findall(r"[^\W_]+", channel.lower()) for channel in channels]
+    places = [[at for at, name in enumerate(names) if all(part in name for part in own)] for own in parts]
+    wanted = [[at] for at in range(len(files))]
+    numbers = [int(found[1]) for file in files if (found := re.search(r"_(\d{4})\.[^/]+$", file))]
+    are_misnumbered = len(numbers) == len(files) and numbers != sorted(numbers)
+    if places != wanted and (sorted(places) == wanted or are_misnumbered):
+        sys.exit(f"Give the files in the order {', '.join(channels)}, which is that of the numbers _0000 and up.")
 
 
 def predict(bundle: Path, files: list[str]) -> Array:

@@ -116,5 +116,16 @@ def test_files_that_it_would_misread_are_refused(image):
 def test_files_that_are_named_after_each_others_channels_are_refused():
     for files in (["a_Zmap.nii", "a_adc.nii"], ["adc_0.nii", "adc_1.nii"], ["a.nii"]):
         predict.require_order(files, ["zmap", "ADC"])
-    with pytest.raises(SystemExit, match="order zmap, ADC"):
-        predict.require_order(["a_adc.nii.gz", "a_zmap.nii.gz"], ["zmap", "ADC"])
+    for files, channels in (
+        (["a_adc.nii.gz", "a_zmap.nii.gz"], ["zmap", "ADC"]),
+        (["Zmap_c1-ADC_smooth2mm.nii", "c1-ADC_ss.nii"], ["ss", "zmap_smooth2_mm"]),
+        (["c1_0001.nii.gz", "c1_0000.nii.gz"], ["t1", "t2"]),
+    ):
+        predict.require_order(files[::-1], channels)
+        with pytest.raises(SystemExit, match=f"order {channels[0]}"):
+            predict.require_order(files, channels)
+
+
+def test_the_mask_goes_into_a_folder_that_is_not_there_yet(tmp_path):
+    predict.write(np.eye(3), "a.png", str(tmp_path / "new" / "a.png"))
+    assert (tmp_path / "new" / "a.png").is_file()
