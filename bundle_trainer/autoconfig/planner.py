@@ -225,7 +225,9 @@ def _layout(cohort: Cohort, geometry: Geometry) -> Choice:
     if geometry.slice_axis is not None:
         values |= {"slice_axis": geometry.slice_axis, "neighbours": geometry.neighbours}
         ratio = geometry.spacing[geometry.slice_axis] / min(geometry.spacing)
-        if geometry.neighbours:
+        if geometry.neighbours and not isinstance(geometry.network, Network):
+            reason += " Each is a slice with its two neighbours (2.5D), since the pretrained encoder takes no volumes."
+        elif geometry.neighbours:
             reason += " Each is a slice with its two neighbours (2.5D): a 3D patch of that cost would show too little."
         elif is_blurred_by_resampling(cohort, geometry.slice_axis):
             reason += " Each is one slice (2D), since resampling slices of other thicknesses would blur a thin class."

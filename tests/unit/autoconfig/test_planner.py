@@ -260,6 +260,7 @@ def test_a_pretrained_encoder_takes_pictures_or_slices(shape):
     recipe = plan_recipe(cohort(shape, (1,) * len(shape)), CLUSTER, ResNetLayout((3, 4, 6, 3), block="bottleneck"))
     assert recipe.network.name.startswith("ResNet-50") and ("slice_axis" in recipe.values) == (len(shape) == 3)
     assert all(side % 32 == 0 for side in recipe.values["patch_size"][:2])
+    assert not any("a 3D patch" in choice.reason for choice in recipe.choices)
     network, batch = device.network_and_batch(recipe)
     assert network(torch.zeros(2, 1, 64, 64, *batch[4:])).shape[:4] == (2, 2, 64, 64)
 
