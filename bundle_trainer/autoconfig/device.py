@@ -1,6 +1,5 @@
 """Find out what the training device can do: its pace, its memory, and whether a recipe's step fits."""
 
-import hashlib
 import math
 import platform
 import runpy
@@ -24,6 +23,7 @@ from bundle_trainer.autoconfig.template import scripts
 from bundle_trainer.autoconfig.template.scripts import precision
 from bundle_trainer.autoconfig.template.scripts.network import Segmenter, UNet
 from bundle_trainer.compat.torch import cpu_has_bfloat16
+from bundle_trainer.data.fingerprints import digest
 from bundle_trainer.errors import InputError
 from bundle_trainer.events import emit
 from bundle_trainer.files import write_json
@@ -105,7 +105,7 @@ def _memory(compute: Compute) -> float:
 def _remembered_pace(device: torch.device, bfloat16_on: str | None, amp: bool) -> float:
     """Timings vary, but a command must keep its plan. So a pace stands until the device proves much quicker."""
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.node(), torch.get_num_threads()
-    key = hashlib.sha256(repr((kind, device.type, torch.__version__, bfloat16_on, amp)).encode()).hexdigest()[:16]
+    key = digest(kind, device.type, str(torch.__version__), bfloat16_on, amp)
     file, pace = cache_dir() / "paces" / f"{key}.json", _pace(device, bfloat16_on, amp)
     with suppress(OSError, ValueError):
         if pace < _MUCH_QUICKER * (known := float(file.read_bytes())):

@@ -80,3 +80,7 @@ def bundle_files(root: Path) -> list[Path]:
         children[:] = [name for name in children if name[0] != "." and not Path(folder, name, "pyvenv.cfg").exists()]
         found += [Path(folder, name) for name in files]
     return sorted(found)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=20).hexdigest()

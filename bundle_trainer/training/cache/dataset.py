@@ -16,11 +16,12 @@ from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 
 from bundle_trainer.compat.monai import CACHED_ITEMS, readers_of
 from bundle_trainer.compat.torch import leaves_of, map_leaves
+from bundle_trainer.data.fingerprints import digest
 from bundle_trainer.files import atomic_write
 from bundle_trainer.rewriting.cases import DEFERRED
 from bundle_trainer.tensors import bare
 from bundle_trainer.training.cache import entry
-from bundle_trainer.training.cache.keys import Functions, Unkeyable, describe, digest, fixed_prefix, stamps
+from bundle_trainer.training.cache.keys import Functions, Unkeyable, describe, fixed_prefix, stamps
 from bundle_trainer.training.cache.store import Store
 
 _PLACES = ("bt_places", "bt_background_places")

@@ -30,7 +30,7 @@ import bundle_trainer
 from bundle_trainer.bundle.code import is_label_function, normal_id
 from bundle_trainer.bundle.config import Config
 from bundle_trainer.compat.monai import READER_NOTES, may_be_lazy
-from bundle_trainer.data.fingerprints import Stamp, code_files, fingerprint, stamp, tables_of_code
+from bundle_trainer.data.fingerprints import Stamp, code_files, digest, fingerprint, stamp, tables_of_code
 from bundle_trainer.data.names import case_files, texts
 from bundle_trainer.runs.record import installed_version
 
@@ -62,10 +62,6 @@ Functions = Mapping[int, str]
 
 class Unkeyable(Exception):
     """Something whose effect on the result cannot be told from the outside."""
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=20).hexdigest()
 
 
 def code_key(bundle: Path) -> str:

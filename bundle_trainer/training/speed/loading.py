@@ -7,10 +7,11 @@ from bundle_trainer.compat import lazy_imports
 from bundle_trainer.compat.process_state import own_generators
 from bundle_trainer.compat.torch import leaves_of
 from bundle_trainer.components.sources import Sources
+from bundle_trainer.data.fingerprints import digest
 from bundle_trainer.data.names import case_files
 from bundle_trainer.optimizations.transforms import argmax_by_max, quick_gzip, read_in_order, resample_by_axis
 from bundle_trainer.training.cache.dataset import CachedDataset
-from bundle_trainer.training.cache.keys import Unkeyable, describe, digest
+from bundle_trainer.training.cache.keys import Unkeyable, describe
 from bundle_trainer.training.speed.unit import Feed, Unit, cores_of_rank, memory_of_rank, on_cpu, on_cuda
 from bundle_trainer.training.worker.batches import own_workers
 from bundle_trainer.training.worker.context import WorkerContext
